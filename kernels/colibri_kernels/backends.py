@@ -1,0 +1,51 @@
+"""The instruction sets that the kernels compile for. All of them compute the same bits."""
+
+import os
+import platform
+from pathlib import Path
+from typing import NamedTuple
+
+from colibri_kernels import KernelError
+
+
+class Backend(NamedTuple):
+    name: str
+    machine: str
+    cpu: str
+    llvm_features: str
+    cpu_flags: frozenset[str]  # what /proc/cpuinfo must list
+    # Blocking, chosen to fill the registers. It never changes the order of a sum.
+    product_strips: int
+    product_tokens: int
+    attention_rows: int
+
+
+_V3 = frozenset({"avx2", "fma", "f16c", "bmi2", "movbe"})
+_V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+
+# Fastest first.
+BACKENDS = {
+    backend.name: backend
+    for backend in (
+        Backend("avx512-vnni", "x86_64", "x86-64-v4", "+avx512vnni", _V4 | {"avx512_vnni"}, 2, 4, 8),
+        Backend("avx-vnni", "x86_64", "x86-64-v3", "+avxvnni", _V3 | {"avx_vnni"}, 1, 4, 2),
+        Backend("avx2", "x86_64", "x86-64-v3", "", _V3, 1, 4, 2),
+        Backend("arm-dotprod", "aarch64", "generic", "+neon,+dotprod", frozenset({"asimddp"}), 1, 4, 2),
+        Backend("portable", platform.machine(), "", "", frozenset(), 1, 2, 2),
+    )
+}
+
+
+def runnable_backends() -> list[Backend]:
+    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    flags = next((set(value.split()) for key, _, value in lines if key.strip() in ("flags", "Features")), set())
+    return [each for each in BACKENDS.values() if each.machine == platform.machine() and each.cpu_flags <= flags]
+
+
+def choose_backend() -> Backend:
+    """The fastest back end, or the one that COLIBRI_SIMD names. An instruction that the CPU lacks would kill us."""
+    runnable = {backend.name: backend for backend in runnable_backends()}
+    name = os.environ.get("COLIBRI_SIMD") or next(iter(runnable))
+    if name not in runnable:
+        raise KernelError(f"COLIBRI_SIMD is {name!r}, but this CPU runs only: {', '.join(runnable)}")
+    return runnable[name]

@@ -1,0 +1,65 @@
+"""The shapes in memory that compiled code and its callers agree on."""
+
+from typing import Any
+
+import numpy as np
+
+LANES = 16  # float32 values in a vector, on every back end
+GROUP = 32  # columns that share a quantisation scale
+PANEL = 32  # rows of a matrix that are multiplied together: two vectors of results
+TOKEN_BLOCK = 64  # tokens that meet one panel while it stays in the L1 cache
+KV_BLOCK = 32  # positions in a block of the KV cache
+MAX_HEAD_DIM = 512
+
+# A quantised group of activations: 32 int8 codes, their float32 scale, and -8 times their sum as an int32.
+GROUP_BYTES, GROUP_SCALE_AT, GROUP_OFFSET_AT = 40, 32, 36
+
+# A matrix is described to a kernel by these four integers.
+PRODUCT, ADDRESS, ROWS, COLUMNS = range(4)
+
+# An expert's word in the version table is 0, or a version above the number of its slot's first page.
+PAGE_BYTES = 4096
+PAGE_MASK = (1 << 32) - 1
+
+# What the expert kernels count for one layer of one batch.
+ROUTED, PENDING, ABSENT, READY, HIDDEN_PIECES, OUTPUT_PIECES = range(6)
+
+# A step of a program: a kernel, and the addresses of its arguments, its number of pieces and its pause flag.
+KERNEL, ARGUMENTS, PIECES, PAUSE = range(4)
+
+# Words that a pool's threads share, a cache line apart where different threads write them.
+UNCLAIMED, UNFINISHED, STEP, THREADS, SLEEPERS, ALARM, CLOSED, POOL_WORDS = 0, 8, 16, 17, 24, 25, 26, 32
+
+Floats1D = np.ndarray[tuple[int], np.dtype[np.float32]]
+Floats2D = np.ndarray[tuple[int, int], np.dtype[np.float32]]
+Ints1D = np.ndarray[tuple[int], np.dtype[np.int64]]
+Ints2D = np.ndarray[tuple[int, int], np.dtype[np.int64]]
+Ints3D = np.ndarray[tuple[int, int, int], np.dtype[np.int64]]
+Bytes1D = np.ndarray[tuple[int], np.dtype[np.uint8]]
+
+
+def pieces_of(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+def padded(count: int) -> int:
+    """Rows and columns are padded with zeros to whole panels and groups."""
+    return (count + GROUP - 1) // GROUP * GROUP
+
+
+def zeros(shape: int | tuple[int, ...], dtype: type[np.generic] = np.float32) -> np.ndarray[Any, Any]:
+    """Zeros that start on a cache line, so that no vector straddles two."""
+    nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    memory = np.zeros(nbytes + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + nbytes].view(dtype).reshape(shape)
+
+
+def activation_width(columns: int) -> int:
+    """A row of activations is its padded float32 values, then their quantised groups: each encoding reads its own."""
+    return padded(columns) + pieces_of(pieces_of(columns, GROUP) * GROUP_BYTES, 4 * LANES) * LANES
+
+
+def kv_head_values(head_dim: int) -> int:
+    """One head of one layer in a KV block: keys as [head_dim, position], then values as [position, padded dim]."""
+    return (head_dim + padded(head_dim)) * KV_BLOCK

@@ -1,0 +1,71 @@
+"""The steps of a mixture-of-experts layer, and the scratch that they share.
+
+Experts lie in slots that their owner may overwrite at any moment. So they are computed into scratch between `claim`,
+which notes each one's word in the version table, and `verify`, which accepts only those whose word is unchanged.
+Repeat the three until nothing is pending; only then may `combine` read the scratch.
+"""
+
+import numpy as np
+
+from colibri_kernels.layout import (
+    ABSENT,
+    HIDDEN_PIECES,
+    OUTPUT_PIECES,
+    PANEL,
+    PENDING,
+    READY,
+    ROUTED,
+    Floats2D,
+    Ints1D,
+    Ints3D,
+    activation_width,
+    padded,
+    zeros,
+)
+from colibri_kernels.program import Program
+
+
+class Mixture:
+    """A seat is one choice of one token. Seats are numbered expert by expert."""
+
+    def __init__(self, tokens: int, experts: int, top_k: int, model_dim: int, hidden_dim: int) -> None:
+        seats = tokens * top_k
+        self.chosen = zeros((tokens, top_k), np.int64)
+        self.shares = zeros((tokens, top_k))
+        self.is_pending = zeros(experts, np.int64)
+        self._experts = experts
+        self._seats = zeros((tokens, top_k), np.int64)
+        self._seat_tokens = zeros(seats, np.int64)
+        self._first_seats = zeros(experts + 1, np.int64)
+        self._claims = zeros((experts, 2), np.int64)  # an expert and its word
+        self._hidden = zeros((seats, activation_width(hidden_dim)))
+        self._outputs = zeros((seats, padded(model_dim)))
+        self._panels = (padded(hidden_dim) // PANEL, padded(model_dim) // PANEL)
+        self._counts = zeros(6, np.int64)
+        self.routed, self.pending = self._counts[ROUTED:], self._counts[PENDING:]
+        self.absent, self.ready = self._counts[ABSENT:], self._counts[READY:]
+
+    def route(self, program: Program, logits: Floats2D) -> None:
+        """Choose each token's best experts, and share the token between them by a softmax over those alone."""
+        program.add("top_k_softmax", len(logits), logits, self._experts, self.chosen, self.shares)
+
+    def union(self, program: Program, tally: Ints1D) -> None:
+        """Make every chosen expert pending, once, and add its number of tokens to `tally`."""
+        seating = (self._first_seats, self._seat_tokens, self._seats)
+        program.add("union", 1, self.chosen, *seating, self.is_pending, tally, self._counts)
+
+    def claim(self, program: Program, words: Ints1D) -> None:
+        program.add("claim", 1, words, self.is_pending, *self._panels, self._claims, self._counts)
+
+    def compute(self, program: Program, arena: int, matrices: Ints3D, activations: Floats2D) -> None:
+        """`matrices` describes each expert's gate, up and down, with addresses counted from the start of its slot."""
+        claimed = (arena, matrices, self._claims, self._first_seats)
+        hidden_pieces, output_pieces = self._counts[HIDDEN_PIECES:], self._counts[OUTPUT_PIECES:]
+        program.add("experts_hidden", hidden_pieces, *claimed, self._seat_tokens, activations, self._hidden)
+        program.add("experts_output", output_pieces, *claimed, self._hidden, self._outputs)
+
+    def verify(self, program: Program, words: Ints1D) -> None:
+        program.add("verify", 1, words, self._claims, self.is_pending, self._counts)
+
+    def combine(self, program: Program, scale: float, total: Floats2D) -> None:
+        program.add("combine", len(total), self._outputs, self._seats, self.shares, scale, total)

@@ -1,0 +1,1 @@
+"""The kernels' Numba source. Only `build`, in a process of its own, imports it."""

@@ -1,0 +1,73 @@
+"""Compile every export for one back end: `python -m colibri_kernels.native.build BACKEND FILE`.
+
+Numba lowers the source to LLVM IR. We link in the back end's words, optimise for its CPU, which needn't be this one,
+and write object code that depends on the C library alone. A FILE ending in `.s` gets the assembly instead.
+"""
+
+import importlib
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from colibri_kernels.backends import BACKENDS, Backend
+from colibri_kernels.library import write_cached
+
+MODULES = ("scheduler", "rows", "linear", "floats", "int4", "int8", "attention", "routing", "experts")
+C_FUNCTIONS = {"syscall", "sched_yield", "clock_gettime"}
+
+
+def _lower_exports(backend: Backend) -> tuple[dict[str, list[str]], Any]:
+    # Both are read on import. Numba's own machine code is never run, so it shouldn't spend time on it.
+    for name in [name for name in os.environ if name.startswith("NUMBA_")]:
+        del os.environ[name]
+    os.environ |= {"COLIBRI_SIMD": backend.name, "NUMBA_OPT": "0", "NUMBA_CPU_NAME": "generic"}
+    from colibri_kernels.native import entry, language, targets
+
+    for word in targets.SIGNATURES:
+        llvm.add_symbol(f"simd.{word}", 1)  # Numba insists on linking what it compiles
+    for name in MODULES:
+        importlib.import_module(f"colibri_kernels.native.{name}")
+    module = llvm.parse_assembly(targets.definitions(backend))
+    for name, export in language.EXPORTS.items():
+        symbol, text = entry.lower(export)
+        part = llvm.parse_assembly(text)
+        part.get_function(symbol).name = name
+        module.link_in(part)
+    return {name: entry.signature(export) for name, export in language.EXPORTS.items()}, module
+
+
+def _optimise(module: Any, exported: set[str], backend: Backend) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    llvm.set_option("colibri", "-unroll-threshold=20000")  # a loop of constant length must unroll, to free its lists
+    target = llvm.Target.from_triple(f"{backend.machine}-unknown-linux-gnu")
+    machine = target.create_target_machine(backend.cpu, backend.llvm_features, opt=3, reloc="pic", codemodel="small")
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    for value in (*module.functions, *module.global_variables):
+        if not value.is_declaration and value.name not in exported:
+            value.linkage = "internal"
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = options.slp_vectorization = False
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    needed = {function.name for function in module.functions if function.is_declaration}
+    if strays := {name for name in needed - C_FUNCTIONS if not name.startswith("llvm.")}:
+        raise RuntimeError(f"a kernel can raise or allocate, and so needs Numba's runtime: {sorted(strays)}")
+    return machine
+
+
+def main(backend_name: str, file: str) -> None:
+    backend, path = BACKENDS[backend_name], Path(file)
+    signatures, module = _lower_exports(backend)
+    machine = _optimise(module, set(signatures), backend)
+    if path.suffix == ".s":
+        path.write_text(machine.emit_assembly(module))
+    else:
+        write_cached(path, signatures, machine.emit_object(module))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,130 @@
+"""Computing experts in slots that may be overwritten meanwhile. `mixture.py` gives the order of these steps.
+
+No address or loop bound here depends on a slot's bytes, so a torn expert gives wrong scratch and nothing worse.
+"""
+
+from colibri_kernels.layout import (
+    ABSENT,
+    HIDDEN_PIECES,
+    LANES,
+    OUTPUT_PIECES,
+    PAGE_BYTES,
+    PAGE_MASK,
+    PANEL,
+    PENDING,
+    READY,
+    ROWS,
+    TOKEN_BLOCK,
+    Floats2D,
+    Ints1D,
+    Ints2D,
+    Ints3D,
+)
+from colibri_kernels.native.language import kernel
+from colibri_kernels.native.linear import multiply
+from colibri_kernels.native.maths import exp, pieces_of, quantize_group
+from colibri_kernels.native.memory import at, atomic_load, fence, float_scratch, int_scratch, load, store
+from colibri_kernels.native.simd import fma, splat
+
+GATE, UP, DOWN = range(3)
+_BLOCK_VALUES = TOKEN_BLOCK * PANEL
+
+
+@kernel
+def claim(
+    start: int,
+    stop: int,
+    words: Ints1D,
+    is_pending: Ints1D,
+    hidden_panels: int,
+    output_panels: int,
+    claims: Ints2D,
+    counts: Ints1D,
+) -> None:
+    ready = 0
+    for expert in range(len(words)):
+        word = atomic_load(at(words, expert)) if is_pending[expert] else 0
+        if word != 0:
+            claims[ready, 0], claims[ready, 1] = expert, word
+            ready += 1
+    counts[READY], counts[ABSENT] = ready, counts[PENDING] - ready
+    counts[HIDDEN_PIECES], counts[OUTPUT_PIECES] = ready * hidden_panels, ready * output_panels
+
+
+@kernel
+def experts_hidden(
+    start: int,
+    stop: int,
+    arena: int,
+    matrices: Ints3D,
+    claims: Ints2D,
+    first_seats: Ints1D,
+    seat_tokens: Ints1D,
+    activations: Floats2D,
+    hidden: Floats2D,
+) -> None:
+    """silu(gate x) * up x. A piece is one panel of one claimed expert, which is also one group of the result."""
+    inputs, gates, ups = int_scratch(TOKEN_BLOCK), float_scratch(_BLOCK_VALUES), float_scratch(_BLOCK_VALUES)
+    rows = matrices[0, GATE, ROWS]
+    panels = pieces_of(rows, PANEL)
+    for piece in range(start, stop):
+        claimed, panel = piece // panels, piece % panels
+        expert, slot = claims[claimed, 0], arena + (claims[claimed, 1] & PAGE_MASK) * PAGE_BYTES
+        for first in range(first_seats[expert], first_seats[expert + 1], TOKEN_BLOCK):
+            tokens = min(TOKEN_BLOCK, first_seats[expert + 1] - first)
+            for token in range(tokens):
+                inputs[token] = at(activations, seat_tokens[first + token])
+            multiply(matrices[expert, GATE], slot, panel, inputs, tokens, at(gates, 0), 4 * PANEL)
+            multiply(matrices[expert, UP], slot, panel, inputs, tokens, at(ups, 0), 4 * PANEL)
+            for token in range(tokens):
+                for row in range(0, PANEL, LANES):
+                    gate, up = load(gates, token * PANEL + row), load(ups, token * PANEL + row)
+                    store(hidden[first + token], panel * PANEL + row, gate / (splat(1.0) + exp(splat(0.0) - gate)) * up)
+            for token in range(tokens):
+                quantize_group(hidden[first + token], rows, panel)
+
+
+@kernel
+def experts_output(
+    start: int,
+    stop: int,
+    arena: int,
+    matrices: Ints3D,
+    claims: Ints2D,
+    first_seats: Ints1D,
+    hidden: Floats2D,
+    outputs: Floats2D,
+) -> None:
+    inputs, panels = int_scratch(TOKEN_BLOCK), outputs.shape[1] // PANEL
+    for piece in range(start, stop):
+        claimed, panel = piece // panels, piece % panels
+        expert, slot = claims[claimed, 0], arena + (claims[claimed, 1] & PAGE_MASK) * PAGE_BYTES
+        for first in range(first_seats[expert], first_seats[expert + 1], TOKEN_BLOCK):
+            tokens = min(TOKEN_BLOCK, first_seats[expert + 1] - first)
+            for token in range(tokens):
+                inputs[token] = at(hidden, first + token)
+            target = at(outputs[first], panel * PANEL)
+            multiply(matrices[expert, DOWN], slot, panel, inputs, tokens, target, outputs.strides[0])
+
+
+@kernel
+def verify(start: int, stop: int, words: Ints1D, claims: Ints2D, is_pending: Ints1D, counts: Ints1D) -> None:
+    fence()
+    for claimed in range(counts[READY]):
+        if atomic_load(at(words, claims[claimed, 0])) == claims[claimed, 1]:
+            is_pending[claims[claimed, 0]] = 0
+            counts[PENDING] -= 1
+    counts[READY] = counts[HIDDEN_PIECES] = counts[OUTPUT_PIECES] = 0
+
+
+@kernel
+def combine(
+    start: int, stop: int, outputs: Floats2D, seats: Ints2D, shares: Floats2D, scale: float, total: Floats2D
+) -> None:
+    """Experts are summed in the router's order, whichever was computed first."""
+    for token in range(start, stop):
+        for column in range(0, total.shape[1], LANES):
+            mixed = splat(0.0)
+            for rank in range(seats.shape[1]):
+                mixed = fma(splat(shares[token, rank]), load(outputs[seats[token, rank]], column), mixed)
+            store(total[token], column, fma(mixed, splat(scale), load(total[token], column)))

@@ -1,0 +1,38 @@
+"""int4 tiles: a weight is (nibble - 8) times its group's scale."""
+
+from colibri_kernels.encodings import INT4_TILE_BYTES
+from colibri_kernels.native.language import Bytes, Floats, helper
+from colibri_kernels.native.memory import u8s_at
+from colibri_kernels.native.simd import lane_max, larger, nibbles, read_bytes, splat
+from colibri_kernels.native.tiles import Tiling, define
+
+
+@helper
+def _read_step(tile: int, step: int, strip: int) -> Bytes:
+    return nibbles(read_bytes(tile + step // 2 * 128 + strip * 64), step % 2)
+
+
+@helper
+def _byte_at(tile: int, row: int, column: int) -> int:
+    return tile + column // 8 * 128 + row * 4 + column % 4
+
+
+@helper
+def _read_code(tile: int, row: int, column: int) -> int:
+    return (u8s_at(_byte_at(tile, row, column), 1)[0] >> (column & 4) & 15) - 8
+
+
+@helper
+def _write_code(tile: int, row: int, column: int, code: int) -> None:
+    byte = u8s_at(_byte_at(tile, row, column), 1)
+    byte[0] = byte[0] | (code + 8) << 4 if column & 4 else code + 8
+
+
+@helper
+def _choose_scale(low: Floats, high: Floats) -> float:
+    """The weight of largest magnitude becomes -8, which has no positive twin: so the scale takes its sign."""
+    above, below = lane_max(larger(low, high)), lane_max(larger(splat(0.0) - low, splat(0.0) - high))
+    return above / -8 if above >= below else below / 8
+
+
+define(Tiling("int4", INT4_TILE_BYTES, "nibble", -8, 7, _read_step, _read_code, _write_code, _choose_scale))

@@ -1,0 +1,33 @@
+"""Matrix products, whatever the encoding.
+
+Each encoding exports `product(weights, rows, columns, panel, inputs, tokens, out, out_stride)`. It multiplies one
+panel by the activations whose addresses are listed at `inputs`, and writes 32 results a token, zeros past the last row.
+"""
+
+from colibri_kernels.layout import ADDRESS, COLUMNS, PANEL, PRODUCT, ROWS, TOKEN_BLOCK, Floats2D, Ints1D, Ints2D
+from colibri_kernels.native.language import helper, kernel
+from colibri_kernels.native.maths import pieces_of
+from colibri_kernels.native.memory import at, int_scratch, invoke
+
+
+@helper
+def multiply(matrix: Ints1D, base: int, panel: int, inputs: Ints1D, tokens: int, out: int, out_stride: int) -> None:
+    weights = base + matrix[ADDRESS]
+    invoke(matrix[PRODUCT], (weights, matrix[ROWS], matrix[COLUMNS], panel, at(inputs, 0), tokens, out, out_stride))
+
+
+@kernel
+def linear(start: int, stop: int, matrices: Ints2D, activations: Floats2D, out: Floats2D) -> None:
+    """A piece is one panel of one of the matrices, for one block of tokens."""
+    inputs = int_scratch(TOKEN_BLOCK)
+    panels = out.shape[1] // PANEL
+    for piece in range(start, stop):
+        first, panel = piece // panels * TOKEN_BLOCK, piece % panels
+        tokens = min(TOKEN_BLOCK, len(out) - first)
+        for token in range(tokens):
+            inputs[token] = at(activations, first + token)
+        target, index = at(out[first], panel * PANEL), 0
+        while panel >= pieces_of(matrices[index, ROWS], PANEL):
+            panel -= pieces_of(matrices[index, ROWS], PANEL)
+            index += 1
+        multiply(matrices[index], 0, panel, inputs, tokens, target, out.strides[0])

@@ -1,0 +1,60 @@
+"""Arithmetic that several kernels share."""
+
+from colibri_kernels import layout
+from colibri_kernels.layout import GROUP, GROUP_BYTES, GROUP_OFFSET_AT, GROUP_SCALE_AT, LANES, Floats1D
+from colibri_kernels.native.language import Floats, helper
+from colibri_kernels.native.memory import at, i32s_at, load
+from colibri_kernels.native.simd import (
+    fma,
+    integer_sum,
+    lane_max,
+    larger,
+    magnitude,
+    nearest,
+    power_of_two,
+    splat,
+    to_floats,
+    where_less,
+    write_f32,
+    write_i8,
+)
+
+padded, pieces_of = helper(layout.padded), helper(layout.pieces_of)
+
+# ln 2 in two parts, the first with so few bits that its product with an exponent is exact.
+_LOG2_E, _LN2_HIGH, _LN2_LOW = 1.4426950408889634, 0.693359375, -2.1219444005469057e-4
+_EXP_FLOOR, _EXP_CEILING = -80.0, 88.0
+_SMALLEST_PEAK = 1e-30
+
+
+@helper
+def exp(x: Floats) -> Floats:
+    """Exactly 0 below the floor, which keeps slow subnormals out of the sums that follow."""
+    clamped = where_less(x, splat(_EXP_CEILING), larger(x, splat(_EXP_FLOOR)), splat(_EXP_CEILING))
+    exponent = nearest(clamped * splat(_LOG2_E))
+    whole = to_floats(exponent)
+    rest = fma(whole, splat(-_LN2_LOW), fma(whole, splat(-_LN2_HIGH), clamped))
+    series = fma(splat(1 / 720), rest, splat(1 / 120))
+    series = fma(fma(fma(series, rest, splat(1 / 24)), rest, splat(1 / 6)), rest, splat(1 / 2))
+    series = fma(fma(series, rest, splat(1.0)), rest, splat(1.0))
+    return where_less(x, splat(_EXP_FLOOR), splat(0.0), series * power_of_two(exponent))
+
+
+@helper
+def quantize_group(row: Floats1D, columns: int, group: int) -> None:
+    """Quantise one group of a row of activations, from its float32 values."""
+    low, high = load(row, group * GROUP), load(row, group * GROUP + LANES)
+    peak = larger(splat(lane_max(larger(magnitude(low), magnitude(high)))), splat(_SMALLEST_PEAK))
+    inverse = splat(127.0) / peak
+    low_codes, high_codes = nearest(low * inverse), nearest(high * inverse)
+    target = at(row, padded(columns)) + group * GROUP_BYTES
+    write_i8(target, LANES, low_codes)
+    write_i8(target + LANES, LANES, high_codes)
+    write_f32(target + GROUP_SCALE_AT, 1, peak / splat(127.0))
+    i32s_at(target + GROUP_OFFSET_AT, 1)[0] = -8 * integer_sum(low_codes, high_codes)
+
+
+@helper
+def quantize_row(row: Floats1D, columns: int) -> None:
+    for group in range(pieces_of(columns, GROUP)):
+        quantize_group(row, columns, group)

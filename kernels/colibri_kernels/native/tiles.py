@@ -1,0 +1,148 @@
+"""The loops that the tiled encodings share. `encodings.py` describes a tile.
+
+A strip is half a panel: 16 rows, one in each lane. A step is four columns.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from colibri_kernels.encodings import SCALE_BYTES
+from colibri_kernels.layout import (
+    GROUP,
+    GROUP_BYTES,
+    GROUP_OFFSET_AT,
+    GROUP_SCALE_AT,
+    LANES,
+    PANEL,
+    Bytes1D,
+    Floats2D,
+    Ints1D,
+)
+from colibri_kernels.native.language import BACKEND, Bytes, Floats, helper, kernel, routine
+from colibri_kernels.native.maths import padded, pieces_of
+from colibri_kernels.native.memory import at, floats_at, i8s_at, int_scratch, ints_at, load
+from colibri_kernels.native.simd import (
+    float_registers,
+    fma,
+    int_registers,
+    integer_dot,
+    lane,
+    larger,
+    nearest,
+    prefetch,
+    read_f16,
+    repeat_f32,
+    repeat_i32,
+    splat,
+    to_floats,
+    where_less,
+    write_f16,
+    write_f32,
+    write_i8,
+)
+
+STEPS = GROUP // 4
+STRIPS, TOKENS = BACKEND.product_strips, BACKEND.product_tokens
+# Far enough ahead to cover memory's latency at full bandwidth.
+PREFETCH_BYTES = 2304
+
+
+class Tiling(NamedTuple):
+    name: str
+    tile_bytes: int
+    dot: str  # see integer_dot
+    lowest_code: int
+    highest_code: int
+    read_step: Callable[[int, int, int], Bytes]  # tile, step, strip
+    read_code: Callable[[int, int, int], int]  # tile, row, column
+    write_code: Callable[[int, int, int, int], None]  # the same, in order of columns
+    choose_scale: Callable[[Floats, Floats], float]
+
+
+def define(tiling: Tiling) -> None:
+    _define_product(tiling)
+    _define_conversions(tiling)
+
+
+def _define_product(tiling: Tiling) -> None:
+    tile_bytes, read_step = tiling.tile_bytes, tiling.read_step
+    begin, add, end = integer_dot(tiling.dot)
+
+    @helper
+    def block(
+        tile: int, columns: int, first: int, strips: int, inputs: Ints1D, tokens: int, ahead: int, out: int, stride: int
+    ) -> None:
+        totals, sums = float_registers(), int_registers()
+        for index in range(tokens * strips):
+            totals[index] = splat(0.0)
+        codes_at = 4 * padded(columns)
+        for group in range(codes_at, codes_at + pieces_of(columns, GROUP) * GROUP_BYTES, GROUP_BYTES):
+            for line in range(0, tile_bytes if tokens == 1 else 0, 64):
+                prefetch(tile + PREFETCH_BYTES + line)
+            if tokens > 1:
+                prefetch(tile + ahead)
+                prefetch(tile + ahead + 64)
+            for index in range(tokens * strips):
+                sums[index] = begin(repeat_i32(inputs[index // strips] + group + GROUP_OFFSET_AT))
+            for step in range(STEPS):
+                for index in range(tokens * strips):
+                    x = repeat_i32(inputs[index // strips] + group + 4 * step)
+                    sums[index] = add(sums[index], read_step(tile, step, first + index % strips), x)
+            for index in range(tokens * strips):
+                x_at = inputs[index // strips] + group
+                scales = read_f16(tile + tile_bytes - SCALE_BYTES + (first + index % strips) * 2 * LANES, LANES)
+                exact = to_floats(end(sums[index], repeat_i32(x_at + GROUP_OFFSET_AT)))
+                totals[index] = fma(exact, scales * repeat_f32(x_at + GROUP_SCALE_AT), totals[index])
+            tile += tile_bytes
+        for index in range(tokens * strips):
+            write_f32(out + index // strips * stride + (first + index % strips) * 4 * LANES, LANES, totals[index])
+
+    def product(
+        weights: int, rows: int, columns: int, panel: int, inputs: int, tokens: int, out: int, out_stride: int
+    ) -> None:
+        panel_bytes = pieces_of(columns, GROUP) * tile_bytes
+        tiles, blocked = weights + panel * panel_bytes, tokens - tokens % TOKENS
+        for token in range(blocked, tokens):
+            block(tiles, columns, 0, 2, ints_at(inputs + 8 * token, 1), 1, 0, out + token * out_stride, out_stride)
+        for token in range(0, blocked, TOKENS):
+            # Each pass over this panel fetches two more lines of each tile of the next.
+            ahead = panel_bytes + token // TOKENS * 128 % tile_bytes
+            some, target = ints_at(inputs + 8 * token, TOKENS), out + token * out_stride
+            for first in range(0, 2, STRIPS):
+                block(tiles, columns, first, STRIPS, some, TOKENS, ahead, target, out_stride)
+
+    routine(product, f"{tiling.name}_")
+
+
+def _define_conversions(tiling: Tiling) -> None:
+    name, tile_bytes, _, lowest, highest, _, read_code, write_code, choose_scale = tiling
+
+    def row(weights: int, columns: int, index: int, out: int) -> None:
+        values, groups = floats_at(out, columns), pieces_of(columns, GROUP)
+        for column in range(columns):
+            tile = weights + (index // PANEL * groups + column // GROUP) * tile_bytes
+            scale = lane(read_f16(tile + tile_bytes - SCALE_BYTES + 2 * (index % PANEL), 1), 0)
+            values[column] = scale * read_code(tile, index % PANEL, column % GROUP)
+
+    @helper
+    def write_codes(address: int, values: Floats, scale: Floats) -> None:
+        ratio = larger(where_less(splat(0.0), scale * scale, values / scale, splat(0.0)), splat(lowest))
+        write_i8(address, LANES, nearest(where_less(ratio, splat(highest), ratio, splat(highest))))
+
+    def encode(start: int, stop: int, values: Floats2D, out: Bytes1D) -> None:
+        """A piece is a panel. Codes are rounded against the scale as it is stored."""
+        groups, codes = values.shape[1] // GROUP, at(int_scratch(4), 0)
+        for index in range(start * PANEL, stop * PANEL):
+            for group in range(groups):
+                tile = at(out, (index // PANEL * groups + group) * tile_bytes)
+                scale_at = tile + tile_bytes - SCALE_BYTES + 2 * (index % PANEL)
+                low, high = load(values[index], group * GROUP), load(values[index], group * GROUP + LANES)
+                write_f16(scale_at, 1, splat(choose_scale(low, high)))
+                scale = splat(lane(read_f16(scale_at, 1), 0))
+                write_codes(codes, low, scale)
+                write_codes(codes + LANES, high, scale)
+                for column in range(GROUP):
+                    write_code(tile, index % PANEL, column, i8s_at(codes, GROUP)[column])
+
+    routine(row, f"{name}_")
+    kernel(encode, f"{name}_")
