@@ -22,7 +22,7 @@ PAGE_BYTES = 4096
 PAGE_MASK = (1 << 32) - 1
 
 # What the expert kernels count for one layer of one batch.
-ROUTED, PENDING, ABSENT, READY, HIDDEN_PIECES, OUTPUT_PIECES = range(6)
+PENDING, ABSENT, READY, HIDDEN_PIECES, OUTPUT_PIECES = range(5)
 
 # A step of a program: a kernel, and the addresses of its arguments, its number of pieces and its pause flag.
 KERNEL, ARGUMENTS, PIECES, PAUSE = range(4)

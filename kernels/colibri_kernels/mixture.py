@@ -14,7 +14,6 @@ from colibri_kernels.layout import (
     PANEL,
     PENDING,
     READY,
-    ROUTED,
     Floats2D,
     Ints1D,
     Ints3D,
@@ -41,9 +40,8 @@ class Mixture:
         self._hidden = zeros((seats, activation_width(hidden_dim)))
         self._outputs = zeros((seats, padded(model_dim)))
         self._panels = (padded(hidden_dim) // PANEL, padded(model_dim) // PANEL)
-        self._counts = zeros(6, np.int64)
-        self.routed, self.pending = self._counts[ROUTED:], self._counts[PENDING:]
-        self.absent, self.ready = self._counts[ABSENT:], self._counts[READY:]
+        self._counts = zeros(5, np.int64)
+        self.pending, self.absent, self.ready = self._counts[PENDING:], self._counts[ABSENT:], self._counts[READY:]
 
     def route(self, program: Program, logits: Floats2D) -> None:
         """Choose each token's best experts, and share the token between them by a softmax over those alone."""

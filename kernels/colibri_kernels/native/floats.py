@@ -64,7 +64,9 @@ def _define(prefix: str, item_bytes: int, read: Callable[[int, int], Floats]) ->
 
     def row(weights: int, columns: int, index: int, out: int) -> None:
         for column in range(0, columns, LANES):
-            write_f32(out + 4 * column, LANES, read(weights + (index * columns + column) * item_bytes, columns - column))
+            write_f32(
+                out + 4 * column, LANES, read(weights + (index * columns + column) * item_bytes, columns - column)
+            )
 
     routine(product, prefix)
     routine(row, prefix)

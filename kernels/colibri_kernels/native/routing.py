@@ -1,6 +1,6 @@
 """Choosing experts, and seating each token with the experts that it chose."""
 
-from colibri_kernels.layout import PENDING, ROUTED, Floats2D, Ints1D, Ints2D
+from colibri_kernels.layout import PENDING, Floats2D, Ints1D, Ints2D
 from colibri_kernels.native.language import kernel
 from colibri_kernels.native.maths import exp
 from colibri_kernels.native.simd import lane, splat
@@ -52,7 +52,6 @@ def union(
         tally[expert] += first_seats[expert]
         is_pending[expert] = first_seats[expert] > 0
         counts[PENDING] += is_pending[expert]
-    counts[ROUTED] += counts[PENDING]
     for expert in range(experts):
         first_seats[expert + 1] += first_seats[expert]
     for token in range(tokens - 1, -1, -1):

@@ -43,7 +43,9 @@ def _first_lanes(builder: Builder, count: int) -> Any:
 
 def _read(builder: Builder, address: int, count: int, vector: ir.VectorType) -> Any:
     name = f"llvm.masked.load.v{LANES}{vector.element.intrinsic_name}.p0"
-    return call(builder, name, vector, pointer(builder, address, I8), I32(1), _first_lanes(builder, count), vector(None))
+    return call(
+        builder, name, vector, pointer(builder, address, I8), I32(1), _first_lanes(builder, count), vector(None)
+    )
 
 
 def _write(builder: Builder, address: int, count: int, value: Any) -> None:

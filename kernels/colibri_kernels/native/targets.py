@@ -101,19 +101,25 @@ def _short_pairs(builder: Builder, shorts: Any) -> Any:
 
 def _avx2_nibble_add(builder: Builder, sums: Any, weights: Any, activations: Any) -> Any:
     """A whole group fits 16 bits: 8 steps of 2 products of at most 15 x 127."""
-    return builder.bitcast(builder.add(builder.bitcast(sums, _SHORTS), _byte_pairs(builder, weights, activations)), _INTS)
+    return builder.bitcast(
+        builder.add(builder.bitcast(sums, _SHORTS), _byte_pairs(builder, weights, activations)), _INTS
+    )
 
 
 def _avx2_byte_add(builder: Builder, sums: Any, weights: Any, activations: Any) -> Any:
     """The instruction wants one side unsigned, and would saturate at 255: move the weights' signs over instead."""
-    sizes, signed = (_by_register(builder, "llvm.x86.avx2.psign.b", 2, _BYTES, x, weights) for x in (weights, activations))
+    sizes, signed = (
+        _by_register(builder, "llvm.x86.avx2.psign.b", 2, _BYTES, x, weights) for x in (weights, activations)
+    )
     return builder.add(sums, _short_pairs(builder, _byte_pairs(builder, sizes, signed)))
 
 
 _AVX2: Rules = _X86 | {
     "nibble_begin": lambda builder, offset: _INTS(0),
     "nibble_add": _avx2_nibble_add,
-    "nibble_end": lambda builder, sums, offset: builder.add(_short_pairs(builder, builder.bitcast(sums, _SHORTS)), offset),
+    "nibble_end": lambda builder, sums, offset: builder.add(
+        _short_pairs(builder, builder.bitcast(sums, _SHORTS)), offset
+    ),
     "byte_add": _avx2_byte_add,
 }
 

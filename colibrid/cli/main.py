@@ -1,0 +1,22 @@
+import click
+
+from colibrid.cli import daemon, models
+from colibrid.terminal import Commands
+
+
+@click.group(
+    cls=Commands,
+    commands=[
+        daemon.serve,
+        daemon.status,
+        daemon.stop,
+        models.pull,
+        models.add,
+        models.list_,
+        models.rm,
+        models.unload,
+    ],
+)
+@click.version_option(package_name="colibrid")
+def main() -> None:
+    """Keep Mixture-of-Experts models warm in memory, for every client to share. To chat, see colibri-client."""

@@ -1,0 +1,112 @@
+"""Commands that get, list and remove models."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from colibrid import protocol
+from colibrid.convert.presets import DEFAULT_PRESET, PRESETS
+from colibrid.documents import read_text
+from colibrid.errors import ColibriError, UnknownModelError
+from colibrid.home import find_home, make_private
+from colibrid.launch import connect_or_start
+from colibrid.sizes import format_size
+from colibrid.sources import is_hub_id
+from colibrid.terminal import json_option, print_json, say, socket_option
+
+name_option = click.option("--name", help="What to call the model. By default, the last part of its id or path.")
+
+
+def _announce(verb: str, info: protocol.ModelInfo) -> None:
+    say(f"{verb} {info.name}: {info.family}, {info.quant}, {format_size(info.size_bytes)} in {info.path}")
+    print(info.name)
+
+
+@click.command()
+@click.argument("source")
+@name_option
+@click.option("--quant", type=click.Choice(list(PRESETS)), default=DEFAULT_PRESET, show_default=True)
+@click.option("--to", type=click.Path(path_type=Path), metavar="DIR", help="Write the model's files to this folder.")
+@socket_option
+def pull(source: str, name: str | None, quant: str, to: Path | None, socket: Path | None) -> None:
+    """Quantise a Hugging Face repository or a local checkpoint, and register it.
+
+    int4-experts keeps everything but the experts at int8. int4 is smaller and faster, and less faithful. int8 is
+    nearly exact.
+    """
+    from colibrid.convert.pull import pull
+    from colibrid.formats.folders import check_name, model_folder, suggested_name
+
+    origin = source if is_hub_id(source) else model_folder(Path(source))
+    if name is None:
+        name = suggested_name(Path(origin)) + ("" if quant == DEFAULT_PRESET else f"-{quant}")
+    target = (to or make_private(find_home().models) / check_name(name)).resolve()
+    with connect_or_start(socket) as connection, suppress(UnknownModelError):
+        known = connection.ask(protocol.Find(check_name(name)), protocol.ModelInfo)
+        if to is None and (known.pulled_from, known.quant) == (str(origin), quant):
+            target = Path(known.path)
+        elif known.path != str(target):
+            raise ColibriError(
+                f"{name} already names {known.path}. Choose another with --name, or `colibrid rm {name}`"
+            )
+    is_new = pull(origin, quant, target)
+    with connect_or_start(socket) as connection:
+        info = connection.ask(protocol.Add(str(target), name, pulled_from=str(origin)), protocol.ModelInfo)
+    _announce("Pulled" if is_new else "Already have", info)
+
+
+@click.command()
+@click.argument("path", type=click.Path(path_type=Path))
+@name_option
+@click.option("--chat-template", type=click.Path(path_type=Path), metavar="FILE", help="Use this Jinja template.")
+@socket_option
+def add(path: Path, name: str | None, chat_template: Path | None, socket: Path | None) -> None:
+    """Register a checkpoint or a converted folder, to be served as it is and where it lies."""
+    request = protocol.Add(str(path.absolute()), name, read_text(chat_template) if chat_template else None)
+    with connect_or_start(socket) as connection:
+        _announce("Added", connection.ask(request, protocol.ModelInfo))
+
+
+@click.command("list")
+@json_option
+@socket_option
+def list_(as_json: bool, socket: Path | None) -> None:
+    """List the registered models."""
+    with connect_or_start(socket) as connection:
+        models = connection.ask(protocol.GetStatus(), protocol.Status).models
+    if as_json:
+        print_json(protocol.plain(models))
+    elif models:
+        from colibrid.cli.views import show_models
+
+        show_models(models)
+    else:
+        say("No models yet. Try `colibrid pull ibm-granite/granite-3.1-1b-a400m-instruct --name granite`.")
+
+
+@click.command()
+@click.argument("model")
+@socket_option
+def rm(model: str, socket: Path | None) -> None:
+    """Forget a model. Its files are deleted only if `pull` wrote them."""
+    with connect_or_start(socket) as connection:
+        info = connection.ask(protocol.Find(model), protocol.ModelInfo)
+        connection.ask(protocol.Remove(info.name), protocol.Done)
+    kept = Path(info.path, "config.json").exists()
+    say(f"Removed {info.name}. " + (f"Its files stay in {info.path}" if kept else "Its files are deleted."))
+
+
+@click.command()
+@click.argument("model")
+@socket_option
+def unload(model: str, socket: Path | None) -> None:
+    """Give a model's memory back. It stays registered."""
+    with connect_or_start(socket) as connection:
+        info = connection.ask(protocol.Find(model), protocol.ModelInfo)
+        connection.ask(protocol.Unload(info.name), protocol.Done)
+    say(
+        f"Unloaded {info.name}, which had {format_size(info.ram_bytes)}."
+        if info.ram_bytes
+        else f"{model} is not loaded."
+    )

@@ -1,0 +1,142 @@
+"""A client's end of the protocol. A connection belongs to one run of the daemon, and ends with it."""
+
+import os
+import socket
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Self, TypeVar
+
+import msgspec
+import zmq
+
+from colibrid import protocol
+from colibrid.errors import ColibriError, NoDaemonError, UnknownModelError
+from colibrid.home import sockets_to_try
+
+A = TypeVar("A", bound=protocol.Message)
+
+WELCOME_SECONDS = 10
+_REPLIES = msgspec.msgpack.Decoder(protocol.Reply)
+_LOST = "lost the connection to the daemon: it was stopped or has died. Start it again with `colibrid serve --detach`"
+
+
+def short_path(path: Path, resources: ExitStack) -> str:
+    """A socket's address may have 107 bytes. Through its folder's descriptor, any path fits."""
+    folder = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
+    resources.callback(os.close, folder)
+    return f"/proc/self/fd/{folder}/{path.name}"
+
+
+class Connection:
+    """For one thread at a time."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._last_id = 0
+        with ExitStack() as resources:
+            self._line = resources.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+            address, welcome = self._greet(resources)
+            self.daemon_pid = welcome.pid
+            self._requests = resources.enter_context(zmq.Context.instance().socket(zmq.DEALER))
+            self._requests.linger, self._requests.routing_id = 0, welcome.token
+            self._requests.sndhwm = 0  # sending never blocks, so only receiving has to watch for the daemon's death
+            self._requests.connect(f"ipc://{address}{protocol.REQUESTS_SUFFIX}")
+            self._poller = zmq.Poller()
+            self._poller.register(self._requests, zmq.POLLIN)
+            self._poller.register(self._line.fileno(), zmq.POLLERR)  # a hang-up, not a waiting descriptor
+            self._resources = resources.pop_all()
+
+    def _greet(self, resources: ExitStack) -> tuple[str, protocol.Welcome]:
+        self._line.settimeout(WELCOME_SECONDS)
+        try:
+            address = short_path(self.path, resources)
+            self._line.connect(address)
+            greeting = self._line.recv(4096)
+            if not greeting:
+                raise ConnectionResetError
+            welcome = msgspec.msgpack.decode(greeting, type=protocol.Welcome)
+        except (FileNotFoundError, ConnectionRefusedError, ConnectionResetError) as error:
+            raise NoDaemonError("no daemon is running. Start one with `colibrid serve --detach`") from error
+        except TimeoutError as error:
+            raise ColibriError(f"the daemon at {self.path} has not answered in {WELCOME_SECONDS} s") from error
+        except (OSError, msgspec.DecodeError) as error:
+            raise ColibriError(f"can't use {self.path} as the daemon's socket: {error}") from error
+        if welcome.version != protocol.VERSION:
+            raise ColibriError(
+                f"the running daemon speaks protocol {welcome.version}, and this program {protocol.VERSION}. "
+                f"End it with `kill {welcome.pid}`, and try again"
+            )
+        if welcome.refusal:
+            raise ColibriError(welcome.refusal)
+        return address, welcome
+
+    def send(self, body: protocol.Question | protocol.Notice) -> int:
+        if self._requests.closed:
+            raise ColibriError("this connection to the daemon is closed")
+        self._last_id += 1
+        try:
+            message = msgspec.msgpack.encode(protocol.Request(self._last_id, body))
+        except UnicodeEncodeError as error:
+            raise ColibriError(f"{error.object!r} is not valid UTF-8") from error
+        if len(message) > protocol.MAX_REQUEST_BYTES:
+            raise ColibriError(f"the request has {len(message)} bytes; the limit is {protocol.MAX_REQUEST_BYTES}")
+        self._requests.send(message)
+        return self._last_id
+
+    def receive(self, request_id: int) -> protocol.Answer:
+        """The next reply to this request. Replies to requests that were given up are dropped."""
+        while True:
+            if self._requests not in dict(self._poller.poll()):
+                raise self._lost()
+            reply = _REPLIES.decode(self._requests.recv())
+            if reply.id not in (request_id, 0):
+                continue
+            if isinstance(reply.body, protocol.Failure):
+                raise (UnknownModelError if reply.body.unknown_model else ColibriError)(reply.body.message)
+            return reply.body
+
+    def ask(self, question: protocol.Question, kind: type[A]) -> A:
+        answer = self.receive(self.send(question))
+        if not isinstance(answer, kind):
+            raise ColibriError(f"the daemon answered {type(question).__name__} with {type(answer).__name__}")
+        return answer
+
+    def receive_descriptor(self) -> int:
+        _, descriptors, _, _ = socket.recv_fds(self._line, 1, 1)
+        if not descriptors:
+            raise self._lost()
+        return descriptors[0]
+
+    @property
+    def is_closed(self) -> bool:
+        return self._requests.closed
+
+    def check_alive(self) -> None:
+        if self._requests.closed or self._line.fileno() in dict(self._poller.poll(0)):
+            raise self._lost()
+
+    def wait_for_hang_up(self) -> None:
+        self._line.settimeout(None)
+        with suppress(ConnectionResetError):
+            self._line.recv(1)
+
+    def _lost(self) -> ColibriError:
+        self.close()  # or ZeroMQ would reconnect to the next daemon, which knows nothing of us
+        return ColibriError(_LOST)
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def connect(socket_path: Path | None = None) -> Connection:
+    *first, last = sockets_to_try(socket_path)
+    for path in first:
+        with suppress(NoDaemonError):
+            return Connection(path)
+    return Connection(last)

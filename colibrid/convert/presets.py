@@ -1,0 +1,28 @@
+"""Which encoding each tensor gets."""
+
+from typing import NamedTuple
+
+INT4, INT8, FLOAT32 = "int4-tile-v1", "int8-tile-v1", "f32"
+
+
+class Preset(NamedTuple):
+    experts: str
+    layers: str  # attention, and dense feed-forward layers
+    summary: str
+
+
+PRESETS = {
+    "int4-experts": Preset(INT4, INT8, "experts at int4; attention, embeddings and head at int8"),
+    "int4": Preset(INT4, INT4, "experts and attention at int4; embeddings and head at int8"),
+    "int8": Preset(INT8, INT8, "experts, attention, embeddings and head at int8"),
+}
+DEFAULT_PRESET = "int4-experts"
+
+_VOCABULARY_SUFFIXES = ("embed_tokens.weight", "lm_head.weight")
+
+
+def dense_encoding(preset: Preset, name: str, shape: tuple[int, ...], router_suffix: str) -> str:
+    """Norms and routers stay exact: they are small, and a rounded router would choose other experts."""
+    if len(shape) != 2 or name.endswith(router_suffix):
+        return FLOAT32
+    return INT8 if name.endswith(_VOCABULARY_SUFFIXES) else preset.layers

@@ -1,0 +1,1 @@
+"""The serving process: its sockets, its requests and its life."""

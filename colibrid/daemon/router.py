@@ -1,0 +1,114 @@
+"""The ZeroMQ socket. Whatever a client sends, and whether or not it reads its replies, the others are served."""
+
+import asyncio
+import logging
+from functools import partial
+
+import lmdb
+import msgspec
+import zmq
+import zmq.asyncio
+
+from colibrid import protocol
+from colibrid.daemon.peers import Peer, Peers
+from colibrid.daemon.service import Service
+from colibrid.errors import ColibriError, UnknownModelError, describe
+
+log = logging.getLogger(__name__)
+
+# Between the protocol's limit and this one a client gets an error. Past it ZeroMQ hangs up, without buffering it.
+HANG_UP_BYTES = 16 * protocol.MAX_REQUEST_BYTES
+MAX_OPEN_QUESTIONS = 16
+_LARGE_REPLY_BYTES = 1 << 16
+_REQUESTS = msgspec.msgpack.Decoder(protocol.Request)
+
+
+def _decode(frames: list[bytes]) -> protocol.Request:
+    if (nbytes := sum(map(len, frames))) > protocol.MAX_REQUEST_BYTES:
+        raise ColibriError(f"the request has {nbytes} bytes; the limit is {protocol.MAX_REQUEST_BYTES}")
+    if len(frames) != 1:
+        raise ColibriError(f"a request is one frame, not {len(frames)}")
+    try:
+        return _REQUESTS.decode(frames[0])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ColibriError(f"malformed request: {error}") from error
+
+
+def _failure(error: Exception) -> protocol.Failure:
+    if isinstance(error, ColibriError):
+        return protocol.Failure(str(error), unknown_model=isinstance(error, UnknownModelError))
+    if isinstance(error, OSError):
+        return protocol.Failure(describe(error))
+    if isinstance(error, lmdb.Error):
+        return protocol.Failure(f"the daemon's index failed: {error}")
+    log.error("a request failed", exc_info=error)
+    return protocol.Failure(f"the daemon failed: {error!r}. Its log has the details")
+
+
+class Router:
+    def __init__(self, address: str) -> None:
+        self._context = zmq.asyncio.Context()
+        self._socket = self._context.socket(zmq.ROUTER)
+        self._socket.maxmsgsize, self._socket.rcvhwm = HANG_UP_BYTES, 8
+        self._socket.router_mandatory = True  # or a reply that doesn't fit would vanish, and its client wait forever
+        self._socket.bind(f"ipc://{address}")
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def serve(self, peers: Peers, service: Service) -> None:
+        self._peers, self._service = peers, service
+        while True:
+            token, *frames = await self._socket.recv_multipart()
+            request_id = 0
+            try:
+                request = _decode(frames)
+                request_id = request.id
+                self._dispatch(token, request)
+            except Exception as error:
+                self._send(token, request_id, _failure(error))
+            await asyncio.sleep(0)  # a flood must not keep the loop from its other work
+
+    def _dispatch(self, token: bytes, request: protocol.Request) -> None:
+        peer = self._peers.by_token.get(token)
+        if peer is None:
+            raise ColibriError("unknown client: use the token from the daemon's welcome as the routing id")
+        if isinstance(request.body, protocol.Notice):
+            self._service.take_notice(peer, request.body, partial(self._notify, token, request.id))
+        elif peer.open_questions >= MAX_OPEN_QUESTIONS:
+            raise ColibriError(f"a client may have {MAX_OPEN_QUESTIONS} questions open at a time")
+        else:
+            peer.open_questions += 1
+            task = asyncio.create_task(self._answer(peer, request.id, request.body))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+
+    async def _answer(self, peer: Peer, request_id: int, question: protocol.Question) -> None:
+        async with peer.turn:
+            if peer.is_gone:
+                return
+            try:
+                answer = await self._service.answer(peer, question)
+            except Exception as error:
+                answer = _failure(error)
+            tracker = self._send(peer.token, request_id, answer)
+            # A client that doesn't read can keep one large reply in our memory, not a queue of them.
+            while tracker and not tracker.done and not peer.is_gone:
+                await asyncio.sleep(0.001 if peer.open_questions > 1 else 0.02)
+            peer.open_questions -= 1
+
+    def _notify(self, token: bytes, request_id: int, answer: protocol.Answer) -> None:
+        self._send(token, request_id, answer)
+
+    def _send(self, token: bytes, request_id: int, answer: protocol.Answer) -> zmq.MessageTracker | None:
+        message = msgspec.msgpack.encode(protocol.Reply(request_id, answer))
+        frame = zmq.Frame(message, track=len(message) > _LARGE_REPLY_BYTES)
+        sent = self._socket.send_multipart([token, frame], zmq.DONTWAIT)
+        if asyncio.ensure_future(sent).exception() is None:
+            return frame.tracker
+        if peer := self._peers.by_token.get(token):
+            asyncio.get_running_loop().call_soon(self._peers.dismiss, peer)
+        return None
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        self._context.destroy(linger=200)

@@ -1,0 +1,88 @@
+"""The daemon's life: take the locks, open everything, serve until told to stop, and close it all again."""
+
+import asyncio
+import fcntl
+import logging
+import os
+import signal
+import socket
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import uvloop
+
+from colibrid import protocol
+from colibrid.connection import short_path
+from colibrid.daemon.peers import MAX_PEERS, Peers
+from colibrid.daemon.registry import Registry
+from colibrid.daemon.router import Router
+from colibrid.daemon.service import Service
+from colibrid.errors import ColibriError
+from colibrid.home import Home, make_private
+from colibrid.index import Index
+from colibrid.launch import ALREADY_RUNNING
+from colibrid.policy.slabs import HUGE_PAGE_BYTES
+from colibrid.sizes import format_flag, format_size
+from colibrid.tiers.disk import Disks
+from colibrid.tiers.ram import RamTier
+
+log = logging.getLogger(__name__)
+
+SMALLEST_BUDGET_BYTES = 2 * HUGE_PAGE_BYTES  # dense weights, and one slab
+
+
+def _lock(path: Path, home: Home, resources: ExitStack) -> None:
+    """Binding a socket would silently steal it from a running daemon, so a lock decides who serves."""
+    file = resources.enter_context(path.open("a+"))
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise ColibriError(f"{ALREADY_RUNNING}{path.read_text()}. `colibrid stop` ends it") from None
+    file.truncate(0)
+    file.write(f" (pid {os.getpid()}, at {home.socket})")
+    file.flush()
+
+
+def _claim_socket_path(path: Path, resources: ExitStack) -> str:
+    if path.exists() and not path.is_socket():
+        raise ColibriError(f"{path} exists and is not a socket. Choose another with --socket")
+    path.unlink(missing_ok=True)  # left by a daemon that was killed
+    resources.callback(path.unlink, missing_ok=True)
+    return short_path(path, resources)
+
+
+async def _serve(home: Home, budget_bytes: int, resources: ExitStack) -> None:
+    index = resources.enter_context(closing(Index(make_private(home.state / "index"))))
+    disks = resources.enter_context(closing(Disks()))
+    service = Service(Registry(index), RamTier(budget_bytes, disks), disks)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, service.stopping.set)
+
+    requests_path = home.socket.with_name(home.socket.name + protocol.REQUESTS_SUFFIX)
+    router = resources.enter_context(closing(Router(_claim_socket_path(requests_path, resources))))
+    listener = resources.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+    listener.bind(_claim_socket_path(home.socket, resources))
+    listener.listen(MAX_PEERS)
+    peers = resources.enter_context(closing(Peers(listener, service.forget)))
+    log.info("listening at %s as pid %d", home.socket, os.getpid())
+
+    async with asyncio.TaskGroup() as tasks:
+        serving = tasks.create_task(router.serve(peers, service))
+        await service.stopping.wait()
+        serving.cancel()
+    resources.close()
+
+
+def serve(home: Home, budget_bytes: int, budget_origin: str) -> None:
+    if budget_bytes < SMALLEST_BUDGET_BYTES:
+        raise ColibriError(
+            f"a budget of {format_size(budget_bytes)} ({budget_origin}) holds no model. "
+            f"The minimum is --ram {format_flag(SMALLEST_BUDGET_BYTES)}"
+        )
+    os.umask(0o077)
+    with ExitStack() as resources:
+        _lock(make_private(home.state) / "daemon.lock", home, resources)
+        _lock(make_private(home.socket.parent) / f"{home.socket.name}.lock", home, resources)
+        log.info("RAM budget %s: %s", format_size(budget_bytes), budget_origin)
+        uvloop.run(_serve(home, budget_bytes, resources))
+    log.info("stopped")

@@ -1,0 +1,39 @@
+"""Small text files: a model's config, tokenizer and template, and our own settings."""
+
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from colibrid.errors import ColibriError, describe
+from colibrid.sizes import MIB, format_size
+
+T = TypeVar("T")
+
+MAX_DOCUMENT_BYTES = 128 * MIB  # the largest tokenizers are about 35 MB
+
+
+def read_text(path: Path) -> str:
+    try:
+        if path.exists() and not path.is_file():
+            raise ColibriError(f"{path} is not a file")
+        if (size := path.stat().st_size) > MAX_DOCUMENT_BYTES:
+            raise ColibriError(f"{path} is {format_size(size)}; the limit is {format_size(MAX_DOCUMENT_BYTES)}")
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ColibriError(describe(error)) from error
+    except UnicodeDecodeError as error:
+        raise ColibriError(f"{path} is not UTF-8 text: {error.reason} at byte {error.start}") from error
+
+
+def parse_json(text: str | bytes, kind: type[T], origin: object) -> T:
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ColibriError(f"{origin}: {error}") from error
+    except RecursionError as error:
+        raise ColibriError(f"{origin} is nested too deeply") from error
+
+
+def read_json(path: Path, kind: type[T]) -> T:
+    return parse_json(read_text(path), kind, path)

@@ -1,0 +1,18 @@
+"""Errors whose message is meant for the user: the cause, and the fix where there is one."""
+
+
+class ColibriError(Exception):
+    """Anything that colibrid refuses or fails to do."""
+
+
+class NoDaemonError(ColibriError):
+    """No daemon is listening."""
+
+
+class UnknownModelError(ColibriError):
+    """No registered model has this name."""
+
+
+def describe(error: OSError) -> str:
+    reason = error.strerror or str(error)
+    return f"{error.filename}: {reason}" if error.filename else reason

@@ -1,0 +1,61 @@
+"""What the daemon knows of a model: which bytes of which files hold each tensor."""
+
+import os
+from pathlib import Path
+from typing import Self
+
+from msgspec import Struct
+
+# The text files that a client needs beside the weights. `pull` copies them.
+DOCUMENTS = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+EXPERT_MATRICES = ("gate", "up", "down")
+
+
+class Stamp(Struct, frozen=True, array_like=True):
+    """Tells whether a file is still the one that was indexed, without reading it."""
+
+    device: int
+    inode: int
+    size: int
+    modified_ns: int
+
+    @classmethod
+    def of(cls, stat: os.stat_result) -> Self:
+        return cls(stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns)
+
+
+class Tensor(Struct, frozen=True, array_like=True, gc=False):
+    encoding: str
+    shape: tuple[int, ...]
+    file: str  # within the model's folder
+    offset: int
+    nbytes: int
+
+
+class Expert(Struct, array_like=True):
+    layer: int
+    index: int
+    matrices: dict[str, Tensor]
+
+
+class Manifest(Struct):
+    folder: str
+    identity: str  # the same for two paths to the same weights, which then share one cache
+    family: str
+    quant: str
+    stamps: dict[str, Stamp]  # of every file that the manifest was read from
+    dense: dict[str, Tensor]
+    experts: list[Expert]  # by layer, then index
+
+    def is_current(self) -> bool:
+        try:
+            return all(Stamp.of(Path(self.folder, name).stat()) == stamp for name, stamp in self.stamps.items())
+        except OSError:
+            return False

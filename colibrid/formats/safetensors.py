@@ -1,0 +1,74 @@
+"""The safetensors container. The library hides where tensors lie, and that is all we want to know."""
+
+import math
+import os
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import msgspec
+
+from colibrid.documents import parse_json
+from colibrid.errors import ColibriError
+from colibrid.formats.manifest import Stamp, Tensor
+from colibrid.sizes import round_up
+
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U8": 1}
+
+Size = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
+
+
+class Entry(msgspec.Struct):
+    dtype: str
+    shape: Annotated[tuple[Size, ...], msgspec.Meta(max_length=8)]
+    data_offsets: tuple[Size, Size]
+
+
+class Shard(NamedTuple):
+    stamp: Stamp
+    tensors: dict[str, Tensor]
+    metadata: dict[str, str]
+
+
+def _read_header(path: Path) -> tuple[Stamp, bytes]:
+    if not path.is_file():
+        raise ColibriError(f"{path} is missing. Download or copy it again")
+    with path.open("rb") as file:
+        stamp, start = Stamp.of(os.fstat(file.fileno())), file.read(64)
+        length = int.from_bytes(start[:8], "little")
+        if start.startswith(b"version https://git-lfs"):
+            raise ColibriError(f"{path} is a Git LFS pointer of {stamp.size} bytes, not weights. Run `git lfs pull`")
+        if start[8:9] != b"{" or length > MAX_HEADER_BYTES:
+            raise ColibriError(f"{path} ({stamp.size} bytes) is not a safetensors file. Download or copy it again")
+        require_size(path, 8 + length, stamp.size)
+        file.seek(8)
+        return stamp, file.read(length)
+
+
+def require_size(path: Path, expected: int, actual: int) -> None:
+    if actual < expected:
+        raise ColibriError(f"{path} is cut short: it has {actual} bytes of {expected}. Download or copy it again")
+
+
+def read_shard(path: Path) -> Shard:
+    stamp, header = _read_header(path)
+    entries = parse_json(header, dict[str, msgspec.Raw], f"the header of {path}")
+    metadata = parse_json(bytes(entries.pop("__metadata__", b"{}")), dict[str, str], f"the metadata of {path}")
+    tensors = {}
+    for name, raw in entries.items():
+        entry = parse_json(bytes(raw), Entry, f"{name} in {path}")
+        start, end = entry.data_offsets
+        if entry.dtype not in ITEM_BYTES:
+            raise ColibriError(f"{name} in {path} is {entry.dtype}. Only BF16, F16 and F32 checkpoints are supported")
+        if end - start != math.prod(entry.shape) * ITEM_BYTES[entry.dtype]:
+            raise ColibriError(f"{name} in {path} has {end - start} bytes, which doesn't fit its shape {entry.shape}")
+        tensors[name] = Tensor(entry.dtype.lower(), entry.shape, path.name, 8 + len(header) + start, end - start)
+    require_size(path, max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0), stamp.size)
+    return Shard(stamp, tensors, metadata)
+
+
+def encode_header(entries: dict[str, Entry], metadata: dict[str, str], alignment: int) -> bytes:
+    """The format allows no gaps, so the header is padded with spaces to align the data."""
+    header = msgspec.json.encode({"__metadata__": metadata, **entries})
+    header = header.ljust(round_up(8 + len(header), alignment) - 8)
+    return len(header).to_bytes(8, "little") + header

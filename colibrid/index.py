@@ -1,0 +1,98 @@
+"""The registered models and where each expert lies, in LMDB. Only the daemon opens it, on one thread."""
+
+import struct
+from pathlib import Path
+
+import lmdb
+import msgspec
+
+from colibrid.errors import ColibriError
+from colibrid.formats.manifest import Expert, Manifest
+
+FORMAT_VERSION = 1
+# Address space, not disk. Resizing later would invalidate open transactions.
+_MAP_BYTES = 1 << 34
+
+
+class Record(msgspec.Struct):
+    """What `list` shows of a model, without reading its manifest."""
+
+    name: str
+    path: str
+    identity: str
+    family: str
+    quant: str
+    size_bytes: int
+    expert_count: int
+    chat_template: str | None = None
+    pulled_from: str | None = None
+
+
+def _experts_prefix(name: str) -> bytes:
+    return name.encode() + b"\0"
+
+
+class Index:
+    def __init__(self, folder: Path) -> None:
+        try:
+            self._env = lmdb.open(str(folder), map_size=_MAP_BYTES, max_dbs=16, mode=0o700)
+            self._meta, self._records, self._manifests, self._experts = (
+                self._env.open_db(name) for name in (b"meta", b"records", b"manifests", b"experts")
+            )
+        except lmdb.Error as error:
+            raise ColibriError(
+                f"can't open the index: {error}. Move it away, and `colibrid add` your models"
+            ) from error
+        with self._env.begin(self._meta, write=True) as transaction:
+            transaction.put(b"version", b"%d" % FORMAT_VERSION, overwrite=False)
+            version = int(transaction.get(b"version") or 0)
+        if version != FORMAT_VERSION:
+            self.close()
+            raise ColibriError(f"the index in {folder} has format {version}, which is newer than this colibrid")
+
+    def records(self) -> list[Record]:
+        with self._env.begin(self._records) as transaction:
+            return [msgspec.msgpack.decode(value, type=Record) for _, value in transaction.cursor()]
+
+    def manifest(self, name: str) -> Manifest:
+        prefix = _experts_prefix(name)
+        with self._env.begin() as transaction:
+            manifest = msgspec.msgpack.decode(transaction.get(name.encode(), db=self._manifests) or b"", type=Manifest)
+            cursor = transaction.cursor(self._experts)
+            cursor.set_range(prefix)
+            while cursor.key()[: len(prefix)] == prefix:
+                manifest.experts.append(msgspec.msgpack.decode(cursor.value(), type=Expert))
+                cursor.next()
+        return manifest
+
+    def put(self, record: Record, manifest: Manifest) -> None:
+        key, encode = record.name.encode(), msgspec.msgpack.encode
+        with self._env.begin(write=True) as transaction:
+            self._delete(transaction, record.name)
+            transaction.put(key, encode(record), db=self._records)
+            transaction.put(key, encode(msgspec.structs.replace(manifest, experts=[])), db=self._manifests)
+            for expert in manifest.experts:
+                place = struct.pack(">II", expert.layer, expert.index)
+                transaction.put(_experts_prefix(record.name) + place, encode(expert), db=self._experts)
+
+    def delete(self, name: str) -> None:
+        with self._env.begin(write=True) as transaction:
+            self._delete(transaction, name)
+
+    def _delete(self, transaction: lmdb.Transaction, name: str) -> None:
+        transaction.delete(name.encode(), db=self._records)
+        transaction.delete(name.encode(), db=self._manifests)
+        prefix, cursor = _experts_prefix(name), transaction.cursor(self._experts)
+        while cursor.set_range(prefix) and cursor.key()[: len(prefix)] == prefix:
+            cursor.delete()
+
+    def last_used(self) -> str | None:
+        with self._env.begin(self._meta) as transaction:
+            return bytes(transaction.get(b"last_used") or b"").decode() or None
+
+    def set_last_used(self, name: str) -> None:
+        with self._env.begin(self._meta, write=True) as transaction:
+            transaction.put(b"last_used", name.encode())
+
+    def close(self) -> None:
+        self._env.close()

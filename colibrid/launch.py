@@ -1,0 +1,79 @@
+"""Starting a daemon in the background."""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from colibrid.connection import Connection, connect
+from colibrid.errors import ColibriError, NoDaemonError
+from colibrid.home import Home, find_home, make_private
+from colibrid.sizes import MIB
+
+ALREADY_RUNNING = "a daemon is already running"
+START_SECONDS = 60
+# A daemon that holds the lock is listening well within this time, unless it serves another socket.
+RIVAL_SECONDS = 5
+MAX_LOG_BYTES = 8 * MIB
+
+
+def own_command(*arguments: str) -> list[str]:
+    """`colibrid`, from this very installation."""
+    return [sys.executable, "-P", "-m", "colibrid", *arguments]
+
+
+def _spawn(home: Home, options: list[str]) -> tuple[subprocess.Popen[bytes], int]:
+    make_private(home.state)
+    if home.log.exists() and home.log.stat().st_size > MAX_LOG_BYTES:
+        home.log.replace(home.log.with_suffix(".log.old"))
+    environment = dict(os.environ)
+    if environment.get("COLIBRI_HOME"):
+        environment["COLIBRI_HOME"] = str(home.config.parent)  # absolute, since the daemon leaves this folder
+    with open(home.log, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as log:
+        log_start = log.tell()
+        # In a session of its own, the daemon outlives this terminal and doesn't see its Ctrl-C.
+        child = subprocess.Popen(
+            own_command("serve", "--socket", str(home.socket), *options),
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            cwd="/",
+            env=environment,
+            start_new_session=True,
+        )
+    threading.Thread(target=child.wait, daemon=True).start()
+    return child, log_start
+
+
+def start_daemon(socket: Path | None, options: list[str]) -> tuple[Connection, bool]:
+    """A connection once a daemon is ready, and whether it is the one that we started."""
+    home = find_home(socket)
+    child, log_start = _spawn(home, options)
+    started = time.monotonic()
+    while (waited := time.monotonic() - started) < START_SECONDS:
+        exited = child.returncode is not None
+        with suppress(NoDaemonError):
+            connection = Connection(home.socket)
+            is_ours = connection.daemon_pid == child.pid
+            if not is_ours:
+                child.kill()  # or it might get the lock later, when the winner is stopped
+            return connection, is_ours
+        if exited:
+            said = home.log.read_bytes()[log_start:].decode(errors="replace").strip().removeprefix("Error: ")
+            if ALREADY_RUNNING not in said or waited > RIVAL_SECONDS:
+                raise ColibriError(f"the daemon did not start: {said}")
+        time.sleep(0.01)
+    child.terminate()
+    raise ColibriError(f"the daemon was not ready in {START_SECONDS} s. See {home.log}")
+
+
+def connect_or_start(socket: Path | None = None) -> Connection:
+    with suppress(NoDaemonError):
+        return connect(socket)
+    connection, is_ours = start_daemon(socket, [])
+    if is_ours:
+        print(f"Started the daemon (pid {connection.daemon_pid}). `colibrid stop` ends it.", file=sys.stderr)
+    return connection

@@ -1,0 +1,243 @@
+"""Every message between a client and the daemon, as MessagePack.
+
+A client first opens the daemon's plain Unix socket, and receives a `Welcome` there. It then speaks ZeroMQ on the socket
+beside it, with the welcome's token as its routing id. The plain socket carries only the arena's descriptor after that,
+and its end-of-file tells each side that the other is gone.
+
+Experts are numbered across a model in the order of `Attached.experts`.
+"""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+VERSION = 1
+REQUESTS_SUFFIX = ".zmq"
+MAX_REQUEST_BYTES = 1 << 20
+MAX_TOKENS_PER_REPORT = 1 << 20
+
+# An expert's word in the version table is 0, or a version above the number of its slot's first page.
+PAGE_BYTES = 4096
+VERSION_SHIFT = 32
+
+Count = Annotated[int, Meta(ge=0, le=1 << 40)]
+Name = Annotated[str, Meta(max_length=4096)]
+
+
+class Welcome(Struct):
+    version: int
+    pid: int = 0
+    token: bytes = b""
+    refusal: str = ""
+
+
+class Message(Struct, tag=True):
+    pass
+
+
+# Requests that get one reply, or a Failure.
+
+
+class GetStatus(Message):
+    """-> Status"""
+
+
+class Stop(Message):
+    """-> Done"""
+
+
+class Add(Message):
+    """-> ModelInfo. Without a name, the model keeps the one it has, or gets a free one."""
+
+    path: Name
+    name: Name | None = None
+    chat_template: str | None = None
+    pulled_from: Name | None = None  # set by `pull`, whose files `Remove` may delete
+
+
+class Find(Message):
+    """-> ModelInfo. By name or by where it was pulled from; without either, the one last used."""
+
+    model: Name | None
+
+
+class Remove(Message):
+    """-> Done"""
+
+    model: Name
+
+
+class Unload(Message):
+    """-> Done"""
+
+    model: Name
+
+
+class Attach(Message):
+    """-> Attached, after the arena's descriptor. The model's dense weights stay until the connection ends."""
+
+    model: Name
+
+
+class GetUsage(Message):
+    """-> Usage"""
+
+
+class ReadExpert(Message):
+    """-> ExpertCopy"""
+
+    model: Name
+    layer: int
+    expert: int
+
+
+# Requests of an attached client that get no reply of their own.
+
+
+class Fetch(Message):
+    """Bring these experts in and hold them, as many at a time as there is room for. Replaces the last Fetch.
+
+    `Landed` follows whenever some are ready, and `Expired` if the client sits on them. A later attempt gets longer.
+    """
+
+    experts: list[Count]
+    attempt: Count = 0
+
+
+class Release(Message):
+    """These experts are no longer wanted. None stands for all."""
+
+    experts: list[Count] | None = None
+
+
+class Routed(Message):
+    """Of `tokens` tokens, `counts[i]` chose `experts[i]`."""
+
+    tokens: Annotated[int, Meta(ge=1, le=MAX_TOKENS_PER_REPORT)]
+    experts: list[Count]
+    counts: list[Count]
+    hits: Count
+    misses: Count
+
+
+# Replies
+
+
+class Done(Message):
+    pass
+
+
+class Landed(Message):
+    """Only a signal to look: the version table says what is there."""
+
+
+class Expired(Message):
+    pass
+
+
+class Failure(Message):
+    message: str
+    unknown_model: bool = False
+
+
+class Usage(Message):
+    bytes_read: int  # from disk, for this connection
+
+
+class ExpertCounts(Struct):
+    total: int
+    vram: int = 0
+    ram: int = 0
+    pinned: int = 0
+
+
+class ModelInfo(Message):
+    name: str
+    path: str
+    family: str
+    quant: str
+    size_bytes: int
+    pulled_from: str | None
+    experts: ExpertCounts
+    ram_bytes: int = 0
+    hits: int = 0
+    misses: int = 0
+
+
+class Tier(Struct):
+    budget_bytes: int = 0
+    used_bytes: int = 0
+
+
+class Drive(Struct):
+    path: str
+    bytes_read: int = 0
+    healthy: bool = True
+
+
+class ClientInfo(Struct):
+    pid: int
+    model: str
+
+
+class Status(Message):
+    pid: int
+    ram: Tier
+    vram: Tier
+    models: list[ModelInfo]
+    drives: list[Drive]
+    clients: list[ClientInfo]
+
+
+class Placed(Struct, array_like=True, gc=False):
+    encoding: str
+    shape: tuple[int, ...]
+    offset: int  # in the arena for a dense tensor; in its slot for an expert's matrix
+    nbytes: int
+
+
+class PlacedExpert(Struct, array_like=True):
+    layer: int
+    index: int
+    matrices: dict[str, Placed]
+
+
+class Attached(Message):
+    """The arena starts with the version table: one 64-bit word for each expert."""
+
+    name: str
+    documents: dict[str, str]  # config, tokenizer and template, by file name
+    dense: dict[str, Placed]
+    experts: list[PlacedExpert]
+
+
+class MatrixCopy(Struct):
+    encoding: str
+    shape: tuple[int, ...]
+    data: bytes
+
+
+class ExpertCopy(Message):
+    matrices: dict[str, MatrixCopy]
+
+
+Question = GetStatus | Stop | Add | Find | Remove | Unload | Attach | GetUsage | ReadExpert
+Notice = Fetch | Release | Routed
+Answer = Done | Landed | Expired | Failure | Usage | ModelInfo | Status | Attached | ExpertCopy
+
+
+class Request(Struct, array_like=True):
+    id: Count
+    body: Question | Notice
+
+
+class Reply(Struct, array_like=True):
+    id: int  # the request's, or 0 if it couldn't be read
+    body: Answer
+
+
+def plain(value: Any) -> Any:
+    """A reply as dictionaries and lists, without the tags that only the wire needs."""
+    if isinstance(value, Struct):
+        return {name: plain(getattr(value, name)) for name in value.__struct_fields__}
+    return [plain(item) for item in value] if isinstance(value, list) else value

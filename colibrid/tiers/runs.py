@@ -1,0 +1,45 @@
+"""Turn tensors into the fewest page-aligned reads, and say where each tensor then lies in memory."""
+
+from typing import NamedTuple
+
+from colibrid.formats.manifest import Tensor
+from colibrid.protocol import PAGE_BYTES, Placed
+from colibrid.sizes import round_up
+
+
+class Run(NamedTuple):
+    file: str
+    offset: int  # in the file, on a page boundary
+    nbytes: int  # up to the end of its last tensor
+    target: int  # in memory, on a page boundary
+
+
+class Layout(NamedTuple):
+    runs: list[Run]
+    placed: dict[str, Placed]
+    end: int
+
+
+def lay_out(tensors: dict[str, Tensor], start: int = 0) -> Layout:
+    runs: list[Run] = []
+    placed, end = {}, start
+    for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].file, item[1].offset)):
+        first_page = tensor.offset - tensor.offset % PAGE_BYTES
+        last = runs[-1] if runs else None
+        if last and last.file == tensor.file and first_page <= round_up(last.offset + last.nbytes, PAGE_BYTES):
+            run = runs.pop()
+        else:
+            run = Run(tensor.file, first_page, 0, end)
+        runs.append(run._replace(nbytes=max(run.nbytes, tensor.offset + tensor.nbytes - run.offset)))
+        placed[name] = Placed(tensor.encoding, tensor.shape, run.target + tensor.offset - run.offset, tensor.nbytes)
+        end = run.target + round_up(runs[-1].nbytes, PAGE_BYTES)
+    return Layout(runs, placed, end)
+
+
+def split(runs: list[Run], nbytes: int) -> list[Run]:
+    """The same reads in parts of at most `nbytes`, which must be whole pages."""
+    return [
+        Run(run.file, run.offset + done, min(nbytes, run.nbytes - done), run.target + done)
+        for run in runs
+        for done in range(0, run.nbytes, nbytes)
+    ]
