@@ -95,6 +95,12 @@ class Connection:
                 raise (UnknownModelError if reply.body.unknown_model else ColibriError)(reply.body.message)
             return reply.body
 
+    def discard_replies(self) -> None:
+        """The daemon drops a client whose replies pile up."""
+        with suppress(zmq.Again):
+            while True:
+                self._requests.recv(zmq.DONTWAIT)
+
     def ask(self, question: protocol.Question, kind: type[A]) -> A:
         answer = self.receive(self.send(question))
         if not isinstance(answer, kind):

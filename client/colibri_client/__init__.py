@@ -1,0 +1,42 @@
+"""Run Mixture-of-Experts models from the colibrid daemon's warm cache. Public is what `__all__` lists."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from colibri_client.daemon import Daemon
+from colibrid.errors import ColibriError
+
+if TYPE_CHECKING:
+    from colibri_client.model import Model
+
+__all__ = ["ColibriError", "connect", "load"]
+
+
+def _socket_path(socket: str | os.PathLike[str] | None) -> Path | None:
+    chosen = socket or os.environ.get("COLIBRI_SOCKET")
+    return Path(chosen) if chosen else None
+
+
+def connect(*, socket: str | os.PathLike[str] | None = None) -> Daemon:
+    """Connect to the running daemon. This loads no kernels and no tokenizer."""
+    return Daemon(_socket_path(socket))
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    context: int | None = None,
+    threads: int | None = None,
+    prefill_chunk: int | None = None,
+    socket: str | os.PathLike[str] | None = None,
+) -> "Model":
+    """Attach to a model, by its registered name or its path. Starts a daemon if none is running.
+
+    `context` is the most tokens that a conversation may have: by default, the model's own limit. `threads` and
+    `prefill_chunk`, the prompt tokens computed at a time, change speed and memory but never the result.
+    """
+    from colibri_client.model import Model
+    from colibri_client.runner import Runner
+
+    return Model(Runner(model, _socket_path(socket), context, threads, prefill_chunk))

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from colibri_kernels import KernelError
 from colibri_kernels.library import library
-from colibrid.terminal import progress_bar, say
 from colibrid.convert.plan import plan_shards
 from colibrid.convert.presets import PRESETS
 from colibrid.convert.writer import write_model
@@ -18,6 +17,7 @@ from colibrid.formats.checkpoint import read_checkpoint
 from colibrid.formats.converted import LABEL_FILE, read_label
 from colibrid.hub import Repository
 from colibrid.sizes import format_size
+from colibrid.terminal import progress_bar, say
 
 
 def _require_space(folder: Path, nbytes: int, purpose: str) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from functools import partial
+from typing import cast
 
 import lmdb
 import msgspec
@@ -103,7 +104,7 @@ class Router:
         frame = zmq.Frame(message, track=len(message) > _LARGE_REPLY_BYTES)
         sent = self._socket.send_multipart([token, frame], zmq.DONTWAIT)
         if asyncio.ensure_future(sent).exception() is None:
-            return frame.tracker
+            return cast("zmq.MessageTracker | None", frame.tracker)
         if peer := self._peers.by_token.get(token):
             asyncio.get_running_loop().call_soon(self._peers.dismiss, peer)
         return None

@@ -5,7 +5,7 @@ Words that differ between instruction sets are only declared here; `targets.py` 
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -14,7 +14,7 @@ from numba.extending import overload
 from colibri_kernels.layout import LANES
 from colibri_kernels.native.language import F32, I8, I16, I32, I64, OPTIONS, Bytes, Floats, Ints, numba_type, primitive
 
-Builder = ir.IRBuilder
+Builder: TypeAlias = ir.IRBuilder
 HALVES = ir.VectorType(I16, LANES)
 REGISTERS = 16  # the longest list of vectors
 
@@ -139,8 +139,11 @@ def _define_operator(symbol: Any, instruction: str) -> None:
     def word(builder: Builder, a: Floats, b: Floats) -> Floats:
         return getattr(builder, instruction)(a, b)
 
-    def choose(a, b):  # type: ignore[no-untyped-def]  # Numba wants the same parameters as in the lambda
-        return (lambda a, b: word(a, b)) if a == b == numba_type(Floats) else None
+    def apply(a: Any, b: Any) -> Any:
+        return word(a, b)
+
+    def choose(a: Any, b: Any) -> Any:
+        return apply if a == b == numba_type(Floats) else None
 
     overload(symbol, jit_options={"forceinline": True, **OPTIONS})(choose)
 

@@ -1,0 +1,40 @@
+# Each target sets up what it needs in .venv. Only Python 3.11 or later has to be installed.
+
+PYTHON ?= $(firstword $(foreach python,python3 python3.14 python3.13 python3.12 python3.11, \
+	$(shell $(python) -c 'import sys; sys.version_info >= (3, 11) and print("$(python)")' 2>/dev/null)))
+BIN := .venv/bin
+GRANITE := ibm-granite/granite-3.1-1b-a400m-instruct
+
+.PHONY: chat test test-real lint bench reference
+
+chat: .venv/has-base
+	@$(BIN)/colibrid pull $(GRANITE) --name granite >/dev/null
+	@$(BIN)/colibri-client chat granite
+
+test: .venv/has-dev
+	$(BIN)/pytest
+
+test-real: .venv/has-dev .venv/has-reference
+	$(BIN)/pytest tests/real/test_*.py
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: .venv/has-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+reference: .venv/has-dev .venv/has-reference
+	$(BIN)/python -m tests.real.record_reference
+
+$(BIN)/pip:
+	$(if $(PYTHON),,$(error Python 3.11 or later is needed: install it, or run make PYTHON=/path/to/python))
+	$(PYTHON) -m venv .venv
+
+# llama.cpp is built from source, for this CPU: a generic build would be a slow peer.
+.venv/has-%: pyproject.toml | $(BIN)/pip
+	@echo "Installing the $* packages into .venv" >&2
+	@$(BIN)/pip install --quiet --no-binary llama-cpp-python --editable '.$(if $(filter base,$*),,[$*])'
+	@touch $@

@@ -1,0 +1,3 @@
+from colibri_client.cli.main import main
+
+main()

@@ -1,0 +1,55 @@
+"""A forward pass of one size, recorded once and replayed with new tokens."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+
+from colibri_client.kv import Sequence
+from colibri_kernels.layout import Floats2D, activation_width, zeros
+from colibri_kernels.program import Program
+
+T = TypeVar("T")
+
+
+class Chunk(NamedTuple):
+    """Tokens to append to a sequence. Logits are computed for the last `outputs` of them."""
+
+    sequence: Sequence
+    tokens: list[int]
+    outputs: int
+
+
+class Batch:
+    """Chunks of any lengths lie end to end, one row for each token."""
+
+    def __init__(self, tokens: int, outputs: int) -> None:
+        self.program = Program()
+        self.size = tokens
+        self.rows = np.arange(tokens)
+        self.token_ids, self.positions, self.tables = (np.zeros(tokens, np.int64) for _ in range(3))
+        self.output_rows = np.zeros(outputs, np.int64)
+        self._shared: dict[Hashable, Any] = {}
+
+    def fill(self, chunks: list[Chunk]) -> None:
+        row = output = 0
+        for sequence, tokens, outputs in chunks:
+            end = row + len(tokens)
+            self.token_ids[row:end] = tokens
+            self.positions[row:end] = self.rows[: len(tokens)] + len(sequence.tokens)
+            self.tables[row:end] = sequence.table.ctypes.data
+            self.output_rows[output : output + outputs] = self.rows[end - outputs : end]
+            row, output = end, output + outputs
+
+    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Layers run one after another, so one scratch, or one table of constants, serves them all."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return cast("T", self._shared[key])
+
+    def buffer(self, name: str, width: int) -> Floats2D:
+        return self.shared((name, width), lambda: zeros((self.size, width)))
+
+    def activations(self, name: str, columns: int) -> Floats2D:
+        """Rows that a matrix can be multiplied by."""
+        return self.buffer(f"{name} of {columns}", activation_width(columns))

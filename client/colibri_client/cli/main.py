@@ -1,0 +1,111 @@
+import io
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+import click
+
+from colibri_client.cli.opening import open_model
+from colibrid.errors import ColibriError
+from colibrid.terminal import Commands, json_option, print_json, say, socket_option
+
+MAX_INPUT_CHARACTERS = 1 << 24
+
+_FRACTION, _POSITIVE = click.FloatRange(0, 1), click.IntRange(min=1)
+_SHARED_OPTIONS = (
+    click.option("--system", help="The system message."),
+    click.option("--max-tokens", type=_POSITIVE, help="The most tokens in an answer."),
+    click.option("--temperature", type=click.FloatRange(0, 100), help="0 is greedy. [default: the model's, or 0.7]"),
+    click.option("--top-k", type=click.IntRange(min=0), help="0 keeps every token. [default: the model's, or 40]"),
+    click.option("--top-p", type=_FRACTION, help="[default: the model's, or 0.95]"),
+    click.option("--min-p", type=_FRACTION, help="[default: the model's, or 0]"),
+    click.option("--seed", type=int, help="The same seed gives the same answer."),
+    click.option("--stop", multiple=True, help="End the answer before this text. May be repeated."),
+    click.option("--context", type=_POSITIVE, envvar="COLIBRI_CONTEXT", help="[default: the model's limit]"),
+    click.option("--threads", type=_POSITIVE, envvar="COLIBRI_THREADS", help="[default: the physical cores]"),
+    click.option("--prefill-chunk", type=_POSITIVE, help="Prompt tokens computed at a time. [default: 512]"),
+    click.option("--verbose", is_flag=True, help="Show timings."),
+    click.option("--yes", "-y", is_flag=True, help="Download a missing model without asking."),
+    socket_option,
+)
+
+
+def shared_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_SHARED_OPTIONS):
+        command = option(command)
+    return command
+
+
+def _loading(options: dict[str, Any]) -> dict[str, Any]:
+    """Take out what `open_model` needs, which leaves the choices about answers."""
+    return {key: options.pop(key) for key in ("socket", "yes", "context", "threads", "prefill_chunk")}
+
+
+def _piped_input() -> str:
+    if sys.stdin is None or sys.stdin.isatty():
+        return ""
+    try:
+        text = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig").read(MAX_INPUT_CHARACTERS + 1)
+    except UnicodeDecodeError as error:
+        raise ColibriError(f"the piped input is not UTF-8 text: {error.reason}") from error
+    if len(text) > MAX_INPUT_CHARACTERS:
+        raise ColibriError(f"the piped input is over the limit of {MAX_INPUT_CHARACTERS} characters")
+    return text
+
+
+@click.group(cls=Commands)
+@click.version_option(package_name="colibrid")
+def main() -> None:
+    """Talk to a model that the colibrid daemon keeps warm.
+
+    MODEL is a name from `colibrid list`, a path, or a Hugging Face id.
+    """
+
+
+@main.command()
+@click.argument("model", required=False, envvar=["COLIBRI_MODEL", "COLI_MODEL"])
+@shared_options
+def chat(model: str | None, system: str | None, verbose: bool, **options: Any) -> None:
+    """Chat with MODEL: by default COLIBRI_MODEL, or else the one last used."""
+    from colibri_client.cli.chat import Chat
+
+    with closing(open_model(model, **_loading(options))) as runner:
+        Chat(runner, system, options, verbose).run()
+
+
+@main.command()
+@click.argument("model")
+@click.argument("prompt", required=False)
+@shared_options
+@click.option("--raw", is_flag=True, help="Continue the prompt as it is, without the chat template.")
+@click.option("--ignore-eos", is_flag=True, help="Go on past the end of the turn.")
+@json_option
+def run(
+    model: str, prompt: str | None, system: str | None, raw: bool, as_json: bool, verbose: bool, **options: Any
+) -> None:
+    """Print one answer. Piped input goes before PROMPT."""
+    if raw and system is not None:
+        raise click.UsageError("--system needs the chat template, which --raw skips")
+    piped = _piped_input()
+    text = piped + (prompt or "") if raw else "\n\n".join(filter(None, [piped.rstrip("\n"), prompt]))
+    if not text:
+        raise click.UsageError("give a PROMPT, or pipe one in")
+    from colibri_client.cli.output import context_notice, opening_messages, print_answer, timings
+    from colibri_client.generation.loop import Report
+
+    report = Report()
+    with closing(open_model(model, **_loading(options))) as runner:
+        messages = [*opening_messages(system), {"role": "user", "content": text}]
+        tokens = runner.tokenizer.encode_raw(text) if raw else runner.template.encode(messages)
+        pieces = runner.generate(tokens, options, report)
+        if as_json:
+            for _ in pieces:
+                pass
+            print_json(report)
+        else:
+            print_answer(pieces)
+    if notice := context_notice(report, runner.context):
+        say(notice)
+    if verbose:
+        say(timings(report))

@@ -1,0 +1,51 @@
+"""Loading the model that a command names, after downloading it if the user agrees."""
+
+import subprocess
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from colibrid.errors import ColibriError, UnknownModelError
+from colibrid.launch import own_command
+from colibrid.sizes import format_size
+from colibrid.sources import is_hub_id
+
+if TYPE_CHECKING:
+    from colibri_client.runner import Runner
+
+
+def _pull(repository: str, socket: Path | None, yes: bool) -> None:
+    if not yes:
+        from colibrid.hub import Repository
+
+        question = (
+            f"{repository} is not here yet, and is a download of {format_size(Repository(repository).size_bytes)}"
+        )
+        if sys.stdin.closed or not sys.stdin.isatty():
+            raise ColibriError(f"{question}. Add --yes to pull it")
+        if not click.confirm(f"{question}. Pull it?", default=True, err=True):
+            raise click.exceptions.Exit(1)
+    command = own_command("pull", repository, *(["--socket", str(socket)] if socket else []))
+    if code := subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, check=False).returncode:
+        raise click.exceptions.Exit(code if code > 0 else 1)  # it has said why
+
+
+def open_model(
+    model: str | None,
+    socket: Path | None,
+    yes: bool,
+    context: int | None,
+    threads: int | None,
+    prefill_chunk: int | None,
+) -> "Runner":
+    from colibri_client.runner import Runner
+
+    try:
+        return Runner(model, socket, context, threads, prefill_chunk)
+    except UnknownModelError:
+        if model is None or not is_hub_id(model):
+            raise
+    _pull(model, socket, yes)
+    return Runner(model, socket, context, threads, prefill_chunk)

@@ -1,0 +1,41 @@
+"""What a caller may choose about one answer."""
+
+import secrets
+from collections.abc import Mapping
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from colibrid.documents import parse_json
+from colibrid.errors import ColibriError
+
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+_MODEL_MAY_SET = ("temperature", "top_p", "top_k", "min_p")
+
+
+class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    temperature: Annotated[float, Meta(ge=0, le=100)] = 0.7
+    top_k: Annotated[int, Meta(ge=0)] = 40  # 0 keeps every token
+    top_p: Fraction = 0.95
+    min_p: Fraction = 0.0
+    seed: int = msgspec.field(default_factory=lambda: secrets.randbits(63))
+    stop: tuple[Annotated[str, Meta(min_length=1, max_length=1024)], ...] = ()
+    ignore_eos: bool = False
+
+
+def model_defaults(documents: Mapping[str, str]) -> dict[str, object]:
+    config = parse_json(documents.get("generation_config.json", "{}"), dict[str, object], "generation_config.json")
+    return {key: config[key] for key in _MODEL_MAY_SET if config.get(key) is not None}
+
+
+def choose_options(defaults: Mapping[str, object], given: Mapping[str, object]) -> Options:
+    """The caller's choices, then the model's, then ours. None is no choice."""
+    chosen = {**defaults, **{key: value for key, value in given.items() if value is not None}}
+    if isinstance(chosen.get("stop"), str):
+        chosen["stop"] = [chosen["stop"]]
+    try:
+        return msgspec.convert(chosen, Options)
+    except msgspec.ValidationError as error:
+        raise ColibriError(f"bad option: {error}") from error

@@ -1,0 +1,118 @@
+"""The model's own tokenizer."""
+
+import functools
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+import tokenizers
+from tokenizers.decoders import DecodeStream
+
+from colibrid.documents import parse_json
+from colibrid.errors import ColibriError
+
+MAX_PROMPT_CHARACTERS = 1 << 24  # several times the text of a million tokens
+
+# Unicode keeps these two for a program's own use. They bracket the index of a control token that a user typed.
+_OPEN, _CLOSE = "\ufdd0", "\ufdd1"
+_DEFUSED = re.compile(f"{_OPEN}([0-9]+){_CLOSE}")
+
+
+class _Ends(msgspec.Struct):
+    eos_token_id: int | list[int] | None = None
+
+
+def check_text(text: str) -> None:
+    if len(text) > MAX_PROMPT_CHARACTERS:
+        raise ColibriError(f"the prompt has {len(text)} characters; the limit is {MAX_PROMPT_CHARACTERS}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ColibriError(f"the prompt is not valid UTF-8, at character {error.start}") from error
+
+
+class Tokenizer:
+    def __init__(self, documents: Mapping[str, str]) -> None:
+        if "tokenizer.json" not in documents:
+            raise ColibriError("the model's folder has no tokenizer.json")
+        self._source = documents["tokenizer.json"]
+        self._tokenizer = self._parse(self._source)
+        added = self._tokenizer.get_added_tokens_decoder()
+        # A head may have padding rows past the last token.
+        self.size: int = max(self._tokenizer.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1)
+        self.settings: dict[str, Any] = {}
+        for name in ("special_tokens_map.json", "tokenizer_config.json"):
+            self.settings |= parse_json(documents.get(name, "{}"), dict[str, Any], name)
+        self.named_tokens = {
+            key: text
+            for key, value in self.settings.items()
+            if key.endswith("_token")
+            and isinstance(text := value.get("content") if isinstance(value, dict) else value, str)
+        }
+        self.end_tokens = self._find_end_tokens(documents)
+        # Tags such as <think> steer the model too, though they aren't marked special.
+        self._controls = {t.content: id for id, t in added.items() if t.special or re.fullmatch("<.+>", t.content)}
+        self._defusable = [_OPEN, *sorted(self._controls, key=len, reverse=True)]
+        self._any_defusable = re.compile("|".join(map(re.escape, self._defusable)))
+
+    @staticmethod
+    def _parse(source: str) -> tokenizers.Tokenizer:
+        try:
+            tokenizer: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(source)
+        except Exception as error:  # the library raises nothing more specific
+            raise ColibriError(f"tokenizer.json: {error}") from error
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+    def _find_end_tokens(self, documents: Mapping[str, str]) -> frozenset[int]:
+        """Three files name them, and any one may be the only one that is right."""
+        ends = {self._tokenizer.token_to_id(self.named_tokens.get("eos_token", ""))}
+        for name in ("config.json", "generation_config.json"):
+            given = parse_json(documents.get(name, "{}"), _Ends, name).eos_token_id
+            ends.update(given if isinstance(given, list) else [given])
+        return frozenset(end for end in ends if end is not None)
+
+    def encode_raw(self, text: str) -> list[int]:
+        """The caller writes the control tokens."""
+        check_text(text)
+        return list(self._tokenizer.encode(text).ids)
+
+    def defuse(self, text: str) -> str:
+        """Hide whatever spells a control token, so that `encode_rendered` keeps it as plain text."""
+        return self._any_defusable.sub(lambda match: f"{_OPEN}{self._defusable.index(match[0])}{_CLOSE}", text)
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """A chat template's output, in which the messages were defused."""
+        check_text(text)
+        if _OPEN not in text:
+            return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+        tokens = []
+        controls = "|".join(map(re.escape, self._defusable[1:])) or "(?!)"
+        for index, part in enumerate(re.split(f"({controls})", text)):
+            if index % 2:
+                tokens.append(self._controls[part])
+            else:
+                typed = _DEFUSED.sub(lambda match: self._defusable[int(match[1])], part)
+                tokens += self._without_controls.encode(typed, add_special_tokens=False).ids
+        return tokens
+
+    @functools.cached_property
+    def _without_controls(self) -> tokenizers.Tokenizer:
+        """Control tokens get names that no text has, rather than going, so that other added tokens keep their ids."""
+        source = json.loads(self._source)
+        vocabulary = source["model"]["vocab"]
+        for token in source["added_tokens"]:
+            if token["content"] in self._controls:
+                hidden = f"\ufdd2{token['id']}\ufdd3"
+                if token["content"] in vocabulary:
+                    vocabulary[hidden] = vocabulary.pop(token["content"])
+                token["content"] = hidden
+        return self._parse(json.dumps(source))
+
+    def text_stream(self) -> Callable[[int], str]:
+        """Feed it tokens, and it returns whole characters only."""
+        stream = DecodeStream(skip_special_tokens=True)
+        return lambda token: stream.step(self._tokenizer, token) or ""

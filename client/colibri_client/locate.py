@@ -1,0 +1,22 @@
+"""What MODEL means: a registered name, else a path, which is registered on the fly."""
+
+import os
+from pathlib import Path
+
+from colibrid import protocol
+from colibrid.connection import Connection
+from colibrid.errors import UnknownModelError
+from colibrid.sources import is_hub_id
+
+
+def registered_name(connection: Connection, model: str | os.PathLike[str] | None) -> str:
+    """None is the model last used."""
+    if model is None or isinstance(model, str):
+        try:
+            return connection.ask(protocol.Find(model), protocol.ModelInfo).name
+        except UnknownModelError:
+            if model and is_hub_id(model):
+                raise UnknownModelError(f"{model} is not here yet. Run `colibrid pull {model}`") from None
+            if not model or not ("/" in model or Path(model).is_dir()):
+                raise
+    return connection.ask(protocol.Add(str(Path(model).expanduser().absolute())), protocol.ModelInfo).name

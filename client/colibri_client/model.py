@@ -1,0 +1,50 @@
+"""The object that `load` returns. Its methods are public, and can never be taken back."""
+
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from colibri_client.generation.loop import Piece, Report
+from colibri_client.runner import Runner
+
+
+class Model:
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, str]],
+        *,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+    ) -> Iterator[Piece]:
+        """Stream the answer to `messages`, each with a "role" and a "content". Stop iterating to cancel it.
+
+        A sampling option that is left out comes from the model's generation_config.json, or else is our default.
+        """
+        sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p, "seed": seed}
+        choices = {"max_tokens": max_tokens, "stop": stop, **sampling}
+        return self._runner.generate(self._runner.template.encode(messages), choices, Report())
+
+    def logits(self, token_ids: Iterable[int]) -> NDArray[np.float32]:
+        """The logits after each token, from an empty context: [tokens, vocabulary]."""
+        return self._runner.logits([operator.index(token) for token in token_ids])
+
+    def close(self) -> None:
+        """Detach. The daemon keeps the weights warm."""
+        self._runner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,21 @@
+"""One short file for each family, named after its `model_type`."""
+
+from collections.abc import Callable
+
+import msgspec
+
+from colibri_client.layers.decoder import Decoder
+from colibri_client.layers.parts import Parts
+from colibri_client.models import granitemoe
+from colibrid.documents import parse_json
+
+BUILDERS: dict[str, Callable[[str, Parts], Decoder]] = {"granitemoe": granitemoe.build}
+
+
+class _Typed(msgspec.Struct):
+    model_type: str
+
+
+def build_decoder(config: str, parts: Parts) -> Decoder:
+    """The daemon has refused any family that isn't listed."""
+    return BUILDERS[parse_json(config, _Typed, "config.json").model_type](config, parts)
