@@ -37,7 +37,7 @@ class Connection:
             self._line = resources.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
             address, welcome = self._greet(resources)
             self.daemon_pid = welcome.pid
-            self._requests = resources.enter_context(zmq.Context.instance().socket(zmq.DEALER))
+            self._requests: zmq.Socket[bytes] = resources.enter_context(zmq.Context.instance().socket(zmq.DEALER))
             self._requests.linger, self._requests.routing_id = 0, welcome.token
             self._requests.sndhwm = 0  # sending never blocks, so only receiving has to watch for the daemon's death
             self._requests.connect(f"ipc://{address}{protocol.REQUESTS_SUFFIX}")

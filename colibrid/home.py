@@ -55,5 +55,8 @@ def sockets_to_try(socket: Path | None) -> list[Path]:
 
 
 def make_private(folder: Path) -> Path:
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    """Folders that exist keep their mode: it may be an admin's choice."""
+    if not folder.is_dir():
+        make_private(folder.parent)
+        folder.mkdir(mode=0o700, exist_ok=True)
     return folder

@@ -42,7 +42,8 @@ class Commands(click.Group):
     """Ends every failure with one message and its exit code."""
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(**options | {"context_settings": {"help_option_names": ["-h", "--help"]}})
+        super().__init__(**options)
+        self.context_settings["help_option_names"] = ["-h", "--help"]
 
     def invoke(self, ctx: click.Context) -> Any:
         # We never call BLAS, and its threads would take time to start and then spin beside ours.

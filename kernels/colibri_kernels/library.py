@@ -49,27 +49,28 @@ def cache_path(backend: Backend) -> Path:
 
 def write_cached(path: Path, signatures: Signatures, code: bytes) -> None:
     body = json.dumps(signatures).encode() + b"\n" + code
-    partial = path.with_suffix(".partial")
+    partial = path.with_suffix(f".{os.getpid()}.partial")
     partial.write_bytes(xxhash.xxh3_64_digest(body) + body)
     partial.replace(path)
 
 
-def _read_cached(path: Path) -> Library | None:
+def read_cached(path: Path) -> tuple[Signatures, bytes] | None:
+    """None if the file is missing or damaged."""
     stored = path.read_bytes() if path.exists() else b""
     if stored[:8] != xxhash.xxh3_64_digest(stored[8:]):
         return None
     signatures, _, code = stored[8:].partition(b"\n")
-    return Library(json.loads(signatures), code)
+    return json.loads(signatures), code
 
 
-def _compile(backend: Backend, path: Path) -> Library:
+def _compile(backend: Backend, path: Path) -> tuple[Signatures, bytes]:
     print(f"Compiling the kernels for {backend.name}. This happens once.", file=sys.stderr, flush=True)
     command = [sys.executable, "-P", "-m", "colibri_kernels.native.build", backend.name, str(path)]
     result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
-    library = _read_cached(path)
-    if library is None:
+    compiled = read_cached(path)
+    if compiled is None:
         raise KernelError(f"compiling the kernels failed:\n{result.stderr[-4000:]}")
-    return library
+    return compiled
 
 
 @functools.cache
@@ -77,12 +78,12 @@ def library() -> Library:
     backend = choose_backend()
     path = cache_path(backend)
     try:
-        if cached := _read_cached(path):
-            return cached
+        if cached := read_cached(path):
+            return Library(*cached)
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with path.with_name(f"{backend.name}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            return _read_cached(path) or _compile(backend, path)
+            return Library(*(read_cached(path) or _compile(backend, path)))
     except OSError as error:
         raise KernelError(
             f"can't keep compiled kernels in {path.parent}: {error.strerror}. Set XDG_CACHE_HOME to a writable folder"

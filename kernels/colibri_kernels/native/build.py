@@ -1,7 +1,7 @@
-"""Compile every export for one back end: `python -m colibri_kernels.native.build BACKEND FILE`.
+"""Compile every export for one back end: `python -m colibri_kernels.native.build BACKEND FILE [--listing]`.
 
 Numba lowers the source to LLVM IR. We link in the back end's words, optimise for its CPU, which needn't be this one,
-and write object code that depends on the C library alone. A FILE ending in `.s` gets the assembly instead.
+and write object code that depends on the C library alone. `--listing` puts its assembly beside it, as `.s`.
 """
 
 import importlib
@@ -59,14 +59,15 @@ def _optimise(module: Any, exported: set[str], backend: Backend) -> Any:
     return machine
 
 
-def main(backend_name: str, file: str) -> None:
+def main(backend_name: str, file: str, *options: str) -> None:
     backend, path = BACKENDS[backend_name], Path(file)
     signatures, module = _lower_exports(backend)
     machine = _optimise(module, set(signatures), backend)
-    if path.suffix == ".s":
-        path.write_text(machine.emit_assembly(module))
-    else:
-        write_cached(path, signatures, machine.emit_object(module))
+    # Emitting changes a module, so the listing gets a copy.
+    listing = machine.emit_assembly(module.clone()) if "--listing" in options else None
+    write_cached(path, signatures, machine.emit_object(module))
+    if listing:
+        path.with_suffix(".s").write_text(listing)
 
 
 if __name__ == "__main__":

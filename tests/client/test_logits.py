@@ -1,0 +1,105 @@
+"""Logits agree with transformers, and nothing about placement changes a bit of them."""
+
+import time
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+import colibri_client
+from colibri_client.batch import Chunk
+from colibri_client.runner import Runner
+from colibri_kernels.program import Program
+from colibrid.tiers.fetching import FIRST_HOLD_SECONDS
+from tests.kernels.helpers import same_bits
+from tests.support import tiny, worker
+
+SMALLEST_RAM = "4M"
+
+
+def logits_of(model, tokens=tiny.TOKENS, **options):
+    with colibri_client.load(model, **options) as loaded:
+        return loaded.logits(tokens)
+
+
+@pytest.fixture
+def expected(sandbox, wide):
+    """The digest of the wide model's logits with everything in memory. The daemon then has its smallest budget."""
+    sandbox.serve()
+    digest = worker.digest(logits_of(wide, worker.TOKENS))
+    sandbox.colibrid("stop")
+    sandbox.serve(SMALLEST_RAM)
+    return digest
+
+
+@pytest.mark.parametrize("name", tiny.REFERENCES)
+def test_logits_match_transformers(sandbox, tmp_path, name):
+    logits = logits_of(tiny.write_model(tmp_path / name, **tiny.REFERENCES[name]))
+    assert (logits.shape, logits.dtype) == ((300, 259), np.float32)
+    np.testing.assert_allclose(logits[tiny.RECORDED_POSITIONS], np.load(tiny.RECORDED_LOGITS)[name], atol=1e-4)
+
+
+@pytest.mark.parametrize("quant", [None, "int4-experts"])
+def test_budget_chunks_and_threads_change_no_bit(sandbox, tmp_path, quant):
+    folder = tiny.write_model(tmp_path / "m", intermediate_size=9216 if quant else 1280)
+    sandbox.colibrid(*(("pull", folder, "--quant", quant) if quant else ("add", folder)))
+    first = logits_of("m")
+    for ram in ("20G", SMALLEST_RAM):
+        sandbox.colibrid("stop")
+        sandbox.serve(ram)
+        for chunk, threads in [(1, 1), (1, 2), (7, 1), (7, 2), (512, 1), (512, 2), (100, 5)]:
+            assert same_bits(logits_of("m", prefill_chunk=chunk, threads=threads), first), (ram, chunk, threads)
+        assert sandbox.model_status("m")["experts"]["ram"] == (2 if ram == SMALLEST_RAM else 16)
+    assert sandbox.model_status("m")["misses"] > 16
+
+
+def test_sequences_in_a_ragged_batch_get_what_they_get_alone(sandbox, small):
+    a, b = tiny.TOKENS[:80], tiny.TOKENS[100:140]
+    with closing(Runner(small, None, None, None, None)) as runner:
+        engine = runner.engine
+        first, second = engine.new_sequence(), engine.new_sequence()
+        engine.forward([Chunk(first, a[:70], 0)])
+        together = engine.forward([Chunk(first, a[70:], 2), Chunk(second, b, 3)])
+        assert same_bits(together, np.vstack([runner.logits(a)[-2:], runner.logits(b)[-3:]]))
+
+
+@pytest.mark.parametrize("chunk", [1, 512])
+def test_two_clients_share_a_cache_smaller_than_a_layer(sandbox, expected, chunk):
+    for each in worker.start_together(sandbox, ("wide", 5, chunk), ("wide", 5, 512)):
+        assert worker.digests_of(each) == [expected] * 5
+    assert sandbox.status()["ram"]["used_bytes"] <= 4 << 20
+
+
+@pytest.mark.parametrize("step", ["claim", "experts_hidden", "experts_output"])
+@pytest.mark.parametrize("is_resident", [True, False], ids=["on a hit", "on a miss"])
+def test_an_expert_overwritten_during_a_pause_is_computed_again(sandbox, tmp_path, monkeypatch, step, is_resident):
+    """With one layer and one token, the two slots hold just the experts in use when the rival comes for them."""
+    model = tiny.write_model(tmp_path / "m", num_hidden_layers=1, **tiny.WIDE)
+    sandbox.serve(SMALLEST_RAM)
+    pauses, add = [], Program.add
+    with colibri_client.load(model) as rival, closing(Runner(model, None, None, None, None)) as runner:
+        expected = rival.logits([5])
+        rival.logits(tiny.TOKENS)
+        if is_resident:
+            rival.logits([5])
+        victim = runner.engine
+
+        def pause():
+            [mixture] = [each for each in victim._batches[1, 1][0]._shared.values() if hasattr(each, "ready")]
+            if mixture.ready[0] and not pauses:
+                pauses.append(step)
+                time.sleep(0 if is_resident else FIRST_HOLD_SECONDS * 1.5)  # a miss is held, until that expires
+                rival.logits(tiny.TOKENS)
+
+        def add_with_pause(program, kernel, *arguments):
+            add(program, kernel, *arguments)
+            if kernel == step:
+                program.pause_if(np.array([1]), pause)
+                # An empty step, to carry the engine's own pause.
+                add(program, "add_scaled", 0, np.zeros((0, 0), np.float32), 0.0, np.zeros((0, 0), np.float32))
+
+        monkeypatch.setattr(Program, "add", add_with_pause)
+        assert same_bits(runner.logits([5]), expected)
+        assert pauses
+        assert victim.experts.retries > 0
+        assert (victim.experts.misses == 0) == is_resident

@@ -1,0 +1,46 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from colibri_kernels.library import library
+from colibri_kernels.pool import Pool
+from tests.support import tiny
+from tests.support.sandbox import Sandbox
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _apart_from_the_user(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("COLIBRI_", "COLI_")) and name != "COLIBRI_SIMD"]:
+            patch.delenv(name)
+        patch.setenv("COLIBRI_HOME", str(tmp_path_factory.mktemp("unused")))
+        library()  # so that no test's output has the notice about compiling
+        yield
+
+
+@pytest.fixture
+def sandbox(tmp_path, monkeypatch):
+    sandbox = Sandbox(tmp_path / "colibri home")
+    monkeypatch.setenv("COLIBRI_HOME", str(sandbox.home))
+    yield sandbox
+    sandbox.close()
+
+
+@pytest.fixture(scope="session")
+def pool():
+    with Pool(2) as pool:
+        yield pool
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("models") / "small")
+
+
+@pytest.fixture(scope="session")
+def wide(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("models") / "wide", **tiny.WIDE)

@@ -1,0 +1,203 @@
+"""Registering models, refusing broken ones, and sharing the budget between them."""
+
+import json
+import os
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+import colibri_client
+from colibri_client import ColibriError
+from colibrid.formats.folders import read_manifest
+from colibrid.sizes import MIB
+from tests.support import tiny, worker
+
+SHARDS = [f"model-0000{number}-of-00003.safetensors" for number in (1, 2, 3)]
+
+
+def warm_up(model):
+    with colibri_client.load(model) as loaded:
+        return loaded.logits(tiny.TOKENS)
+
+
+def listing(folder):
+    return {path: path.stat().st_mtime_ns for path in [folder, *folder.rglob("*")]}
+
+
+@pytest.mark.parametrize("shard", SHARDS)
+@pytest.mark.parametrize("has_index", [True, False])
+def test_a_missing_shard_is_named(tmp_path, shard, has_index):
+    folder = tiny.write_model(tmp_path, shards=3)
+    (folder / shard).unlink()
+    if not has_index:
+        (folder / "model.safetensors.index.json").unlink()
+    with pytest.raises(ColibriError, match=f"{shard} is missing"):
+        read_manifest(folder)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda data: data[:-1], r"is cut short: it has \d+ bytes of \d+"),
+        (lambda data: data[:100], "is cut short: it has 100 bytes"),
+        (lambda data: b"", r"\(0 bytes\) is not a safetensors file"),
+        (lambda data: b"PK\x03\x04" + data, r"\(\d+ bytes\) is not a safetensors file"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
+        (lambda data: data.replace(b'"F32"', b'"I32"', 1), "is I32"),
+        (lambda data: data.replace(b'"F32"', b'"F16"', 1), "has .* doesn't fit its shape"),
+    ],
+)
+def test_a_damaged_shard_is_refused_at_add_and_at_load(sandbox, tmp_path, damage, cause):
+    shard = tiny.write_model(tmp_path / "m", shards=3) / SHARDS[1]
+    warm_up(shard.parent)
+    shard.write_bytes(damage(shard.read_bytes()))
+    assert re.search(f"{shard} {cause}", sandbox.colibrid("add", shard.parent, code=1).stderr)
+    with pytest.raises(ColibriError, match=f"{shard} {cause}"):
+        colibri_client.load("m")
+
+
+def test_a_config_that_we_cannot_follow_is_refused(sandbox, tmp_path):
+    folder = tiny.write_model(tmp_path / "m")
+    for change, cause in [
+        ({"model_type": "llama"}, '"llama" is not supported. Supported families: granitemoe'),
+        ({"num_local_experts": 9}, "config.json says 9 experts"),
+        ({"num_hidden_layers": 3}, "holds model.layers.2.block_sparse_moe.input_linear.weight"),
+        ({"num_hidden_layers": 10**9}, "from 1 to 1024"),
+        ({"intermediate_size": 128}, r"\(96, 64\), but config.json calls for \(128, 64\)"),
+        ({"num_key_value_heads": 4}, "k_proj.weight has the shape"),
+        ({"num_key_value_heads": 3}, "divide evenly"),
+        ({"num_experts_per_tok": 9}, "9 experts, of only 8"),
+        ({"hidden_act": "gelu"}, "'gelu' - at `..hidden_act`"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ({"rope_parameters": {"rope_type": "llama3"}}, "llama3"),
+    ]:
+        (folder / "config.json").write_text(json.dumps(tiny.CONFIG | change))
+        with pytest.raises(ColibriError, match=cause):
+            colibri_client.load(folder)
+    for text, cause in [("{", "config.json: Input data was truncated"), ('{"a":' + "[" * 10**6, "nested too deeply")]:
+        (folder / "config.json").write_text(text)
+        with pytest.raises(ColibriError, match=cause):
+            colibri_client.load(folder)
+    tiny.write_model(folder, edit=lambda weights: weights.pop("model.layers.1.self_attn.o_proj.weight"))
+    with pytest.raises(ColibriError, match=r"none of its shards holds model\.layers\.1\.self_attn\.o_proj\.weight"):
+        colibri_client.load(folder)
+
+
+def test_a_budget_below_the_minimum_names_one_that_works(sandbox, tmp_path):
+    folder = tiny.write_model(tmp_path / "m", vocab_size=10_000, **tiny.WIDE)
+    sandbox.serve("7M")
+    [minimum] = re.findall(r"--ram (\d+M)", sandbox.client("run", folder, "Hi", code=1).stderr)
+    assert (minimum, sandbox.status()["ram"]["used_bytes"]) == ("8M", 0)
+    sandbox.colibrid("stop")
+    sandbox.serve(minimum)
+    with colibri_client.load(folder) as model:
+        assert model.logits([1]).shape == (1, 10_000)
+        with pytest.raises(ColibriError, match=r"at least 10\.0 MiB beside the other models in use"):
+            colibri_client.load(tiny.write_model(tmp_path / "second"))
+
+
+def test_a_read_only_hub_cache_saved_on_windows_loads_as_it_is(sandbox, tmp_path, small):
+    cache = tmp_path / "模型 cache/models--acme--Tiny-MoE"
+    snapshot, blobs = cache / "snapshots/abc123", shutil.copytree(small, cache / "blobs")
+    snapshot.mkdir(parents=True)
+    for blob in list(blobs.iterdir()):
+        if blob.suffix == ".json":
+            blob.write_bytes(b"\xef\xbb\xbf" + blob.read_bytes().replace(b"\n", b"\r\n"))
+        (snapshot / blob.name).symlink_to(f"../../blobs/{blob.rename(blobs / blob.name[::-1]).name}")
+    (cache / "refs").mkdir()
+    (cache / "refs/main").write_text("abc123")
+    for path in listing(cache):
+        path.chmod(0o555)
+    before = listing(cache)
+    assert sandbox.colibrid("add", cache).stdout == sandbox.colibrid("add", snapshot).stdout == "tiny-moe\n"
+    assert (warm_up("tiny-moe") == warm_up(small)).all()
+    assert sandbox.answer("tiny-moe", "Hi", "--max-tokens=1")["prompt_tokens"] == 20
+    assert "Its files stay" in sandbox.colibrid("rm", "tiny-moe").stderr
+    assert listing(cache) == before
+
+
+def test_the_names_and_config_that_current_transformers_writes_load_too(sandbox, tmp_path, small):
+    def rename(weights):
+        for name in list(weights):
+            new = name.replace("input_linear.weight", "experts.gate_up_proj").replace("router.layer", "router")
+            weights[new.replace("output_linear.weight", "experts.down_proj")] = weights.pop(name)
+
+    rope = {"rope_theta": 1.0, "rope_parameters": {"rope_type": "default", "rope_theta": 5000}}
+    assert (warm_up(tiny.write_model(tmp_path / "m", edit=rename, **rope)) == warm_up(small)).all()
+
+
+def test_two_paths_to_the_same_files_share_one_cache(sandbox, tmp_path, small):
+    linked = shutil.copytree(small, tmp_path / "linked", copy_function=os.link)
+    warm_up(small)
+    assert sandbox.answer(linked, "Hi", "--max-tokens=3")["bytes_read"] == 0
+
+
+def test_replaced_weights_are_never_mixed_with_cached_ones(sandbox, tmp_path):
+    folder = tiny.write_model(tmp_path / "m")
+    with colibri_client.load(folder) as model:
+        tiny.write_model(folder, seed=1)
+        with pytest.raises(ColibriError, match="has changed since the model was loaded"):
+            model.logits(tiny.TOKENS)
+        assert np.array_equal(warm_up("m"), warm_up(tiny.write_model(tmp_path / "fresh", seed=1)))
+
+
+def test_a_shard_cut_short_while_serving_fails_that_request_alone(sandbox, tmp_path, small):
+    folder = tiny.write_model(tmp_path / "m")
+    with colibri_client.load(folder) as model:
+        os.truncate(folder / "model.safetensors", 5000)
+        with pytest.raises(ColibriError, match=r"model\.safetensors is cut short: it has 5000 bytes"):
+            model.logits(tiny.TOKENS)
+    assert warm_up(small).any()
+
+
+def test_two_models_with_different_expert_sizes_trade_the_whole_budget(sandbox, tmp_path, wide):
+    other = tiny.write_model(tmp_path / "other", seed=1, intermediate_size=2600)
+    sandbox.serve("14M")
+    expected = {}
+    for folder, resting, experts in [(wide, None, 12), (other, "wide", 6), (wide, "other", 12), (other, "wide", 6)]:
+        with colibri_client.load(folder) as model:
+            digest = worker.digest(model.logits(worker.TOKENS))
+        assert expected.setdefault(folder.name, digest) == digest
+        assert sandbox.status()["ram"]["used_bytes"] <= 14 * MIB
+        assert sandbox.model_status(folder.name)["experts"]["ram"] == experts
+        assert resting is None or sandbox.model_status(resting)["ram_bytes"] == 0
+    together = worker.start_together(sandbox, ("wide", 3, 7), ("other", 3, 7))
+    assert [set(worker.digests_of(each)) for each in together] == [{expected["wide"]}, {expected["other"]}]
+
+
+def test_unload_and_rm_refuse_while_a_client_is_attached(sandbox, small):
+    with colibri_client.load(small) as model:
+        model.logits([1])
+        for verb in ("unload", "rm"):
+            assert f"in use by process {os.getpid()}" in sandbox.colibrid(verb, "small", code=1).stderr
+        assert f"pid {os.getpid()} on small" in sandbox.colibrid("status").stdout
+    assert re.search(r"small +█+░+ +4/16", sandbox.colibrid("status").stdout)
+    sandbox.colibrid("unload", "small")
+    assert sandbox.status()["ram"]["used_bytes"] == 0
+    assert re.search(rf"small +granitemoe +f32 +1\.\d MiB +{small}", sandbox.colibrid("list").stdout)
+
+
+def test_names(sandbox, tmp_path, small):
+    namesake = tiny.write_model(tmp_path / "[red]/small")
+    assert [sandbox.colibrid("add", path).stdout for path in (small, namesake, small)] == [
+        "small\n",
+        "small-2\n",
+        "small\n",
+    ]
+    assert "already names" in sandbox.colibrid("add", namesake, "--name=small", code=1).stderr
+    assert "can't be a model's name" in sandbox.colibrid("add", small, "--name=../up", code=1).stderr
+    assert sandbox.colibrid("add", small, "--name=модель:1b").stdout == "модель:1b\n"
+    assert "[red]/small" in sandbox.colibrid("list").stdout
+    assert "has no config.json" in sandbox.colibrid("add", tmp_path, code=1).stderr
+
+
+def test_a_template_can_be_given_for_a_model_without_one(sandbox, tmp_path):
+    folder = tiny.write_model(tmp_path / "m")
+    (folder / "tokenizer_config.json").unlink()
+    assert "no chat template" in sandbox.client("run", folder, "Hi", code=1).stderr
+    (tmp_path / "mine.jinja").write_bytes(b"\xef\xbb\xbfQ:\r\n{{ messages[0].content }}\r\n")
+    sandbox.colibrid("add", folder, "--chat-template", tmp_path / "mine.jinja")
+    assert sandbox.answer(folder, "Hi", "--max-tokens=1")["prompt_tokens"] == len("Q:\nHi")

@@ -1,0 +1,36 @@
+"""Print a digest of each kernel's results, from whichever back end COLIBRI_SIMD names."""
+
+import hashlib
+import json
+import sys
+
+import numpy as np
+
+import colibri_client
+from colibri_kernels import ops
+from colibri_kernels.encodings import ENCODINGS
+from colibri_kernels.layout import zeros
+from colibri_kernels.pool import Pool
+from tests.kernels.helpers import encode, multiply, run
+from tests.support import tiny
+
+
+def results(pool, models):
+    random = np.random.default_rng(0)
+    for encoding in ENCODINGS:
+        # Rows from float16's subnormals up, so that scales take every path of its conversion.
+        stored = encode(pool, encoding, random.standard_normal((700, 77)) * np.geomspace(1e-8, 1e4, 700)[:, None])
+        yield f"stored {encoding}", stored
+        yield f"product {encoding}", multiply(pool, encoding, stored, (700, 77), random.standard_normal((11, 77)))
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    halves, widened = halves[~np.isnan(halves)], zeros((1, 1 << 16))
+    run(pool, ops.embed, ops.Matrix("f16", halves.ctypes.data, 1, len(halves)), np.array([0]), 1.0, widened)
+    yield "every float16", widened
+    for name in models:
+        with colibri_client.load(name) as model:
+            yield name, model.logits(tiny.TOKENS)
+
+
+if __name__ == "__main__":
+    with Pool(2) as pool:
+        print(json.dumps({name: hashlib.sha256(x.tobytes()).hexdigest() for name, x in results(pool, sys.argv[1:])}))

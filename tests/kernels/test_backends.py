@@ -1,0 +1,100 @@
+"""Each back end is compiled here, and those that this CPU can run are compared, each in a process of its own."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import colibri_kernels
+from colibri_kernels.backends import BACKENDS, choose_backend, runnable_backends
+from colibri_kernels.library import cache_path, read_cached, write_cached
+from tests.support import tiny
+from tests.support.sandbox import ROOT
+
+DOT_PRODUCTS = {
+    "avx512-vnni": r"\tvpdpbusd\t.*%zmm",
+    "avx-vnni": r"\{vex\}\s+vpdpbusd\t.*%ymm",
+    "avx2": r"\tvpmaddubsw\t.*%ymm",
+    "arm-dotprod": r"\tsdot\tv\d+\.4s",
+}
+
+
+@pytest.fixture(scope="module")
+def listings():
+    """The assembly of the very code that is cached, for every back end."""
+
+    def listing(backend):
+        path = cache_path(backend)
+        if not path.with_suffix(".s").exists():
+            subprocess.run(
+                [sys.executable, "-m", "colibri_kernels.native.build", backend.name, path, "--listing"], check=True
+            )
+        return backend.name, path.with_suffix(".s").read_text()
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+        return dict(threads.map(listing, BACKENDS.values()))
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("function", ["int4_product", "int8_product"])
+def test_a_back_end_emits_its_own_dot_product_and_no_other(listings, backend, function):
+    body = re.search(rf"^{function}:.*?^\.Lfunc_end", listings[backend], re.MULTILINE | re.DOTALL)[0]
+    found = {name for name, pattern in DOT_PRODUCTS.items() if re.search(pattern, body)}
+    assert found == {backend} - {"portable"}
+
+
+@pytest.mark.usefixtures("listings")
+def test_back_ends_agree_bit_for_bit(sandbox, tmp_path):
+    sandbox.colibrid("add", tiny.write_model(tmp_path / "odd", **tiny.REFERENCES["odd-f16"]))
+    sandbox.colibrid("pull", tiny.write_model(tmp_path / "quantised"))
+
+    def fingerprint(backend):
+        command = [sys.executable, "-m", "tests.kernels.fingerprint", "odd", "quantised"]
+        return json.loads(subprocess.check_output(command, env=os.environ | {"COLIBRI_SIMD": backend.name}, cwd=ROOT))
+
+    *native, portable = runnable_backends()
+    if not native:
+        pytest.skip("this CPU runs only the portable back end")
+    expected = fingerprint(portable)
+    assert len(set(expected.values())) == 13
+    for backend in native:
+        assert fingerprint(backend) == expected, backend.name
+
+
+def test_a_back_end_that_the_cpu_lacks_is_refused(sandbox, small):
+    absent = next(name for name, backend in BACKENDS.items() if backend not in runnable_backends())
+    for arguments in (("colibri-client", "run", small, "Hi"), ("colibrid", "pull", small, "--name=x")):
+        assert "this CPU runs only" in sandbox.run(*arguments, env={"COLIBRI_SIMD": absent}, code=1).stderr
+
+
+def test_editing_any_source_changes_the_cache_key(tmp_path):
+    package = shutil.copytree(Path(colibri_kernels.__file__).parent, tmp_path / "colibri_kernels")
+    script = "from colibri_kernels import library; print(library.cache_path(library.choose_backend()))"
+
+    def key():
+        return subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).strip()
+
+    keys = [key()]
+    for file in ("native/simd.py", "layout.py"):
+        (package / file).write_text((package / file).read_text() + "\n")
+        keys.append(key())
+    assert keys[0] == str(cache_path(choose_backend()))
+    assert len(set(keys)) == 3
+    assert len({cache_path(backend) for backend in BACKENDS.values()}) == len(BACKENDS)
+
+
+def test_a_damaged_cache_file_is_never_loaded(tmp_path):
+    path = tmp_path / "kernels.bin"
+    write_cached(path, {"name": ["int"]}, b"object\ncode")
+    assert read_cached(path) == ({"name": ["int"]}, b"object\ncode")
+    whole = path.read_bytes()
+    for damaged in (b"", whole[:-1], whole.replace(b"code", b"c0de")):
+        path.write_bytes(damaged)
+        assert read_cached(path) is None

@@ -1,0 +1,94 @@
+import ctypes
+import mmap
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from colibri_kernels import ops
+from colibri_kernels.encodings import ENCODINGS
+from colibri_kernels.layout import padded, zeros
+from tests.kernels.helpers import encode, multiply, pad, run, same_bits
+
+QUANTISED = [name for name, encoding in ENCODINGS.items() if encoding.quantised]
+shapes = st.tuples(st.integers(1, 100), st.integers(1, 150))
+randoms = st.integers(0, 2**32 - 1).map(np.random.default_rng)
+
+
+def groups_of(values):
+    return pad(values)[: len(values)].reshape(len(values), -1, 32)
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@given(shape=shapes, tokens=st.integers(1, 140), random=randoms)
+def test_a_token_has_the_same_bits_alone_and_in_a_batch(pool, encoding, shape, tokens, random):
+    stored = encode(pool, encoding, random.standard_normal(shape))
+    x, token = random.standard_normal((tokens, shape[1]), np.float32), random.integers(tokens)
+    batch = multiply(pool, encoding, stored, shape, x)
+    assert same_bits(batch[token], multiply(pool, encoding, stored, shape, x[token : token + 1])[0])
+    assert not batch[:, shape[0] :].any()
+
+
+@pytest.mark.parametrize("encoding", ["f32", "f16", "bf16"])
+@given(shape=shapes, tokens=st.integers(1, 9), random=randoms)
+def test_float_products_match_float64(pool, encoding, shape, tokens, random):
+    stored, x = (
+        encode(pool, encoding, random.standard_normal(shape)),
+        random.standard_normal((tokens, shape[1]), np.float32),
+    )
+    expected = x.astype(np.float64) @ ENCODINGS[encoding].decode(stored, shape).T
+    np.testing.assert_allclose(multiply(pool, encoding, stored, shape, x)[:, : shape[0]], expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("encoding", QUANTISED)
+@given(shape=shapes, tokens=st.integers(1, 9), random=randoms, extreme=st.booleans())
+def test_quantised_products_are_exact_over_int8_activations(pool, encoding, shape, tokens, random, extreme):
+    weights, x = random.standard_normal(shape), random.standard_normal((tokens, shape[1]), np.float32)
+    if extreme:  # every code at its limit, where narrow sums would saturate
+        weights, x = np.where(weights > -2, -0.99, 1), np.sign(x[:, :1]) * np.ones_like(x)
+    stored, groups = encode(pool, encoding, weights), groups_of(x)
+    peaks = np.abs(groups).max(axis=2, keepdims=True)
+    rounded = (np.rint(groups * (127 / peaks)) * (peaks / 127)).reshape(tokens, -1)[:, : shape[1]]
+    expected = rounded.astype(np.float64) @ ENCODINGS[encoding].decode(stored, shape).T
+    np.testing.assert_allclose(multiply(pool, encoding, stored, shape, x)[:, : shape[0]], expected, 1e-6, 2e-5)
+
+
+@pytest.mark.parametrize(("encoding", "steps", "worst"), [("int4-tile-v1", 8, 1.0), ("int8-tile-v1", 127, 0.5)])
+@given(shape=shapes, size=st.sampled_from([0, 0.02, 1, 1e4]), random=randoms)
+def test_quantising_stays_within_a_step(pool, encoding, steps, worst, shape, size, random):
+    weights = (random.standard_normal(shape) * size).astype(np.float32)
+    errors = np.abs(groups_of(ENCODINGS[encoding].decode(encode(pool, encoding, weights), shape) - weights))
+    step = np.abs(groups_of(weights)).max(axis=2, keepdims=True) / steps
+    assert (errors <= step * worst * 1.01 + 2**-25 * steps).all()
+
+
+def test_the_int4_tile_layout_is_fixed(pool):
+    weights = np.zeros((32, 32))
+    weights[17, 0], weights[17, 13] = -4.0, 1.5
+    tile = encode(pool, "int4-tile-v1", weights)
+    expected = np.full(576, 0x88, np.uint8)
+    expected[17 * 4], expected[128 + 17 * 4 + 1] = 0x80, 0xB8
+    assert (tile[:512] == expected[:512]).all()
+    assert tile[512:].view(np.float16).tolist() == [0.5 if row == 17 else 0 for row in range(32)]
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@given(shape=shapes, random=randoms)
+def test_an_embedding_is_the_decoded_row(pool, encoding, shape, random):
+    stored, ids = encode(pool, encoding, random.standard_normal(shape)), random.integers(shape[0], size=5)
+    out = zeros((5, padded(shape[1])))
+    run(pool, ops.embed, ops.Matrix(encoding, stored.ctypes.data, *shape), ids, 2.0, out)
+    assert (out == pad(2 * ENCODINGS[encoding].decode(stored, shape))[ids]).all()
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("shape", [(1, 1), (5, 17), (33, 47)])
+def test_arbitrary_bytes_at_the_end_of_a_mapping_are_safe(pool, encoding, shape):
+    memory = np.frombuffer(mmap.mmap(-1, 5 * mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory[-mmap.PAGESIZE :].ctypes.data), mmap.PAGESIZE, 0) == 0
+    stored = memory[: -mmap.PAGESIZE][-ENCODINGS[encoding].nbytes(shape) :]
+    stored[:] = np.random.default_rng(0).integers(256, size=len(stored))
+    x = np.ones((5, shape[1]), np.float32)
+    batch = multiply(pool, encoding, stored, shape, x)
+    np.testing.assert_array_equal(batch[0], batch[4])

@@ -1,0 +1,63 @@
+"""Granite as users get it: pulled, quantised, and through an installed package."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+import colibri_client
+from tests.real.conftest import GRANITE
+from tests.support import worker
+from tests.support.sandbox import ROOT, Sandbox
+
+pytestmark = pytest.mark.timeout(1200)
+QUESTION = ("What is the capital of France?", "--system=Answer in one sentence.", "--temperature=0", "--max-tokens=40")
+
+
+@pytest.fixture(scope="module")
+def pulled(tmp_path_factory, granite):
+    sandbox = Sandbox(tmp_path_factory.mktemp("granite"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("COLIBRI_HOME", str(sandbox.home))
+        try:
+            sandbox.colibrid("pull", GRANITE, "--name=granite")
+            yield sandbox
+            sandbox.colibrid("rm", "granite")
+        finally:
+            sandbox.close()
+
+
+def test_it_answers_and_the_next_process_reads_nothing(pulled):
+    cold, warm = pulled.answer("granite", *QUESTION), pulled.answer(GRANITE, *QUESTION)
+    assert "Paris" in cold["text"]
+    assert (warm["text"], warm["finish_reason"], warm["bytes_read"]) == (cold["text"], "stop", 0)
+
+
+def test_the_smallest_budget_gives_the_same_bits_to_two_clients(pulled):
+    with colibri_client.load("granite", threads=1, prefill_chunk=1) as model:
+        expected = worker.digest(model.logits(worker.TOKENS))
+    pulled.colibrid("stop")
+    pulled.serve("4M")
+    minimum = pulled.client("run", "granite", "Hi", code=1).stderr.split("--ram ")[1].split("`")[0]
+    pulled.colibrid("stop")
+    pulled.serve(minimum)
+    for each in worker.start_together(pulled, ("granite", 1, 7), ("granite", 1, 512)):
+        assert worker.digests_of(each) == [expected]
+    assert pulled.model_status("granite")["experts"]["ram"] < 32
+    pulled.colibrid("stop")
+
+
+@pytest.mark.parametrize("how", ["wheel", "git"])
+def test_an_installed_package_chats_outside_the_checkout(pulled, tmp_path, how):
+    def run(*arguments, **options):
+        return subprocess.run(arguments, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+    pulled.colibrid("stop")
+    run(sys.executable, "-m", "venv", "venv")
+    if how == "wheel":
+        run("venv/bin/pip", "wheel", "--quiet", "--no-deps", ROOT)
+    run("venv/bin/pip", "install", "--quiet", next(tmp_path.glob("*.whl")) if how == "wheel" else f"git+file://{ROOT}")
+    fresh = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+    assert "Paris" in run("venv/bin/colibri-client", "chat", "granite", *QUESTION[1:], input=QUESTION[0], env=fresh)
+    run("venv/bin/colibrid", "stop")

@@ -1,0 +1,47 @@
+"""Just enough of the Hugging Face hub, on loopback, to serve the folders under a root as repositories."""
+
+import hashlib
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+COMMIT = "c0ffee" * 6 + "abcd"
+
+
+@contextmanager
+def serve_hub(root):
+    """Yields its address, and the list of files that have been downloaded."""
+    downloads = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def respond(self):
+            path = self.path.partition("?")[0].strip("/")
+            repository, _, file = path.removeprefix("api/models/").partition(f"/resolve/{COMMIT}/")
+            found = (root / repository / file).exists()
+            if not found:
+                body = b"{}"
+            elif file:
+                body = (root / repository / file).read_bytes()
+                downloads.extend([file] if self.command == "GET" else [])
+            else:
+                files = [
+                    {"rfilename": each.name, "size": each.stat().st_size} for each in (root / repository).iterdir()
+                ]
+                body = json.dumps({"id": repository, "sha": COMMIT, "siblings": files}).encode()
+            self.send_response(200 if found else 404)
+            self.send_header(*(("X-Repo-Commit", COMMIT) if found else ("X-Error-Code", "RepoNotFound")))
+            self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        do_GET = do_HEAD = respond  # noqa: N815
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", downloads
+        server.shutdown()

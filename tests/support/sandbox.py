@@ -1,0 +1,96 @@
+"""A COLIBRI_HOME of a test's own, with a real daemon and the real commands."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import colibri_client
+
+ROOT = Path(__file__).parents[2]
+
+
+def command(name, *arguments):
+    return [str(Path(sys.executable).with_name(name)), *map(str, arguments)]
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.01)
+    return result
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+class Sandbox:
+    def __init__(self, home):
+        self.home = home
+        self.socket = home / "run/colibrid.sock"
+        self._children = []
+
+    def run(self, name, *arguments, code=0, stdin=b"", env=None, cwd=None):
+        result = subprocess.run(
+            command(name, *arguments),
+            input=stdin,
+            capture_output=True,
+            env=os.environ | (env or {}),
+            cwd=cwd,
+            check=False,
+        )
+        result.stdout, result.stderr = result.stdout.decode(), result.stderr.decode()
+        assert "Traceback" not in result.stderr
+        assert result.returncode == code, result.stderr
+        return result
+
+    def colibrid(self, *arguments, **options):
+        return self.run("colibrid", *arguments, **options)
+
+    def client(self, *arguments, **options):
+        return self.run("colibri-client", *arguments, **options)
+
+    def answer(self, *arguments, **options):
+        return json.loads(self.client("run", *arguments, "--json", **options).stdout)
+
+    def spawn(self, arguments, **options):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        self._children.append(subprocess.Popen(arguments, cwd=ROOT, **pipes | options))
+        return self._children[-1]
+
+    def spawn_python(self, module, *arguments):
+        return self.spawn([sys.executable, "-m", module, *map(str, arguments)], text=True)
+
+    def serve(self, ram="256M"):
+        self.colibrid("serve", "--detach", "--ram", ram)
+        return self.status()["pid"]
+
+    def status(self):
+        with colibri_client.connect() as daemon:
+            return daemon.status()
+
+    def model_status(self, name):
+        return next(model for model in self.status()["models"] if model["name"] == name)
+
+    def close(self):
+        for child in self._children:
+            child.kill()
+            with child:
+                pass
+        try:
+            pid = self.status()["pid"]
+        except colibri_client.ColibriError:
+            pass
+        else:
+            os.kill(pid, signal.SIGTERM)
+            wait_until(lambda: not is_running(pid))
+        log = self.home / "state/daemon.log"
+        assert not log.exists() or "Traceback" not in log.read_text(), log.read_text()
