@@ -32,7 +32,7 @@ def require_linux() -> None:
 def find_home(socket: Path | None = None) -> Home:
     require_linux()
     if folder := os.environ.get("COLIBRI_HOME"):
-        root = Path(folder).expanduser().absolute()
+        root = Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111  (Path's own raises for an unknown user)
         home = Home(root / "models", root / "state", root / "run" / SOCKET_NAME, root / "config.toml")
     else:
         dirs = platformdirs.PlatformDirs("colibrid")

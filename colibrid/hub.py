@@ -38,7 +38,7 @@ class Repository:
         self.name = name
         with _explained(name), disable_progress_bars():
             info = huggingface_hub.model_info(name, files_metadata=True)
-            self._revision = info.sha
+            self.revision = str(info.sha)
             sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
             if "config.json" not in sizes or not sizes.keys() & {SHARD_INDEX, "model.safetensors"}:
                 raise ColibriError(f"{name} is not a safetensors checkpoint: it lacks config.json or model.safetensors")
@@ -49,10 +49,10 @@ class Repository:
         self.size_bytes = sum(self._shards.values())
 
     def _fetch(self, file: str, folder: Path | None = None) -> Path:
-        return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self._revision, local_dir=folder))
+        return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self.revision, local_dir=folder))
 
     def _in_hub_cache(self, file: str) -> Path | None:
-        cached = huggingface_hub.try_to_load_from_cache(self.name, file, revision=self._revision)
+        cached = huggingface_hub.try_to_load_from_cache(self.name, file, revision=self.revision)
         return Path(cached) if isinstance(cached, str) else None
 
     def missing_bytes(self, folder: Path) -> int:

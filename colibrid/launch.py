@@ -52,8 +52,8 @@ def start_daemon(socket: Path | None, options: list[str]) -> tuple[Connection, b
     """A connection once a daemon is ready, and whether it is the one that we started."""
     home = find_home(socket)
     child, log_start = _spawn(home, options)
-    started = time.monotonic()
-    while (waited := time.monotonic() - started) < START_SECONDS:
+    started = last_alive = time.monotonic()
+    while time.monotonic() - started < START_SECONDS:
         exited = child.returncode is not None
         with suppress(NoDaemonError):
             connection = Connection(home.socket)
@@ -63,8 +63,10 @@ def start_daemon(socket: Path | None, options: list[str]) -> tuple[Connection, b
             return connection, is_ours
         if exited:
             said = home.log.read_bytes()[log_start:].decode(errors="replace").strip().removeprefix("Error: ")
-            if ALREADY_RUNNING not in said or waited > RIVAL_SECONDS:
+            if ALREADY_RUNNING not in said or time.monotonic() - last_alive > RIVAL_SECONDS:
                 raise ColibriError(f"the daemon did not start: {said}")
+        else:
+            last_alive = time.monotonic()
         time.sleep(0.01)
     child.terminate()
     raise ColibriError(f"the daemon was not ready in {START_SECONDS} s. See {home.log}")

@@ -19,4 +19,4 @@ def registered_name(connection: Connection, model: str | os.PathLike[str] | None
                 raise UnknownModelError(f"{model} is not here yet. Run `colibrid pull {model}`") from None
             if not model or not ("/" in model or Path(model).is_dir()):
                 raise
-    return connection.ask(protocol.Add(str(Path(model).expanduser().absolute())), protocol.ModelInfo).name
+    return connection.ask(protocol.Add(str(Path(model).absolute())), protocol.ModelInfo).name

@@ -1,39 +1,45 @@
-"""From a hub id or a local checkpoint to a converted folder, which appears whole or not at all."""
+"""From a hub id or a local checkpoint to a converted folder, which has its label only once it is whole."""
 
 import fcntl
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import msgspec
 
 from colibri_kernels import KernelError
 from colibri_kernels.library import library
 from colibrid.convert.plan import plan_shards
 from colibrid.convert.presets import PRESETS
-from colibrid.convert.writer import write_model
+from colibrid.convert.writer import write_durably, write_model
 from colibrid.errors import ColibriError
 from colibrid.formats.checkpoint import read_checkpoint
-from colibrid.formats.converted import LABEL_FILE, read_label
+from colibrid.formats.converted import FORMAT_VERSION, LABEL_FILE, Label, read_label
+from colibrid.formats.manifest import Manifest
 from colibrid.hub import Repository
 from colibrid.sizes import format_size
 from colibrid.terminal import progress_bar, say
 
+# Inside the target, so that it is on the same drive even if the target is a mount point.
+WORKSHOP = ".colibrid-partial"
 
-def _require_space(folder: Path, nbytes: int, purpose: str) -> None:
-    if nbytes > (free := shutil.disk_usage(folder).free):
+
+def _require_space(target: Path, nbytes: int, purpose: str) -> None:
+    if nbytes > (free := shutil.disk_usage(target).free):
         raise ColibriError(
-            f"{purpose} needs {format_size(nbytes)} in {folder.parent}, which has {format_size(free)} free. "
+            f"{purpose} needs {format_size(nbytes)} in {target}, which has {format_size(free)} free. "
             f"Free {format_size(nbytes - free)}, or choose another drive with --to"
         )
 
 
 @contextmanager
-def _workshop(target: Path) -> Iterator[Path]:
-    """A folder beside the target. After a failure it keeps only downloads, so that the next try resumes."""
-    folder = target.with_name(f".{target.name}.partial")
+def _workshop(target: Path) -> Iterator[None]:
+    """After a failure only downloads are kept, so that the next try needn't fetch them again."""
+    folder, is_new = target / WORKSHOP, not target.exists()
     folder.mkdir(parents=True, exist_ok=True)
-    lock = os.open(folder, os.O_RDONLY)
+    lock = os.open(target, os.O_RDONLY)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -41,30 +47,33 @@ def _workshop(target: Path) -> Iterator[Path]:
         raise ColibriError(f"another `colibrid pull` is writing {target}") from None
     try:
         shutil.rmtree(folder / "converted", ignore_errors=True)
-        yield folder
+        yield
         shutil.rmtree(folder)
     except BaseException:
         shutil.rmtree(folder / "converted", ignore_errors=True)
-        if not any(folder.iterdir()):
+        with suppress(OSError):
             folder.rmdir()
+            if is_new:
+                target.rmdir()
         raise
     finally:
         os.close(lock)
 
 
-def _download(repository: Repository, workshop: Path) -> Path:
-    folder = workshop / "download"
+def _download(repository: Repository, target: Path) -> Path:
+    folder = target / WORKSHOP / f"download-{repository.revision}"
+    for other in set((target / WORKSHOP).glob("download-*")) - {folder}:
+        shutil.rmtree(other)
     if missing := repository.missing_bytes(folder):
-        _require_space(workshop, missing, "the download")
+        _require_space(target, missing, "the download")
         say(f"Downloading {repository.name} ({format_size(missing)})")
     repository.download(folder)
     return folder
 
 
-def _convert(checkpoint: Path, quant: str, origin: str, folder: Path) -> None:
-    source = read_checkpoint(checkpoint)
-    shards = plan_shards(source, PRESETS[quant])
-    _require_space(folder.parent, sum(shard.nbytes for shard in shards), "the converted model")
+def _convert(checkpoint: Manifest, source: str, revision: str, quant: str, target: Path) -> None:
+    shards, folder = plan_shards(checkpoint, PRESETS[quant]), target / WORKSHOP / "converted"
+    _require_space(target, sum(shard.nbytes for shard in shards), "the converted model")
     try:
         library()
     except KernelError as error:
@@ -72,22 +81,35 @@ def _convert(checkpoint: Path, quant: str, origin: str, folder: Path) -> None:
     say(f"Converting to {quant}: {PRESETS[quant].summary}; norms and routers at float32")
     folder.mkdir()
     with progress_bar("Converting", sum(item.source.nbytes for shard in shards for item in shard.items)) as advance:
-        write_model(source, shards, quant, origin, folder, advance)
+        digest, documents = write_model(checkpoint, shards, folder, advance)
+    label = Label(FORMAT_VERSION, quant, source, revision, digest, [shard.file for shard in shards], documents)
+    write_durably(folder / LABEL_FILE, [msgspec.json.format(msgspec.json.encode(label)), b"\n"])
+    for name in (*label.shards, *label.documents, LABEL_FILE):
+        (folder / name).rename(target / name)
+
+
+def _check_same(label: Label, source: Path | str, quant: str, target: Path) -> None:
+    """The hub isn't asked, so that a model that is here works offline."""
+    advice = "Choose another --name, or `colibrid rm` the old one"
+    if (label.source, label.quant) != (str(source), quant):
+        raise ColibriError(f"{target} already holds {label.source} at {label.quant}. {advice}")
+    if isinstance(source, Path) and read_checkpoint(source).identity != label.revision:
+        raise ColibriError(f"{source} has changed since it was converted into {target}. {advice}")
 
 
 def pull(source: Path | str, quant: str, target: Path) -> bool:
     """`source` is a checkpoint's folder or a hub id. False if `target` already holds that very conversion."""
-    if (target / LABEL_FILE).exists() and (label := read_label(target)):
-        if (label.source, label.quant) == (str(source), quant):
-            return False
-        raise ColibriError(f"{target} already holds {label.source} at {label.quant}. Choose another --name")
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise ColibriError(f"{target} is in the way. Choose another --name or --to")
     if isinstance(source, Path) and (source / LABEL_FILE).exists():
         raise ColibriError(f"{source} is already converted. `colibrid add` serves it as it is")
-    origin = source if isinstance(source, Path) else Repository(source)
-    with _workshop(target) as workshop:
-        checkpoint = origin if isinstance(origin, Path) else _download(origin, workshop)
-        _convert(checkpoint, quant, str(source), workshop / "converted")
-        (workshop / "converted").rename(target)
+    if (target / LABEL_FILE).exists():
+        _check_same(read_label(target), source, quant, target)
+        return False
+    if target.exists() and (not target.is_dir() or {path.name for path in target.iterdir()} - {WORKSHOP, "lost+found"}):
+        raise ColibriError(f"{target} is in the way. Choose another --name, or a new or empty folder with --to")
+    origin = read_checkpoint(source) if isinstance(source, Path) else Repository(source)
+    with _workshop(target):
+        if isinstance(origin, Manifest):
+            _convert(origin, str(source), origin.identity, quant, target)
+        else:
+            _convert(read_checkpoint(_download(origin, target)), str(source), origin.revision, quant, target)
     return True

@@ -2,10 +2,9 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-import msgspec
 import numpy as np
 import xxhash
 
@@ -17,7 +16,6 @@ from colibri_kernels.program import Program
 from colibrid.convert.plan import Item, ShardPlan
 from colibrid.convert.presets import FLOAT32
 from colibrid.errors import ColibriError
-from colibrid.formats.converted import FORMAT_VERSION, LABEL_FILE, Label
 from colibrid.formats.folders import read_documents
 from colibrid.formats.manifest import Manifest
 from colibrid.machine import default_threads
@@ -54,7 +52,7 @@ def _strips(source: Manifest, item: Item, pool: Pool) -> Iterator[tuple[memoryvi
         yield tiles.data, raw.size
 
 
-def _write_durably(path: Path, parts: Iterator[bytes | memoryview]) -> None:
+def write_durably(path: Path, parts: Iterable[bytes | memoryview]) -> None:
     with path.open("wb") as file:
         file.writelines(parts)
         file.flush()
@@ -62,9 +60,9 @@ def _write_durably(path: Path, parts: Iterator[bytes | memoryview]) -> None:
 
 
 def write_model(
-    source: Manifest, shards: list[ShardPlan], quant: str, origin: str, folder: Path, advance: Callable[[int], None]
-) -> None:
-    """`advance` hears of the source's bytes as they are done. The label is written last."""
+    source: Manifest, shards: list[ShardPlan], folder: Path, advance: Callable[[int], None]
+) -> tuple[str, list[str]]:
+    """Returns the digest, and the documents that were copied. `advance` hears of the source's bytes as they are done."""
     documents = read_documents(Path(source.folder))
     digest = xxhash.xxh3_128(documents["config.json"].encode())
 
@@ -80,8 +78,7 @@ def write_model(
 
     with Pool(default_threads()) as pool:
         for shard in shards:
-            _write_durably(folder / shard.file, contents(shard, pool))
+            write_durably(folder / shard.file, contents(shard, pool))
     for name, text in documents.items():
-        _write_durably(folder / name, iter([text.encode()]))
-    label = Label(FORMAT_VERSION, quant, origin, digest.hexdigest(), [shard.file for shard in shards], list(documents))
-    _write_durably(folder / LABEL_FILE, iter([msgspec.json.format(msgspec.json.encode(label)) + b"\n"]))
+        write_durably(folder / name, [text.encode()])
+    return digest.hexdigest(), list(documents)

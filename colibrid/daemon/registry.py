@@ -25,7 +25,11 @@ class Registry:
             model = last if last in self.records else only
             if model is None:
                 raise UnknownModelError("name a model. `colibrid list` shows yours, and `colibrid pull` gets one")
-        record = self.records.get(model) or next((r for r in self.records.values() if r.pulled_from == model), None)
+        # A checkpoint's path means the checkpoint, never a rounded copy of it.
+        pulled = [name for name, each in self.records.items() if each.pulled_from == model and model[0] != "/"]
+        if len(pulled) > 1:
+            raise ColibriError(f"{model} was pulled more than once. Name one of: {', '.join(sorted(pulled))}")
+        record = self.records.get(pulled[0] if pulled else model)
         if record is None:
             known = f"Registered: {', '.join(self.records)}" if self.records else "`colibrid pull` gets one"
             raise UnknownModelError(f"no model is named {model!r}. {known}")
@@ -74,13 +78,13 @@ class Registry:
         return manifest
 
     async def remove(self, record: Record) -> None:
+        """Pulled files go with their last name. The name goes last, so that a failure can be tried again."""
+        if record.pulled_from is not None:
+            others = (each for each in self.records.values() if each.path == record.path and each is not record)
+            if heir := next(others, None):
+                self._store(heir.name, self._indexed(heir.name), heir.chat_template, record.pulled_from)
+            else:
+                await asyncio.to_thread(delete_converted, Path(record.path), record.pulled_from)
         self._index.delete(record.name)
         self.records.pop(record.name, None)
         self._manifests.pop(record.name, None)
-        if record.pulled_from is None:
-            return
-        # The files go with their last name.
-        if heir := next((each for each in self.records.values() if each.path == record.path), None):
-            self._store(heir.name, self._indexed(heir.name), heir.chat_template, record.pulled_from)
-        else:
-            await asyncio.to_thread(delete_converted, Path(record.path))

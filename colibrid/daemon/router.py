@@ -38,6 +38,8 @@ def _decode(frames: list[bytes]) -> protocol.Request:
 def _failure(error: Exception) -> protocol.Failure:
     if isinstance(error, ColibriError):
         return protocol.Failure(str(error), unknown_model=isinstance(error, UnknownModelError))
+    if isinstance(error, UnicodeEncodeError):
+        return protocol.Failure(f"a file's name is not UTF-8, in {error.object!r}. Rename it")
     if isinstance(error, OSError):
         return protocol.Failure(describe(error))
     if isinstance(error, lmdb.Error):
@@ -52,7 +54,10 @@ class Router:
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.maxmsgsize, self._socket.rcvhwm = HANG_UP_BYTES, 8
         self._socket.router_mandatory = True  # or a reply that doesn't fit would vanish, and its client wait forever
-        self._socket.bind(f"ipc://{address}")
+        try:
+            self._socket.bind(f"ipc://{address}")
+        except zmq.ZMQError as error:
+            raise ColibriError(f"can't make a socket: {error.strerror}. Choose another place with --socket") from error
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def serve(self, peers: Peers, service: Service) -> None:
@@ -100,7 +105,10 @@ class Router:
         self._send(token, request_id, answer)
 
     def _send(self, token: bytes, request_id: int, answer: protocol.Answer) -> zmq.MessageTracker | None:
-        message = msgspec.msgpack.encode(protocol.Reply(request_id, answer))
+        try:
+            message = msgspec.msgpack.encode(protocol.Reply(request_id, answer))
+        except UnicodeEncodeError as error:
+            return self._send(token, request_id, _failure(error))
         frame = zmq.Frame(message, track=len(message) > _LARGE_REPLY_BYTES)
         sent = self._socket.send_multipart([token, frame], zmq.DONTWAIT)
         if asyncio.ensure_future(sent).exception() is None:

@@ -34,6 +34,7 @@ class Service:
     async def answer(self, peer: Peer, question: protocol.Question) -> protocol.Answer:
         if isinstance(question, OWNERS_ONLY) and not peer.is_owner:
             raise ColibriError("only the user who runs the daemon may add, remove, unload or stop")
+        self._drop_orphans()
         match question:
             case protocol.GetStatus():
                 return self._status()
@@ -80,13 +81,17 @@ class Service:
             self._attached.remove(peer)
             self._ram.detach(peer.tenant)
             peer.tenant = None
+            self._drop_orphans()
+
+    def _drop_orphans(self) -> None:
+        """When a model's files are replaced, no name leads to the old ones' cache any more."""
+        self._ram.drop_idle_except({record.identity for record in self._registry.records.values()})
 
     async def _attach(self, peer: Peer, record: Record) -> protocol.Attached:
         if peer.tenant:
             raise ColibriError(f"this connection is already attached to {peer.model_name}")
         manifest = await self._registry.manifest(record)
-        if manifest.identity != record.identity:
-            await self._ram.unload(record.identity)  # the old files' cache is of no use to anyone new
+        self._drop_orphans()
         documents = await asyncio.to_thread(read_documents, Path(manifest.folder))
         if record.chat_template:
             documents["chat_template.jinja"] = record.chat_template
@@ -103,10 +108,14 @@ class Service:
         return protocol.Attached(record.name, documents, tenant.model.dense.placed, tenant.model.placed_experts())
 
     async def _unload(self, record: Record) -> None:
-        if not await self._ram.unload(record.identity):
-            users = (peer for peer in self._attached if _tenant_of(peer).model.manifest.identity == record.identity)
-            pids = ", ".join(str(peer.pid) for peer in users)
-            raise ColibriError(f"{record.name} is in use by process {pids}. Close that first")
+        pids = [
+            str(peer.pid)
+            for peer in self._attached
+            if peer.model_name == record.name or _tenant_of(peer).model.manifest.identity == record.identity
+        ]
+        if pids or not await self._ram.unload(record.identity):
+            user = f"process {', '.join(pids)}" if pids else "a client that has just started"
+            raise ColibriError(f"{record.name} is in use by {user}. Close that first")
 
     async def _copy_expert(self, request: protocol.ReadExpert) -> protocol.ExpertCopy:
         manifest = await self._registry.manifest(self._registry.find(request.model))

@@ -1,5 +1,6 @@
 """A folder that `pull` wrote. docs/formats.md describes it."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -22,7 +23,8 @@ class _Versioned(msgspec.Struct):
 
 class Label(_Versioned):
     quant: str
-    source: str
+    source: str  # a hub id, or a checkpoint's path
+    revision: str  # the hub's commit, or the checkpoint's identity
     digest: str  # of the shards' bytes and the config
     shards: list[str]
     documents: list[str]
@@ -80,12 +82,11 @@ def read_converted(folder: Path) -> Manifest:
     return Manifest(str(folder), label.digest, grid.family, label.quant, stamps, tensors, experts)
 
 
-def delete_converted(folder: Path) -> None:
-    """Only what `pull` wrote: anything else in the folder is the user's."""
-    if not (folder / LABEL_FILE).exists():
+def delete_converted(folder: Path, source: str) -> None:
+    """Only what `pull` wrote from `source`: anything else in the folder is the user's."""
+    if not (folder / LABEL_FILE).exists() or (label := read_label(folder)).source != source:
         return
-    label = read_label(folder)
     for name in (*label.shards, *label.documents, LABEL_FILE):
         (folder / name).unlink(missing_ok=True)
-    if not any(folder.iterdir()):
+    with suppress(OSError):  # it holds other files, or is a mount point
         folder.rmdir()

@@ -72,12 +72,13 @@ class Fetcher:
         self._serve()
 
     def _let_go(self, tenant: Tenant, experts: list[int] | None) -> None:
+        held_before = len(tenant.held)
         for expert in [*tenant.wanted, *tenant.held] if experts is None else experts:
             tenant.wanted.pop(expert, None)
             if expert in tenant.held:
                 tenant.held.remove(expert)
                 tenant.model.shelf.holds[expert] -= 1
-        if tenant.expiry:
+        if tenant.expiry and len(tenant.held) < held_before:  # only progress buys more time
             tenant.expiry.cancel()
             tenant.expiry = None
         if any(expert not in tenant.model.reads for expert in tenant.held):

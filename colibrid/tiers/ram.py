@@ -75,6 +75,11 @@ class RamTier:
                 self._discard(model)
             return identity not in self.models
 
+    def drop_idle_except(self, identities: set[str]) -> None:
+        for identity, model in list(self.models.items()):
+            if identity not in identities and not model.shelf.users and not model.reads:
+                self._discard(model)
+
     def _discard(self, model: ResidentModel) -> None:
         if model.shelf in self.placement.shelves:
             self.placement.remove(model.shelf)

@@ -11,6 +11,7 @@ from tests.support.sandbox import command
 
 GREETING = [*"Hey wörld".encode(), tiny.END]
 TEMPLATE_TOKENS = 18
+PROMPT = "\x1b[?2004h"  # bracketed paste goes on once, when the editor is ready for keys
 
 
 @pytest.fixture
@@ -26,7 +27,9 @@ def babbler(tmp_path):
 
 def terminal(*arguments):
     name, *rest = command("colibri-client", "chat", *arguments)
-    return pexpect.spawn(name, rest, encoding="utf-8", timeout=30, env=os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"})
+    return pexpect.spawn(
+        name, rest, encoding="utf-8", timeout=30, env=os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    )
 
 
 def test_run_starts_the_daemon_adds_the_path_and_prints_only_the_answer(sandbox, parrot):
@@ -111,10 +114,10 @@ def test_chat_remembers_reuses_and_clears(sandbox, parrot):
         ("/clear", "new conversation"),
         ("x" * 40, "Hey wörld"),
     ]:
-        chat.expect_exact(">>>")
+        chat.expect_exact(PROMPT)
         chat.send(f"{line}\r")
         chat.expect_exact(expected)
-    chat.expect_exact(">>>")
+    chat.expect_exact(PROMPT)
     chat.send("/bye\r")
     assert chat.wait() == 0
     assert (sandbox.home / "state/chat-history").stat().st_mode & 0o777 == 0o600
@@ -125,13 +128,13 @@ def test_ctrl_c_stops_the_answer_and_spares_the_chat_and_its_daemon(sandbox, bab
     chat.expect(r"Started the daemon \(pid (\d+)\)")
     pid = int(chat.match[1])
     for _ in range(2):
-        chat.expect_exact(">>>")
+        chat.expect_exact(PROMPT)
         chat.send("Hi\r")
         chat.expect_exact("abab")
         chat.sendintr()
-    chat.expect_exact(">>>")
+    chat.expect_exact(PROMPT)
     chat.sendintr()
-    chat.expect_exact(">>>")
+    chat.expect_exact(PROMPT)
     chat.sendeof()
     chat.expect(pexpect.EOF)
     assert chat.wait() == 0
@@ -140,7 +143,7 @@ def test_ctrl_c_stops_the_answer_and_spares_the_chat_and_its_daemon(sandbox, bab
 
 def test_a_terminal_gets_no_escape_sequence_from_a_model(sandbox, tmp_path):
     chat = terminal(tiny.write_parrot(tmp_path / "m", [*b"<\x1b]0;x\x07>", tiny.END]))
-    chat.expect_exact(">>>")
+    chat.expect_exact(PROMPT)
     chat.send("Hi\r")
     assert chat.expect_exact(["<]0;x>", "<\x1b"]) == 0
     chat.close()

@@ -77,11 +77,10 @@ def test_an_expert_overwritten_during_a_pause_is_computed_again(sandbox, tmp_pat
     model = tiny.write_model(tmp_path / "m", num_hidden_layers=1, **tiny.WIDE)
     sandbox.serve(SMALLEST_RAM)
     pauses, add = [], Program.add
+    expected = logits_of(model, [5])
+    if not is_resident:
+        sandbox.colibrid("unload", "m")
     with colibri_client.load(model) as rival, closing(Runner(model, None, None, None, None)) as runner:
-        expected = rival.logits([5])
-        rival.logits(tiny.TOKENS)
-        if is_resident:
-            rival.logits([5])
         victim = runner.engine
 
         def pause():

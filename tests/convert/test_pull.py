@@ -160,3 +160,24 @@ def test_what_the_hub_cannot_give_is_refused_before_any_weights(sandbox, hub):
     assert "Supported families: granitemoe" in sandbox.colibrid("pull", "acme/dense", code=1).stderr
     assert "neither a folder here nor a repository" in sandbox.colibrid("pull", "acme/absent", code=1).stderr
     assert hub == ["config.json"]
+
+
+def test_a_failed_pull_leaves_nothing_for_another_repository_to_inherit(sandbox, tmp_path, hub):
+    tiny.write_model(tmp_path / "hub/acme/bad", shards=3, edit=lambda weights: weights["lm_head.weight"].put(0, np.nan))
+    tiny.write_parrot(tmp_path / "hub/acme/good", [*b"Ok", tiny.END])
+    for _ in range(2):
+        sandbox.colibrid("pull", "acme/bad", "--name=m", code=1)
+    assert sum(file.endswith(".safetensors") for file in hub) == 3
+    sandbox.colibrid("pull", "acme/good", "--name=m")
+    assert sandbox.client("run", "m", "Hi").stdout == "Ok\n"
+    sandbox.colibrid("pull", "acme/good", "--quant=int8")
+    assert "Name one of: good-int8, m" in sandbox.colibrid("rm", "acme/good", code=1).stderr
+
+
+def test_a_checkpoint_is_never_confused_with_its_conversion(sandbox, tmp_path):
+    source = tiny.write_model(tmp_path / "m")
+    sandbox.colibrid("pull", source)
+    sandbox.answer(source, "Hi", "--max-tokens=1")
+    assert [model["quant"] for model in sandbox.status()["models"] if model["misses"]] == ["f32"]
+    tiny.write_model(source, seed=1)
+    assert "has changed since it was converted" in sandbox.colibrid("pull", source, code=1).stderr

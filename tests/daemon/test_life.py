@@ -71,6 +71,12 @@ def test_a_long_relative_home_and_a_chosen_socket_work(sandbox, tmp_path):
         sandbox.colibrid("stop", "--socket", tmp_path / "own.sock")
 
 
+def test_a_socket_that_cannot_be_made_is_explained(sandbox, tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    assert "is not a socket" in sandbox.colibrid("serve", "--socket", tmp_path / "notes", code=1).stderr
+    assert "can't make a socket" in sandbox.colibrid("serve", "--socket", tmp_path / ("s" * 120), code=1).stderr
+
+
 def test_a_flag_beats_its_variable_which_beats_the_file(sandbox):
     sandbox.home.mkdir()
     (sandbox.home / "config.toml").write_bytes(b'\xef\xbb\xbf# mine\r\nram = "30MB"\r\n')

@@ -201,3 +201,14 @@ def test_a_template_can_be_given_for_a_model_without_one(sandbox, tmp_path):
     (tmp_path / "mine.jinja").write_bytes(b"\xef\xbb\xbfQ:\r\n{{ messages[0].content }}\r\n")
     sandbox.colibrid("add", folder, "--chat-template", tmp_path / "mine.jinja")
     assert sandbox.answer(folder, "Hi", "--max-tokens=1")["prompt_tokens"] == len("Q:\nHi")
+
+
+def test_the_cache_of_replaced_files_is_given_back(sandbox, tmp_path):
+    for seed in range(3):
+        warm_up(tiny.write_model(tmp_path / "m", seed=seed))
+    assert sandbox.status()["ram"]["used_bytes"] == sandbox.model_status("m")["ram_bytes"]
+
+
+def test_a_file_name_that_is_not_utf8_is_an_error_and_no_hang(sandbox, tmp_path):
+    (tiny.write_model(tmp_path / "m") / os.fsdecode(b"caf\xe9.safetensors")).touch()
+    assert "name is not UTF-8" in sandbox.colibrid("add", tmp_path / "m", code=1).stderr

@@ -115,7 +115,9 @@ def test_holds_expire_only_in_someones_way_and_last_longer_at_each_attempt(wide,
         await asyncio.sleep(0.1)
         assert protocol.Expired() not in slow.heard
         await attach(tier, wide)
-        await asyncio.sleep(0.1)
+        for _ in range(100):
+            tier.fetcher.release(slow.tenant, [7])  # it doesn't hold that one, so this is no progress
+            await asyncio.sleep(0.001)
         assert (slow.heard[-1], slow.landed()) == (protocol.Expired(), [])
         slow.fetch([0], attempt=12)
         await asyncio.sleep(0.1)

@@ -6,8 +6,6 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-COMMIT = "c0ffee" * 6 + "abcd"
-
 
 @contextmanager
 def serve_hub(root):
@@ -17,7 +15,8 @@ def serve_hub(root):
     class Handler(BaseHTTPRequestHandler):
         def respond(self):
             path = self.path.partition("?")[0].strip("/")
-            repository, _, file = path.removeprefix("api/models/").partition(f"/resolve/{COMMIT}/")
+            repository, _, rest = path.removeprefix("api/models/").partition("/resolve/")
+            commit, file = hashlib.sha1(repository.encode()).hexdigest(), rest.partition("/")[2]
             found = (root / repository / file).exists()
             if not found:
                 body = b"{}"
@@ -28,9 +27,9 @@ def serve_hub(root):
                 files = [
                     {"rfilename": each.name, "size": each.stat().st_size} for each in (root / repository).iterdir()
                 ]
-                body = json.dumps({"id": repository, "sha": COMMIT, "siblings": files}).encode()
+                body = json.dumps({"id": repository, "sha": commit, "siblings": files}).encode()
             self.send_response(200 if found else 404)
-            self.send_header(*(("X-Repo-Commit", COMMIT) if found else ("X-Error-Code", "RepoNotFound")))
+            self.send_header(*(("X-Repo-Commit", commit) if found else ("X-Error-Code", "RepoNotFound")))
             self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()

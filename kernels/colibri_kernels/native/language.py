@@ -20,7 +20,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 BACKEND = BACKENDS[os.environ["COLIBRI_SIMD"]]
 
 # No allocation and no exceptions: the code must run in a process that has not loaded Numba.
-OPTIONS = {"_nrt": False, "error_model": "numpy"}
+OPTIONS = {"_nrt": False, "error_model": "numpy", "forceinline": True}
 
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 
@@ -98,7 +98,7 @@ def primitive(emit: Callable[Concatenate[ir.IRBuilder, P], R]) -> Callable[P, R]
 
 def helper(function: F) -> F:
     """Always inlined, so that a constant argument unrolls its loops and keeps its lists in registers."""
-    return cast("F", numba.njit(function, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS))
+    return cast("F", numba.njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS))
 
 
 class Export(NamedTuple):

@@ -145,7 +145,7 @@ def _define_operator(symbol: Any, instruction: str) -> None:
     def choose(a: Any, b: Any) -> Any:
         return apply if a == b == numba_type(Floats) else None
 
-    overload(symbol, jit_options={"forceinline": True, **OPTIONS})(choose)
+    overload(symbol, jit_options=OPTIONS)(choose)
 
 
 _define_operator(operator.add, "fadd")
