@@ -62,7 +62,7 @@ def write_durably(path: Path, parts: Iterable[bytes | memoryview]) -> None:
 def write_model(
     source: Manifest, shards: list[ShardPlan], folder: Path, advance: Callable[[int], None]
 ) -> tuple[str, list[str]]:
-    """Returns the digest, and the documents that were copied. `advance` hears of the source's bytes as they are done."""
+    """Returns the digest, and the documents that were copied. `advance` is told of source bytes done."""
     documents = read_documents(Path(source.folder))
     digest = xxhash.xxh3_128(documents["config.json"].encode())
 

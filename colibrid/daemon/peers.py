@@ -65,6 +65,7 @@ class Peers:
     def close(self) -> None:
         """Clients' sockets stay open until this process ends, so their end-of-file means that it has."""
         self._loop.remove_reader(self._listener.fileno())
-        for peer in self.by_token.values():
+        while self.by_token:
+            _, peer = self.by_token.popitem()
             self._loop.remove_reader(peer.line.fileno())
             peer.line.detach()
