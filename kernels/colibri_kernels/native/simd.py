@@ -118,7 +118,8 @@ def repeat_i32(builder: Builder, address: int) -> Ints:
 
 @primitive
 def prefetch(builder: Builder, address: int) -> None:
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, address, I8), I32(0), I32(3), I32(1))
+    """Into the L2 cache. Prefetches into L1 take the buffers that loads need, and measure slower than none."""
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, address, I8), I32(0), I32(2), I32(1))
 
 
 @primitive

@@ -43,8 +43,8 @@ from colibri_kernels.native.simd import (
 
 STEPS = GROUP // 4
 STRIPS, TOKENS = BACKEND.product_strips, BACKEND.product_tokens
-# Far enough ahead to cover memory's latency at full bandwidth.
-PREFETCH_BYTES = 2304
+# Enough to carry the stream over a page boundary. Further ahead, what is fetched is often another thread's.
+PREFETCH_BYTES = 1152
 
 
 class Tiling(NamedTuple):
@@ -77,11 +77,8 @@ def _define_product(tiling: Tiling) -> None:
             totals[index] = splat(0.0)
         codes_at = 4 * padded(columns)
         for group in range(codes_at, codes_at + pieces_of(columns, GROUP) * GROUP_BYTES, GROUP_BYTES):
-            for line in range(0, tile_bytes if tokens == 1 else 0, 64):
-                prefetch(tile + PREFETCH_BYTES + line)
-            if tokens > 1:
-                prefetch(tile + ahead)
-                prefetch(tile + ahead + 64)
+            for line in range(0, tile_bytes if tokens == 1 else 128, 64):
+                prefetch(tile + ahead + line)
             for index in range(tokens * strips):
                 sums[index] = begin(repeat_i32(inputs[index // strips] + group + GROUP_OFFSET_AT))
             for step in range(STEPS):
@@ -103,7 +100,8 @@ def _define_product(tiling: Tiling) -> None:
         panel_bytes = pieces_of(columns, GROUP) * tile_bytes
         tiles, blocked = weights + panel * panel_bytes, tokens - tokens % TOKENS
         for token in range(blocked, tokens):
-            block(tiles, columns, 0, 2, ints_at(inputs + 8 * token, 1), 1, 0, out + token * out_stride, out_stride)
+            one, target = ints_at(inputs + 8 * token, 1), out + token * out_stride
+            block(tiles, columns, 0, 2, one, 1, PREFETCH_BYTES, target, out_stride)
         for token in range(0, blocked, TOKENS):
             # Each pass over this panel fetches two more lines of each tile of the next.
             ahead = panel_bytes + token // TOKENS * 128 % tile_bytes
