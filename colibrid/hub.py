@@ -4,16 +4,24 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
-from huggingface_hub.utils.tqdm import disable_progress_bars
+from huggingface_hub.utils.tqdm import disable_progress_bars, tqdm
 
 from colibrid.documents import read_json
 from colibrid.errors import ColibriError
 from colibrid.formats.checkpoint import SHARD_INDEX, indexed_shards
 from colibrid.formats.families import grid_of
 from colibrid.formats.manifest import DOCUMENTS
+
+
+class _ShardBar(tqdm):
+    """The hub's own progress bar, titled with the file's name alone."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options | {"desc": Path(options.get("desc") or "").name, "unit_divisor": 1024})  # type: ignore[no-untyped-call]
 
 
 @contextmanager
@@ -44,12 +52,19 @@ class Repository:
                 raise ColibriError(f"{name} is not a safetensors checkpoint: it lacks config.json or model.safetensors")
             grid_of(read_json(self._fetch("config.json"), dict[str, object]), name)
             shards = indexed_shards(self._fetch(SHARD_INDEX)) if SHARD_INDEX in sizes else ["model.safetensors"]
+            self._shards = {file: sizes.get(file) or self._ask_size(file) for file in shards}
         self._small_files = [file for file in (*DOCUMENTS, SHARD_INDEX) if file in sizes]
-        self._shards = {file: sizes.get(file, 0) for file in shards}
         self.size_bytes = sum(self._shards.values())
 
-    def _fetch(self, file: str, folder: Path | None = None) -> Path:
-        return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self.revision, local_dir=folder))
+    def _ask_size(self, file: str) -> int:
+        """The hub lists sizes with the files, but not all of its mirrors do."""
+        url = huggingface_hub.hf_hub_url(self.name, file, revision=self.revision)
+        return huggingface_hub.get_hf_file_metadata(url).size or 0
+
+    def _fetch(self, file: str, folder: Path | None = None, bar: type[tqdm] | None = None) -> Path:
+        return Path(
+            huggingface_hub.hf_hub_download(self.name, file, revision=self.revision, local_dir=folder, tqdm_class=bar)
+        )
 
     def _in_hub_cache(self, file: str) -> Path | None:
         cached = huggingface_hub.try_to_load_from_cache(self.name, file, revision=self.revision)
@@ -73,4 +88,4 @@ class Repository:
                     (folder / file).unlink(missing_ok=True)
                     (folder / file).symlink_to(cached)
                 else:
-                    self._fetch(file, folder)
+                    self._fetch(file, folder, _ShardBar)

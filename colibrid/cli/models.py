@@ -23,7 +23,7 @@ def _announce(verb: str, info: protocol.ModelInfo) -> None:
     print(info.name)
 
 
-@click.command()
+@click.command(short_help="Download and quantise a model.")
 @click.argument("source")
 @name_option
 @click.option("--quant", type=click.Choice(list(PRESETS)), default=DEFAULT_PRESET, show_default=True)
@@ -56,7 +56,7 @@ def pull(source: str, name: str | None, quant: str, to: Path | None, socket: Pat
     _announce("Pulled" if is_new else "Already have", info)
 
 
-@click.command()
+@click.command(short_help="Serve a model's files where they lie.")
 @click.argument("path", type=click.Path(path_type=Path))
 @name_option
 @click.option("--chat-template", type=click.Path(path_type=Path), metavar="FILE", help="Use this Jinja template.")

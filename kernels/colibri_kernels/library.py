@@ -64,7 +64,11 @@ def read_cached(path: Path) -> tuple[Signatures, bytes] | None:
 
 
 def _compile(backend: Backend, path: Path) -> tuple[Signatures, bytes]:
-    print(f"Compiling the kernels for {backend.name}. This happens once.", file=sys.stderr, flush=True)
+    print(
+        f"Compiling the kernels for {backend.name}. This happens once, and takes about half a minute.",
+        file=sys.stderr,
+        flush=True,
+    )
     command = [sys.executable, "-P", "-m", "colibri_kernels.native.build", backend.name, str(path)]
     result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
     compiled = read_cached(path)

@@ -24,9 +24,7 @@ def serve_hub(root):
                 body = (root / repository / file).read_bytes()
                 downloads.extend([file] if self.command == "GET" else [])
             else:
-                files = [
-                    {"rfilename": each.name, "size": each.stat().st_size} for each in (root / repository).iterdir()
-                ]
+                files = [{"rfilename": each.name} for each in (root / repository).iterdir()]
                 body = json.dumps({"id": repository, "sha": commit, "siblings": files}).encode()
             self.send_response(200 if found else 404)
             self.send_header(*(("X-Repo-Commit", commit) if found else ("X-Error-Code", "RepoNotFound")))
