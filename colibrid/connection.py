@@ -32,7 +32,7 @@ class Connection:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._last_id = 0
+        self._last_id, self._process = 0, os.getpid()
         with ExitStack() as resources:
             self._line = resources.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
             address, welcome = self._greet(resources)
@@ -71,6 +71,7 @@ class Connection:
         return address, welcome
 
     def send(self, body: protocol.Question | protocol.Notice) -> int:
+        self._require_same_process()
         if self._requests.closed:
             raise ColibriError("this connection to the daemon is closed")
         self._last_id += 1
@@ -78,6 +79,8 @@ class Connection:
             message = msgspec.msgpack.encode(protocol.Request(self._last_id, body))
         except UnicodeEncodeError as error:
             raise ColibriError(f"{error.object!r} is not valid UTF-8") from error
+        except OverflowError as error:
+            raise ColibriError(f"a number is too large in {body!r}") from error
         if len(message) > protocol.MAX_REQUEST_BYTES:
             raise ColibriError(f"the request has {len(message)} bytes; the limit is {protocol.MAX_REQUEST_BYTES}")
         self._requests.send(message)
@@ -117,7 +120,14 @@ class Connection:
     def is_closed(self) -> bool:
         return self._requests.closed
 
+    def _require_same_process(self) -> None:
+        if os.getpid() != self._process:  # ZeroMQ's threads stayed behind
+            raise ColibriError(
+                "a connection to the daemon doesn't survive a fork: load or connect in the child process"
+            )
+
     def check_alive(self) -> None:
+        self._require_same_process()
         if self._requests.closed or self._line.fileno() in dict(self._poller.poll(0)):
             raise self._lost()
 

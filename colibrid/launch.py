@@ -62,7 +62,7 @@ def start_daemon(socket: Path | None, options: list[str]) -> tuple[Connection, b
                 child.kill()  # or it might get the lock later, when the winner is stopped
             return connection, is_ours
         if exited:
-            said = home.log.read_bytes()[log_start:].decode(errors="replace").strip().removeprefix("Error: ")
+            said = home.log.read_bytes()[log_start:].decode(errors="replace").strip().rpartition("Error: ")[2]
             if ALREADY_RUNNING not in said or time.monotonic() - last_alive > RIVAL_SECONDS:
                 raise ColibriError(f"the daemon did not start: {said}")
         else:

@@ -51,7 +51,7 @@ class Add(Message):
 
     path: Name
     name: Name | None = None
-    chat_template: str | None = None
+    chat_template: str | None = None  # None keeps the one it has; "" goes back to the folder's
     pulled_from: Name | None = None  # set by `pull`, whose files `Remove` may delete
 
 

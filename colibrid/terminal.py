@@ -50,6 +50,8 @@ class Commands(click.Group):
         os.environ["OPENBLAS_NUM_THREADS"] = "1"
         try:
             require_linux()
+            if sys.stdout is None:
+                raise ColibriError("standard output is closed. To discard it, use >/dev/null")
             return super().invoke(ctx)
         except ColibriError as error:
             raise click.ClickException(str(error)) from error

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from colibri_client.generation.loop import Piece, Report
 from colibri_client.runner import Runner
+from colibrid.errors import ColibriError
 
 
 class Model:
@@ -37,7 +38,11 @@ class Model:
 
     def logits(self, token_ids: Iterable[int]) -> NDArray[np.float32]:
         """The logits after each token, from an empty context: [tokens, vocabulary]."""
-        return self._runner.logits([operator.index(token) for token in token_ids])
+        try:
+            tokens = [operator.index(token) for token in token_ids]
+        except TypeError as error:
+            raise ColibriError(f"token_ids must be one flat sequence of integers: {error}") from error
+        return self._runner.logits(tokens)
 
     def close(self) -> None:
         """Detach. The daemon keeps the weights warm."""

@@ -102,10 +102,15 @@ class Runner:
                 yield from decoding.pieces(sequence, prompt, options, report)
             finally:
                 self._idle = [sequence]
-            total = self.engine.bytes_read()
-            report.bytes_read, self._bytes_reported = total - self._bytes_reported, total
+            self.settle(report)
 
         return pieces()
+
+    def settle(self, report: Report) -> None:
+        """Charge an answer with what has been read since the last. An interrupted one needs this called for it."""
+        total = self.engine.bytes_read()
+        report.bytes_read += total - self._bytes_reported
+        self._bytes_reported = total
 
     def close(self) -> None:
         self.engine.close()

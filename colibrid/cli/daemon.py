@@ -29,6 +29,7 @@ def _size(_: click.Context, __: click.Parameter, text: str | None) -> int | None
     "--ram",
     metavar="SIZE",
     envvar="COLIBRI_RAM",
+    show_envvar=True,
     callback=_size,
     help="Memory for all models, such as 8G. By default, most of what is available.",
 )

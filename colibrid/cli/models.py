@@ -20,7 +20,20 @@ name_option = click.option("--name", help="What to call the model. By default, t
 
 def _announce(verb: str, info: protocol.ModelInfo) -> None:
     say(f"{verb} {info.name}: {info.family}, {info.quant}, {format_size(info.size_bytes)} in {info.path}")
+    if not Path(info.path, "tokenizer.json").exists():
+        say(f"Warning: {info.path} has no tokenizer.json. Copy the model's own there before you chat.")
     print(info.name)
+
+
+def _read_template(path: Path) -> str:
+    import jinja2
+
+    source = read_text(path)
+    try:
+        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise ColibriError(f"{path}, line {error.lineno}: {error.message}") from error
+    return source
 
 
 @click.command(short_help="Download and quantise a model.")
@@ -63,7 +76,7 @@ def pull(source: str, name: str | None, quant: str, to: Path | None, socket: Pat
 @socket_option
 def add(path: Path, name: str | None, chat_template: Path | None, socket: Path | None) -> None:
     """Register a checkpoint or a converted folder, to be served as it is and where it lies."""
-    request = protocol.Add(str(path.absolute()), name, read_text(chat_template) if chat_template else None)
+    request = protocol.Add(str(path.absolute()), name, _read_template(chat_template) if chat_template else "")
     with connect_or_start(socket) as connection:
         _announce("Added", connection.ask(request, protocol.ModelInfo))
 
@@ -92,9 +105,11 @@ def rm(model: str, socket: Path | None) -> None:
     """Forget a model. Its files are deleted only if `pull` wrote them."""
     with connect_or_start(socket) as connection:
         info = connection.ask(protocol.Find(model), protocol.ModelInfo)
+        config = Path(info.path, "config.json")
+        was_there = config.exists()
         connection.ask(protocol.Remove(info.name), protocol.Done)
-    kept = Path(info.path, "config.json").exists()
-    say(f"Removed {info.name}. " + (f"Its files stay in {info.path}" if kept else "Its files are deleted."))
+    fate = "stay in" if config.exists() else "are deleted from" if was_there else "were already gone from"
+    say(f"Removed {info.name}. Its files {fate} {info.path}")
 
 
 @click.command()

@@ -46,7 +46,7 @@ class Registry:
         old = self.records.get(name)
         if old and old.path != str(folder):
             raise ColibriError(f"{name} already names {old.path}. Choose another with --name, or `colibrid rm {name}`")
-        template = request.chat_template or (old.chat_template if old else None)
+        template = old.chat_template if old and request.chat_template is None else request.chat_template
         return self._store(name, manifest, template, request.pulled_from or (old.pulled_from if old else None))
 
     def _name_for(self, folder: Path) -> str:

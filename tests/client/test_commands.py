@@ -80,6 +80,7 @@ def test_errors_are_one_message_with_the_right_exit_code(sandbox, parrot):
     assert "/no/such does not exist" in sandbox.client("run", "/no/such", "Hi", code=1).stderr
     assert "give a PROMPT" in sandbox.client("run", parrot, code=2).stderr
     assert "--top-p" in sandbox.client("run", parrot, "Hi", "--top-p=3", code=2).stderr
+    assert "temperature can't be nan" in sandbox.client("run", parrot, "Hi", "--temperature=nan", code=2).stderr
     assert "context of 22 tokens is full" in sandbox.client("run", parrot, "Hi", "--context=22").stderr
 
 

@@ -74,6 +74,8 @@ def test_limits_are_refused_with_their_numbers(sandbox, small):
         for token in (-1, 259, 2**70):
             with pytest.raises(ColibriError, match=f"token id {token} is outside the model's vocabulary of 259"):
                 model.logits([1, token])
+        with pytest.raises(ColibriError, match="flat sequence of integers"):
+            model.logits([[1, 2]])
         assert model.logits([]).shape == (0, 259)
         *_, last = pieces = list(model.chat(HELLO, temperature=0))
         assert (len(PROMPT) + len(tokens_of(pieces)), last.finish_reason) == (26, "length")
@@ -114,6 +116,8 @@ def test_read_expert_returns_the_stored_weights(sandbox, small, is_warm):
         assert (daemon.status()["drives"] == drives) == is_warm
         with pytest.raises(ColibriError, match="experts 0 to 7 in layers 0 to 1"):
             daemon.read_expert("q", layer=2, expert=0)
+        with pytest.raises(ColibriError, match="too large"):
+            daemon.read_expert("q", layer=0, expert=10**30)
     for name, weights in {"gate": gate, "up": up, "down": stored[f"{moe}.output_linear.weight"][7]}.items():
         assert (exact[name].encoding, exact[name].shape, exact[name].data) == ("f32", weights.shape, weights.tobytes())
         assert rounded[name].encoding == "int4-tile-v1"
@@ -141,3 +145,22 @@ def test_the_daemon_status_and_the_thin_library_never_load_numba(sandbox, small)
 def test_connect_never_starts_a_daemon(sandbox):
     with pytest.raises(ColibriError, match="no daemon is running"):
         colibri_client.connect()
+
+
+def test_a_forked_child_must_load_for_itself_and_the_parent_goes_on(sandbox, small):
+    script = """
+import os, sys, colibri_client
+model = colibri_client.load(sys.argv[1], threads=2)
+expected = model.logits([1, 2])
+if os.fork() == 0:
+    try:
+        model.logits([1, 2])
+    except colibri_client.ColibriError as error:
+        print(error)
+    model = colibri_client.load(sys.argv[1], threads=2)
+else:
+    os.wait()
+print((model.logits([1, 2]) == expected).all())
+"""
+    refusal, *results = sandbox.run("python", "-c", script, small).stdout.splitlines()
+    assert ("doesn't survive a fork" in refusal, results) == (True, ["True", "True"])

@@ -120,11 +120,13 @@ def test_sampling_ties_go_to_the_lowest_id_and_nan_is_an_error():
 
 def test_the_callers_options_beat_the_models_which_beat_ours():
     defaults = model_defaults({"generation_config.json": '{"temperature": 0.3, "top_k": 5, "pad_token_id": 0}'})
-    options = choose_options(defaults, {"top_k": 9, "temperature": None, "stop": "end"})
+    options = choose_options(defaults, {"top_k": np.int64(9), "temperature": None, "stop": "end"})
     assert (options.temperature, options.top_k, options.top_p, options.stop) == (0.3, 9, 0.95, ("end",))
 
 
 @pytest.mark.parametrize("choice", [{"temperature": float("nan")}, {"max_tokens": 0}, {"top_p": 2}, {"stop": [""]}])
 def test_a_bad_option_is_named(choice):
+    with pytest.raises(ColibriError, match=r"generation_config\.json: top_k can't be -1"):
+        choose_options({"top_k": -1}, choice)
     with pytest.raises(ColibriError, match=next(iter(choice))):
         choose_options({}, choice)

@@ -95,6 +95,7 @@ def test_a_flag_beats_its_variable_which_beats_the_file(sandbox):
 def test_an_impossible_budget_is_refused_at_the_start(sandbox):
     assert "The minimum is --ram 4M" in sandbox.colibrid("serve", "--detach", "--ram=8", code=1).stderr
     assert "'lots' is not a size" in sandbox.colibrid("serve", "--ram=lots", code=2).stderr
+    assert "COLIBRI_RAM" in sandbox.colibrid("list", env={"COLIBRI_RAM": "lots"}, code=1).stderr
 
 
 @pytest.mark.parametrize("ram", ["4M", "256M"], ids=["while missing", "while hitting"])

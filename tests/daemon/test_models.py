@@ -201,6 +201,12 @@ def test_a_template_can_be_given_for_a_model_without_one(sandbox, tmp_path):
     (tmp_path / "mine.jinja").write_bytes(b"\xef\xbb\xbfQ:\r\n{{ messages[0].content }}\r\n")
     sandbox.colibrid("add", folder, "--chat-template", tmp_path / "mine.jinja")
     assert sandbox.answer(folder, "Hi", "--max-tokens=1")["prompt_tokens"] == len("Q:\nHi")
+    (tmp_path / "mine.jinja").write_text("{% if")
+    assert "line 1" in sandbox.colibrid("add", folder, "--chat-template", tmp_path / "mine.jinja", code=1).stderr
+    (folder / "tokenizer.json").unlink()
+    assert "has no tokenizer.json" in sandbox.colibrid("add", folder).stderr
+    shutil.rmtree(folder)
+    assert "already gone" in sandbox.colibrid("rm", "m").stderr
 
 
 def test_the_cache_of_replaced_files_is_given_back(sandbox, tmp_path):

@@ -94,6 +94,9 @@ class Chat:
             return
         try:
             print_answer(pieces)
+        except KeyboardInterrupt:
+            self._runner.settle(report)
+            raise
         finally:
             pieces.close()
             if report.text or report.finish_reason:  # what the user has seen of it stays in the conversation

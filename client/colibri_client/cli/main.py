@@ -1,4 +1,5 @@
 import io
+import select
 import sys
 from collections.abc import Callable
 from contextlib import closing
@@ -11,6 +12,7 @@ from colibrid.errors import ColibriError
 from colibrid.terminal import Commands, json_option, print_json, say, socket_option
 
 MAX_INPUT_CHARACTERS = 1 << 24
+PATIENCE_SECONDS = 2
 
 _FRACTION, _POSITIVE = click.FloatRange(0, 1), click.IntRange(min=1)
 _SHARED_OPTIONS = (
@@ -38,13 +40,22 @@ def shared_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _loading(options: dict[str, Any]) -> dict[str, Any]:
-    """Take out what `open_model` needs, which leaves the choices about answers."""
-    return {key: options.pop(key) for key in ("socket", "yes", "context", "threads", "prefill_chunk")}
+    """Take out what `open_model` needs. What is left are the choices about answers, which are checked now."""
+    from colibri_client.generation.options import choose_options
+
+    loading = {key: options.pop(key) for key in ("socket", "yes", "context", "threads", "prefill_chunk")}
+    try:
+        choose_options({}, options)
+    except ColibriError as error:
+        raise click.UsageError(str(error)) from error
+    return loading
 
 
 def _piped_input() -> str:
     if sys.stdin is None or sys.stdin.isatty():
         return ""
+    if not select.select([sys.stdin], [], [], PATIENCE_SECONDS)[0]:
+        say("Waiting for piped input. If there is none, add </dev/null")
     try:
         text = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig").read(MAX_INPUT_CHARACTERS + 1)
     except UnicodeDecodeError as error:

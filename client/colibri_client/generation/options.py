@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Annotated
 
 import msgspec
+import numpy as np
 from msgspec import Meta
 
 from colibrid.documents import parse_json
@@ -30,12 +31,19 @@ def model_defaults(documents: Mapping[str, str]) -> dict[str, object]:
     return {key: config[key] for key in _MODEL_MAY_SET if config.get(key) is not None}
 
 
+def _checked(values: Mapping[str, object], origin: str) -> Options:
+    try:
+        return msgspec.convert(values, Options)
+    except msgspec.ValidationError as error:
+        expected, _, where = str(error).replace("`", "").partition(" - at $.")
+        name = where.partition("[")[0]
+        raise ColibriError(f"{origin}{name} can't be {values.get(name)!r:.100}. {expected}") from error
+
+
 def choose_options(defaults: Mapping[str, object], given: Mapping[str, object]) -> Options:
     """The caller's choices, then the model's, then ours. None is no choice."""
-    chosen = {**defaults, **{key: value for key, value in given.items() if value is not None}}
+    chosen = {key: x.item() if isinstance(x, np.generic) else x for key, x in given.items() if x is not None}
     if isinstance(chosen.get("stop"), str):
         chosen["stop"] = [chosen["stop"]]
-    try:
-        return msgspec.convert(chosen, Options)
-    except msgspec.ValidationError as error:
-        raise ColibriError(f"bad option: {error}") from error
+    _checked({key: value for key, value in defaults.items() if key not in chosen}, "generation_config.json: ")
+    return _checked({**defaults, **chosen}, "")

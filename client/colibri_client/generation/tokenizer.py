@@ -30,13 +30,15 @@ def check_text(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise ColibriError(f"the prompt is not valid UTF-8, at character {error.start}") from error
+        raise ColibriError("the prompt is not valid UTF-8") from error
 
 
 class Tokenizer:
     def __init__(self, documents: Mapping[str, str]) -> None:
         if "tokenizer.json" not in documents:
-            raise ColibriError("the model's folder has no tokenizer.json")
+            raise ColibriError(
+                "the model's folder has no tokenizer.json. Copy its own there: `colibrid list` shows where"
+            )
         self._source = documents["tokenizer.json"]
         self._tokenizer = self._parse(self._source)
         added = self._tokenizer.get_added_tokens_decoder()
