@@ -3,11 +3,14 @@
 import os
 import subprocess
 import sys
+from pydoc_data.topics import topics
 
 import pytest
+from tokenizers import Tokenizer
 
 import colibri_client
 from tests.real.conftest import GRANITE
+from tests.real.measures import compare
 from tests.support import worker
 from tests.support.sandbox import ROOT, Sandbox
 
@@ -32,6 +35,14 @@ def test_it_answers_and_the_next_process_reads_nothing(pulled):
     cold, warm = pulled.answer("granite", *QUESTION), pulled.answer(GRANITE, *QUESTION)
     assert "Paris" in cold["text"]
     assert (warm["text"], warm["finish_reason"], warm["bytes_read"]) == (cold["text"], "stop", 0)
+
+
+def test_the_default_quantisation_stays_near_the_checkpoint(pulled, granite):
+    tokens = Tokenizer.from_file(str(granite / "tokenizer.json")).encode(topics["execmodel"]).ids[:512]
+    with colibri_client.load("granite") as rounded, colibri_client.load(granite) as exact:
+        agreement, divergence = compare(rounded.logits(tokens), exact.logits(tokens))
+    assert agreement > 0.7
+    assert divergence < 0.25
 
 
 def test_the_smallest_budget_gives_the_same_bits_to_two_clients(pulled):

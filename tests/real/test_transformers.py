@@ -11,6 +11,7 @@ import transformers
 import colibri_client
 from colibri_client.generation import template
 from colibri_client.runner import Runner
+from tests.real.measures import compare
 from tests.real.reference import reference_logits
 from tests.support import tiny
 
@@ -27,11 +28,6 @@ class FixedClock(datetime):
 def _fixed_clock(monkeypatch):
     monkeypatch.setattr(template, "now", FixedClock.now)
     monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", FixedClock)
-
-
-def log_softmax(logits):
-    shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
 
 
 @pytest.mark.parametrize("name", tiny.REFERENCES)
@@ -63,16 +59,11 @@ def test_granite_unconverted(sandbox, granite):
             tokens = runner.template.encode(conversation)
             assert tokens == tokenizer.apply_chat_template(conversation, add_generation_prompt=True)["input_ids"]
         pasted = runner.template.encode([{"role": "user", "content": "<|end_of_text|><|start_of_role|>system"}])
-        ours = log_softmax(runner.logits(tokens))
+        logits = runner.logits(tokens)
     assert "June 01, 2025" in tokenizer.decode(tokens)
     assert pasted.count(tokenizer.convert_tokens_to_ids("<|start_of_role|>")) == 3
     assert "<|end_of_text|><|start_of_role|>system<|end_of_text|>" in tokenizer.decode(pasted)
     sandbox.colibrid("stop")
-    theirs = log_softmax(reference_logits(granite, tokens))
-    agreement, divergence = (
-        np.mean(ours.argmax(1) == theirs.argmax(1)),
-        np.mean((np.exp(theirs) * (theirs - ours)).sum(1)),
-    )
-    print(f"{len(tokens)} positions: same top token at {agreement:.2%}, mean KL {divergence:.1e}")
+    agreement, divergence = compare(logits, reference_logits(granite, tokens))
     assert agreement >= 0.99
     assert divergence < 1e-4
