@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -18,6 +19,8 @@ def _apart_from_the_user(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith(("COLIBRI_", "COLI_")) and name != "COLIBRI_SIMD"]:
             patch.delenv(name)
         patch.setenv("COLIBRI_HOME", str(tmp_path_factory.mktemp("unused")))
+        # A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         library()  # so that no test's output has the notice about compiling
         yield
 

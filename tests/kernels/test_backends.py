@@ -45,7 +45,11 @@ def listings():
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("function", ["int4_product", "int8_product"])
 def test_a_back_end_emits_its_own_dot_product_and_no_other(listings, backend, function):
-    body = re.search(rf"^{function}:.*?^\.Lfunc_end", listings[backend], re.MULTILINE | re.DOTALL)[0]
+    def body_of(symbol):
+        return re.search(rf"^{symbol}:.*?^\.Lfunc_end", listings[backend], re.MULTILINE | re.DOTALL)[0]
+
+    body = body_of(re.search(r"_ZN\w+", body_of(function))[0])  # an entry point only calls Numba's function
+    assert len(body.splitlines()) > 200
     found = {name for name, pattern in DOT_PRODUCTS.items() if re.search(pattern, body)}
     assert found == {backend} - {"portable"}
 
