@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from colibri_kernels import KernelError
-from colibri_kernels.library import library
+from colibri_kernels.compiled import load_kernels
 from colibrid.convert.plan import plan_shards
 from colibrid.convert.presets import PRESETS
 from colibrid.convert.writer import write_durably, write_model
@@ -75,7 +75,7 @@ def _convert(checkpoint: Manifest, source: str, revision: str, quant: str, targe
     shards, folder = plan_shards(checkpoint, PRESETS[quant]), target / WORKSHOP / "converted"
     _require_space(target, sum(shard.nbytes for shard in shards), "the converted model")
     try:
-        library()
+        load_kernels()
     except KernelError as error:
         raise ColibriError(str(error)) from error
     say(f"Converting to {quant}: {PRESETS[quant].summary}; norms and routers at float32")

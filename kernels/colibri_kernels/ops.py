@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from colibri_kernels.compiled import load_kernels
 from colibri_kernels.encodings import encoding_named
 from colibri_kernels.layout import (
     PANEL,
@@ -16,7 +17,6 @@ from colibri_kernels.layout import (
     padded,
     pieces_of,
 )
-from colibri_kernels.library import library
 from colibri_kernels.program import Program
 
 
@@ -29,7 +29,7 @@ class Matrix(NamedTuple):
     columns: int
 
     def function(self, name: str) -> int:
-        return library().addresses[f"{encoding_named(self.encoding).kernels}_{name}"]
+        return load_kernels().addresses[f"{encoding_named(self.encoding).kernels}_{name}"]
 
     def describe(self) -> tuple[int, int, int, int]:
         return self.function("product"), self.address, self.rows, self.columns

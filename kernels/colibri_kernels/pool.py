@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
+from colibri_kernels.compiled import load_kernels
 from colibri_kernels.layout import POOL_WORDS, THREADS, zeros
-from colibri_kernels.library import library
 from colibri_kernels.program import Argument, Program, pack_arguments
 
 _KERNEL_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
@@ -15,14 +15,14 @@ _KERNEL_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_i
 
 def _call(kernel: str, start: int, stop: int, *arguments: Argument) -> None:
     words = pack_arguments(kernel, *arguments)
-    _KERNEL_TYPE(library().addresses[kernel])(words.ctypes.data, start, stop)
+    _KERNEL_TYPE(load_kernels().addresses[kernel])(words.ctypes.data, start, stop)
 
 
 class Pool:
     """`threads` counts the caller, which works too. One caller at a time."""
 
     def __init__(self, threads: int) -> None:
-        library()  # compile now, not once in each thread
+        load_kernels()  # compile now, not once in each thread
         self._shared = zeros(POOL_WORDS, np.int64)
         self._shared[THREADS] = threads
         self._workers = [

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from colibri_kernels.compiled import load_kernels
 from colibri_kernels.layout import PAUSE, Ints1D, Ints2D
-from colibri_kernels.library import library
 
 Argument = np.ndarray[Any, Any] | int | float
 
@@ -15,7 +15,7 @@ Argument = np.ndarray[Any, Any] | int | float
 def pack_arguments(kernel: str, *arguments: Argument) -> Ints1D:
     """The words that a kernel unpacks: an array is its address and shape. Compiled code checks nothing, so we do."""
     words: list[int] = []
-    for argument, wanted in zip(arguments, library().signatures[kernel], strict=True):
+    for argument, wanted in zip(arguments, load_kernels().signatures[kernel], strict=True):
         if isinstance(argument, np.ndarray):
             given = f"{argument.dtype.char}{argument.ndim}" if argument.flags.c_contiguous else "a strided array"
             words += (argument.ctypes.data, *argument.shape)
@@ -44,7 +44,7 @@ class Program:
         """
         count = np.array([pieces], np.int64) if isinstance(pieces, int) else pieces
         words = pack_arguments(kernel, *arguments)
-        self._steps.append([library().addresses[kernel], words.ctypes.data, count.ctypes.data, 0])
+        self._steps.append([load_kernels().addresses[kernel], words.ctypes.data, count.ctypes.data, 0])
         self._kept_alive.append((count, words, arguments))
         self._table = None
 

@@ -168,6 +168,15 @@ def test_two_models_with_different_expert_sizes_trade_the_whole_budget(sandbox, 
     assert [set(worker.digests_of(each)) for each in together] == [{expected["wide"]}, {expected["other"]}]
 
 
+def test_models_that_both_stay_attached_trade_slabs_by_heat(sandbox, tmp_path, wide):
+    other = tiny.write_model(tmp_path / "other", seed=1, intermediate_size=2600)
+    sandbox.serve("14M")
+    with colibri_client.load(wide, prefill_chunk=4) as first, colibri_client.load(other, prefill_chunk=4) as second:
+        for busy, held in [(first, [0, 10]), (second, [5, 0])] * 2:
+            busy.logits(tiny.TOKENS)
+            assert [model["experts"]["ram"] for model in sandbox.status()["models"]] == held
+
+
 def test_unload_and_rm_refuse_while_a_client_is_attached(sandbox, small):
     with colibri_client.load(small) as model:
         model.logits([1])

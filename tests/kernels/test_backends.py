@@ -13,7 +13,7 @@ import pytest
 
 import colibri_kernels
 from colibri_kernels.backends import BACKENDS, choose_backend, runnable_backends
-from colibri_kernels.library import cache_path, read_cached, write_cached
+from colibri_kernels.compiled import cache_path, read_cached, write_cached
 from tests.support import tiny
 from tests.support.sandbox import ROOT
 
@@ -80,7 +80,7 @@ def test_a_back_end_that_the_cpu_lacks_is_refused(sandbox, small):
 
 def test_editing_any_source_changes_the_cache_key(tmp_path):
     package = shutil.copytree(Path(colibri_kernels.__file__).parent, tmp_path / "colibri_kernels")
-    script = "from colibri_kernels import library; print(library.cache_path(library.choose_backend()))"
+    script = "from colibri_kernels import compiled; print(compiled.cache_path(compiled.choose_backend()))"
 
     def key():
         return subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).strip()

@@ -11,7 +11,6 @@ from colibri_client.cli.opening import open_model
 from colibrid.errors import ColibriError
 from colibrid.terminal import Commands, json_option, print_json, say, socket_option
 
-MAX_INPUT_CHARACTERS = 1 << 24
 PATIENCE_SECONDS = 2
 
 _FRACTION, _POSITIVE = click.FloatRange(0, 1), click.IntRange(min=1)
@@ -52,16 +51,18 @@ def _loading(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _piped_input() -> str:
+    from colibri_client.generation.tokenizer import MAX_PROMPT_CHARACTERS
+
     if sys.stdin is None or sys.stdin.isatty():
         return ""
     if not select.select([sys.stdin], [], [], PATIENCE_SECONDS)[0]:
         say("Waiting for piped input. If there is none, add </dev/null")
     try:
-        text = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig").read(MAX_INPUT_CHARACTERS + 1)
+        text = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig").read(MAX_PROMPT_CHARACTERS + 1)
     except UnicodeDecodeError as error:
         raise ColibriError(f"the piped input is not UTF-8 text: {error.reason}") from error
-    if len(text) > MAX_INPUT_CHARACTERS:
-        raise ColibriError(f"the piped input is over the limit of {MAX_INPUT_CHARACTERS} characters")
+    if len(text) > MAX_PROMPT_CHARACTERS:
+        raise ColibriError(f"the piped input is over the limit of {MAX_PROMPT_CHARACTERS} characters")
     return text
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from colibri_kernels.backends import BACKENDS, Backend
-from colibri_kernels.library import write_cached
+from colibri_kernels.compiled import write_cached
 
 MODULES = ("scheduler", "rows", "linear", "floats", "int4", "int8", "attention", "routing", "experts")
 C_FUNCTIONS = {"syscall", "sched_yield", "clock_gettime"}

@@ -118,7 +118,7 @@ def repeat_i32(builder: Builder, address: int) -> Ints:
 
 @primitive
 def prefetch(builder: Builder, address: int) -> None:
-    """Into the L2 cache. Prefetches into L1 take the buffers that loads need, and measure slower than none."""
+    """Into the L2 cache. On Zen 4, prefetching into L1 measures slower than not prefetching at all."""
     call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, address, I8), I32(0), I32(2), I32(1))
 
 

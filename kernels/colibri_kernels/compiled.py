@@ -22,7 +22,7 @@ from colibri_kernels.backends import Backend, choose_backend
 Signatures = dict[str, list[str]]
 
 
-class Library:
+class Kernels:
     """Object code, linked into this process."""
 
     def __init__(self, signatures: Signatures, code: bytes) -> None:
@@ -78,16 +78,16 @@ def _compile(backend: Backend, path: Path) -> tuple[Signatures, bytes]:
 
 
 @functools.cache
-def library() -> Library:
+def load_kernels() -> Kernels:
     backend = choose_backend()
     path = cache_path(backend)
     try:
         if cached := read_cached(path):
-            return Library(*cached)
+            return Kernels(*cached)
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with path.with_name(f"{backend.name}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            return Library(*(read_cached(path) or _compile(backend, path)))
+            return Kernels(*(read_cached(path) or _compile(backend, path)))
     except OSError as error:
         raise KernelError(
             f"can't keep compiled kernels in {path.parent}: {error.strerror}. Set XDG_CACHE_HOME to a writable folder"
