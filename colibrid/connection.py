@@ -95,6 +95,7 @@ class Connection:
             if reply.id not in (request_id, 0):
                 continue
             if isinstance(reply.body, protocol.Failure):
+                self.check_alive()  # ZeroMQ reconnects silently, and the next daemon refuses our token
                 raise (UnknownModelError if reply.body.unknown_model else ColibriError)(reply.body.message)
             return reply.body
 
@@ -131,13 +132,20 @@ class Connection:
         if self._requests.closed or self._line.fileno() in dict(self._poller.poll(0)):
             raise self._lost()
 
-    def wait_for_hang_up(self) -> None:
+    def stop_daemon(self) -> None:
+        """Returns once its process has ended."""
+        try:
+            self.ask(protocol.Stop(), protocol.Done)
+        except ColibriError:
+            if self.is_closed:
+                return  # its end overtook its reply
+            raise
         self._line.settimeout(None)
         with suppress(ConnectionResetError):
             self._line.recv(1)
 
     def _lost(self) -> ColibriError:
-        self.close()  # or ZeroMQ would reconnect to the next daemon, which knows nothing of us
+        self.close()
         return ColibriError(_LOST)
 
     def close(self) -> None:

@@ -83,8 +83,7 @@ def status(as_json: bool, socket: Path | None) -> None:
 def stop(socket: Path | None) -> None:
     """Stop the daemon, and give its memory back."""
     with suppress(NoDaemonError), connect(socket) as connection:
-        connection.ask(protocol.Stop(), protocol.Done)
-        connection.wait_for_hang_up()
+        connection.stop_daemon()
         say(f"Stopped the daemon (pid {connection.daemon_pid}).")
         return
     say("No daemon is running.")

@@ -11,6 +11,8 @@ import pytest
 
 import colibri_client
 from colibri_client import ColibriError
+from colibrid import protocol
+from colibrid.connection import Connection
 from tests.support import tiny, worker
 from tests.support.sandbox import command, is_running, wait_until
 
@@ -120,6 +122,19 @@ def test_a_lost_daemon_is_a_clear_error_and_starts_again(sandbox, wide, ram, end
             idle.logits([1])
     with colibri_client.load("wide") as model:
         assert (model.logits(tiny.TOKENS) == expected).all()
+
+
+def test_the_next_daemons_reply_is_not_taken_for_the_lost_ones(sandbox):
+    pid = sandbox.serve()
+    with Connection(sandbox.socket) as connection:
+        connection.ask(protocol.GetStatus(), protocol.Status)
+        os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: not is_running(pid))
+        sandbox.serve()
+        request = connection.send(protocol.GetStatus())
+        assert connection._requests.poll(30_000)  # ZeroMQ has reconnected by itself
+        with pytest.raises(ColibriError, match="lost the connection"):
+            connection.receive(request)
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGCONT], ids=["killed", "stopped"])
