@@ -72,7 +72,7 @@ class Connection:
 
     def send(self, body: protocol.Question | protocol.Notice) -> int:
         self._require_same_process()
-        if self._requests.closed:
+        if self.is_closed:
             raise ColibriError("this connection to the daemon is closed")
         self._last_id += 1
         try:
@@ -81,8 +81,7 @@ class Connection:
             raise ColibriError(f"{error.object!r} is not valid UTF-8") from error
         except OverflowError as error:
             raise ColibriError(f"a number is too large in {body!r}") from error
-        if len(message) > protocol.MAX_REQUEST_BYTES:
-            raise ColibriError(f"the request has {len(message)} bytes; the limit is {protocol.MAX_REQUEST_BYTES}")
+        protocol.check_request_size(len(message))
         self._requests.send(message)
         return self._last_id
 
@@ -129,7 +128,7 @@ class Connection:
 
     def check_alive(self) -> None:
         self._require_same_process()
-        if self._requests.closed or self._line.fileno() in dict(self._poller.poll(0)):
+        if self.is_closed or self._line.fileno() in dict(self._poller.poll(0)):
             raise self._lost()
 
     def stop_daemon(self) -> None:

@@ -11,6 +11,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from colibrid.errors import ColibriError
+
 VERSION = 1
 REQUESTS_SUFFIX = ".zmq"
 MAX_REQUEST_BYTES = 1 << 20
@@ -234,6 +236,11 @@ class Request(Struct, array_like=True):
 class Reply(Struct, array_like=True):
     id: int  # the request's, or 0 if it couldn't be read
     body: Answer
+
+
+def check_request_size(nbytes: int) -> None:
+    if nbytes > MAX_REQUEST_BYTES:
+        raise ColibriError(f"the request has {nbytes} bytes; the limit is {MAX_REQUEST_BYTES}")
 
 
 def plain(value: Any) -> Any:

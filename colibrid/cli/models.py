@@ -8,7 +8,7 @@ import click
 from colibrid import protocol
 from colibrid.convert.presets import DEFAULT_PRESET, PRESETS
 from colibrid.documents import read_text
-from colibrid.errors import ColibriError, UnknownModelError
+from colibrid.errors import ColibriError, NameTakenError, UnknownModelError
 from colibrid.home import find_home, make_private
 from colibrid.launch import connect_or_start
 from colibrid.sizes import format_size
@@ -60,9 +60,7 @@ def pull(source: str, name: str | None, quant: str, to: Path | None, socket: Pat
         if to is None and (known.pulled_from, known.quant) == (str(origin), quant):
             target = Path(known.path)
         elif known.path != str(target):
-            raise ColibriError(
-                f"{name} already names {known.path}. Choose another with --name, or `colibrid rm {name}`"
-            )
+            raise NameTakenError(name, known.path)
     is_new = pull(origin, quant, target)
     with connect_or_start(socket) as connection:
         info = connection.ask(protocol.Add(str(target), name, pulled_from=str(origin)), protocol.ModelInfo)

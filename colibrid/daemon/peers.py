@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
+import zmq
 
 from colibrid import protocol
 from colibrid.tiers.fetching import Tenant
@@ -27,6 +28,7 @@ class Peer:
         self.model_name = ""
         self.turn = asyncio.Lock()  # its questions are answered one at a time
         self.open_questions = 0
+        self.last_reply: zmq.MessageTracker | None = None  # tells when a large one has left our memory
 
     @property
     def is_gone(self) -> bool:

@@ -5,7 +5,7 @@ import itertools
 from pathlib import Path
 
 from colibrid import protocol
-from colibrid.errors import ColibriError, UnknownModelError
+from colibrid.errors import ColibriError, NameTakenError, UnknownModelError
 from colibrid.formats.converted import delete_converted
 from colibrid.formats.folders import check_name, model_folder, read_manifest, suggested_name
 from colibrid.formats.manifest import Manifest
@@ -45,7 +45,7 @@ class Registry:
         name = self._name_for(folder) if request.name is None else check_name(request.name)
         old = self.records.get(name)
         if old and old.path != str(folder):
-            raise ColibriError(f"{name} already names {old.path}. Choose another with --name, or `colibrid rm {name}`")
+            raise NameTakenError(name, old.path)
         template = old.chat_template if old and request.chat_template is None else request.chat_template
         return self._store(name, manifest, template, request.pulled_from or (old.pulled_from if old else None))
 

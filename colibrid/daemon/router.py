@@ -25,8 +25,7 @@ _REQUESTS = msgspec.msgpack.Decoder(protocol.Request)
 
 
 def _decode(frames: list[bytes]) -> protocol.Request:
-    if (nbytes := sum(map(len, frames))) > protocol.MAX_REQUEST_BYTES:
-        raise ColibriError(f"the request has {nbytes} bytes; the limit is {protocol.MAX_REQUEST_BYTES}")
+    protocol.check_request_size(sum(map(len, frames)))
     if len(frames) != 1:
         raise ColibriError(f"a request is one frame, not {len(frames)}")
     try:
@@ -78,7 +77,7 @@ class Router:
         if peer is None:
             raise ColibriError("unknown client: use the token from the daemon's welcome as the routing id")
         if isinstance(request.body, protocol.Notice):
-            self._service.take_notice(peer, request.body, partial(self._notify, token, request.id))
+            self._service.take_notice(peer, request.body, partial(self._send, token, request.id))
         elif peer.open_questions >= MAX_OPEN_QUESTIONS:
             raise ColibriError(f"a client may have {MAX_OPEN_QUESTIONS} questions open at a time")
         else:
@@ -89,20 +88,17 @@ class Router:
 
     async def _answer(self, peer: Peer, request_id: int, question: protocol.Question) -> None:
         async with peer.turn:
+            # A client that doesn't read can keep one large reply in our memory, not a queue of them.
+            while peer.last_reply and not peer.last_reply.done and not peer.is_gone:
+                await asyncio.sleep(0.001)
             if peer.is_gone:
                 return
             try:
                 answer = await self._service.answer(peer, question)
             except Exception as error:
                 answer = _failure(error)
-            tracker = self._send(peer.token, request_id, answer)
-            # A client that doesn't read can keep one large reply in our memory, not a queue of them.
-            while tracker and not tracker.done and not peer.is_gone:
-                await asyncio.sleep(0.001 if peer.open_questions > 1 else 0.02)
+            peer.last_reply = self._send(peer.token, request_id, answer)
             peer.open_questions -= 1
-
-    def _notify(self, token: bytes, request_id: int, answer: protocol.Answer) -> None:
-        self._send(token, request_id, answer)
 
     def _send(self, token: bytes, request_id: int, answer: protocol.Answer) -> zmq.MessageTracker | None:
         try:

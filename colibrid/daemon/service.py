@@ -58,7 +58,7 @@ class Service:
                 self.stopping.set()
         return protocol.Done()
 
-    def take_notice(self, peer: Peer, notice: protocol.Notice, reply: Callable[[protocol.Answer], None]) -> None:
+    def take_notice(self, peer: Peer, notice: protocol.Notice, reply: Callable[[protocol.Answer], object]) -> None:
         tenant = _tenant_of(peer)
         model = tenant.model
         if (highest := max(notice.experts or [0])) >= model.expert_count:

@@ -25,7 +25,7 @@ class Tenant:
 
     model: ResidentModel
     bytes_read: int = 0
-    notify: Callable[[protocol.Answer], None] = lambda _: None
+    notify: Callable[[protocol.Answer], object] = lambda _: None
     wanted: dict[int, None] = field(default_factory=dict)  # an ordered set
     held: set[int] = field(default_factory=set)
     hold_seconds: float = FIRST_HOLD_SECONDS
@@ -59,7 +59,7 @@ class Fetcher:
         self._serve()
         await admitted.wait()
 
-    def fetch(self, tenant: Tenant, request: protocol.Fetch, notify: Callable[[protocol.Answer], None]) -> None:
+    def fetch(self, tenant: Tenant, request: protocol.Fetch, notify: Callable[[protocol.Answer], object]) -> None:
         self._let_go(tenant, None)
         tenant.notify = notify
         tenant.hold_seconds = min(FIRST_HOLD_SECONDS * 2 ** min(request.attempt, 16), LONGEST_HOLD_SECONDS)
