@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
+import resource
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -13,6 +15,7 @@ import numpy as np
 class Timing(NamedTuple):
     tokens_per_second: float
     last_logits: np.ndarray
+    bytes_read: int
 
 
 class PeerSettings(NamedTuple):
@@ -28,14 +31,26 @@ def _our_engine(model: str, threads: int) -> Any:
     return Runner(model, None, None, threads, None).engine
 
 
-def time_ours(model: str, threads: int, batches: list[list[int]]) -> Timing:
+def time_ours(model: str, threads: int, batches: list[list[int]], warm_up: Sequence[list[int]] = ()) -> Timing:
     from colibri_client.batch import Chunk
 
     engine = _our_engine(model, threads)
-    sequence, started = engine.new_sequence(), time.perf_counter()
+    sequence = engine.new_sequence()
+    for tokens in warm_up:
+        engine.forward([Chunk(sequence, tokens, 1)])
+    read, started = _read_by_daemon(), time.perf_counter()
     for tokens in batches:
         logits = engine.forward([Chunk(sequence, tokens, 1)])
-    return Timing(len(sequence.tokens) / (time.perf_counter() - started), logits[0])
+    return Timing(sum(map(len, batches)) / (time.perf_counter() - started), logits[0], _read_by_daemon() - read)
+
+
+def _read_by_daemon() -> int:
+    """As the kernel counts it, so that cancelled and background reads are in it too."""
+    import colibri_client
+
+    with colibri_client.connect() as daemon:
+        words = Path(f"/proc/{daemon.status()['pid']}/io").read_text().split()
+    return int(words[words.index("read_bytes:") + 1])
 
 
 @functools.cache
@@ -67,19 +82,27 @@ def _peer_context(path: Path, threads: int, settings: PeerSettings) -> Any:
     return llama.llama_init_from_model(_peer_model(path, settings.repack), parameters)
 
 
-def time_peer(path: Path, threads: int, settings: PeerSettings, batches: list[list[int]]) -> Timing:
+def time_peer(
+    path: Path, threads: int, settings: PeerSettings, batches: list[list[int]], warm_up: Sequence[list[int]] = ()
+) -> Timing:
     """Through the C API, as llama-bench does it: the Python wrapper's sampling and copies are left out."""
     llama, context = quiet_llama(), _peer_context(path, threads, settings)
     llama.llama_memory_clear(llama.llama_get_memory(context), False)
-    arrays = [(ctypes.c_int32 * len(tokens))(*tokens) for tokens in batches]
-    started = time.perf_counter()
-    for tokens in arrays:
-        if llama.llama_decode(context, llama.llama_batch_get_one(tokens, len(tokens))):
-            raise RuntimeError("llama_decode failed")
-    llama.llama_synchronize(context)
+
+    def decode(some: Sequence[list[int]]) -> None:
+        for tokens in some:
+            array = (ctypes.c_int32 * len(tokens))(*tokens)
+            if llama.llama_decode(context, llama.llama_batch_get_one(array, len(tokens))):
+                raise RuntimeError("llama_decode failed")
+        llama.llama_synchronize(context)
+
+    decode(warm_up)
+    sectors, started = resource.getrusage(resource.RUSAGE_SELF).ru_inblock, time.perf_counter()
+    decode(batches)
     rate = sum(map(len, batches)) / (time.perf_counter() - started)
+    read = 512 * (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - sectors)
     vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(_peer_model(path, settings.repack)))
-    return Timing(rate, np.ctypeslib.as_array(llama.llama_get_logits_ith(context, -1), (vocabulary,)).copy())
+    return Timing(rate, np.ctypeslib.as_array(llama.llama_get_logits_ith(context, -1), (vocabulary,)).copy(), read)
 
 
 @functools.cache

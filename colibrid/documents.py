@@ -13,6 +13,10 @@ T = TypeVar("T")
 MAX_DOCUMENT_BYTES = 128 * MIB  # the largest tokenizers are about 35 MB
 
 
+class Versioned(msgspec.Struct):
+    format: int
+
+
 def read_text(path: Path) -> str:
     try:
         if path.exists() and not path.is_file():
@@ -37,3 +41,9 @@ def parse_json(text: str | bytes, kind: type[T], origin: object) -> T:
 
 def read_json(path: Path, kind: type[T]) -> T:
     return parse_json(read_text(path), kind, path)
+
+
+def read_versioned(path: Path, kind: type[T], version: int) -> T:
+    if (found := read_json(path, Versioned).format) != version:
+        raise ColibriError(f"{path.parent} has format {found}, and this colibrid reads {version}. Upgrade colibrid")
+    return read_json(path, kind)

@@ -50,7 +50,8 @@ class Repository:
             sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
             if "config.json" not in sizes or not sizes.keys() & {SHARD_INDEX, "model.safetensors"}:
                 raise ColibriError(f"{name} is not a safetensors checkpoint: it lacks config.json or model.safetensors")
-            grid_of(read_json(self._fetch("config.json"), dict[str, object]), name)
+            self.config = read_json(self._fetch("config.json"), dict[str, object])
+            self.grid = grid_of(self.config, name)
             shards = indexed_shards(self._fetch(SHARD_INDEX)) if SHARD_INDEX in sizes else ["model.safetensors"]
             self._shards = {file: sizes.get(file) or self._ask_size(file) for file in shards}
         self._small_files = [file for file in (*DOCUMENTS, SHARD_INDEX) if file in sizes]

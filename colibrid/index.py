@@ -1,13 +1,15 @@
-"""The registered models and where each expert lies, in LMDB. Only the daemon opens it, on one thread."""
+"""The registered models and where each expert lies and how hot it is, in LMDB. Only the daemon opens it."""
 
 import struct
 from pathlib import Path
 
 import lmdb
 import msgspec
+import numpy as np
 
 from colibrid.errors import ColibriError
 from colibrid.formats.manifest import Expert, Manifest
+from colibrid.policy.heat import History
 
 FORMAT_VERSION = 1
 # Address space, not disk. Resizing later would invalidate open transactions.
@@ -26,6 +28,12 @@ class Record(msgspec.Struct):
     expert_count: int
     chat_template: str | None = None
     pulled_from: str | None = None
+    mirrors: list[str] = []
+
+
+class _StoredHistory(msgspec.Struct):
+    tokens: float
+    rates: bytes  # float32
 
 
 def _experts_prefix(name: str) -> bytes:
@@ -36,8 +44,8 @@ class Index:
     def __init__(self, folder: Path) -> None:
         try:
             self._env = lmdb.open(str(folder), map_size=_MAP_BYTES, max_dbs=16, mode=0o700)
-            self._meta, self._records, self._manifests, self._experts = (
-                self._env.open_db(name) for name in (b"meta", b"records", b"manifests", b"experts")
+            self._meta, self._records, self._manifests, self._experts, self._heat = (
+                self._env.open_db(name) for name in (b"meta", b"records", b"manifests", b"experts", b"heat")
             )
         except lmdb.Error as error:
             raise ColibriError(
@@ -75,9 +83,14 @@ class Index:
                 place = struct.pack(">II", expert.layer, expert.index)
                 transaction.put(_experts_prefix(record.name) + place, encode(expert), db=self._experts)
 
+    def put_record(self, record: Record) -> None:
+        with self._env.begin(self._records, write=True) as transaction:
+            transaction.put(record.name.encode(), msgspec.msgpack.encode(record))
+
     def delete(self, name: str) -> None:
         with self._env.begin(write=True) as transaction:
             self._delete(transaction, name)
+            transaction.delete(name.encode(), db=self._heat)
 
     def _delete(self, transaction: lmdb.Transaction, name: str) -> None:
         transaction.delete(name.encode(), db=self._records)
@@ -85,6 +98,20 @@ class Index:
         prefix, cursor = _experts_prefix(name), transaction.cursor(self._experts)
         while cursor.set_range(prefix) and cursor.key()[: len(prefix)] == prefix:
             cursor.delete()
+
+    def history(self, name: str) -> History | None:
+        with self._env.begin(self._heat) as transaction:
+            if (value := transaction.get(name.encode())) is None:
+                return None
+            stored = msgspec.msgpack.decode(value, type=_StoredHistory)
+        return History(np.frombuffer(stored.rates, "<f4").astype(np.float64), stored.tokens)
+
+    def put_history(self, names: list[str], history: History) -> None:
+        value = msgspec.msgpack.encode(_StoredHistory(history.tokens, history.rates.astype("<f4").tobytes()))
+        with self._env.begin(write=True) as transaction:
+            for key in map(str.encode, names):
+                if transaction.get(key, db=self._records):  # it may have been removed meanwhile
+                    transaction.put(key, value, db=self._heat)
 
     def last_used(self) -> str | None:
         with self._env.begin(self._meta) as transaction:

@@ -75,7 +75,7 @@ def start_daemon(socket: Path | None, options: list[str]) -> tuple[Connection, b
 def connect_or_start(socket: Path | None = None) -> Connection:
     with suppress(NoDaemonError):
         return connect(socket)
-    connection, is_ours = start_daemon(socket, [])
+    connection, is_ours = start_daemon(socket, ["--no-preload"])  # the command may be about another model, or none
     if is_ours:
         print(f"Started the daemon (pid {connection.daemon_pid}). `colibrid stop` ends it.", file=sys.stderr)
     return connection

@@ -56,17 +56,30 @@ def default_ram(root: Path = _ROOT) -> tuple[int, str]:
     return available - spare, f"{format_size(available)} available in {limit}, less {format_size(spare)} for clients"
 
 
-def _cpu_list(path: Path) -> set[int]:
-    ranges = (part.split("-") for word in _words(path) for part in word.split(","))
-    return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
+def _numbers(words: list[str]) -> set[int]:
+    """From the kernel's lists, such as 0-3,8."""
+    ranges = (part.split("-") for word in words for part in word.split(","))
+    return {number for ends in ranges for number in range(int(ends[0]), int(ends[-1]) + 1)}
+
+
+def _listed(path: Path) -> set[int]:
+    return _numbers(_words(path))
+
+
+def memory_nodes(root: Path = _ROOT) -> list[int]:
+    """The NUMA nodes that have memory, and that our cpuset lets us use."""
+    nodes, status = _listed(root / "sys/devices/system/node/has_memory"), _words(root / "proc/self/status")
+    if "Mems_allowed_list:" in status:
+        nodes &= _numbers([status[status.index("Mems_allowed_list:") + 1]])
+    return sorted(nodes)
 
 
 def default_threads(root: Path = _ROOT, allowed: set[int] | None = None) -> int:
     """One for each physical performance core that we may run on, within our CPU quota."""
     allowed = allowed or os.sched_getaffinity(0)
-    cpus = allowed & _cpu_list(root / "sys/devices/cpu_core/cpus") or allowed
+    cpus = allowed & _listed(root / "sys/devices/cpu_core/cpus") or allowed
     topology = root / "sys/devices/system/cpu"
-    threads = len({min(_cpu_list(topology / f"cpu{cpu}/topology/thread_siblings_list") or {cpu}) for cpu in cpus})
+    threads = len({min(_listed(topology / f"cpu{cpu}/topology/thread_siblings_list") or {cpu}) for cpu in cpus})
     for group in _cgroups(root, "cpu"):
         match _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us"):
             case [quota, period] if quota.isdigit():

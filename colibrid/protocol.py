@@ -17,6 +17,7 @@ VERSION = 1
 REQUESTS_SUFFIX = ".zmq"
 MAX_REQUEST_BYTES = 1 << 20
 MAX_TOKENS_PER_REPORT = 1 << 20
+MAX_MIRRORS = 16
 
 # An expert's word in the version table is 0, or a version above the number of its slot's first page.
 PAGE_BYTES = 4096
@@ -55,6 +56,28 @@ class Add(Message):
     name: Name | None = None
     chat_template: str | None = None  # None keeps the one it has; "" goes back to the folder's
     pulled_from: Name | None = None  # set by `pull`, whose files `Remove` may delete
+
+
+class SetMirrors(Message):
+    """-> ModelInfo. Other folders to read the model from."""
+
+    model: Name
+    mirrors: Annotated[list[Name], Meta(max_length=MAX_MIRRORS)]
+
+
+class SetChecksums(Message):
+    """-> Done. Of files served in place. They come in order, in as many parts as it takes, and count once all have."""
+
+    model: Name
+    identity: Name  # of the files that were read
+    start: Count
+    data: bytes
+
+
+class Inspect(Message):
+    """-> Details"""
+
+    model: Name
 
 
 class Find(Message):
@@ -96,6 +119,16 @@ class ReadExpert(Message):
 # Requests of an attached client that get no reply of their own.
 
 
+class Routed(Message):
+    """Of `tokens` tokens, `counts[i]` chose `experts[i]`. It covers the layers from the first of those to the last."""
+
+    tokens: Annotated[int, Meta(ge=1, le=MAX_TOKENS_PER_REPORT)]
+    experts: list[Count]
+    counts: list[Count]
+    hits: Count
+    misses: Count
+
+
 class Fetch(Message):
     """Bring these experts in and hold them, as many at a time as there is room for. Replaces the last Fetch.
 
@@ -104,22 +137,15 @@ class Fetch(Message):
 
     experts: list[Count]
     attempt: Count = 0
+    ahead: list[Count] = []  # guesses for the next layer, likeliest first. They are read when the drives are free
+    routed: Routed | None = None  # taken in first, so that it informs the evictions
+    absent: Count | None = None  # how many the client found absent: it needs no `Landed` for the others
 
 
 class Release(Message):
-    """These experts are no longer wanted. None stands for all."""
+    """These experts are no longer wanted. None stands for all, and for the guesses."""
 
     experts: list[Count] | None = None
-
-
-class Routed(Message):
-    """Of `tokens` tokens, `counts[i]` chose `experts[i]`."""
-
-    tokens: Annotated[int, Meta(ge=1, le=MAX_TOKENS_PER_REPORT)]
-    experts: list[Count]
-    counts: list[Count]
-    hits: Count
-    misses: Count
 
 
 # Replies
@@ -131,6 +157,9 @@ class Done(Message):
 
 class Landed(Message):
     """Only a signal to look: the version table says what is there."""
+
+    # Whether anyone may be waiting for the client's slots. If not, it can keep them until its next Fetch.
+    is_crowded: bool = True
 
 
 class Expired(Message):
@@ -144,6 +173,7 @@ class Failure(Message):
 
 class Usage(Message):
     bytes_read: int  # from disk, for this connection
+    problems: list[str] = []  # of the model's copies that are dropped
 
 
 class ExpertCounts(Struct):
@@ -161,9 +191,21 @@ class ModelInfo(Message):
     size_bytes: int
     pulled_from: str | None
     experts: ExpertCounts
+    mirrors: list[str]
     ram_bytes: int = 0
     hits: int = 0
     misses: int = 0
+
+
+class Details(Message):
+    info: ModelInfo
+    identity: str
+    heat: list[float]  # for each expert, the share of tokens that choose it
+    heat_tokens: float
+    in_ram: list[int]
+    pinned: list[int]
+    checksums: bytes
+    warning: str | None
 
 
 class Tier(Struct):
@@ -172,9 +214,14 @@ class Tier(Struct):
 
 
 class Drive(Struct):
+    """A folder that a loaded model is read from."""
+
     path: str
     bytes_read: int = 0
     healthy: bool = True
+    problem: str | None = None
+    bytes_per_second: int = 0  # while it was last busy
+    direct: bool = True
 
 
 class ClientInfo(Struct):
@@ -223,9 +270,22 @@ class ExpertCopy(Message):
     matrices: dict[str, MatrixCopy]
 
 
-Question = GetStatus | Stop | Add | Find | Remove | Unload | Attach | GetUsage | ReadExpert
+Question = (
+    GetStatus
+    | Stop
+    | Add
+    | SetMirrors
+    | SetChecksums
+    | Inspect
+    | Find
+    | Remove
+    | Unload
+    | Attach
+    | GetUsage
+    | ReadExpert
+)
 Notice = Fetch | Release | Routed
-Answer = Done | Landed | Expired | Failure | Usage | ModelInfo | Status | Attached | ExpertCopy
+Answer = Done | Landed | Expired | Failure | Usage | ModelInfo | Details | Status | Attached | ExpertCopy
 
 
 class Request(Struct, array_like=True):

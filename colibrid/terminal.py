@@ -24,7 +24,7 @@ def say(message: str) -> None:
 
 
 def print_json(value: object) -> None:
-    print(msgspec.json.encode(value).decode())
+    print(msgspec.json.encode(value).decode(), flush=True)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Tokens in, logits out: one attached model, its threads and its recorded programs."""
 
+import logging
 import threading
 import weakref
 from contextlib import ExitStack, suppress
@@ -19,6 +20,8 @@ from colibrid import protocol
 from colibrid.connection import Connection
 from colibrid.errors import ColibriError
 
+log = logging.getLogger(__name__)
+
 # Small batches recur, as in decoding, and their scratch is small. Of the larger ones only the latest is kept.
 SMALL_BATCH_TOKENS = 16
 
@@ -29,6 +32,7 @@ class Engine:
     def __init__(self, connection: Connection, attached: protocol.Attached, threads: int) -> None:
         self._connection = connection
         self._lock = threading.RLock()
+        self._problems: set[str] = set()  # that the user has been told of
         self._batches: dict[tuple[int, int], tuple[Batch, Floats2D]] = {}
         with ExitStack() as resources:
             resources.enter_context(connection)
@@ -71,12 +75,13 @@ class Engine:
 
     def _run(self, batch: Batch) -> None:
         try:
-            self.experts.begin_forward()
+            self.experts.begin_forward(batch.size)
             self._pool.run(batch.program)
             # Dense weights have no version: they were whole only if the daemon still counts us as attached.
             self._connection.check_alive()
-            self.experts.end_forward(batch.size)
+            self.experts.end_forward()
         finally:
+            self.experts.let_go()
             if self._connection.is_closed:
                 self.close()
 
@@ -84,7 +89,11 @@ class Engine:
         """What the daemon has read from disk for us. It has also taken in our routing by the time this returns."""
         with self._lock:
             self.experts.report()
-            return self._connection.ask(protocol.GetUsage(), protocol.Usage).bytes_read
+            usage = self._connection.ask(protocol.GetUsage(), protocol.Usage)
+            for problem in set(usage.problems) - self._problems:
+                log.warning("Warning: a copy of the model is dropped until it recovers: %s", problem)
+            self._problems = set(usage.problems)
+            return usage.bytes_read
 
     def close(self) -> None:
         with self._lock:

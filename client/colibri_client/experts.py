@@ -1,16 +1,20 @@
 """The seam between routing and expert storage: union, place, overlap and learn. Model code sees none of it.
 
 When all of a layer's experts are resident, the recorded steps run through with no Python and no message. Otherwise
-the program pauses, and `_stream` finishes the layer.
+the program pauses, and `_stream` finishes the layer. After a miss it pauses at every layer, to guess the next one's
+experts, for as long as that pays.
 """
 
+import time
 from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
+from colibri_client.guessing import Costs, Guesses, Throttle
+from colibri_client.tally import Tally
 from colibri_client.weights import Weights, check_shape
-from colibri_kernels.layout import Floats2D, Ints3D
+from colibri_kernels.layout import Floats2D, Ints1D, Ints2D, Ints3D
 from colibri_kernels.mixture import Mixture
 from colibri_kernels.ops import Matrix
 from colibri_kernels.pool import Pool
@@ -19,8 +23,8 @@ from colibrid import protocol
 from colibrid.connection import Connection
 from colibrid.errors import ColibriError
 
-# While nothing misses, the daemon has nothing to decide, and a report can wait this many tokens.
-REPORT_TOKENS = 16
+# A batch larger than this takes so long that a look ahead costs nothing beside it.
+PROMPT_TOKENS = 16
 
 
 class ExpertLayer(NamedTuple):
@@ -28,10 +32,17 @@ class ExpertLayer(NamedTuple):
     matrices: Ints3D
 
 
+class LookAhead(NamedTuple):
+    program: Program
+    guessed: Ints2D  # by the program: each token's experts
+    layer: ExpertLayer
+
+
 class _Round(NamedTuple):
     """One try at a layer's pending experts."""
 
     layer: ExpertLayer
+    words: Ints1D  # its part of the version table
     mixture: Mixture
     claim: Program
     compute: Program
@@ -41,14 +52,14 @@ class Experts:
     def __init__(
         self, placed: list[protocol.PlacedExpert], weights: Weights, connection: Connection, pool: Pool
     ) -> None:
-        self.hits = self.misses = 0
+        self.tally, self.guesses, self.throttle, self.costs = Tally(len(placed)), Guesses(), Throttle(), Costs()
         self.retries = 0  # experts that were overwritten while we computed them
         self._placed, self._connection, self._pool = placed, connection, pool
         self._arena = weights.arena  # the one reference that keeps it mapped, once the model is built
-        self._tally = np.zeros(len(placed), np.int64)  # of the forward pass that is running
-        self._missed = 0
-        self._unreported = np.zeros(len(placed), np.int64)
-        self._unreported_tokens = self._reported_hits = self._reported_misses = 0
+        self._is_looking = np.zeros(1, np.int64)
+        self._has_fetched = False  # in this forward pass, so the daemon may hold something for us
+        self._is_crowded = True  # as the daemon last said
+        self._is_prompt = False
 
     def layer(self, layer: int, count: int, model_dim: int, hidden_dim: int) -> ExpertLayer:
         numbers = [number for number, expert in enumerate(self._placed) if expert.layer == layer]
@@ -63,76 +74,126 @@ class Experts:
                 described.append(Matrix(placed.encoding, placed.offset, *shape).describe())
         return ExpertLayer(slice(numbers[0], numbers[-1] + 1), np.array(described, np.int64).reshape(count, 3, 4))
 
-    def record(self, program: Program, layer: ExpertLayer, mixture: Mixture, activations: Floats2D) -> None:
+    @property
+    def _may_look(self) -> bool:
+        return self._is_prompt or not self.throttle.is_resting
+
+    def _words(self, layer: ExpertLayer) -> Ints1D:
+        return self._arena.view(np.int64)[layer.numbers]
+
+    def record(
+        self, program: Program, layer: ExpertLayer, mixture: Mixture, activations: Floats2D, ahead: LookAhead | None
+    ) -> None:
         """After these steps, `mixture` holds the output of every expert that it chose."""
-        once = _Round(layer, mixture, Program(), Program())
-        words = self._arena.view(np.int64)[layer.numbers]
+        words = self._words(layer)
+        once = _Round(layer, words, mixture, Program(), Program())
         mixture.claim(once.claim, words)
         mixture.compute(once.compute, self._arena.ctypes.data, layer.matrices, activations)
         mixture.verify(once.compute, words)
 
+        def on_choice() -> None:
+            missed, needed = _absent(once), self.guesses.score(mixture.is_pending)
+            self.costs.reads += missed if needed is None else needed
+            self._place(once, missed, ahead)
+
         def on_miss() -> None:
-            self._missed += int(mixture.absent[0])
-            self._stream(once)
+            self._is_looking[0] = self._may_look
+            self.costs.reads += int(mixture.absent[0])
+            self._place(once, int(mixture.absent[0]), ahead if self._is_looking[0] else None)
 
         def on_overwrite() -> None:
             self.retries += int(mixture.pending[0])
-            self._stream(once)
+            self._stream(once, [])
 
-        mixture.union(program, self._tally[layer.numbers])
+        mixture.union(program, self.tally.counts[layer.numbers])
+        program.pause_if(self._is_looking, on_choice)
         program.extend(once.claim)
         program.pause_if(mixture.absent, on_miss)
         program.extend(once.compute)
         program.pause_if(mixture.pending, on_overwrite)
 
-    def _stream(self, once: _Round) -> None:
+    def _place(self, once: _Round, missed: int, ahead: LookAhead | None) -> None:
+        started, guessed, is_any_absent = time.perf_counter(), [], False
+        if ahead:
+            self._pool.run(ahead.program)
+            is_absent = self._words(ahead.layer) == 0
+            likely = self.guesses.choose(ahead.guessed, is_absent)
+            guessed, is_any_absent = [ahead.layer.numbers.start + each for each in likely], is_absent[likely].any()
+        if is_any_absent and not missed:
+            self._fetch(once, guessed)  # this layer's experts are held too, or the guesses might push them out
+            self._connection.discard_replies()
+        if ahead:
+            self.costs.looked_seconds += time.perf_counter() - started
+        if missed:
+            self.tally.missed += missed
+            self._stream(once, guessed)
+
+    def _fetch(self, once: _Round, guessed: list[int], attempt: int = 0) -> int:
+        self.report()
+        self._has_fetched, routed = True, self.tally.take_layers(once.layer.numbers.stop)
+        return self._connection.send(protocol.Fetch(sorted(_pending(once)), attempt, guessed, routed, _absent(once)))
+
+    def _stream(self, once: _Round, guessed: list[int]) -> None:
         """Ask for the layer's pending experts, and compute whichever are here while the others load."""
-        mixture, connection = once.mixture, self._connection
+        waiting, attempt = _pending(once), 0
+        request, used = self._fetch(once, guessed), set[int]()
+        while waiting:
+            self._pool.run(once.claim)
+            if claimed := int(once.mixture.ready[0]):
+                self._pool.run(once.compute)
+                done = waiting - _pending(once)
+                waiting, used = waiting - done, used | done
+                self.retries += claimed - len(done)
+            elif not self._wait(request):
+                attempt += 1
+                request = self._fetch(once, guessed, attempt)
+            if used and self._is_crowded:
+                self._connection.send(protocol.Release(sorted(used)))
+                used = set()
+        self._connection.discard_replies()
 
-        def pending() -> set[int]:
-            return set((np.flatnonzero(mixture.is_pending) + once.layer.numbers.start).tolist())
+    def _wait(self, request: int) -> bool:
+        """False if our holds have expired."""
+        started = time.perf_counter()
+        answer = self._connection.receive(request)
+        self.costs.waited_seconds += time.perf_counter() - started
+        self._is_crowded = not isinstance(answer, protocol.Landed) or answer.is_crowded
+        return isinstance(answer, protocol.Landed)
 
-        waiting, attempt = pending(), 0
-        request = connection.send(protocol.Fetch(sorted(waiting)))
-        try:
-            while waiting:
-                self._pool.run(once.claim)
-                if claimed := int(mixture.ready[0]):
-                    self._pool.run(once.compute)
-                    done = waiting - pending()
-                    waiting -= done
-                    self.retries += claimed - len(done)
-                    connection.send(protocol.Release(sorted(done)))
-                elif isinstance(connection.receive(request), protocol.Expired):
-                    attempt += 1
-                    request = connection.send(protocol.Fetch(sorted(waiting), attempt))
-        finally:
-            if waiting:
-                with suppress(ColibriError):
-                    connection.send(protocol.Release())
-        connection.discard_replies()
+    def begin_forward(self, tokens: int) -> None:
+        self.tally.begin(tokens)
+        self.guesses.forget()
+        self.costs, self._is_prompt = Costs(), tokens > PROMPT_TOKENS
+        self._is_looking[0] &= self._may_look
 
-    def begin_forward(self) -> None:
-        self._tally.fill(0)
-        self._missed = 0
-
-    def end_forward(self, tokens: int) -> None:
-        self.misses += self._missed
-        self.hits += int(np.count_nonzero(self._tally)) - self._missed
-        self._unreported += self._tally
-        self._unreported_tokens += tokens
-        if self._missed or self._unreported_tokens >= REPORT_TOKENS:
+    def end_forward(self) -> None:
+        if rest := self.tally.end():
+            self._connection.send(rest)
+        elif self.tally.is_due:
             self.report()
+        if not self._is_prompt:
+            self.throttle.note(self.costs)
+        self._is_looking[0] = self.costs.reads > 0
+
+    def let_go(self) -> None:
+        """After every forward pass, whether or not it was finished."""
+        if self._has_fetched:
+            self._has_fetched = False
+            with suppress(ColibriError):
+                self._connection.send(protocol.Release())
 
     def report(self) -> None:
-        if self._unreported_tokens:
-            chosen = np.flatnonzero(self._unreported)
-            routing = (self._unreported_tokens, chosen.tolist(), self._unreported[chosen].tolist())
-            outcome = (self.hits - self._reported_hits, self.misses - self._reported_misses)
-            self._connection.send(protocol.Routed(*routing, *outcome))
-            self._unreported.fill(0)
-            self._unreported_tokens, self._reported_hits, self._reported_misses = 0, self.hits, self.misses
+        if earlier := self.tally.take_earlier():
+            self._connection.send(earlier)
 
     def close(self) -> None:
         """Unmaps the arena, as soon as no program uses it."""
         del self._arena
+
+
+def _pending(once: _Round) -> set[int]:
+    return set((once.mixture.is_pending.nonzero()[0] + once.layer.numbers.start).tolist())
+
+
+def _absent(once: _Round) -> int:
+    return int(np.count_nonzero(once.mixture.is_pending[once.words == 0]))

@@ -16,12 +16,12 @@ from colibri_client.generation.loop import Decoding, Piece, Report
 from colibri_client.generation.options import choose_options, model_defaults
 from colibri_client.generation.template import ChatTemplate
 from colibri_client.generation.tokenizer import Tokenizer
-from colibri_client.locate import registered_name
 from colibri_kernels import KernelError
 from colibrid import protocol
 from colibrid.errors import ColibriError
 from colibrid.launch import connect_or_start
 from colibrid.machine import default_threads
+from colibrid.naming import registered_name
 
 DEFAULT_PREFILL_CHUNK = 512  # enough tokens to touch every expert, so that each is read once for all of them
 MAX_PREFILL_CHUNK, MAX_THREADS = 1 << 16, 1024

@@ -1,27 +1,27 @@
 """Commands that run, watch and stop the daemon."""
 
+import itertools
 import logging
+import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import click
 
 from colibrid import protocol
-from colibrid.connection import connect
+from colibrid.cli.options import parsed_by
+from colibrid.connection import Connection, connect
+from colibrid.durations import parse_duration
 from colibrid.errors import ColibriError, NoDaemonError
 from colibrid.home import find_home
 from colibrid.launch import ALREADY_RUNNING, start_daemon
-from colibrid.machine import available_memory, default_ram
-from colibrid.settings import read_settings
+from colibrid.machine import available_memory
+from colibrid.settings import choose_budget, read_settings
 from colibrid.sizes import format_size, parse_size
 from colibrid.terminal import json_option, print_json, say, socket_option
 
-
-def _size(_: click.Context, __: click.Parameter, text: str | None) -> int | None:
-    try:
-        return None if text is None else parse_size(text)
-    except ColibriError as error:
-        raise click.BadParameter(str(error)) from error
+WATCH_SECONDS = 1.0
 
 
 @click.command()
@@ -30,32 +30,40 @@ def _size(_: click.Context, __: click.Parameter, text: str | None) -> int | None
     metavar="SIZE",
     envvar="COLIBRI_RAM",
     show_envvar=True,
-    callback=_size,
+    callback=parsed_by(parse_size),
     help="Memory for all models, such as 8G. By default, most of what is available.",
 )
+@click.option(
+    "--idle-timeout",
+    metavar="TIME",
+    envvar="COLIBRI_IDLE_TIMEOUT",
+    show_envvar=True,
+    callback=parsed_by(parse_duration),
+    help="Give a model's memory back after this long without use, such as 30m. By default, never.",
+)
+@click.option("--no-preload", is_flag=True, help="Don't load the model that was last used until a client asks.")
 @click.option("--detach", is_flag=True, help="Run in the background, and return once ready.")
 @socket_option
-def serve(ram: int | None, detach: bool, socket: Path | None) -> None:
+def serve(ram: int | None, idle_timeout: float | None, no_preload: bool, detach: bool, socket: Path | None) -> None:
     """Run the daemon."""
     home = find_home(socket)
-    configured = read_settings(home.config).ram_bytes
-    if ram is not None:
-        budget, origin = ram, "from --ram"
-    else:
-        budget, origin = default_ram() if configured is None else (configured, f"from {home.config}")
+    settings = read_settings(home.config)
+    budget, origin = choose_budget(ram, settings, home.config)
     if budget > (available := available_memory()[0]):
         say(f"Warning: the budget is {format_size(budget)}, but only {format_size(available)} is available.")
     if detach:
-        _serve_detached(socket, ram)
+        flags = [f"--ram={ram}"] * (ram is not None) + ["--no-preload"] * no_preload
+        _serve_detached(socket, flags + ([] if idle_timeout is None else [f"--idle-timeout={idle_timeout:f}"]))
     else:
         from colibrid.daemon import server
 
         logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%F %T")
-        server.serve(home, budget, origin)
+        idle_seconds = settings.idle_seconds if idle_timeout is None else idle_timeout
+        server.serve(home, server.Options(budget, origin, idle_seconds, preload=not no_preload))
 
 
-def _serve_detached(socket: Path | None, ram: int | None) -> None:
-    connection, is_ours = start_daemon(socket, [] if ram is None else ["--ram", str(ram)])
+def _serve_detached(socket: Path | None, flags: list[str]) -> None:
+    connection, is_ours = start_daemon(socket, flags)
     with connection:
         if not is_ours:
             raise ColibriError(f"{ALREADY_RUNNING} (pid {connection.daemon_pid}). `colibrid stop` ends it")
@@ -63,19 +71,30 @@ def _serve_detached(socket: Path | None, ram: int | None) -> None:
     say(f"Started the daemon (pid {connection.daemon_pid}) with a budget of {format_size(budget)}.")
 
 
+def _reports(connection: Connection) -> Iterator[protocol.Status]:
+    while True:
+        yield connection.ask(protocol.GetStatus(), protocol.Status)
+        time.sleep(WATCH_SECONDS)
+
+
 @click.command()
+@click.option("--watch", is_flag=True, help="Show it again every second, until Ctrl-C.")
 @json_option
 @socket_option
-def status(as_json: bool, socket: Path | None) -> None:
+def status(watch: bool, as_json: bool, socket: Path | None) -> None:
     """Show what is in memory, and who is using it."""
     with connect(socket) as connection:
-        report = connection.ask(protocol.GetStatus(), protocol.Status)
-    if as_json:
-        print_json(protocol.plain(report))
-    else:
-        from colibrid.cli.views import show_status
+        reports = itertools.islice(_reports(connection), None if watch else 1)
+        if as_json:
+            for report in reports:
+                print_json(protocol.plain(report))
+        else:
+            from colibrid.cli.views import show_status, watch_status
 
-        show_status(report)
+            if watch:
+                watch_status(reports)
+            else:
+                show_status(next(reports))
 
 
 @click.command()

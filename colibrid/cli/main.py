@@ -1,6 +1,6 @@
 import click
 
-from colibrid.cli import daemon, models
+from colibrid.cli import copies, daemon, doctor, inspection, models, planning
 from colibrid.terminal import Commands
 
 
@@ -15,6 +15,11 @@ from colibrid.terminal import Commands
         models.list_,
         models.rm,
         models.unload,
+        inspection.inspect,
+        copies.verify,
+        copies.mirror,
+        planning.plan,
+        doctor.doctor,
     ],
 )
 @click.version_option(package_name="colibrid")

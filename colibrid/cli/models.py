@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from colibrid import protocol
+from colibrid.cli.copies import add_mirrors
 from colibrid.convert.presets import DEFAULT_PRESET, PRESETS
 from colibrid.documents import read_text
 from colibrid.errors import ColibriError, NameTakenError, UnknownModelError
@@ -41,8 +42,9 @@ def _read_template(path: Path) -> str:
 @name_option
 @click.option("--quant", type=click.Choice(list(PRESETS)), default=DEFAULT_PRESET, show_default=True)
 @click.option("--to", type=click.Path(path_type=Path), metavar="DIR", help="Write the model's files to this folder.")
+@click.option("--compress", is_flag=True, help="Store experts with zstd. It pays on slow drives only.")
 @socket_option
-def pull(source: str, name: str | None, quant: str, to: Path | None, socket: Path | None) -> None:
+def pull(source: str, name: str | None, quant: str, to: Path | None, compress: bool, socket: Path | None) -> None:
     """Quantise a Hugging Face repository or a local checkpoint, and register it.
 
     int4-experts keeps everything but the experts at int8. int4 is smaller and faster, and less faithful. int8 is
@@ -61,7 +63,7 @@ def pull(source: str, name: str | None, quant: str, to: Path | None, socket: Pat
             target = Path(known.path)
         elif known.path != str(target):
             raise NameTakenError(name, known.path)
-    is_new = pull(origin, quant, target)
+    is_new = pull(origin, quant, target, compress)
     with connect_or_start(socket) as connection:
         info = connection.ask(protocol.Add(str(target), name, pulled_from=str(origin)), protocol.ModelInfo)
     _announce("Pulled" if is_new else "Already have", info)
@@ -70,13 +72,28 @@ def pull(source: str, name: str | None, quant: str, to: Path | None, socket: Pat
 @click.command(short_help="Serve a model's files where they lie.")
 @click.argument("path", type=click.Path(path_type=Path))
 @name_option
+@click.option(
+    "--mirror",
+    "mirrors",
+    type=click.Path(path_type=Path, exists=True, file_okay=False, resolve_path=True),
+    multiple=True,
+    metavar="DIR",
+    help="Also read from this copy on another drive. May be repeated.",
+)
 @click.option("--chat-template", type=click.Path(path_type=Path), metavar="FILE", help="Use this Jinja template.")
 @socket_option
-def add(path: Path, name: str | None, chat_template: Path | None, socket: Path | None) -> None:
+def add(
+    path: Path, name: str | None, mirrors: tuple[Path, ...], chat_template: Path | None, socket: Path | None
+) -> None:
     """Register a checkpoint or a converted folder, to be served as it is and where it lies."""
     request = protocol.Add(str(path.absolute()), name, _read_template(chat_template) if chat_template else "")
     with connect_or_start(socket) as connection:
-        _announce("Added", connection.ask(request, protocol.ModelInfo))
+        info = connection.ask(request, protocol.ModelInfo)
+        _announce("Added", info)
+        if warning := connection.ask(protocol.Inspect(info.name), protocol.Details).warning:
+            say(f"Warning: {warning}.")
+        if mirrors:
+            add_mirrors(connection, info.name, list(mirrors))
 
 
 @click.command("list")
@@ -108,6 +125,8 @@ def rm(model: str, socket: Path | None) -> None:
         connection.ask(protocol.Remove(info.name), protocol.Done)
     fate = "stay in" if config.exists() else "are deleted from" if was_there else "were already gone from"
     say(f"Removed {info.name}. Its files {fate} {info.path}")
+    if info.mirrors:
+        say(f"Its mirrors' files stay in {', '.join(info.mirrors)}")
 
 
 @click.command()

@@ -1,59 +1,80 @@
-"""`status` and `list` for people. Names and paths go in as `Text`, so that they are never read as markup."""
+"""`status` and `list` for people."""
 
 import sys
+import time
+from collections.abc import Iterator
 
-from rich.console import Console
-from rich.table import Table
+from rich.console import Group, RenderableType
+from rich.live import Live
 from rich.text import Text
 
 from colibrid import protocol
+from colibrid.cli.drawing import bar, console, table
 from colibrid.sizes import format_size
 
-BAR_CELLS = 24
+
+def _drives(status: protocol.Status, rates: dict[str, float]) -> RenderableType:
+    drives = table("DISK", "READ", "NOW" if rates else "", "SPEED", "")
+    for drive in status.drives:
+        now = f"{format_size(int(rates[drive.path]))}/s" if drive.path in rates else ""
+        speed = f"{format_size(drive.bytes_per_second)}/s" if drive.bytes_per_second else "-"
+        note = Text(f"dropped: {drive.problem}", "red") if drive.problem else Text("" if drive.direct else "buffered")
+        drives.add_row(Text(drive.path), format_size(drive.bytes_read), now, speed, note)
+    return drives
 
 
-def _console() -> Console:
-    return Console(highlight=False, markup=False, emoji=False, width=None if sys.stdout.isatty() else 10_000)
+def _models(status: protocol.Status) -> RenderableType:
+    models = table("MODEL", "EXPERTS IN RAM", "", "PINNED", "MEMORY", "HITS")
+    for model in status.models:
+        experts, routed = model.experts, model.hits + model.misses
+        memory = format_size(model.ram_bytes) if model.ram_bytes else "on disk"
+        hits = f"{model.hits / routed:.1%}" if routed else "-"
+        share = (bar(experts.ram, experts.total), f"{experts.ram}/{experts.total}")
+        models.add_row(Text(model.name), *share, str(experts.pinned), memory, hits)
+    return models
 
 
-def _bar(part: int, whole: int) -> Text:
-    filled = min(BAR_CELLS, -(-part * BAR_CELLS // whole)) if whole else 0
-    full, empty = "█░" if sys.stdout.encoding.startswith("utf") else "#."
-    return Text.assemble((full * filled, "green"), (empty * (BAR_CELLS - filled), "dim"))
-
-
-def _table(*headers: str) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="bold", show_header=any(headers))
-    for header in headers:
-        table.add_column(header, overflow="fold")
-    return table
+def _status(status: protocol.Status, rates: dict[str, float]) -> RenderableType:
+    tiers, used, budget = table("", "", ""), status.ram.used_bytes, status.ram.budget_bytes
+    tiers.add_row("RAM", bar(used, budget), f"{format_size(used)} of {format_size(budget)}")
+    clients = ", ".join(f"pid {client.pid} on {client.model}" for client in status.clients)
+    sections = [
+        tiers,
+        *([_models(status)] if status.models else []),
+        *([_drives(status, rates)] if status.drives else []),
+        Text(f"Clients: {clients or 'none'}"),
+    ]
+    return Group(Text(f"colibrid, pid {status.pid}", "bold"), *(part for section in sections for part in ("", section)))
 
 
 def show_status(status: protocol.Status) -> None:
-    console, tiers = _console(), _table("", "", "")
-    console.print(f"colibrid, pid {status.pid}\n", style="bold")
-    used, budget = status.ram.used_bytes, status.ram.budget_bytes
-    tiers.add_row("RAM", _bar(used, budget), f"{format_size(used)} of {format_size(budget)}")
-    for drive in status.drives:
-        tiers.add_row("Disk", Text(drive.path), f"{format_size(drive.bytes_read)} read")
-    console.print(tiers)
-    if status.models:
-        models = _table("MODEL", "EXPERTS IN RAM", "", "MEMORY", "HITS")
-        for model in status.models:
-            experts, routed = model.experts, model.hits + model.misses
-            memory = format_size(model.ram_bytes) if model.ram_bytes else "on disk"
-            hits = f"{model.hits / routed:.1%}" if routed else "-"
-            models.add_row(
-                Text(model.name), _bar(experts.ram, experts.total), f"{experts.ram}/{experts.total}", memory, hits
-            )
-        console.print()
-        console.print(models)
-    clients = ", ".join(f"pid {client.pid} on {client.model}" for client in status.clients)
-    console.print(Text(f"\nClients: {clients or 'none'}"))
+    console().print(_status(status, {}))
+
+
+def _with_rates(reports: Iterator[protocol.Status]) -> Iterator[RenderableType]:
+    before: dict[str, int] = {}
+    then = time.monotonic()
+    for status in reports:
+        read, now = {drive.path: drive.bytes_read for drive in status.drives}, time.monotonic()
+        yield _status(
+            status, {path: max(0, count - before.get(path, count)) / (now - then) for path, count in read.items()}
+        )
+        before, then = read, now
+
+
+def watch_status(reports: Iterator[protocol.Status]) -> None:
+    if sys.stdout.isatty():
+        with Live(console=console(), auto_refresh=False) as live:
+            for view in _with_rates(reports):
+                live.update(view, refresh=True)
+    else:
+        for view in _with_rates(reports):
+            console().print(view, "")
 
 
 def show_models(models: list[protocol.ModelInfo]) -> None:
-    table = _table("NAME", "FAMILY", "WEIGHTS", "SIZE", "PATH")
+    listing = table("NAME", "FAMILY", "WEIGHTS", "SIZE", "PATH")
     for model in models:
-        table.add_row(*map(Text, (model.name, model.family, model.quant, format_size(model.size_bytes), model.path)))
-    _console().print(table)
+        paths = "\n".join([model.path, *(f"mirror: {mirror}" for mirror in model.mirrors)])
+        listing.add_row(*map(Text, (model.name, model.family, model.quant, format_size(model.size_bytes), paths)))
+    console().print(listing)

@@ -1,1 +1,1 @@
-"""`pull`: download a checkpoint, quantise it, and register the result. It runs in the command's own process."""
+"""`pull`, `mirror` and `verify`: the long work on a model's files. It runs in the command's own process."""

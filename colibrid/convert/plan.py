@@ -9,6 +9,7 @@ from colibrid.convert.presets import FLOAT32, Preset, dense_encoding
 from colibrid.formats.converted import METADATA_KEY, Packed, expert_tensor_name
 from colibrid.formats.families import FAMILIES
 from colibrid.formats.manifest import EXPERT_MATRICES, Manifest, Tensor
+from colibrid.formats.packs import layer_file
 from colibrid.formats.safetensors import Entry, encode_header
 from colibrid.protocol import PAGE_BYTES
 from colibrid.sizes import round_up
@@ -70,5 +71,5 @@ def plan_shards(source: Manifest, preset: Preset) -> list[ShardPlan]:
         layers.setdefault(expert.layer, []).extend(
             [*first, last._replace(padding=round_up(nbytes, PAGE_BYTES) - nbytes)]
         )
-    experts = [_shard(f"experts-{layer:03}.safetensors", items) for layer, items in layers.items()]
+    experts = [_shard(layer_file(layer), items) for layer, items in layers.items()]
     return [_shard("dense.safetensors", dense), *experts]

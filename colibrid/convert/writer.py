@@ -1,8 +1,7 @@
 """Quantise a checkpoint into a folder, a strip of rows at a time, so that memory doesn't grow with the model."""
 
 import math
-import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +14,12 @@ from colibri_kernels.pool import Pool
 from colibri_kernels.program import Program
 from colibrid.convert.plan import Item, ShardPlan
 from colibrid.convert.presets import FLOAT32
+from colibrid.convert.storage import write_durably
 from colibrid.errors import ColibriError
 from colibrid.formats.folders import read_documents
 from colibrid.formats.manifest import Manifest
 from colibrid.machine import default_threads
-from colibrid.tiers.disk import read_exactly
+from colibrid.tiers.files import read_exactly
 
 STRIP_VALUES = 1 << 22
 MAX_COLUMNS = 1 << 20  # a strip is at least a panel of whole rows; GLM-5.2's widest has 16,384
@@ -37,7 +37,8 @@ def _strips(source: Manifest, item: Item, pool: Pool) -> Iterator[tuple[memoryvi
     for first in range(0, rows, step):
         shape = (min(step, rows - first), columns)
         raw = np.empty(stored.nbytes(shape), np.uint8)
-        read_exactly(path, source.stamps[tensor.file], tensor.offset + stored.nbytes((first, columns)), raw.data)
+        offset = tensor.offset + stored.nbytes((first, columns))
+        read_exactly(path, source.stamps[tensor.file], offset, raw.size, raw.data, direct=False)
         values = stored.decode(raw, shape)
         if item.encoding == FLOAT32:
             yield values.data, raw.size
@@ -50,13 +51,6 @@ def _strips(source: Manifest, item: Item, pool: Pool) -> Iterator[tuple[memoryvi
         ops.encode(program, item.encoding, values, tiles)
         pool.run(program)
         yield tiles.data, raw.size
-
-
-def write_durably(path: Path, parts: Iterable[bytes | memoryview]) -> None:
-    with path.open("wb") as file:
-        file.writelines(parts)
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def write_model(

@@ -12,7 +12,7 @@ import msgspec
 import zmq
 
 from colibrid import protocol
-from colibrid.tiers.fetching import Tenant
+from colibrid.tiers.tenants import Tenant
 
 # Well below the usual limit of 1,024 descriptors, of which a client takes two.
 MAX_PEERS = 256

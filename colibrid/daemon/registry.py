@@ -4,9 +4,12 @@ import asyncio
 import itertools
 from pathlib import Path
 
+import msgspec
+
 from colibrid import protocol
 from colibrid.errors import ColibriError, NameTakenError, UnknownModelError
-from colibrid.formats.converted import delete_converted
+from colibrid.formats.blocks import Blocks
+from colibrid.formats.converted import CHECKSUMS_FILE, delete_converted
 from colibrid.formats.folders import check_name, model_folder, read_manifest, suggested_name
 from colibrid.formats.manifest import Manifest
 from colibrid.index import Index, Record
@@ -17,6 +20,7 @@ class Registry:
         self.records = {record.name: record for record in index.records()}
         self._index = index
         self._manifests: dict[str, Manifest] = {}
+        self._arriving: dict[str, bytes] = {}  # checksums, until their last part
 
     def find(self, model: str | None) -> Record:
         if model is None:
@@ -46,8 +50,37 @@ class Registry:
         old = self.records.get(name)
         if old and old.path != str(folder):
             raise NameTakenError(name, old.path)
-        template = old.chat_template if old and request.chat_template is None else request.chat_template
-        return self._store(name, manifest, template, request.pulled_from or (old.pulled_from if old else None))
+        record = self._store(name, manifest)
+        template = record.chat_template if request.chat_template is None else request.chat_template
+        return self._amend(record, chat_template=template, pulled_from=request.pulled_from or record.pulled_from)
+
+    def names_of(self, identity: str) -> list[str]:
+        return [name for name, record in self.records.items() if record.identity == identity]
+
+    def mirrors_of(self, identity: str) -> list[str]:
+        """Names for the same weights share one cache, and so their mirrors."""
+        return list(dict.fromkeys(each for name in self.names_of(identity) for each in self.records[name].mirrors))
+
+    def set_mirrors(self, record: Record, mirrors: list[str]) -> Record:
+        if relative := [mirror for mirror in mirrors if not Path(mirror).is_absolute() or "\0" in mirror]:
+            raise ColibriError(f"a mirror needs an absolute path, not {relative[0]!r}")
+        return self._amend(record, mirrors=list(dict.fromkeys(mirrors)))
+
+    async def add_checksums(self, record: Record, request: protocol.SetChecksums) -> None:
+        manifest = await self.manifest(record)
+        if manifest.identity != request.identity:
+            raise ColibriError(f"the files in {record.path} changed while they were read. Try again")
+        if CHECKSUMS_FILE in manifest.stamps:
+            raise ColibriError(f"{record.name} has the checksums that `pull` gave it")
+        needed = (await asyncio.to_thread(Blocks, manifest)).checksum_bytes
+        earlier = self._arriving.pop(record.name, b"") if request.start else b""
+        if len(earlier) != request.start or len(checksums := earlier + request.data) > needed:
+            raise ColibriError(f"these are not the next of the checksums of {record.name}")
+        if len(checksums) < needed:
+            self._arriving[record.name] = checksums
+            return
+        for name in self.names_of(manifest.identity):
+            self._store(name, msgspec.structs.replace(self._indexed(name), checksums=checksums))
 
     def _name_for(self, folder: Path) -> str:
         stem = suggested_name(folder)
@@ -55,13 +88,31 @@ class Registry:
         numbered = (f"{stem}-{number}" if number > 1 else stem for number in itertools.count(1))
         return next(itertools.chain(known, (name for name in numbered if name not in self.records)))
 
-    def _store(self, name: str, manifest: Manifest, template: str | None, pulled_from: str | None) -> Record:
+    def _store(self, name: str, manifest: Manifest) -> Record:
+        """What the user has said of a name stays when its files change."""
+        old = self.records.get(name)
+        manifest.checksums = manifest.checksums or self._inherited_checksums(name, manifest)
+        if old and self._indexed(name) == manifest:
+            return old
         size = sum(stamp.size for stamp in manifest.stamps.values())
         facts = (manifest.folder, manifest.identity, manifest.family, manifest.quant, size, len(manifest.experts))
-        record = Record(name, *facts, chat_template=template, pulled_from=pulled_from)
+        record = Record(name, *facts, *((old.chat_template, old.pulled_from, old.mirrors) if old else (None, None, [])))
         self._index.put(record, manifest)
         self.records[name], self._manifests[name] = record, manifest
         return record
+
+    def _inherited_checksums(self, name: str, manifest: Manifest) -> bytes:
+        """Files that keep their layout keep their checksums, or damage would pass for a new model."""
+        for known in map(self._indexed, [*self.names_of(manifest.identity), *({name} & self.records.keys())]):
+            if known.checksums and (known.dense, known.experts) == (manifest.dense, manifest.experts):
+                return known.checksums
+        return b""
+
+    def _amend(self, record: Record, **changes: object) -> Record:
+        if (amended := msgspec.structs.replace(record, **changes)) != record:
+            self._index.put_record(amended)
+            self.records[record.name] = amended
+        return amended
 
     def _indexed(self, name: str) -> Manifest:
         if name not in self._manifests:
@@ -73,16 +124,16 @@ class Registry:
         manifest = self._indexed(record.name)
         if not await asyncio.to_thread(manifest.is_current):
             manifest = await asyncio.to_thread(lambda: read_manifest(model_folder(Path(record.path))))
-            if self.records.get(record.name) is record:
-                self._store(record.name, manifest, record.chat_template, record.pulled_from)
+            if record.name in self.records and self.records[record.name].path == record.path:
+                self._store(record.name, manifest)
         return manifest
 
     async def remove(self, record: Record) -> None:
         """Pulled files go with their last name. The name goes last, so that a failure can be tried again."""
         if record.pulled_from is not None:
-            others = (each for each in self.records.values() if each.path == record.path and each is not record)
+            others = (each for each in self.records.values() if each.path == record.path and each.name != record.name)
             if heir := next(others, None):
-                self._store(heir.name, self._indexed(heir.name), heir.chat_template, record.pulled_from)
+                self._amend(heir, pulled_from=record.pulled_from)
             else:
                 await asyncio.to_thread(delete_converted, Path(record.path), record.pulled_from)
         self._index.delete(record.name)

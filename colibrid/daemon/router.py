@@ -8,7 +8,6 @@ from typing import cast
 import lmdb
 import msgspec
 import zmq
-import zmq.asyncio
 
 from colibrid import protocol
 from colibrid.daemon.peers import Peer, Peers
@@ -21,6 +20,8 @@ log = logging.getLogger(__name__)
 HANG_UP_BYTES = 16 * protocol.MAX_REQUEST_BYTES
 MAX_OPEN_QUESTIONS = 16
 _LARGE_REPLY_BYTES = 1 << 16
+# As plain numbers, since the enums' operators are slow.
+_READABLE, _FIRST_FRAME, _LAST_FRAME = int(zmq.POLLIN), int(zmq.DONTWAIT | zmq.SNDMORE), int(zmq.DONTWAIT)
 _REQUESTS = msgspec.msgpack.Decoder(protocol.Request)
 
 
@@ -48,29 +49,44 @@ def _failure(error: Exception) -> protocol.Failure:
 
 
 class Router:
+    """A plain socket, watched by the loop: pyzmq's asyncio layer would cost more than all else that a miss does."""
+
     def __init__(self, address: str) -> None:
-        self._context = zmq.asyncio.Context()
-        self._socket = self._context.socket(zmq.ROUTER)
+        self._context = zmq.Context()
+        self._socket: zmq.Socket[bytes] = self._context.socket(zmq.ROUTER)
         self._socket.maxmsgsize, self._socket.rcvhwm = HANG_UP_BYTES, 8
         self._socket.router_mandatory = True  # or a reply that doesn't fit would vanish, and its client wait forever
         try:
             self._socket.bind(f"ipc://{address}")
         except zmq.ZMQError as error:
             raise ColibriError(f"can't make a socket: {error.strerror}. Choose another place with --socket") from error
+        self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
+        self._next_look: asyncio.Handle | None = None
 
-    async def serve(self, peers: Peers, service: Service) -> None:
+    def start(self, peers: Peers, service: Service) -> None:
         self._peers, self._service = peers, service
-        while True:
-            token, *frames = await self._socket.recv_multipart()
-            request_id = 0
-            try:
-                request = _decode(frames)
-                request_id = request.id
-                self._dispatch(token, request)
-            except Exception as error:
-                self._send(token, request_id, _failure(error))
-            await asyncio.sleep(0)  # a flood must not keep the loop from its other work
+        self._loop.add_reader(self._socket.fileno(), self._look)
+        self._look_soon()
+
+    def _look_soon(self) -> None:
+        """The socket's descriptor signals only changes, and any use of the socket may swallow one."""
+        self._next_look = self._next_look or self._loop.call_soon(self._look)
+
+    def _look(self) -> None:
+        """One request at a time: a flood must not keep the loop from its other work."""
+        self._next_look = None
+        if self._socket.closed or not cast("int", self._socket.get(zmq.EVENTS)) & _READABLE:
+            return
+        self._look_soon()
+        token, *frames = self._socket.recv_multipart()
+        request_id = 0
+        try:
+            request = _decode(frames)
+            request_id = request.id
+            self._dispatch(token, request)
+        except Exception as error:
+            self._send(token, request_id, _failure(error))
 
     def _dispatch(self, token: bytes, request: protocol.Request) -> None:
         peer = self._peers.by_token.get(token)
@@ -105,15 +121,18 @@ class Router:
             message = msgspec.msgpack.encode(protocol.Reply(request_id, answer))
         except UnicodeEncodeError as error:
             return self._send(token, request_id, _failure(error))
-        frame = zmq.Frame(message, track=len(message) > _LARGE_REPLY_BYTES)
-        sent = self._socket.send_multipart([token, frame], zmq.DONTWAIT)
-        if asyncio.ensure_future(sent).exception() is None:
-            return cast("zmq.MessageTracker | None", frame.tracker)
-        if peer := self._peers.by_token.get(token):
-            asyncio.get_running_loop().call_soon(self._peers.dismiss, peer)
-        return None
+        self._look_soon()
+        try:
+            self._socket.send(token, _FIRST_FRAME)
+            is_large = len(message) > _LARGE_REPLY_BYTES
+            return self._socket.send(message, _LAST_FRAME, copy=not is_large, track=is_large)
+        except zmq.ZMQError:
+            if not self._socket.closed and (peer := self._peers.by_token.get(token)):
+                self._loop.call_soon(self._peers.dismiss, peer)
+            return None
 
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
+        self._loop.remove_reader(self._socket.fileno())
         self._context.destroy(linger=200)

@@ -8,11 +8,13 @@ import signal
 import socket
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import NamedTuple
 
 import uvloop
 
 from colibrid import protocol
 from colibrid.connection import short_path
+from colibrid.daemon.histories import Histories
 from colibrid.daemon.peers import MAX_PEERS, Peers
 from colibrid.daemon.registry import Registry
 from colibrid.daemon.router import Router
@@ -23,12 +25,19 @@ from colibrid.index import Index
 from colibrid.launch import ALREADY_RUNNING
 from colibrid.policy.slabs import HUGE_PAGE_BYTES
 from colibrid.sizes import format_flag, format_size
-from colibrid.tiers.disk import Disks
 from colibrid.tiers.ram import RamTier
 
 log = logging.getLogger(__name__)
 
 SMALLEST_BUDGET_BYTES = 2 * HUGE_PAGE_BYTES  # dense weights, and one slab
+SAVE_SECONDS = 5.0
+
+
+class Options(NamedTuple):
+    budget_bytes: int
+    budget_origin: str
+    idle_seconds: float = 0  # 0 for never
+    preload: bool = True
 
 
 def _lock(path: Path, home: Home, resources: ExitStack) -> None:
@@ -51,10 +60,21 @@ def _claim_socket_path(path: Path, resources: ExitStack) -> str:
     return short_path(path, resources)
 
 
-async def _serve(home: Home, budget_bytes: int, resources: ExitStack) -> None:
+async def _keep_house(ram: RamTier, histories: Histories, idle_seconds: float) -> None:
+    while True:
+        await asyncio.sleep(min(SAVE_SECONDS, max(0.1, idle_seconds / 4) if idle_seconds else SAVE_SECONDS))
+        for model in ram.models.values():
+            histories.save(model)
+        if idle_seconds:
+            ram.rest(idle_seconds)
+
+
+async def _serve(home: Home, options: Options, resources: ExitStack) -> None:
     index = resources.enter_context(closing(Index(make_private(home.state / "index"))))
-    disks = resources.enter_context(closing(Disks()))
-    service = Service(Registry(index), RamTier(budget_bytes, disks), disks)
+    registry = Registry(index)
+    histories = resources.enter_context(closing(Histories(index, registry)))
+    ram = RamTier(options.budget_bytes, before_unload=histories.save)
+    service = Service(registry, ram, histories)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, service.stopping.set)
 
@@ -67,13 +87,19 @@ async def _serve(home: Home, budget_bytes: int, resources: ExitStack) -> None:
     log.info("listening at %s as pid %d", home.socket, os.getpid())
 
     async with asyncio.TaskGroup() as tasks:
-        serving = tasks.create_task(router.serve(peers, service))
+        running = [tasks.create_task(_keep_house(ram, histories, options.idle_seconds))]
+        running += [tasks.create_task(service.preload())] if options.preload else []
+        router.start(peers, service)
         await service.stopping.wait()
-        serving.cancel()
+        for task in running:
+            task.cancel()
+    for model in ram.models.values():
+        histories.save(model)
     resources.close()
 
 
-def serve(home: Home, budget_bytes: int, budget_origin: str) -> None:
+def serve(home: Home, options: Options) -> None:
+    budget_bytes, budget_origin = options.budget_bytes, options.budget_origin
     if budget_bytes < SMALLEST_BUDGET_BYTES:
         raise ColibriError(
             f"a budget of {format_size(budget_bytes)} ({budget_origin}) holds no model. "
@@ -84,5 +110,5 @@ def serve(home: Home, budget_bytes: int, budget_origin: str) -> None:
         _lock(make_private(home.state) / "daemon.lock", home, resources)
         _lock(make_private(home.socket.parent) / f"{home.socket.name}.lock", home, resources)
         log.info("RAM budget %s: %s", format_size(budget_bytes), budget_origin)
-        uvloop.run(_serve(home, budget_bytes, resources))
+        uvloop.run(_serve(home, options, resources))
     log.info("stopped")

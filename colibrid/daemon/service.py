@@ -2,50 +2,69 @@
 
 import asyncio
 import logging
-import os
 import socket
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
 from colibrid import protocol
+from colibrid.daemon.histories import Histories
 from colibrid.daemon.peers import Peer
 from colibrid.daemon.registry import Registry
-from colibrid.errors import ColibriError
+from colibrid.daemon.reports import Reports
+from colibrid.errors import ColibriError, UnknownModelError
 from colibrid.formats.folders import read_documents
 from colibrid.index import Record
-from colibrid.tiers.disk import Disks
-from colibrid.tiers.fetching import Tenant
-from colibrid.tiers.ram import RamTier
+from colibrid.tiers.ram import RamTier, Stored
+from colibrid.tiers.tenants import Tenant
 
 log = logging.getLogger(__name__)
 
-OWNERS_ONLY = (protocol.Stop, protocol.Add, protocol.Remove, protocol.Unload)
+OWNERS_ONLY = (
+    protocol.Stop,
+    protocol.Add,
+    protocol.SetMirrors,
+    protocol.SetChecksums,
+    protocol.Remove,
+    protocol.Unload,
+)
 
 
 class Service:
-    def __init__(self, registry: Registry, ram: RamTier, disks: Disks) -> None:
+    def __init__(self, registry: Registry, ram: RamTier, histories: Histories) -> None:
         self.stopping = asyncio.Event()
-        self._registry, self._ram, self._disks = registry, ram, disks
+        self._registry, self._ram, self._histories = registry, ram, histories
+        self._reports = Reports(ram)
         self._attached: list[Peer] = []
-        self._hits: Counter[str] = Counter()  # by identity
-        self._misses: Counter[str] = Counter()
+        self._preloading = asyncio.Lock()
 
     async def answer(self, peer: Peer, question: protocol.Question) -> protocol.Answer:
         if isinstance(question, OWNERS_ONLY) and not peer.is_owner:
-            raise ColibriError("only the user who runs the daemon may add, remove, unload or stop")
+            raise ColibriError("only the user who runs the daemon may add, change, remove, unload or stop")
         self._drop_orphans()
         match question:
             case protocol.GetStatus():
-                return self._status()
+                return self._reports.status(list(self._registry.records.values()), self._attached)
             case protocol.Add():
-                return self._describe(await self._registry.add(question))
+                return self._reports.describe(await self._registry.add(question))
+            case protocol.SetMirrors():
+                record = self._registry.set_mirrors(self._registry.find(question.model), question.mirrors)
+                await self._ram.update((await self._stored(record))[0])
+                return self._reports.describe(record)
+            case protocol.SetChecksums():
+                await self._registry.add_checksums(record := self._registry.find(question.model), question)
+                await self._ram.update((await self._stored(record))[0])
+            case protocol.Inspect():
+                stored, warning = await self._stored(self._registry.find(question.model))
+                record = self._registry.find(question.model)  # it has been indexed again, if its files had changed
+                return self._reports.details(record, stored.history, stored.manifest.checksums, warning)
             case protocol.Find():
-                return self._describe(self._registry.find(question.model))
+                return self._reports.describe(self._registry.find(question.model))
             case protocol.Attach():
                 return await self._attach(peer, self._registry.find(question.model))
             case protocol.GetUsage():
-                return protocol.Usage(_tenant_of(peer).bytes_read)
+                tenant = _tenant_of(peer)
+                problems = [source.problem for source in tenant.model.store.sources if source.problem]
+                return protocol.Usage(tenant.bytes_read, problems)
             case protocol.ReadExpert():
                 return await self._copy_expert(question)
             case protocol.Unload():
@@ -61,27 +80,48 @@ class Service:
     def take_notice(self, peer: Peer, notice: protocol.Notice, reply: Callable[[protocol.Answer], object]) -> None:
         tenant = _tenant_of(peer)
         model = tenant.model
-        if (highest := max(notice.experts or [0])) >= model.expert_count:
+        routed = notice.routed if isinstance(notice, protocol.Fetch) else notice
+        named = [*(notice.experts or []), *(notice.ahead if isinstance(notice, protocol.Fetch) else [])]
+        if (highest := max([0, *named, *((routed and routed.experts) or [])])) >= model.expert_count:
             raise ColibriError(f"there is no expert {highest}: {peer.model_name} has {model.expert_count}")
-        match notice:
-            case protocol.Fetch():
-                self._ram.fetcher.fetch(tenant, notice, reply)
-            case protocol.Release():
-                self._ram.fetcher.release(tenant, notice.experts)
-            case protocol.Routed():
-                if len(notice.experts) != len(notice.counts):
-                    raise ColibriError("a routing report needs one count for each expert")
-                self._ram.placement.learn(model.shelf, notice.tokens, notice.experts, notice.counts)
-                self._hits[model.manifest.identity] += notice.hits
-                self._misses[model.manifest.identity] += notice.misses
-                model.sweep()
+        if isinstance(routed, protocol.Routed):
+            if len(routed.experts) != len(routed.counts):
+                raise ColibriError("a routing report needs one count for each expert")
+            self._ram.learn(model, routed)
+            self._reports.count(model.manifest.identity, routed)
+        if isinstance(notice, protocol.Fetch):
+            self._ram.fetcher.fetch(tenant, notice, reply)
+        elif isinstance(notice, protocol.Release):
+            self._ram.fetcher.release(tenant, notice.experts)
 
     def forget(self, peer: Peer) -> None:
         if peer.tenant:
             self._attached.remove(peer)
+            self._histories.save(peer.tenant.model)
             self._ram.detach(peer.tenant)
             peer.tenant = None
             self._drop_orphans()
+
+    async def preload(self) -> None:
+        """Start loading the model that was last used, hottest experts first, before any client asks."""
+        try:
+            async with self._preloading:
+                stored, _ = await self._stored(self._registry.find(None))
+                if stored.history:
+                    self._ram.detach(await self._ram.attach(stored))
+                    log.info("loading the hottest experts of %s", stored.manifest.folder)
+        except UnknownModelError:
+            pass
+        except (ColibriError, OSError) as error:
+            log.warning("the model that was last used is not preloaded: %s", error)
+
+    async def _stored(self, record: Record) -> tuple[Stored, str | None]:
+        """With a warning, if a history in the model's folder had to be ignored."""
+        manifest = await self._registry.manifest(record)
+        names = self._registry.names_of(manifest.identity)
+        loading = self._histories.thread.submit(self._histories.load, names, manifest)
+        history, warning = await asyncio.wrap_future(loading)
+        return Stored(manifest, self._registry.mirrors_of(manifest.identity), history), warning
 
     def _drop_orphans(self) -> None:
         """When a model's files are replaced, no name leads to the old ones' cache any more."""
@@ -90,13 +130,17 @@ class Service:
     async def _attach(self, peer: Peer, record: Record) -> protocol.Attached:
         if peer.tenant:
             raise ColibriError(f"this connection is already attached to {peer.model_name}")
-        manifest = await self._registry.manifest(record)
+        async with self._preloading:  # until then that model counts as in use, and might leave no room
+            pass
+        stored, warning = await self._stored(record)
+        if warning:
+            log.warning("%s", warning)
         self._drop_orphans()
-        documents = await asyncio.to_thread(read_documents, Path(manifest.folder))
+        documents = await asyncio.to_thread(read_documents, Path(stored.manifest.folder))
         if record.chat_template:
             documents["chat_template.jinja"] = record.chat_template
         self._registry.note_use(record)
-        tenant = await self._ram.attach(manifest)
+        tenant = await self._ram.attach(stored)
         try:
             socket.send_fds(peer.line, [b"a"], [tenant.model.arena.read_only_descriptor])
         except OSError as error:
@@ -105,7 +149,7 @@ class Service:
         peer.tenant, peer.model_name = tenant, record.name
         self._attached.append(peer)
         log.info("process %d attached to %s", peer.pid, record.name)
-        return protocol.Attached(record.name, documents, tenant.model.dense.placed, tenant.model.placed_experts())
+        return protocol.Attached(record.name, documents, tenant.model.placed_dense(), tenant.model.placed_experts())
 
     async def _unload(self, record: Record) -> None:
         pids = [
@@ -118,35 +162,15 @@ class Service:
             raise ColibriError(f"{record.name} is in use by {user}. Close that first")
 
     async def _copy_expert(self, request: protocol.ReadExpert) -> protocol.ExpertCopy:
-        manifest = await self._registry.manifest(self._registry.find(request.model))
+        stored, _ = await self._stored(self._registry.find(request.model))
+        manifest = stored.manifest
         for number, expert in enumerate(manifest.experts):
             if (expert.layer, expert.index) == (request.layer, request.expert):
-                return await self._ram.copy_expert(manifest, number)
+                return await self._ram.copy_expert(stored, number)
         first, last = manifest.experts[0], manifest.experts[-1]
         raise ColibriError(
             f"{request.model} has no expert {request.expert} in layer {request.layer}: "
             f"it has experts 0 to {last.index} in layers {first.layer} to {last.layer}"
-        )
-
-    def _describe(self, record: Record) -> protocol.ModelInfo:
-        experts = protocol.ExpertCounts(record.expert_count)
-        facts = (record.name, record.path, record.family, record.quant, record.size_bytes, record.pulled_from, experts)
-        info = protocol.ModelInfo(*facts, hits=self._hits[record.identity], misses=self._misses[record.identity])
-        if model := self._ram.models.get(record.identity):
-            experts.ram, info.ram_bytes = model.arena.resident_experts, model.arena.used_bytes
-        return info
-
-    def _status(self) -> protocol.Status:
-        for model in self._ram.models.values():
-            model.sweep()
-        used_bytes = sum(model.arena.used_bytes for model in self._ram.models.values())
-        return protocol.Status(
-            pid=os.getpid(),
-            ram=protocol.Tier(self._ram.placement.budget_bytes, used_bytes),
-            vram=protocol.Tier(),
-            models=[self._describe(record) for _, record in sorted(self._registry.records.items())],
-            drives=list(self._disks.drives.values()),
-            clients=[protocol.ClientInfo(peer.pid, peer.model_name) for peer in self._attached],
         )
 
 

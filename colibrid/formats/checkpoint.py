@@ -97,4 +97,4 @@ def read_checkpoint(folder: Path) -> Manifest:
     stamps["config.json"] = Stamp.of((folder / "config.json").stat())
     experts = _take_experts(tensors, grid, folder)
     [(quant, _)] = Counter(expert.matrices["down"].encoding for expert in experts).most_common(1)
-    return Manifest(str(folder), identity, grid.family, quant, stamps, tensors, experts)
+    return Manifest(str(folder), identity, grid.family, quant, grid.top_k, stamps, tensors, experts)

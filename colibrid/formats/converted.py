@@ -5,29 +5,33 @@ from pathlib import Path
 
 import msgspec
 
-from colibrid.documents import parse_json, read_json
+from colibrid.documents import Versioned, parse_json, read_json, read_versioned
 from colibrid.errors import ColibriError
+from colibrid.formats.blocks import Blocks
 from colibrid.formats.checkpoint import require_plain_names
 from colibrid.formats.families import grid_of
 from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Manifest, Stamp, Tensor
+from colibrid.formats.packs import expert_name, read_frames
 from colibrid.formats.safetensors import Size, read_shard
 
 LABEL_FILE = "colibrid.json"
+CHECKSUMS_FILE = "checksums.xxh3"
 FORMAT_VERSION = 1
 METADATA_KEY = "colibrid.tensors"
 
 
-class _Versioned(msgspec.Struct):
-    format: int
-
-
-class Label(_Versioned):
+class Label(Versioned):
     quant: str
     source: str  # a hub id, or a checkpoint's path
     revision: str  # the hub's commit, or the checkpoint's identity
-    digest: str  # of the shards' bytes and the config
+    digest: str  # of the config, and the shards' bytes before any compression
     shards: list[str]
     documents: list[str]
+    compressed: bool = False  # whether that was asked for
+
+    @property
+    def files(self) -> list[str]:
+        return [*self.shards, *self.documents, CHECKSUMS_FILE, LABEL_FILE]
 
 
 class Packed(msgspec.Struct, array_like=True):
@@ -39,54 +43,71 @@ class Packed(msgspec.Struct, array_like=True):
 
 
 def expert_tensor_name(layer: int, index: int, matrix: str) -> str:
-    return f"experts.{layer}.{index}.{matrix}"
+    return f"{expert_name(layer, index)}.{matrix}"
 
 
 def read_label(folder: Path) -> Label:
-    path = folder / LABEL_FILE
-    if (version := read_json(path, _Versioned).format) != FORMAT_VERSION:
-        raise ColibriError(f"{folder} has format {version}, and this colibrid reads {FORMAT_VERSION}. Upgrade colibrid")
-    label = read_json(path, Label)
-    require_plain_names(label.shards + label.documents, path)
+    label = read_versioned(folder / LABEL_FILE, Label, FORMAT_VERSION)
+    require_plain_names(label.shards + label.documents, folder / LABEL_FILE)
     return label
 
 
-def _read_tensors(path: Path) -> tuple[Stamp, dict[str, Tensor]]:
-    stamp, tensors, metadata = read_shard(path)
-    for name, packed in parse_json(metadata.get(METADATA_KEY, "{}"), dict[str, Packed], path).items():
-        if name not in tensors or packed.nbytes > tensors[name].nbytes:
+def _read_tensors(path: Path) -> tuple[Stamp, dict[str, Tensor], dict[str, bytes]]:
+    shard = read_shard(path)
+    tensors, frames = dict(shard.tensors), read_frames(shard, path)
+    # In a pack, an expert is one tensor, and its matrices follow one another in what that unpacks to.
+    ends: dict[str, int] = {}
+    for name, packed in parse_json(shard.metadata.get(METADATA_KEY, "{}"), dict[str, Packed], path).items():
+        holder = name if name in shard.tensors else name.rpartition(".")[0]
+        start = ends.get(holder, 0)
+        ends[holder] = start + packed.nbytes
+        if holder not in shard.tensors or (holder not in frames and ends[holder] > shard.tensors[holder].nbytes):
             raise ColibriError(f"{path} is damaged: it lacks the bytes of {name}. Pull the model again")
-        tensors[name] = Tensor(packed.encoding, packed.shape, path.name, tensors[name].offset, packed.nbytes)
-    return stamp, tensors
+        tensors.pop(holder, None)
+        tensors[name] = Tensor(
+            packed.encoding, packed.shape, path.name, shard.tensors[holder].offset + start, packed.nbytes
+        )
+    return shard.stamp, tensors, frames
+
+
+def read_shards(folder: Path, label: Label) -> Manifest:
+    """All of the manifest but its checksums."""
+    grid = grid_of(read_json(folder / "config.json", dict[str, object]), folder / "config.json")
+    stamps = {"config.json": Stamp.of((folder / "config.json").stat())}
+    tensors: dict[str, Tensor] = {}
+    frames: dict[str, bytes] = {}
+    for file in label.shards:
+        stamps[file], found, framed = _read_tensors(folder / file)
+        tensors |= found
+        frames |= framed
+
+    def take(layer: int, index: int) -> Expert:
+        names = {matrix: expert_tensor_name(layer, index, matrix) for matrix in EXPERT_MATRICES}
+        if not all(name in tensors for name in names.values()):
+            raise ColibriError(f"no shard in {folder} holds expert {index} of layer {layer}. Pull the model again")
+        matrices = {matrix: tensors.pop(name) for matrix, name in names.items()}
+        return Expert(layer, index, matrices, frames.get(expert_name(layer, index), b""))
+
+    experts = [take(layer, index) for layer in grid.layers for index in grid.experts]
+    return Manifest(str(folder), label.digest, grid.family, label.quant, grid.top_k, stamps, tensors, experts)
 
 
 def read_converted(folder: Path) -> Manifest:
-    label = read_label(folder)
-    grid = grid_of(read_json(folder / "config.json", dict[str, object]), folder / "config.json")
-    stamps = {name: Stamp.of((folder / name).stat()) for name in (LABEL_FILE, "config.json")}
-    tensors: dict[str, Tensor] = {}
-    for file in label.shards:
-        stamps[file], found = _read_tensors(folder / file)
-        tensors |= found
-
-    def take(layer: int, index: int, matrix: str) -> Tensor:
-        if (tensor := tensors.pop(expert_tensor_name(layer, index, matrix), None)) is None:
-            raise ColibriError(f"no shard in {folder} holds expert {index} of layer {layer}. Pull the model again")
-        return tensor
-
-    experts = [
-        Expert(layer, index, {matrix: take(layer, index, matrix) for matrix in EXPERT_MATRICES})
-        for layer in grid.layers
-        for index in grid.experts
-    ]
-    return Manifest(str(folder), label.digest, grid.family, label.quant, stamps, tensors, experts)
+    manifest, path = read_shards(folder, read_label(folder)), folder / CHECKSUMS_FILE
+    if not path.is_file():
+        raise ColibriError(f"{path} is missing. Download or copy it again")
+    manifest.stamps |= {name: Stamp.of((folder / name).stat()) for name in (LABEL_FILE, CHECKSUMS_FILE)}
+    if (size := manifest.stamps[CHECKSUMS_FILE].size) != (expected := Blocks(manifest).checksum_bytes):
+        raise ColibriError(f"{path} is damaged: it has {size} bytes, not {expected}. Download or copy it again")
+    manifest.checksums = path.read_bytes()
+    return manifest
 
 
 def delete_converted(folder: Path, source: str) -> None:
     """Only what `pull` wrote from `source`: anything else in the folder is the user's."""
     if not (folder / LABEL_FILE).exists() or (label := read_label(folder)).source != source:
         return
-    for name in (*label.shards, *label.documents, LABEL_FILE):
+    for name in label.files:
         (folder / name).unlink(missing_ok=True)
     with suppress(OSError):  # it holds other files, or is a mount point
         folder.rmdir()

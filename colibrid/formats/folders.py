@@ -13,6 +13,12 @@ MAX_NAME_LENGTH = 100
 _NAME = re.compile(rf"\w[\w.:-]{{0,{MAX_NAME_LENGTH - 1}}}")
 
 
+def snapshot_of(folder: Path) -> Path:
+    """A model in a Hugging Face cache lies in the current one of its snapshots."""
+    reference = folder / "refs/main"
+    return folder / "snapshots" / read_text(reference).strip() if reference.exists() else folder
+
+
 def model_folder(path: Path) -> Path:
     """The folder itself, the one around a shard, or the current snapshot in a Hugging Face cache."""
     if not path.exists():
@@ -21,8 +27,7 @@ def model_folder(path: Path) -> Path:
         if path.suffix != ".safetensors":
             raise ColibriError(f"{path} is not a model. Give a folder with config.json and safetensors files")
         path = path.parent
-    if (path / "refs/main").exists():
-        path = path / "snapshots" / read_text(path / "refs/main").strip()
+    path = snapshot_of(path)
     if not (path / "config.json").exists():
         raise ColibriError(f"{path} is not a model: it has no config.json")
     return path.resolve()

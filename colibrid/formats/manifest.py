@@ -43,6 +43,8 @@ class Expert(Struct, array_like=True):
     layer: int
     index: int
     matrices: dict[str, Tensor]
+    # If it is compressed, each block's stored size as a uint32. Its matrices' offsets are then as if it were not.
+    frames: bytes = b""
 
 
 class Manifest(Struct):
@@ -50,12 +52,23 @@ class Manifest(Struct):
     identity: str  # the same for two paths to the same weights, which then share one cache
     family: str
     quant: str
+    top_k: int  # experts that a token chooses in each layer
     stamps: dict[str, Stamp]  # of every file that the manifest was read from
     dense: dict[str, Tensor]
     experts: list[Expert]  # by layer, then index
+    checksums: bytes = b""  # a uint64 for each block, if they have been recorded
+
+    @property
+    def layers(self) -> list[int]:
+        """Those that have experts."""
+        return sorted({expert.layer for expert in self.experts})
 
     def is_current(self) -> bool:
-        try:
-            return all(Stamp.of(Path(self.folder, name).stat()) == stamp for name, stamp in self.stamps.items())
-        except OSError:
-            return False
+        return are_current(Path(self.folder), self.stamps)
+
+
+def are_current(folder: Path, stamps: dict[str, Stamp]) -> bool:
+    try:
+        return all(Stamp.of((folder / name).stat()) == stamp for name, stamp in stamps.items())
+    except OSError:
+        return False

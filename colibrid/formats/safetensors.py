@@ -67,8 +67,8 @@ def read_shard(path: Path) -> Shard:
     return Shard(stamp, tensors, metadata)
 
 
-def encode_header(entries: dict[str, Entry], metadata: dict[str, str], alignment: int) -> bytes:
+def encode_header(entries: dict[str, Entry], metadata: dict[str, str], alignment: int, at_least: int = 0) -> bytes:
     """The format allows no gaps, so the header is padded with spaces to align the data."""
     header = msgspec.json.encode({"__metadata__": metadata, **entries})
-    header = header.ljust(round_up(8 + len(header), alignment) - 8)
+    header = header.ljust(max(at_least, round_up(8 + len(header), alignment)) - 8)
     return len(header).to_bytes(8, "little") + header

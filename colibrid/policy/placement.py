@@ -1,23 +1,32 @@
-"""One budget for all models: who gets a slot, and who loses one.
-
-Heat is how often an expert was chosen lately. Recency alone fails here: layers come round in a cycle, so with a small
-cache the least recently used expert is the very one needed next.
-"""
+"""One budget for all models: who gets a slot, and who loses one."""
 
 from collections.abc import Iterator, Sequence
+from enum import IntEnum
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from colibrid.policy.slabs import EMPTY, Shelf, SizeClass
+from colibrid.policy.heat import Rates
+from colibrid.policy.slabs import Shelf, SizeClass
 
-HALF_LIFE_TOKENS = 16
-_DECAY = 0.5 ** (1 / HALF_LIFE_TOKENS)
+# Pins take this much of the cache at most, so that an old history can't starve the present conversation.
+PINNED_SHARE = 0.25
+_TOKENS_BETWEEN_PINNINGS = 16
+_ACTIVITY_HALF_LIFE_TOKENS = 16
 # A slab changes class only for a clear gain, since all its experts go at once and its pages must be cleared.
 _MOVE_PENALTY = 2
+# Added to the worth of pinned and expected experts. It is above any urgency, so they go last.
+_KEPT = 1e6
 
-# A model that nobody is using gives way first: its experts, then its dense weights.
-_IDLE_EXPERTS, _IDLE_DENSE, _IN_USE = range(3)
+
+class Reach(IntEnum):
+    """What may give way to an expert, in the order in which it does."""
+
+    FREE_MEMORY = 0
+    IDLE_EXPERTS = 1  # of models that nobody is using
+    IDLE_MODELS = 2
+    UNPINNED = 3
+    ANYTHING = 4  # that isn't held
 
 
 class Memory(Protocol):
@@ -29,8 +38,8 @@ class Memory(Protocol):
 
 
 class _Victim(NamedTuple):
-    rank: int
-    heat_per_byte: float
+    reach: Reach
+    worth_per_byte: float
     shelf: Shelf
     size_class: SizeClass | None = None  # none for the whole shelf
     number: int = 0  # an expert if the class is the one that needs room, else a slab
@@ -41,10 +50,17 @@ class Placement:
         self.budget_bytes = budget_bytes
         self.shelves: list[Shelf] = []
         self._memory = memory
+        self._worths: dict[Shelf, Rates] = {}  # good until the next lesson
+        self._tokens_to_pinning = 0.0
 
     @property
     def used_bytes(self) -> int:
         return sum(shelf.used_bytes for shelf in self.shelves)
+
+    @property
+    def cache_bytes(self) -> int:
+        """What the models in use leave for experts."""
+        return self.budget_bytes - sum(shelf.fixed_bytes for shelf in self.shelves if shelf.users)
 
     @staticmethod
     def minimum_bytes(shelves: Sequence[Shelf]) -> int:
@@ -54,56 +70,90 @@ class Placement:
     def admit(self, shelf: Shelf) -> bool:
         """Make room for a model's fixed part. False while held experts are in the way."""
         while self.used_bytes + shelf.fixed_bytes > self.budget_bytes:
-            if not self._reclaim(None):
+            if not self._reclaim(None, Reach.ANYTHING):
                 return False
         self.shelves.append(shelf)
+        self._pin()
         return True
 
     def remove(self, shelf: Shelf) -> None:
         self.shelves.remove(shelf)
+        self._worths.pop(shelf, None)
         self._memory.drop(shelf)
 
-    def place(self, shelf: Shelf, expert: int) -> bool:
-        """Give an expert a slot. False while held experts are in the way."""
+    def place(self, shelf: Shelf, expert: int, reach: Reach = Reach.ANYTHING) -> bool:
+        """Give an expert a slot. False while held experts, or those out of reach, are in the way."""
         size_class = shelf.class_of(expert)
         while not size_class.free_slots:
-            if self.used_bytes + size_class.slab_bytes <= self.budget_bytes:
+            if self.used_bytes + size_class.slab_bytes <= self.budget_bytes and not size_class.is_open.all():
                 size_class.open_slab()
-            elif not self._reclaim(size_class):
+            elif not self._reclaim(size_class, reach):
                 return False
         shelf.occupy(expert)
-        # Its use is reported later, and it shouldn't be first to go meanwhile.
-        shelf.heat[expert] = max(shelf.heat[expert], 1)
         return True
 
+    def empty(self, shelf: Shelf) -> None:
+        """Give back every slab of a model that has no held expert in it."""
+        for size_class in shelf.classes:
+            is_idle = size_class.is_open & ~shelf.holds[size_class.occupants].any(axis=1)
+            for slab in np.flatnonzero(is_idle).tolist():
+                self._close(shelf, size_class, slab)
+
     def learn(self, shelf: Shelf, tokens: int, experts: Sequence[int], counts: Sequence[int]) -> None:
-        """Choices count as if spread evenly over their tokens, so a long prompt weighs no more than a long answer."""
-        remaining = _DECAY**tokens
+        """Of `tokens` tokens, `counts[i]` chose `experts[i]`, in some layers or in all."""
+        passed = tokens * shelf.heat.learn(tokens, experts, counts)
+        remaining = 0.5 ** (passed / _ACTIVITY_HALF_LIFE_TOKENS)
         for each in self.shelves:
-            each.heat *= remaining
-        shelf.heat[list(experts)] += np.minimum(counts, tokens) * ((1 - remaining) / (1 - _DECAY) / tokens)
+            each.activity = max(1e-9, each.activity * remaining + (1 - remaining) * (each is shelf))
+        self._worths.clear()
+        self._tokens_to_pinning -= passed
+        if self._tokens_to_pinning <= 0:
+            self._pin()
+
+    def expect(self, shelf: Shelf, experts: Sequence[int]) -> None:
+        shelf.heat.expect(experts)
+        self._worths.pop(shelf, None)
+
+    def _pin(self) -> None:
+        """Busy models get the larger shares, and each pins its favourites."""
+        self._tokens_to_pinning = _TOKENS_BETWEEN_PINNINGS
+        self._worths.clear()
+        room_bytes = self.budget_bytes - sum(shelf.fixed_bytes for shelf in self.shelves)
+        activity = sum(shelf.activity for shelf in self.shelves)
+        for shelf in self.shelves:
+            favourites, quota = shelf.heat.favourites(), room_bytes * PINNED_SHARE * shelf.activity / activity
+            shelf.is_pinned.fill(False)
+            shelf.is_pinned[favourites[shelf.slot_bytes[favourites].cumsum() <= quota]] = True
+
+    def _worth(self, shelf: Shelf) -> Rates:
+        if shelf not in self._worths:
+            is_kept = shelf.is_pinned | shelf.heat.is_expected
+            worth = shelf.heat.urgency() * shelf.activity + _KEPT * is_kept
+            self._worths[shelf] = np.append(worth, (0, 0))  # for QUARANTINED and EMPTY
+        return self._worths[shelf]
 
     def _victims(self, needy: SizeClass | None) -> Iterator[_Victim]:
         for shelf in self.shelves:
             if not shelf.users and shelf.used_bytes == shelf.fixed_bytes:
-                yield _Victim(_IDLE_DENSE, 0, shelf)
-            rank = _IN_USE if shelf.users else _IDLE_EXPERTS
+                yield _Victim(Reach.IDLE_MODELS, 0, shelf)
             for size_class in shelf.classes:
                 occupants = size_class.occupants
-                heat = np.where(
-                    (shelf.holds[occupants] > 0) | ~size_class.is_open[:, None], np.inf, shelf.heat[occupants]
-                )
+                is_barred = (shelf.holds[occupants] > 0) | ~size_class.is_open[:, None]
+                worth = np.where(is_barred, np.inf, self._worth(shelf)[occupants])
                 if size_class is needy:
-                    coldest, number = heat.min() / size_class.slot_bytes, occupants.flat[heat.argmin()]
+                    least, number, nbytes = worth.min(), occupants.flat[worth.argmin()], size_class.slot_bytes
                 else:
-                    heat = heat.sum(axis=1)
-                    coldest, number = heat.min() * _MOVE_PENALTY / size_class.slab_bytes, heat.argmin()
-                if coldest < np.inf:
-                    yield _Victim(rank, coldest, shelf, size_class, int(number))
+                    worth = worth.sum(axis=1)
+                    least, number, nbytes = worth.min(), worth.argmin(), size_class.slab_bytes // _MOVE_PENALTY
+                if least < np.inf:
+                    in_use = Reach.UNPINNED if least < _KEPT else Reach.ANYTHING
+                    yield _Victim(
+                        in_use if shelf.users else Reach.IDLE_EXPERTS, least / nbytes, shelf, size_class, int(number)
+                    )
 
-    def _reclaim(self, needy: SizeClass | None) -> bool:
+    def _reclaim(self, needy: SizeClass | None, reach: Reach) -> bool:
         victim = min(self._victims(needy), key=lambda each: each[:2], default=None)
-        if victim is None:
+        if victim is None or victim.reach > reach:
             return False
         _, _, shelf, size_class, number = victim
         if size_class is None:
@@ -111,12 +161,15 @@ class Placement:
         elif size_class is needy:
             self._evict(shelf, number)
         else:
-            for expert in size_class.occupants[number].tolist():
-                if expert != EMPTY:
-                    self._evict(shelf, expert)
-            size_class.close_slab(number)
-            self._memory.free(shelf, size_class.slab_offset(number), size_class.slab_bytes)
+            self._close(shelf, size_class, number)
         return True
+
+    def _close(self, shelf: Shelf, size_class: SizeClass, slab: int) -> None:
+        for expert in size_class.occupants[slab].tolist():
+            if expert >= 0:
+                self._evict(shelf, expert)
+        size_class.close_slab(slab)
+        self._memory.free(shelf, size_class.slab_offset(slab), size_class.slab_bytes)
 
     def _evict(self, shelf: Shelf, expert: int) -> None:
         self._memory.evict(shelf, expert)

@@ -6,12 +6,13 @@ Experts of one size share a class. A class grows and shrinks by slabs, which are
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
+from colibrid.policy.heat import Heat
 from colibrid.sizes import MIB, round_up
 
 HUGE_PAGE_BYTES = 2 * MIB
-EMPTY = -1
+# A slot holds an expert's number, or one of these. A quarantined one may still be written by a read that hangs.
+EMPTY, QUARANTINED = -1, -2
 # Slots that differ by less than this share a class, so that a file's alignment doesn't split one.
 _SIMILAR_BYTES = 64 * 1024
 
@@ -29,7 +30,7 @@ class SizeClass:
         self.start, self.slot_bytes = start, slot_bytes
         self.slab_bytes = min(slab_bytes_for(slot_bytes), round_up(experts * slot_bytes, HUGE_PAGE_BYTES))
         self.slots_per_slab = min(experts, self.slab_bytes // slot_bytes)
-        slabs = -(-experts // self.slots_per_slab)
+        slabs = -(-experts // self.slots_per_slab) + 1  # one to spare, for slots in quarantine
         self.end = start + slabs * self.slab_bytes
         self.occupants = np.full((slabs, self.slots_per_slab), EMPTY)
         self.is_open = np.zeros(slabs, bool)
@@ -51,15 +52,19 @@ class SizeClass:
         self.is_open[slab] = False
         self.free_slots = [slot for slot in self.free_slots if slot // self.slots_per_slab != slab]
 
+    def free(self, slot: int) -> None:
+        self.occupants.flat[slot] = EMPTY
+        self.free_slots.append(slot)
+
     @property
     def used_bytes(self) -> int:
-        return int(self.is_open.sum()) * self.slab_bytes
+        return int(np.count_nonzero(self.is_open)) * self.slab_bytes
 
 
 class Shelf:
-    """`fixed_bytes` is what a model needs before its first expert: the version table and the dense weights."""
+    """`fixed_bytes` is what a model needs before its first expert: version table, dense weights and read buffers."""
 
-    def __init__(self, fixed_bytes: int, expert_bytes: Sequence[int]) -> None:
+    def __init__(self, fixed_bytes: int, expert_bytes: Sequence[int], layers: int) -> None:
         self.fixed_bytes = round_up(fixed_bytes, HUGE_PAGE_BYTES)
         self.classes: list[SizeClass] = []
         sizes = np.array(expert_bytes)
@@ -70,10 +75,14 @@ class Shelf:
             self._class_numbers[members] = len(self.classes)
             self.classes.append(SizeClass(self.end, largest, int(members.sum())))
         self.slots = np.full(len(sizes), EMPTY)
-        # One more than there are experts, and always 0 there, so that EMPTY indexes a cold and unheld one.
-        self.heat: NDArray[np.float64] = np.zeros(len(sizes) + 1)
-        self.holds = np.zeros(len(sizes) + 1, np.int64)
+        self.slot_bytes = np.array([each.slot_bytes for each in self.classes])[self._class_numbers]
+        self.heat = Heat(layers, len(sizes))
+        self.is_pinned = np.zeros(len(sizes), bool)
+        # Two more than there are experts, so that QUARANTINED indexes a held one, and EMPTY one that isn't.
+        self.holds = np.zeros(len(sizes) + 2, np.int64)
+        self.holds[QUARANTINED] = 1
         self.users = 0
+        self.activity = 1.0  # this model's share of the latest tokens
 
     @property
     def end(self) -> int:
@@ -96,19 +105,19 @@ class Shelf:
     def offset(self, expert: int) -> int:
         return self.class_of(expert).slot_offset(int(self.slots[expert]))
 
-    def slab_range(self, expert: int) -> tuple[int, int]:
-        size_class = self.class_of(expert)
-        return size_class.slab_offset(int(self.slots[expert]) // size_class.slots_per_slab), size_class.slab_bytes
-
     def occupy(self, expert: int) -> None:
         size_class = self.class_of(expert)
         self.slots[expert] = slot = size_class.free_slots.pop()
         size_class.occupants.flat[slot] = expert
 
     def vacate(self, expert: int) -> None:
-        size_class, slot = self.class_of(expert), int(self.slots[expert])
-        size_class.occupants.flat[slot] = self.slots[expert] = EMPTY
-        size_class.free_slots.append(slot)
+        self.class_of(expert).free(self.quarantine(expert))
+
+    def quarantine(self, expert: int) -> int:
+        """Take the expert out of its slot, which nobody gets until its class is told to free it."""
+        slot = int(self.slots[expert])
+        self.class_of(expert).occupants.flat[slot], self.slots[expert] = QUARANTINED, EMPTY
+        return slot
 
     def audit(self) -> None:
         for size_class in self.classes:
@@ -116,7 +125,8 @@ class Shelf:
             taken = np.flatnonzero(occupants != EMPTY)
             open_slots = np.flatnonzero(size_class.is_open.repeat(size_class.slots_per_slab))
             assert sorted([*taken, *size_class.free_slots]) == list(open_slots), "a slot is lost or doubled"
-            assert (self.slots[occupants[taken]] == taken).all(), "an expert and its slot disagree"
-        placed = sum(int((size_class.occupants != EMPTY).sum()) for size_class in self.classes)
+            filled = np.flatnonzero(occupants >= 0)
+            assert (self.slots[occupants[filled]] == filled).all(), "an expert and its slot disagree"
+        placed = sum(int((size_class.occupants >= 0).sum()) for size_class in self.classes)
         assert placed == (self.slots != EMPTY).sum(), "an expert has a slot that isn't its own"
         assert (self.holds >= 0).all(), "a hold was released twice"

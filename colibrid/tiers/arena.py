@@ -9,13 +9,18 @@ import fcntl
 import mmap
 import os
 import threading
+from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
+from colibrid.machine import memory_nodes
 from colibrid.policy.slabs import HUGE_PAGE_BYTES
 from colibrid.protocol import PAGE_BYTES, VERSION_SHIFT
+from colibrid.tiers import numa
 
 _MADV_COLLAPSE = 25
+_LOCKS = 61  # threads that prepare different pages seldom meet
 _PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 
 # Called through ctypes because the mmap module would hold the GIL while the kernel clears pages.
@@ -37,15 +42,17 @@ class Arena:
         self._words = self.bytes[: 8 * experts].view(np.uint64)
         self._versions = [0] * experts
         self._prepared: set[int] = set()
-        self._preparing = threading.Lock()
+        self._preparing = [threading.Lock() for _ in range(_LOCKS)]
+        nodes = memory_nodes()
+        self._nodes = len(nodes) if len(nodes) > 1 and numa.interleave(self.bytes.ctypes.data, nbytes, nodes) else 1
 
     @property
     def used_bytes(self) -> int:
         return os.fstat(self._descriptor).st_blocks * 512
 
     @property
-    def resident_experts(self) -> int:
-        return int(np.count_nonzero(self._words))
+    def residency(self) -> NDArray[np.bool_]:
+        return self._words > 0
 
     def is_published(self, expert: int) -> bool:
         return bool(self._words[expert])
@@ -57,14 +64,21 @@ class Arena:
     def withdraw(self, expert: int) -> None:
         self._words[expert] = 0
 
-    def prepare(self, offset: int, nbytes: int) -> None:
-        """Back a range with huge pages where the kernel offers them: a new client then has few faults to take."""
-        for page in range(offset - offset % HUGE_PAGE_BYTES, offset + nbytes, HUGE_PAGE_BYTES):
-            with self._preparing:
+    def preparer(self, start: int) -> Callable[[int, int], object]:
+        return lambda offset, nbytes: self.prepare(start + offset, nbytes)
+
+    def prepare(self, offset: int, nbytes: int) -> bool:
+        """Back a range with huge pages, and say if the kernel agreed. A new client then has few faults to take."""
+        agreed = True
+        for number in range(offset // HUGE_PAGE_BYTES, -(-(offset + nbytes) // HUGE_PAGE_BYTES)):
+            page = number * HUGE_PAGE_BYTES
+            with self._preparing[number % _LOCKS]:
                 if page not in self._prepared:
                     self._prepared.add(page)
-                    _libc.fallocate(self._descriptor, 0, page, PAGE_BYTES)  # an empty range won't collapse
-                    _libc.madvise(self.bytes.ctypes.data + page, HUGE_PAGE_BYTES, _MADV_COLLAPSE)
+                    # An empty range won't collapse. The small page that is touched also decides the huge one's node.
+                    self.bytes.item(page + number % self._nodes * PAGE_BYTES)
+                    agreed &= not _libc.madvise(self.bytes.ctypes.data + page, HUGE_PAGE_BYTES, _MADV_COLLAPSE)
+        return agreed
 
     def free(self, offset: int, nbytes: int) -> None:
         self._prepared.difference_update(range(offset, offset + nbytes, HUGE_PAGE_BYTES))

@@ -1,42 +1,32 @@
-"""Serving misses. Waiting clients take turns, each within its share of the cache and with at least one slot.
+"""Who gets a slot and a read, and when: misses first, then clients' guesses, then the experts that history favours.
 
-A hold keeps an expert in its slot until the client has used it. Holds give progress, not correctness, which comes from
-the version check: so they can be taken back from a client that stalls.
+Waiting clients take turns, each within its share of the cache and with at least one slot. A hold keeps an expert in its
+slot until the client has used it. Holds give progress, not correctness, which comes from the version check: so they can
+be taken back from a client that stalls.
 """
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from colibrid import protocol
-from colibrid.errors import ColibriError
-from colibrid.policy.placement import Placement
-from colibrid.tiers.disk import READER_THREADS
-from colibrid.tiers.resident import ResidentModel
+from colibrid.policy.placement import Placement, Reach
+from colibrid.tiers.readers import Readers, Ticket, Urgency
+from colibrid.tiers.resident import Reading, ResidentModel
+from colibrid.tiers.sources import explain
+from colibrid.tiers.store import AbandonedError
+from colibrid.tiers.tenants import Tenant
 
 # Doubled at each attempt, so that a client that is only slow gets through in the end.
 FIRST_HOLD_SECONDS, LONGEST_HOLD_SECONDS = 1.0, 64.0
-MAX_READS = 2 * READER_THREADS
-
-
-@dataclass(eq=False)
-class Tenant:
-    """A client attached to a model."""
-
-    model: ResidentModel
-    bytes_read: int = 0
-    notify: Callable[[protocol.Answer], object] = lambda _: None
-    wanted: dict[int, None] = field(default_factory=dict)  # an ordered set
-    held: set[int] = field(default_factory=set)
-    hold_seconds: float = FIRST_HOLD_SECONDS
-    expiry: asyncio.TimerHandle | None = None
+# Experts being read at once. A read takes its slot when it is queued, so a long queue would only shrink the cache.
+MAX_READS = {Urgency.DEMAND: 16, Urgency.PREFETCH: 8, Urgency.WARM_UP: 4}
 
 
 class Fetcher:
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: Placement, readers: Readers, models: dict[str, ResidentModel]) -> None:
         self.tenants: list[Tenant] = []  # whose turn is next comes first
-        self._placement = placement
-        self._reads = 0
+        self._placement, self._readers, self._models = placement, readers, models
         self._newcomers: list[Callable[[], bool]] = []
 
     def join(self, tenant: Tenant) -> None:
@@ -56,7 +46,7 @@ class Fetcher:
             return admitted.is_set()
 
         self._newcomers.append(attempt)
-        self._serve()
+        self.serve()
         await admitted.wait()
 
     def fetch(self, tenant: Tenant, request: protocol.Fetch, notify: Callable[[protocol.Answer], object]) -> None:
@@ -65,86 +55,148 @@ class Fetcher:
         tenant.hold_seconds = min(FIRST_HOLD_SECONDS * 2 ** min(request.attempt, 16), LONGEST_HOLD_SECONDS)
         # Those already here are held first, or the others' reads might push them out.
         tenant.wanted = dict.fromkeys(sorted(request.experts, key=tenant.model.shelf.has_slot, reverse=True))
-        self._serve()
+        self._guess(tenant, request.ahead)
+        absent = sum(not tenant.model.arena.is_published(expert) for expert in tenant.wanted)
+        tenant.is_up_to_date = absent == request.absent
+        self.serve()
+        tenant.is_up_to_date = False
 
     def release(self, tenant: Tenant, experts: list[int] | None) -> None:
         self._let_go(tenant, experts)
-        self._serve()
+        if experts is None:
+            self._guess(tenant, [])
+        self.serve()
+
+    def _guess(self, tenant: Tenant, experts: list[int]) -> None:
+        """Reads for earlier guesses that have proved wrong are cancelled."""
+        model, tenant.guessed = tenant.model, dict.fromkeys(experts)
+        self._placement.expect(model.shelf, experts)
+        tenant.ahead = [expert for expert in reversed(tenant.guessed) if not model.arena.is_published(expert)]
+        for expert, (ticket, _) in model.reads.items():
+            if ticket.urgency == Urgency.PREFETCH and not any(
+                each.model is model and (expert in each.wanted or expert in each.guessed) for each in self.tenants
+            ):
+                self._readers.change(ticket, Urgency.CANCELLED)
 
     def _let_go(self, tenant: Tenant, experts: list[int] | None) -> None:
-        held_before = len(tenant.held)
-        for expert in [*tenant.wanted, *tenant.held] if experts is None else experts:
-            tenant.wanted.pop(expert, None)
-            if expert in tenant.held:
-                tenant.held.remove(expert)
-                tenant.model.shelf.holds[expert] -= 1
-        if tenant.expiry and len(tenant.held) < held_before:  # only progress buys more time
-            tenant.expiry.cancel()
-            tenant.expiry = None
+        tenant.let_go(experts)
         if any(expert not in tenant.model.reads for expert in tenant.held):
             self._start_clock(tenant)
 
-    def _next_in_turn(self, share_bytes: int) -> tuple[Tenant, int] | None:
-        for tenant in self.tenants:
-            expert = next(iter(tenant.wanted), None)
-            if expert is not None:
-                slots = max(1, share_bytes // tenant.model.shelf.class_of(expert).slot_bytes)
-                if len(tenant.held) < slots:
-                    return tenant, expert
-        return None
-
-    def _serve(self) -> None:
+    def serve(self) -> None:
         self._newcomers = [attempt for attempt in self._newcomers if not attempt()]
-        if self._newcomers or not self.tenants:
+        if self._newcomers:
             return
-        fixed_bytes = sum(shelf.fixed_bytes for shelf in self._placement.shelves if shelf.users)
-        share_bytes = (self._placement.budget_bytes - fixed_bytes) // len(self.tenants)
+        if not any(each.wanted or each.ahead for each in self.tenants) and not any(
+            each.to_warm for each in self._models.values()
+        ):
+            return
+        reads = Counter(read.ticket.urgency for model in self._models.values() for read in model.reads.values())
+        share_bytes = self._placement.cache_bytes // max(1, len(self.tenants))
+        self._serve_misses(reads, share_bytes)
+        if not any(tenant.next_wanted(share_bytes) is not None for tenant in self.tenants):
+            self._serve_guesses(reads, share_bytes)
+            self._warm_up(reads)
+
+    def _serve_misses(self, reads: Counter[Urgency], share_bytes: int) -> None:
         answered = set()
-        while turn := self._next_in_turn(share_bytes):
-            tenant, expert = turn
-            model = tenant.model
-            if not model.shelf.has_slot(expert):
-                # If there is no room yet, nobody may overtake: this client would never see its turn again.
-                if self._reads >= MAX_READS or not self._placement.place(model.shelf, expert):
-                    break
-                self._start_read(tenant, expert)
-            del tenant.wanted[expert]
-            tenant.held.add(expert)
-            model.shelf.holds[expert] += 1
+        while tenant := next((each for each in self.tenants if each.next_wanted(share_bytes) is not None), None):
+            model, expert = tenant.model, next(iter(tenant.wanted))
+            if expert in model.reads:
+                self._readers.change(model.reads[expert].ticket, Urgency.DEMAND)
+            elif model.shelf.has_slot(expert):
+                answered.add(tenant)
+            elif not self._start_read(model, expert, Urgency.DEMAND, Reach.ANYTHING, reads, tenant):
+                break  # nobody may overtake: this client would never see its turn again
+            tenant.hold(expert)
             self.tenants.remove(tenant)
             self.tenants.append(tenant)
-            if expert not in model.reads:
-                answered.add(tenant)
         for tenant in answered:
             self._answer(tenant)
 
-    def _start_read(self, tenant: Tenant, expert: int) -> None:
-        self._reads += 1
-        tenant.model.shelf.holds[expert] += 1  # the read's own, which outlasts a client that dies
-        tenant.model.reads[expert] = asyncio.create_task(self._read(tenant, expert))
+    def _serve_guesses(self, reads: Counter[Urgency], share_bytes: int) -> None:
+        for tenant in self.tenants:
+            model = tenant.model
+            while tenant.may_prefetch(share_bytes):
+                expert = tenant.ahead[-1]
+                if expert in model.reads:
+                    if (ticket := model.reads[expert].ticket).urgency == Urgency.WARM_UP:
+                        self._readers.change(ticket, Urgency.PREFETCH)
+                elif not model.shelf.has_slot(expert) and not self._start_read(
+                    model, expert, Urgency.PREFETCH, Reach.UNPINNED, reads, tenant
+                ):
+                    break
+                tenant.ahead.pop()
 
-    async def _read(self, asker: Tenant, expert: int) -> None:
-        model, failure = asker.model, None
+    def _warm_up(self, reads: Counter[Urgency]) -> None:
+        """It ends when the cache is full: what the conversation has brought in is worth more than history."""
+        for model in list(self._models.values()):
+            reach = Reach.IDLE_EXPERTS if model.shelf.users else Reach.FREE_MEMORY
+            while model.to_warm and reads[Urgency.WARM_UP] < MAX_READS[Urgency.WARM_UP]:
+                expert = model.to_warm.popleft()
+                if not model.shelf.has_slot(expert) and not self._start_read(
+                    model, expert, Urgency.WARM_UP, reach, reads
+                ):
+                    model.to_warm.clear()
+
+    def _start_read(
+        self,
+        model: ResidentModel,
+        expert: int,
+        urgency: Urgency,
+        reach: Reach,
+        reads: Counter[Urgency],
+        asker: Tenant | None = None,
+    ) -> bool:
+        if reads[urgency] >= MAX_READS[urgency] or not self._placement.place(model.shelf, expert, reach):
+            return False
+        reads[urgency] += 1
+        model.shelf.holds[expert] += 1  # the read's own, which outlasts a client that dies
+        ticket = Ticket(urgency)
+        model.reads[expert] = Reading(ticket, asyncio.create_task(self._read(model, expert, ticket, asker)))
+        return True
+
+    async def _read(self, model: ResidentModel, expert: int, ticket: Ticket, asker: Tenant | None) -> None:
+        failure = None
         try:
-            nbytes = await model.read_expert(expert)
-            asker.bytes_read += nbytes
-        except ColibriError as error:
-            failure = protocol.Failure(str(error))
+            await model.read_expert(expert, ticket)
+        except AbandonedError as abandoned:
+            self._quarantine(model, expert, abandoned.ended)
+        except Exception as error:
+            failure = protocol.Failure(explain(error))
             model.shelf.vacate(expert)
-        self._reads -= 1
+            model.to_warm.clear()
+        if asker:
+            asker.bytes_read += ticket.bytes_read
         model.shelf.holds[expert] -= 1
         del model.reads[expert]
         for tenant in [each for each in self.tenants if each.model is model and expert in each.held]:
             if failure:
                 self._let_go(tenant, None)
                 tenant.notify(failure)
-            else:
+            elif model.shelf.has_slot(expert):
                 self._answer(tenant)
-        self._serve()
+            else:
+                tenant.want_again(expert)
+        self.serve()
+
+    def _quarantine(self, model: ResidentModel, expert: int, ended: asyncio.Future[None]) -> None:
+        size_class, slot = model.shelf.class_of(expert), model.shelf.quarantine(expert)
+
+        def free(_: object) -> None:
+            size_class.free(slot)
+            self.serve()
+
+        if ended.done():
+            size_class.free(slot)
+        else:
+            ended.add_done_callback(free)
 
     def _answer(self, tenant: Tenant) -> None:
         self._start_clock(tenant)
-        tenant.notify(protocol.Landed())
+        is_crowded = bool(tenant.wanted or self._newcomers) or len(self.tenants) > 1
+        if is_crowded or not tenant.is_up_to_date:
+            tenant.notify(protocol.Landed(is_crowded))
 
     def _start_clock(self, tenant: Tenant) -> None:
         tenant.expiry = tenant.expiry or asyncio.get_running_loop().call_later(

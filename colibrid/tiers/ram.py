@@ -2,56 +2,106 @@
 
 import asyncio
 import logging
+import time
 from collections import defaultdict
-
-import numpy as np
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
 
 from colibrid import protocol
 from colibrid.errors import ColibriError
+from colibrid.formats.blocks import Blocks
 from colibrid.formats.manifest import Manifest
+from colibrid.policy.heat import History
 from colibrid.policy.placement import Placement
 from colibrid.policy.slabs import Shelf
 from colibrid.sizes import format_flag, format_size
-from colibrid.tiers.disk import Disks
-from colibrid.tiers.fetching import Fetcher, Tenant
+from colibrid.tiers.fetching import Fetcher
+from colibrid.tiers.files import aligned_memory
+from colibrid.tiers.readers import Readers, Ticket, Urgency
 from colibrid.tiers.resident import ResidentModel
-from colibrid.tiers.runs import lay_out
+from colibrid.tiers.store import AbandonedError, Store
+from colibrid.tiers.tenants import Tenant
 
 log = logging.getLogger(__name__)
 
 
+class Stored(NamedTuple):
+    """A model as the daemon has it on record."""
+
+    manifest: Manifest
+    mirrors: list[str]
+    history: History | None = None
+
+
 class RamTier:
-    def __init__(self, budget_bytes: int, disks: Disks) -> None:
+    def __init__(self, budget_bytes: int, before_unload: Callable[[ResidentModel], None] = lambda _: None) -> None:
         self.models: dict[str, ResidentModel] = {}  # by identity
         self.placement = Placement(budget_bytes, self)
-        self.fetcher = Fetcher(self.placement)
-        self._disks = disks
+        self._readers, self._before_unload = Readers(), before_unload
+        self.fetcher = Fetcher(self.placement, self._readers, self.models)
         self._changing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def attach(self, manifest: Manifest) -> Tenant:
-        async with self._changing[manifest.identity]:
-            warm = self.models.get(manifest.identity)
-            model = warm or ResidentModel(manifest, self._disks)
-            self.models[manifest.identity] = model
+    async def attach(self, stored: Stored) -> Tenant:
+        identity = stored.manifest.identity
+        async with self._changing[identity]:
+            warm = self.models.get(identity)
+            model = warm or ResidentModel(await asyncio.to_thread(Blocks, stored.manifest), self._readers)
+            self.models[identity] = model
             model.shelf.users += 1
-            tenant = Tenant(model)
+            ticket = Ticket()
             try:
                 self._require_room(model)
+                await model.store.update(stored.manifest, stored.mirrors)
                 if not warm:
+                    if stored.history:
+                        model.shelf.heat.recall(stored.history)
                     await self.fetcher.admit(model)
-                    tenant.bytes_read = await model.read_dense()
-                elif not model.manifest.is_current():
-                    model.manifest = manifest  # the same weights, moved or copied
-            except ColibriError:
+                    await model.read_dense(ticket)
+            except Exception:
                 model.shelf.users -= 1
                 if not warm:
                     self._discard(model)
                 raise
+            tenant = Tenant(model, ticket.bytes_read)
             self.fetcher.join(tenant)
+            self._wake(model)
             return tenant
+
+    async def update(self, stored: Stored) -> None:
+        """A model that is in memory starts using new mirrors and checksums at once."""
+        async with self._changing[stored.manifest.identity]:
+            if model := self.models.get(stored.manifest.identity):
+                await model.store.update(stored.manifest, stored.mirrors)
+
+    def _wake(self, model: ResidentModel) -> None:
+        model.used_at, model.is_resting = time.monotonic(), False
+        model.plan_warm_up()
+        self.fetcher.serve()
+
+    def learn(self, model: ResidentModel, routed: protocol.Routed) -> None:
+        if routed.experts:
+            self.placement.learn(model.shelf, routed.tokens, routed.experts, routed.counts)
+        model.used_at = time.monotonic()
+        if model.is_resting:
+            self._wake(model)
+        model.sweep()
+
+    def rest(self, idle_seconds: float) -> None:
+        """Unload the models that have gone unused. One with a client attached keeps its dense weights."""
+        for identity, model in list(self.models.items()):
+            if time.monotonic() - model.used_at < idle_seconds or model.reads or self._changing[identity].locked():
+                continue
+            if not model.shelf.users:
+                self._discard(model)
+            elif not model.is_resting:
+                model.is_resting = True
+                self.placement.empty(model.shelf)
+                log.info("gave back the experts of %s, which is idle", model.manifest.folder)
 
     def detach(self, tenant: Tenant) -> None:
         tenant.model.shelf.users -= 1
+        tenant.model.used_at = time.monotonic()
         tenant.model.sweep()
         self.fetcher.leave(tenant)
 
@@ -70,7 +120,10 @@ class RamTier:
         """False if a client is attached."""
         async with self._changing[identity]:
             while (model := self.models.get(identity)) and not model.shelf.users and model.reads:
-                await asyncio.wait(model.reads.values())
+                model.to_warm.clear()
+                for read in model.reads.values():
+                    self._readers.change(read.ticket, Urgency.CANCELLED)
+                await asyncio.wait([read.task for read in model.reads.values()])
             if model and not model.shelf.users:
                 self._discard(model)
             return identity not in self.models
@@ -86,17 +139,23 @@ class RamTier:
         else:
             self.drop(model.shelf)
 
-    async def copy_expert(self, manifest: Manifest, expert: int) -> protocol.ExpertCopy:
+    async def copy_expert(self, stored: Stored, expert: int) -> protocol.ExpertCopy:
         """From the cache if it is there. Otherwise from disk, and the cache stays as it is."""
-        layout, model = lay_out(manifest.experts[expert].matrices), self.models.get(manifest.identity)
-        if model and model.arena.is_published(expert):
-            memory = model.arena.bytes[model.shelf.offset(expert) :]
-        else:
-            memory = np.empty(layout.end, np.uint8)
-            await self._disks.read(manifest, layout.runs, memory)
+        model = self.models.get(stored.manifest.identity)
+        store = model.store if model else Store(await asyncio.to_thread(Blocks, stored.manifest), self._readers)
+        layout = store.blocks.layouts[expert]
+        try:
+            if model and model.arena.is_published(expert):
+                memory = model.arena.bytes[model.shelf.offset(expert) :].data
+            else:
+                await store.update(stored.manifest, stored.mirrors)
+                memory = await _read_apart(store, expert)
+        finally:
+            if not model:
+                store.close()
         return protocol.ExpertCopy(
             {
-                name: protocol.MatrixCopy(each.encoding, each.shape, memory[each.offset :][: each.nbytes].tobytes())
+                name: protocol.MatrixCopy(each.encoding, each.shape, bytes(memory[each.offset :][: each.nbytes]))
                 for name, each in layout.placed.items()
             }
         )
@@ -119,5 +178,15 @@ class RamTier:
 
     def drop(self, shelf: Shelf) -> None:
         model = self.models.pop(self._owner(shelf).manifest.identity)
-        model.arena.close()
+        self._before_unload(model)
+        model.to_warm.clear()
+        model.close()
         log.info("unloaded %s", model.manifest.folder)
+
+
+async def _read_apart(store: Store, expert: int) -> memoryview:
+    while True:
+        with suppress(AbandonedError):
+            memory = aligned_memory(store.blocks.layouts[expert].end)
+            await store.read_expert(expert, memory, Ticket(), lambda *_: None)
+            return memory

@@ -1,59 +1,79 @@
 """One model in memory: its arena, and the reads that fill it."""
 
 import asyncio
-from functools import partial
+import time
+from collections import deque
+from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from colibrid import protocol
+from colibrid.formats.blocks import Blocks
 from colibrid.formats.manifest import Manifest
 from colibrid.policy.slabs import Shelf
-from colibrid.sizes import MIB, round_up
+from colibrid.sizes import round_up
 from colibrid.tiers.arena import Arena
-from colibrid.tiers.disk import READER_THREADS, Disks
-from colibrid.tiers.runs import Run, lay_out, split
+from colibrid.tiers.copies import FrameBuffers
+from colibrid.tiers.readers import Readers, Ticket
+from colibrid.tiers.store import Store
 
-# Dense weights are read in parts, a few at a time, so that other models' misses get their turn on the drive.
-_DENSE_PART_BYTES = 16 * MIB
+
+class Reading(NamedTuple):
+    ticket: Ticket
+    task: asyncio.Task[None]
+
+
+def _dense_start(blocks: Blocks) -> int:
+    return round_up(8 * blocks.dense, protocol.PAGE_BYTES)
+
+
+def _buffers_start(blocks: Blocks) -> int:
+    return _dense_start(blocks) + blocks.layouts[blocks.dense].end
+
+
+def shelf_for(blocks: Blocks) -> Shelf:
+    """An arena holds the version table, the dense weights, the buffers for frames, and then the slots."""
+    fixed_bytes = _buffers_start(blocks) + FrameBuffers.bytes_for(blocks)
+    return Shelf(fixed_bytes, [layout.end for layout in blocks.layouts[:-1]], len(blocks.manifest.layers))
 
 
 class ResidentModel:
-    def __init__(self, manifest: Manifest, disks: Disks) -> None:
-        self.manifest = manifest
-        self.expert_count = len(manifest.experts)
-        self.dense = lay_out(manifest.dense, start=round_up(8 * self.expert_count, protocol.PAGE_BYTES))
-        self.layouts = [lay_out(expert.matrices) for expert in manifest.experts]
-        self.shelf = Shelf(self.dense.end, [layout.end for layout in self.layouts])
+    def __init__(self, blocks: Blocks, readers: Readers) -> None:
+        self.expert_count = len(blocks.manifest.experts)
+        self.shelf = shelf_for(blocks)
         self.arena = Arena(self.shelf.end, self.expert_count)
-        self.reads: dict[int, asyncio.Task[None]] = {}
-        self._disks = disks
+        buffers = self.arena.bytes[_buffers_start(blocks) :][: FrameBuffers.bytes_for(blocks)]
+        self.store = Store(blocks, readers, FrameBuffers(buffers.data))
+        self.reads: dict[int, Reading] = {}
+        self.to_warm: deque[int] = deque()  # to be read in the background, while there is room
+        self.used_at = time.monotonic()
+        self.is_resting = False  # its experts' memory has been given back, for want of use
 
-    async def read_dense(self) -> int:
-        parts = split(self.dense.runs, _DENSE_PART_BYTES)
+    @property
+    def manifest(self) -> Manifest:
+        return self.store.blocks.manifest
 
-        async def read_some(some: list[Run]) -> None:
-            for part in some:
-                prepare = partial(self.arena.prepare, part.target, part.nbytes)
-                await self._disks.read(self.manifest, [part], self.arena.bytes, prepare)
+    def plan_warm_up(self) -> None:
+        rates = self.shelf.heat.history.rates
+        self.to_warm = deque(np.argsort(-rates, kind="stable")[: np.count_nonzero(rates)].tolist())
 
-        # Every read must have ended before a failure lets the arena go.
-        readers = READER_THREADS // 2
-        for failure in await asyncio.gather(
-            *(read_some(parts[n::readers]) for n in range(readers)), return_exceptions=True
-        ):
-            if failure:
-                raise failure
-        return sum(part.nbytes for part in parts)
+    async def read_dense(self, ticket: Ticket) -> None:
+        start = _dense_start(self.store.blocks)
+        await self.store.read_dense(self.arena.bytes[start:].data, ticket, self.arena.preparer(start))
 
-    async def read_expert(self, expert: int) -> int:
+    async def read_expert(self, expert: int, ticket: Ticket) -> None:
         """Fill the slot that the expert has been given, and publish it."""
-        offset, prepare = self.shelf.offset(expert), partial(self.arena.prepare, *self.shelf.slab_range(expert))
-        nbytes = await self._disks.read(self.manifest, self.layouts[expert].runs, self.arena.bytes[offset:], prepare)
-        self.arena.publish(expert, offset)
-        return nbytes
+        start = self.shelf.offset(expert)
+        await self.store.read_expert(expert, self.arena.bytes[start:].data, ticket, self.arena.preparer(start))
+        self.arena.publish(expert, start)
+
+    def placed_dense(self) -> dict[str, protocol.Placed]:
+        start, placed = _dense_start(self.store.blocks), self.store.blocks.layouts[-1].placed
+        return {name: msgspec.structs.replace(each, offset=start + each.offset) for name, each in placed.items()}
 
     def placed_experts(self) -> list[protocol.PlacedExpert]:
-        pairs = zip(self.manifest.experts, self.layouts, strict=True)
+        pairs = zip(self.manifest.experts, self.store.blocks.layouts, strict=False)
         return [protocol.PlacedExpert(expert.layer, expert.index, layout.placed) for expert, layout in pairs]
 
     def sweep(self) -> None:
@@ -62,3 +82,7 @@ class ResidentModel:
             for size_class in self.shelf.classes:
                 for slab in np.flatnonzero(~size_class.is_open).tolist():
                     self.arena.free(size_class.slab_offset(slab), size_class.slab_bytes)
+
+    def close(self) -> None:
+        self.store.close()
+        self.arena.close()

@@ -24,15 +24,25 @@ from colibri_kernels.layout import (
 from colibri_kernels.program import Program
 
 
+class Choice:
+    """Each token's experts, best first, and their shares of it."""
+
+    def __init__(self, tokens: int, top_k: int) -> None:
+        self.experts = zeros((tokens, top_k), np.int64)
+        self.shares = zeros((tokens, top_k))
+
+    def top_k_softmax(self, program: Program, logits: Floats2D, experts: int) -> None:
+        """The shares are a softmax over the chosen experts alone."""
+        program.add("top_k_softmax", len(logits), logits, experts, self.experts, self.shares)
+
+
 class Mixture:
     """A seat is one choice of one token. Seats are numbered expert by expert."""
 
     def __init__(self, tokens: int, experts: int, top_k: int, model_dim: int, hidden_dim: int) -> None:
         seats = tokens * top_k
-        self.chosen = zeros((tokens, top_k), np.int64)
-        self.shares = zeros((tokens, top_k))
+        self.choice = Choice(tokens, top_k)
         self.is_pending = zeros(experts, np.int64)
-        self._experts = experts
         self._seats = zeros((tokens, top_k), np.int64)
         self._seat_tokens = zeros(seats, np.int64)
         self._first_seats = zeros(experts + 1, np.int64)
@@ -43,14 +53,10 @@ class Mixture:
         self._counts = zeros(5, np.int64)
         self.pending, self.absent, self.ready = self._counts[PENDING:], self._counts[ABSENT:], self._counts[READY:]
 
-    def route(self, program: Program, logits: Floats2D) -> None:
-        """Choose each token's best experts, and share the token between them by a softmax over those alone."""
-        program.add("top_k_softmax", len(logits), logits, self._experts, self.chosen, self.shares)
-
     def union(self, program: Program, tally: Ints1D) -> None:
         """Make every chosen expert pending, once, and add its number of tokens to `tally`."""
         seating = (self._first_seats, self._seat_tokens, self._seats)
-        program.add("union", 1, self.chosen, *seating, self.is_pending, tally, self._counts)
+        program.add("union", 1, self.choice.experts, *seating, self.is_pending, tally, self._counts)
 
     def claim(self, program: Program, words: Ints1D) -> None:
         program.add("claim", 1, words, self.is_pending, *self._panels, self._claims, self._counts)
@@ -66,4 +72,4 @@ class Mixture:
         program.add("verify", 1, words, self._claims, self.is_pending, self._counts)
 
     def combine(self, program: Program, scale: float, total: Floats2D) -> None:
-        program.add("combine", len(total), self._outputs, self._seats, self.shares, scale, total)
+        program.add("combine", len(total), self._outputs, self._seats, self.choice.shares, scale, total)

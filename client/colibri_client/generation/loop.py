@@ -97,10 +97,10 @@ class Decoding:
             report.decoded_tokens += 1
 
     def _forward(self, chunk: Chunk, report: Report) -> NDArray[np.float32]:
-        experts = self.engine.experts
-        hits, misses = experts.hits, experts.misses
+        tally = self.engine.experts.tally
+        hits, misses = tally.hits, tally.misses
         logits = self.engine.forward([chunk])
         report.forwards += 1
-        report.expert_hits += experts.hits - hits
-        report.expert_misses += experts.misses - misses
+        report.expert_hits += tally.hits - hits
+        report.expert_misses += tally.misses - misses
         return logits[:, : self.tokenizer.size]

@@ -20,9 +20,9 @@ class Layout(NamedTuple):
     end: int
 
 
-def lay_out(tensors: dict[str, Tensor], start: int = 0) -> Layout:
+def lay_out(tensors: dict[str, Tensor]) -> Layout:
     runs: list[Run] = []
-    placed, end = {}, start
+    placed, end = {}, 0
     for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].file, item[1].offset)):
         first_page = tensor.offset - tensor.offset % PAGE_BYTES
         last = runs[-1] if runs else None

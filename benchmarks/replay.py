@@ -1,0 +1,165 @@
+"""The eviction policy on Granite's recorded routing, beside LRU, LFU and Belady's optimum. No clock is involved.
+
+The policy's constants were chosen on other prompts than these.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.setting import Setting, verdict
+from colibri_client.batch import Chunk
+from colibri_client.generation.options import choose_options
+from colibri_client.generation.sampling import sample
+from colibri_client.runner import Runner
+from colibrid.policy.heat import History
+from colibrid.policy.placement import Placement, Reach
+from colibrid.policy.slabs import HUGE_PAGE_BYTES, Shelf
+from colibrid.terminal import say
+
+PROMPTS = (
+    "Write a Python class for a priority queue, with docstrings.",
+    "How do tides work, and why are there two a day?",
+    "Escribe una carta a un amigo sobre un viaje en tren.",
+    "Which SQL indexes would speed up a search by customer and date? Show the statements.",
+    "Summarise the arguments for and against a four-day week.",
+    "请解释一下什么是机器学习，并举几个例子。",  # noqa: RUF001
+    "Prove that the square root of two is irrational.",
+    "Invent a fable about a fox who keeps bees.",
+    "What does a tenant's lease usually say about deposits?",
+    "Plan three days in Lisbon for a family with small children.",
+    "Why does this C code crash? char *p; strcpy(p, name);",
+    "Explique la photosynthèse à un lycéen.",
+)
+SYSTEM = "You are a helpful assistant."  # the template's own holds today's date, which would change the routing daily
+ANSWER_TOKENS, LAYERS, EXPERTS = 128, 24, 768
+# The most misses allowed, against the better of LRU and LFU. Under 1 means fewer.
+TARGETS = {0.125: 1.0, 0.25: 1.05, 0.5: 1.0, 0.75: 1.0}
+FIRST_TOKENS, RESTART_TARGET = 8, 0.7
+
+
+class Step(NamedTuple):
+    """One layer of one forward pass."""
+
+    tokens: int
+    experts: list[int]
+    counts: list[int]
+
+
+def record(threads: int) -> Iterator[list[Step]]:
+    with closing(Runner("granite", None, None, threads, None)) as runner:
+        for seed, prompt in enumerate(PROMPTS):
+            options, sequence, steps = choose_options({}, {"seed": seed}), runner.engine.new_sequence(), []
+            tokens = runner.template.encode(
+                [{"role": "system", "content": SYSTEM}, {"role": "user", "content": prompt}]
+            )
+            while len(steps) <= ANSWER_TOKENS * LAYERS and tokens[-1] not in runner.tokenizer.end_tokens:
+                logits = runner.engine.forward([Chunk(sequence, tokens, 1)])
+                counts = runner.engine.experts.tally.counts
+                for numbers in np.arange(EXPERTS).reshape(LAYERS, -1):
+                    chosen = numbers[counts[numbers] > 0]
+                    steps.append(Step(len(tokens), chosen.tolist(), counts[chosen].tolist()))
+                tokens = [sample(logits[0], options, len(sequence.tokens))]
+            yield steps
+
+
+class _NoMemory:
+    def evict(self, shelf: Shelf, expert: int) -> None: ...
+    def free(self, shelf: Shelf, offset: int, nbytes: int) -> None: ...
+    def drop(self, shelf: Shelf) -> None: ...
+
+
+def ours(steps: list[Step], slots: int, history: History | None = None) -> tuple[np.ndarray, History]:
+    """Each step's misses under the daemon's own policy, without look-ahead, and what it learned."""
+    placement, shelf = (
+        Placement((1 + slots) * HUGE_PAGE_BYTES, _NoMemory()),
+        Shelf(1, [HUGE_PAGE_BYTES] * EXPERTS, LAYERS),
+    )
+    shelf.users = 1
+    if history:
+        shelf.heat.recall(history)
+    placement.admit(shelf)
+    for expert in shelf.heat.favourites().tolist():
+        placement.place(shelf, expert, Reach.FREE_MEMORY)
+    misses = []
+    for step in steps:
+        placement.learn(shelf, *step)
+        shelf.holds[step.experts] += 1
+        misses.append(sum(not shelf.has_slot(expert) and placement.place(shelf, expert) for expert in step.experts))
+        shelf.holds[step.experts] -= 1
+    return np.array(misses), shelf.heat.history
+
+
+def _replay(steps: list[Step], slots: int, update: Callable[[np.ndarray, int, Step], None]) -> np.ndarray:
+    """The expert with the lowest score goes, but none that the layer is using."""
+    scores, is_cached, misses = np.zeros(EXPERTS), np.zeros(EXPERTS, bool), []
+    for time, step in enumerate(steps):
+        update(scores, time, step)
+        misses.append(len(step.experts) - is_cached[step.experts].sum())
+        is_cached[step.experts] = False
+        others = np.flatnonzero(is_cached)
+        is_cached[others[np.argsort(scores[others])[: max(0, len(others) + len(step.experts) - slots)]]] = False
+        is_cached[step.experts] = True
+    return np.array(misses)
+
+
+def rivals(steps: list[Step], slots: int) -> dict[str, np.ndarray]:
+    next_uses, upcoming = [], np.full(EXPERTS, len(steps))
+    for time in reversed(range(len(steps))):
+        next_uses.append(upcoming[steps[time].experts])
+        upcoming[steps[time].experts] = time
+
+    def lru(scores: np.ndarray, time: int, step: Step) -> None:
+        scores[step.experts] = time
+
+    def lfu(scores: np.ndarray, time: int, step: Step) -> None:  # counts outlast eviction, and recency breaks ties
+        scores[step.experts] = np.floor(scores[step.experts]) + step.counts + time / len(steps)
+
+    def belady(scores: np.ndarray, time: int, step: Step) -> None:
+        scores[step.experts] = -next_uses[-1 - time]
+
+    return {name: _replay(steps, slots, each) for name, each in (("LRU", lru), ("LFU", lfu), ("Belady", belady))}
+
+
+def _steady(conversations: list[list[Step]]) -> Iterator[bool]:
+    steps = [step for conversation in conversations for step in conversation]
+    is_decode = np.array([step.tokens == 1 for step in steps])
+    uses = sum(len(step.experts) for step in steps if step.tokens == 1)
+    print(f"Miss rates over {is_decode.sum() // LAYERS} decoded tokens of {len(conversations)} conversations in a row")
+    for share, target in TARGETS.items():
+        slots = round(share * EXPERTS)
+        misses = {"ours": ours(steps, slots)[0]} | rivals(steps, slots)
+        rates = {name: each[is_decode].sum() / uses for name, each in misses.items()}
+        ratio = rates["ours"] / min(rates["LRU"], rates["LFU"])
+        listed = ", ".join(f"{name} {rate:.3f}" for name, rate in rates.items())
+        print(
+            f"{share:5.1%} cached: {listed}; {ratio:.2f} of the better rival, target {target} {verdict(ratio < target)}"
+        )
+        yield ratio < target
+
+
+def _restart(conversations: list[list[Step]]) -> Iterator[bool]:
+    """Half of the conversations make the history. Each of the others then meets a new daemon, with it and without."""
+    half, slots, first = len(conversations) // 2, EXPERTS // 2, (1 + FIRST_TOKENS) * LAYERS
+    _, history = ours([step for conversation in conversations[:half] for step in conversation], slots)
+    print("After a restart with half of the experts fitting, misses with history as a share of those without")
+    for title, skipped, span, target in (
+        ("a prompt and 8 decoded tokens", 0, slice(first), RESTART_TARGET),
+        ("those 8 tokens alone", 0, slice(LAYERS, first), None),
+        ("8 decoded tokens with no prompt", LAYERS, slice(first - LAYERS), RESTART_TARGET),
+        ("the rest of the answer", 0, slice(first, None), 1.0),
+    ):
+        cold, warm = (
+            sum(ours(steps[skipped:], slots, known)[0][span].sum() for steps in conversations[half:])
+            for known in (None, history)
+        )
+        print(f"{title}: {warm / cold:.2f}" + (f", target {target} {verdict(warm / cold <= target)}" if target else ""))
+        yield not target or warm / cold <= target
+
+
+def run(setting: Setting) -> bool:
+    say("Recording Granite's routing")
+    conversations = list(record(setting.threads))
+    return all([*_steady(conversations), *_restart(conversations)])

@@ -1,0 +1,77 @@
+"""What every suite works in: a home of its own with Granite in it, and a way to state a verdict."""
+
+import multiprocessing
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from pydoc_data.topics import topics
+from statistics import median
+from typing import Any, NamedTuple
+
+import click
+import numpy as np
+import tokenizers
+
+from benchmarks import peer_weights
+from benchmarks.latency import command
+from colibrid.terminal import say
+
+# Long enough for the last contender's threads to have gone to sleep.
+SETTLE_SECONDS = 0.3
+
+
+class Setting(NamedTuple):
+    checkpoint: Path
+    home: Path
+    threads: int
+    rounds: int | None  # None leaves it to the suite
+
+    @property
+    def granite(self) -> Path:
+        return self.home / "models/granite"
+
+    def prose(self) -> list[int]:
+        """Real text, so that routing is real."""
+        text = "\n".join(topics[name] for name in ("execmodel", "objects"))
+        return tokenizers.Tokenizer.from_file(str(self.checkpoint / "tokenizer.json")).encode(text).ids
+
+    def gguf(self) -> Path:
+        path = self.home / "granite-q4_0.gguf"
+        if not path.exists():
+            say("Quantising the same weights with llama.cpp")
+            with ExitStack() as resources:
+                own_process(resources)(peer_weights.write_q4_0, self.checkpoint, path)
+        return path
+
+
+def colibrid(*arguments: object) -> None:
+    result = subprocess.run(command("colibrid", *map(str, arguments)), check=False, capture_output=True, text=True)
+    if result.returncode:
+        raise click.ClickException(result.stderr)
+
+
+def own_process(resources: ExitStack) -> Callable[..., Any]:
+    process = resources.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+
+    def call(function: Callable[..., Any], *arguments: Any) -> Any:
+        time.sleep(SETTLE_SECONDS)
+        return process.submit(function, *arguments).result()
+
+    return call
+
+
+def require_agreement(ours: np.ndarray, theirs: np.ndarray) -> None:
+    """Two 4-bit roundings of one model agree closely. Wrong weights or wrong maths would not."""
+    if (agreement := np.corrcoef(ours, theirs)[0, 1]) < 0.9:
+        raise click.ClickException(f"the engines' logits correlate only {agreement:.2f}")
+
+
+def spread(values: Sequence[float]) -> str:
+    return f"{median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+
+
+def verdict(is_met: bool) -> str:
+    return "met" if is_met else "MISSED"

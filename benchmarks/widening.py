@@ -1,0 +1,82 @@
+"""Granite with each expert's hidden units repeated: the same function and routing, with experts as large as GLM-5.2's.
+
+The down matrix's scales are divided by the number of repeats, which rounds them a little.
+"""
+
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import gguf
+import msgspec
+import numpy as np
+
+from colibri_kernels.encodings import INT4_TILE_BYTES, SCALE_BYTES
+from colibri_kernels.layout import PANEL
+from colibrid.convert.plan import Item, plan_shards
+from colibrid.convert.presets import PRESETS
+from colibrid.convert.sealing import seal
+from colibrid.convert.storage import write_durably
+from colibrid.formats.converted import read_converted, read_label
+
+REPEATS = 24
+_Q4_0_BLOCK_BYTES = 18  # a float16 scale, and then the codes
+
+
+def widen_ours(source: Path, target: Path) -> None:
+    manifest, label = read_converted(source), read_label(source)
+    for expert in manifest.experts:
+        for name, tensor in expert.matrices.items():
+            rows, columns = tensor.shape
+            shape = (rows, columns * REPEATS) if name == "down" else (rows * REPEATS, columns)
+            expert.matrices[name] = msgspec.structs.replace(tensor, shape=shape)
+
+    def contents(item: Item) -> Iterator[bytes | memoryview]:
+        tensor = item.source
+        data = np.fromfile(source / tensor.file, np.uint8, tensor.nbytes, offset=tensor.offset)
+        if item.name.endswith(".down"):
+            data.reshape(-1, INT4_TILE_BYTES)[:, -SCALE_BYTES:].view(np.float16)[:] /= REPEATS
+            data = data.reshape(tensor.shape[0] // PANEL, -1)
+        yield np.tile(data, item.nbytes // tensor.nbytes).data
+        yield bytes(item.padding)
+
+    target.mkdir(exist_ok=True)
+    for shard in plan_shards(manifest, PRESETS[label.quant]):
+        write_durably(target / shard.file, [shard.header, *(part for item in shard.items for part in contents(item))])
+    for name in label.documents:
+        shutil.copy(source / name, target)
+    config = json.loads((source / "config.json").read_text())
+    config["intermediate_size"] *= REPEATS
+    (target / "config.json").write_text(json.dumps(config))
+    seal(target, msgspec.structs.replace(label, digest=f"{label.digest}x{REPEATS}"))
+
+
+def widen_gguf(source: Path, target: Path) -> None:
+    reader, partial = gguf.GGUFReader(source), target.with_suffix(".partial")
+    writer = gguf.GGUFWriter(partial, "granitemoe")
+    for key, field in reader.fields.items():
+        if key.startswith(("granitemoe.", "tokenizer.")):
+            scale = REPEATS if key == "granitemoe.feed_forward_length" else 1
+            writer.add_key_value(key, field.contents() * scale, field.types[0])
+    repeats = {
+        tensor.name: {"gate": (1, REPEATS, 1), "up": (1, REPEATS, 1), "down": (1, 1, REPEATS)}[
+            tensor.name.split("_")[1]
+        ]
+        for tensor in reader.tensors
+        if tensor.name.endswith("_exps.weight")
+    }
+    for tensor in reader.tensors:
+        times = repeats.get(tensor.name, 1)
+        shape, nbytes = np.multiply(tensor.data.shape, times).tolist(), int(tensor.n_bytes * np.prod(times))
+        writer.add_tensor_info(tensor.name, shape, tensor.data.dtype, nbytes, tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for tensor in reader.tensors:
+        data = tensor.data.copy()
+        if "ffn_down_exps" in tensor.name:
+            data.reshape(-1, _Q4_0_BLOCK_BYTES)[:, :2].view(np.float16)[:] /= REPEATS
+        writer.write_tensor_data(np.tile(data, repeats.get(tensor.name, 1)))
+    writer.close()
+    partial.rename(target)

@@ -1,0 +1,121 @@
+"""What `doctor` looks at. Nothing here writes a file or starts a daemon."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from colibri_kernels import KernelError
+from colibri_kernels.backends import choose_backend
+from colibrid import probes, protocol
+from colibrid.connection import connect
+from colibrid.errors import ColibriError, NoDaemonError, describe
+from colibrid.formats.blocks import Blocks
+from colibrid.formats.folders import read_manifest
+from colibrid.formats.mirrors import Holding, mirror_holding, own_holding
+from colibrid.home import Home
+from colibrid.machine import available_memory, default_threads, memory_nodes
+from colibrid.settings import choose_budget, read_settings
+from colibrid.sizes import GIB, format_flag, format_size
+from colibrid.tiers.copies import Copy
+from colibrid.tiers.resident import shelf_for
+
+SLOW_DRIVE_BYTES_PER_SECOND = 400e6  # under a SATA SSD's
+
+
+class Finding(Struct):
+    check: str
+    status: Literal["ok", "warning", "failure"]
+    detail: str
+
+
+def _cpu() -> Finding:
+    try:
+        backend = choose_backend().name
+    except KernelError as error:
+        return Finding("CPU", "failure", str(error))
+    detail = f"{default_threads()} threads, {backend} kernels"
+    if backend == "portable":
+        return Finding("CPU", "warning", f"{detail}. These are several times slower than the SIMD ones")
+    return Finding("CPU", "ok", detail)
+
+
+def _memory() -> Iterator[Finding]:
+    (available, limit), nodes = available_memory(), len(memory_nodes())
+    spread = f", interleaved over {nodes} nodes" * (nodes > 1)
+    rate = probes.memory_bytes_per_second() / 1e9
+    detail = f"{format_size(available)} available in {limit}, {rate:.0f} GB/s{spread}"
+    yield Finding("Memory", "ok" if available >= GIB else "warning", detail)
+    if probes.has_huge_pages():
+        yield Finding("Huge pages", "ok", "offered")
+    else:
+        yield Finding("Huge pages", "warning", "not offered, so new clients start slower. They need Linux 6.1 or later")
+
+
+def _folder(check: str, folder: Path) -> Finding:
+    nearest = next(each for each in (folder, *folder.parents) if os.access(each, os.F_OK))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        return Finding(
+            check, "failure", f"{nearest} is not a folder that you can write to. Fix it, or set COLIBRI_HOME"
+        )
+    free = shutil.disk_usage(nearest).free
+    return Finding(check, "ok" if free >= GIB else "warning", f"{folder}, {format_size(free)} free")
+
+
+def _copy(check: str, holding: Holding, blocks: Blocks) -> Finding:
+    Copy(holding, blocks).read_sample()
+    files = {run.file for place in holding.places.values() for run in place.runs}
+    rate, is_direct = probes.drive_speed([holding.folder / file for file in files])
+    detail = f"{holding.folder} reads at {rate / 1e9:.2f} GB/s"
+    if not is_direct:
+        return Finding(check, "warning", f"{detail}, and refuses direct reads, which costs CPU time")
+    if rate < SLOW_DRIVE_BYTES_PER_SECOND and sum(stamp.size for stamp in holding.stamps.values()) > GIB // 8:
+        return Finding(check, "warning", f"{detail}. Misses will be slow: an NVMe drive gives 2 or more")
+    return Finding(check, "ok", detail)
+
+
+def _model(info: protocol.ModelInfo, checksums: bytes, budget_bytes: int) -> Iterator[Finding]:
+    blocks = Blocks(read_manifest(Path(info.path)))
+    blocks.manifest.checksums, shelf = checksums, shelf_for(blocks)
+    yield _copy(info.name, own_holding(blocks), blocks)
+    if (minimum := shelf.fixed_bytes + shelf.largest_slab_bytes) > budget_bytes:
+        yield Finding(info.name, "warning", f"it needs --ram {format_flag(minimum)}, and the daemon has less")
+    for mirror in info.mirrors:
+        try:
+            yield _copy(info.name, mirror_holding(Path(mirror), blocks), blocks)
+        except ColibriError as error:
+            yield Finding(info.name, "warning", f"a mirror is unusable: {error}")
+
+
+def _daemon(socket: Path | None) -> Iterator[Finding]:
+    with connect(socket) as connection:
+        status = connection.ask(protocol.GetStatus(), protocol.Status)
+        used = f"{format_size(status.ram.used_bytes)} of {format_size(status.ram.budget_bytes)}"
+        yield Finding("Daemon", "ok", f"pid {status.pid}, using {used}")
+        yield from (Finding("Daemon", "warning", f"dropped: {each.problem}") for each in status.drives if each.problem)
+        for info in status.models:
+            try:
+                checksums = connection.ask(protocol.Inspect(info.name), protocol.Details).checksums
+                yield from _model(info, checksums, status.ram.budget_bytes)
+            except (ColibriError, OSError) as error:
+                yield Finding(info.name, "failure", describe(error) if isinstance(error, OSError) else str(error))
+
+
+def run_checks(home: Home, socket: Path | None) -> Iterator[Finding]:
+    yield _cpu()
+    yield from _memory()
+    try:
+        budget, origin = choose_budget(None, read_settings(home.config), home.config)
+        yield Finding("Settings", "ok", f"a new daemon's budget would be {format_size(budget)}: {origin}")
+    except ColibriError as error:
+        yield Finding("Settings", "failure", str(error))
+    yield from (_folder("Models", home.models), _folder("State", home.state))
+    try:
+        yield from _daemon(socket)
+    except NoDaemonError:
+        yield Finding("Daemon", "ok", "not running, so models and their drives are not checked")
+    except ColibriError as error:
+        yield Finding("Daemon", "failure", str(error))

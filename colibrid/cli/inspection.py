@@ -1,0 +1,105 @@
+"""`inspect`: a model's encodings, sizes and heat, layer by layer."""
+
+import itertools
+from collections import Counter
+from pathlib import Path
+
+import click
+from msgspec import Struct
+
+from colibrid import protocol
+from colibrid.cli.copies import open_model
+from colibrid.formats.manifest import Manifest
+from colibrid.launch import connect_or_start
+from colibrid.sizes import format_size
+from colibrid.terminal import json_option, print_json, socket_option
+
+HEAT_CELLS, HOTTEST_SHOWN = 16, 3
+
+
+class Layer(Struct):
+    layer: int
+    experts: int
+    encodings: list[str]
+    size_bytes: int
+    stored_bytes: int  # fewer, if it is compressed
+    ram: int
+    pinned: int
+    heat: list[float]  # for each expert, the share of tokens that choose it
+
+
+class Inspection(Struct):
+    name: str
+    path: str
+    family: str
+    quant: str
+    experts_per_token: int
+    checksums: bool
+    mirrors: list[str]
+    dense_bytes: dict[str, int]  # by encoding
+    heat_tokens: int
+    layers: list[Layer]
+
+
+def _layers(manifest: Manifest, details: protocol.Details) -> list[Layer]:
+    layers, in_ram, pinned = [], set(details.in_ram), set(details.pinned)
+    for layer, members in itertools.groupby(enumerate(manifest.experts), lambda pair: pair[1].layer):
+        numbers, experts = zip(*members, strict=True)
+        sizes = [sum(matrix.nbytes for matrix in expert.matrices.values()) for expert in experts]
+        stored = [sum(memoryview(each.frames).cast("I")) or size for each, size in zip(experts, sizes, strict=True)]
+        encodings = sorted({matrix.encoding for expert in experts for matrix in expert.matrices.values()})
+        places = (len(in_ram.intersection(numbers)), len(pinned.intersection(numbers)))
+        heat = [round(details.heat[number], 5) for number in numbers]
+        layers.append(Layer(layer, len(experts), encodings, sum(sizes), sum(stored), *places, heat))
+    return layers
+
+
+def _show(found: Inspection) -> None:
+    from rich.text import Text
+
+    from colibrid.cli.drawing import console, sparks, table
+
+    facts = table("", "")
+    dense = ", ".join(f"{format_size(nbytes)} of {encoding}" for encoding, nbytes in found.dense_bytes.items())
+    for title, text in [
+        (
+            "Model",
+            f"{found.name}: {found.family}, {found.quant}, {found.experts_per_token} experts a token in each layer",
+        ),
+        ("Path", found.path),
+        *(("Mirror", mirror) for mirror in found.mirrors),
+        ("Dense", dense),
+        ("Checksums", "recorded" if found.checksums else "none yet: `colibrid verify` records them"),
+        ("Heat", f"from about {found.heat_tokens} tokens" if found.heat_tokens else "none yet: it is learned from use"),
+    ]:
+        facts.add_row(Text(title, "bold"), Text(text))
+    layers = table("LAYER", "ENCODING", "SIZE", "IN RAM", "PINNED", "HEAT", "HOTTEST")
+    top = max(max(layer.heat) for layer in found.layers)
+    for layer in found.layers:
+        size = format_size(layer.size_bytes)
+        size += f" ({layer.stored_bytes / layer.size_bytes:.0%})" * (layer.stored_bytes < layer.size_bytes)
+        ranked = sorted(range(layer.experts), key=lambda expert: -layer.heat[expert])
+        curve = sparks([layer.heat[expert] for expert in ranked[:: -(-layer.experts // HEAT_CELLS)]], top)
+        hottest = " ".join(str(expert) for expert in ranked[:HOTTEST_SHOWN] if layer.heat[expert])
+        places = (f"{layer.ram}/{layer.experts}", str(layer.pinned))
+        layers.add_row(str(layer.layer), Text(", ".join(layer.encodings)), size, *places, curve, hottest)
+    console().print(facts, "", layers)
+
+
+@click.command(short_help="Show a model's encodings, sizes and heat.")
+@click.argument("model")
+@json_option
+@socket_option
+def inspect(model: str, as_json: bool, socket: Path | None) -> None:
+    """Show each layer's encodings, size and heat. HEAT draws its experts from hottest to coldest."""
+    with connect_or_start(socket) as connection:
+        details, blocks = open_model(connection, model)
+    info, manifest, dense = details.info, blocks.manifest, Counter[str]()
+    for tensor in manifest.dense.values():
+        dense[tensor.encoding] += tensor.nbytes
+    facts = (info.name, info.path, info.family, info.quant, manifest.top_k, bool(details.checksums), info.mirrors)
+    found = Inspection(*facts, dict(dense.most_common()), round(details.heat_tokens), _layers(manifest, details))
+    if as_json:
+        print_json(found)
+    else:
+        _show(found)

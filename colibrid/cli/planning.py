@@ -1,0 +1,148 @@
+"""`plan`: will it fit, and how fast will it be?"""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import click
+import msgspec
+
+from colibrid import protocol
+from colibrid.cli.options import parsed_by
+from colibrid.connection import connect
+from colibrid.convert.presets import DEFAULT_PRESET, PRESETS
+from colibrid.errors import ColibriError, NoDaemonError, UnknownModelError
+from colibrid.home import find_home
+from colibrid.launch import connect_or_start
+from colibrid.settings import choose_budget, read_settings
+from colibrid.sizes import format_flag, format_size, parse_size
+from colibrid.sources import is_hub_id
+from colibrid.terminal import json_option, print_json, socket_option
+
+if TYPE_CHECKING:
+    from colibrid.forecast import Forecast, Shape
+
+
+class _Subject(NamedTuple):
+    quant: str
+    shape: "Shape"
+    drive_rate: float
+    download_bytes: int = 0
+    free_bytes: int | None = None  # where `pull` would put it
+
+
+def _of_files(folder: Path, mirrors: list[str], quant: str | None) -> _Subject:
+    from colibrid import forecast, probes
+    from colibrid.documents import read_json
+    from colibrid.formats.blocks import Blocks
+    from colibrid.formats.converted import LABEL_FILE
+    from colibrid.formats.families import grid_of
+    from colibrid.formats.folders import read_manifest
+    from colibrid.formats.mirrors import mirror_holding, own_holding
+
+    blocks = Blocks(manifest := read_manifest(folder))
+    holdings = [own_holding(blocks)]
+    for mirror in mirrors:
+        with suppress(ColibriError):  # the daemon would do without it too
+            holdings.append(mirror_holding(Path(mirror), blocks))
+    rates: dict[int, float] = {}  # two folders on one drive are no faster than one
+    for each in holdings:
+        paths = [each.folder / file for file in {run.file for place in each.places.values() for run in place.runs}]
+        if (device := paths[0].stat().st_dev) not in rates:
+            rates[device] = probes.drive_speed(paths).bytes_per_second * len(each.places) / len(blocks.layouts)
+    if quant in (None, manifest.quant):
+        return _Subject(manifest.quant, forecast.shape_of_files(blocks), sum(rates.values()))
+    if LABEL_FILE in manifest.stamps:
+        raise ColibriError(f"{folder} is already converted to {manifest.quant}. For --quant, plan its source")
+    assert quant
+    config = read_json(folder / "config.json", dict[str, object]) | {"dtype": "float32" * (manifest.quant == "f32")}
+    nbytes = sum(stamp.size for stamp in manifest.stamps.values())
+    shape = forecast.shape_after_pull(config, grid_of(config, folder), nbytes, quant, str(folder))
+    return _Subject(quant, shape, sum(rates.values()))
+
+
+def _of_hub(name: str, quant: str) -> _Subject:
+    from colibrid import forecast, probes
+    from colibrid.hub import Repository
+
+    repository, models = Repository(name), find_home().models
+    shape = forecast.shape_after_pull(repository.config, repository.grid, repository.size_bytes, quant, name)
+    folder = next(each for each in (models, *models.parents) if each.is_dir())
+    rate = probes.empty_drive_speed(folder).bytes_per_second
+    return _Subject(quant, shape, rate, repository.size_bytes, shutil.disk_usage(folder).free)
+
+
+def _find(model: str, quant: str | None, socket: Path | None) -> _Subject:
+    from colibrid.formats.folders import model_folder
+
+    is_name = "/" not in model and not Path(model).exists()
+    try:
+        # Only a name needs the daemon.
+        with connect_or_start(socket) if is_name else connect(socket) as connection:
+            info = connection.ask(protocol.Find(model), protocol.ModelInfo)
+        if quant in (None, info.quant) or not is_hub_id(model):
+            return _of_files(Path(info.path), info.mirrors, quant)
+    except (NoDaemonError, UnknownModelError):
+        if is_name:
+            raise
+    return (
+        _of_hub(model, quant or DEFAULT_PRESET) if is_hub_id(model) else _of_files(model_folder(Path(model)), [], quant)
+    )
+
+
+def _budget(ram: int | None, socket: Path | None) -> tuple[int, str]:
+    if ram is None:
+        with suppress(NoDaemonError), connect(socket) as connection:
+            return connection.ask(protocol.GetStatus(), protocol.Status).ram.budget_bytes, "the running daemon's"
+    config = find_home(socket).config
+    return choose_budget(ram, read_settings(config), config)
+
+
+def _lines(subject: _Subject, found: "Forecast", origin: str, memory_rate: float) -> list[tuple[str, str]]:
+    lines = [("Budget", f"{format_size(found.budget_bytes)} ({origin})")]
+    lines += [("Dense", f"{format_size(found.dense_bytes)}, always in RAM")]
+    if found.fits:
+        share = f"{found.experts_in_ram} of {found.experts_total} fit ({found.share_in_ram:.0%})"
+        rest = f". All would with --ram {format_flag(found.whole_bytes)}" * (found.share_in_ram < 1)
+        reads = f", reading {format_size(found.read_bytes_per_token)} a token" * (found.share_in_ram < 1)
+        lines += [("Experts", f"{share}, in {format_size(found.cache_bytes)}{rest}")]
+        lines += [("Speed", f"about {found.tokens_per_second:g} tokens/s once warm{reads}. This is an estimate")]
+    else:
+        lines += [("Experts", f"do not fit: the minimum is --ram {format_flag(found.minimum_bytes)}")]
+    lines += [("Measured", f"memory {memory_rate / 1e9:.1f} GB/s, disk {subject.drive_rate / 1e9:.2f} GB/s")]
+    if subject.free_bytes is not None:
+        needed = subject.download_bytes + found.whole_bytes
+        sizes = f"{format_size(subject.download_bytes)} to download, and {format_size(found.whole_bytes)} to keep"
+        lines += [
+            (
+                "Disk",
+                f"{sizes}. {format_size(subject.free_bytes)} is free{': too little' * (needed > subject.free_bytes)}",
+            )
+        ]
+    return lines
+
+
+@click.command(short_help="Show whether a model fits, and how fast it would be.")
+@click.argument("model")
+@click.option(
+    "--ram", metavar="SIZE", envvar="COLIBRI_RAM", callback=parsed_by(parse_size), help="Plan for this budget."
+)
+@click.option("--quant", type=click.Choice(list(PRESETS)), help="Plan for a checkpoint as `pull` would convert it.")
+@json_option
+@socket_option
+def plan(model: str, ram: int | None, quant: str | None, as_json: bool, socket: Path | None) -> None:
+    """Show how a model would share the budget, and estimate its speed. For a hub id, no weights are downloaded."""
+    from colibrid.forecast import forecast
+    from colibrid.probes import memory_bytes_per_second
+
+    subject, (budget, origin) = _find(model, quant, socket), _budget(ram, socket)
+    memory_rate = memory_bytes_per_second()
+    found = forecast(subject.shape, budget, memory_rate, subject.drive_rate)
+    if as_json:
+        rates = {"memory_bytes_per_second": int(memory_rate), "drive_bytes_per_second": int(subject.drive_rate)}
+        about = {"model": model, "quant": subject.quant, "download_bytes": subject.download_bytes}
+        print_json(about | msgspec.structs.asdict(found) | rates)
+    else:
+        for title, text in [("Model", f"{model} at {subject.quant}"), *_lines(subject, found, origin, memory_rate)]:
+            print(f"{title:9} {text}")

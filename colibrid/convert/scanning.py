@@ -1,0 +1,59 @@
+"""Reading a whole copy of a model, block by block, at the drive's speed and in little memory."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+
+from colibrid.errors import ColibriError
+from colibrid.formats.blocks import Block
+from colibrid.machine import default_threads
+from colibrid.terminal import progress_bar
+from colibrid.tiers.copies import Copy, checksum
+
+T = TypeVar("T")
+
+
+def in_order(work: Callable[[Block], T], blocks: Iterable[Block]) -> Iterator[T]:
+    """Like `Executor.map`, without running ahead of the reader."""
+    threads = min(32, max(8, default_threads()))
+    with ThreadPoolExecutor(threads) as pool:
+        running: deque[Future[T]] = deque()
+        for block in blocks:
+            running.append(pool.submit(work, block))
+            if len(running) > 2 * threads:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+
+def _scan(copy: Copy, title: str, work: Callable[[Block], T]) -> Iterator[T]:
+    places = copy.holding.places
+
+    def sized(block: Block) -> tuple[T, int]:
+        return work(block), block.nbytes
+
+    with progress_bar(title, sum(run.nbytes for place in places.values() for run in place.runs)) as advance:
+        for result, nbytes in in_order(sized, (block for item in sorted(places) for block in copy.blocks_of(item))):
+            advance(nbytes)
+            yield result
+
+
+def compute_checksums(copy: Copy) -> bytes:
+    """Of a copy that holds the whole model."""
+    return np.fromiter(
+        _scan(copy, "Recording checksums", lambda block: checksum(copy.read_alone(block))), "<u8"
+    ).tobytes()
+
+
+def find_faults(copy: Copy) -> list[str]:
+    def fault(block: Block) -> str | None:
+        try:
+            copy.read_alone(block)
+        except ColibriError as error:
+            return str(error)
+        return None
+
+    return list(dict.fromkeys(filter(None, _scan(copy, "Checking", fault))))

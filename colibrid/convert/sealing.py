@@ -1,0 +1,37 @@
+"""The last steps of a conversion: checksums, compression, and the label that makes the folder a model."""
+
+from pathlib import Path
+
+from colibrid.convert.packing import by_layer, write_pack
+from colibrid.convert.scanning import compute_checksums
+from colibrid.convert.storage import write_durably, write_label
+from colibrid.formats.blocks import Blocks
+from colibrid.formats.converted import CHECKSUMS_FILE, LABEL_FILE, Label, read_shards
+from colibrid.formats.mirrors import own_holding
+from colibrid.formats.packs import layer_file
+from colibrid.formats.safetensors import read_shard
+from colibrid.sizes import format_size
+from colibrid.terminal import progress_bar, say
+from colibrid.tiers.copies import Copy
+
+
+def _compress(folder: Path, blocks: Blocks) -> None:
+    """Each layer's pack takes the place of its shard."""
+    source, layers = Copy(own_holding(blocks), blocks), by_layer(blocks, list(range(blocks.dense)))
+    paths = {layer: folder / layer_file(layer) for layer in layers}
+    before = sum(path.stat().st_size for path in paths.values())
+    with progress_bar("Compressing", sum(layout.end for layout in blocks.layouts[:-1])) as advance:
+        for layer, experts in layers.items():
+            metadata = read_shard(paths[layer]).metadata
+            write_pack(paths[layer], source, blocks, experts, compress=True, metadata=metadata, advance=advance)
+    after = sum(path.stat().st_size for path in paths.values())
+    say(f"Compressed the experts from {format_size(before)} to {format_size(after)} ({after / before:.0%})")
+
+
+def seal(folder: Path, label: Label) -> None:
+    blocks = Blocks(read_shards(folder, label))
+    blocks.manifest.checksums = compute_checksums(Copy(own_holding(blocks), blocks))
+    write_durably(folder / CHECKSUMS_FILE, [blocks.manifest.checksums])
+    if label.compressed:
+        _compress(folder, blocks)
+    write_label(folder / LABEL_FILE, label)

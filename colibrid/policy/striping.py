@@ -1,0 +1,33 @@
+"""Sharing one expert's blocks between drives, so that they all finish together."""
+
+from collections.abc import Sequence
+
+# Of the clock, not of work: what a drive did before a pause says little about it now.
+_HALF_LIFE_SECONDS = 0.5
+
+
+class Pace:
+    """Bytes per second of work, lately. It is 0 until something has been measured."""
+
+    def __init__(self) -> None:
+        self.measured_at = -float("inf")
+        self._bytes = self._seconds = 0.0
+
+    @property
+    def rate(self) -> float:
+        return self._bytes / self._seconds if self._seconds else 0.0
+
+    def add(self, nbytes: int, seconds: float, now: float) -> None:
+        kept = 0.5 ** (max(0, now - self.measured_at) / _HALF_LIFE_SECONDS)
+        self._bytes, self._seconds = self._bytes * kept + nbytes, self._seconds * kept + seconds
+        self.measured_at = now
+
+
+def share_blocks(blocks: int, backlogs: Sequence[float], rates: Sequence[float]) -> list[int]:
+    """Each block goes to the drive that would finish it first. A backlog is in blocks; a rate of 0 is unknown."""
+    fastest = max(rates) or 1.0
+    shares = [0] * len(rates)
+    for _ in range(blocks):
+        first = min(range(len(rates)), key=lambda d: (backlogs[d] + shares[d] + 1) / (rates[d] or fastest))
+        shares[first] += 1
+    return shares

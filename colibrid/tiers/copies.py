@@ -1,0 +1,150 @@
+"""One folder that holds a model, or some of its experts: reading blocks from it, unpacked and checked."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import xxhash
+import zstandard
+
+from colibrid.errors import ColibriError
+from colibrid.formats.blocks import Block, Blocks
+from colibrid.formats.mirrors import Holding
+from colibrid.policy.striping import Pace
+from colibrid.protocol import PAGE_BYTES
+from colibrid.sizes import round_up
+from colibrid.tiers import files
+
+log = logging.getLogger(__name__)
+
+FRAME_BUFFERS = 8
+
+
+class ChecksumError(ColibriError):
+    """A block's bytes are not the recorded ones."""
+
+
+def checksum(data: memoryview) -> int:
+    return xxhash.xxh3_64_intdigest(data)
+
+
+class FrameBuffers:
+    """Where frames wait between the drive and their slot."""
+
+    def __init__(self, memory: memoryview) -> None:
+        self._nbytes = len(memory) // FRAME_BUFFERS
+        self._free: queue.LifoQueue[memoryview] = queue.LifoQueue()
+        for start in range(0, len(memory), self._nbytes):
+            self._free.put(memory[start : start + self._nbytes])
+
+    @staticmethod
+    def bytes_for(blocks: Blocks) -> int:
+        """A frame may start and end within a page."""
+        return FRAME_BUFFERS * (blocks.largest_expert_block_bytes + PAGE_BYTES)
+
+    @contextmanager
+    def borrow(self) -> Iterator[memoryview]:
+        try:
+            buffer = self._free.get(timeout=1)
+        except queue.Empty:  # reads that hang on one drive must not stop the others
+            yield files.aligned_memory(self._nbytes)
+            return
+        try:
+            yield buffer
+        finally:
+            self._free.put(buffer)
+
+
+class Copy:
+    """Any number of threads may read at once."""
+
+    _threads = threading.local()
+
+    def __init__(self, holding: Holding, blocks: Blocks, buffers: FrameBuffers | None = None) -> None:
+        self.holding = holding
+        self.is_direct = True
+        self.decoding = Pace()  # of one core
+        self._blocks, self._lock = blocks, threading.Lock()
+        self._buffers = buffers or FrameBuffers(files.aligned_memory(FrameBuffers.bytes_for(blocks)))
+        self._checksums = np.frombuffer(blocks.manifest.checksums, "<u8")
+        self._is_checked = np.zeros(len(self._checksums), bool)
+
+    def blocks_of(self, item: int) -> list[Block]:
+        return self._blocks.at(item, self.holding.places[item])
+
+    def read(self, blocks: list[Block], memory: memoryview, recheck: bool = False) -> None:
+        """Fill each block's target in `memory`, which starts on a page and may be written to the end of one."""
+        if blocks[0].is_packed:
+            for block in blocks:
+                self._unpack(block, memory[block.target : block.target + block.nbytes])
+        else:
+            for first, nbytes in _joined(blocks):
+                self._read(first.file, first.offset, nbytes, memory[first.target :])
+        for block in blocks if len(self._checksums) else ():
+            # Checking every raw read would slow decoding by a tenth. A frame's check costs little beside its decoding.
+            if recheck or block.is_packed or not self._is_checked[block.number]:
+                found = checksum(memory[block.target : block.target + block.nbytes])
+                self._is_checked[block.number] = is_sound = found == self._checksums[block.number]
+                if not is_sound:
+                    raise self._damaged(block)
+
+    def read_alone(self, block: Block) -> memoryview:
+        memory = files.aligned_memory(round_up(block.nbytes, PAGE_BYTES))
+        self.read([block._replace(target=0)], memory, recheck=True)
+        return memory[: block.nbytes]
+
+    def read_sample(self) -> None:
+        """Most copies of other weights differ from their very first block."""
+        self.read_alone(self.blocks_of(min(self.holding.places))[0])
+
+    def _read(self, file: str, offset: int, nbytes: int, memory: memoryview) -> None:
+        path, stamp = self.holding.folder / file, self.holding.stamps[file]
+        if self.is_direct:
+            try:
+                return files.read_exactly(path, stamp, offset, nbytes, memory[: round_up(nbytes, PAGE_BYTES)], True)
+            except files.DirectRefusedError:
+                with self._lock:
+                    if self.is_direct:
+                        log.warning("%s refuses direct reads, so it is read through the page cache", path.parent)
+                    self.is_direct = False
+        return files.read_exactly(path, stamp, offset, nbytes, memory[:nbytes], False)
+
+    def _unpack(self, block: Block, target: memoryview) -> None:
+        with self._buffers.borrow() as buffer:
+            skipped = block.offset % PAGE_BYTES
+            self._read(block.file, block.offset - skipped, skipped + block.stored_bytes, buffer)
+            stored = buffer[skipped : skipped + block.stored_bytes]
+            if block.stored_bytes == block.nbytes:
+                target[:] = stored
+                return
+            if not hasattr(self._threads, "decompressor"):  # one can't be shared between threads
+                self._threads.decompressor = zstandard.ZstdDecompressor()
+            started = time.thread_time()
+            try:
+                count = self._threads.decompressor.stream_reader(stored, len(stored)).readinto(target)
+            except zstandard.ZstdError as error:
+                raise self._damaged(block) from error
+            if count != block.nbytes:
+                raise self._damaged(block)
+            with self._lock:
+                self.decoding.add(count, time.thread_time() - started, time.monotonic())
+
+    def _damaged(self, block: Block) -> ChecksumError:
+        path = Path(self.holding.folder, block.file)
+        return ChecksumError(f"{path} is damaged or different: the checksum of {self._blocks.name(block.item)} fails")
+
+
+def _joined(blocks: list[Block]) -> Iterator[tuple[Block, int]]:
+    """The first block and the length of each stretch that one read can fill."""
+    first, nbytes = blocks[0], 0
+    for block in blocks:
+        if (block.file, block.offset, block.target) != (first.file, first.offset + nbytes, first.target + nbytes):
+            yield first, nbytes
+            first, nbytes = block, 0
+        nbytes += block.nbytes
+    yield first, nbytes

@@ -1,0 +1,62 @@
+"""A real daemon on drives that misbehave: `faulty RULES.json serve ...`. The rules may be rewritten while it runs.
+
+Each rule is a folder's path and what to do to reads there: `rate` in bytes a second, `errno`, `hang`, `refuse` ("open"
+or "read") for O_DIRECT, or `halve`.
+"""
+
+import errno
+import json
+import os
+import sys
+import threading
+import time
+from collections import defaultdict
+from pathlib import Path
+
+
+def write_rules(path, rules):
+    draft = path.with_suffix(".draft")
+    draft.write_text(json.dumps({str(folder): rule for folder, rule in rules.items()}))
+    draft.replace(path)
+
+
+def install(rules_path):
+    real_open, real_preadv = os.open, os.preadv
+    opened, free_at, lock = {}, defaultdict(float), threading.Lock()
+
+    def rule_for(folder):
+        return json.loads(rules_path.read_bytes()).get(folder, {})
+
+    def faulty_open(path, flags, *rest, **options):
+        folder = str(Path(path).parent)
+        if flags & os.O_DIRECT and rule_for(folder).get("refuse") == "open":
+            raise OSError(errno.EINVAL, "Invalid argument")
+        descriptor = real_open(path, flags, *rest, **options)
+        opened[descriptor] = folder, flags & os.O_DIRECT
+        return descriptor
+
+    def faulty_preadv(descriptor, buffers, offset):
+        (folder, is_direct), [buffer] = opened[descriptor], buffers
+        if (rule := rule_for(folder)).get("hang"):
+            while rule_for(folder).get("hang"):
+                time.sleep(0.02)
+            buffer[:] = b"\xff" * len(buffer)  # a drive that gives up may have written anything
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        if number := rule.get("errno") or (is_direct and rule.get("refuse") == "read" and errno.EINVAL):
+            raise OSError(number, os.strerror(number))
+        if rule.get("halve"):
+            buffer = buffer[: -(-len(buffer) // 2)]
+        with lock:  # like a drive, it serves one read after another
+            done_at = free_at[folder] = max(free_at[folder], time.monotonic()) + len(buffer) / rule.get("rate", 1e18)
+        count = real_preadv(descriptor, [buffer], offset)
+        time.sleep(max(0, done_at - time.monotonic()))
+        return count
+
+    os.open, os.preadv = faulty_open, faulty_preadv
+
+
+if __name__ == "__main__":
+    from colibrid.cli.main import main
+
+    install(Path(sys.argv[1]))
+    main(sys.argv[2:])
