@@ -56,8 +56,9 @@ def shape_after_pull(config: dict[str, object], grid: Grid, checkpoint_bytes: in
     dim, width, vocabulary = (count_in(config, key, _MAX_WIDTH, origin) for key in keys)
     experts, preset = len(grid.layers) * len(grid.experts), PRESETS[quant]
     tables = 1 if config.get("tie_word_embeddings") else 2
-    weights = checkpoint_bytes // (4 if config.get("dtype", config.get("torch_dtype")) == "float32" else 2)
-    other_rows = max(0, weights // dim - 3 * experts * width - tables * vocabulary)
+    known_rows = 3 * experts * width + tables * vocabulary  # most of any such model, so they give its precision away
+    weights = checkpoint_bytes // (4 if checkpoint_bytes >= 4 * known_rows * dim else 2)
+    other_rows = max(0, weights // dim - known_rows)
     table_bytes = ENCODINGS[INT8].nbytes((vocabulary, dim))
     per_token = ENCODINGS[preset.layers].nbytes((other_rows, dim)) + table_bytes
     expert_bytes = round_up(3 * ENCODINGS[preset.experts].nbytes((width, dim)), PAGE_BYTES)

@@ -7,6 +7,7 @@ from hypothesis import settings
 from colibri_kernels.compiled import load_kernels
 from colibri_kernels.pool import Pool
 from tests.support import tiny
+from tests.support.hub import serve_hub
 from tests.support.sandbox import Sandbox
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -47,3 +48,15 @@ def small(tmp_path_factory):
 @pytest.fixture(scope="session")
 def wide(tmp_path_factory):
     return tiny.write_model(tmp_path_factory.mktemp("models") / "wide", **tiny.WIDE)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    tiny.write_parrot(tmp_path / "hub/acme/Parrot", [*b"Hey", tiny.END], shards=2)
+    tiny.write_model(tmp_path / "hub/acme/dense", model_type="llama")
+    with serve_hub(tmp_path / "hub") as (address, downloads):
+        for name, value in {"HF_ENDPOINT": address, "HF_HOME": tmp_path / "hf", "NO_PROXY": "127.0.0.1"}.items():
+            monkeypatch.setenv(name, str(value))
+        for name in ("HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN"):
+            monkeypatch.delenv(name, raising=False)
+        yield downloads

@@ -46,7 +46,8 @@ def _record_checksums(connection: Connection, name: str, blocks: "Blocks") -> No
         connection.ask(protocol.SetChecksums(name, manifest.identity, start, part), protocol.Done)
 
 
-def _require_checksums(connection: Connection, name: str, blocks: "Blocks") -> None:
+def require_checksums(connection: Connection, details: protocol.Details, blocks: "Blocks") -> None:
+    name = details.info.name
     if not blocks.manifest.checksums:
         say(f"Reading {name} once for its checksums: only they can tell that a mirror holds the same weights.")
         _record_checksums(connection, name, blocks)
@@ -60,7 +61,7 @@ def add_mirrors(connection: Connection, model: str, folders: list[Path]) -> None
     details, blocks = open_model(connection, model)
     if Path(details.info.path) in folders:
         raise ColibriError(f"{details.info.path} is the model's own folder. A mirror is a copy on another drive")
-    _require_checksums(connection, details.info.name, blocks)
+    require_checksums(connection, details, blocks)
     connection.ask(
         protocol.SetMirrors(details.info.name, [*details.info.mirrors, *map(str, folders)]), protocol.ModelInfo
     )
@@ -99,7 +100,7 @@ def mirror(model: str, folder: Path, budget: int | None, compress: bool, forget:
         if forget:
             return _forget(connection, model, folder)
         details, blocks = open_model(connection, model)
-        _require_checksums(connection, details.info.name, blocks)
+        require_checksums(connection, details, blocks)
         experts = make_mirror(blocks, details.heat, folder, budget, compress)
         if experts < blocks.dense and not details.heat_tokens:
             say(f"{details.info.name} has no history yet, so no expert is hotter than another. Mirror it again later.")

@@ -56,7 +56,7 @@ def _of_files(folder: Path, mirrors: list[str], quant: str | None) -> _Subject:
     if LABEL_FILE in manifest.stamps:
         raise ColibriError(f"{folder} is already converted to {manifest.quant}. For --quant, plan its source")
     assert quant
-    config = read_json(folder / "config.json", dict[str, object]) | {"dtype": "float32" * (manifest.quant == "f32")}
+    config = read_json(folder / "config.json", dict[str, object])
     nbytes = sum(stamp.size for stamp in manifest.stamps.values())
     shape = forecast.shape_after_pull(config, grid_of(config, folder), nbytes, quant, str(folder))
     return _Subject(quant, shape, sum(rates.values()))

@@ -64,7 +64,7 @@ def _with_rates(reports: Iterator[protocol.Status]) -> Iterator[RenderableType]:
 
 def watch_status(reports: Iterator[protocol.Status]) -> None:
     if sys.stdout.isatty():
-        with Live(console=console(), auto_refresh=False) as live:
+        with Live(console=console(), auto_refresh=False, redirect_stdout=False) as live:
             for view in _with_rates(reports):
                 live.update(view, refresh=True)
     else:

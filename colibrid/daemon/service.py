@@ -63,8 +63,7 @@ class Service:
                 return await self._attach(peer, self._registry.find(question.model))
             case protocol.GetUsage():
                 tenant = _tenant_of(peer)
-                problems = [source.problem for source in tenant.model.store.sources if source.problem]
-                return protocol.Usage(tenant.bytes_read, problems)
+                return protocol.Usage(tenant.bytes_read, tenant.model.store.problems)
             case protocol.ReadExpert():
                 return await self._copy_expert(question)
             case protocol.Unload():
@@ -101,6 +100,7 @@ class Service:
             self._ram.detach(peer.tenant)
             peer.tenant = None
             self._drop_orphans()
+            self._ram.audit()  # the loop logs a failure, and serves on
 
     async def preload(self) -> None:
         """Start loading the model that was last used, hottest experts first, before any client asks."""

@@ -9,6 +9,8 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable
 
+import numpy as np
+
 from colibrid import protocol
 from colibrid.policy.placement import Placement, Reach
 from colibrid.tiers.readers import Readers, Ticket, Urgency
@@ -212,8 +214,9 @@ class Fetcher:
             self.release(tenant, None)
 
     def audit(self, model: ResidentModel) -> None:
-        for expert in range(model.expert_count):
-            holders = sum(expert in tenant.held for tenant in self.tenants if tenant.model is model)
-            assert model.shelf.holds[expert] == holders + (expert in model.reads), "a hold has no holder"
-            landed = model.shelf.has_slot(expert) and expert not in model.reads
-            assert model.arena.is_published(expert) == landed, "the version table and the slots disagree"
+        holders, is_landed = np.zeros(model.expert_count, int), model.shelf.slots >= 0
+        for experts in (model.reads, *(tenant.held for tenant in self.tenants if tenant.model is model)):
+            holders[list(experts)] += 1
+        is_landed[list(model.reads)] = False
+        assert (model.shelf.holds[: model.expert_count] == holders).all(), "a hold has no holder"
+        assert (model.arena.residency == is_landed).all(), "the version table and the slots disagree"

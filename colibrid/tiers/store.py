@@ -56,6 +56,11 @@ class Store:
         self._decoders = max(1, default_threads() // 2)  # the cores that decompression may take from the clients
         self.sources = [self._own_source()]
 
+    @property
+    def problems(self) -> list[str]:
+        """Those that another copy makes up for. The faults of a sole copy fail their requests instead."""
+        return [source.problem for source in self.sources if source.problem and len(self.sources) > 1]
+
     def _own_source(self) -> Source:
         copy = Copy(own_holding(self.blocks), self.blocks, self._buffers)
         source = Source(copy.holding.folder, lambda: copy, self._readers)

@@ -101,4 +101,4 @@ def test_an_expert_overwritten_during_a_pause_is_computed_again(sandbox, tmp_pat
         assert same_bits(runner.logits([5]), expected)
         assert pauses
         assert victim.experts.retries > 0
-        assert (victim.experts.misses == 0) == is_resident
+        assert (victim.experts.tally.misses == 0) == is_resident

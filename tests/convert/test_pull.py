@@ -14,7 +14,6 @@ from colibrid.errors import ColibriError
 from colibrid.formats.folders import read_manifest
 from colibrid.formats.safetensors import Entry, encode_header
 from tests.support import tiny
-from tests.support.hub import serve_hub
 from tests.support.sandbox import command
 
 INT4, INT8 = "int4-tile-v1", "int8-tile-v1"
@@ -23,18 +22,6 @@ INT4, INT8 = "int4-tile-v1", "int8-tile-v1"
 def values_of(manifest, tensor):
     stored = np.fromfile(f"{manifest.folder}/{tensor.file}", np.uint8, tensor.nbytes, offset=tensor.offset)
     return ENCODINGS[tensor.encoding].decode(stored, tensor.shape)
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    tiny.write_parrot(tmp_path / "hub/acme/Parrot", [*b"Hey", tiny.END], shards=2)
-    tiny.write_model(tmp_path / "hub/acme/dense", model_type="llama")
-    with serve_hub(tmp_path / "hub") as (address, downloads):
-        for name, value in {"HF_ENDPOINT": address, "HF_HOME": tmp_path / "hf", "NO_PROXY": "127.0.0.1"}.items():
-            monkeypatch.setenv(name, str(value))
-        for name in ("HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN"):
-            monkeypatch.delenv(name, raising=False)
-        yield downloads
 
 
 @pytest.mark.parametrize("source", tiny.REFERENCES)

@@ -4,13 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from colibrid.durations import parse_duration
 from colibrid.errors import ColibriError
 from colibrid.formats.manifest import Tensor
+from colibrid.formats.runs import lay_out, split
 from colibrid.formats.safetensors import read_shard
 from colibrid.home import find_home
-from colibrid.machine import available_memory, default_ram, default_threads
+from colibrid.machine import available_memory, default_ram, default_threads, memory_nodes
 from colibrid.sizes import GIB, MIB, format_flag, parse_size
-from colibrid.tiers.runs import lay_out, split
 
 V2, V1 = "sys/fs/cgroup", "sys/fs/cgroup/memory"
 
@@ -101,6 +102,19 @@ def test_threads_follow_cores_affinity_and_quota(tmp_path, files, allowed, threa
     assert default_threads(machine(tmp_path, files), set(allowed)) == threads
 
 
+@pytest.mark.parametrize(("allowed", "nodes"), [("0-3", [0, 1, 3]), ("1-2", [1])])
+def test_weights_spread_over_the_nodes_that_have_memory_and_are_allowed(tmp_path, allowed, nodes):
+    files = {"sys/devices/system/node/has_memory": "0-1,3", "proc/self/status": f"Mems_allowed_list:\t{allowed}"}
+    assert memory_nodes(machine(tmp_path, files)) == nodes
+
+
+def test_durations():
+    assert [parse_duration(text) for text in ("0", "90", "1.5 s", "10M", "2h")] == [0, 90, 1.5, 600, 7200]
+    for text in ("", "-1", "10 minutes", "inf", "1h30m"):
+        with pytest.raises(ColibriError, match="is not a length of time"):
+            parse_duration(text)
+
+
 def test_state_follows_xdg(tmp_path, monkeypatch):
     monkeypatch.delenv("COLIBRI_HOME")
     for kind in ("DATA_HOME", "STATE_HOME", "RUNTIME_DIR", "CONFIG_HOME"):
@@ -118,7 +132,7 @@ def test_state_follows_xdg(tmp_path, monkeypatch):
 def test_runs_put_every_tensor_where_they_say(extents):
     files = {name: (name.encode() + bytes(range(250))) * 200 for name in "ab"}
     tensors = {str(number): Tensor("f32", (), *extent) for number, extent in enumerate(extents)}
-    layout = lay_out(tensors, start=4096)
+    layout = lay_out(tensors)
     memory = bytearray(layout.end)
     for run in split(layout.runs, 8192):
         assert run.offset % 4096 == run.target % 4096 == 0

@@ -88,14 +88,14 @@ def test_a_config_that_we_cannot_follow_is_refused(sandbox, tmp_path):
 
 def test_a_budget_below_the_minimum_names_one_that_works(sandbox, tmp_path):
     folder = tiny.write_model(tmp_path / "m", vocab_size=10_000, **tiny.WIDE)
-    sandbox.serve("7M")
+    sandbox.serve("9M")
     [minimum] = re.findall(r"--ram (\d+M)", sandbox.client("run", folder, "Hi", code=1).stderr)
-    assert (minimum, sandbox.status()["ram"]["used_bytes"]) == ("8M", 0)
+    assert (minimum, sandbox.status()["ram"]["used_bytes"]) == ("10M", 0)
     sandbox.colibrid("stop")
     sandbox.serve(minimum)
     with colibri_client.load(folder) as model:
         assert model.logits([1]).shape == (1, 10_000)
-        with pytest.raises(ColibriError, match=r"at least 10\.0 MiB beside the other models in use"):
+        with pytest.raises(ColibriError, match=r"at least 12\.0 MiB beside the other models in use"):
             colibri_client.load(tiny.write_model(tmp_path / "second"))
 
 

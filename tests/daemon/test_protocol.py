@@ -82,6 +82,8 @@ def test_an_attached_client_can_name_only_its_models_experts(sandbox, resources)
     connection.ask(protocol.Attach("small"), protocol.Attached)
     for notice, cause in [
         (protocol.Fetch([16]), "no expert 16"),
+        (protocol.Fetch([], ahead=[17]), "no expert 17"),
+        (protocol.Fetch([], routed=protocol.Routed(1, [18], [1], 0, 0)), "no expert 18"),
         (protocol.Release([1 << 40]), "no expert"),
         (protocol.Routed(1, [1, 2], [1], 0, 0), "one count for each"),
         (protocol.Attach("small"), "already attached"),
@@ -90,7 +92,7 @@ def test_an_attached_client_can_name_only_its_models_experts(sandbox, resources)
             connection.receive(connection.send(notice))
     connection.send(protocol.Release([3, 3]))
     connection.send(protocol.Routed(1, [], [], 0, 0))
-    assert connection.receive(connection.send(protocol.Fetch([3, 3], attempt=1 << 40))) == protocol.Landed()
+    assert connection.receive(connection.send(protocol.Fetch([3, 3], attempt=1 << 40))) == protocol.Landed(False)
 
 
 def test_a_client_cannot_write_to_the_arena(sandbox, resources):

@@ -4,6 +4,7 @@ import asyncio
 import mmap
 import os
 import random
+import threading
 from pathlib import Path
 
 import pytest
@@ -11,9 +12,11 @@ import pytest
 from colibrid import protocol
 from colibrid.errors import ColibriError
 from colibrid.formats.folders import read_manifest
+from colibrid.machine import memory_nodes
 from colibrid.sizes import MIB
-from colibrid.tiers import disk, fetching
-from colibrid.tiers.ram import RamTier
+from colibrid.tiers import fetching, files, numa, readers
+from colibrid.tiers.arena import Arena
+from colibrid.tiers.ram import RamTier, Stored
 from tests.support import tiny
 
 
@@ -21,8 +24,8 @@ class Client:
     def __init__(self, tier, tenant):
         self.tier, self.tenant, self.heard = tier, tenant, []
 
-    def fetch(self, experts, attempt=0):
-        self.tier.fetcher.fetch(self.tenant, protocol.Fetch(list(experts), attempt), self.heard.append)
+    def fetch(self, experts, attempt=0, ahead=()):
+        self.tier.fetcher.fetch(self.tenant, protocol.Fetch(list(experts), attempt, list(ahead)), self.heard.append)
 
     def landed(self):
         return [expert for expert in self.tenant.held if self.tenant.model.arena.is_published(expert)]
@@ -30,17 +33,17 @@ class Client:
     def check_bytes(self, expert):
         model = self.tenant.model
         for name, tensor in model.manifest.experts[expert].matrices.items():
-            start = model.shelf.offset(expert) + model.layouts[expert].placed[name].offset
+            start = model.shelf.offset(expert) + model.store.blocks.layouts[expert].placed[name].offset
             with Path(model.manifest.folder, tensor.file).open("rb") as file:
                 assert model.arena.bytes[start : start + 64].tobytes() == os.pread(file.fileno(), 64, tensor.offset)
 
 
 async def attach(tier, folder):
-    return Client(tier, await tier.attach(read_manifest(folder)))
+    return Client(tier, await tier.attach(Stored(read_manifest(folder), [])))
 
 
 async def settle(tier):
-    while reads := [read for model in tier.models.values() for read in model.reads.values()]:
+    while reads := [read.task for model in tier.models.values() for read in model.reads.values()]:
         await asyncio.wait(reads)
     tier.audit()
 
@@ -50,14 +53,15 @@ def other(tmp_path_factory):
     return tiny.write_model(tmp_path_factory.mktemp("models") / "other", seed=1, intermediate_size=2500)
 
 
+@pytest.mark.parametrize("budget", [8 * MIB, 24 * MIB])
 @pytest.mark.parametrize("seed", range(4))
-def test_random_clients_with_failing_reads_all_finish(wide, other, monkeypatch, seed):
-    chance, read = random.Random(seed), disk.read_exactly
+def test_random_clients_with_failing_reads_all_finish(wide, other, monkeypatch, seed, budget):
+    chance, read = random.Random(seed), files.read_exactly
 
-    def flaky(path, stamp, offset, target):
-        if len(target) > 300_000 and chance.random() < 0.03:
+    def flaky(path, stamp, offset, nbytes, *rest):
+        if chance.random() < 0.1:
             raise ColibriError("the drive failed")
-        read(path, stamp, offset, target)
+        read(path, stamp, offset, nbytes, *rest)
 
     async def work(tier, folder):
         for _ in range(3):
@@ -68,7 +72,7 @@ def test_random_clients_with_failing_reads_all_finish(wide, other, monkeypatch, 
             for _ in range(6):
                 waiting, gives_up = set(chance.sample(range(16), 6)), chance.random() < 0.2
                 client.heard.clear()
-                client.fetch(waiting)
+                client.fetch(waiting, ahead=chance.sample(range(16), 2))
                 while waiting and not gives_up and protocol.Failure("the drive failed") not in client.heard:
                     await asyncio.sleep(0.0005)
                     for expert in client.landed():
@@ -76,31 +80,31 @@ def test_random_clients_with_failing_reads_all_finish(wide, other, monkeypatch, 
                         waiting.remove(expert)
                         tier.fetcher.release(client.tenant, [expert])
                     tier.audit()
-                    assert sum(model.arena.used_bytes for model in tier.models.values()) <= 8 * MIB
+                    assert sum(model.arena.used_bytes for model in tier.models.values()) <= budget
             tier.detach(client.tenant)
 
     async def main():
-        tier = RamTier(8 * MIB, disk.Disks())
+        tier = RamTier(budget)
         await asyncio.gather(*(work(tier, folder) for folder in (wide, wide, other, other)))
         await settle(tier)
-        assert not any(shelf.holds.any() or shelf.users for shelf in tier.placement.shelves)
+        assert not any(shelf.holds[:-2].any() or shelf.users for shelf in tier.placement.shelves)
         for identity in list(tier.models):
             assert await tier.unload(identity)
 
-    monkeypatch.setattr(disk, "read_exactly", flaky)
+    monkeypatch.setattr(files, "read_exactly", flaky)
     monkeypatch.setattr(fetching, "FIRST_HOLD_SECONDS", 60)
     asyncio.run(main())
 
 
 def test_two_clients_missing_one_expert_cause_one_read_and_each_keeps_its_share(wide):
     async def main():
-        tier = RamTier(6 * MIB, disk.Disks())
+        tier = RamTier(6 * MIB)
         first, second = await attach(tier, wide), await attach(tier, wide)
         first.fetch(range(8))
         second.fetch([1, 9, 10])
         await settle(tier)
         assert (sorted(first.landed()), sorted(second.landed())) == ([0, 1], [1, 9])
-        assert first.tenant.model.arena.resident_experts == 3
+        assert first.tenant.model.arena.residency.sum() == 3
         assert second.tenant.bytes_read < 1 * MIB
 
     asyncio.run(main())
@@ -108,7 +112,7 @@ def test_two_clients_missing_one_expert_cause_one_read_and_each_keeps_its_share(
 
 def test_holds_expire_only_in_someones_way_and_last_longer_at_each_attempt(wide, monkeypatch):
     async def main():
-        tier = RamTier(4 * MIB, disk.Disks())
+        tier = RamTier(4 * MIB)
         slow = await attach(tier, wide)
         slow.fetch([0, 1])
         await settle(tier)
@@ -129,7 +133,7 @@ def test_holds_expire_only_in_someones_way_and_last_longer_at_each_attempt(wide,
 
 def test_pages_that_a_stale_reader_brings_back_are_punched_again(wide):
     async def main():
-        tier = RamTier(4 * MIB, disk.Disks())
+        tier = RamTier(4 * MIB)
         client = await attach(tier, wide)
         client.fetch([0, 1])
         await settle(tier)
@@ -142,3 +146,64 @@ def test_pages_that_a_stale_reader_brings_back_are_punched_again(wide):
         client.check_bytes(1)
 
     asyncio.run(main())
+
+
+class Gate:
+    """Lets reads of experts through one at a time, and notes the order in which they began."""
+
+    def __init__(self, monkeypatch, model):
+        self.order, self.opened, read = [], threading.Semaphore(0), files.read_exactly
+        starts = {run.offset: expert for expert, layout in enumerate(model.store.blocks.layouts) for run in layout.runs}
+
+        def gated(path, stamp, offset, *rest):
+            if offset in starts and starts[offset] not in self.order:
+                self.order.append(starts[offset])
+                self.opened.acquire()
+            read(path, stamp, offset, *rest)
+
+        monkeypatch.setattr(files, "read_exactly", gated)
+        monkeypatch.setattr(readers, "LANES", 1)
+
+
+def test_misses_overtake_guesses_and_wrong_guesses_are_never_read(wide, monkeypatch):
+    async def main():
+        tier = RamTier(64 * MIB)
+        client = await attach(tier, wide)
+        gate = Gate(monkeypatch, client.tenant.model)
+        client.fetch([0], ahead=[8, 9, 10, 11])
+        await asyncio.sleep(0.01)
+        assert client.tenant.held == {0}
+        client.fetch([11, 12], ahead=[1, 9])
+        await asyncio.sleep(0.01)
+        gate.opened.release(100)
+        await settle(tier)
+        assert gate.order == [0, 11, 12, 9, 1]
+        assert client.tenant.model.arena.residency.nonzero()[0].tolist() == [0, 1, 9, 11, 12]
+
+    asyncio.run(main())
+
+
+def test_an_expert_wanted_after_its_prefetch_was_cancelled_still_comes(wide, monkeypatch):
+    async def main():
+        tier = RamTier(64 * MIB)
+        client = await attach(tier, wide)
+        gate = Gate(monkeypatch, client.tenant.model)
+        client.fetch([0], ahead=[8])
+        await asyncio.sleep(0.01)
+        client.fetch([0])
+        client.fetch([8])
+        gate.opened.release(100)
+        await settle(tier)
+        assert client.landed() == [8]
+        client.check_bytes(8)
+
+    asyncio.run(main())
+
+
+@pytest.mark.skipif(not Path("/proc/self/numa_maps").exists(), reason="this kernel has no NUMA")
+def test_an_arena_can_be_interleaved():
+    arena = Arena(4 * MIB, 1)
+    if not numa.interleave(address := arena.bytes.ctypes.data, 4 * MIB, memory_nodes()):
+        pytest.skip("this container refuses memory policies")
+    assert f"{address:x} interleave:" in Path("/proc/self/numa_maps").read_text()
+    arena.close()

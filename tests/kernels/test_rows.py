@@ -6,16 +6,16 @@ from hypothesis.extra.numpy import arrays
 
 from colibri_kernels import ops
 from colibri_kernels.layout import activation_width, zeros
-from colibri_kernels.mixture import Mixture
+from colibri_kernels.mixture import Choice
 from colibri_kernels.pool import Pool
 from colibri_kernels.program import Program
 from tests.kernels.helpers import pad, run
 
 
 def route(pool, logits, top_k):
-    mixture = Mixture(len(logits), logits.shape[1], top_k, 32, 32)
-    run(pool, mixture.route, logits)
-    return mixture
+    choice = Choice(len(logits), top_k)
+    run(pool, choice.top_k_softmax, logits, logits.shape[1])
+    return choice
 
 
 @given(columns=st.integers(1, 200), seed=st.integers(0, 1000))
@@ -32,15 +32,15 @@ def test_rms_norm_matches_float64(pool, columns, seed):
 
 @given(logits=arrays(np.float32, (6, 11), elements=st.integers(-3, 3)), top_k=st.integers(1, 11))
 def test_routing_breaks_ties_by_lowest_index(pool, logits, top_k):
-    mixture, best = route(pool, logits, top_k), np.argsort(-logits, axis=1, kind="stable")[:, :top_k]
-    assert (mixture.chosen == best).all()
+    choice, best = route(pool, logits, top_k), np.argsort(-logits, axis=1, kind="stable")[:, :top_k]
+    assert (choice.experts == best).all()
     weights = np.exp(np.take_along_axis(logits, best, axis=1).astype(np.float64))
-    np.testing.assert_allclose(mixture.shares, weights / weights.sum(axis=1, keepdims=True), rtol=1e-6)
+    np.testing.assert_allclose(choice.shares, weights / weights.sum(axis=1, keepdims=True), rtol=1e-6)
 
 
 @given(logits=arrays(np.float32, (4, 9)), top_k=st.integers(1, 9))
 def test_routing_is_in_range_for_any_logits(pool, logits, top_k):
-    for chosen in route(pool, logits, top_k).chosen:
+    for chosen in route(pool, logits, top_k).experts:
         assert len(set(chosen) & set(range(9))) == top_k
 
 

@@ -1,10 +1,12 @@
 """A real daemon on drives that misbehave: `faulty RULES.json serve ...`. The rules may be rewritten while it runs.
 
 Each rule is a folder's path and what to do to reads there: `rate` in bytes a second, `errno`, `hang`, `refuse` ("open"
-or "read") for O_DIRECT, or `halve`.
+or "read") for O_DIRECT, or `halve`. With `nth`, the errno strikes only from that read of the rule's, `times` times,
+and leaves a `.struck` file beside the rules. The rule for "zstd" makes decoding seem `slowdown` times as dear.
 """
 
 import errno
+import itertools
 import json
 import os
 import sys
@@ -21,8 +23,9 @@ def write_rules(path, rules):
 
 
 def install(rules_path):
-    real_open, real_preadv = os.open, os.preadv
+    real_open, real_preadv, real_thread_time = os.open, os.preadv, time.thread_time
     opened, free_at, lock = {}, defaultdict(float), threading.Lock()
+    counters = defaultdict(itertools.count)
 
     def rule_for(folder):
         return json.loads(rules_path.read_bytes()).get(folder, {})
@@ -42,6 +45,11 @@ def install(rules_path):
                 time.sleep(0.02)
             buffer[:] = b"\xff" * len(buffer)  # a drive that gives up may have written anything
             raise OSError(errno.EIO, os.strerror(errno.EIO))
+        if "nth" in rule:
+            if 0 <= next(counters[str(rule)]) - rule["nth"] < rule["times"]:
+                rules_path.with_suffix(".struck").touch()
+            else:
+                rule = {}
         if number := rule.get("errno") or (is_direct and rule.get("refuse") == "read" and errno.EINVAL):
             raise OSError(number, os.strerror(number))
         if rule.get("halve"):
@@ -53,6 +61,7 @@ def install(rules_path):
         return count
 
     os.open, os.preadv = faulty_open, faulty_preadv
+    time.thread_time = lambda: real_thread_time() * rule_for("zstd").get("slowdown", 1)
 
 
 if __name__ == "__main__":

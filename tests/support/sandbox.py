@@ -9,6 +9,9 @@ import time
 from pathlib import Path
 
 import colibri_client
+from colibrid import protocol
+from colibrid.connection import Connection
+from tests.support.faulty import write_rules
 
 ROOT = Path(__file__).parents[2]
 
@@ -36,6 +39,8 @@ class Sandbox:
     def __init__(self, home):
         self.home = home
         self.socket = home / "run/colibrid.sock"
+        self.log = home / "state/daemon.log"
+        self.rules = home / "rules.json"
         self._children = []
 
     def run(self, name, *arguments, code=0, stdin=b"", env=None, cwd=None):
@@ -69,13 +74,43 @@ class Sandbox:
     def spawn_python(self, module, *arguments):
         return self.spawn([sys.executable, "-m", module, *map(str, arguments)], text=True)
 
-    def serve(self, ram="256M"):
-        self.colibrid("serve", "--detach", "--ram", ram)
+    def serve(self, ram="256M", *flags):
+        self.colibrid("serve", "--detach", "--ram", ram, *flags)
         return self.status()["pid"]
+
+    def serve_faulty(self, ram, rules):
+        """In place of any daemon that is running. `set_rules` changes what its drives do."""
+        self.colibrid("stop")
+        self.log.parent.mkdir(parents=True, exist_ok=True)
+        self.set_rules(rules)
+        with self.log.open("ab") as log:
+            arguments = ["-m", "tests.support.faulty", self.rules, "serve", f"--ram={ram}", "--no-preload"]
+            daemon = self.spawn([sys.executable, *arguments], stderr=log)
+        wait_until(lambda: f"as pid {daemon.pid}" in self.log.read_text())
+        return daemon
+
+    def set_rules(self, rules):
+        write_rules(self.rules, rules)
+
+    def ask(self, question):
+        with Connection(self.socket) as connection:
+            return connection.receive(connection.send(question))
+
+    def unload(self, name):
+        wait_until(lambda: not self.status()["clients"])
+        self.ask(protocol.Unload(name))
+
+    def drive(self, folder):
+        return next(drive for drive in self.status()["drives"] if drive["path"] == str(folder))
 
     def status(self):
         with colibri_client.connect() as daemon:
             return daemon.status()
+
+    def bytes_read_by(self, action, *folders):
+        before = [self.drive(folder)["bytes_read"] for folder in folders]
+        action()
+        return [self.drive(folder)["bytes_read"] - was for folder, was in zip(folders, before, strict=True)]
 
     def model_status(self, name):
         return next(model for model in self.status()["models"] if model["name"] == name)
@@ -92,5 +127,5 @@ class Sandbox:
         else:
             os.kill(pid, signal.SIGTERM)
             wait_until(lambda: not is_running(pid))
-        log = self.home / "state/daemon.log"
-        assert not log.exists() or "Traceback" not in log.read_text(), log.read_text()
+        # This also catches a failure of the audit that the daemon makes whenever a client leaves.
+        assert not self.log.exists() or "Traceback" not in self.log.read_text(), self.log.read_text()

@@ -1,6 +1,7 @@
 """Tiny Granite checkpoints with seeded random weights, and a tokenizer with one token for each byte."""
 
 import json
+import os
 from pathlib import Path
 
 import ml_dtypes
@@ -137,3 +138,11 @@ def write_parrot(folder, script, **changes):
             weights["lm_head.weight"][following, step] = 20
 
     return write_model(folder, edit=edit, **changes)
+
+
+def flip_byte(path, offset):
+    """As a drive that decays would: the file's time stays."""
+    before = path.stat()
+    with path.open("r+b") as file:
+        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ 1]), offset)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))

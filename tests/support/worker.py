@@ -16,6 +16,11 @@ def digest(logits):
     return hashlib.sha256(logits.tobytes()).hexdigest()
 
 
+def digest_of(model, tokens=TOKENS, **options):
+    with colibri_client.load(model, **options) as loaded:
+        return digest(loaded.logits(tokens))
+
+
 def freeze_at_first_answer():
     """Stop in the middle of a layer, holding the slots that the daemon has just filled."""
     receive = Connection.receive

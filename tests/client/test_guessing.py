@@ -1,0 +1,48 @@
+"""Looking ahead to the next layer's experts."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from colibri_client.guessing import REST, STINT, Costs, Guesses, Throttle
+from colibri_client.runner import Runner
+from tests.kernels.helpers import same_bits
+from tests.support import tiny
+
+ALL_ABSENT = np.ones(8, bool)
+
+
+def test_a_rank_that_is_mostly_wrong_is_not_asked_for_until_it_improves():
+    guesses = Guesses()
+    for truth, expected in [([4, 1], [4]), ([4, 6], [4, 6])]:
+        for _ in range(60):
+            asked = guesses.choose(np.array([[4, 6]]), ALL_ABSENT)
+            guesses.score(np.isin(range(8), truth).astype(np.int64))
+        assert asked == expected
+
+
+def test_a_batch_asks_first_for_what_most_of_its_tokens_guess():
+    assert Guesses().choose(np.array([[0, 7], [1, 7], [1, 7], [3, 2]]), ALL_ABSENT) == [7, 1, 0, 3, 2]
+
+
+@pytest.mark.parametrize(("wait_when_looking", "share"), [(0.05, (0.9, 1)), (0.099, (0.1, 0.3))])
+def test_looking_ahead_goes_on_only_while_it_saves_more_than_it_costs(wait_when_looking, share):
+    throttle, looks = Throttle(), []
+    for _ in range(10 * (REST + STINT)):
+        looks.append(not throttle.is_resting)
+        throttle.note(Costs(10, wait_when_looking, 0.002) if looks[-1] else Costs(10, 0.1))
+    assert share[0] < np.mean(looks) < share[1]
+
+
+def test_guesses_are_mostly_right_and_change_no_bit(sandbox, tmp_path):
+    folder = tiny.write_model(tmp_path / "m", num_hidden_layers=6, residual_multiplier=0.05, **tiny.WIDE)
+    sandbox.serve()
+    with closing(Runner(folder, None, None, None, None)) as runner:
+        expected = runner.logits(tiny.TOKENS[:STINT])
+    sandbox.colibrid("stop")
+    sandbox.serve("18M")
+    with closing(Runner(folder, None, None, None, 1)) as runner:
+        assert same_bits(runner.logits(tiny.TOKENS[:STINT]), expected)
+        guesses = runner.engine.experts.guesses
+        assert guesses.right > 3 * guesses.wrong + 10
