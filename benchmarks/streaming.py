@@ -18,7 +18,7 @@ from colibrid.machine import available_memory
 from colibrid.terminal import say
 
 MEMORIES = (9_000_000_000, 5_000_000_000)
-BESIDE_THE_BUDGET_BYTES = 400_000_000  # for the daemon's and the client's own memory
+BESIDE_THE_BUDGET_BYTES = 300_000_000  # for the daemon's and the client's own memory
 WARM_UP_TOKENS, TIMED_TOKENS = 12, 24
 TARGET, ROUNDS = 3.0, 3
 # Repacking would copy every weight into memory. The other settings don't show beside the reads.

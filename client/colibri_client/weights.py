@@ -3,13 +3,12 @@
 import mmap
 import os
 
-import numpy as np
-
 from colibri_kernels.encodings import encoding_named
 from colibri_kernels.layout import Floats1D
 from colibri_kernels.ops import Matrix
 from colibrid import protocol
 from colibrid.errors import ColibriError
+from colibrid.mapping import map_arena
 
 
 def check_shape(name: str, placed: protocol.Placed, shape: tuple[int, ...]) -> None:
@@ -24,7 +23,7 @@ class Weights:
 
     def __init__(self, attached: protocol.Attached, descriptor: int) -> None:
         try:
-            self.arena = np.frombuffer(mmap.mmap(descriptor, 0, prot=mmap.PROT_READ), np.uint8)
+            self.arena = map_arena(descriptor, mmap.PROT_READ)
         finally:
             os.close(descriptor)
         self.is_quantised = encoding_named(attached.experts[0].matrices["down"].encoding).quantised

@@ -18,9 +18,9 @@ _SIMILAR_BYTES = 64 * 1024
 
 
 def slab_bytes_for(slot_bytes: int) -> int:
-    """The smallest slab that wastes no more than a sixteenth."""
-    size = round_up(slot_bytes, HUGE_PAGE_BYTES)
-    while size % slot_bytes > size // 16:
+    """The smallest slab that wastes no more than a sixteenth, or less for large slots, where that takes only a few."""
+    size, parts = round_up(slot_bytes, HUGE_PAGE_BYTES), 16 if slot_bytes < 16 * MIB else 64
+    while size % slot_bytes > size // parts:
         size += HUGE_PAGE_BYTES
     return size
 

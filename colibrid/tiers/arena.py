@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibrid.machine import memory_nodes
+from colibrid.mapping import SLACK_BYTES, map_arena
 from colibrid.policy.slabs import HUGE_PAGE_BYTES
 from colibrid.protocol import PAGE_BYTES, VERSION_SHIFT
 from colibrid.tiers import numa
@@ -33,12 +34,12 @@ class Arena:
     def __init__(self, nbytes: int, experts: int) -> None:
         self._nbytes = nbytes
         self._descriptor = os.memfd_create("colibrid-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        os.ftruncate(self._descriptor, nbytes)
+        os.ftruncate(self._descriptor, nbytes + SLACK_BYTES)
         fcntl.fcntl(self._descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
         # With a memfd's default mode, whoever had the read-only descriptor could reopen it for writing.
         os.fchmod(self._descriptor, 0o400)
         self.read_only_descriptor = os.open(f"/proc/self/fd/{self._descriptor}", os.O_RDONLY)
-        self.bytes = np.frombuffer(mmap.mmap(self._descriptor, nbytes), np.uint8)
+        self.bytes = map_arena(self._descriptor, mmap.PROT_READ | mmap.PROT_WRITE)
         self._words = self.bytes[: 8 * experts].view(np.uint64)
         self._versions = [0] * experts
         self._prepared: set[int] = set()
@@ -87,7 +88,7 @@ class Arena:
 
     def close(self) -> None:
         """The memory goes back even if some process still has the arena mapped."""
-        self.free(0, self._nbytes)
+        self.free(0, self._nbytes + SLACK_BYTES)
         os.close(self.read_only_descriptor)
         os.close(self._descriptor)
         del self.bytes, self._words

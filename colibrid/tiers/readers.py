@@ -18,7 +18,7 @@ from colibrid.policy.striping import Pace
 MAX_THREADS = 32
 LANES = 8  # parts in flight on one drive
 # Parts that nobody waits for start only on a nearly idle device, so that a demand read finds little ahead of it.
-BACKGROUND_LANES = 3
+BACKGROUND_LANES = 4
 
 
 class Urgency(IntEnum):

@@ -113,7 +113,7 @@ def test_read_expert_returns_the_stored_weights(sandbox, small, is_warm):
     with colibri_client.connect() as daemon:
         drives = daemon.status()["drives"]
         exact, rounded = daemon.read_expert("small", layer=1, expert=7), daemon.read_expert("q", 1, 7)
-        assert (daemon.status()["drives"] == drives) == is_warm
+        assert daemon.status()["drives"] == drives  # nothing was read again, and nothing was loaded
         with pytest.raises(ColibriError, match="experts 0 to 7 in layers 0 to 1"):
             daemon.read_expert("q", layer=2, expert=0)
         with pytest.raises(ColibriError, match="too large"):

@@ -79,7 +79,7 @@ def test_an_expert_overwritten_during_a_pause_is_computed_again(sandbox, tmp_pat
     pauses, add = [], Program.add
     expected = logits_of(model, [5])
     if not is_resident:
-        sandbox.colibrid("unload", "m")
+        sandbox.colibrid("rm", "m")  # and its heat, or the experts would be back before they are missed
     with colibri_client.load(model) as rival, closing(Runner(model, None, None, None, None)) as runner:
         victim = runner.engine
 

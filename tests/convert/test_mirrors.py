@@ -47,7 +47,7 @@ def packed(tmp_path_factory, wide):
 )
 @pytest.mark.parametrize("flags", [[], ["--compress"], ["--budget=3M"], ["--budget=3M", "--compress"]], ids=" ".join)
 def test_every_kind_of_mirror_gives_the_same_logits(sandbox, tmp_path, source, flags):
-    folder = tiny.write_model(tmp_path / "m", dtype=ml_dtypes.bfloat16, shards=3, intermediate_size=2600)
+    folder = tiny.write_model(tmp_path / "m", dtype=ml_dtypes.bfloat16, shards=3, intermediate_size=2688)
     sandbox.serve("4M")
     sandbox.colibrid(*source, folder, "--name", name := "m")
     expected = digest_of(name)

@@ -3,12 +3,14 @@
 import asyncio
 import mmap
 import os
+import platform
 import random
 import threading
 from pathlib import Path
 
 import pytest
 
+import colibri_client
 from colibrid import protocol
 from colibrid.errors import ColibriError
 from colibrid.formats.folders import read_manifest
@@ -139,7 +141,7 @@ def test_pages_that_a_stale_reader_brings_back_are_punched_again(wide):
         await settle(tier)
         model = client.tenant.model
         with mmap.mmap(model.arena.read_only_descriptor, 0, prot=mmap.PROT_READ) as mapped:
-            mapped.read()
+            mapped.read(model.shelf.end)
         assert model.arena.used_bytes > 16 * MIB
         tier.detach(client.tenant)
         assert model.arena.used_bytes <= 4 * MIB
@@ -207,3 +209,19 @@ def test_an_arena_can_be_interleaved():
         pytest.skip("this container refuses memory policies")
     assert f"{address:x} interleave:" in Path("/proc/self/numa_maps").read_text()
     arena.close()
+
+
+def _kernel_collapses_shared_memory():
+    setting = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
+    version = tuple(map(int, platform.release().split(".")[:2]))
+    return version >= (6, 1) and setting.exists() and "[deny]" not in setting.read_text()
+
+
+@pytest.mark.skipif(not _kernel_collapses_shared_memory(), reason="this kernel can't give a memfd huge pages")
+def test_the_daemon_and_a_client_both_map_huge_pages(sandbox, wide):
+    def huge_bytes(pid):
+        return 1024 * int(Path(f"/proc/{pid}/smaps_rollup").read_text().split("ShmemPmdMapped:")[1].split()[0])
+
+    with colibri_client.load(wide) as model:
+        model.logits(tiny.TOKENS)
+        assert min(huge_bytes(os.getpid()), huge_bytes(sandbox.status()["pid"])) >= 8 * MIB
