@@ -6,13 +6,19 @@ from pathlib import Path
 import click
 import huggingface_hub
 
-from benchmarks import drives, in_ram, replay, streaming
+from benchmarks import compression, drives, in_ram, replay, streaming
 from benchmarks.setting import Setting, colibrid
 from colibri_kernels.backends import choose_backend
 from colibrid.machine import default_threads
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-SUITES = {"in-ram": in_ram.run, "replay": replay.run, "drives": drives.run, "streaming": streaming.run}
+SUITES = {
+    "in-ram": in_ram.run,
+    "replay": replay.run,
+    "drives": drives.run,
+    "compression": compression.run,
+    "streaming": streaming.run,
+}
 
 
 @click.command()

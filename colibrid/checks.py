@@ -46,8 +46,8 @@ def _cpu() -> Finding:
 def _memory() -> Iterator[Finding]:
     (available, limit), nodes = available_memory(), len(memory_nodes())
     spread = f", interleaved over {nodes} nodes" * (nodes > 1)
-    rate = probes.memory_bytes_per_second() / 1e9
-    detail = f"{format_size(available)} available in {limit}, {rate:.0f} GB/s{spread}"
+    rate = format_size(int(probes.memory_bytes_per_second()))
+    detail = f"{format_size(available)} available in {limit}, {rate}/s{spread}"
     yield Finding("Memory", "ok" if available >= GIB else "warning", detail)
     if probes.has_huge_pages():
         yield Finding("Huge pages", "ok", "offered")
@@ -69,11 +69,11 @@ def _copy(check: str, holding: Holding, blocks: Blocks) -> Finding:
     Copy(holding, blocks).read_sample()
     files = {run.file for place in holding.places.values() for run in place.runs}
     rate, is_direct = probes.drive_speed([holding.folder / file for file in files])
-    detail = f"{holding.folder} reads at {rate / 1e9:.2f} GB/s"
+    detail = f"{holding.folder} reads at {format_size(int(rate))}/s"
     if not is_direct:
         return Finding(check, "warning", f"{detail}, and refuses direct reads, which costs CPU time")
     if rate < SLOW_DRIVE_BYTES_PER_SECOND and sum(stamp.size for stamp in holding.stamps.values()) > GIB // 8:
-        return Finding(check, "warning", f"{detail}. Misses will be slow: an NVMe drive gives 2 or more")
+        return Finding(check, "warning", f"{detail}. Misses will be slow: an NVMe drive gives 2 GiB/s or more")
     return Finding(check, "ok", detail)
 
 
@@ -95,7 +95,9 @@ def _daemon(socket: Path | None) -> Iterator[Finding]:
         status = connection.ask(protocol.GetStatus(), protocol.Status)
         used = f"{format_size(status.ram.used_bytes)} of {format_size(status.ram.budget_bytes)}"
         yield Finding("Daemon", "ok", f"pid {status.pid}, using {used}")
-        yield from (Finding("Daemon", "warning", f"dropped: {each.problem}") for each in status.drives if each.problem)
+        for drive in (drive for drive in status.drives if drive.problem):
+            is_mirror = any(drive.path in info.mirrors for info in status.models)
+            yield Finding("Daemon", "warning" if is_mirror else "failure", f"dropped: {drive.problem}")
         for info in status.models:
             try:
                 checksums = connection.ask(protocol.Inspect(info.name), protocol.Details).checksums

@@ -139,7 +139,6 @@ class Fetch(Message):
     attempt: Count = 0
     ahead: list[Count] = []  # guesses for the next layer, likeliest first. They are read when the drives are free
     routed: Routed | None = None  # taken in first, so that it informs the evictions
-    absent: Count | None = None  # how many the client found absent: it needs no `Landed` for the others
 
 
 class Release(Message):
@@ -195,6 +194,7 @@ class ModelInfo(Message):
     ram_bytes: int = 0
     hits: int = 0
     misses: int = 0
+    same_as: str | None = None  # an earlier name for the same weights, whose cache and figures these are too
 
 
 class Details(Message):

@@ -131,7 +131,7 @@ class Experts:
     def _fetch(self, once: _Round, guessed: list[int], attempt: int = 0) -> int:
         self.report()
         self._has_fetched, routed = True, self.tally.take_layers(once.layer.numbers.stop)
-        return self._connection.send(protocol.Fetch(sorted(_pending(once)), attempt, guessed, routed, _absent(once)))
+        return self._connection.send(protocol.Fetch(sorted(_pending(once)), attempt, guessed, routed))
 
     def _stream(self, once: _Round, guessed: list[int]) -> None:
         """Ask for the layer's pending experts, and compute whichever are here while the others load."""

@@ -70,7 +70,7 @@ def add_mirrors(connection: Connection, model: str, folders: list[Path]) -> None
             copy = Copy(mirror_holding(folder, blocks), blocks)
             copy.read_sample()
         except ColibriError as error:
-            say(f"Warning: {error}. That mirror is left out until it is put right.")
+            say(f"Warning: {error}. It is left out until that is put right; `colibrid mirror --forget` removes it.")
             continue
         say(f"{folder} mirrors {len(copy.holding.places.keys() - {blocks.dense})} of its {blocks.dense} experts.")
         if folder.stat().st_dev == Path(details.info.path).stat().st_dev:
@@ -89,6 +89,7 @@ def add_mirrors(connection: Connection, model: str, folders: list[Path]) -> None
 def mirror(model: str, folder: Path, budget: int | None, compress: bool, forget: bool, socket: Path | None) -> None:
     """Copy a model, or its hottest experts, to DIR. Reads are then shared between the drives by their speed.
 
+    A whole, uncompressed mirror of an uncompressed model is a model in its own right. Any other holds only experts.
     Run it again to refresh the mirror. For a copy that you already have, use `colibrid add --mirror`.
     """
     from colibrid.convert.mirroring import make_mirror
@@ -145,7 +146,9 @@ def verify(model: str, accept: bool, as_json: bool, socket: Path | None) -> None
         details, blocks = open_model(connection, model)
         info, is_converted = details.info, CHECKSUMS_FILE in blocks.manifest.stamps
         if accept and is_converted:
-            raise ColibriError(f"{info.name} has the checksums that `pull` gave it. If they fail, pull it again")
+            raise ColibriError(
+                f"{info.name} has the checksums that `pull` gave it. If they fail, remove it and pull it again"
+            )
         if is_recorded := accept or not details.checksums:
             _record_checksums(connection, info.name, blocks)
     faults = {info.path: [] if is_recorded else _faults_of(Path(info.path), blocks)}
@@ -159,10 +162,12 @@ def verify(model: str, accept: bool, as_json: bool, socket: Path | None) -> None
             more = [f"and {len(found) - SHOWN_FAULTS} more"] if len(found) > SHOWN_FAULTS else []
             print(f"{path}: {'FAILED' if found else fine}", *found[:SHOWN_FAULTS], *more, sep="\n  ")
     if faults[info.path]:
-        on_purpose = f". If they were changed on purpose, run `colibrid verify {info.name} --accept`"
         files = ", ".join(sorted({fault.partition(" is damaged")[0] for fault in faults[info.path]})[:SHOWN_FAULTS])
-        raise ColibriError(
-            f"{info.name} is damaged in {files}. Download or copy those again{'' if is_converted else on_purpose}"
+        other_way = (
+            f"`colibrid rm {info.name}` and pull it again"
+            if is_converted
+            else f"download them again. If they were changed on purpose, run `colibrid verify {info.name} --accept`"
         )
+        raise ColibriError(f"{info.name} is damaged in {files}. Copy those from a sound copy, or {other_way}")
     if failed := [path for path, found in faults.items() if found]:
         raise ColibriError(f"the mirror in {failed[0]} is damaged. Copy it again, or use `colibrid mirror --forget`")

@@ -1,12 +1,13 @@
 """Tables and bars. Names and paths go in as `Text`, so that they are never read as markup."""
 
+import shutil
 import sys
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-BAR_CELLS = 24
+BAR_CELLS, NARROW_BAR_CELLS = 24, 6
 
 
 def console() -> Console:
@@ -18,9 +19,10 @@ def _has_blocks() -> bool:
 
 
 def bar(part: int, whole: int) -> Text:
-    filled = min(BAR_CELLS, -(-part * BAR_CELLS // whole)) if whole else 0
+    cells = NARROW_BAR_CELLS if sys.stdout.isatty() and shutil.get_terminal_size().columns < 80 else BAR_CELLS
+    filled = min(cells, -(-part * cells // whole)) if whole else 0
     full, empty = "█░" if _has_blocks() else "#."
-    return Text.assemble((full * filled, "green"), (empty * (BAR_CELLS - filled), "dim"))
+    return Text.assemble((full * filled, "green"), (empty * (cells - filled), "dim"))
 
 
 def sparks(values: list[float], top: float) -> Text:

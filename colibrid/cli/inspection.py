@@ -77,7 +77,7 @@ def _show(found: Inspection) -> None:
     top = max(max(layer.heat) for layer in found.layers)
     for layer in found.layers:
         size = format_size(layer.size_bytes)
-        size += f" ({layer.stored_bytes / layer.size_bytes:.0%})" * (layer.stored_bytes < layer.size_bytes)
+        size += f", zstd {layer.stored_bytes / layer.size_bytes:.0%}" * (layer.stored_bytes < layer.size_bytes)
         ranked = sorted(range(layer.experts), key=lambda expert: -layer.heat[expert])
         curve = sparks([layer.heat[expert] for expert in ranked[:: -(-layer.experts // HEAT_CELLS)]], top)
         hottest = " ".join(str(expert) for expert in ranked[:HOTTEST_SHOWN] if layer.heat[expert])

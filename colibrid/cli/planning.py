@@ -110,7 +110,7 @@ def _lines(subject: _Subject, found: "Forecast", origin: str, memory_rate: float
         lines += [("Speed", f"about {found.tokens_per_second:g} tokens/s once warm{reads}. This is an estimate")]
     else:
         lines += [("Experts", f"do not fit: the minimum is --ram {format_flag(found.minimum_bytes)}")]
-    lines += [("Measured", f"memory {memory_rate / 1e9:.1f} GB/s, disk {subject.drive_rate / 1e9:.2f} GB/s")]
+    lines += [("Measured", f"memory {format_size(int(memory_rate))}/s, disk {format_size(int(subject.drive_rate))}/s")]
     if subject.free_bytes is not None:
         needed = subject.download_bytes + found.whole_bytes
         sizes = f"{format_size(subject.download_bytes)} to download, and {format_size(found.whole_bytes)} to keep"

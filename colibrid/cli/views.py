@@ -14,18 +14,26 @@ from colibrid.sizes import format_size
 
 
 def _drives(status: protocol.Status, rates: dict[str, float]) -> RenderableType:
-    drives = table("DISK", "READ", "NOW" if rates else "", "SPEED", "")
+    drives, notes = table("DISK", "READ", "SPEED", *["NOW"] * bool(rates)), []
     for drive in status.drives:
-        now = f"{format_size(int(rates[drive.path]))}/s" if drive.path in rates else ""
         speed = f"{format_size(drive.bytes_per_second)}/s" if drive.bytes_per_second else "-"
-        note = Text(f"dropped: {drive.problem}", "red") if drive.problem else Text("" if drive.direct else "buffered")
-        drives.add_row(Text(drive.path), format_size(drive.bytes_read), now, speed, note)
-    return drives
+        now = [f"{format_size(int(rates[drive.path]))}/s"] if rates else []
+        drives.add_row(
+            Text(drive.path), format_size(drive.bytes_read), Text("dropped", "red") if drive.problem else speed, *now
+        )
+        if drive.problem:
+            notes.append(Text(f"dropped: {drive.problem}", "red"))
+        if not drive.direct:
+            notes.append(Text(f"buffered: {drive.path} refuses direct reads"))
+    return Group(drives, *notes)
 
 
 def _models(status: protocol.Status) -> RenderableType:
     models = table("MODEL", "EXPERTS IN RAM", "", "PINNED", "MEMORY", "HITS")
     for model in status.models:
+        if model.same_as:
+            models.add_row(Text(model.name), Text(f"the same as {model.same_as}", "dim"))
+            continue
         experts, routed = model.experts, model.hits + model.misses
         memory = format_size(model.ram_bytes) if model.ram_bytes else "on disk"
         hits = f"{model.hits / routed:.1%}" if routed else "-"

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from colibrid.convert.packing import by_layer, write_pack
+from colibrid.convert.scanning import find_faults
 from colibrid.convert.storage import durable_file, locked, require_space, write_label
 from colibrid.errors import ColibriError
 from colibrid.formats import mirrors
@@ -77,10 +78,13 @@ def make_mirror(blocks: Blocks, heat: list[float], target: Path, budget_bytes: i
     with locked(target, "mirror"):
         earlier = [target / name for name in _claim(target, blocks) if (target / name).exists()]
         require_space(target, nbytes - sum(path.stat().st_size for path in earlier), "the mirror", _OTHER_WAY)
+        source = Copy(mirrors.own_holding(blocks), blocks)
+        # The earlier mirror may be the only good copy. Packs are checked as they are written, but plain copies are not.
+        if (earlier or not is_packed) and (faults := find_faults(source)):
+            raise ColibriError(f"{faults[0]}. Mend the model's own files first; {target} is left as it was")
         for path in earlier:
             path.unlink()
         write_label(target / mirrors.LABEL_FILE, label)  # first, so that after a failure the folder is known as ours
-        source = Copy(mirrors.own_holding(blocks), blocks)
         with progress_bar("Copying", nbytes) as advance:
             if is_packed:
                 for layer, members in layers.items():

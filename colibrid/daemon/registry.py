@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 import msgspec
@@ -66,7 +67,9 @@ class Registry:
             raise ColibriError(f"a mirror needs an absolute path, not {relative[0]!r}")
         return self._amend(record, mirrors=list(dict.fromkeys(mirrors)))
 
-    async def add_checksums(self, record: Record, request: protocol.SetChecksums) -> None:
+    async def add_checksums(
+        self, record: Record, request: protocol.SetChecksums, before_replacing: Callable[[Record], Awaitable[None]]
+    ) -> None:
         manifest = await self.manifest(record)
         if manifest.identity != request.identity:
             raise ColibriError(f"the files in {record.path} changed while they were read. Try again")
@@ -79,6 +82,8 @@ class Registry:
         if len(checksums) < needed:
             self._arriving[record.name] = checksums
             return
+        if manifest.checksums not in (b"", checksums):  # what is cached may be the old weights, from a mirror
+            await before_replacing(record)
         for name in self.names_of(manifest.identity):
             self._store(name, msgspec.structs.replace(self._indexed(name), checksums=checksums))
 

@@ -49,11 +49,16 @@ class Reports:
         models = self._ram.models.values()
         for model in models:
             model.sweep()
+        infos, first_names = [], dict[str, str]()
+        for record in sorted(records, key=lambda record: record.name):
+            infos.append(self.describe(record))
+            infos[-1].same_as = first_names.get(record.identity)
+            first_names.setdefault(record.identity, record.name)
         return protocol.Status(
             pid=os.getpid(),
             ram=protocol.Tier(self._ram.placement.budget_bytes, sum(model.arena.used_bytes for model in models)),
             vram=protocol.Tier(),
-            models=[self.describe(record) for record in sorted(records, key=lambda record: record.name)],
+            models=infos,
             drives=[source.status() for model in models for source in model.store.sources],
             clients=[protocol.ClientInfo(peer.pid, peer.model_name) for peer in attached],
         )

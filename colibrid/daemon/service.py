@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from colibrid import protocol
@@ -51,7 +52,8 @@ class Service:
                 await self._ram.update((await self._stored(record))[0])
                 return self._reports.describe(record)
             case protocol.SetChecksums():
-                await self._registry.add_checksums(record := self._registry.find(question.model), question)
+                record = self._registry.find(question.model)
+                await self._registry.add_checksums(record, question, before_replacing=self._unload)
                 await self._ram.update((await self._stored(record))[0])
             case protocol.Inspect():
                 stored, warning = await self._stored(self._registry.find(question.model))
@@ -80,9 +82,8 @@ class Service:
         tenant = _tenant_of(peer)
         model = tenant.model
         routed = notice.routed if isinstance(notice, protocol.Fetch) else notice
-        named = [*(notice.experts or []), *(notice.ahead if isinstance(notice, protocol.Fetch) else [])]
-        if (highest := max([0, *named, *((routed and routed.experts) or [])])) >= model.expert_count:
-            raise ColibriError(f"there is no expert {highest}: {peer.model_name} has {model.expert_count}")
+        for experts in (notice.experts, getattr(notice, "ahead", None), routed and routed.experts):
+            _check_numbers(experts or [], model.expert_count, peer.model_name)
         if isinstance(routed, protocol.Routed):
             if len(routed.experts) != len(routed.counts):
                 raise ColibriError("a routing report needs one count for each expert")
@@ -112,7 +113,7 @@ class Service:
                     log.info("loading the hottest experts of %s", stored.manifest.folder)
         except UnknownModelError:
             pass
-        except (ColibriError, OSError) as error:
+        except Exception as error:  # whatever it is, the daemon must start
             log.warning("the model that was last used is not preloaded: %s", error)
 
     async def _stored(self, record: Record) -> tuple[Stored, str | None]:
@@ -130,8 +131,6 @@ class Service:
     async def _attach(self, peer: Peer, record: Record) -> protocol.Attached:
         if peer.tenant:
             raise ColibriError(f"this connection is already attached to {peer.model_name}")
-        async with self._preloading:  # until then that model counts as in use, and might leave no room
-            pass
         stored, warning = await self._stored(record)
         if warning:
             log.warning("%s", warning)
@@ -140,7 +139,7 @@ class Service:
         if record.chat_template:
             documents["chat_template.jinja"] = record.chat_template
         self._registry.note_use(record)
-        tenant = await self._ram.attach(stored)
+        tenant = await self._join(stored)
         try:
             socket.send_fds(peer.line, [b"a"], [tenant.model.arena.read_only_descriptor])
         except OSError as error:
@@ -150,6 +149,14 @@ class Service:
         self._attached.append(peer)
         log.info("process %d attached to %s", peer.pid, record.name)
         return protocol.Attached(record.name, documents, tenant.model.placed_dense(), tenant.model.placed_experts())
+
+    async def _join(self, stored: Stored) -> Tenant:
+        if self._preloading.locked():
+            with suppress(ColibriError):
+                return await self._ram.attach(stored)
+            async with self._preloading:  # until then that model counts as in use, and may have left no room
+                pass
+        return await self._ram.attach(stored)
 
     async def _unload(self, record: Record) -> None:
         pids = [
@@ -172,6 +179,13 @@ class Service:
             f"{request.model} has no expert {request.expert} in layer {request.layer}: "
             f"it has experts 0 to {last.index} in layers {first.layer} to {last.layer}"
         )
+
+
+def _check_numbers(experts: list[int], count: int, model: str) -> None:
+    if len(experts) > count:
+        raise ColibriError(f"a request lists {len(experts)} experts: {model} has {count}")
+    if (highest := max(experts, default=0)) >= count:
+        raise ColibriError(f"there is no expert {highest}: {model} has {count}")
 
 
 def _tenant_of(peer: Peer) -> Tenant:

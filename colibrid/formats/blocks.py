@@ -62,17 +62,20 @@ class Blocks:
             return "the dense weights"
         return f"expert {self.manifest.experts[item].index} of layer {self.manifest.experts[item].layer}"
 
+    def place(self, item: int, runs: list[Run], frames: bytes) -> Place:
+        if frames and len(frames) != 4 * self.count_in(item):
+            raise ColibriError(f"{runs[0].file} is damaged: its header miscounts the frames of {self.name(item)}")
+        return Place(runs, frames)
+
     def own_places(self) -> dict[int, Place]:
         frames = [*(expert.frames for expert in self.manifest.experts), b""]
-        return {item: Place(layout.runs, frames[item]) for item, layout in enumerate(self.layouts)}
+        return {item: self.place(item, layout.runs, frames[item]) for item, layout in enumerate(self.layouts)}
 
     def at(self, item: int, place: Place) -> list[Block]:
         cuts = list(enumerate(split(place.runs, block_bytes_for(self.layouts[item].end)), self._first_numbers[item]))
         if not place.frames:
             return [Block(item, n, cut.file, cut.offset, cut.nbytes, cut.target, cut.nbytes, False) for n, cut in cuts]
         sizes, start = memoryview(place.frames).cast("I"), place.runs[0]
-        if len(sizes) != len(cuts) or any(size > cut.nbytes for size, (_, cut) in zip(sizes, cuts, strict=True)):
-            raise ColibriError(f"{start.file} is damaged: its header miscounts the frames of {self.name(item)}")
         offsets = itertools.accumulate(sizes, initial=start.offset)
         return [
             Block(item, n, start.file, offset, size, cut.target, cut.nbytes, True)

@@ -62,7 +62,7 @@ def _read_tensors(path: Path) -> tuple[Stamp, dict[str, Tensor], dict[str, bytes
         start = ends.get(holder, 0)
         ends[holder] = start + packed.nbytes
         if holder not in shard.tensors or (holder not in frames and ends[holder] > shard.tensors[holder].nbytes):
-            raise ColibriError(f"{path} is damaged: it lacks the bytes of {name}. Pull the model again")
+            raise ColibriError(f"{path} is damaged: it lacks the bytes of {name}. Remove the model and pull it again")
         tensors.pop(holder, None)
         tensors[name] = Tensor(
             packed.encoding, packed.shape, path.name, shard.tensors[holder].offset + start, packed.nbytes
@@ -84,7 +84,9 @@ def read_shards(folder: Path, label: Label) -> Manifest:
     def take(layer: int, index: int) -> Expert:
         names = {matrix: expert_tensor_name(layer, index, matrix) for matrix in EXPERT_MATRICES}
         if not all(name in tensors for name in names.values()):
-            raise ColibriError(f"no shard in {folder} holds expert {index} of layer {layer}. Pull the model again")
+            raise ColibriError(
+                f"no shard in {folder} holds expert {index} of layer {layer}. Remove the model and pull it again"
+            )
         matrices = {matrix: tensors.pop(name) for matrix, name in names.items()}
         return Expert(layer, index, matrices, frames.get(expert_name(layer, index), b""))
 
@@ -95,10 +97,12 @@ def read_shards(folder: Path, label: Label) -> Manifest:
 def read_converted(folder: Path) -> Manifest:
     manifest, path = read_shards(folder, read_label(folder)), folder / CHECKSUMS_FILE
     if not path.is_file():
-        raise ColibriError(f"{path} is missing. Download or copy it again")
+        raise ColibriError(f"{path} is missing. Copy it again, or remove the model and pull it again")
     manifest.stamps |= {name: Stamp.of((folder / name).stat()) for name in (LABEL_FILE, CHECKSUMS_FILE)}
     if (size := manifest.stamps[CHECKSUMS_FILE].size) != (expected := Blocks(manifest).checksum_bytes):
-        raise ColibriError(f"{path} is damaged: it has {size} bytes, not {expected}. Download or copy it again")
+        raise ColibriError(
+            f"{path} is damaged: it has {size} bytes, not {expected}. Copy it again, or remove the model and pull it again"
+        )
     manifest.checksums = path.read_bytes()
     return manifest
 

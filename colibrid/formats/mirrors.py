@@ -56,7 +56,7 @@ def _in_packs(folder: Path, label: Label, blocks: Blocks) -> Holding:
         for name in shard.tensors.keys() & items.keys():
             start, runs = shard.tensors[name].offset, blocks.layouts[items[name]].runs
             runs = [run._replace(file=file, offset=start + run.target) for run in runs]
-            holding.places[items[name]] = Place(runs, frames.get(name, b""))
+            holding.places[items[name]] = blocks.place(items[name], runs, frames.get(name, b""))
     return holding
 
 
@@ -92,9 +92,6 @@ def mirror_holding(folder: Path, blocks: Blocks) -> Holding:
         holding = _in_copied_files(folder, blocks)
     if not holding.places.keys() - {blocks.dense}:
         raise ColibriError(f"{folder} holds none of the model's experts")
-    for item, place in holding.places.items():
-        if place.frames:
-            blocks.at(item, place)  # a damaged header must show now, while another copy can still be chosen
     return holding
 
 

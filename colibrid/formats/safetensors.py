@@ -40,14 +40,16 @@ def _read_header(path: Path) -> tuple[Stamp, bytes]:
             raise ColibriError(f"{path} is a Git LFS pointer of {stamp.size} bytes, not weights. Run `git lfs pull`")
         if start[8:9] != b"{" or length > MAX_HEADER_BYTES:
             raise ColibriError(f"{path} ({stamp.size} bytes) is not a safetensors file. Download or copy it again")
-        require_size(path, 8 + length, stamp.size)
+        require_size(path, 8 + length, stamp.size, " in its header alone")
         file.seek(8)
         return stamp, file.read(length)
 
 
-def require_size(path: Path, expected: int, actual: int) -> None:
+def require_size(path: Path, expected: int, actual: int, where: str = "") -> None:
     if actual < expected:
-        raise ColibriError(f"{path} is cut short: it has {actual} bytes of {expected}. Download or copy it again")
+        raise ColibriError(
+            f"{path} is cut short: it has {actual} bytes of {expected}{where}. Download or copy it again"
+        )
 
 
 def read_shard(path: Path) -> Shard:

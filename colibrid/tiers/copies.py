@@ -115,6 +115,8 @@ class Copy:
         return files.read_exactly(path, stamp, offset, nbytes, memory[:nbytes], False)
 
     def _unpack(self, block: Block, target: memoryview) -> None:
+        if block.stored_bytes > block.nbytes:
+            raise self._damaged(block)
         with self._buffers.borrow() as buffer:
             skipped = block.offset % PAGE_BYTES
             self._read(block.file, block.offset - skipped, skipped + block.stored_bytes, buffer)

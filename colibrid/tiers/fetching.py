@@ -6,23 +6,28 @@ be taken back from a client that stalls.
 """
 
 import asyncio
-from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
 from colibrid import protocol
+from colibrid.errors import ColibriError
 from colibrid.policy.placement import Placement, Reach
+from colibrid.tiers import sources
 from colibrid.tiers.readers import Readers, Ticket, Urgency
 from colibrid.tiers.resident import Reading, ResidentModel
-from colibrid.tiers.sources import explain
 from colibrid.tiers.store import AbandonedError
 from colibrid.tiers.tenants import Tenant
 
 # Doubled at each attempt, so that a client that is only slow gets through in the end.
 FIRST_HOLD_SECONDS, LONGEST_HOLD_SECONDS = 1.0, 64.0
-# Experts being read at once. A read takes its slot when it is queued, so a long queue would only shrink the cache.
+# For each model. A read takes its slot when it is queued, so a long queue would only shrink the cache.
 MAX_READS = {Urgency.DEMAND: 16, Urgency.PREFETCH: 8, Urgency.WARM_UP: 4}
+
+
+def _may_read(model: ResidentModel, urgency: Urgency) -> bool:
+    return sum(read.ticket.urgency == urgency for read in model.reads.values()) < MAX_READS[urgency]
 
 
 class Fetcher:
@@ -49,7 +54,13 @@ class Fetcher:
 
         self._newcomers.append(attempt)
         self.serve()
-        await admitted.wait()
+        while not admitted.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(admitted.wait(), 2 * sources.STALL_SECONDS)
+            if not admitted.is_set() and not any(tenant.expiry for tenant in self.tenants):  # no hold will end
+                self._newcomers.remove(attempt)
+                self.serve()
+                raise ColibriError("the memory that it needs is tied up by a drive that hangs. See `colibrid status`")
 
     def fetch(self, tenant: Tenant, request: protocol.Fetch, notify: Callable[[protocol.Answer], object]) -> None:
         self._let_go(tenant, None)
@@ -58,10 +69,7 @@ class Fetcher:
         # Those already here are held first, or the others' reads might push them out.
         tenant.wanted = dict.fromkeys(sorted(request.experts, key=tenant.model.shelf.has_slot, reverse=True))
         self._guess(tenant, request.ahead)
-        absent = sum(not tenant.model.arena.is_published(expert) for expert in tenant.wanted)
-        tenant.is_up_to_date = absent == request.absent
         self.serve()
-        tenant.is_up_to_date = False
 
     def release(self, tenant: Tenant, experts: list[int] | None) -> None:
         self._let_go(tenant, experts)
@@ -87,74 +95,68 @@ class Fetcher:
 
     def serve(self) -> None:
         self._newcomers = [attempt for attempt in self._newcomers if not attempt()]
-        if self._newcomers:
-            return
-        if not any(each.wanted or each.ahead for each in self.tenants) and not any(
-            each.to_warm for each in self._models.values()
-        ):
-            return
-        reads = Counter(read.ticket.urgency for model in self._models.values() for read in model.reads.values())
-        share_bytes = self._placement.cache_bytes // max(1, len(self.tenants))
-        self._serve_misses(reads, share_bytes)
-        if not any(tenant.next_wanted(share_bytes) is not None for tenant in self.tenants):
-            self._serve_guesses(reads, share_bytes)
-            self._warm_up(reads)
+        if not self._newcomers:
+            share_bytes = self._placement.cache_bytes // max(1, len(self.tenants))
+            if self._serve_misses(share_bytes):
+                self._serve_guesses(share_bytes)
+                self._warm_up()
 
-    def _serve_misses(self, reads: Counter[Urgency], share_bytes: int) -> None:
+    def _is_due(self, tenant: Tenant, share_bytes: int) -> bool:
+        expert, model = tenant.next_wanted(share_bytes), tenant.model
+        return expert is not None and (model.shelf.has_slot(expert) or _may_read(model, Urgency.DEMAND))
+
+    def _serve_misses(self, share_bytes: int) -> bool:
+        """False if a miss is left waiting for room."""
         answered = set()
-        while tenant := next((each for each in self.tenants if each.next_wanted(share_bytes) is not None), None):
+        while tenant := next((each for each in self.tenants if self._is_due(each, share_bytes)), None):
             model, expert = tenant.model, next(iter(tenant.wanted))
             if expert in model.reads:
                 self._readers.change(model.reads[expert].ticket, Urgency.DEMAND)
             elif model.shelf.has_slot(expert):
                 answered.add(tenant)
-            elif not self._start_read(model, expert, Urgency.DEMAND, Reach.ANYTHING, reads, tenant):
+            elif not self._start_read(model, expert, Urgency.DEMAND, Reach.ANYTHING, tenant):
                 break  # nobody may overtake: this client would never see its turn again
             tenant.hold(expert)
             self.tenants.remove(tenant)
             self.tenants.append(tenant)
-        for tenant in answered:
-            self._answer(tenant)
+        for each in answered:
+            self._answer(each)
+        return tenant is None
 
-    def _serve_guesses(self, reads: Counter[Urgency], share_bytes: int) -> None:
+    def _serve_guesses(self, share_bytes: int) -> None:
         for tenant in self.tenants:
             model = tenant.model
-            while tenant.may_prefetch(share_bytes):
+            while tenant.may_prefetch(share_bytes) and _may_read(model, Urgency.PREFETCH):
                 expert = tenant.ahead[-1]
                 if expert in model.reads:
                     if (ticket := model.reads[expert].ticket).urgency == Urgency.WARM_UP:
                         self._readers.change(ticket, Urgency.PREFETCH)
                 elif not model.shelf.has_slot(expert) and not self._start_read(
-                    model, expert, Urgency.PREFETCH, Reach.UNPINNED, reads, tenant
+                    model, expert, Urgency.PREFETCH, Reach.UNPINNED, tenant
                 ):
                     break
                 tenant.ahead.pop()
 
-    def _warm_up(self, reads: Counter[Urgency]) -> None:
+    def _warm_up(self) -> None:
         """It ends when the cache is full: what the conversation has brought in is worth more than history."""
         for model in list(self._models.values()):
             reach = Reach.IDLE_EXPERTS if model.shelf.users else Reach.FREE_MEMORY
-            while model.to_warm and reads[Urgency.WARM_UP] < MAX_READS[Urgency.WARM_UP]:
+            while model.to_warm and _may_read(model, Urgency.WARM_UP):
                 expert = model.to_warm.popleft()
-                if not model.shelf.has_slot(expert) and not self._start_read(
-                    model, expert, Urgency.WARM_UP, reach, reads
-                ):
+                if not model.shelf.has_slot(expert) and not self._start_read(model, expert, Urgency.WARM_UP, reach):
                     model.to_warm.clear()
 
     def _start_read(
-        self,
-        model: ResidentModel,
-        expert: int,
-        urgency: Urgency,
-        reach: Reach,
-        reads: Counter[Urgency],
-        asker: Tenant | None = None,
+        self, model: ResidentModel, expert: int, urgency: Urgency, reach: Reach, asker: Tenant | None = None
     ) -> bool:
-        if reads[urgency] >= MAX_READS[urgency] or not self._placement.place(model.shelf, expert, reach):
+        if not self._placement.place(model.shelf, expert, reach):
             return False
-        reads[urgency] += 1
         model.shelf.holds[expert] += 1  # the read's own, which outlasts a client that dies
-        ticket = Ticket(urgency)
+        # A mirror that hangs keeps the slots that it was filling, so one slot is always kept from the mirrors.
+        size_class = model.shelf.class_of(expert)
+        slots = self._placement.cache_bytes // size_class.slab_bytes * size_class.slots_per_slab
+        at_risk = model.quarantined + sum(read.ticket.may_stripe for read in model.reads.values())
+        ticket = Ticket(urgency, may_stripe=at_risk + 1 < slots)
         model.reads[expert] = Reading(ticket, asyncio.create_task(self._read(model, expert, ticket, asker)))
         return True
 
@@ -165,7 +167,7 @@ class Fetcher:
         except AbandonedError as abandoned:
             self._quarantine(model, expert, abandoned.ended)
         except Exception as error:
-            failure = protocol.Failure(explain(error))
+            failure = protocol.Failure(sources.explain(error))
             model.shelf.vacate(expert)
             model.to_warm.clear()
         if asker:
@@ -179,26 +181,26 @@ class Fetcher:
             elif model.shelf.has_slot(expert):
                 self._answer(tenant)
             else:
-                tenant.want_again(expert)
+                self._let_go(tenant, [expert])
+                tenant.wanted = {expert: None} | tenant.wanted
+                tenant.notify(protocol.Landed())  # it may be keeping slots that it was told nobody needs
         self.serve()
 
     def _quarantine(self, model: ResidentModel, expert: int, ended: asyncio.Future[None]) -> None:
         size_class, slot = model.shelf.class_of(expert), model.shelf.quarantine(expert)
 
+        model.quarantined += 1
+
         def free(_: object) -> None:
+            model.quarantined -= 1
             size_class.free(slot)
             self.serve()
 
-        if ended.done():
-            size_class.free(slot)
-        else:
-            ended.add_done_callback(free)
+        ended.add_done_callback(free)
 
     def _answer(self, tenant: Tenant) -> None:
         self._start_clock(tenant)
-        is_crowded = bool(tenant.wanted or self._newcomers) or len(self.tenants) > 1
-        if is_crowded or not tenant.is_up_to_date:
-            tenant.notify(protocol.Landed(is_crowded))
+        tenant.notify(protocol.Landed(bool(tenant.wanted or self._newcomers) or len(self.tenants) > 1))
 
     def _start_clock(self, tenant: Tenant) -> None:
         tenant.expiry = tenant.expiry or asyncio.get_running_loop().call_later(

@@ -20,6 +20,7 @@ from colibrid.tiers.fetching import Fetcher
 from colibrid.tiers.files import aligned_memory
 from colibrid.tiers.readers import Readers, Ticket, Urgency
 from colibrid.tiers.resident import ResidentModel
+from colibrid.tiers.sources import STALL_SECONDS
 from colibrid.tiers.store import AbandonedError, Store
 from colibrid.tiers.tenants import Tenant
 
@@ -123,7 +124,9 @@ class RamTier:
                 model.to_warm.clear()
                 for read in model.reads.values():
                     self._readers.change(read.ticket, Urgency.CANCELLED)
-                await asyncio.wait([read.task for read in model.reads.values()])
+                tasks = [read.task for read in model.reads.values()]
+                if not (await asyncio.wait(tasks, timeout=2 * STALL_SECONDS))[0]:
+                    raise ColibriError(f"reads from {model.manifest.folder} have not ended. Try again when they have")
             if model and not model.shelf.users:
                 self._discard(model)
             return identity not in self.models
@@ -148,7 +151,7 @@ class RamTier:
             if model and model.arena.is_published(expert):
                 memory = model.arena.bytes[model.shelf.offset(expert) :].data
             else:
-                await store.update(stored.manifest, stored.mirrors)
+                await (self.update(stored) if model else store.update(stored.manifest, stored.mirrors))
                 memory = await _read_apart(store, expert)
         finally:
             if not model:

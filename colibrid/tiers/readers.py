@@ -33,6 +33,7 @@ class Ticket:
     """Shared by the parts of one read."""
 
     urgency: Urgency = Urgency.DEMAND
+    may_stripe: bool = True
     bytes_read: int = 0
 
 
@@ -65,6 +66,7 @@ class Readers:
         self._running: list[Part] = []
         self._handed_over: queue.SimpleQueue[Part] = queue.SimpleQueue()
         self._threads = 0
+        self._add_thread()
 
     def submit(self, parts: list[Part]) -> asyncio.Future[None]:
         """The future is done when no part will touch memory again, whether or not they succeeded.
@@ -130,9 +132,13 @@ class Readers:
         self._running.append(part)
         self._handed_over.put(part)
         if len(self._running) > self._threads:
-            self._threads += 1
-            # Not an executor's, which are joined at exit: a drive that hangs must not keep the daemon from stopping.
-            threading.Thread(target=self._serve, name="colibrid-read", daemon=True).start()
+            with suppress(RuntimeError):  # at a limit on tasks, the part waits for a thread that we have
+                self._add_thread()
+
+    def _add_thread(self) -> None:
+        # Not an executor's, which are joined at exit: a drive that hangs must not keep the daemon from stopping.
+        threading.Thread(target=self._serve, name="colibrid-read", daemon=True).start()
+        self._threads += 1
 
     def _serve(self) -> None:
         while True:

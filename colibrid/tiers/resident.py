@@ -46,6 +46,7 @@ class ResidentModel:
         buffers = self.arena.bytes[_buffers_start(blocks) :][: FrameBuffers.bytes_for(blocks)]
         self.store = Store(blocks, readers, FrameBuffers(buffers.data))
         self.reads: dict[int, Reading] = {}
+        self.quarantined = 0  # slots
         self.to_warm: deque[int] = deque()  # to be read in the background, while there is room
         self.used_at = time.monotonic()
         self.is_resting = False  # its experts' memory has been given back, for want of use

@@ -15,7 +15,7 @@ from colibrid.tiers.readers import Drive, Part, Readers, Ticket
 
 log = logging.getLogger(__name__)
 
-STALL_SECONDS = 2.0
+STALL_SECONDS, OPEN_SECONDS = 2.0, 30
 # Slow is this many parts in a row, each longer than a busy CPU would explain, at this fraction of another drive's pace.
 SLOW_PARTS, SLOW_PART_SECONDS, SLOW_SHARE = 3, 0.05, 1 / 20
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.5, 8.0
@@ -37,6 +37,8 @@ class Source:
         self.bytes_read = 0
         self._open_copy, self._readers = open_copy, readers
         self._slow_parts = 0
+        self._is_closed = False
+        self._checking: asyncio.Task[None] | None = None
         self._recovery: asyncio.Task[None] | None = None
 
     def holds(self, item: int) -> bool:
@@ -51,12 +53,16 @@ class Source:
         self.copy, self.drive.device = copy, next(iter(copy.holding.stamps.values())).device
 
     async def check(self) -> None:
-        """Open a mirror, or see that it is still there, without waiting long for one that hangs."""
-        if self.problem is None:
-            part = Part(self.drive, Ticket(), 0, self._reopen)
-            ended, _ = await asyncio.wait([self._readers.submit([part])], timeout=STALL_SECONDS)
-            if part.error or not ended:
-                self.drop(explain(part.error) if part.error else self._stalled())
+        """Open a mirror, or see that it is still there. If that takes long, the model starts without it."""
+        if self.problem is None and (self._checking is None or self._checking.done()):
+            self._checking = asyncio.create_task(self._check())
+            await asyncio.wait([self._checking], timeout=STALL_SECONDS)
+
+    async def _check(self) -> None:
+        part = Part(self.drive, Ticket(), 0, self._reopen)
+        ended, _ = await asyncio.wait([self._readers.submit([part])], timeout=OPEN_SECONDS)
+        if part.error or not ended:
+            self.drop(explain(part.error) if part.error else f"{self.folder} has not opened in {OPEN_SECONDS} s")
 
     def _reopen(self) -> Copy:
         if self.copy is None or not are_current(self.copy.holding.folder, self.copy.holding.stamps):
@@ -66,12 +72,9 @@ class Source:
         assert self.copy
         return self.copy
 
-    def _stalled(self) -> str:
-        return f"{self.folder} has not answered in {STALL_SECONDS:g} s"
-
     def drop_if_stalled(self) -> bool:
         if is_stalled := self._readers.longest_wait(self.drive) >= STALL_SECONDS:
-            self.drop(self._stalled())
+            self.drop(f"{self.folder} has not answered in {STALL_SECONDS:g} s")
         return is_stalled
 
     def drop_if_slow(self, part: Part, best_rate: float) -> None:
@@ -84,7 +87,7 @@ class Source:
             self.drop(reason, least_rate=2 * SLOW_SHARE * best_rate)
 
     def drop(self, reason: str, failed: Block | None = None, least_rate: float = 0) -> None:
-        if self.problem is None:
+        if self.problem is None and not self._is_closed:
             log.warning("dropped a copy until it recovers: %s", reason)
             self.problem = reason
             self._recovery = asyncio.create_task(self._recover(failed, least_rate))
@@ -112,5 +115,6 @@ class Source:
         self.problem, self._slow_parts = None, 0
 
     def close(self) -> None:
+        self._is_closed = True
         if self._recovery:
             self._recovery.cancel()

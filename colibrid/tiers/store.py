@@ -76,8 +76,8 @@ class Store:
         """`manifest` is of the same weights, which may have been moved, copied or given checksums."""
         known = self.blocks.manifest
         if manifest is not known and (manifest.checksums != known.checksums or not known.is_current()):
+            self.blocks = await asyncio.to_thread(Blocks, manifest)
             self.close()
-            self.blocks = Blocks(manifest)
             self.sources = [self._own_source()]
         old = {source.folder: source for source in self.sources[1:]}
         folders = [folder for folder in map(Path, mirrors) if folder != self.sources[0].folder]
@@ -95,7 +95,7 @@ class Store:
 
     async def read_expert(self, expert: int, memory: memoryview, ticket: Ticket, prepare: Prepare) -> None:
         read, shares, start = _Read(expert, memory, ticket, prepare), [], 0
-        for source, count in self._stripe(expert, ticket.urgency):
+        for source, count in self._stripe(expert, ticket):
             shares += _cut(read, source, _copy_of(source).blocks_of(expert)[start : start + count])
             start += count
         await self._fill(read, shares)
@@ -105,18 +105,18 @@ class Store:
         holders = [source for source in self.sources if source.holds(item)]
         return sorted(holders, key=lambda each: (True, self._readers.longest_wait(each.drive)) if each.problem else ())
 
-    def _stripe(self, expert: int, urgency: Urgency) -> list[tuple[Source, int]]:
+    def _stripe(self, expert: int, ticket: Ticket) -> list[tuple[Source, int]]:
         """How many of the expert's blocks each source reads."""
         holders, count = self._holders(expert), self.blocks.count_in(expert)
         healthy = [source for source in holders if not source.problem]
-        if len(healthy) < 2:
+        if len(healthy) < 2 or not ticket.may_stripe:
             return [(holders[0], count)]
         # Decoding takes cores from the clients, so frames help only while the raw copies are slower than that.
         raw = [source for source in healthy if not _copy_of(source).holding.places[expert].frames]
         raw_rate = sum(source.drive.pace.rate for source in raw)
         paying = [each for each in healthy if each in raw or _copy_of(each).decoding.rate * self._decoders >= raw_rate]
         block_bytes = self.blocks.layouts[expert].end / count
-        backlogs = [self._readers.backlog_bytes(source.drive, urgency) / block_bytes for source in paying]
+        backlogs = [self._readers.backlog_bytes(source.drive, ticket.urgency) / block_bytes for source in paying]
         counts = dict(
             zip(paying, share_blocks(count, backlogs, [each.drive.pace.rate for each in paying]), strict=True)
         )
@@ -154,8 +154,6 @@ class Store:
     def _can_go_round_a_stall(self, read: _Read, shares: list[_Share]) -> bool:
         """With no other copy to turn to, waiting is all that we can do."""
         holders = self._holders(read.item)
-        if len(holders) < 2:
-            return False
         stalled = {source for source in holders if source.drop_if_stalled()}
         return len(stalled) < len(holders) and any(each.source in stalled and not each.part.seconds for each in shares)
 
@@ -164,6 +162,8 @@ class Store:
         errors = []
         holders = self._holders(read.item)
         for source in dict.fromkeys(holders if failed.problem else [failed, *holders]):
+            if not source.holds(read.item):  # a mirror that has been written anew meanwhile
+                continue
             block = _copy_of(source).blocks_of(read.item)[position]
             [share] = _cut(read, source, [block])
             await self._run(read, [share])

@@ -17,7 +17,6 @@ class Tenant:
     held: set[int] = field(default_factory=set)
     guessed: dict[int, None] = field(default_factory=dict)
     ahead: list[int] = field(default_factory=list)  # guesses still to be read, the likeliest last
-    is_up_to_date: bool = False  # it knows which of the experts that it wants are here
     hold_seconds: float = 0.0
     expiry: asyncio.TimerHandle | None = None
 
@@ -41,10 +40,6 @@ class Tenant:
         del self.wanted[expert]
         self.held.add(expert)
         self.model.shelf.holds[expert] += 1
-
-    def want_again(self, expert: int) -> None:
-        self.let_go([expert])
-        self.wanted = {expert: None} | self.wanted
 
     def let_go(self, experts: list[int] | None) -> None:
         """None stands for all."""

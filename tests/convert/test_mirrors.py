@@ -47,11 +47,12 @@ def packed(tmp_path_factory, wide):
 )
 @pytest.mark.parametrize("flags", [[], ["--compress"], ["--budget=3M"], ["--budget=3M", "--compress"]], ids=" ".join)
 def test_every_kind_of_mirror_gives_the_same_logits(sandbox, tmp_path, source, flags):
-    folder = tiny.write_model(tmp_path / "m", dtype=ml_dtypes.bfloat16, shards=3, intermediate_size=2688)
-    sandbox.serve("4M")
+    folder = tiny.write_model(tmp_path / "m", dtype=ml_dtypes.bfloat16, shards=3, intermediate_size=2560)
+    sandbox.serve("6M")
     sandbox.colibrid(*source, folder, "--name", name := "m")
     expected = digest_of(name)
     sandbox.colibrid("mirror", name, mirror := tmp_path / "зеркало 1", *flags)
+    sandbox.unload(name)  # a partial mirror holds the very experts that are likeliest to be cached
     assert digest_of(name) == expected
     assert (sandbox.drive(mirror)["healthy"], sandbox.drive(mirror)["bytes_read"] > 0) == (True, True)
     assert "--budget=3M" not in flags or 1 << 20 < size_of(mirror) <= 3 << 20

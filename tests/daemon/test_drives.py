@@ -10,7 +10,7 @@ import pytest
 import colibri_client
 from colibri_client import ColibriError
 from colibrid import protocol
-from tests.support import worker
+from tests.support import tiny, worker
 from tests.support.sandbox import wait_until
 from tests.support.worker import digest, digest_of
 
@@ -113,6 +113,31 @@ def test_a_drive_that_hangs_does_not_keep_the_daemon_from_stopping(sandbox, wide
     assert digest_of(wide) == expected
     daemon.send_signal(signal.SIGTERM)
     assert daemon.wait() == 0
+
+
+@pytest.mark.parametrize("ram", ["4M", "8M"])
+def test_a_mirror_that_hangs_cannot_take_every_slot(sandbox, wide, mirror, expected, ram):
+    sandbox.serve_faulty(ram, {})
+    with colibri_client.load(wide) as model:
+        sandbox.set_rules({mirror: {"hang": True}})
+        assert digest(model.logits(worker.TOKENS)) == expected
+
+
+def test_one_models_hung_drive_leaves_the_others_alone(sandbox, tmp_path, small):
+    stuck = tiny.write_model(tmp_path / "stuck", num_local_experts=32, **tiny.WIDE)
+    sandbox.serve_faulty("48M", {})
+    with colibri_client.load(small) as bystander:
+        victim = sandbox.spawn_python("tests.support.worker", stuck, 1, 512)
+        assert victim.stdout.readline() == "ready\n"
+        sandbox.set_rules({stuck: {"hang": True}})
+        print(file=victim.stdin, flush=True)
+        wait_until(lambda: not sandbox.drive(stuck)["healthy"])
+        victim.kill()
+        expected = digest(bystander.logits(worker.TOKENS))
+        assert "have not ended" in sandbox.colibrid("unload", "stuck", code=1).stderr
+        with pytest.raises(ColibriError, match="tied up by a drive that hangs"):
+            colibri_client.load(tiny.write_model(tmp_path / "large", vocab_size=82_000))
+        assert digest(bystander.logits(worker.TOKENS)) == expected
 
 
 def test_a_missing_mirror_is_taken_back_when_it_returns(sandbox, tmp_path, wide, mirror, expected):

@@ -71,6 +71,24 @@ def test_verify_gives_files_served_in_place_checksums_that_outlast_a_change(sand
     assert digest_of("m") != expected
 
 
+def test_accepting_new_weights_leaves_none_of_the_old_in_memory(sandbox, tmp_path):
+    old = digest_of(folder := tiny.write_model(tmp_path / "m"))
+    sandbox.colibrid("mirror", "m", tmp_path / "mirror")
+    tiny.write_model(folder, seed=1)
+    assert digest_of("m") == old  # from the mirror, since the new files fail the checksums
+    assert "the mirror in" in sandbox.colibrid("verify", "m", "--accept", code=1).stderr
+    assert digest_of("m") == digest_of(tiny.write_model(tmp_path / "fresh", seed=1))
+
+
+@pytest.mark.parametrize("flags", [[], ["--compress"]], ids=["raw", "compressed"])
+def test_a_damaged_model_never_replaces_its_good_mirror(sandbox, tmp_path, flags):
+    folder, mirror = tiny.write_model(tmp_path / "m"), tmp_path / "mirror"
+    sandbox.colibrid("mirror", folder, mirror, *flags)
+    damage(folder)
+    assert "is left as it was" in sandbox.colibrid("mirror", folder, mirror, *flags, code=1).stderr
+    assert sandbox.colibrid("verify", "m", code=1).stdout.endswith(f"{mirror}: ok\n")
+
+
 def test_checksums_too_many_for_one_request_arrive_in_parts(sandbox, monkeypatch, wide):
     sandbox.serve()
     monkeypatch.setattr(copies, "_CHECKSUM_PART_BYTES", 24)

@@ -133,6 +133,7 @@ def test_two_paths_to_the_same_files_share_one_cache(sandbox, tmp_path, small):
     linked = shutil.copytree(small, tmp_path / "linked", copy_function=os.link)
     warm_up(small)
     assert sandbox.answer(linked, "Hi", "--max-tokens=3")["bytes_read"] == 0
+    assert re.search("small +the same as linked", sandbox.colibrid("status").stdout)
 
 
 def test_replaced_weights_are_never_mixed_with_cached_ones(sandbox, tmp_path):

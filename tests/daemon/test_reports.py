@@ -76,7 +76,7 @@ def test_inspect_shows_each_layers_encoding_size_and_heat(sandbox, wide):
         assert layer["stored_bytes"] < layer["size_bytes"]
         assert sum(layer["heat"]) == pytest.approx(2, abs=1e-3)
     assert re.search(
-        r"1 +int8-tile-v1 +2\.0 MiB \(9\d%\) +8/8 +8 +█?[▁-█]+ +\d \d \d", sandbox.colibrid("inspect", "q").stdout
+        r"1 +int8-tile-v1 +2\.0 MiB, zstd 9\d% +8/8 +8 +█?[▁-█]+ +\d \d \d", sandbox.colibrid("inspect", "q").stdout
     )
 
 
