@@ -14,8 +14,8 @@ from colibrid.connection import connect
 from colibrid.formats.mirrors import mirror_holding
 from colibrid.tiers.copies import Copy
 
-DRIVES = {"a drive of 100 MB/s": 100e6, "a drive of 500 MB/s": 500e6, "this drive": 1e18}
-ROUNDS = 5
+DRIVES = {"a drive of 100 MB/s": 100e6, "a drive of 300 MB/s": 300e6, "this drive": 1e18}
+ROUNDS = 3
 
 
 def _sizes(setting: Setting) -> None:

@@ -17,7 +17,8 @@ from colibrid.tiers.resident import shelf_for
 
 # From Granite; docs/performance.md sets the estimates beside measurements.
 BANDWIDTH_USED = 0.75  # of the memory's, by the kernels
-UNHIDDEN_SHARE = 0.5  # of the shorter of computing and reading, which the longer fails to hide
+UNHIDDEN_SHARE = 0.4  # of the shorter of computing and reading, which the longer fails to hide
+SECONDS_PER_MISS = 0.0005  # of messages and bookkeeping
 _MAX_WIDTH = 1 << 24
 
 
@@ -85,6 +86,6 @@ def forecast(shape: Shape, budget_bytes: int, memory_rate: float, drive_rate: fl
     computing = (shape.dense_bytes_per_token + shape.experts_per_token * expert_bytes) / (BANDWIDTH_USED * memory_rate)
     shorter, longer = sorted((computing, read_bytes / drive_rate))
     fits = budget_bytes >= minimum
-    speed = 1 / (longer + UNHIDDEN_SHARE * shorter) if fits else 0.0
+    speed = 1 / (longer + UNHIDDEN_SHARE * shorter + SECONDS_PER_MISS * read_bytes / expert_bytes) if fits else 0.0
     sizes = (budget_bytes, minimum, shelf.fixed_bytes + all_slabs, shelf.fixed_bytes, cache_bytes, expert_bytes)
     return Forecast(fits, *sizes, total, in_ram, in_ram / total, int(read_bytes), float(f"{speed:.2g}"))

@@ -101,7 +101,7 @@ def read_converted(folder: Path) -> Manifest:
     manifest.stamps |= {name: Stamp.of((folder / name).stat()) for name in (LABEL_FILE, CHECKSUMS_FILE)}
     if (size := manifest.stamps[CHECKSUMS_FILE].size) != (expected := Blocks(manifest).checksum_bytes):
         raise ColibriError(
-            f"{path} is damaged: it has {size} bytes, not {expected}. Copy it again, or remove the model and pull it again"
+            f"{path} is damaged: it has {size} bytes, not {expected}. Copy it again, or remove and pull the model"
         )
     manifest.checksums = path.read_bytes()
     return manifest

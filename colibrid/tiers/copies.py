@@ -86,7 +86,7 @@ class Copy:
             for first, nbytes in _joined(blocks):
                 self._read(first.file, first.offset, nbytes, memory[first.target :])
         for block in blocks if len(self._checksums) else ():
-            # Checking every raw read would slow decoding by a tenth. A frame's check costs little beside its decoding.
+            # Checking every raw read would cost a tenth of the speed. A frame's check costs little beside its decoding.
             if recheck or block.is_packed or not self._is_checked[block.number]:
                 found = checksum(memory[block.target : block.target + block.nbytes])
                 self._is_checked[block.number] = is_sound = found == self._checksums[block.number]

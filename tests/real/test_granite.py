@@ -1,6 +1,7 @@
 """Granite as users get it: pulled, quantised, and through an installed package."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pydoc_data.topics import topics
@@ -12,7 +13,7 @@ import colibri_client
 from tests.real.conftest import GRANITE
 from tests.real.measures import compare
 from tests.support import worker
-from tests.support.sandbox import ROOT, Sandbox
+from tests.support.sandbox import ROOT, Sandbox, wait_until
 
 pytestmark = pytest.mark.timeout(1200)
 QUESTION = ("What is the capital of France?", "--system=Answer in one sentence.", "--temperature=0", "--max-tokens=40")
@@ -57,6 +58,19 @@ def test_the_smallest_budget_gives_the_same_bits_to_two_clients(pulled):
         assert worker.digests_of(each) == [expected]
     assert pulled.model_status("granite")["experts"]["ram"] < 32
     pulled.colibrid("stop")
+
+
+def test_a_quarter_of_it_in_ram_with_a_compressed_mirror_gives_the_same_answer(pulled, tmp_path):
+    expected = pulled.answer("granite", *QUESTION)["token_ids"]
+    pulled.colibrid("mirror", "granite", mirror := tmp_path / "mirror", "--compress", "--budget=300M")
+    pulled.colibrid("stop")
+    pulled.serve("195M")
+    wait_until(lambda: pulled.model_status("granite")["experts"]["pinned"])
+    assert pulled.answer("granite", *QUESTION)["token_ids"] == expected
+    assert pulled.drive(mirror)["bytes_read"]
+    pulled.colibrid("verify", "granite")
+    pulled.colibrid("mirror", "granite", mirror, "--forget")
+    shutil.rmtree(mirror)
 
 
 @pytest.mark.parametrize("how", ["wheel", "git"])

@@ -27,10 +27,17 @@ def install(rules_path):
     opened, free_at, lock = {}, defaultdict(float), threading.Lock()
     counters = defaultdict(itertools.count)
 
+    rules = {}
+
+    def refresh():
+        nonlocal rules
+        rules = json.loads(rules_path.read_bytes())
+
     def rule_for(folder):
-        return json.loads(rules_path.read_bytes()).get(folder, {})
+        return rules.get(folder, {})
 
     def faulty_open(path, flags, *rest, **options):
+        refresh()
         folder = str(Path(path).parent)
         if flags & os.O_DIRECT and rule_for(folder).get("refuse") == "open":
             raise OSError(errno.EINVAL, "Invalid argument")
@@ -43,6 +50,7 @@ def install(rules_path):
         if (rule := rule_for(folder)).get("hang"):
             while rule_for(folder).get("hang"):
                 time.sleep(0.02)
+                refresh()
             buffer[:] = b"\xff" * len(buffer)  # a drive that gives up may have written anything
             raise OSError(errno.EIO, os.strerror(errno.EIO))
         if "nth" in rule:
@@ -57,7 +65,8 @@ def install(rules_path):
         with lock:  # like a drive, it serves one read after another
             done_at = free_at[folder] = max(free_at[folder], time.monotonic()) + len(buffer) / rule.get("rate", 1e18)
         count = real_preadv(descriptor, [buffer], offset)
-        time.sleep(max(0, done_at - time.monotonic()))
+        if (left := done_at - time.monotonic()) > 0:
+            time.sleep(left)
         return count
 
     os.open, os.preadv = faulty_open, faulty_preadv
