@@ -108,10 +108,9 @@ def test_a_fine_tune_is_not_taken_for_a_mirror(sandbox, tmp_path, wide, differs)
     )
     expected = digest_of(wide)
     assert ("Warning" in sandbox.colibrid("add", wide, "--mirror", other).stderr) == (differs == "everywhere")
-    sandbox.colibrid("stop")
-    sandbox.serve("4M")
 
     def is_dropped():
+        sandbox.unload("wide")
         assert digest_of(wide) == expected
         return not sandbox.drive(other)["healthy"]
 
