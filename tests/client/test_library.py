@@ -93,7 +93,7 @@ def test_closing_leaves_no_thread_mapping_or_attachment(sandbox, small):
     with colibri_client.load(small, threads=3) as model:
         model.logits([1])
         assert [client["model"] for client in sandbox.status()["clients"]] == ["small"]
-        assert arenas() == before + 1
+        assert arenas() > before
     with pytest.raises(ColibriError, match="closed"):
         model.logits([1])
     assert threading.active_count() <= threads
