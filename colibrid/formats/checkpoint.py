@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -10,7 +11,7 @@ import xxhash
 from colibrid.documents import read_json
 from colibrid.errors import ColibriError
 from colibrid.formats.families import FAMILIES, Family, Grid, grid_of
-from colibrid.formats.manifest import Expert, Manifest, Stamp, Tensor
+from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Manifest, Stamp, Tensor
 from colibrid.formats.safetensors import read_shard
 
 SHARD_INDEX = "model.safetensors.index.json"
@@ -58,24 +59,39 @@ def _split(tensor: Tensor, parts: int) -> list[Tensor]:
 
 
 def _take_experts(tensors: dict[str, Tensor], grid: Grid, folder: Path) -> list[Expert]:
-    def take(name: str, per_expert: int) -> list[Tensor]:
+    family = FAMILIES[grid.family]
+
+    def take(name: str, is_shaped: Callable[[tuple[int, ...]], bool], expected: str) -> Tensor:
         if name not in tensors:
             raise ColibriError(f"no shard in {folder} holds {name}. Download or copy the model again")
         tensor = tensors.pop(name)
-        shape, count = tensor.shape, len(grid.experts)
-        if len(shape) != 3 or shape[0] != count or shape[1] % per_expert or not tensor.nbytes:
-            raise ColibriError(
-                f"{name} in {folder / tensor.file} has the shape {shape}; config.json says {count} experts"
-            )
-        return _split(tensor, count * per_expert)
+        if not (tensor.nbytes and is_shaped(tensor.shape)):
+            raise ColibriError(f"{name} in {folder / tensor.file} has the shape {tensor.shape}; {expected}")
+        return tensor
 
-    family, experts = FAMILIES[grid.family], []
-    for layer in grid.layers:
-        gate_up, down = take(family.gate_up.format(layer=layer), 2), take(family.down.format(layer=layer), 1)
-        for index in grid.experts:
-            matrices = {"gate": gate_up[2 * index], "up": gate_up[2 * index + 1], "down": down[index]}
-            experts.append(Expert(layer, index, matrices))
-    return experts
+    def unstack(name: str, per_expert: int) -> list[Tensor]:
+        count = len(grid.experts)
+        expected = f"config.json says {count} experts"
+        stack = take(name, lambda shape: len(shape) == 3 and shape[0] == count and not shape[1] % per_expert, expected)
+        return _split(stack, count * per_expert)
+
+    def matrices_of(layer: int) -> list[list[Tensor]]:
+        if family.single and family.gate_up.format(layer=layer) not in tensors:
+            names = [
+                [family.single.format(layer=layer, index=index, matrix=matrix) for matrix in family.matrix_names]
+                for index in grid.experts
+            ]
+            return [
+                [take(name, lambda shape: len(shape) == 2, "it should be a matrix") for name in each] for each in names
+            ]
+        gate_up, down = unstack(family.gate_up.format(layer=layer), 2), unstack(family.down.format(layer=layer), 1)
+        return [[*gate_up[2 * index : 2 * index + 2], down[index]] for index in grid.experts]
+
+    return [
+        Expert(layer, index, dict(zip(EXPERT_MATRICES, matrices, strict=True)))
+        for layer in grid.layers
+        for index, matrices in enumerate(matrices_of(layer))
+    ]
 
 
 def read_checkpoint(folder: Path) -> Manifest:

@@ -35,6 +35,10 @@ class Choice:
         """The shares are a softmax over the chosen experts alone."""
         program.add("top_k_softmax", len(logits), logits, experts, self.experts, self.shares)
 
+    def share_with_all(self, program: Program, logits: Floats2D, experts: int) -> None:
+        """Make the shares those of a softmax over all experts."""
+        program.add("share_with_all", len(logits), logits, experts, self.experts, self.shares)
+
 
 class Mixture:
     """A seat is one choice of one token. Seats are numbered expert by expert."""

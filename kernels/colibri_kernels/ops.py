@@ -59,6 +59,11 @@ def rms_norm(program: Program, x: Floats2D, picks: Ints1D, weight: Floats1D, eps
     program.add("rms_norm", len(picks), x, picks, weight, eps, out)
 
 
+def norm_slices(program: Program, x: Floats2D, first: int, columns: int, weight: Floats1D, eps: float) -> None:
+    """Normalise `columns` columns of each row in place, in slices as wide as `weight`."""
+    program.add("norm_slices", len(x), x, first, columns // len(weight), weight, eps)
+
+
 def linear(program: Program, matrices: Sequence[Matrix], activations: Floats2D, out: Floats2D) -> None:
     """The products lie side by side in `out`, each padded to whole panels."""
     width = sum(padded(matrix.rows) for matrix in matrices)

@@ -35,8 +35,21 @@ def expected(sandbox, wide):
 @pytest.mark.parametrize("name", tiny.REFERENCES)
 def test_logits_match_transformers(sandbox, tmp_path, name):
     logits = logits_of(tiny.write_model(tmp_path / name, **tiny.REFERENCES[name]))
+    assert same_bits(logits_of(name, prefill_chunk=1), logits)
     assert (logits.shape, logits.dtype) == ((300, 259), np.float32)
     np.testing.assert_allclose(logits[tiny.RECORDED_POSITIONS], np.load(tiny.RECORDED_LOGITS)[name], atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "olmoe", "qwen3"])
+def test_no_family_depends_on_the_cache_when_quantised(sandbox, tmp_path, family):
+    sizes = {"intermediate_size": 4864, "moe_intermediate_size": 4864, "hidden_size": 60 if family == "olmoe" else 64}
+    sandbox.colibrid(
+        "pull", tiny.write_model(tmp_path / "m", **tiny.REFERENCES[family] | sizes), "--quant=int8", "--name=m"
+    )
+    whole = logits_of("m", worker.TOKENS)
+    sandbox.colibrid("stop")
+    sandbox.serve(SMALLEST_RAM)
+    assert same_bits(logits_of("m", worker.TOKENS, prefill_chunk=7), whole)
 
 
 @pytest.mark.parametrize("quant", [None, "int4-experts"])

@@ -32,7 +32,14 @@ def test_every_tensor_gets_its_presets_encoding_and_keeps_its_values(tmp_path, s
     checkpoint = tiny.write_model(tmp_path / "source", **tiny.REFERENCES[source])
     pull(checkpoint, quant, tmp_path / "out")
     before, after = read_manifest(checkpoint), read_manifest(tmp_path / "out")
-    wanted = {"norm": "f32", "router": "f32", "_proj": attention, "embed_tokens": INT8, "lm_head": INT8}
+    wanted = {
+        "norm": "f32",
+        "router": "f32",
+        ".gate.": "f32",
+        "_proj": attention,
+        "embed_tokens": INT8,
+        "lm_head": INT8,
+    }
     pairs = [
         (old, after.dense[name], next(wanted[key] for key in wanted if key in name))
         for name, old in before.dense.items()

@@ -86,6 +86,27 @@ def test_a_config_that_we_cannot_follow_is_refused(sandbox, tmp_path):
         colibri_client.load(folder)
 
 
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [
+        ("mixtral", {"sliding_window": 64}),
+        ("olmoe", {"clip_qkv": 8.0}),
+        ("qwen3", {"use_sliding_window": True}),
+        ("qwen3", {"mlp_only_layers": [0]}),
+        ("qwen3", {"decoder_sparse_step": 2}),
+    ],
+)
+def test_an_option_of_a_family_that_we_lack_is_refused_by_name(tmp_path, name, option):
+    with pytest.raises(ColibriError, match=f"sets {next(iter(option))}, which is not supported"):
+        read_manifest(tiny.write_model(tmp_path, **tiny.REFERENCES[name] | option))
+
+
+def test_one_missing_expert_is_named_at_once(tmp_path):
+    name = "model.layers.1.mlp.experts.6.up_proj.weight"
+    with pytest.raises(ColibriError, match=f"holds {name}"):
+        read_manifest(tiny.write_model(tmp_path, edit=lambda weights: weights.pop(name), **tiny.QWEN3))
+
+
 def test_a_budget_below_the_minimum_names_one_that_works(sandbox, tmp_path):
     folder = tiny.write_model(tmp_path / "m", vocab_size=10_000, **tiny.WIDE)
     sandbox.serve("9M")

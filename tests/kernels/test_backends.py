@@ -58,16 +58,17 @@ def test_a_back_end_emits_its_own_dot_product_and_no_other(listings, backend, fu
 def test_back_ends_agree_bit_for_bit(sandbox, tmp_path):
     sandbox.colibrid("add", tiny.write_model(tmp_path / "odd", **tiny.REFERENCES["odd-f16"]))
     sandbox.colibrid("pull", tiny.write_model(tmp_path / "quantised"))
+    sandbox.colibrid("add", tiny.write_model(tmp_path / "normed", **tiny.REFERENCES["olmoe"]))
 
     def fingerprint(backend):
-        command = [sys.executable, "-m", "tests.kernels.fingerprint", "odd", "quantised"]
+        command = [sys.executable, "-m", "tests.kernels.fingerprint", "odd", "quantised", "normed"]
         return json.loads(subprocess.check_output(command, env=os.environ | {"COLIBRI_SIMD": backend.name}, cwd=ROOT))
 
     *native, portable = runnable_backends()
     if not native:
         pytest.skip("this CPU runs only the portable back end")
     expected = fingerprint(portable)
-    assert len(set(expected.values())) == 13
+    assert len(set(expected.values())) == 14
     for backend in native:
         assert fingerprint(backend) == expected, backend.name
 

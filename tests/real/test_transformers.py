@@ -41,8 +41,12 @@ def test_tiny_models_and_their_recording(sandbox, tmp_path, name):
     np.testing.assert_allclose(np.load(tiny.RECORDED_LOGITS)[name], expected[tiny.RECORDED_POSITIONS], atol=1e-4)
 
 
-def test_a_model_that_transformers_saved(sandbox, tmp_path, small):
-    transformers.AutoModelForCausalLM.from_pretrained(small).save_pretrained(tmp_path / "saved", max_shard_size="500KB")
+@pytest.mark.parametrize("name", ["f32", "mixtral", "olmoe", "qwen3"])
+@pytest.mark.parametrize("as_published", [True, False], ids=["published names", "its own names"])
+def test_a_model_that_transformers_saved(sandbox, tmp_path, name, as_published):
+    small = tiny.write_model(tmp_path / name, **tiny.REFERENCES[name])
+    model = transformers.AutoModelForCausalLM.from_pretrained(small)
+    model.save_pretrained(tmp_path / "saved", max_shard_size="500KB", save_original_format=as_published)
     with colibri_client.load(tmp_path / "saved") as saved, colibri_client.load(small) as original:
         assert (saved.logits(tiny.TOKENS) == original.logits(tiny.TOKENS)).all()
 

@@ -1,4 +1,4 @@
-"""Tiny Granite checkpoints with seeded random weights, and a tokenizer with one token for each byte."""
+"""Tiny checkpoints, Granites unless told otherwise, with seeded weights and one token for each byte."""
 
 import json
 import os
@@ -47,11 +47,16 @@ ODD = {
 }
 # Float32 experts of 960 KiB: two to a slab, so the smallest cache is a quarter of one layer.
 WIDE = {"intermediate_size": 1280}
+QWEN3 = {"model_type": "qwen3_moe", "moe_intermediate_size": 40}
 # The models whose logits are recorded from transformers.
 REFERENCES = {
     "f32": {"dtype": np.float32},
     "bf16": {"dtype": ml_dtypes.bfloat16, "shards": 3},
     "odd-f16": {"dtype": np.float16, **ODD},
+    "mixtral": {"model_type": "mixtral", "head_dim": 24, "shards": 2},
+    "olmoe": {"model_type": "olmoe", "dtype": ml_dtypes.bfloat16, **ODD},
+    "qwen3": {**QWEN3, "head_dim": 18, "norm_topk_prob": True},
+    "qwen3-unnormalised": {**QWEN3, "num_local_experts": None, "num_experts": 20},
 }
 # Past one span of the attention's softmax.
 TOKENS = np.random.RandomState(1).randint(0, 259, 300).tolist()
@@ -59,19 +64,41 @@ RECORDED_POSITIONS = [*range(4), *range(30, 300, 32), 255, 256, 299]
 RECORDED_LOGITS = Path(__file__).parents[1] / "data/reference_logits.npz"
 
 
+def _mixture_shapes(config):
+    family, dim, experts = (
+        config["model_type"],
+        config["hidden_size"],
+        config.get("num_experts", config["num_local_experts"]),
+    )
+    hidden = config.get("moe_intermediate_size", config["intermediate_size"])
+    if family not in ("mixtral", "olmoe", "qwen3_moe"):
+        return {
+            "block_sparse_moe.router.layer": (experts, dim),
+            "block_sparse_moe.input_linear": (experts, 2 * hidden, dim),
+            "block_sparse_moe.output_linear": (experts, dim, hidden),
+        }
+    block, *names = (
+        ("block_sparse_moe", "w1", "w3", "w2") if family == "mixtral" else ("mlp", "gate_proj", "up_proj", "down_proj")
+    )
+    matrices = dict(zip(names, [(hidden, dim), (hidden, dim), (dim, hidden)], strict=True))
+    each = {f"{block}.experts.{index}.{name}": shape for index in range(experts) for name, shape in matrices.items()}
+    return {f"{block}.gate": (experts, dim), **each}
+
+
 def shapes(config):
-    dim, hidden, experts = config["hidden_size"], config["intermediate_size"], config["num_local_experts"]
-    kv_dim = dim // config["num_attention_heads"] * config["num_key_value_heads"]
+    dim = config["hidden_size"]
+    head_dim = config.get("head_dim", dim // config["num_attention_heads"])
+    query_dim, kv_dim = head_dim * config["num_attention_heads"], head_dim * config["num_key_value_heads"]
+    normed = {"olmoe": {"q": query_dim, "k": kv_dim}, "qwen3_moe": {"q": head_dim, "k": head_dim}}
     layer = {
         "input_layernorm": (dim,),
         "post_attention_layernorm": (dim,),
-        "self_attn.q_proj": (dim, dim),
+        "self_attn.q_proj": (query_dim, dim),
         "self_attn.k_proj": (kv_dim, dim),
         "self_attn.v_proj": (kv_dim, dim),
-        "self_attn.o_proj": (dim, dim),
-        "block_sparse_moe.router.layer": (experts, dim),
-        "block_sparse_moe.input_linear": (experts, 2 * hidden, dim),
-        "block_sparse_moe.output_linear": (experts, dim, hidden),
+        "self_attn.o_proj": (dim, query_dim),
+        **{f"self_attn.{x}_norm": (width,) for x, width in normed.get(config["model_type"], {}).items()},
+        **_mixture_shapes(config),
     }
     named = {"model.embed_tokens": (config["vocab_size"], dim), "model.norm": (dim,)}
     for index in range(config["num_hidden_layers"]):
@@ -105,7 +132,9 @@ def tokenizer_json():
 
 def documents(**changes):
     return {
-        "config.json": json.dumps(CONFIG | changes, indent=1),
+        "config.json": json.dumps(
+            {key: value for key, value in (CONFIG | changes).items() if value is not None}, indent=1
+        ),
         "tokenizer.json": tokenizer_json(),
         "tokenizer_config.json": json.dumps({"eos_token": CONTROLS[0], "chat_template": TEMPLATE}),
     }

@@ -28,8 +28,24 @@ class Rope(NamedTuple):
         return batch.shared(self, compute)
 
 
+class QueryKeyNorm(NamedTuple):
+    """An RMS norm of queries and keys, before RoPE."""
+
+    eps: float
+    per_head: bool
+
+
 class Attention:
-    def __init__(self, parts: Parts, prefix: str, model_dim: int, heads: Heads, rope: Rope, scale: float) -> None:
+    def __init__(
+        self,
+        parts: Parts,
+        prefix: str,
+        model_dim: int,
+        heads: Heads,
+        rope: Rope,
+        scale: float | None = None,
+        norm: QueryKeyNorm | None = None,
+    ) -> None:
         if heads.queries % heads.kv or heads.dim % 2 or not 0 < heads.dim <= MAX_HEAD_DIM:
             raise ColibriError(
                 f"config.json calls for {heads.queries} heads of {heads.dim} values over {heads.kv} KV heads. Heads "
@@ -38,7 +54,17 @@ class Attention:
         widths = {"q": heads.queries * heads.dim, "k": heads.kv * heads.dim, "v": heads.kv * heads.dim}
         self._qkv = [parts.weights.matrix(f"{prefix}.{x}_proj.weight", rows, model_dim) for x, rows in widths.items()]
         self._output = parts.weights.matrix(f"{prefix}.o_proj.weight", model_dim, widths["q"])
-        self._heads, self._rope, self._scale = heads, rope, scale
+        self._heads, self._rope, self._scale = heads, rope, scale or heads.dim**-0.5
+        self._norms = [
+            (
+                first,
+                widths[x],
+                parts.weights.vector(f"{prefix}.{x}_norm.weight", heads.dim if norm.per_head else widths[x]),
+                norm.eps,
+            )
+            for x, first in (("q", 0), ("k", padded(widths["q"])))
+            if norm
+        ]
         self._kv_encoding, self._kv_offset = parts.kv.encoding, parts.kv.reserve(heads.kv * kv_head_values(heads.dim))
 
     def record(self, batch: Batch, x: Floats2D, scale: float, residual: Floats2D) -> None:
@@ -48,6 +74,8 @@ class Attention:
         projected = batch.buffer("projected", padded(self._output.rows))
         place = KVPlace(self._kv_encoding, batch.tables, batch.positions, self._kv_offset)
         ops.linear(program, self._qkv, x, qkv)
+        for norm in self._norms:
+            ops.norm_slices(program, qkv, *norm)
         ops.attention(program, qkv, turns, self._heads, place, self._scale, attended)
         ops.linear(program, [self._output], attended, projected)
         ops.add_scaled(program, projected, scale, residual)

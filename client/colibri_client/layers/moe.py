@@ -13,11 +13,15 @@ from colibrid.errors import ColibriError
 
 
 class SparseMoe:
-    def __init__(self, parts: Parts, layer: int, router: Matrix, top_k: int, hidden_dim: int) -> None:
+    def __init__(
+        self, parts: Parts, layer: int, router: Matrix, top_k: int, hidden_dim: int, *, renormalise: bool = True
+    ) -> None:
+        """Without `renormalise`, the chosen experts keep their shares of a softmax over all."""
         if top_k > router.rows:
             raise ColibriError(f"config.json routes each token to {top_k} experts, of only {router.rows}")
         self.following: tuple[RmsNorm, SparseMoe] | None = None
         self._router, self._top_k, self._experts = router, top_k, parts.experts
+        self._renormalise = renormalise
         self._layer = parts.experts.layer(layer, router.rows, router.columns, hidden_dim)
         self._sizes = (router.rows, top_k, router.columns, hidden_dim)
 
@@ -32,6 +36,8 @@ class SparseMoe:
         logits = batch.buffer("router logits", padded(self._router.rows))
         ops.linear(program, [self._router], x, logits)
         choice.top_k_softmax(program, logits, self._router.rows)
+        if not self._renormalise:
+            choice.share_with_all(program, logits, self._router.rows)
 
     def _guess(self, batch: Batch, norm: RmsNorm, residual: Floats2D) -> LookAhead:
         """Route the residual as it stands a layer earlier. One layer changes it little, so most choices hold."""

@@ -8,10 +8,15 @@ import msgspec
 from colibri_client.layers.decoder import Decoder
 from colibri_client.layers.moe import SparseMoe
 from colibri_client.layers.parts import Parts
-from colibri_client.models import granitemoe
+from colibri_client.models import granitemoe, mixtral, olmoe, qwen3_moe
 from colibrid.documents import parse_json
 
-BUILDERS: dict[str, Callable[[str, Parts], Decoder]] = {"granitemoe": granitemoe.build}
+BUILDERS: dict[str, Callable[[str, Parts], Decoder]] = {
+    "granitemoe": granitemoe.build,
+    "mixtral": mixtral.build,
+    "olmoe": olmoe.build,
+    "qwen3_moe": qwen3_moe.build,
+}
 
 
 class _Typed(msgspec.Struct):

@@ -51,3 +51,15 @@ class DecoderConfig(Struct):
         if given.partial_rotary_factor != 1:
             raise ColibriError("config.json sets partial_rotary_factor, which is not supported")
         return Rope(self.heads().dim, given.rope_theta or self.rope_theta)
+
+
+class MixtureConfig(DecoderConfig):
+    # Which of the two a config has depends on the family, and on the version of transformers that wrote it.
+    num_experts: Positive | None = None
+    num_local_experts: Positive | None = None
+    num_experts_per_tok: Positive = 2
+
+    @property
+    def experts(self) -> int:
+        """The daemon has refused a config with neither."""
+        return self.num_local_experts or self.num_experts or 0

@@ -1,9 +1,10 @@
 """Choosing experts, and seating each token with the experts that it chose."""
 
-from colibri_kernels.layout import PENDING, Floats2D, Ints1D, Ints2D
+from colibri_kernels.layout import LANES, PENDING, Floats2D, Ints1D, Ints2D
 from colibri_kernels.native.language import kernel
 from colibri_kernels.native.maths import exp
-from colibri_kernels.native.simd import lane, splat
+from colibri_kernels.native.memory import load
+from colibri_kernels.native.simd import keep_first, lane, lane_sum, splat
 
 
 @kernel
@@ -26,6 +27,18 @@ def top_k_softmax(start: int, stop: int, logits: Floats2D, experts: int, chosen:
             share[rank], total = lane(weight, 0), total + weight
         for rank in range(top_k):
             share[rank] /= lane(total, 0)
+
+
+@kernel
+def share_with_all(start: int, stop: int, logits: Floats2D, experts: int, chosen: Ints2D, shares: Floats2D) -> None:
+    for token in range(start, stop):
+        scores, masses = logits[token], splat(0.0)
+        best = splat(scores[chosen[token, 0]])
+        for first in range(0, experts, LANES):
+            masses = masses + keep_first(exp(load(scores, first) - best), experts - first, splat(0.0))
+        mass = splat(lane_sum(masses))
+        for rank in range(chosen.shape[1]):
+            shares[token, rank] = lane(exp(splat(scores[chosen[token, rank]]) - best) / mass, 0)
 
 
 @kernel

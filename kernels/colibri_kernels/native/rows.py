@@ -8,7 +8,7 @@ from colibri_kernels.layout import LANES, Floats1D, Floats2D, Ints1D
 from colibri_kernels.native.language import kernel
 from colibri_kernels.native.maths import quantize_row
 from colibri_kernels.native.memory import at, invoke, load, store
-from colibri_kernels.native.simd import fma, lane_sum, read_f32, splat, square_root
+from colibri_kernels.native.simd import fma, lane_sum, read_f32, splat, square_root, write_f32
 
 
 @kernel
@@ -34,6 +34,22 @@ def rms_norm(start: int, stop: int, x: Floats2D, picks: Ints1D, weight: Floats1D
         for column in range(0, columns, LANES):
             store(target, column, load(source, column) * inverse * read_f32(at(weight, column), columns - column))
         quantize_row(target, columns)
+
+
+@kernel
+def norm_slices(start: int, stop: int, x: Floats2D, first: int, slices: int, weight: Floats1D, eps: float) -> None:
+    """An RMS norm in place, of each of the slices that follow one another from column `first`."""
+    width = len(weight)
+    for token in range(start, stop):
+        for number in range(slices):
+            origin, squares = first + number * width, splat(0.0)
+            for column in range(0, width, LANES):
+                values = read_f32(at(x[token], origin + column), width - column)
+                squares = fma(values, values, squares)
+            inverse = splat(1.0) / square_root(splat(lane_sum(squares)) / splat(width) + splat(eps))
+            for column in range(0, width, LANES):
+                address, count = at(x[token], origin + column), width - column
+                write_f32(address, count, read_f32(address, count) * inverse * read_f32(at(weight, column), count))
 
 
 @kernel
