@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 import huggingface_hub
 
-from benchmarks import compression, drives, in_ram, replay, streaming
+from benchmarks import compression, drafts, drives, in_ram, replay, streaming
 from benchmarks.setting import Setting, colibrid
 from colibri_kernels.backends import choose_backend
 from colibrid.machine import default_threads
@@ -14,6 +14,7 @@ from colibrid.machine import default_threads
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SUITES = {
     "in-ram": in_ram.run,
+    "drafts": drafts.run,
     "replay": replay.run,
     "drives": drives.run,
     "compression": compression.run,

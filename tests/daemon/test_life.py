@@ -104,7 +104,7 @@ def test_an_impossible_budget_is_refused_at_the_start(sandbox):
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
 def test_a_lost_daemon_is_a_clear_error_and_starts_again(sandbox, wide, ram, ending):
     pid = sandbox.serve(ram)
-    run = sandbox.spawn(command("colibri-client", "run", wide, "Hi", "--ignore-eos"))
+    run = sandbox.spawn(command("colibri-client", "run", wide, "Hi", "--ignore-eos", "--draft=0"))
     with colibri_client.load(wide) as idle:
         expected = idle.logits(tiny.TOKENS)
         run.stdin.close()

@@ -1,4 +1,5 @@
 import io
+import re
 import select
 import sys
 from collections.abc import Callable
@@ -23,6 +24,12 @@ _SHARED_OPTIONS = (
     click.option("--min-p", type=_FRACTION, help="[default: the model's, or 0]"),
     click.option("--seed", type=int, help="The same seed gives the same answer."),
     click.option("--stop", multiple=True, help="End the answer before this text. May be repeated."),
+    click.option(
+        "--draft",
+        metavar="auto|N",
+        callback=lambda _, __, text: int(text) if text and re.fullmatch(r"\d{1,9}", text) else text,
+        help="Tokens to guess from earlier text and check in one pass. Changes speed only. [default: auto]",
+    ),
     click.option("--context", type=_POSITIVE, envvar="COLIBRI_CONTEXT", help="[default: the model's limit]"),
     click.option("--threads", type=_POSITIVE, envvar="COLIBRI_THREADS", help="[default: the physical cores]"),
     click.option("--prefill-chunk", type=_POSITIVE, help="Prompt tokens computed at a time. [default: 512]"),

@@ -37,9 +37,10 @@ def _rate(tokens: int, seconds: float) -> str:
 
 
 def timings(report: Report) -> str:
+    drafts = f", {report.accepted_tokens} of {report.drafted_tokens} drafts accepted" * bool(report.drafted_tokens)
     computed = report.prompt_tokens - report.cached_tokens
     return (
         f"prompt:  {report.cached_tokens} tokens cached, {computed} {_rate(computed, report.prefill_seconds)}\n"
-        f"answer:  {len(report.token_ids)} tokens {_rate(report.decoded_tokens, report.decode_seconds)}\n"
+        f"answer:  {len(report.token_ids)} tokens {_rate(report.decoded_tokens, report.decode_seconds)}{drafts}\n"
         f"experts: {report.expert_hits} hits, {report.expert_misses} misses, {format_size(report.bytes_read)} read"
     )

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from colibri_client.batch import Chunk
 from colibri_client.engine import Engine
+from colibri_client.generation.drafts import Drafter
 from colibri_client.generation.options import Options
 from colibri_client.generation.sampling import sample
 from colibri_client.generation.stops import StopScanner
@@ -43,7 +44,9 @@ class Report(msgspec.Struct):
     expert_hits: int = 0
     expert_misses: int = 0
     bytes_read: int = 0
-    decoded_tokens: int = 0  # forward passes after the prompt's
+    decoded_tokens: int = 0  # after the first
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass
@@ -73,7 +76,7 @@ class Decoding:
             if stops.has_stopped:
                 yield piece(text, "stop")
                 return
-            if len(report.token_ids) == options.max_tokens or len(sequence.tokens) == self.context:
+            if len(report.token_ids) == options.max_tokens or len(prompt) + len(report.token_ids) > self.context:
                 yield piece(text + stops.flush(), "length")
                 return
             if text:
@@ -89,12 +92,25 @@ class Decoding:
             logits = self._forward(Chunk(sequence, prompt[start:end], int(end >= len(prompt))), report)
         token = sample(logits[0], options, len(sequence.tokens))
         report.prefill_seconds = time.perf_counter() - started
+        yield token
+        drafter = Drafter([*prompt, token], options.draft)
+        last_position = min(self.context, len(prompt) + (options.max_tokens or self.context) - 1)
         while True:
-            yield token
-            started = time.perf_counter()
-            token = sample(self._forward(Chunk(sequence, [token], 1), report)[0], options, len(sequence.tokens))
+            started, position = time.perf_counter(), len(sequence.tokens) + 1
+            draft = drafter.draft(room=last_position - position)
+            logits = self._forward(Chunk(sequence, [token, *draft], 1 + len(draft)), report)
+            drafter.note_time(len(draft), time.perf_counter() - started)
+            tokens: list[int] = []
+            while tokens == draft[: len(tokens)] and len(tokens) <= len(draft):
+                tokens.append(sample(logits[len(tokens)], options, position + len(tokens)))
+                drafter.append(tokens[-1])
+            del sequence.tokens[position + len(tokens) - 1 :]  # the rest of the draft was wrong
             report.decode_seconds += time.perf_counter() - started
-            report.decoded_tokens += 1
+            report.drafted_tokens += len(draft)
+            report.accepted_tokens += len(tokens) - 1
+            for token in tokens:
+                report.decoded_tokens += 1
+                yield token
 
     def _forward(self, chunk: Chunk, report: Report) -> NDArray[np.float32]:
         tally = self.engine.experts.tally

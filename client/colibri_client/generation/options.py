@@ -2,12 +2,13 @@
 
 import secrets
 from collections.abc import Mapping
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
 from msgspec import Meta
 
+from colibri_client.generation.drafts import MAX_DRAFT_TOKENS
 from colibrid.documents import parse_json
 from colibrid.errors import ColibriError
 
@@ -24,6 +25,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     seed: int = msgspec.field(default_factory=lambda: secrets.randbits(63))
     stop: tuple[Annotated[str, Meta(min_length=1, max_length=1024)], ...] = ()
     ignore_eos: bool = False
+    draft: Literal["auto"] | Annotated[int, Meta(ge=0, le=MAX_DRAFT_TOKENS)] = "auto"
 
 
 def model_defaults(documents: Mapping[str, str]) -> dict[str, object]:
