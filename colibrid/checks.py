@@ -18,6 +18,7 @@ from colibrid.formats.folders import read_manifest
 from colibrid.formats.mirrors import Holding, mirror_holding, own_holding
 from colibrid.home import Home
 from colibrid.machine import available_memory, default_threads, memory_nodes
+from colibrid.policy.placement import Placement
 from colibrid.settings import choose_budget, read_settings
 from colibrid.sizes import GIB, format_flag, format_size
 from colibrid.tiers.copies import Copy
@@ -67,8 +68,7 @@ def _folder(check: str, folder: Path) -> Finding:
 
 def _copy(check: str, holding: Holding, blocks: Blocks) -> Finding:
     Copy(holding, blocks).read_sample()
-    files = {run.file for place in holding.places.values() for run in place.runs}
-    rate, is_direct = probes.drive_speed([holding.folder / file for file in files])
+    rate, is_direct = probes.drive_speed(holding.shards)
     detail = f"{holding.folder} reads at {format_size(int(rate))}/s"
     if not is_direct:
         return Finding(check, "warning", f"{detail}, and refuses direct reads, which costs CPU time")
@@ -81,7 +81,7 @@ def _model(info: protocol.ModelInfo, checksums: bytes, budget_bytes: int) -> Ite
     blocks = Blocks(read_manifest(Path(info.path)))
     blocks.manifest.checksums, shelf = checksums, shelf_for(blocks)
     yield _copy(info.name, own_holding(blocks), blocks)
-    if (minimum := shelf.fixed_bytes + shelf.largest_slab_bytes) > budget_bytes:
+    if (minimum := Placement.minimum_bytes([shelf])) > budget_bytes:
         yield Finding(info.name, "warning", f"it needs --ram {format_flag(minimum)}, and the daemon has less")
     for mirror in info.mirrors:
         try:

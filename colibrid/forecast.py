@@ -7,8 +7,9 @@ from msgspec import Struct
 
 from colibri_kernels.encodings import ENCODINGS
 from colibrid.convert.presets import INT8, PRESETS
-from colibrid.formats.blocks import LARGEST_BLOCK_BYTES, Blocks, block_bytes_for
+from colibrid.formats.blocks import Blocks, block_bytes_for
 from colibrid.formats.families import FAMILIES, Grid, count_in
+from colibrid.policy.placement import Placement
 from colibrid.policy.slabs import Shelf
 from colibrid.protocol import PAGE_BYTES
 from colibrid.sizes import round_up
@@ -63,14 +64,14 @@ def shape_after_pull(config: dict[str, object], grid: Grid, checkpoint_bytes: in
     table_bytes = ENCODINGS[INT8].nbytes((vocabulary, dim))
     per_token = ENCODINGS[preset.layers].nbytes((other_rows, dim)) + table_bytes
     expert_bytes = round_up(3 * ENCODINGS[preset.experts].nbytes((width, dim)), PAGE_BYTES)
-    buffer_bytes = FRAME_BUFFERS * min(LARGEST_BLOCK_BYTES, block_bytes_for(expert_bytes))
+    buffer_bytes = FRAME_BUFFERS * block_bytes_for(expert_bytes)
     shelf = Shelf(per_token + (tables - 1) * table_bytes + buffer_bytes, [expert_bytes] * experts, len(grid.layers))
     return Shape(shelf, per_token, grid.top_k * len(grid.layers))
 
 
 def forecast(shape: Shape, budget_bytes: int, memory_rate: float, drive_rate: float) -> Forecast:
     shelf, total = shape.shelf, len(shape.shelf.slots)
-    minimum = shelf.fixed_bytes + shelf.largest_slab_bytes
+    minimum = Placement.minimum_bytes([shelf])
     members = [int(np.count_nonzero(shelf.slot_bytes == each.slot_bytes)) for each in shelf.classes]
     all_slabs = sum(
         -(-n // each.slots_per_slab) * each.slab_bytes for n, each in zip(members, shelf.classes, strict=True)

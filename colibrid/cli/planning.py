@@ -48,7 +48,7 @@ def _of_files(folder: Path, mirrors: list[str], quant: str | None) -> _Subject:
             holdings.append(mirror_holding(Path(mirror), blocks))
     rates: dict[int, float] = {}  # two folders on one drive are no faster than one
     for each in holdings:
-        paths = [each.folder / file for file in {run.file for place in each.places.values() for run in place.runs}]
+        paths = each.shards
         if (device := paths[0].stat().st_dev) not in rates:
             rates[device] = probes.drive_speed(paths).bytes_per_second * len(each.places) / len(blocks.layouts)
     if quant in (None, manifest.quant):

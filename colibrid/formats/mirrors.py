@@ -32,6 +32,10 @@ class Holding(NamedTuple):
     stamps: dict[str, Stamp]
     places: dict[int, Place]
 
+    @property
+    def shards(self) -> list[Path]:
+        return [self.folder / file for file in {run.file for place in self.places.values() for run in place.runs}]
+
 
 def fingerprint(checksums: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(checksums)
