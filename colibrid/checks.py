@@ -12,7 +12,7 @@ from colibri_kernels import KernelError
 from colibri_kernels.backends import choose_backend
 from colibrid import probes, protocol
 from colibrid.connection import connect
-from colibrid.errors import ColibriError, NoDaemonError, describe
+from colibrid.errors import ColibriError, NoDaemonError
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.folders import read_manifest
 from colibrid.formats.mirrors import Holding, mirror_holding, own_holding
@@ -23,6 +23,7 @@ from colibrid.settings import choose_budget, read_settings
 from colibrid.sizes import GIB, format_flag, format_size
 from colibrid.tiers.copies import Copy
 from colibrid.tiers.resident import shelf_for
+from colibrid.tiers.sources import explain
 
 SLOW_DRIVE_BYTES_PER_SECOND = 400e6  # under a SATA SSD's
 
@@ -103,7 +104,7 @@ def _daemon(socket: Path | None) -> Iterator[Finding]:
                 checksums = connection.ask(protocol.Inspect(info.name), protocol.Details).checksums
                 yield from _model(info, checksums, status.ram.budget_bytes)
             except (ColibriError, OSError) as error:
-                yield Finding(info.name, "failure", describe(error) if isinstance(error, OSError) else str(error))
+                yield Finding(info.name, "failure", explain(error))
 
 
 def run_checks(home: Home, socket: Path | None) -> Iterator[Finding]:
