@@ -5,14 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from colibri_kernels.encodings import ENCODINGS
-from colibrid.convert.presets import INT8, PRESETS
+from colibrid.convert.plan import plan_shards
+from colibrid.convert.presets import PRESETS
 from colibrid.formats.blocks import Blocks, block_bytes_for
-from colibrid.formats.families import FAMILIES, Grid, count_in
+from colibrid.formats.manifest import Manifest
 from colibrid.policy.placement import Placement
 from colibrid.policy.slabs import Shelf
-from colibrid.protocol import PAGE_BYTES
-from colibrid.sizes import round_up
 from colibrid.tiers.copies import FRAME_BUFFERS
 from colibrid.tiers.resident import shelf_for
 
@@ -20,7 +18,6 @@ from colibrid.tiers.resident import shelf_for
 BANDWIDTH_USED = 0.75  # of the memory's, by the kernels
 UNHIDDEN_SHARE = 0.4  # of the shorter of computing and reading, which the longer fails to hide
 SECONDS_PER_MISS = 0.0005  # of messages and bookkeeping
-_MAX_WIDTH = 1 << 24
 
 
 class Shape(NamedTuple):
@@ -44,29 +41,25 @@ class Forecast(Struct):
     tokens_per_second: float
 
 
+def _read_by_each_token(manifest: Manifest, dense_sizes: dict[str, int]) -> tuple[int, int]:
+    """Dense bytes, and experts. A token reads one row of the embeddings, unless they are the head too."""
+    unread = (f"model.layers.{manifest.mtp_layer}.", *["model.embed_tokens."] * ("lm_head.weight" in manifest.dense))
+    dense_bytes = sum(nbytes for name, nbytes in dense_sizes.items() if not name.startswith(unread))
+    return dense_bytes, manifest.top_k * len(manifest.main_layers)
+
+
 def shape_of_files(blocks: Blocks) -> Shape:
-    manifest = blocks.manifest
-    # A token reads one row of the embeddings, unless they are the head too.
-    unread = ("embed_tokens.weight",) if "lm_head.weight" in manifest.dense else ()
-    dense_bytes = sum(tensor.nbytes for name, tensor in manifest.dense.items() if not name.endswith(unread))
-    return Shape(shelf_for(blocks), dense_bytes, manifest.top_k * len(manifest.layers))
+    sizes = {name: tensor.nbytes for name, tensor in blocks.manifest.dense.items()}
+    return Shape(shelf_for(blocks), *_read_by_each_token(blocks.manifest, sizes))
 
 
-def shape_after_pull(config: dict[str, object], grid: Grid, checkpoint_bytes: int, quant: str, origin: str) -> Shape:
-    """From a checkpoint's config and size alone. What isn't an expert or the vocabulary is taken for attention."""
-    keys = ("hidden_size", FAMILIES[grid.family].expert_width_key, "vocab_size")
-    dim, width, vocabulary = (count_in(config, key, _MAX_WIDTH, origin) for key in keys)
-    experts, preset = len(grid.layers) * len(grid.experts), PRESETS[quant]
-    tables = 1 if config.get("tie_word_embeddings") else 2
-    known_rows = 3 * experts * width + tables * vocabulary  # most of any such model, so they give its precision away
-    weights = checkpoint_bytes // (4 if checkpoint_bytes >= 4 * known_rows * dim else 2)
-    other_rows = max(0, weights // dim - known_rows)
-    table_bytes = ENCODINGS[INT8].nbytes((vocabulary, dim))
-    per_token = ENCODINGS[preset.layers].nbytes((other_rows, dim)) + table_bytes
-    expert_bytes = round_up(3 * ENCODINGS[preset.experts].nbytes((width, dim)), PAGE_BYTES)
-    buffer_bytes = FRAME_BUFFERS * block_bytes_for(expert_bytes)
-    shelf = Shelf(per_token + (tables - 1) * table_bytes + buffer_bytes, [expert_bytes] * experts, len(grid.layers))
-    return Shape(shelf, per_token, grid.top_k * len(grid.layers))
+def shape_after_pull(checkpoint: Manifest, quant: str) -> Shape:
+    dense, *layers = plan_shards(checkpoint, PRESETS[quant])
+    count = len(checkpoint.experts) // len(layers)
+    expert_bytes = [(layer.nbytes - len(layer.header)) // count for layer in layers for _ in range(count)]
+    fixed_bytes = 8 * len(expert_bytes) + dense.nbytes + FRAME_BUFFERS * block_bytes_for(max(expert_bytes))
+    sizes = {item.name: item.nbytes for item in dense.items}
+    return Shape(Shelf(fixed_bytes, expert_bytes, len(layers)), *_read_by_each_token(checkpoint, sizes))
 
 
 def forecast(shape: Shape, budget_bytes: int, memory_rate: float, drive_rate: float) -> Forecast:

@@ -1,27 +1,23 @@
 """A checkpoint on the Hugging Face hub."""
 
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub import errors
-from huggingface_hub.utils.tqdm import disable_progress_bars, tqdm
+from huggingface_hub import errors, utils
+from huggingface_hub.utils.tqdm import tqdm
 
-from colibrid.documents import read_json
+from colibrid.documents import read_json, read_text
 from colibrid.errors import ColibriError
-from colibrid.formats.checkpoint import SHARD_INDEX, indexed_shards
-from colibrid.formats.families import grid_of
-from colibrid.formats.manifest import DOCUMENTS
+from colibrid.formats.checkpoint import SHARD_INDEX, assemble, indexed_shards
+from colibrid.formats.grid import Config, grid_of
+from colibrid.formats.manifest import DOCUMENTS, Manifest, Stamp
+from colibrid.formats.safetensors import Shard, header_length, parse_header, read_shard
 
-
-class _ShardBar(tqdm):
-    """The hub's own progress bar, titled with the file's name alone."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options | {"desc": Path(options.get("desc") or "").name, "unit_divisor": 1024})  # type: ignore[no-untyped-call]
+_PARALLEL_REQUESTS, _PATIENCE_SECONDS, _BRIEF_SECONDS = 8, 60, 3
 
 
 @contextmanager
@@ -35,58 +31,121 @@ def _explained(repository: str) -> Iterator[None]:
     except ColibriError:
         raise
     except Exception as error:  # the hub's client passes on whatever its transports raise
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise ColibriError(f"can't download {repository}: {reason}. Run the command again to resume") from error
+        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        raise ColibriError(f"can't download {repository}: {reason}") from error
+
+
+def _reporting_to(advance: Callable[[int], None]) -> type[tqdm]:
+    class Bar(tqdm):
+        """Draws nothing. With the methods for transfers, the hub's client makes no second bar for those."""
+
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**options | {"disable": True})  # type: ignore[no-untyped-call]
+
+        def update(self, n: float | None = 1) -> None:
+            advance(int(n or 0))
+
+        def update_transfer(self, *_: object, **__: object) -> None:
+            pass
+
+        set_transfer_postfix_str = update_transfer
+
+    return Bar
+
+
+def cached_document(repository: str, file: str) -> str | None:
+    """From the hub's cache, or else downloaded into it. None, and soon, if the hub doesn't answer."""
+    if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, file), str):
+        return read_text(Path(cached))
+    with suppress(ColibriError), _explained(repository), utils.disable_progress_bars():
+        # The download would keep retrying for half a minute.
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(repository, file), timeout=_BRIEF_SECONDS)
+        return read_text(Path(huggingface_hub.hf_hub_download(repository, file)))
+    return None
 
 
 class Repository:
     """Refuses a model that we can't run before any weights are downloaded."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
-        with _explained(name), disable_progress_bars():
-            info = huggingface_hub.model_info(name, files_metadata=True)
+        with _explained(name):
+            info = huggingface_hub.model_info(name, revision=revision, files_metadata=True)
             self.revision = str(info.sha)
             sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
+            if "out-00000.safetensors" in sizes:
+                raise ColibriError(
+                    f"{name} is a colibri container, which needs no conversion. "
+                    f"Run `hf download {name} --local-dir DIR`, and then `colibrid add DIR`"
+                )
             if "config.json" not in sizes or not sizes.keys() & {SHARD_INDEX, "model.safetensors"}:
                 raise ColibriError(f"{name} is not a safetensors checkpoint: it lacks config.json or model.safetensors")
-            self.config = read_json(self._fetch("config.json"), dict[str, object])
-            self.grid = grid_of(self.config, name)
+            self._config = read_json(self._fetch("config.json"), Config)
+            grid_of(self._config, name)
             shards = indexed_shards(self._fetch(SHARD_INDEX)) if SHARD_INDEX in sizes else ["model.safetensors"]
-            self._shards = {file: sizes.get(file) or self._ask_size(file) for file in shards}
-        self._small_files = [file for file in (*DOCUMENTS, SHARD_INDEX) if file in sizes]
-        self.size_bytes = sum(self._shards.values())
+            self._sizes = {file: sizes.get(file) or self._ask_size(file) for file in shards}
+        self._documents = [file for file in DOCUMENTS if file in sizes]
+        self._headers: dict[str, Shard] = {}
+        self.size_bytes = sum(self._sizes.values())
+
+    def _url(self, file: str) -> str:
+        return huggingface_hub.hf_hub_url(self.name, file, revision=self.revision)
 
     def _ask_size(self, file: str) -> int:
         """The hub lists sizes with the files, but not all of its mirrors do."""
-        url = huggingface_hub.hf_hub_url(self.name, file, revision=self.revision)
-        return huggingface_hub.get_hf_file_metadata(url).size or 0
+        return huggingface_hub.get_hf_file_metadata(self._url(file)).size or 0
 
-    def _fetch(self, file: str, folder: Path | None = None, bar: type[tqdm] | None = None) -> Path:
-        return Path(
-            huggingface_hub.hf_hub_download(self.name, file, revision=self.revision, local_dir=folder, tqdm_class=bar)
-        )
+    def _fetch(self, file: str, folder: Path | None = None, advance: Callable[[int], None] = lambda _: None) -> Path:
+        options: dict[str, Any] = {"revision": self.revision, "local_dir": folder, "tqdm_class": _reporting_to(advance)}
+        return Path(huggingface_hub.hf_hub_download(self.name, file, **options))
 
     def _in_hub_cache(self, file: str) -> Path | None:
         cached = huggingface_hub.try_to_load_from_cache(self.name, file, revision=self.revision)
         return Path(cached) if isinstance(cached, str) else None
 
-    def missing_bytes(self, folder: Path) -> int:
-        return sum(
-            size for file, size in self._shards.items() if not (self._in_hub_cache(file) or (folder / file).exists())
-        )
+    def _first_bytes(self, file: str, count: int) -> bytes:
+        """Streamed, since a mirror may ignore the range and send the whole shard."""
+        headers = utils.build_hf_headers() | {"Range": f"bytes=0-{count - 1}", "Accept-Encoding": "identity"}
+        with utils.http_stream_backoff("GET", self._url(file), headers=headers, timeout=_PATIENCE_SECONDS) as response:
+            utils.hf_raise_for_status(response)
+            return bytes(next(response.iter_bytes(count), b""))
 
-    def download(self, folder: Path) -> None:
-        """Weights don't go to the hub's cache, where they would stay for good. Those already there are linked."""
-        if not sys.stderr.isatty():
-            disable_progress_bars()
+    def _read_header(self, file: str) -> Shard:
+        if cached := self._in_hub_cache(file):
+            return read_shard(cached)
+        size, shown = self._sizes[file], Path(self.name, file)
+        length = header_length(self._first_bytes(file, 64), size, shown)
+        return parse_header(self._first_bytes(file, 8 + length)[8:], Stamp(0, 0, size, 0), shown)
+
+    def manifest(self, folder: Path) -> Manifest:
+        """As it will be once the shards are in `folder`. Only their headers are downloaded."""
+        with _explained(self.name), ThreadPoolExecutor(_PARALLEL_REQUESTS) as threads:
+            self._headers = dict(zip(self._sizes, threads.map(self._read_header, self._sizes), strict=True))
+        manifest = assemble(self._config, self._headers, Path(self.name))
+        manifest.folder = str(folder)
+        return manifest
+
+    def documents(self) -> dict[str, str]:
         with _explained(self.name):
-            with disable_progress_bars():
-                for file in self._small_files:
-                    self._fetch(file, folder)
-            for file in self._shards:
-                if cached := self._in_hub_cache(file):
-                    (folder / file).unlink(missing_ok=True)
-                    (folder / file).symlink_to(cached)
-                else:
-                    self._fetch(file, folder, _ShardBar)
+            return {file: read_text(self._fetch(file)) for file in self._documents}
+
+    def missing_bytes(self, files: Iterable[str]) -> int:
+        return sum(self._sizes[file] for file in files if not self._in_hub_cache(file))
+
+    def download(self, file: str, folder: Path, advance: Callable[[int], None]) -> Stamp:
+        """Weights don't go to the hub's cache, where they would stay for good. Those already there are linked."""
+        path = folder / file
+        with _explained(self.name):
+            if cached := self._in_hub_cache(file):
+                folder.mkdir(exist_ok=True)
+                path.unlink(missing_ok=True)
+                path.symlink_to(cached)
+            elif not path.exists():
+                self._fetch(file, folder, advance)
+        try:
+            if (shard := read_shard(path)).tensors != self._headers[file].tensors:
+                raise ColibriError(f"the download of {file} from {self.name} is not the shard that the hub described")
+        except ColibriError:
+            path.unlink(missing_ok=True)
+            raise
+        return shard.stamp

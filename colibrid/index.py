@@ -29,6 +29,7 @@ class Record(msgspec.Struct):
     chat_template: str | None = None
     pulled_from: str | None = None
     mirrors: list[str] = []
+    warnings: list[str] = []
 
 
 class _StoredHistory(msgspec.Struct):

@@ -23,6 +23,9 @@ MAX_MIRRORS = 16
 PAGE_BYTES = 4096
 VERSION_SHIFT = 32
 
+# Where an encoding keeps its scales apart, they are a float32 tensor with the matrix's name and this.
+SCALES = ".scales"
+
 Count = Annotated[int, Meta(ge=0, le=1 << 40)]
 Name = Annotated[str, Meta(max_length=4096)]
 
@@ -195,6 +198,7 @@ class ModelInfo(Message):
     hits: int = 0
     misses: int = 0
     same_as: str | None = None  # an earlier name for the same weights, whose cache and figures these are too
+    warnings: list[str] = []  # about its files
 
 
 class Details(Message):

@@ -1,5 +1,6 @@
 """What both commands share. The result goes to stdout, and everything else to stderr."""
 
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -28,14 +29,21 @@ def print_json(value: object) -> None:
 
 
 @contextmanager
-def progress_bar(title: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
+def progress_bars() -> Iterator[Callable[[str, int], Callable[[int], None]]]:
+    """Yields a way to add a bar, by its title and its total of bytes. That returns a way to advance it."""
     from rich import progress
     from rich.console import Console
 
     columns = (progress.BarColumn(), progress.DownloadColumn(binary_units=True), progress.TimeRemainingColumn())
-    with progress.Progress(title, *columns, console=Console(stderr=True), disable=not sys.stderr.isatty()) as bar:
-        task = bar.add_task(title, total=total_bytes)
-        yield lambda nbytes: bar.advance(task, nbytes)
+    console, is_hidden = Console(stderr=True), not sys.stderr.isatty()
+    with progress.Progress("{task.description}", *columns, console=console, disable=is_hidden) as bars:
+        yield lambda title, total: functools.partial(bars.advance, bars.add_task(title, total=total, visible=total > 0))
+
+
+@contextmanager
+def progress_bar(title: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
+    with progress_bars() as add:
+        yield add(title, total_bytes)
 
 
 class Commands(click.Group):

@@ -5,8 +5,11 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from colibri_client.kv import Sequence
-from colibri_kernels.layout import Floats2D, activation_width, zeros
+from colibri_client.kv import Region, Sequence
+from colibri_kernels import ops
+from colibri_kernels.attention import KVPlace
+from colibri_kernels.layout import Floats2D, activation_width, padded, zeros
+from colibri_kernels.ops import Matrix
 from colibri_kernels.program import Program
 
 T = TypeVar("T")
@@ -18,6 +21,13 @@ class Chunk(NamedTuple):
     sequence: Sequence
     tokens: list[int]
     outputs: int
+
+
+class Outputs(NamedTuple):
+    """Where a recorded pass leaves its results."""
+
+    logits: Floats2D  # padded
+    states: Floats2D | None  # after the last norm, for an MTP head to go on from
 
 
 class Batch:
@@ -47,9 +57,18 @@ class Batch:
             self._shared[key] = make()
         return cast("T", self._shared[key])
 
-    def buffer(self, name: str, width: int) -> Floats2D:
-        return self.shared((name, width), lambda: zeros((self.size, width)))
+    def buffer(self, name: str, width: int, rows_each: int = 1) -> Floats2D:
+        return self.shared((name, width), lambda: zeros((self.size * rows_each, width)))
 
     def activations(self, name: str, columns: int) -> Floats2D:
         """Rows that a matrix can be multiplied by."""
         return self.buffer(f"{name} of {columns}", activation_width(columns))
+
+    def project(self, name: str, matrices: list[Matrix], activations: Floats2D) -> Floats2D:
+        """The products side by side, each padded to whole panels."""
+        products = self.buffer(name, sum(padded(matrix.rows) for matrix in matrices))
+        ops.linear(self.program, matrices, activations, products)
+        return products
+
+    def place(self, region: Region) -> KVPlace:
+        return KVPlace(region.encoding, self.tables, self.positions, region.offset)

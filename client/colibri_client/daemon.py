@@ -44,7 +44,12 @@ class Daemon:
         """A copy of one expert's "gate", "up" and "down" matrices."""
         with self._lock:
             copy = self._connection.ask(protocol.ReadExpert(model, int(layer), int(expert)), protocol.ExpertCopy)
-        return {name: StoredMatrix(each.encoding, each.shape, each.data) for name, each in copy.matrices.items()}
+        scales = {name: each.data for name, each in copy.matrices.items() if name.endswith(protocol.SCALES)}
+        return {
+            name: StoredMatrix(each.encoding, each.shape, each.data + scales.get(name + protocol.SCALES, b""))
+            for name, each in copy.matrices.items()
+            if name not in scales
+        }
 
     def close(self) -> None:
         with self._lock:

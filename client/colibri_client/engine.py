@@ -3,12 +3,14 @@
 import logging
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_client.batch import Batch, Chunk
+from colibri_client.batch import Batch, Chunk, Outputs
 from colibri_client.experts import Experts
 from colibri_client.kv import BlockLayout, Sequence
 from colibri_client.layers.parts import Parts
@@ -26,6 +28,12 @@ log = logging.getLogger(__name__)
 SMALL_BATCH_TOKENS = 16
 
 
+class _Size(NamedTuple):
+    tokens: int
+    outputs: int
+    is_mtp: bool = False
+
+
 class Engine:
     """Threads may share one: forward passes take turns."""
 
@@ -33,7 +41,7 @@ class Engine:
         self._connection = connection
         self._lock = threading.RLock()
         self._problems: set[str] = set()  # that the user has been told of
-        self._batches: dict[tuple[int, int], tuple[Batch, Floats2D]] = {}
+        self._batches: dict[_Size, tuple[Batch, Outputs]] = {}
         with ExitStack() as resources:
             resources.enter_context(connection)
             weights = Weights(attached, connection.receive_descriptor())
@@ -41,19 +49,28 @@ class Engine:
             self._layout = BlockLayout(weights.is_quantised)
             self.experts = Experts(attached.experts, weights, connection, self._pool)
             self.decoder = build_decoder(attached.documents["config.json"], Parts(weights, self.experts, self._layout))
+            self._exact_tokens = self.decoder.exact_tokens  # until the user has been warned
             resources.callback(self.experts.close)
             self._finalizer = weakref.finalize(self, resources.pop_all().close)
 
     def new_sequence(self) -> Sequence:
         return Sequence(self._layout)
 
-    def _batch(self, tokens: int, outputs: int) -> tuple[Batch, Floats2D]:
-        if (tokens, outputs) not in self._batches:
-            if tokens > SMALL_BATCH_TOKENS:
-                self._batches = {key: kept for key, kept in self._batches.items() if key[0] <= SMALL_BATCH_TOKENS}
-            batch = Batch(tokens, outputs)
-            self._batches[tokens, outputs] = batch, self.decoder.record(batch)
-        return self._batches[tokens, outputs]
+    def _batch(self, size: _Size) -> tuple[Batch, Outputs]:
+        if not self._finalizer.alive:
+            raise ColibriError("this model is closed. Load it again")
+        if size not in self._batches:
+            if size.tokens > SMALL_BATCH_TOKENS:
+                self._batches = {
+                    key: kept
+                    for key, kept in self._batches.items()
+                    if key.tokens <= SMALL_BATCH_TOKENS or key.is_mtp != size.is_mtp
+                }
+            batch, decoder = Batch(size.tokens, size.outputs), self.decoder
+            mtp = decoder.mtp if size.is_mtp else None
+            outputs = mtp.record(batch, decoder.embedding, decoder.head) if mtp else decoder.record(batch)
+            self._batches[size] = batch, outputs
+        return self._batches[size]
 
     def forward(self, chunks: list[Chunk]) -> NDArray[np.float32]:
         """The chunks' output logits, in order. If this raises, no sequence has changed."""
@@ -61,25 +78,48 @@ class Engine:
         for chunk in chunks:
             if wrong := [token for token in chunk.tokens if not 0 <= token < vocabulary]:
                 raise ColibriError(f"token id {wrong[0]} is outside the model's vocabulary of {vocabulary}")
+        size = _Size(sum(len(each.tokens) for each in chunks), sum(each.outputs for each in chunks))
         with self._lock:
-            if not self._finalizer.alive:
-                raise ColibriError("this model is closed. Load it again")
-            batch, logits = self._batch(sum(len(each.tokens) for each in chunks), sum(each.outputs for each in chunks))
+            batch, (logits, states) = self._batch(size)
             for chunk in chunks:
                 chunk.sequence.reserve(len(chunk.tokens))
+                self._warn_if_inexact(len(chunk.sequence.tokens) + len(chunk.tokens))
             batch.fill(chunks)
-            self._run(batch)
-            for chunk in chunks:
-                chunk.sequence.tokens += chunk.tokens
+            self._run(batch, self.experts.end_forward)
+            for sequence, tokens, _ in chunks:
+                sequence.tokens += tokens
+                if states is not None:
+                    sequence.states, states = states[: len(tokens)].copy(), states[len(tokens) :]
             return logits[:, :vocabulary] / np.float32(self.decoder.logit_divisor)
 
-    def _run(self, batch: Batch) -> None:
+    def forward_mtp(self, chunk: Chunk, position: int, states: Floats2D) -> Outputs:
+        """The MTP layer on the states from `position` on, each with the token after it. The sequence gains no token."""
+        assert self.decoder.mtp
+        with self._lock:
+            batch, outputs = self._batch(_Size(len(chunk.tokens), chunk.outputs, is_mtp=True))
+            chunk.sequence.reserve(position + len(chunk.tokens) - len(chunk.sequence.tokens))
+            batch.fill([chunk])
+            batch.positions[:] = batch.rows + position
+            self.decoder.mtp.inputs(batch)[:, : states.shape[1]] = states
+            self._run(batch, self.experts.end_draft)
+            return Outputs(outputs.logits.copy(), None if outputs.states is None else outputs.states.copy())
+
+    def _warn_if_inexact(self, tokens: int) -> None:
+        if self._exact_tokens and tokens > self._exact_tokens:
+            log.warning(
+                "Warning: this model's files have no indexer, so past %d tokens it attends to every position, and not "
+                "to the ones that it was trained to pick. That is slower, and its answers may differ.",
+                self._exact_tokens,
+            )
+            self._exact_tokens = None
+
+    def _run(self, batch: Batch, end: Callable[[], None]) -> None:
         try:
             self.experts.begin_forward(batch.size)
             self._pool.run(batch.program)
             # Dense weights have no version: they were whole only if the daemon still counts us as attached.
             self._connection.check_alive()
-            self.experts.end_forward()
+            end()
         finally:
             self.experts.let_go()
             if self._connection.is_closed:

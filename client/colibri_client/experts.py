@@ -13,10 +13,9 @@ import numpy as np
 
 from colibri_client.guessing import Costs, Guesses, Throttle
 from colibri_client.tally import Tally
-from colibri_client.weights import Weights, check_shape
-from colibri_kernels.layout import Floats2D, Ints1D, Ints2D, Ints3D
+from colibri_client.weights import Weights, find_matrix
+from colibri_kernels.layout import MATRIX_WORDS, Floats2D, Ints1D, Ints2D, Ints3D
 from colibri_kernels.mixture import Mixture
-from colibri_kernels.ops import Matrix
 from colibri_kernels.pool import Pool
 from colibri_kernels.program import Program
 from colibrid import protocol
@@ -55,24 +54,34 @@ class Experts:
         self.tally, self.guesses, self.throttle, self.costs = Tally(len(placed)), Guesses(), Throttle(), Costs()
         self.retries = 0  # experts that were overwritten while we computed them
         self._placed, self._connection, self._pool = placed, connection, pool
+        self._numbers: dict[int, list[int]] = {}  # by layer
+        for number, expert in enumerate(placed):
+            self._numbers.setdefault(expert.layer, []).append(number)
         self._arena = weights.arena  # the one reference that keeps it mapped, once the model is built
         self._is_looking = np.zeros(1, np.int64)
         self._has_fetched = False  # in this forward pass, so the daemon may hold something for us
         self._is_crowded = True  # as the daemon last said
         self._is_prompt = False
 
+    def __contains__(self, layer: int) -> bool:
+        return layer in self._numbers
+
     def layer(self, layer: int, count: int, model_dim: int, hidden_dim: int) -> ExpertLayer:
-        numbers = [number for number, expert in enumerate(self._placed) if expert.layer == layer]
+        numbers = self._numbers.get(layer, [])
         if len(numbers) != count:
             raise ColibriError(f"layer {layer} has {len(numbers)} experts, but config.json calls for {count}")
         shapes = {"gate": (hidden_dim, model_dim), "up": (hidden_dim, model_dim), "down": (model_dim, hidden_dim)}
-        described = []
-        for number in numbers:
-            for name, shape in shapes.items():
-                placed = self._placed[number].matrices[name]
-                check_shape(f"the {name} matrix of an expert in layer {layer}", placed, shape)
-                described.append(Matrix(placed.encoding, placed.offset, *shape).describe())
-        return ExpertLayer(slice(numbers[0], numbers[-1] + 1), np.array(described, np.int64).reshape(count, 3, 4))
+        described = np.zeros((count, len(shapes), MATRIX_WORDS), np.int64)
+        for index, number in enumerate(numbers):
+            matrices = self._placed[number].matrices
+            if index and matrices == self._placed[number - 1].matrices:  # as most are, and there may be 20,000
+                described[index] = described[index - 1]
+                continue
+            try:
+                described[index] = [find_matrix(matrices, name, *shape).describe() for name, shape in shapes.items()]
+            except ColibriError as error:
+                raise ColibriError(f"in expert {index} of layer {layer}, {error}") from error
+        return ExpertLayer(slice(numbers[0], numbers[-1] + 1), described)
 
     @property
     def _may_look(self) -> bool:
@@ -174,6 +183,11 @@ class Experts:
         if not self._is_prompt:
             self.throttle.note(self.costs)
         self._is_looking[0] = self.costs.reads > 0
+
+    def end_draft(self) -> None:
+        """In place of `end_forward`, after a pass of the MTP layer."""
+        if self.tally.counts.any() and (routed := self.tally.end(is_draft=True)):
+            self._connection.send(routed)
 
     def let_go(self) -> None:
         """After every forward pass, whether or not it was finished."""

@@ -1,10 +1,18 @@
 """Conversation state: keys and values in fixed-size blocks, each holding every layer for its positions."""
 
 from collections.abc import Sequence as Tokens
+from typing import NamedTuple
 
 import numpy as np
 
-from colibri_kernels.layout import KV_BLOCK, Bytes1D, pieces_of, zeros
+from colibri_kernels.layout import KV_BLOCK, Bytes1D, Floats2D, pieces_of, zeros
+
+
+class Region(NamedTuple):
+    """A layer's part of every block."""
+
+    encoding: str
+    offset: int
 
 
 class BlockLayout:
@@ -15,10 +23,10 @@ class BlockLayout:
         self.encoding, self._value_bytes = ("f16", 2) if is_quantised else ("f32", 4)
         self.block_bytes = 0
 
-    def reserve(self, values: int) -> int:
+    def reserve(self, values: int) -> Region:
         offset = self.block_bytes
         self.block_bytes += values * self._value_bytes
-        return offset
+        return Region(self.encoding, offset)
 
 
 class Sequence:
@@ -27,6 +35,7 @@ class Sequence:
     def __init__(self, layout: BlockLayout) -> None:
         self.tokens: list[int] = []
         self.table = np.zeros(0, np.int64)  # the blocks' addresses, for the kernels
+        self.states: Floats2D | None = None  # of the latest chunk's tokens, if the model has an MTP head
         self._blocks: list[Bytes1D] = []
         self._block_bytes = layout.block_bytes
 

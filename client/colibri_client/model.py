@@ -27,14 +27,16 @@ class Model:
         min_p: float | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
+        think: bool | None = None,
     ) -> Iterator[Piece]:
         """Stream the answer to `messages`, each with a "role" and a "content". Stop iterating to cancel it.
 
         A sampling option that is left out comes from the model's generation_config.json, or else is our default.
+        `think` turns reasoning on or off, where the model's chat template has a switch.
         """
         sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p, "seed": seed}
         choices = {"max_tokens": max_tokens, "stop": stop, **sampling}
-        return self._runner.generate(self._runner.template.encode(messages), choices, Report())
+        return self._runner.generate(self._runner.template.encode(messages, think), choices, Report())
 
     def logits(self, token_ids: Iterable[int]) -> NDArray[np.float32]:
         """The logits after each token, from an empty context: [tokens, vocabulary]."""

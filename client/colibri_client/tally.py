@@ -25,11 +25,11 @@ class Tally:
         self.counts.fill(0)
         self._tokens, self._reported_experts, self.missed = tokens, 0, 0
 
-    def end(self) -> protocol.Routed | None:
-        """A pass whose first layers have been reported is reported to its end."""
+    def end(self, is_draft: bool = False) -> protocol.Routed | None:
+        """A pass whose first layers have been reported is reported to its end. A draft's covers just the MTP layer."""
         self.misses += self.missed
         self.hits += int(np.count_nonzero(self.counts)) - self.missed
-        if self._reported_experts:
+        if self._reported_experts or is_draft:
             return self.take_layers(len(self.counts))
         self._earlier += self.counts
         self._earlier_tokens += self._tokens

@@ -2,19 +2,29 @@
 
 import mmap
 import os
+from collections.abc import Mapping
 
 from colibri_kernels.encodings import encoding_named
-from colibri_kernels.layout import Floats1D
+from colibri_kernels.layout import MAX_PACKED_COLUMNS, Floats1D
 from colibri_kernels.ops import Matrix
 from colibrid import protocol
 from colibrid.errors import ColibriError
 from colibrid.mapping import map_arena
 
 
-def check_shape(name: str, placed: protocol.Placed, shape: tuple[int, ...]) -> None:
+def find_matrix(placed: Mapping[str, protocol.Placed], name: str, rows: int, columns: int, base: int = 0) -> Matrix:
+    found, scales = placed[name], placed.get(name + protocol.SCALES)
+    _check(name, found, (rows, columns), scales.nbytes if scales else 0)
+    if scales and columns > MAX_PACKED_COLUMNS:
+        raise ColibriError(f"{name} has {columns} columns; the limit for {found.encoding} is {MAX_PACKED_COLUMNS}")
+    return Matrix(found.encoding, base + found.offset, rows, columns, base + scales.offset if scales else 0)
+
+
+def _check(name: str, placed: protocol.Placed, shape: tuple[int, ...], scale_bytes: int = 0) -> None:
     if placed.shape != shape:
         raise ColibriError(f"{name} has the shape {placed.shape}, but config.json calls for {shape}")
-    if placed.nbytes != encoding_named(placed.encoding).nbytes(shape):
+    encoding = encoding_named(placed.encoding)
+    if (placed.nbytes + scale_bytes, scale_bytes) != (encoding.nbytes(shape), encoding.scale_bytes(shape)):
         raise ColibriError(f"{name} has {placed.nbytes} bytes, which doesn't fit {shape} in {placed.encoding}")
 
 
@@ -32,18 +42,17 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._dense
 
-    def _find(self, name: str, *shape: int) -> protocol.Placed:
+    def _require(self, name: str) -> None:
         if name not in self._dense:
             raise ColibriError(f"none of its shards holds {name}. Download or copy the model again")
-        check_shape(name, self._dense[name], shape)
-        return self._dense[name]
 
     def matrix(self, name: str, rows: int, columns: int) -> Matrix:
-        placed = self._find(name, rows, columns)
-        return Matrix(placed.encoding, self.arena.ctypes.data + placed.offset, rows, columns)
+        self._require(name)
+        return find_matrix(self._dense, name, rows, columns, self.arena.ctypes.data)
 
     def vector(self, name: str, length: int) -> Floats1D:
         """A float32 copy: vectors are too small to be worth a kernel for each encoding."""
-        placed = self._find(name, length)
+        self._require(name)
+        _check(name, placed := self._dense[name], (length,))
         stored = self.arena[placed.offset : placed.offset + placed.nbytes]
         return encoding_named(placed.encoding).decode(stored, placed.shape).reshape(length)

@@ -10,9 +10,10 @@ from colibrid.cli.copies import add_mirrors
 from colibrid.convert.presets import DEFAULT_PRESET, PRESETS
 from colibrid.documents import read_text
 from colibrid.errors import ColibriError, NameTakenError, UnknownModelError
+from colibrid.formats.manifest import Manifest
 from colibrid.home import find_home, make_private
 from colibrid.launch import connect_or_start
-from colibrid.sizes import format_size
+from colibrid.sizes import format_flag, format_size
 from colibrid.sources import is_hub_id
 from colibrid.terminal import json_option, print_json, say, socket_option
 
@@ -23,6 +24,8 @@ def _announce(verb: str, info: protocol.ModelInfo) -> None:
     say(f"{verb} {info.name}: {info.family}, {info.quant}, {format_size(info.size_bytes)} in {info.path}")
     if not Path(info.path, "tokenizer.json").exists():
         say(f"Warning: {info.path} has no tokenizer.json. Copy the model's own there before you chat.")
+    for warning in info.warnings:
+        say(f"Warning: {warning}.")
     print(info.name)
 
 
@@ -37,33 +40,57 @@ def _read_template(path: Path) -> str:
     return source
 
 
+def _review(checkpoint: Manifest, quant: str, is_chosen: bool, budget: int) -> None:
+    """A download may take days, so what won't fit is said before it."""
+    from colibrid.forecast import shape_after_pull
+    from colibrid.policy.placement import Placement
+
+    shelf = shape_after_pull(checkpoint, quant).shelf
+    if (needed := Placement.minimum_bytes([shelf])) <= budget:
+        return
+    smallest = shape_after_pull(checkpoint, "int4").shelf
+    problem = (
+        f"at {quant} this model's dense weights take {format_size(shelf.fixed_bytes)} of RAM, and it needs "
+        f"--ram {format_flag(needed)}. The daemon has {format_size(budget)}"
+    )
+    if quant != "int4":
+        problem += f". With --quant int4 they take {format_size(smallest.fixed_bytes)}"
+    if not is_chosen and Placement.minimum_bytes([smallest]) <= budget:
+        raise ColibriError(f"{problem}, and fit. To convert it for another machine, give --quant {quant}")
+    say(f"Warning: {problem}.")
+
+
 @click.command(short_help="Download and quantise a model.")
 @click.argument("source")
 @name_option
-@click.option("--quant", type=click.Choice(list(PRESETS)), default=DEFAULT_PRESET, show_default=True)
+@click.option("--quant", type=click.Choice(list(PRESETS)), help=f"[default: {DEFAULT_PRESET}]")
 @click.option("--to", type=click.Path(path_type=Path), metavar="DIR", help="Write the model's files to this folder.")
 @click.option("--compress", is_flag=True, help="Store experts with zstd. It pays on slow drives only.")
 @socket_option
-def pull(source: str, name: str | None, quant: str, to: Path | None, compress: bool, socket: Path | None) -> None:
+def pull(
+    source: str, name: str | None, quant: str | None, to: Path | None, compress: bool, socket: Path | None
+) -> None:
     """Quantise a Hugging Face repository or a local checkpoint, and register it.
 
     int4-experts keeps everything but the experts at int8. int4 is smaller and faster, and less faithful. int8 is
-    nearly exact.
+    nearly exact. If it is interrupted, the same command resumes it.
     """
     from colibrid.convert.pull import pull
     from colibrid.formats.folders import check_name, model_folder, suggested_name
 
+    is_chosen, quant = quant is not None, quant or DEFAULT_PRESET
     origin = source if is_hub_id(source) else model_folder(Path(source))
     if name is None:
         name = suggested_name(Path(origin)) + ("" if quant == DEFAULT_PRESET else f"-{quant}")
     target = (to or make_private(find_home().models) / check_name(name)).resolve()
     with connect_or_start(socket) as connection, suppress(UnknownModelError):
+        budget = connection.ask(protocol.GetStatus(), protocol.Status).ram.budget_bytes
         known = connection.ask(protocol.Find(check_name(name)), protocol.ModelInfo)
         if to is None and (known.pulled_from, known.quant) == (str(origin), quant):
             target = Path(known.path)
         elif known.path != str(target):
             raise NameTakenError(name, known.path)
-    is_new = pull(origin, quant, target, compress)
+    is_new = pull(origin, quant, target, compress, lambda checkpoint: _review(checkpoint, quant, is_chosen, budget))
     with connect_or_start(socket) as connection:
         info = connection.ask(protocol.Add(str(target), name, pulled_from=str(origin)), protocol.ModelInfo)
     _announce("Pulled" if is_new else "Already have", info)
@@ -85,7 +112,7 @@ def pull(source: str, name: str | None, quant: str, to: Path | None, compress: b
 def add(
     path: Path, name: str | None, mirrors: tuple[Path, ...], chat_template: Path | None, socket: Path | None
 ) -> None:
-    """Register a checkpoint or a converted folder, to be served as it is and where it lies."""
+    """Register a checkpoint, a converted folder or a colibri container, to be served as it is and where it lies."""
     request = protocol.Add(str(path.absolute()), name, _read_template(chat_template) if chat_template else "")
     with connect_or_start(socket) as connection:
         info = connection.ask(request, protocol.ModelInfo)

@@ -30,14 +30,13 @@ class _Subject(NamedTuple):
     drive_rate: float
     download_bytes: int = 0
     free_bytes: int | None = None  # where `pull` would put it
+    shard_bytes: int = 0  # the largest, which is on the drive beside the result
 
 
 def _of_files(folder: Path, mirrors: list[str], quant: str | None) -> _Subject:
     from colibrid import forecast, probes
-    from colibrid.documents import read_json
     from colibrid.formats.blocks import Blocks
     from colibrid.formats.converted import LABEL_FILE
-    from colibrid.formats.families import grid_of
     from colibrid.formats.folders import read_manifest
     from colibrid.formats.mirrors import mirror_holding, own_holding
 
@@ -56,10 +55,7 @@ def _of_files(folder: Path, mirrors: list[str], quant: str | None) -> _Subject:
     if LABEL_FILE in manifest.stamps:
         raise ColibriError(f"{folder} is already converted to {manifest.quant}. For --quant, plan its source")
     assert quant
-    config = read_json(folder / "config.json", dict[str, object])
-    nbytes = sum(stamp.size for stamp in manifest.stamps.values())
-    shape = forecast.shape_after_pull(config, grid_of(config, folder), nbytes, quant, str(folder))
-    return _Subject(quant, shape, sum(rates.values()))
+    return _Subject(quant, forecast.shape_after_pull(manifest, quant), sum(rates.values()))
 
 
 def _of_hub(name: str, quant: str) -> _Subject:
@@ -67,10 +63,11 @@ def _of_hub(name: str, quant: str) -> _Subject:
     from colibrid.hub import Repository
 
     repository, models = Repository(name), find_home().models
-    shape = forecast.shape_after_pull(repository.config, repository.grid, repository.size_bytes, quant, name)
+    checkpoint = repository.manifest(models)
+    shape, largest = forecast.shape_after_pull(checkpoint, quant), max(each.size for each in checkpoint.stamps.values())
     folder = next(each for each in (models, *models.parents) if each.is_dir())
     rate = probes.empty_drive_speed(folder).bytes_per_second
-    return _Subject(quant, shape, rate, repository.size_bytes, shutil.disk_usage(folder).free)
+    return _Subject(quant, shape, rate, repository.size_bytes, shutil.disk_usage(folder).free, largest)
 
 
 def _find(model: str, quant: str | None, socket: Path | None) -> _Subject:
@@ -112,7 +109,7 @@ def _lines(subject: _Subject, found: "Forecast", origin: str, memory_rate: float
         lines += [("Experts", f"do not fit: the minimum is --ram {format_flag(found.minimum_bytes)}")]
     lines += [("Measured", f"memory {format_size(int(memory_rate))}/s, disk {format_size(int(subject.drive_rate))}/s")]
     if subject.free_bytes is not None:
-        needed = subject.download_bytes + found.whole_bytes
+        needed = subject.shard_bytes + found.whole_bytes
         sizes = f"{format_size(subject.download_bytes)} to download, and {format_size(found.whole_bytes)} to keep"
         lines += [
             (

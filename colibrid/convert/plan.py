@@ -5,19 +5,22 @@ from typing import NamedTuple
 import msgspec
 
 from colibri_kernels.encodings import ENCODINGS
-from colibrid.convert.presets import FLOAT32, Preset, dense_encoding
+from colibrid.convert.presets import FLOAT32, MTP_PRESET, Preset, dense_encoding
+from colibrid.errors import ColibriError
 from colibrid.formats.converted import METADATA_KEY, Packed, expert_tensor_name
 from colibrid.formats.families import FAMILIES
+from colibrid.formats.fp8 import FP8
 from colibrid.formats.manifest import EXPERT_MATRICES, Manifest, Tensor
 from colibrid.formats.packs import layer_file
 from colibrid.formats.safetensors import Entry, encode_header
-from colibrid.protocol import PAGE_BYTES
+from colibrid.protocol import PAGE_BYTES, SCALES
 from colibrid.sizes import round_up
 
 
 class Item(NamedTuple):
     name: str
     source: Tensor
+    scales: Tensor | None  # of an FP8 source
     encoding: str
     padding: int = 0
 
@@ -34,6 +37,24 @@ class ShardPlan(NamedTuple):
     @property
     def nbytes(self) -> int:
         return len(self.header) + sum(item.nbytes + item.padding for item in self.items)
+
+
+class Task(NamedTuple):
+    item: Item
+    file: str  # in the converted folder
+    offset: int
+
+
+class Step(NamedTuple):
+    """What can be converted once one more of the source's shards is there."""
+
+    file: str
+    tasks: list[Task]
+    present: list[str]  # this shard, and earlier ones that hold a matrix whose scales come later, or the reverse
+
+    @property
+    def source_bytes(self) -> int:
+        return sum(task.item.source.nbytes for task in self.tasks)
 
 
 def _shard(file: str, items: list[Item]) -> ShardPlan:
@@ -54,17 +75,28 @@ def _shard(file: str, items: list[Item]) -> ShardPlan:
 
 def plan_shards(source: Manifest, preset: Preset) -> list[ShardPlan]:
     """One shard of dense weights, and one for each layer's experts, each expert a run of whole pages."""
-    router_suffix = FAMILIES[source.family].router_suffix
-    dense = [
-        Item(name, tensor, dense_encoding(preset, name, tensor.shape, router_suffix))
-        for name, tensor in source.dense.items()
-    ]
+    router_suffix, mtp_prefix = FAMILIES[source.family].router_suffix, f"model.layers.{source.mtp_layer}."
+
+    def item(name: str, tensors: dict[str, Tensor], key: str, encoding: str) -> Item:
+        if tensors[key].encoding not in ("f32", "f16", "bf16", FP8):
+            raise ColibriError(
+                f"{source.folder} is a colibri container, and quantising it again would only lose more. "
+                "`colibrid add` serves it as it is"
+            )
+        return Item(name, tensors[key], tensors.get(key + SCALES), encoding)
+
+    def dense_item(name: str, tensor: Tensor) -> Item:
+        chosen = MTP_PRESET if name.startswith(mtp_prefix) else preset
+        return item(name, source.dense, name, dense_encoding(chosen, name, tensor.shape, router_suffix))
+
+    dense = [dense_item(name, tensor) for name, tensor in source.dense.items() if not name.endswith(SCALES)]
     # Tiles are whole cache lines, so with the floats last every tile stays aligned.
     dense.sort(key=lambda item: (item.encoding == FLOAT32, -len(item.source.shape), item.name))
     layers: dict[int, list[Item]] = {}
     for expert in source.experts:
+        encoding = (MTP_PRESET if expert.layer == source.mtp_layer else preset).experts
         *first, last = items = [
-            Item(expert_tensor_name(expert.layer, expert.index, matrix), expert.matrices[matrix], preset.experts)
+            item(expert_tensor_name(expert.layer, expert.index, matrix), expert.matrices, matrix, encoding)
             for matrix in EXPERT_MATRICES
         ]
         nbytes = sum(item.nbytes for item in items)
@@ -73,3 +105,18 @@ def plan_shards(source: Manifest, preset: Preset) -> list[ShardPlan]:
         )
     experts = [_shard(layer_file(layer), items) for layer, items in layers.items()]
     return [_shard("dense.safetensors", dense), *experts]
+
+
+def plan_steps(shards: list[ShardPlan]) -> list[Step]:
+    """The source's shards are taken in the order of their names."""
+    tasks: dict[str, list[Task]] = {}
+    last_uses: dict[str, str] = {}
+    for shard in shards:
+        offset = len(shard.header)
+        for item in shard.items:
+            files = [item.source.file, (item.scales or item.source).file]
+            tasks.setdefault(max(files), []).append(Task(item, shard.file, offset))
+            last_uses |= {file: max(*files, last_uses.get(file, "")) for file in files}
+            offset += item.nbytes + item.padding
+    files = sorted(last_uses)
+    return [Step(now, tasks.get(now, []), [file for file in files if file <= now <= last_uses[file]]) for now in files]

@@ -7,7 +7,7 @@ INT4, INT8, FLOAT32 = "int4-tile-v1", "int8-tile-v1", "f32"
 
 class Preset(NamedTuple):
     experts: str
-    layers: str  # attention, and dense feed-forward layers
+    layers: str  # attention, dense feed-forward layers and shared experts
     summary: str
 
 
@@ -17,12 +17,16 @@ PRESETS = {
     "int8": Preset(INT8, INT8, "experts, attention, embeddings and head at int8"),
 }
 DEFAULT_PRESET = "int4-experts"
+MTP_PRESET = PRESETS["int8"]  # at 4 bits, its drafts are almost never right
 
 _VOCABULARY_SUFFIXES = ("embed_tokens.weight", "lm_head.weight")
 
 
 def dense_encoding(preset: Preset, name: str, shape: tuple[int, ...], router_suffix: str) -> str:
-    """Norms and routers stay exact: they are small, and a rounded router would choose other experts."""
+    """Norms and routers stay exact: they are small, and a rounded router would choose other experts.
+
+    An indexer chooses too, and is small beside its attention.
+    """
     if len(shape) != 2 or name.endswith(router_suffix):
         return FLOAT32
-    return INT8 if name.endswith(_VOCABULARY_SUFFIXES) else preset.layers
+    return INT8 if name.endswith(_VOCABULARY_SUFFIXES) or ".indexer." in name else preset.layers

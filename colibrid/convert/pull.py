@@ -1,77 +1,24 @@
 """From a hub id or a local checkpoint to a converted folder, which has its label only once it is whole."""
 
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
-from colibri_kernels import KernelError
-from colibri_kernels.compiled import load_kernels
-from colibrid.convert.plan import plan_shards
-from colibrid.convert.presets import PRESETS
-from colibrid.convert.sealing import seal
-from colibrid.convert.storage import locked, require_space
-from colibrid.convert.writer import write_model
+from msgspec.structs import replace
+
+from colibrid.convert import workshop
+from colibrid.convert.conversion import Conversion
+from colibrid.convert.storage import locked
+from colibrid.convert.workshop import Progress, Workshop
+from colibrid.convert.writer import BadWeightsError
 from colibrid.errors import ColibriError
 from colibrid.formats.checkpoint import read_checkpoint
-from colibrid.formats.converted import FORMAT_VERSION, LABEL_FILE, Label, read_label
+from colibrid.formats.converted import LABEL_FILE, Label, read_label
 from colibrid.formats.manifest import Manifest
 from colibrid.hub import Repository
-from colibrid.sizes import format_size
-from colibrid.terminal import progress_bar, say
+from colibrid.terminal import say
 
-# Inside the target, so that it is on the same drive even if the target is a mount point.
-WORKSHOP = ".colibrid-partial"
-_ELSEWHERE = "choose another drive with --to"
-
-
-@contextmanager
-def _workshop(target: Path) -> Iterator[None]:
-    """After a failure only downloads are kept, so that the next try needn't fetch them again."""
-    folder, is_new = target / WORKSHOP, not target.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    with locked(target, "pull"):
-        try:
-            shutil.rmtree(folder / "converted", ignore_errors=True)
-            yield
-            shutil.rmtree(folder)
-        except BaseException:
-            shutil.rmtree(folder / "converted", ignore_errors=True)
-            with suppress(OSError):
-                folder.rmdir()
-                if is_new:
-                    target.rmdir()
-            raise
-
-
-def _download(repository: Repository, target: Path) -> Path:
-    folder = target / WORKSHOP / f"download-{repository.revision}"
-    for other in set((target / WORKSHOP).glob("download-*")) - {folder}:
-        shutil.rmtree(other)
-    if missing := repository.missing_bytes(folder):
-        require_space(target, missing, "the download", _ELSEWHERE)
-        say(f"Downloading {repository.name} ({format_size(missing)})")
-    repository.download(folder)
-    return folder
-
-
-def _convert(checkpoint: Manifest, source: str, revision: str, quant: str, compress: bool, target: Path) -> None:
-    shards, folder = plan_shards(checkpoint, PRESETS[quant]), target / WORKSHOP / "converted"
-    require_space(target, sum(shard.nbytes for shard in shards), "the converted model", _ELSEWHERE)
-    try:
-        load_kernels()
-    except KernelError as error:
-        raise ColibriError(str(error)) from error
-    say(f"Converting to {quant}: {PRESETS[quant].summary}; norms and routers at float32")
-    folder.mkdir()
-    with progress_bar("Converting", sum(item.source.nbytes for shard in shards for item in shard.items)) as advance:
-        digest, documents = write_model(checkpoint, shards, folder, advance)
-    label = Label(
-        FORMAT_VERSION, quant, source, revision, digest, [shard.file for shard in shards], documents, compress
-    )
-    seal(folder, label)
-    for name in label.files:
-        (folder / name).rename(target / name)
+Review = Callable[[Manifest], None]  # sees the checkpoint's headers before any weights are read, and may refuse
 
 
 def _check_same(label: Label, source: Path | str, quant: str, compress: bool, target: Path) -> None:
@@ -85,19 +32,76 @@ def _check_same(label: Label, source: Path | str, quant: str, compress: bool, ta
         raise ColibriError(f"{source} has changed since it was converted into {target}. {advice}")
 
 
-def pull(source: Path | str, quant: str, target: Path, compress: bool = False) -> bool:
+def _earlier_try(shop: Workshop, source: str, quant: str, compress: bool) -> Progress | None:
+    earlier = shop.progress()
+    if not earlier or not earlier.done:
+        return None
+    if (earlier.source, earlier.quant, earlier.compress) != (source, quant, compress):
+        flags = f"--quant {earlier.quant}{' --compress' * earlier.compress}"
+        raise ColibriError(
+            f"{shop.target} holds an unfinished pull of {earlier.source} with {flags}. Run that again to finish it, "
+            f"choose another --name, or delete {shop.folder}"
+        )
+    return earlier
+
+
+def _convert(shop: Workshop, source: Path | str, quant: str, compress: bool, review: Review) -> Label:
+    earlier, repository = _earlier_try(shop, str(source), quant, compress), None
+    if earlier and (label := shop.finished_label()):
+        return label
+    if isinstance(source, Path):
+        checkpoint = read_checkpoint(source)
+    else:
+        # A repository may get new commits during the days that a large download takes.
+        repository = Repository(source, earlier.revision if earlier else None)
+        checkpoint = repository.manifest(shop.downloads)
+    conversion = Conversion(checkpoint, repository, quant, shop)
+    revision = repository.revision if repository else checkpoint.identity
+    progress = Progress(workshop.FORMAT_VERSION, str(source), revision, quant, compress, conversion.plan_digest, [])
+    if earlier and replace(earlier, done=[]) == progress and conversion.is_intact():
+        progress = earlier
+    else:
+        review(checkpoint)
+        if earlier:
+            say(f"Starting again: {source}, colibrid or the files in {shop.folder} have changed since the last try")
+        if shop.progress() != progress:  # or a first shard that was downloaded would be lost
+            shop.start(progress)
+    conversion.require_space(progress)
+    try:
+        return conversion.run(progress)
+    except BadWeightsError:
+        shop.remove()
+        raise
+    except ColibriError as error:
+        raise ColibriError(f"{error}. Once that is mended, run the same command to resume") from error
+
+
+def _require_vacant(shop: Workshop) -> None:
+    target, label = shop.target, shop.finished_label()
+    ours = {workshop.NAME, "lost+found", *(label.files if label else ())}
+    if target.exists() and (not target.is_dir() or {path.name for path in target.iterdir()} - ours):
+        raise ColibriError(f"{target} is in the way. Choose another --name, or a new or empty folder with --to")
+
+
+def pull(source: Path | str, quant: str, target: Path, compress: bool = False, review: Review = lambda _: None) -> bool:
     """`source` is a checkpoint's folder or a hub id. False if `target` already holds that very conversion."""
+    shop, is_new = Workshop(target), not target.exists()
     if isinstance(source, Path) and (source / LABEL_FILE).exists():
         raise ColibriError(f"{source} is already converted. `colibrid add` serves it as it is")
     if (target / LABEL_FILE).exists():
         _check_same(read_label(target), source, quant, compress, target)
+        if shop.folder.exists():
+            shop.remove()
         return False
-    if target.exists() and (not target.is_dir() or {path.name for path in target.iterdir()} - {WORKSHOP, "lost+found"}):
-        raise ColibriError(f"{target} is in the way. Choose another --name, or a new or empty folder with --to")
-    origin = read_checkpoint(source) if isinstance(source, Path) else Repository(source)
-    with _workshop(target):
-        if isinstance(origin, Manifest):
-            _convert(origin, str(source), origin.identity, quant, compress, target)
-        else:
-            _convert(read_checkpoint(_download(origin, target)), str(source), origin.revision, quant, compress, target)
+    _require_vacant(shop)
+    target.mkdir(parents=True, exist_ok=True)
+    with locked(target, "pull"):
+        try:
+            shop.deliver(_convert(shop, source, quant, compress, review))
+        finally:
+            if not shop.has_work():
+                shop.remove()
+                with suppress(OSError):
+                    if is_new:
+                        target.rmdir()
     return True

@@ -11,7 +11,7 @@ from colibrid import protocol
 from colibrid.errors import ColibriError, NameTakenError, UnknownModelError
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.converted import CHECKSUMS_FILE, delete_converted
-from colibrid.formats.folders import check_name, model_folder, read_manifest, suggested_name
+from colibrid.formats.folders import check_name, is_current, model_folder, read_manifest, suggested_name
 from colibrid.formats.manifest import Manifest
 from colibrid.index import Index, Record
 
@@ -46,7 +46,7 @@ class Registry:
 
     async def add(self, request: protocol.Add) -> Record:
         folder = await asyncio.to_thread(model_folder, Path(request.path))
-        manifest = await asyncio.to_thread(read_manifest, folder)
+        manifest = await self._read(folder)
         name = self._name_for(folder) if request.name is None else check_name(request.name)
         old = self.records.get(name)
         if old and old.path != str(folder):
@@ -54,6 +54,13 @@ class Registry:
         record = self._store(name, manifest)
         template = record.chat_template if request.chat_template is None else request.chat_template
         return self._amend(record, chat_template=template, pulled_from=request.pulled_from or record.pulled_from)
+
+    async def _read(self, folder: Path) -> Manifest:
+        """A path is added each time that it is used, and the headers of a large model take seconds to read."""
+        known = next((self._indexed(name) for name, each in self.records.items() if each.path == str(folder)), None)
+        if known is not None and await asyncio.to_thread(is_current, known):
+            return known
+        return await asyncio.to_thread(read_manifest, folder)
 
     def names_of(self, identity: str) -> list[str]:
         return [name for name, record in self.records.items() if record.identity == identity]
@@ -97,11 +104,12 @@ class Registry:
         """What the user has said of a name stays when its files change."""
         old = self.records.get(name)
         manifest.checksums = manifest.checksums or self._inherited_checksums(name, manifest)
-        if old and self._indexed(name) == manifest:
+        if old and (self._indexed(name) is manifest or self._indexed(name) == manifest):
             return old
         size = sum(stamp.size for stamp in manifest.stamps.values())
         facts = (manifest.folder, manifest.identity, manifest.family, manifest.quant, size, len(manifest.experts))
         record = Record(name, *facts, *((old.chat_template, old.pulled_from, old.mirrors) if old else (None, None, [])))
+        record.warnings = manifest.warnings
         self._index.put(record, manifest)
         self.records[name], self._manifests[name] = record, manifest
         return record
@@ -127,7 +135,7 @@ class Registry:
     async def manifest(self, record: Record) -> Manifest:
         """Indexed again if the files have changed, which also finds one that is missing or short."""
         manifest = self._indexed(record.name)
-        if not await asyncio.to_thread(manifest.is_current):
+        if not await asyncio.to_thread(is_current, manifest):
             manifest = await asyncio.to_thread(lambda: read_manifest(model_folder(Path(record.path))))
             if record.name in self.records and self.records[record.name].path == record.path:
                 self._store(record.name, manifest)

@@ -26,6 +26,7 @@ class Reports:
         experts = protocol.ExpertCounts(record.expert_count)
         facts = (record.name, record.path, record.family, record.quant, record.size_bytes, record.pulled_from, experts)
         info = protocol.ModelInfo(*facts, record.mirrors, 0, self._hits[record.identity], self._misses[record.identity])
+        info.warnings = record.warnings
         if model := self._ram.models.get(record.identity):
             is_resident, info.ram_bytes = model.arena.residency, model.arena.used_bytes
             experts.ram, experts.pinned = int(is_resident.sum()), int((is_resident & model.shelf.is_pinned).sum())

@@ -1,8 +1,7 @@
-"""A checkpoint as transformers saves it, served where it lies."""
+"""A checkpoint as transformers saves it, or a container as colibri does, served where it lies."""
 
 import re
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -10,12 +9,17 @@ import xxhash
 
 from colibrid.documents import read_json
 from colibrid.errors import ColibriError
-from colibrid.formats.families import FAMILIES, Family, Grid, grid_of
-from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Manifest, Stamp, Tensor
-from colibrid.formats.safetensors import read_shard
+from colibrid.formats import colibri, fp8
+from colibrid.formats.experts import MissingExpertError, take_experts
+from colibrid.formats.families import FAMILIES, Family
+from colibrid.formats.grid import Config, Grid, grid_of
+from colibrid.formats.manifest import Expert, Manifest, Stamp, Tensor
+from colibrid.formats.safetensors import Shard, read_shard
 
 SHARD_INDEX = "model.safetensors.index.json"
 _NUMBERED = re.compile(r"(.+)-(\d{1,5})-of-(\d{1,5})\.safetensors")
+_LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
+_COPIES = re.compile(r"\.(embed_tokens|shared_head\.head)\.")
 
 
 class _ShardIndex(msgspec.Struct):
@@ -33,7 +37,7 @@ def indexed_shards(index: Path) -> list[str]:
     return require_plain_names(sorted(set(read_json(index, _ShardIndex).weight_map.values())), index)
 
 
-def _shard_names(folder: Path) -> list[str]:
+def shard_names(folder: Path) -> list[str]:
     if (folder / SHARD_INDEX).exists():
         return indexed_shards(folder / SHARD_INDEX)
     names = {path.name for path in folder.glob("*.safetensors") if not path.name.startswith(".")}
@@ -44,73 +48,80 @@ def _shard_names(folder: Path) -> list[str]:
     return sorted(names)
 
 
-def _canonical(name: str, family: Family) -> str:
-    for alias, ending in family.aliases.items():
-        if name.endswith(alias):
-            return name.removesuffix(alias) + ending
-    return name
+def _gather(shards: dict[str, Shard], family: Family, folder: Path) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for file, shard in shards.items():
+        for stored_name, tensor in shard.tensors.items():
+            name = stored_name
+            for alias, ours in family.aliases.items():
+                name = name.replace(alias, ours)
+            if name in tensors:
+                raise ColibriError(f"{name} is in both {folder / tensors[name].file} and {file}. Move one of them away")
+            if not name.startswith(family.ignored):
+                tensors[name] = tensor
+    return tensors
 
 
-def _split(tensor: Tensor, parts: int) -> list[Tensor]:
-    """Cut a stack of matrices into equal runs of rows."""
-    stacked, rows, columns = tensor.shape
-    nbytes, shape = tensor.nbytes // parts, (stacked * rows // parts, columns)
-    return [Tensor(tensor.encoding, shape, tensor.file, tensor.offset + part * nbytes, nbytes) for part in range(parts)]
+def _take_extra_layers(tensors: dict[str, Tensor], grid: Grid) -> dict[str, Tensor]:
+    """Of those past the last layer, return the first MTP layer's, without its copies of the embeddings and head."""
+    extra = {name: int(match[1]) for name in tensors if (match := _LAYER.match(name)) and int(match[1]) >= grid.depth}
+    taken = {name: tensors.pop(name) for name in extra}
+    return {
+        name: tensor
+        for name, tensor in taken.items()
+        if extra[name] == grid.depth and FAMILIES[grid.family].has_mtp and not _COPIES.search(name)
+    }
 
 
-def _take_experts(tensors: dict[str, Tensor], grid: Grid, folder: Path) -> list[Expert]:
-    family = FAMILIES[grid.family]
+def _add_mtp(manifest: Manifest, tensors: dict[str, Tensor], grid: Grid) -> None:
+    """A model runs without it, so one that is partly there is left out."""
+    try:
+        experts = take_experts(tensors, grid, grid.depth, Path(manifest.folder))
+    except MissingExpertError:
+        experts = []
+    if not experts or f"model.layers.{grid.depth}.eh_proj.weight" not in tensors:
+        manifest.warnings.append(f"its MTP head, layer {grid.depth}, is incomplete, so it will not draft tokens")
+        return
+    manifest.dense |= tensors
+    manifest.experts += experts
+    manifest.mtp_layer = grid.depth
+    matrices = [*tensors.values(), *(matrix for expert in experts for matrix in expert.matrices.values())]
+    if coarse := min({each.encoding[:4] for each in matrices} & {"int2", "int3", "int4"}, default=None):
+        manifest.warnings.append(
+            f"its MTP head is stored at {coarse}, and such a head's drafts are seldom right. Answers are not "
+            "affected. For faster ones, get a container with an int8 head"
+        )
 
-    def take(name: str, is_shaped: Callable[[tuple[int, ...]], bool], expected: str) -> Tensor:
-        if name not in tensors:
-            raise ColibriError(f"no shard in {folder} holds {name}. Download or copy the model again")
-        tensor = tensors.pop(name)
-        if not (tensor.nbytes and is_shaped(tensor.shape)):
-            raise ColibriError(f"{name} in {folder / tensor.file} has the shape {tensor.shape}; {expected}")
-        return tensor
 
-    def unstack(name: str, per_expert: int) -> list[Tensor]:
-        count = len(grid.experts)
-        expected = f"config.json says {count} experts"
-        stack = take(name, lambda shape: len(shape) == 3 and shape[0] == count and not shape[1] % per_expert, expected)
-        return _split(stack, count * per_expert)
-
-    def matrices_of(layer: int) -> list[list[Tensor]]:
-        if family.single and family.gate_up.format(layer=layer) not in tensors:
-            names = [
-                [family.single.format(layer=layer, index=index, matrix=matrix) for matrix in family.matrix_names]
-                for index in grid.experts
-            ]
-            return [
-                [take(name, lambda shape: len(shape) == 2, "it should be a matrix") for name in each] for each in names
-            ]
-        gate_up, down = unstack(family.gate_up.format(layer=layer), 2), unstack(family.down.format(layer=layer), 1)
-        return [[*gate_up[2 * index : 2 * index + 2], down[index]] for index in grid.experts]
-
-    return [
-        Expert(layer, index, dict(zip(EXPERT_MATRICES, matrices, strict=True)))
-        for layer in grid.layers
-        for index, matrices in enumerate(matrices_of(layer))
-    ]
+def assemble(config: Config, shards: dict[str, Shard], folder: Path) -> Manifest:
+    """From headers alone: the files needn't be there yet."""
+    grid = grid_of(config, folder / "config.json")
+    tensors = _gather(shards, FAMILIES[grid.family], folder)
+    stamps = {file: shard.stamp for file, shard in shards.items()}
+    # Hashing hundreds of GB is too slow, and sampling them would confuse fine-tunes.
+    identity = xxhash.xxh3_128_hexdigest(msgspec.json.encode((config, stamps, tensors)))
+    if colibri.is_container(tensors):
+        colibri.pair_scales(tensors, shards, config, folder)
+    fp8.pair_scales(tensors, folder)
+    for name, tensor in tensors.items():
+        if tensor.encoding not in ("f32", "f16", "bf16") and not tensor.encoding.endswith("-v1"):
+            raise ColibriError(
+                f"{name} in {folder / tensor.file} is {tensor.encoding.upper()}, with no scales that we know. Only "
+                "BF16, F16, F32 and FP8 checkpoints, and colibri's containers, are supported"
+            )
+    mtp = _take_extra_layers(tensors, grid)
+    experts: list[Expert] = [each for layer in grid.layers for each in take_experts(tensors, grid, layer, folder)]
+    [(encoding, _)] = Counter(expert.matrices["down"].encoding for expert in experts).most_common(1)
+    quant = encoding.removesuffix("-v1")
+    manifest = Manifest(str(folder), identity, grid.family, quant, grid.top_k, stamps, tensors, experts)
+    if mtp:
+        _add_mtp(manifest, mtp, grid)
+    return manifest
 
 
 def read_checkpoint(folder: Path) -> Manifest:
-    config = read_json(folder / "config.json", dict[str, object])
-    grid = grid_of(config, folder / "config.json")
-    stamps: dict[str, Stamp] = {}
-    tensors: dict[str, Tensor] = {}
-    for file in _shard_names(folder):
-        stamps[file], found, _ = read_shard(folder / file)
-        for stored_name, tensor in found.items():
-            name = _canonical(stored_name, FAMILIES[grid.family])
-            if name in tensors:
-                raise ColibriError(f"{name} is in both {folder / tensors[name].file} and {file}. Move one of them away")
-            if tensor.encoding == "u8":
-                raise ColibriError(f"{name} in {folder / file} is U8. Only BF16, F16 and F32 checkpoints are supported")
-            tensors[name] = tensor
-    # Hashing hundreds of GB is too slow, and sampling them would confuse fine-tunes.
-    identity = xxhash.xxh3_128_hexdigest(msgspec.json.encode((config, stamps, tensors)))
-    stamps["config.json"] = Stamp.of((folder / "config.json").stat())
-    experts = _take_experts(tensors, grid, folder)
-    [(quant, _)] = Counter(expert.matrices["down"].encoding for expert in experts).most_common(1)
-    return Manifest(str(folder), identity, grid.family, quant, grid.top_k, stamps, tensors, experts)
+    stamp, config = Stamp.of((folder / "config.json").stat()), read_json(folder / "config.json", Config)
+    grid_of(config, folder / "config.json")  # an unknown family matters more than a missing shard
+    manifest = assemble(config, {file: read_shard(folder / file) for file in shard_names(folder)}, folder)
+    manifest.stamps["config.json"] = stamp
+    return manifest

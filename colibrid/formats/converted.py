@@ -9,9 +9,9 @@ from colibrid.documents import Versioned, parse_json, read_json, read_versioned
 from colibrid.errors import ColibriError
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.checkpoint import require_plain_names
-from colibrid.formats.families import grid_of
+from colibrid.formats.grid import grid_of
 from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Manifest, Stamp, Tensor
-from colibrid.formats.packs import expert_name, read_frames
+from colibrid.formats.packs import expert_name, layer_file, read_frames
 from colibrid.formats.safetensors import Size, read_shard
 
 LABEL_FILE = "colibrid.json"
@@ -24,7 +24,7 @@ class Label(Versioned):
     quant: str
     source: str  # a hub id, or a checkpoint's path
     revision: str  # the hub's commit, or the checkpoint's identity
-    digest: str  # of the config, and the shards' bytes before any compression
+    digest: str  # of the config, the shards' headers before any compression, and the checksums
     shards: list[str]
     documents: list[str]
     compressed: bool = False  # whether that was asked for
@@ -90,8 +90,11 @@ def read_shards(folder: Path, label: Label) -> Manifest:
         matrices = {matrix: tensors.pop(name) for matrix, name in names.items()}
         return Expert(layer, index, matrices, frames.get(expert_name(layer, index), b""))
 
-    experts = [take(layer, index) for layer in grid.layers for index in grid.experts]
-    return Manifest(str(folder), label.digest, grid.family, label.quant, grid.top_k, stamps, tensors, experts)
+    has_mtp = layer_file(grid.depth) in label.shards
+    experts = [take(layer, index) for layer in grid.layers + [grid.depth] * has_mtp for index in grid.experts]
+    manifest = Manifest(str(folder), label.digest, grid.family, label.quant, grid.top_k, stamps, tensors, experts)
+    manifest.mtp_layer = grid.depth if has_mtp else None
+    return manifest
 
 
 def read_converted(folder: Path) -> Manifest:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from colibrid.documents import read_text
 from colibrid.errors import ColibriError
-from colibrid.formats.checkpoint import read_checkpoint
+from colibrid.formats.checkpoint import read_checkpoint, shard_names
 from colibrid.formats.converted import LABEL_FILE, read_converted
 from colibrid.formats.manifest import DOCUMENTS, Manifest
 
@@ -35,6 +35,15 @@ def model_folder(path: Path) -> Path:
 
 def read_manifest(folder: Path) -> Manifest:
     return read_converted(folder) if (folder / LABEL_FILE).exists() else read_checkpoint(folder)
+
+
+def is_current(manifest: Manifest) -> bool:
+    """Whether the folder has the same files still, and no new shard: a container's MTP head and indexer come apart."""
+    folder = Path(manifest.folder)
+    try:
+        return manifest.is_current() and (LABEL_FILE in manifest.stamps or {*shard_names(folder)} <= {*manifest.stamps})
+    except (ColibriError, OSError):
+        return False
 
 
 def read_documents(folder: Path) -> dict[str, str]:

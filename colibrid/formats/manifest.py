@@ -57,11 +57,18 @@ class Manifest(Struct):
     dense: dict[str, Tensor]
     experts: list[Expert]  # by layer, then index
     checksums: bytes = b""  # a uint64 for each block, if they have been recorded
+    mtp_layer: int | None = None  # the last layer with experts, if it only drafts
+    warnings: list[str] = []
 
     @property
     def layers(self) -> list[int]:
         """Those that have experts."""
         return sorted({expert.layer for expert in self.experts})
+
+    @property
+    def main_layers(self) -> list[int]:
+        """Those whose experts every token needs."""
+        return [layer for layer in self.layers if layer != self.mtp_layer]
 
     def is_current(self) -> bool:
         return are_current(Path(self.folder), self.stamps)

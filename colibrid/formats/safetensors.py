@@ -13,7 +13,7 @@ from colibrid.formats.manifest import Stamp, Tensor
 from colibrid.sizes import round_up
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U8": 1}
+ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U8": 1, "F8_E4M3": 1}
 
 Size = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
 
@@ -30,19 +30,15 @@ class Shard(NamedTuple):
     metadata: dict[str, str]
 
 
-def _read_header(path: Path) -> tuple[Stamp, bytes]:
-    if not path.is_file():
-        raise ColibriError(f"{path} is missing. Download or copy it again")
-    with path.open("rb") as file:
-        stamp, start = Stamp.of(os.fstat(file.fileno())), file.read(64)
-        length = int.from_bytes(start[:8], "little")
-        if start.startswith(b"version https://git-lfs"):
-            raise ColibriError(f"{path} is a Git LFS pointer of {stamp.size} bytes, not weights. Run `git lfs pull`")
-        if start[8:9] != b"{" or length > MAX_HEADER_BYTES:
-            raise ColibriError(f"{path} ({stamp.size} bytes) is not a safetensors file. Download or copy it again")
-        require_size(path, 8 + length, stamp.size, " in its header alone")
-        file.seek(8)
-        return stamp, file.read(length)
+def header_length(start: bytes, size: int, path: Path) -> int:
+    """From the first 64 bytes of a file of this size."""
+    length = int.from_bytes(start[:8], "little")
+    if start.startswith(b"version https://git-lfs"):
+        raise ColibriError(f"{path} is a Git LFS pointer of {size} bytes, not weights. Run `git lfs pull`")
+    if start[8:9] != b"{" or length > MAX_HEADER_BYTES:
+        raise ColibriError(f"{path} ({size} bytes) is not a safetensors file. Download or copy it again")
+    require_size(path, 8 + length, size, " in its header alone")
+    return length
 
 
 def require_size(path: Path, expected: int, actual: int, where: str = "") -> None:
@@ -53,18 +49,26 @@ def require_size(path: Path, expected: int, actual: int, where: str = "") -> Non
 
 
 def read_shard(path: Path) -> Shard:
-    stamp, header = _read_header(path)
+    if not path.is_file():
+        raise ColibriError(f"{path} is missing. Download or copy it again")
+    with path.open("rb") as file:
+        stamp = Stamp.of(os.fstat(file.fileno()))
+        length = header_length(file.read(64), stamp.size, path)
+        file.seek(8)
+        return parse_header(file.read(length), stamp, path)
+
+
+def parse_header(header: bytes, stamp: Stamp, path: Path) -> Shard:
+    """A tensor's encoding is its type in lower case, whether or not we can use it."""
     entries = parse_json(header, dict[str, msgspec.Raw], f"the header of {path}")
     metadata = parse_json(bytes(entries.pop("__metadata__", b"{}")), dict[str, str], f"the metadata of {path}")
-    tensors = {}
+    tensors, file, where = {}, path.name, f" in {path}"
     for name, raw in entries.items():
-        entry = parse_json(bytes(raw), Entry, f"{name} in {path}")
+        entry = parse_json(bytes(raw), Entry, name + where)
         start, end = entry.data_offsets
-        if entry.dtype not in ITEM_BYTES:
-            raise ColibriError(f"{name} in {path} is {entry.dtype}. Only BF16, F16 and F32 checkpoints are supported")
-        if end - start != math.prod(entry.shape) * ITEM_BYTES[entry.dtype]:
-            raise ColibriError(f"{name} in {path} has {end - start} bytes, which doesn't fit its shape {entry.shape}")
-        tensors[name] = Tensor(entry.dtype.lower(), entry.shape, path.name, 8 + len(header) + start, end - start)
+        if entry.dtype in ITEM_BYTES and end - start != math.prod(entry.shape) * ITEM_BYTES[entry.dtype]:
+            raise ColibriError(f"{name}{where} has {end - start} bytes, which doesn't fit its shape {entry.shape}")
+        tensors[name] = Tensor(entry.dtype.lower(), entry.shape, file, 8 + len(header) + start, end - start)
     require_size(path, max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0), stamp.size)
     return Shard(stamp, tensors, metadata)
 

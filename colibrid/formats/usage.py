@@ -31,7 +31,7 @@ def read_usage(manifest: Manifest) -> History | None:
         return None
     text, rows = read_text(path), {layer: row for row, layer in enumerate(manifest.layers)}
     counts = np.zeros((len(rows), len(manifest.experts) // len(rows)))
-    shape = (max(rows) + 1, counts.shape[1])
+    shape = (max(manifest.main_layers) + 1, counts.shape[1])
     words = (match[0] for match in re.finditer(r"\S+", text))
     numbers = map(int, itertools.takewhile(_NUMBER.fullmatch, words))
     for layer, expert, count in zip(numbers, numbers, numbers, strict=False):

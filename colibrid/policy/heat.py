@@ -43,7 +43,7 @@ class Heat:
 
     @property
     def history(self) -> History:
-        return History(self._history.ravel().copy(), float(self._evidence.min()))
+        return History(self._history.ravel().copy(), float(self._evidence.max()))
 
     @property
     def is_expected(self) -> NDArray[np.bool_]:

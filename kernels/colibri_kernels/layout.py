@@ -9,13 +9,17 @@ GROUP = 32  # columns that share a quantisation scale
 PANEL = 32  # rows of a matrix that are multiplied together: two vectors of results
 TOKEN_BLOCK = 64  # tokens that meet one panel while it stays in the L1 cache
 KV_BLOCK = 32  # positions in a block of the KV cache
-MAX_HEAD_DIM = 512
+LATENT_HEADS = 4  # in one piece of latent attention
+MAX_HEAD_DIM = 512  # also of a latent, and of its rotary part
+MAX_EXPERTS = 4096
+MAX_PACKED_COLUMNS = 1 << 15  # of a quantised matrix that is stored row by row
+FP8_BLOCK = 128  # rows, and columns, that share a scale
 
 # A quantised group of activations: 32 int8 codes, their float32 scale, and -8 times their sum as an int32.
 GROUP_BYTES, GROUP_SCALE_AT, GROUP_OFFSET_AT = 40, 32, 36
 
-# A matrix is described to a kernel by these four integers.
-PRODUCT, ADDRESS, ROWS, COLUMNS = range(4)
+# A matrix is described to a kernel by these integers. SCALE_COLUMNS is how many columns share one of its SCALES.
+PRODUCT, READ_ROW, ADDRESS, SCALES, ROWS, COLUMNS, SCALE_COLUMNS, MATRIX_WORDS = range(8)
 
 # An expert's word in the version table is 0, or a version above the number of its slot's first page.
 PAGE_BYTES = 4096
@@ -63,3 +67,8 @@ def activation_width(columns: int) -> int:
 def kv_head_values(head_dim: int) -> int:
     """One head of one layer in a KV block: keys as [head_dim, position], then values as [position, padded dim]."""
     return (head_dim + padded(head_dim)) * KV_BLOCK
+
+
+def latent_values(rank: int, rotary: int) -> int:
+    """One position of one layer under latent attention: the latent, then the rotary key that all heads share."""
+    return padded(rank) + padded(rotary)

@@ -14,6 +14,7 @@ from colibri_kernels.layout import (
     PANEL,
     PENDING,
     READY,
+    Floats1D,
     Floats2D,
     Ints1D,
     Ints3D,
@@ -21,6 +22,7 @@ from colibri_kernels.layout import (
     padded,
     zeros,
 )
+from colibri_kernels.ops import Activation
 from colibri_kernels.program import Program
 
 
@@ -39,13 +41,27 @@ class Choice:
         """Make the shares those of a softmax over all experts."""
         program.add("share_with_all", len(logits), logits, experts, self.experts, self.shares)
 
+    def top_k_sigmoid(
+        self, program: Program, logits: Floats2D, bias: Floats1D, groups: int, kept_groups: int, renormalise: bool
+    ) -> None:
+        """Only experts of the strongest `kept_groups` may be chosen. A group needs at least two."""
+        choosing = (bias, groups, kept_groups, int(renormalise))
+        program.add("top_k_sigmoid", len(logits), logits, *choosing, self.experts, self.shares)
+
+    def scale_shares(self, program: Program, scales: Floats1D) -> None:
+        """By a factor for each expert."""
+        program.add("scale_shares", len(self.shares), scales, self.experts, self.shares)
+
 
 class Mixture:
     """A seat is one choice of one token. Seats are numbered expert by expert."""
 
-    def __init__(self, tokens: int, experts: int, top_k: int, model_dim: int, hidden_dim: int) -> None:
+    def __init__(
+        self, tokens: int, experts: int, top_k: int, model_dim: int, hidden_dim: int, activation: Activation
+    ) -> None:
         seats = tokens * top_k
         self.choice = Choice(tokens, top_k)
+        self._activation = activation
         self.is_pending = zeros(experts, np.int64)
         self._seats = zeros((tokens, top_k), np.int64)
         self._seat_tokens = zeros(seats, np.int64)
@@ -69,7 +85,9 @@ class Mixture:
         """`matrices` describes each expert's gate, up and down, with addresses counted from the start of its slot."""
         claimed = (arena, matrices, self._claims, self._first_seats)
         hidden_pieces, output_pieces = self._counts[HIDDEN_PIECES:], self._counts[OUTPUT_PIECES:]
-        program.add("experts_hidden", hidden_pieces, *claimed, self._seat_tokens, activations, self._hidden)
+        program.add(
+            "experts_hidden", hidden_pieces, *claimed, self._seat_tokens, *self._activation, activations, self._hidden
+        )
         program.add("experts_output", output_pieces, *claimed, self._hidden, self._outputs)
 
     def verify(self, program: Program, words: Ints1D) -> None:

@@ -1,5 +1,6 @@
 """The dense operations. Each adds its steps to a program, and says how they split into pieces."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -27,31 +28,29 @@ class Matrix(NamedTuple):
     address: int
     rows: int
     columns: int
+    scales: int = 0  # their address, where the encoding keeps them apart
 
     def function(self, name: str) -> int:
         return load_kernels().addresses[f"{encoding_named(self.encoding).kernels}_{name}"]
 
-    def describe(self) -> tuple[int, int, int, int]:
-        return self.function("product"), self.address, self.rows, self.columns
+    def describe(self) -> list[int]:
+        routines, group = map(self.function, ("product", "row")), encoding_named(self.encoding).group
+        return [*routines, self.address, self.scales, self.rows, self.columns, group or self.columns]
 
 
-class Heads(NamedTuple):
-    queries: int
-    kv: int
-    dim: int
+class Activation(NamedTuple):
+    """x times the sigmoid of `linear * x + cubic * x ** 3`."""
+
+    linear: float
+    cubic: float
 
 
-class KVPlace(NamedTuple):
-    """Where one layer keeps the keys and values of a batch's tokens."""
-
-    encoding: str  # "f16" or "f32"
-    tables: Ints1D  # for each token, the address of its sequence's list of block addresses
-    positions: Ints1D
-    layer_offset: int  # in bytes, inside each block
+SILU = Activation(1.0, 0.0)
+GELU_TANH = Activation(2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715)
 
 
 def embed(program: Program, table: Matrix, token_ids: Ints1D, scale: float, out: Floats2D) -> None:
-    program.add("embed", len(out), table.function("row"), table.address, table.columns, token_ids, scale, out)
+    program.add("embed", len(out), np.array(table.describe()), token_ids, scale, out)
 
 
 def rms_norm(program: Program, x: Floats2D, picks: Ints1D, weight: Floats1D, eps: float, out: Floats2D) -> None:
@@ -64,6 +63,10 @@ def norm_slices(program: Program, x: Floats2D, first: int, columns: int, weight:
     program.add("norm_slices", len(x), x, first, columns // len(weight), weight, eps)
 
 
+def layer_norm(program: Program, x: Floats2D, weight: Floats1D, bias: Floats1D, eps: float) -> None:
+    program.add("layer_norm", len(x), x, weight, bias, eps)
+
+
 def linear(program: Program, matrices: Sequence[Matrix], activations: Floats2D, out: Floats2D) -> None:
     """The products lie side by side in `out`, each padded to whole panels."""
     width = sum(padded(matrix.rows) for matrix in matrices)
@@ -73,23 +76,34 @@ def linear(program: Program, matrices: Sequence[Matrix], activations: Floats2D, 
     program.add("linear", pieces_of(len(out), TOKEN_BLOCK) * width // PANEL, described, activations, out)
 
 
+def gate(program: Program, gate_and_up: Floats2D, columns: int, activation: Activation, out: Floats2D) -> None:
+    program.add("gate_rows", len(out), gate_and_up, columns, *activation, out)
+
+
+def quantize(program: Program, activations: Floats2D, columns: int) -> None:
+    """Finish rows of activations whose float32 values have been written."""
+    program.add("quantize_rows", len(activations), activations, columns)
+
+
+def copy(program: Program, x: Floats2D, columns: int, out: Floats2D, first: int = 0, scale: float = 1.0) -> None:
+    program.add("copy_columns", len(x), x, columns, scale, out, first)
+
+
+def clear(program: Program, x: Floats2D) -> None:
+    program.add("clear", len(x), x)
+
+
+def soft_cap(program: Program, x: Floats2D, cap: float) -> None:
+    program.add("soft_cap", len(x), x, cap)
+
+
+def add_bias(program: Program, bias: Floats1D, x: Floats2D) -> None:
+    """`bias` is padded like a row of `x`."""
+    program.add("add_bias", len(x), bias, x)
+
+
 def add_scaled(program: Program, x: Floats2D, scale: float, total: Floats2D) -> None:
     program.add("add_scaled", len(x), x, scale, total)
-
-
-def rotations(program: Program, positions: Ints1D, frequencies: Floats1D, out: Floats2D) -> None:
-    """Each token's RoPE cosines, then its sines."""
-    program.add("rotations", len(positions), positions, frequencies, out)
-
-
-def attention(
-    program: Program, qkv: Floats2D, turns: Floats2D, heads: Heads, place: KVPlace, scale: float, out: Floats2D
-) -> None:
-    """Rotate queries and keys by `turns`, append to the KV cache, and attend causally, into activations."""
-    pieces = heads.kv * len(qkv)
-    program.add(f"{place.encoding}_append", pieces, qkv, turns, *heads, *place[1:])
-    program.add(f"{place.encoding}_attend", pieces, qkv, *heads, *place[1:], scale, out)
-    program.add("quantize_rows", len(out), out, heads.queries * heads.dim)
 
 
 def encode(program: Program, encoding: str, values: Floats2D, out: Bytes1D) -> None:

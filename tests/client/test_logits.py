@@ -40,16 +40,20 @@ def test_logits_match_transformers(sandbox, tmp_path, name):
     np.testing.assert_allclose(logits[tiny.RECORDED_POSITIONS], np.load(tiny.RECORDED_LOGITS)[name], atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["mixtral", "olmoe", "qwen3"])
+@pytest.mark.parametrize("family", ["mixtral", "olmoe", "qwen3", "glm", "deepseek", "glm4", "gemma4"])
 def test_no_family_depends_on_the_cache_when_quantised(sandbox, tmp_path, family):
-    sizes = {"intermediate_size": 4864, "moe_intermediate_size": 4864, "hidden_size": 60 if family == "olmoe" else 64}
+    width = {"qwen3": 4864, "gemma4": 4864, "deepseek": 1216}.get(family, 768)
+    sizes = {"intermediate_size": 4864} if family in ("mixtral", "olmoe") else {"moe_intermediate_size": width}
+    sizes |= {"hidden_size": 60} if family == "olmoe" else {}
     sandbox.colibrid(
         "pull", tiny.write_model(tmp_path / "m", **tiny.REFERENCES[family] | sizes), "--quant=int8", "--name=m"
     )
-    whole = logits_of("m", worker.TOKENS)
+    whole = logits_of("m", tiny.TOKENS[:60])
     sandbox.colibrid("stop")
-    sandbox.serve(SMALLEST_RAM)
-    assert same_bits(logits_of("m", worker.TOKENS, prefill_chunk=7), whole)
+    sandbox.serve("6M" if family in ("glm", "deepseek") else SMALLEST_RAM)
+    assert same_bits(logits_of("m", tiny.TOKENS[:60], prefill_chunk=7), whole)
+    experts = sandbox.model_status("m")["experts"]
+    assert experts["ram"] < experts["total"] / 2
 
 
 @pytest.mark.parametrize("quant", [None, "int4-experts"])
@@ -97,7 +101,7 @@ def test_an_expert_overwritten_during_a_pause_is_computed_again(sandbox, tmp_pat
         victim = runner.engine
 
         def pause():
-            [mixture] = [each for each in victim._batches[1, 1][0]._shared.values() if hasattr(each, "ready")]
+            [mixture] = [each for each in victim._batches[1, 1, False][0]._shared.values() if hasattr(each, "ready")]
             if mixture.ready[0] and not pauses:
                 pauses.append(step)
                 time.sleep(0 if is_resident else FIRST_HOLD_SECONDS * 1.5)  # a miss is held, until that expires

@@ -24,7 +24,7 @@ def values_of(manifest, tensor):
     return ENCODINGS[tensor.encoding].decode(stored, tensor.shape)
 
 
-@pytest.mark.parametrize("source", tiny.REFERENCES)
+@pytest.mark.parametrize("source", ["f32", "bf16", "odd-f16", "mixtral", "olmoe", "qwen3"])
 @pytest.mark.parametrize(
     ("quant", "experts", "attention"), [("int4-experts", INT4, INT8), ("int4", INT4, INT4), ("int8", INT8, INT8)]
 )
@@ -159,9 +159,8 @@ def test_what_the_hub_cannot_give_is_refused_before_any_weights(sandbox, hub):
 def test_a_failed_pull_leaves_nothing_for_another_repository_to_inherit(sandbox, tmp_path, hub):
     tiny.write_model(tmp_path / "hub/acme/bad", shards=3, edit=lambda weights: weights["lm_head.weight"].put(0, np.nan))
     tiny.write_parrot(tmp_path / "hub/acme/good", [*b"Ok", tiny.END])
-    for _ in range(2):
-        sandbox.colibrid("pull", "acme/bad", "--name=m", code=1)
-    assert sum(file.endswith(".safetensors") for file in hub) == 3
+    assert "holds NaN" in sandbox.colibrid("pull", "acme/bad", "--name=m", code=1).stderr
+    assert not list((sandbox.home / "models").iterdir())
     sandbox.colibrid("pull", "acme/good", "--name=m")
     assert sandbox.client("run", "m", "Hi").stdout == "Ok\n"
     sandbox.colibrid("pull", "acme/good", "--quant=int8")

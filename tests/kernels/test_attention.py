@@ -3,16 +3,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from colibri_kernels import ops
+from colibri_kernels import attention
 from colibri_kernels.layout import KV_BLOCK, activation_width, kv_head_values, padded, zeros
 from tests.kernels.helpers import run, same_bits
 
 heads = st.builds(
-    lambda kv, group, half: ops.Heads(kv * group, kv, 2 * half),
+    lambda kv, group, half: attention.Heads(kv * group, kv, 2 * half),
     st.integers(1, 3),
     st.integers(1, 9),
     st.integers(1, 40),
 )
+windows = st.sampled_from([attention.NO_WINDOW, 1, 3, 32, 45, 256, 270])
 randoms = st.integers(0, 2**32 - 1).map(np.random.default_rng)
 
 
@@ -31,18 +32,20 @@ def frequencies(dim):
     return (100.0 ** -(np.arange(0, dim, 2) / dim)).astype(np.float32)
 
 
-def attend(pool, encoding, heads, tokens):
+def attend(pool, encoding, heads, tokens, window):
     """`tokens` lists a conversation and a position for each row."""
     parts = [np.array([getattr(each, name)[at].ravel() for each, at in tokens]) for name in "qkv"]
     qkv = np.hstack([np.pad(part, [(0, 0), (0, padded(part.shape[1]) - part.shape[1])]) for part in parts])
     positions, tables = np.array([at for _, at in tokens]), np.array([each.table.ctypes.data for each, _ in tokens])
     turns, out = zeros((len(tokens), heads.dim)), zeros((len(tokens), activation_width(heads.queries * heads.dim)))
-    run(pool, ops.rotations, positions, frequencies(heads.dim), turns)
-    run(pool, ops.attention, qkv, turns, heads, ops.KVPlace(encoding, tables, positions, 0), 0.4, out)
+    place = attention.KVPlace(encoding, tables, positions, 0)
+    run(pool, attention.rotations, positions, frequencies(heads.dim), 1.0, turns)
+    run(pool, attention.append, qkv, turns, heads, place)
+    run(pool, attention.attend, qkv, heads, place, window, 0.4, out)
     return out[:, : heads.queries * heads.dim]
 
 
-def reference(conversation, heads, stored_as):
+def reference(conversation, heads, stored_as, window):
     length = len(conversation.q)
     angles = np.arange(length, dtype=np.float32)[:, None, None] * frequencies(heads.dim)
 
@@ -54,25 +57,27 @@ def reference(conversation, heads, stored_as):
         x.astype(stored_as).repeat(heads.queries // heads.kv, axis=1) for x in (rotate(conversation.k), conversation.v)
     )
     scores = 0.4 * rotate(conversation.q).transpose(1, 0, 2) @ k.transpose(1, 2, 0).astype(np.float64)
-    weights = np.tril(np.exp(scores))
+    weights = np.triu(np.tril(np.exp(scores)), 1 - min(window, length))
     return (weights / weights.sum(axis=2, keepdims=True) @ v.transpose(1, 0, 2)).transpose(1, 0, 2).reshape(length, -1)
 
 
 @pytest.mark.parametrize(("encoding", "stored_as", "tolerance"), [("f32", np.float32, 2e-5), ("f16", np.float16, 2e-3)])
-@settings(max_examples=20)
-@given(heads=heads, length=st.sampled_from([1, 31, 33, 70, 257, 530]), random=randoms)
-def test_attention_matches_float64(pool, encoding, stored_as, tolerance, heads, length, random):
+@settings(max_examples=30)
+@given(heads=heads, length=st.sampled_from([1, 31, 33, 70, 257, 530]), random=randoms, window=windows)
+def test_attention_matches_float64(pool, encoding, stored_as, tolerance, heads, length, random, window):
     conversation = Conversation(heads, length, random)
-    result = attend(pool, encoding, heads, [(conversation, at) for at in range(length)])
-    np.testing.assert_allclose(result, reference(conversation, heads, stored_as), atol=tolerance)
+    result = attend(pool, encoding, heads, [(conversation, at) for at in range(length)], window)
+    np.testing.assert_allclose(result, reference(conversation, heads, stored_as, window), atol=tolerance)
 
 
 @pytest.mark.parametrize("encoding", ["f32", "f16"])
-@settings(max_examples=20)
-@given(heads=heads, random=randoms)
-def test_ragged_batches_give_the_bits_of_one_whole_batch(pool, encoding, heads, random):
+@settings(max_examples=30)
+@given(heads=heads, random=randoms, window=windows)
+def test_ragged_batches_give_the_bits_of_one_whole_batch(pool, encoding, heads, random, window):
     conversations = [Conversation(heads, length, random) for length in (290, 45)]
-    whole = {each: attend(pool, encoding, heads, [(each, at) for at in range(len(each.q))]) for each in conversations}
+    whole = {
+        each: attend(pool, encoding, heads, [(each, at) for at in range(len(each.q))], window) for each in conversations
+    }
     done = dict.fromkeys(conversations, 0)
     for each in conversations:
         each.blocks.fill(0xFF)
@@ -81,6 +86,6 @@ def test_ragged_batches_give_the_bits_of_one_whole_batch(pool, encoding, heads, 
         for each in conversations
         for at in range(done[each], min(len(each.q), done[each] + random.choice([1, 1, 7, 40])))
     ]:
-        for (each, at), result in zip(rows, attend(pool, encoding, heads, rows), strict=True):
+        for (each, at), result in zip(rows, attend(pool, encoding, heads, rows, window), strict=True):
             assert same_bits(result, whole[each][at])
             done[each] = at + 1

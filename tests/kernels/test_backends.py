@@ -43,7 +43,7 @@ def listings():
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("function", ["int4_product", "int8_product"])
+@pytest.mark.parametrize("function", ["int4_product", "int8_product", "rows4_product", "rows8_product"])
 def test_a_back_end_emits_its_own_dot_product_and_no_other(listings, backend, function):
     def body_of(symbol):
         return re.search(rf"^{symbol}:.*?^\.Lfunc_end", listings[backend], re.MULTILINE | re.DOTALL)[0]
@@ -59,16 +59,18 @@ def test_back_ends_agree_bit_for_bit(sandbox, tmp_path):
     sandbox.colibrid("add", tiny.write_model(tmp_path / "odd", **tiny.REFERENCES["odd-f16"]))
     sandbox.colibrid("pull", tiny.write_model(tmp_path / "quantised"))
     sandbox.colibrid("add", tiny.write_model(tmp_path / "normed", **tiny.REFERENCES["olmoe"]))
+    for name in ("glm-odd", "gemma4"):
+        sandbox.colibrid("pull", tiny.write_model(tmp_path / name, **tiny.REFERENCES[name]))
 
     def fingerprint(backend):
-        command = [sys.executable, "-m", "tests.kernels.fingerprint", "odd", "quantised", "normed"]
+        command = [sys.executable, "-m", "tests.kernels.fingerprint", "odd", "quantised", "normed", "glm-odd", "gemma4"]
         return json.loads(subprocess.check_output(command, env=os.environ | {"COLIBRI_SIMD": backend.name}, cwd=ROOT))
 
     *native, portable = runnable_backends()
     if not native:
         pytest.skip("this CPU runs only the portable back end")
     expected = fingerprint(portable)
-    assert len(set(expected.values())) == 14
+    assert len(set(expected.values())) == len(expected) > 40
     for backend in native:
         assert fingerprint(backend) == expected, backend.name
 

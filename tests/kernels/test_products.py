@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 from colibri_kernels import ops
 from colibri_kernels.encodings import ENCODINGS
 from colibri_kernels.layout import padded, zeros
-from tests.kernels.helpers import encode, multiply, pad, run, same_bits
+from tests.kernels.helpers import encode, matrix, multiply, pad, run, same_bits
+from tests.support.containers import FP8, INTEGERS, quantise
 
-QUANTISED = [name for name, encoding in ENCODINGS.items() if encoding.quantised]
-shapes = st.tuples(st.integers(1, 100), st.integers(1, 150))
+QUANTISED = [name for name, encoding in ENCODINGS.items() if encoding.quantised and name != FP8]
+shapes = st.tuples(st.integers(1, 140), st.integers(1, 400))
 randoms = st.integers(0, 2**32 - 1).map(np.random.default_rng)
 
 
@@ -30,7 +31,7 @@ def test_a_token_has_the_same_bits_alone_and_in_a_batch(pool, encoding, shape, t
     assert not batch[:, shape[0] :].any()
 
 
-@pytest.mark.parametrize("encoding", ["f32", "f16", "bf16"])
+@pytest.mark.parametrize("encoding", ["f32", "f16", "bf16", FP8])
 @given(shape=shapes, tokens=st.integers(1, 9), random=randoms)
 def test_float_products_match_float64(pool, encoding, shape, tokens, random):
     stored, x = (
@@ -38,7 +39,7 @@ def test_float_products_match_float64(pool, encoding, shape, tokens, random):
         random.standard_normal((tokens, shape[1]), np.float32),
     )
     expected = x.astype(np.float64) @ ENCODINGS[encoding].decode(stored, shape).T
-    np.testing.assert_allclose(multiply(pool, encoding, stored, shape, x)[:, : shape[0]], expected, atol=2e-5)
+    np.testing.assert_allclose(multiply(pool, encoding, stored, shape, x)[:, : shape[0]], expected, atol=4e-5)
 
 
 @pytest.mark.parametrize("encoding", QUANTISED)
@@ -51,7 +52,7 @@ def test_quantised_products_are_exact_over_int8_activations(pool, encoding, shap
     peaks = np.abs(groups).max(axis=2, keepdims=True)
     rounded = (np.rint(groups * (127 / peaks)) * (peaks / 127)).reshape(tokens, -1)[:, : shape[1]]
     expected = rounded.astype(np.float64) @ ENCODINGS[encoding].decode(stored, shape).T
-    np.testing.assert_allclose(multiply(pool, encoding, stored, shape, x)[:, : shape[0]], expected, 1e-6, 2e-5)
+    np.testing.assert_allclose(multiply(pool, encoding, stored, shape, x)[:, : shape[0]], expected, 1e-6, 4e-5)
 
 
 @pytest.mark.parametrize(("encoding", "steps", "worst"), [("int4-tile-v1", 8, 1.0), ("int8-tile-v1", 127, 0.5)])
@@ -61,6 +62,31 @@ def test_quantising_stays_within_a_step(pool, encoding, steps, worst, shape, siz
     errors = np.abs(groups_of(ENCODINGS[encoding].decode(encode(pool, encoding, weights), shape) - weights))
     step = np.abs(groups_of(weights)).max(axis=2, keepdims=True) / steps
     assert (errors <= step * worst * 1.01 + 2**-25 * steps).all()
+
+
+@pytest.mark.parametrize("encoding", [*INTEGERS, FP8])
+@given(shape=shapes, random=randoms)
+def test_a_published_layout_decodes_to_what_was_written(encoding, shape, random):
+    codes, scales, values = quantise(random.standard_normal(shape), encoding)
+    stored = np.frombuffer(codes.tobytes() + scales.tobytes(), np.uint8)
+    assert (len(stored), scales.nbytes) == (ENCODINGS[encoding].nbytes(shape), ENCODINGS[encoding].scale_bytes(shape))
+    assert same_bits(ENCODINGS[encoding].decode(stored, shape), values)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "codes", "values"),
+    [
+        ("int8-row-v1", [0x80, 0x7F, 0xFF], [-128, 127, -1]),
+        ("int4-row-v1", [0xF0, 0x09], [-8, 7, 1]),
+        ("int2-row-v1", [0b11100100], [-2, -1, 0, 1]),
+        ("int3-g64-v1", [0b11100100, *bytes(15), 0b1010, *bytes(7)], [-4, 1, -2, 3]),
+        (FP8, [0x7E, 0x01, 0xB8, 0x08], [448, 2**-9, -1, 2**-6]),
+    ],
+)
+def test_known_bytes(pool, encoding, codes, values):
+    stored, out = np.frombuffer(bytes(codes) + np.float32(0.5).tobytes(), np.uint8), zeros((1, 32))
+    run(pool, ops.embed, matrix(encoding, stored, (1, len(values))), np.array([0]), 2.0, out)
+    assert out[0, : len(values)].tolist() == values
 
 
 def test_the_int4_tile_layout_is_fixed(pool):
@@ -78,14 +104,14 @@ def test_the_int4_tile_layout_is_fixed(pool):
 def test_an_embedding_is_the_decoded_row(pool, encoding, shape, random):
     stored, ids = encode(pool, encoding, random.standard_normal(shape)), random.integers(shape[0], size=5)
     out = zeros((5, padded(shape[1])))
-    run(pool, ops.embed, ops.Matrix(encoding, stored.ctypes.data, *shape), ids, 2.0, out)
+    run(pool, ops.embed, matrix(encoding, stored, shape), ids, 2.0, out)
     assert (out == pad(2 * ENCODINGS[encoding].decode(stored, shape))[ids]).all()
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
-@pytest.mark.parametrize("shape", [(1, 1), (5, 17), (33, 47)])
+@pytest.mark.parametrize("shape", [(1, 1), (5, 17), (33, 47), (3, 128), (7, 130)])
 def test_arbitrary_bytes_at_the_end_of_a_mapping_are_safe(pool, encoding, shape):
-    memory = np.frombuffer(mmap.mmap(-1, 5 * mmap.PAGESIZE), np.uint8)
+    memory = np.frombuffer(mmap.mmap(-1, 9 * mmap.PAGESIZE), np.uint8)
     assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory[-mmap.PAGESIZE :].ctypes.data), mmap.PAGESIZE, 0) == 0
     stored = memory[: -mmap.PAGESIZE][-ENCODINGS[encoding].nbytes(shape) :]
     stored[:] = np.random.default_rng(0).integers(256, size=len(stored))

@@ -40,8 +40,27 @@ def test_routing_breaks_ties_by_lowest_index(pool, logits, top_k):
 
 @given(logits=arrays(np.float32, (4, 9)), top_k=st.integers(1, 9))
 def test_routing_is_in_range_for_any_logits(pool, logits, top_k):
-    for chosen in route(pool, logits, top_k).experts:
+    run(pool, (grouped := Choice(4, top_k)).top_k_sigmoid, pad(logits)[:4], logits[0], 3, 2, True)
+    for chosen in [*route(pool, logits, top_k).experts, *grouped.experts]:
         assert len(set(chosen) & set(range(9))) == top_k
+
+
+@given(
+    logits=arrays(np.float32, (5, 12), elements=st.integers(-3, 3)),
+    bias=arrays(np.float32, 12, elements=st.sampled_from([0, 34])),
+    groups=st.sampled_from([(1, 1), (3, 1), (4, 2), (6, 5)]),
+)
+def test_a_sigmoid_router_chooses_with_its_bias_and_shares_without(pool, logits, bias, groups):
+    run(pool, (plain := Choice(5, 12)).top_k_sigmoid, pad(logits)[:5], np.zeros(12, np.float32), 1, 1, False)
+    scores = np.take_along_axis(plain.shares, plain.experts.argsort(axis=1), axis=1)
+    np.testing.assert_allclose(scores, 1 / (1 + np.exp(-logits)), rtol=1e-6)
+    run(pool, (choice := Choice(5, 4)).top_k_sigmoid, pad(logits)[:5], bias, *groups, True)
+    grouped = (scores + bias).reshape(5, groups[0], -1)
+    ranks = np.argsort(-np.sort(grouped)[..., -2:].sum(axis=2), kind="stable").argsort()
+    best = np.argsort(-np.where(ranks[..., None] < groups[1], grouped, -1).reshape(5, 12), kind="stable")[:, :4]
+    assert (choice.experts == best).all()
+    chosen = np.take_along_axis(scores, best, axis=1)
+    np.testing.assert_allclose(choice.shares, chosen / chosen.sum(axis=1, keepdims=True), rtol=1e-6)
 
 
 def test_exp_is_accurate_down_to_its_floor(pool):

@@ -3,26 +3,37 @@
 import hashlib
 import json
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class Downloads(list):
+    """The files that have been asked for whole. `before` is called with each shard's name, before it is sent."""
+
+    before = None
 
 
 @contextmanager
 def serve_hub(root):
-    """Yields its address, and the list of files that have been downloaded."""
-    downloads = []
+    """Yields its address, and its `Downloads`."""
+    downloads = Downloads()
 
     class Handler(BaseHTTPRequestHandler):
         def respond(self):
             path = self.path.partition("?")[0].strip("/")
-            repository, _, rest = path.removeprefix("api/models/").partition("/resolve/")
+            repository, _, rest = path.removeprefix("api/models/").partition("/revision/")[0].partition("/resolve/")
             commit, file = hashlib.sha1(repository.encode()).hexdigest(), rest.partition("/")[2]
             found = (root / repository / file).exists()
             if not found:
                 body = b"{}"
             elif file:
                 body = (root / repository / file).read_bytes()
-                downloads.extend([file] if self.command == "GET" else [])
+                if span := self.headers["Range"]:
+                    body = body[: int(span.rpartition("-")[2]) + 1]
+                elif self.command == "GET":
+                    downloads.append(file)
+                    if downloads.before and file.endswith(".safetensors"):
+                        downloads.before(file)
             else:
                 files = [{"rfilename": each.name} for each in (root / repository).iterdir()]
                 body = json.dumps({"id": repository, "sha": commit, "siblings": files}).encode()
@@ -30,8 +41,9 @@ def serve_hub(root):
             self.send_header(*(("X-Repo-Commit", commit) if found else ("X-Error-Code", "RepoNotFound")))
             self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
             self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
+            with suppress(ConnectionError):
+                self.end_headers()
+                self.wfile.write(body if self.command == "GET" else b"")
 
         do_GET = do_HEAD = respond  # noqa: N815
 

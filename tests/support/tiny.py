@@ -9,6 +9,8 @@ import numpy as np
 import tokenizers
 from safetensors.numpy import save_file
 
+from tests.support.shapes import shapes
+
 CONTROLS = ["<|end|>", "<|role|>", "<|text|>"]
 END, ROLE, TEXT = range(256, 259)
 TEMPLATE = (
@@ -48,6 +50,57 @@ ODD = {
 # Float32 experts of 960 KiB: two to a slab, so the smallest cache is a quarter of one layer.
 WIDE = {"intermediate_size": 1280}
 QWEN3 = {"model_type": "qwen3_moe", "moe_intermediate_size": 40}
+_SIGMOID = {
+    "num_local_experts": None,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_shared_experts": 1,
+    "n_group": 1,
+    "topk_group": 1,
+    "moe_intermediate_size": 40,
+    "first_k_dense_replace": 1,
+    "num_hidden_layers": 3,
+}
+_LATENT = {
+    **_SIGMOID,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 32,
+    "rms_norm_eps": 1e-6,  # transformers' norms of the latents take this, whatever the config says
+}
+GLM = {
+    **_LATENT,
+    "model_type": "glm_moe_dsa",
+    "num_hidden_layers": 4,
+    "num_nextn_predict_layers": 1,
+    "indexer_types": ["full", "shared", "full", "shared"],
+    "index_topk": 40,
+    "index_n_heads": 21,  # so many that no two scores are both exactly 0: transformers leaves ties to chance
+    "index_head_dim": 20,
+}
+_YARN = {"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 128}
+GEMMA = {
+    "model_type": "gemma4_text",
+    "num_local_experts": None,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "enable_moe_block": True,
+    "moe_intermediate_size": 24,
+    "hidden_size_per_layer_input": 0,
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "sliding_window": 37,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "final_logit_softcapping": 3.0,
+    "tie_word_embeddings": True,
+    "rope_theta": None,
+}
 # The models whose logits are recorded from transformers.
 REFERENCES = {
     "f32": {"dtype": np.float32},
@@ -57,55 +110,54 @@ REFERENCES = {
     "olmoe": {"model_type": "olmoe", "dtype": ml_dtypes.bfloat16, **ODD},
     "qwen3": {**QWEN3, "head_dim": 18, "norm_topk_prob": True},
     "qwen3-unnormalised": {**QWEN3, "num_local_experts": None, "num_experts": 20},
+    "qwen3-yarn": {**QWEN3, "mlp_only_layers": [0], "rope_scaling": _YARN},
+    "mixtral-window": {"model_type": "mixtral", "sliding_window": 70},
+    "glm": GLM,
+    "glm-odd": {
+        **GLM,
+        "hidden_size": 42,
+        "num_attention_heads": 3,
+        "num_key_value_heads": 3,
+        "moe_intermediate_size": 23,
+        "q_lora_rank": 19,
+        "kv_lora_rank": 37,
+        "qk_nope_head_dim": 11,
+        "qk_rope_head_dim": 6,
+        "v_head_dim": 13,
+        "index_topk": 270,
+        "dtype": ml_dtypes.bfloat16,
+        "shards": 2,
+    },
+    "deepseek": {
+        **_LATENT,
+        "model_type": "deepseek_v3",
+        "n_group": 4,
+        "topk_group": 2,
+        "n_shared_experts": 2,
+        "rope_scaling": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.7, "beta_fast": 16},
+    },
+    "deepseek-plain": {
+        **_LATENT,
+        "model_type": "deepseek_v3",
+        "q_lora_rank": None,
+        "rope_interleave": False,
+        "norm_topk_prob": False,
+    },
+    "glm4": {
+        **_SIGMOID,
+        "model_type": "glm4_moe",
+        "head_dim": 24,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "routed_scaling_factor": 1.5,
+        "num_nextn_predict_layers": 1,
+    },
+    "gemma4": GEMMA,
 }
 # Past one span of the attention's softmax.
 TOKENS = np.random.RandomState(1).randint(0, 259, 300).tolist()
 RECORDED_POSITIONS = [*range(4), *range(30, 300, 32), 255, 256, 299]
 RECORDED_LOGITS = Path(__file__).parents[1] / "data/reference_logits.npz"
-
-
-def _mixture_shapes(config):
-    family, dim, experts = (
-        config["model_type"],
-        config["hidden_size"],
-        config.get("num_experts", config["num_local_experts"]),
-    )
-    hidden = config.get("moe_intermediate_size", config["intermediate_size"])
-    if family not in ("mixtral", "olmoe", "qwen3_moe"):
-        return {
-            "block_sparse_moe.router.layer": (experts, dim),
-            "block_sparse_moe.input_linear": (experts, 2 * hidden, dim),
-            "block_sparse_moe.output_linear": (experts, dim, hidden),
-        }
-    block, *names = (
-        ("block_sparse_moe", "w1", "w3", "w2") if family == "mixtral" else ("mlp", "gate_proj", "up_proj", "down_proj")
-    )
-    matrices = dict(zip(names, [(hidden, dim), (hidden, dim), (dim, hidden)], strict=True))
-    each = {f"{block}.experts.{index}.{name}": shape for index in range(experts) for name, shape in matrices.items()}
-    return {f"{block}.gate": (experts, dim), **each}
-
-
-def shapes(config):
-    dim = config["hidden_size"]
-    head_dim = config.get("head_dim", dim // config["num_attention_heads"])
-    query_dim, kv_dim = head_dim * config["num_attention_heads"], head_dim * config["num_key_value_heads"]
-    normed = {"olmoe": {"q": query_dim, "k": kv_dim}, "qwen3_moe": {"q": head_dim, "k": head_dim}}
-    layer = {
-        "input_layernorm": (dim,),
-        "post_attention_layernorm": (dim,),
-        "self_attn.q_proj": (query_dim, dim),
-        "self_attn.k_proj": (kv_dim, dim),
-        "self_attn.v_proj": (kv_dim, dim),
-        "self_attn.o_proj": (dim, query_dim),
-        **{f"self_attn.{x}_norm": (width,) for x, width in normed.get(config["model_type"], {}).items()},
-        **_mixture_shapes(config),
-    }
-    named = {"model.embed_tokens": (config["vocab_size"], dim), "model.norm": (dim,)}
-    for index in range(config["num_hidden_layers"]):
-        named |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
-    if not config["tie_word_embeddings"]:
-        named["lm_head"] = (config["vocab_size"], dim)
-    return {f"{name}.weight": shape for name, shape in named.items()}
 
 
 def tensors(config, seed=0, dtype=np.float32):
@@ -133,14 +185,15 @@ def tokenizer_json():
 def documents(**changes):
     return {
         "config.json": json.dumps(
-            {key: value for key, value in (CONFIG | changes).items() if value is not None}, indent=1
+            {key: value for key, value in (CONFIG | changes).items() if value is not None or key == "q_lora_rank"},
+            indent=1,
         ),
         "tokenizer.json": tokenizer_json(),
         "tokenizer_config.json": json.dumps({"eos_token": CONTROLS[0], "chat_template": TEMPLATE}),
     }
 
 
-def write_model(folder, seed=0, dtype=np.float32, shards=1, edit=None, **changes):
+def write_model(folder, seed=0, dtype=np.float32, shards=1, edit=None, in_order=False, **changes):
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in documents(**changes).items():
         (folder / name).write_text(text)
@@ -148,7 +201,8 @@ def write_model(folder, seed=0, dtype=np.float32, shards=1, edit=None, **changes
     if edit:
         edit(weights)
     files = [f"model-{n + 1:05}-of-{shards:05}.safetensors" for n in range(shards)]
-    places = {name: files[n % shards] if shards > 1 else "model.safetensors" for n, name in enumerate(weights)}
+    numbers = [n * shards // len(weights) if in_order else n % shards for n in range(len(weights))]
+    places = {name: files[n] if shards > 1 else "model.safetensors" for n, name in zip(numbers, weights, strict=True)}
     for file in set(places.values()):
         save_file({name: weights[name] for name in weights if places[name] == file}, folder / file, {"format": "pt"})
     if shards > 1:
@@ -156,17 +210,19 @@ def write_model(folder, seed=0, dtype=np.float32, shards=1, edit=None, **changes
     return folder
 
 
-def write_parrot(folder, script, **changes):
+def write_parrot(folder, script, first=TEXT, edit=None, **changes):
     """A model that answers any chat with the distinct tokens of `script`: each token's logits point at the next."""
 
-    def edit(weights):
+    def teach(weights):
         for name, values in weights.items():
             values[...] = name.endswith("norm.weight")
-        for step, (token, following) in enumerate(zip([TEXT, *script], script, strict=False)):
+        for step, (token, following) in enumerate(zip([first, *script], script, strict=False)):
             weights["model.embed_tokens.weight"][token, step] = 1
             weights["lm_head.weight"][following, step] = 20
+        if edit:
+            edit(weights)
 
-    return write_model(folder, edit=edit, **changes)
+    return write_model(folder, edit=teach, **changes)
 
 
 def flip_byte(path, offset):

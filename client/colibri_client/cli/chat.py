@@ -46,8 +46,11 @@ def _pipe_reader() -> Callable[[], str]:
 
 
 class Chat:
-    def __init__(self, runner: Runner, system: str | None, choices: Mapping[str, object], verbose: bool) -> None:
+    def __init__(
+        self, runner: Runner, system: str | None, think: bool | None, choices: Mapping[str, object], verbose: bool
+    ) -> None:
         self._runner, self._system, self._choices, self._verbose = runner, system, choices, verbose
+        self._think = think
         self._template = runner.template  # a model without one is refused before the user types
         self._messages = opening_messages(system)
         self._last: Report | None = None
@@ -86,7 +89,7 @@ class Chat:
     def _answer(self, messages: list[dict[str, str]]) -> None:
         report = Report()
         try:
-            pieces = self._runner.generate(self._template.encode(messages), self._choices, report)
+            pieces = self._runner.generate(self._template.encode(messages, self._think), self._choices, report)
         except ColibriError as error:
             if not sys.stdin.isatty():
                 raise

@@ -17,6 +17,7 @@ PATIENCE_SECONDS = 2
 _FRACTION, _POSITIVE = click.FloatRange(0, 1), click.IntRange(min=1)
 _SHARED_OPTIONS = (
     click.option("--system", help="The system message."),
+    click.option("--think/--no-think", default=None, help="Reason before answering. [default: the model's]"),
     click.option("--max-tokens", type=_POSITIVE, help="The most tokens in an answer."),
     click.option("--temperature", type=click.FloatRange(0, 100), help="0 is greedy. [default: the model's, or 0.7]"),
     click.option("--top-k", type=click.IntRange(min=0), help="0 keeps every token. [default: the model's, or 40]"),
@@ -28,7 +29,7 @@ _SHARED_OPTIONS = (
         "--draft",
         metavar="auto|N",
         callback=lambda _, __, text: int(text) if text and re.fullmatch(r"\d{1,9}", text) else text,
-        help="Tokens to guess from earlier text and check in one pass. Changes speed only. [default: auto]",
+        help="Tokens to guess and check in one pass. Changes speed only. [default: auto]",
     ),
     click.option("--context", type=_POSITIVE, envvar="COLIBRI_CONTEXT", help="[default: the model's limit]"),
     click.option("--threads", type=_POSITIVE, envvar="COLIBRI_THREADS", help="[default: the physical cores]"),
@@ -85,12 +86,12 @@ def main() -> None:
 @main.command()
 @click.argument("model", required=False, envvar=["COLIBRI_MODEL", "COLI_MODEL"])
 @shared_options
-def chat(model: str | None, system: str | None, verbose: bool, **options: Any) -> None:
+def chat(model: str | None, system: str | None, think: bool | None, verbose: bool, **options: Any) -> None:
     """Chat with MODEL: by default COLIBRI_MODEL, or else the one last used."""
     from colibri_client.cli.chat import Chat
 
     with closing(open_model(model, **_loading(options))) as runner:
-        Chat(runner, system, options, verbose).run()
+        Chat(runner, system, think, options, verbose).run()
 
 
 @main.command()
@@ -101,11 +102,12 @@ def chat(model: str | None, system: str | None, verbose: bool, **options: Any) -
 @click.option("--ignore-eos", is_flag=True, help="Go on past the end of the turn.")
 @json_option
 def run(
-    model: str, prompt: str | None, system: str | None, raw: bool, as_json: bool, verbose: bool, **options: Any
+    model: str, prompt: str | None, system: str | None, think: bool | None, as_json: bool, verbose: bool, **options: Any
 ) -> None:
     """Print one answer. Piped input goes before PROMPT."""
-    if raw and system is not None:
-        raise click.UsageError("--system needs the chat template, which --raw skips")
+    if (raw := options["raw"]) and (system, think) != (None, None):
+        flag = "--system" if system is not None else "--think" if think else "--no-think"
+        raise click.UsageError(f"{flag} needs the chat template, which --raw skips")
     piped = _piped_input()
     text = piped + (prompt or "") if raw else "\n\n".join(filter(None, [piped.rstrip("\n"), prompt]))
     if not text:
@@ -116,7 +118,7 @@ def run(
     report = Report()
     with closing(open_model(model, **_loading(options))) as runner:
         messages = [*opening_messages(system), {"role": "user", "content": text}]
-        tokens = runner.tokenizer.encode_raw(text) if raw else runner.template.encode(messages)
+        tokens = runner.tokenizer.encode_raw(text) if raw else runner.template.encode(messages, think)
         pieces = runner.generate(tokens, options, report)
         if as_json:
             for _ in pieces:

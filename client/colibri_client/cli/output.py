@@ -2,6 +2,9 @@
 
 import sys
 from collections.abc import Iterator
+from typing import TextIO
+
+import click
 
 from colibri_client.generation.loop import Piece, Report
 from colibrid.sizes import format_size
@@ -14,17 +17,35 @@ def opening_messages(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
+class _Stream:
+    def __init__(self, stream: TextIO, is_dim: bool = False) -> None:
+        self._stream, self._is_terminal, self._is_dim, self._last = stream, stream.isatty(), is_dim, "\n"
+
+    def write(self, text: str) -> None:
+        if shown := text.translate(_WITHOUT_CONTROLS) if self._is_terminal else text:
+            self._last = shown
+            self._stream.buffer.write(
+                (click.style(shown, dim=True) if self._is_terminal and self._is_dim else shown).encode()
+            )
+            self._stream.buffer.flush()
+
+    def end_line(self) -> None:
+        if not self._last.endswith("\n"):
+            self.write("\n")
+
+
 def print_answer(pieces: Iterator[Piece]) -> None:
-    is_terminal, last = sys.stdout.isatty(), "\n"
+    """Reasoning is not the result, so it goes to stderr."""
+    reasoning, answer = _Stream(sys.stderr, is_dim=True), _Stream(sys.stdout)
     try:
         for piece in pieces:
-            text = piece.text.translate(_WITHOUT_CONTROLS) if is_terminal else piece.text
-            sys.stdout.buffer.write(text.encode())
-            sys.stdout.buffer.flush()
-            last = text or last
+            reasoning.write(piece.reasoning)
+            if piece.text:
+                reasoning.end_line()
+                answer.write(piece.text)
     finally:
-        if not last.endswith("\n"):
-            print(flush=True)
+        reasoning.end_line()
+        answer.end_line()
 
 
 def context_notice(report: Report, context: int) -> str | None:

@@ -1,10 +1,10 @@
-"""Drafts: guessing the next tokens from what followed the same ones earlier in the text.
+"""Drafts: guessing the next tokens from what followed the same ones earlier in the text, or with an MTP head.
 
 A draft is checked in one forward pass, and a token of it is kept only if it is the one sampled at its position. So
 drafts change the speed and never the answer.
 """
 
-from typing import Literal
+from typing import Literal, Protocol
 
 MAX_DRAFT_TOKENS = 15
 # How many of the latest tokens must match, tried in this order.
@@ -15,6 +15,15 @@ _AUTO_SIZES = (1, 3, 7)
 _FIRST_COST = 0.3
 _LEAST_GAIN = 1.15
 _STEP = 1 / 8
+_HEAD = 0  # as a source of drafts, beside the lengths of a match
+# A head's guess costs a layer's work, so one that is out of use is tried only this often.
+_TOKENS_BETWEEN_TRIALS = 32
+
+
+class Head(Protocol):
+    step_seconds: float
+
+    def draft(self, count: int) -> list[int]: ...
 
 
 class Lookup:
@@ -44,33 +53,50 @@ class Lookup:
 class Drafter:
     """On "auto" it drafts as many tokens as promise the most speed, which is often none."""
 
-    def __init__(self, prompt: list[int], setting: Literal["auto"] | int) -> None:
-        self._setting, self._lookup = setting, Lookup(prompt if setting else [])
-        # Each guess is scored against the token that comes, whether or not it was drafted. So learning is free.
-        self._accuracies = {2: 0.3, 4: 0.4, 8: 0.6}  # by the length of the match
+    def __init__(self, prompt: list[int], setting: Literal["auto"] | int, head: Head | None = None) -> None:
+        self._setting, self._lookup, self._head = setting, Lookup(prompt if setting else []), head
+        # Each look-up is scored against the token that comes, whether or not it was drafted. So learning is free.
+        self._accuracies = {2: 0.3, 4: 0.4, 8: 0.6, _HEAD: 0.7}
         self._costs = {size: 1 + _FIRST_COST * size for size in _AUTO_SIZES}  # against a pass with no draft
         self._plain_seconds = 0.0
         self._seen_sizes: set[int] = set()
+        self._predicted: list[int] = []  # by the head, and not yet scored
+        self._untried_tokens = 0
+
+    def _score(self, source: int, is_right: bool) -> None:
+        self._accuracies[source] += (is_right - self._accuracies[source]) * _STEP
 
     def append(self, token: int) -> None:
         if self._setting:
             length, guess = self._lookup.continuation(1)
             if guess:
-                self._accuracies[length] += ((guess[0] == token) - self._accuracies[length]) * _STEP
+                self._score(length, guess[0] == token)
+            if self._predicted:
+                self._score(_HEAD, is_right := self._predicted[0] == token)
+                self._predicted = self._predicted[1:] if is_right else []
             self._lookup.append(token)
+            self._untried_tokens += 1
+
+    def _gain(self, source: int, size: int) -> float:
+        guessing = size * self._head.step_seconds / self._plain_seconds if self._head and source == _HEAD else 0
+        return sum(self._accuracies[source] ** n for n in range(size + 1)) / (self._costs[size] + guessing)
+
+    def _choose(self, sources: list[int], room: int) -> tuple[int, int]:
+        if self._setting != "auto":
+            return max(sources, key=self._accuracies.__getitem__), min(self._setting, room)
+        plans = [(source, size) for source in sources for size in self._costs if size <= room and self._plain_seconds]
+        best = max(plans, key=lambda plan: self._gain(*plan), default=None)
+        return best if best and self._gain(*best) >= _LEAST_GAIN else (sources[0], 0)
 
     def draft(self, room: int) -> list[int]:
         length, tokens = self._lookup.continuation(MAX_DRAFT_TOKENS)
-        if self._setting != "auto":
-            return tokens[: min(self._setting, room)]
-        if not length or not self._plain_seconds:
+        if not (sources := [length] * bool(length) + [_HEAD] * bool(self._head and self._setting and room > 0)):
             return []
-        accuracy = self._accuracies[length]
-        gains = {
-            size: sum(accuracy**n for n in range(size + 1)) / cost for size, cost in self._costs.items() if size <= room
-        }
-        size = max(gains, key=gains.__getitem__, default=0)
-        return tokens[:size] if size and gains[size] >= _LEAST_GAIN else []
+        source, size = self._choose(sources, room)
+        is_by_head = source == _HEAD and size > 0
+        if self._head and _HEAD in sources and (is_by_head or self._untried_tokens >= _TOKENS_BETWEEN_TRIALS):
+            self._predicted, self._untried_tokens = self._head.draft(size if is_by_head else 1), 0
+        return self._predicted if is_by_head else tokens[:size]
 
     def note_time(self, size: int, seconds: float) -> None:
         """Time includes waiting for the disk, so where drafts multiply the reads they are seen to be dear."""

@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from colibri_client.batch import Chunk
 from colibri_client.engine import Engine
 from colibri_client.generation.drafts import Drafter
+from colibri_client.generation.mtp import HeadDrafts
 from colibri_client.generation.options import Options
+from colibri_client.generation.reasoning import ReasoningScanner
 from colibri_client.generation.sampling import sample
 from colibri_client.generation.stops import StopScanner
 from colibri_client.generation.tokenizer import Tokenizer
@@ -23,17 +25,19 @@ FinishReason = Literal["stop", "length"]
 
 @dataclass(frozen=True)
 class Piece:
-    """Whole characters. Only an answer's last piece has a `finish_reason`, and only it may have no text."""
+    """Whole characters, of the answer or of the reasoning before it. Only the last piece has a `finish_reason`."""
 
     text: str
     token_ids: tuple[int, ...]  # those sampled since the last piece, without the one that ends the turn
     finish_reason: FinishReason | None = None
+    reasoning: str = ""
 
 
 class Report(msgspec.Struct):
     """What `run --json` prints. It fills as the answer goes."""
 
     text: str = ""
+    reasoning: str = ""
     token_ids: list[int] = []
     finish_reason: FinishReason | None = None
     prompt_tokens: int = 0
@@ -58,13 +62,14 @@ class Decoding:
 
     def pieces(self, sequence: Sequence, prompt: list[int], options: Options, report: Report) -> Iterator[Piece]:
         decode, stops = self.tokenizer.text_stream(), StopScanner(options.stop)
-        shown = 0
+        reasoning, shown = ReasoningScanner(self.tokenizer, prompt, options.raw), 0
 
-        def piece(text: str, finish_reason: FinishReason | None) -> Piece:
+        def piece(text: str, finish_reason: FinishReason | None, thought: str = "") -> Piece:
             nonlocal shown
             token_ids, shown = tuple(report.token_ids[shown:]), len(report.token_ids)
             report.text, report.finish_reason = report.text + text, finish_reason
-            return Piece(text, token_ids, finish_reason)
+            report.reasoning += thought
+            return Piece(text, token_ids, finish_reason, thought)
 
         for token in self._tokens(sequence, prompt, options, report):
             is_end = token in self.tokenizer.end_tokens
@@ -72,39 +77,48 @@ class Decoding:
                 yield piece(stops.flush(), "stop")
                 return
             report.token_ids.append(token)
-            text = "" if is_end else stops.feed(decode(token))
+            thought, text = ("", "") if is_end else reasoning.split(token, decode(token))
+            text = stops.feed(text)
             if stops.has_stopped:
                 yield piece(text, "stop")
                 return
             if len(report.token_ids) == options.max_tokens or len(prompt) + len(report.token_ids) > self.context:
-                yield piece(text + stops.flush(), "length")
+                yield piece(text + stops.flush(), "length", thought)
                 return
-            if text:
-                yield piece(text, None)
+            if text or thought:
+                yield piece(text, None, thought)
 
     def _tokens(self, sequence: Sequence, prompt: list[int], options: Options, report: Report) -> Iterator[int]:
         """Never ends. The clocks leave out the time that the reader takes."""
         started = time.perf_counter()
-        # The last token is always computed, for its logits.
-        report.prompt_tokens, report.cached_tokens = len(prompt), sequence.keep_prefix_of(prompt[:-1])
+        head = HeadDrafts(self.engine, sequence, options, self.tokenizer.size) if self.engine.decoder.mtp else None
+        # The last token is always computed, for its logits. An MTP head's state depends on the next token too.
+        kept = sequence.keep_prefix_of(prompt[:-1])
+        report.prompt_tokens = len(prompt)
+        report.cached_tokens = sequence.keep_prefix_of(prompt[: max(0, kept - 1)]) if head else kept
         for start in range(report.cached_tokens, len(prompt), self.prefill_chunk):
             end = start + self.prefill_chunk
             logits = self._forward(Chunk(sequence, prompt[start:end], int(end >= len(prompt))), report)
-        token = sample(logits[0], options, len(sequence.tokens))
+            token = prompt[end] if end < len(prompt) else sample(logits[0], options, len(prompt))
+            if head:
+                head.follow([*prompt[start + 1 : end], token])
         report.prefill_seconds = time.perf_counter() - started
         yield token
-        drafter = Drafter([*prompt, token], options.draft)
+        drafter = Drafter([*prompt, token], options.draft, head)
         last_position = min(self.context, len(prompt) + (options.max_tokens or self.context) - 1)
         while True:
             started, position = time.perf_counter(), len(sequence.tokens) + 1
             draft = drafter.draft(room=last_position - position)
+            drafted = time.perf_counter()
             logits = self._forward(Chunk(sequence, [token, *draft], 1 + len(draft)), report)
-            drafter.note_time(len(draft), time.perf_counter() - started)
+            drafter.note_time(len(draft), time.perf_counter() - drafted)
             tokens: list[int] = []
             while tokens == draft[: len(tokens)] and len(tokens) <= len(draft):
                 tokens.append(sample(logits[len(tokens)], options, position + len(tokens)))
                 drafter.append(tokens[-1])
             del sequence.tokens[position + len(tokens) - 1 :]  # the rest of the draft was wrong
+            if head:
+                head.follow(tokens)
             report.decode_seconds += time.perf_counter() - started
             report.drafted_tokens += len(draft)
             report.accepted_tokens += len(tokens) - 1

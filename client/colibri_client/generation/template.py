@@ -9,8 +9,13 @@ import jinja2
 import msgspec
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from colibri_client.generation import glm_template
 from colibri_client.generation.tokenizer import Tokenizer
+from colibri_client.models import family_of
 from colibrid.errors import ColibriError
+
+# Families differ in what their templates call it.
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 class Message(msgspec.Struct):
@@ -36,6 +41,8 @@ def _find_source(documents: Mapping[str, str], tokenizer: Tokenizer) -> str:
     if isinstance(source, list):
         named = {each.get("name"): each.get("template") for each in source if isinstance(each, dict)}
         source = named.get("default")
+    if not isinstance(source, str) and family_of(documents["config.json"]) == glm_template.FAMILY:
+        return glm_template.find()
     if not isinstance(source, str):
         raise ColibriError("this model has no chat template. Use `run --raw`, or `colibrid add --chat-template FILE`")
     return source
@@ -54,8 +61,10 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise ColibriError(f"line {error.lineno} of the chat template: {error.message}") from error
 
-    def encode(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        """The prompt for the assistant's next turn."""
+    def encode(self, messages: Sequence[Mapping[str, str]], think: bool | None = None) -> list[int]:
+        """The prompt for the assistant's next turn. Without `think`, the template decides."""
+        if not isinstance(think, bool | None):
+            raise ColibriError(f"think must be True, False or None, not {think!r:.100}")
         try:
             checked = msgspec.convert(messages, list[Message])
         except msgspec.ValidationError as error:
@@ -64,8 +73,11 @@ class ChatTemplate:
             raise ColibriError("there are no messages to answer")
         defuse = self._tokenizer.defuse
         turns = [{"role": defuse(message.role), "content": defuse(message.content)} for message in checked]
+        switches = {} if think is None else dict.fromkeys(_THINKING_SWITCHES, think)
         try:
-            text = self._template.render(messages=turns, tools=None, documents=None, add_generation_prompt=True)
+            text = self._template.render(
+                switches, messages=turns, tools=None, documents=None, add_generation_prompt=True
+            )
         except Exception as error:  # a template is a program, and can fail like any other
             raise ColibriError(f"the chat template refused these messages: {error}") from error
         return self._tokenizer.encode_rendered(text)

@@ -55,8 +55,8 @@ class Tokenizer:
         }
         self.end_tokens = self._find_end_tokens(documents)
         # Tags such as <think> steer the model too, though they aren't marked special.
-        self._controls = {t.content: id for id, t in added.items() if t.special or re.fullmatch("<.+>", t.content)}
-        self._defusable = [_OPEN, *sorted(self._controls, key=len, reverse=True)]
+        self.controls = {t.content: id for id, t in added.items() if t.special or re.fullmatch("<.+>", t.content)}
+        self._defusable = [_OPEN, *sorted(self.controls, key=len, reverse=True)]
         self._any_defusable = re.compile("|".join(map(re.escape, self._defusable)))
 
     @staticmethod
@@ -95,7 +95,7 @@ class Tokenizer:
         controls = "|".join(map(re.escape, self._defusable[1:])) or "(?!)"
         for index, part in enumerate(re.split(f"({controls})", text)):
             if index % 2:
-                tokens.append(self._controls[part])
+                tokens.append(self.controls[part])
             else:
                 typed = _DEFUSED.sub(lambda match: self._defusable[int(match[1])], part)
                 tokens += self._without_controls.encode(typed, add_special_tokens=False).ids
@@ -107,7 +107,7 @@ class Tokenizer:
         source = json.loads(self._source)
         vocabulary = source["model"]["vocab"]
         for token in source["added_tokens"]:
-            if token["content"] in self._controls:
+            if token["content"] in self.controls:
                 hidden = f"\ufdd2{token['id']}\ufdd3"
                 if token["content"] in vocabulary:
                     vocabulary[hidden] = vocabulary.pop(token["content"])

@@ -1,81 +1,65 @@
 """Grouped-query attention with rotary positions."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
 
 import numpy as np
 
 from colibri_client.batch import Batch
-from colibri_client.layers.parts import Parts
-from colibri_kernels import ops
-from colibri_kernels.layout import MAX_HEAD_DIM, Floats2D, kv_head_values, padded, zeros
-from colibri_kernels.ops import Heads, KVPlace
+from colibri_client.layers.norm import RmsNorm
+from colibri_client.layers.parts import Layer
+from colibri_client.layers.rope import Rope
+from colibri_kernels import attention, ops
+from colibri_kernels.attention import NO_WINDOW, Heads
+from colibri_kernels.layout import MAX_HEAD_DIM, Floats2D, kv_head_values, padded
 from colibrid.errors import ColibriError
 
 
-class Rope(NamedTuple):
-    dim: int
-    theta: float
-
-    def record(self, batch: Batch) -> Floats2D:
-        def compute() -> Floats2D:
-            # Rounded to float32 at the same places as in transformers: far positions magnify the last bit.
-            exponents = np.arange(0, self.dim, 2, dtype=np.float32) / np.float32(self.dim)
-            frequencies = np.reciprocal((self.theta ** exponents.astype(np.float64)).astype(np.float32))
-            turns = zeros((batch.size, self.dim))
-            ops.rotations(batch.program, batch.positions, frequencies, turns)
-            return turns
-
-        return batch.shared(self, compute)
-
-
-class QueryKeyNorm(NamedTuple):
-    """An RMS norm of queries and keys, before RoPE."""
-
-    eps: float
-    per_head: bool
+def query_key_norms(layer: Layer, query_width: int, key_width: int) -> dict[str, RmsNorm]:
+    """As wide as one head, or as all of them."""
+    return {"q": layer.norm("self_attn.q_norm", query_width), "k": layer.norm("self_attn.k_norm", key_width)}
 
 
 class Attention:
     def __init__(
         self,
-        parts: Parts,
-        prefix: str,
-        model_dim: int,
+        layer: Layer,
         heads: Heads,
         rope: Rope,
+        *,
         scale: float | None = None,
-        norm: QueryKeyNorm | None = None,
+        norms: Mapping[str, RmsNorm] | None = None,  # of "q", "k" or "v", before RoPE
+        window: int | None = None,
+        has_bias: bool = False,
+        values_from: str = "v",
     ) -> None:
-        if heads.queries % heads.kv or heads.dim % 2 or not 0 < heads.dim <= MAX_HEAD_DIM:
+        if heads.queries % heads.kv or rope.dim % 2 or not 0 < rope.dim <= heads.dim <= MAX_HEAD_DIM:
             raise ColibriError(
                 f"config.json calls for {heads.queries} heads of {heads.dim} values over {heads.kv} KV heads. Heads "
                 f"must divide evenly among KV heads, and have an even size of at most {MAX_HEAD_DIM}"
             )
         widths = {"q": heads.queries * heads.dim, "k": heads.kv * heads.dim, "v": heads.kv * heads.dim}
-        self._qkv = [parts.weights.matrix(f"{prefix}.{x}_proj.weight", rows, model_dim) for x, rows in widths.items()]
-        self._output = parts.weights.matrix(f"{prefix}.o_proj.weight", model_dim, widths["q"])
-        self._heads, self._rope, self._scale = heads, rope, scale or heads.dim**-0.5
-        self._norms = [
-            (
-                first,
-                widths[x],
-                parts.weights.vector(f"{prefix}.{x}_norm.weight", heads.dim if norm.per_head else widths[x]),
-                norm.eps,
-            )
-            for x, first in (("q", 0), ("k", padded(widths["q"])))
-            if norm
-        ]
-        self._kv_encoding, self._kv_offset = parts.kv.encoding, parts.kv.reserve(heads.kv * kv_head_values(heads.dim))
+        starts = {"q": 0, "k": padded(widths["q"]), "v": padded(widths["q"]) + padded(widths["k"])}
+        self._norm = layer.norm("input_layernorm")
+        self._qkv = [layer.matrix(f"self_attn.{x}_proj", widths[x]) for x in ("q", "k", values_from)]
+        self._output = layer.matrix("self_attn.o_proj", layer.dim, widths["q"])
+        self._heads, self._rope, self._scale, self._window = heads, rope, scale or heads.dim**-0.5, window or NO_WINDOW
+        self._norms = [(norm, starts[x], widths[x] // len(norm.weight)) for x, norm in (norms or {}).items()]
+        self._bias = np.zeros(starts["v"] + padded(widths["v"]), np.float32) if has_bias else None
+        if self._bias is not None:
+            for x, width in widths.items():
+                self._bias[starts[x] :][:width] = layer.vector(f"self_attn.{x}_proj.bias", width)
+        self._kv = layer.parts.kv.reserve(heads.kv * kv_head_values(heads.dim))
 
-    def record(self, batch: Batch, x: Floats2D, scale: float, residual: Floats2D) -> None:
-        program, turns = batch.program, self._rope.record(batch)
-        qkv = batch.buffer("qkv", sum(padded(matrix.rows) for matrix in self._qkv))
-        attended = batch.activations("attended", self._output.columns)
-        projected = batch.buffer("projected", padded(self._output.rows))
-        place = KVPlace(self._kv_encoding, batch.tables, batch.positions, self._kv_offset)
-        ops.linear(program, self._qkv, x, qkv)
-        for norm in self._norms:
-            ops.norm_slices(program, qkv, *norm)
-        ops.attention(program, qkv, turns, self._heads, place, self._scale, attended)
-        ops.linear(program, [self._output], attended, projected)
-        ops.add_scaled(program, projected, scale, residual)
+    def remember(self, batch: Batch, residual: Floats2D) -> Floats2D:
+        qkv = batch.project("qkv", self._qkv, self._norm.record(batch, residual))
+        if self._bias is not None:
+            ops.add_bias(batch.program, self._bias, qkv)
+        for norm, first, slices in self._norms:
+            norm.record_in_place(batch, qkv, first, slices)
+        attention.append(batch.program, qkv, self._rope.record(batch), self._heads, batch.place(self._kv))
+        return qkv
+
+    def record(self, batch: Batch, residual: Floats2D, scale: float, total: Floats2D) -> None:
+        qkv, attended = self.remember(batch, residual), batch.activations("attended", self._output.columns)
+        attention.attend(batch.program, qkv, self._heads, batch.place(self._kv), self._window, self._scale, attended)
+        ops.add_scaled(batch.program, batch.project("projected", [self._output], attended), scale, total)

@@ -1,40 +1,43 @@
 """The pre-norm transformer that every family shares."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from colibri_client.batch import Batch
+from colibri_client.batch import Batch, Outputs
+from colibri_client.layers.mtp import Mtp
 from colibri_client.layers.norm import RmsNorm
+from colibri_client.layers.parts import Block
 from colibri_kernels import ops
 from colibri_kernels.layout import Floats2D, padded, zeros
 from colibri_kernels.ops import Matrix
 
 
-class Block(Protocol):
-    def record(self, batch: Batch, x: Floats2D, scale: float, residual: Floats2D) -> None:
-        """residual += scale * block(x)"""
-
-
 class Decoder(NamedTuple):
     embedding: Matrix
-    blocks: list[tuple[RmsNorm, Block]]
+    blocks: list[Block]
     norm: RmsNorm
     head: Matrix
     context: int
+    mtp: Mtp | None = None
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
+    logit_cap: float | None = None
+    exact_tokens: int | None = None  # past so many, it lacks the weights to attend as it was trained to
 
     @property
     def vocabulary(self) -> int:
         return self.head.rows
 
-    def record(self, batch: Batch) -> Floats2D:
-        """Returns where the logits will be, padded and before `logit_divisor`."""
-        residual = batch.buffer("residual", padded(self.embedding.columns))
+    def record(self, batch: Batch) -> Outputs:
+        """The logits are before `logit_divisor`."""
+        dim = self.embedding.columns
+        residual = batch.buffer("residual", padded(dim))
         ops.embed(batch.program, self.embedding, batch.token_ids, self.embedding_scale, residual)
-        for norm, block in self.blocks:
-            block.record(batch, norm.record(batch, residual, batch.rows), self.residual_scale, residual)
+        for block in self.blocks:
+            block.record(batch, residual, self.residual_scale, residual)
         logits: Floats2D = zeros((len(batch.output_rows), padded(self.vocabulary)))
         if len(logits):
             ops.linear(batch.program, [self.head], self.norm.record(batch, residual, batch.output_rows), logits)
-        return logits
+            if self.logit_cap:
+                ops.soft_cap(batch.program, logits, self.logit_cap)
+        return Outputs(logits, self.norm.record(batch, residual)[:, :dim] if self.mtp else None)

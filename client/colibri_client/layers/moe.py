@@ -1,48 +1,55 @@
-"""A mixture of SwiGLU experts."""
+"""A mixture of gated experts."""
 
 from colibri_client.batch import Batch
 from colibri_client.experts import LookAhead
-from colibri_client.layers.norm import RmsNorm
-from colibri_client.layers.parts import Parts
+from colibri_client.layers.mlp import Mlp
+from colibri_client.layers.parts import Layer
+from colibri_client.layers.routers import Router
 from colibri_kernels import ops
 from colibri_kernels.layout import Floats2D, padded
 from colibri_kernels.mixture import Choice, Mixture
-from colibri_kernels.ops import Matrix
+from colibri_kernels.ops import SILU, Activation
 from colibri_kernels.program import Program
-from colibrid.errors import ColibriError
 
 
 class SparseMoe:
     def __init__(
-        self, parts: Parts, layer: int, router: Matrix, top_k: int, hidden_dim: int, *, renormalise: bool = True
+        self,
+        layer: Layer,
+        router: Router,
+        hidden_dim: int,
+        *,
+        shared: Mlp | None = None,
+        norm: str = "post_attention_layernorm",
+        activation: Activation = SILU,
     ) -> None:
-        """Without `renormalise`, the chosen experts keep their shares of a softmax over all."""
-        if top_k > router.rows:
-            raise ColibriError(f"config.json routes each token to {top_k} experts, of only {router.rows}")
-        self.following: tuple[RmsNorm, SparseMoe] | None = None
-        self._router, self._top_k, self._experts = router, top_k, parts.experts
-        self._renormalise = renormalise
-        self._layer = parts.experts.layer(layer, router.rows, router.columns, hidden_dim)
-        self._sizes = (router.rows, top_k, router.columns, hidden_dim)
+        self._norm, self._router, self._shared = layer.norm(norm), router, shared
+        self._number, self._experts, self._guessers = layer.number, layer.parts.experts, layer.parts.guessers
+        self._layer = self._experts.layer(layer.number, router.matrix.rows, layer.dim, hidden_dim)
+        self._kind = (router.matrix.rows, router.top_k, layer.dim, hidden_dim, activation)
+        self._guessers[layer.number] = self._guess
 
-    def record(self, batch: Batch, x: Floats2D, scale: float, residual: Floats2D) -> None:
-        mixture = batch.shared((Mixture, self._sizes), lambda: Mixture(batch.size, *self._sizes))
-        self._route(batch, batch.program, x, mixture.choice)
-        look_ahead = self.following[1]._guess(batch, self.following[0], residual) if self.following else None
+    def record(self, batch: Batch, residual: Floats2D, scale: float, total: Floats2D) -> None:
+        mixture = batch.shared((Mixture, self._kind), lambda: Mixture(batch.size, *self._kind))
+        x = self._norm.record(batch, residual)
+        routed = self._router.norm.record(batch, residual, into="routed") if self._router.norm else x
+        self._route(batch, batch.program, routed, mixture.choice)
+        if self._shared:  # first, so that the next layer's guess has its part of the residual
+            self._shared.record_normed(batch, x, scale, total)
+        following = min((number for number in self._guessers if number > self._number), default=None)
+        look_ahead = None if following is None else self._guessers[following](batch, residual)
         self._experts.record(batch.program, self._layer, mixture, x, look_ahead)
-        mixture.combine(batch.program, scale, residual)
+        mixture.combine(batch.program, scale, total)
 
     def _route(self, batch: Batch, program: Program, x: Floats2D, choice: Choice) -> None:
-        logits = batch.buffer("router logits", padded(self._router.rows))
-        ops.linear(program, [self._router], x, logits)
-        choice.top_k_softmax(program, logits, self._router.rows)
-        if not self._renormalise:
-            choice.share_with_all(program, logits, self._router.rows)
+        logits = batch.buffer("router logits", padded(self._router.matrix.rows))
+        ops.linear(program, [self._router.matrix], x, logits)
+        self._router.choose(program, logits, choice)
 
-    def _guess(self, batch: Batch, norm: RmsNorm, residual: Floats2D) -> LookAhead:
+    def _guess(self, batch: Batch, residual: Floats2D) -> LookAhead:
         """Route the residual as it stands a layer earlier. One layer changes it little, so most choices hold."""
-        program, x = Program(), batch.activations("guessed", self._router.columns)
-        choice = batch.shared((Choice, self._top_k), lambda: Choice(batch.size, self._top_k))
-        ops.rms_norm(program, residual, batch.rows, norm.weight, norm.eps, x)
+        program, x, top_k = Program(), batch.activations("guessed", self._router.matrix.columns), self._router.top_k
+        choice = batch.shared((Choice, top_k), lambda: Choice(batch.size, top_k))
+        ops.rms_norm(program, residual, batch.rows, *(self._router.norm or self._norm), x)
         self._route(batch, program, x, choice)
         return LookAhead(program, choice.experts, self._layer)

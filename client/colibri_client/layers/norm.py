@@ -9,8 +9,12 @@ class RmsNorm(NamedTuple):
     weight: Floats1D
     eps: float
 
-    def record(self, batch: Batch, x: Floats2D, rows: Ints1D) -> Floats2D:
-        """The listed rows of `x`, as activations."""
-        normed = batch.activations("normed", len(self.weight))[: len(rows)]
-        ops.rms_norm(batch.program, x, rows, self.weight, self.eps, normed)
+    def record(self, batch: Batch, x: Floats2D, rows: Ints1D | None = None, into: str = "normed") -> Floats2D:
+        """The listed rows of `x`, or all, as activations."""
+        picks = batch.rows if rows is None else rows
+        normed = batch.activations(into, len(self.weight))[: len(picks)]
+        ops.rms_norm(batch.program, x, picks, self.weight, self.eps, normed)
         return normed
+
+    def record_in_place(self, batch: Batch, x: Floats2D, first: int = 0, slices: int = 1) -> None:
+        ops.norm_slices(batch.program, x, first, slices * len(self.weight), self.weight, self.eps)

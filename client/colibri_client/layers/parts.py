@@ -1,13 +1,53 @@
 """What a family is built from."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
 
-from colibri_client.experts import Experts
+from colibri_client.batch import Batch
+from colibri_client.experts import Experts, LookAhead
 from colibri_client.kv import BlockLayout
+from colibri_client.layers.norm import RmsNorm
 from colibri_client.weights import Weights
+from colibri_kernels.layout import Floats1D, Floats2D
+from colibri_kernels.ops import Matrix
 
 
-class Parts(NamedTuple):
+class Block(Protocol):
+    def record(self, batch: Batch, residual: Floats2D, scale: float, total: Floats2D) -> None:
+        """total += scale * block(norm(residual)). The two are usually one array."""
+
+
+@dataclass(frozen=True)
+class Parts:
     weights: Weights
     experts: Experts
     kv: BlockLayout
+    # By layer: a way to guess its experts from an earlier residual.
+    guessers: dict[int, Callable[[Batch, Floats2D], LookAhead]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One layer's tensors, by the names that follow its number."""
+
+    parts: Parts
+    number: int
+    dim: int
+    eps: float
+
+    def has(self, name: str) -> bool:
+        return f"model.layers.{self.number}.{name}.weight" in self.parts.weights
+
+    @property
+    def has_experts(self) -> bool:
+        return self.number in self.parts.experts
+
+    def matrix(self, name: str, rows: int, columns: int | None = None) -> Matrix:
+        return self.parts.weights.matrix(f"model.layers.{self.number}.{name}.weight", rows, columns or self.dim)
+
+    def vector(self, whole_name: str, length: int) -> Floats1D:
+        return self.parts.weights.vector(f"model.layers.{self.number}.{whole_name}", length)
+
+    def norm(self, name: str, width: int | None = None) -> RmsNorm:
+        return RmsNorm(self.vector(f"{name}.weight", width or self.dim), self.eps)

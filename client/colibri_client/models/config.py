@@ -1,25 +1,40 @@
-"""The parts of config.json that families share, as older and current transformers write them.
+"""The parts of config.json that families share, as older and current transformers write them."""
 
-An option that would change the maths is refused unless we implement it.
-"""
-
-from typing import Annotated, Literal
+import math
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from colibri_client.layers.attention import Rope
-from colibri_kernels.ops import Heads
-from colibrid.errors import ColibriError
+from colibri_client.layers.rope import Rope, Yarn
+from colibri_kernels.attention import Heads
 
 Positive = Annotated[int, Meta(gt=0, le=1 << 31)]
 Scale = Annotated[float, Meta(gt=0)]
+Strength = Annotated[float, Meta(ge=0)]
+Share = Annotated[float, Meta(gt=0, le=1)]
 
 
 class RopeParameters(Struct):
-    rope_type: str = "default"
-    type: str = "default"
-    rope_theta: Scale | None = None
-    partial_rotary_factor: float = 1.0
+    rope_type: str | None = None
+    type: str | None = None
+    rope_theta: Annotated[float, Meta(gt=1)] | None = None
+    partial_rotary_factor: Share | None = None
+    factor: Scale | None = None
+    original_max_position_embeddings: Positive | None = None
+    attention_factor: Scale | None = None
+    beta_fast: Scale | None = None
+    beta_slow: Scale | None = None
+    mscale: Strength | None = None
+    mscale_all_dim: Strength | None = None
+    truncate: bool = True
+
+    @property
+    def kind(self) -> str:
+        return self.rope_type or self.type or "default"
+
+
+def _yarn_gain(factor: float, strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
 class DecoderConfig(Struct):
@@ -32,34 +47,50 @@ class DecoderConfig(Struct):
     max_position_embeddings: Positive = 2048
     rms_norm_eps: Scale = 1e-6
     tie_word_embeddings: bool = False
-    hidden_act: Literal["silu", "swish"] = "silu"
-    attention_bias: bool = False
-    rope_theta: Scale = 10000.0
-    rope_scaling: RopeParameters | None = None
-    rope_parameters: RopeParameters | None = None
-
-    def heads(self) -> Heads:
-        if self.attention_bias:
-            raise ColibriError("config.json sets attention_bias, which is not supported")
-        queries = self.num_attention_heads
-        return Heads(queries, self.num_key_value_heads or queries, self.head_dim or self.hidden_size // queries)
-
-    def rope(self) -> Rope:
-        given = self.rope_scaling or self.rope_parameters or RopeParameters()
-        if kinds := {given.rope_type, given.type} - {"default"}:
-            raise ColibriError(f"config.json sets rope_type to {kinds.pop()}, which is not supported")
-        if given.partial_rotary_factor != 1:
-            raise ColibriError("config.json sets partial_rotary_factor, which is not supported")
-        return Rope(self.heads().dim, given.rope_theta or self.rope_theta)
-
-
-class MixtureConfig(DecoderConfig):
-    # Which of the two a config has depends on the family, and on the version of transformers that wrote it.
+    # Which of these a config has depends on the family, and on the version of transformers that wrote it.
     num_experts: Positive | None = None
     num_local_experts: Positive | None = None
-    num_experts_per_tok: Positive = 2
+    n_routed_experts: Positive | None = None
 
     @property
     def experts(self) -> int:
-        """The daemon has refused a config with neither."""
-        return self.num_local_experts or self.num_experts or 0
+        """The daemon has refused a config with none."""
+        return self.num_local_experts or self.num_experts or self.n_routed_experts or 0
+
+    def heads(self) -> Heads:
+        queries = self.num_attention_heads
+        return Heads(queries, self.num_key_value_heads or queries, self.head_dim or self.hidden_size // queries)
+
+
+class MixtureConfig(DecoderConfig):
+    num_experts_per_tok: Positive = 2
+    partial_rotary_factor: Share | None = None
+    rope_theta: Annotated[float, Meta(gt=1)] = 10000.0
+    rope_scaling: RopeParameters | None = None
+    rope_parameters: RopeParameters | None = None
+
+    @property
+    def _rope(self) -> RopeParameters:
+        return self.rope_scaling or self.rope_parameters or RopeParameters()
+
+    def _yarn(self) -> Yarn | None:
+        given = self._rope
+        if given.kind != "yarn":
+            return None
+        trained = given.original_max_position_embeddings or self.max_position_embeddings
+        factor = given.factor or self.max_position_embeddings / trained
+        return Yarn(factor, trained, given.beta_fast or 32, given.beta_slow or 1, given.truncate)
+
+    def rope(self, dim: int | None = None) -> Rope:
+        given, yarn, gain = self._rope, self._yarn(), 1.0
+        dim = dim or int(self.heads().dim * (given.partial_rotary_factor or self.partial_rotary_factor or 1))
+        if yarn and given.mscale and given.mscale_all_dim:
+            gain = given.attention_factor or _yarn_gain(yarn.factor, given.mscale) / self.score_gain() ** 0.5
+        elif yarn:
+            gain = given.attention_factor or _yarn_gain(yarn.factor, 1)
+        return Rope(dim, given.rope_theta or self.rope_theta, gain, yarn)
+
+    def score_gain(self) -> float:
+        """What YaRN adds to the scale of latent attention."""
+        yarn = self._yarn()
+        return _yarn_gain(yarn.factor, self._rope.mscale_all_dim or 0) ** 2 if yarn else 1.0

@@ -1,9 +1,10 @@
 """IBM's Granite 3 MoE: a Llama shape with four multipliers, and a softmax over the chosen experts alone."""
 
 from colibri_client.layers.attention import Attention
-from colibri_client.layers.decoder import Block, Decoder
+from colibri_client.layers.decoder import Decoder
 from colibri_client.layers.moe import SparseMoe
-from colibri_client.layers.parts import Parts
+from colibri_client.layers.parts import Block, Layer, Parts
+from colibri_client.layers.routers import SoftmaxRouter
 from colibri_client.models.config import MixtureConfig, Positive, Scale
 from colibri_client.models.llama_shape import llama_shape
 from colibrid.documents import parse_json
@@ -19,12 +20,13 @@ class Config(MixtureConfig, kw_only=True):
 
 def build(config_json: str, parts: Parts) -> Decoder:
     config = parse_json(config_json, Config, "config.json")
-    dim, scale = config.hidden_size, config.attention_multiplier
 
-    def blocks(index: int, layer: str) -> tuple[Block, Block]:
-        attention = Attention(parts, f"{layer}.self_attn", dim, config.heads(), config.rope(), scale)
-        router = parts.weights.matrix(f"{layer}.block_sparse_moe.router.layer.weight", config.experts, dim)
-        return attention, SparseMoe(parts, index, router, config.num_experts_per_tok, config.intermediate_size)
+    def blocks(layer: Layer) -> tuple[Block, Block]:
+        attention = Attention(layer, config.heads(), config.rope(), scale=config.attention_multiplier)
+        router = SoftmaxRouter(
+            layer.matrix("block_sparse_moe.router.layer", config.experts), config.num_experts_per_tok
+        )
+        return attention, SparseMoe(layer, router, config.intermediate_size)
 
     return llama_shape(config, parts, blocks)._replace(
         embedding_scale=config.embedding_multiplier,

@@ -1,28 +1,32 @@
-"""The decoder that most families share: attention and a mixture in every layer, each behind an RMS norm."""
+"""The decoder that every family fills in: embeddings, layers of two blocks, a norm and a head."""
 
+import logging
 from collections.abc import Callable
 
-from colibri_client.layers.decoder import Block, Decoder
+from colibri_client.layers.decoder import Decoder
+from colibri_client.layers.mtp import Mtp
 from colibri_client.layers.norm import RmsNorm
-from colibri_client.layers.parts import Parts
+from colibri_client.layers.parts import Block, Layer, Parts
 from colibri_client.models.config import DecoderConfig
+from colibrid.errors import ColibriError
+
+log = logging.getLogger(__name__)
 
 
-def llama_shape(
-    config: DecoderConfig, parts: Parts, layer_blocks: Callable[[int, str], tuple[Block, Block]]
-) -> Decoder:
-    """`layer_blocks` is given each layer's index and the prefix of its tensors."""
-    weights, dim = parts.weights, config.hidden_size
-
-    def norm(name: str) -> RmsNorm:
-        return RmsNorm(weights.vector(f"{name}.weight", dim), config.rms_norm_eps)
-
-    blocks: list[tuple[RmsNorm, Block]] = []
-    for index in range(config.num_hidden_layers):
-        layer = f"model.layers.{index}"
-        attention, mixture = layer_blocks(index, layer)
-        blocks += [(norm(f"{layer}.input_layernorm"), attention), (norm(f"{layer}.post_attention_layernorm"), mixture)]
+def llama_shape(config: DecoderConfig, parts: Parts, blocks_of: Callable[[Layer], tuple[Block, Block]]) -> Decoder:
+    """`blocks_of` is given each layer in order, and then the MTP layer if there is one."""
+    weights, dim, eps = parts.weights, config.hidden_size, config.rms_norm_eps
+    *layers, extra = (Layer(parts, number, dim, eps) for number in range(config.num_hidden_layers + 1))
+    blocks = [block for layer in layers for block in blocks_of(layer)]
+    mtp = None
+    if extra.has_experts:
+        try:
+            mtp = Mtp(extra, *blocks_of(extra))
+        except ColibriError as error:
+            log.warning("Warning: the MTP head will not draft tokens: %s", error)
+        parts.guessers.pop(extra.number, None)  # it doesn't follow the last layer in any pass
     embedding = weights.matrix("model.embed_tokens.weight", config.vocab_size, dim)
     is_tied = config.tie_word_embeddings and "lm_head.weight" not in weights
     head = embedding if is_tied else weights.matrix("lm_head.weight", config.vocab_size, dim)
-    return Decoder(embedding, blocks, norm("model.norm"), head, config.max_position_embeddings)
+    norm = RmsNorm(weights.vector("model.norm.weight", dim), eps)
+    return Decoder(embedding, blocks, norm, head, config.max_position_embeddings, mtp)

@@ -1,9 +1,11 @@
 """Alibaba's Qwen3 MoE: a Llama shape that normalises each head's query and key."""
 
-from colibri_client.layers.attention import Attention, QueryKeyNorm
-from colibri_client.layers.decoder import Block, Decoder
+from colibri_client.layers.attention import Attention, query_key_norms
+from colibri_client.layers.decoder import Decoder
+from colibri_client.layers.mlp import Mlp
 from colibri_client.layers.moe import SparseMoe
-from colibri_client.layers.parts import Parts
+from colibri_client.layers.parts import Block, Layer, Parts
+from colibri_client.layers.routers import SoftmaxRouter
 from colibri_client.models.config import MixtureConfig, Positive
 from colibri_client.models.llama_shape import llama_shape
 from colibrid.documents import parse_json
@@ -11,6 +13,7 @@ from colibrid.documents import parse_json
 
 class Config(MixtureConfig, kw_only=True):
     moe_intermediate_size: Positive
+    intermediate_size: Positive = 6144
     num_experts_per_tok: Positive = 8
     norm_topk_prob: bool = False
     num_key_value_heads: Positive | None = 4
@@ -19,12 +22,15 @@ class Config(MixtureConfig, kw_only=True):
 
 def build(config_json: str, parts: Parts) -> Decoder:
     config = parse_json(config_json, Config, "config.json")
-    dim, norm = config.hidden_size, QueryKeyNorm(config.rms_norm_eps, per_head=True)
+    heads = config.heads()
 
-    def blocks(index: int, layer: str) -> tuple[Block, Block]:
-        attention = Attention(parts, f"{layer}.self_attn", dim, config.heads(), config.rope(), norm=norm)
-        router = parts.weights.matrix(f"{layer}.mlp.gate.weight", config.experts, dim)
-        sizes = (config.num_experts_per_tok, config.moe_intermediate_size)
-        return attention, SparseMoe(parts, index, router, *sizes, renormalise=config.norm_topk_prob)
+    def blocks(layer: Layer) -> tuple[Block, Block]:
+        attention = Attention(layer, heads, config.rope(), norms=query_key_norms(layer, heads.dim, heads.dim))
+        if not layer.has_experts:
+            return attention, Mlp(layer, config.intermediate_size)
+        router = SoftmaxRouter(
+            layer.matrix("mlp.gate", config.experts), config.num_experts_per_tok, config.norm_topk_prob
+        )
+        return attention, SparseMoe(layer, router, config.moe_intermediate_size)
 
     return llama_shape(config, parts, blocks)

@@ -9,16 +9,11 @@ from collections.abc import Callable
 
 from colibri_kernels.layout import KV_BLOCK, LANES, MAX_HEAD_DIM, Floats1D, Floats2D, Ints1D
 from colibri_kernels.native.language import BACKEND, Floats, helper, kernel
-from colibri_kernels.native.maths import exp, padded, pieces_of
-from colibri_kernels.native.memory import at, float_scratch, int_scratch, ints_at, load, store
+from colibri_kernels.native.maths import padded, pieces_of
+from colibri_kernels.native.memory import at, float_scratch, int_scratch, ints_at, store
 from colibri_kernels.native.simd import (
     float_registers,
     fma,
-    keep_first,
-    lane,
-    lane_max,
-    lane_sum,
-    larger,
     prefetch,
     read_f16,
     read_f32,
@@ -27,17 +22,15 @@ from colibri_kernels.native.simd import (
     write_f16,
     write_f32,
 )
+from colibri_kernels.native.softmax import NO_SCORE, SPAN, STATE, begin, finish, merge, soften
 
-SPAN = 256
 ROWS = BACKEND.attention_rows  # queries that share each read of the cache
-_SCORES, _RESULTS, _STATES = ROWS * SPAN, ROWS * MAX_HEAD_DIM, ROWS * 4
-_PEAK, _MASS, _OLD_WEIGHT, _NEW_WEIGHT = range(4)
-_NO_SCORE = -3e38
+_SCORES, _RESULTS, _STATES = ROWS * SPAN, ROWS * MAX_HEAD_DIM, ROWS * STATE
 
 
 @helper
 def _rotate(head: int, turns: Floats1D) -> None:
-    """RoPE in place. Dimension i pairs with dimension i + half."""
+    """RoPE in place, on as many dimensions as `turns` has. Dimension i pairs with dimension i + half."""
     half = len(turns) // 2
     for pair in range(0, half, LANES):
         first, second, count = head + 4 * pair, head + 4 * (half + pair), half - pair
@@ -45,25 +38,6 @@ def _rotate(head: int, turns: Floats1D) -> None:
         a, b = read_f32(first, count), read_f32(second, count)
         write_f32(first, count, a * cos - b * sin)
         write_f32(second, count, b * cos + a * sin)
-
-
-@helper
-def _soften(scores: Floats1D, start: int, visible: int, length: int, state: Floats1D, state_at: int) -> None:
-    """Turn one query's scores for a span into weights, and work out how the span merges with those before it."""
-    peaks, masses = splat(_NO_SCORE), splat(0.0)
-    for index in range(0, length, LANES):
-        peaks = larger(peaks, keep_first(load(scores, start + index), visible - index, peaks))
-    peak = splat(lane_max(peaks))
-    for index in range(0, length, LANES):
-        weights = keep_first(exp(load(scores, start + index) - peak), visible - index, splat(0.0))
-        store(scores, start + index, weights)
-        masses = masses + weights
-    before = splat(state[state_at + _PEAK])
-    highest = larger(before, peak)
-    old, new = exp(before - highest), exp(peak - highest)
-    state[state_at + _MASS] = lane(fma(splat(state[state_at + _MASS]), old, splat(lane_sum(masses)) * new), 0)
-    state[state_at + _PEAK] = lane(highest, 0)
-    state[state_at + _OLD_WEIGHT], state[state_at + _NEW_WEIGHT] = lane(old, 0), lane(new, 0)
 
 
 def _define(
@@ -126,37 +100,42 @@ def _define(
 
     @helper
     def attend_rows(
-        rows: int, queries: Ints1D, lengths: Ints1D, outs: Ints1D, table: int, offset: int, dim: int, scale: float
+        rows: int,
+        queries: Ints1D,
+        lengths: Ints1D,
+        outs: Ints1D,
+        table: int,
+        offset: int,
+        dim: int,
+        window: int,
+        scale: float,
     ) -> None:
-        scores, results, state = float_scratch(_SCORES), float_scratch(_RESULTS), float_scratch(_STATES)
+        scores, results, states = float_scratch(_SCORES), float_scratch(_RESULTS), float_scratch(_STATES)
         sums, longest, stride = float_registers(), lengths[rows - 1], padded(dim) * item_bytes
-        blocks = ints_at(table, pieces_of(longest, KV_BLOCK))
+        blocks, earliest = ints_at(table, pieces_of(longest, KV_BLOCK)), max(0, lengths[0] - window)
         for row in range(rows):
-            state[4 * row + _PEAK], state[4 * row + _MASS] = _NO_SCORE, 0.0
-            for column in range(0, padded(dim), LANES):
-                store(results, row * MAX_HEAD_DIM + column, splat(0.0))
-        for span in range(0, longest, SPAN):
-            length = min(SPAN, longest - span)
-            for start in range(0, length, KV_BLOCK):
+            begin(results, states, row, dim)
+        for span in range(earliest - earliest % SPAN, longest, SPAN):
+            skipped, length = max(0, earliest - earliest % KV_BLOCK - span), min(SPAN, longest - span)
+            for start in range(skipped, length, KV_BLOCK):
                 score(rows, queries, blocks[(span + start) // KV_BLOCK] + offset, dim, scale, scores, start)
             for row in range(rows):
-                _soften(scores, row * SPAN, lengths[row] - span, length, state, 4 * row)
+                forgotten = lengths[row] - window - span
+                for index in range(min(forgotten, length)):
+                    scores[row * SPAN + index] = NO_SCORE
+                soften(scores, states, row, lengths[row] - span if forgotten < length else 0, length)
             for column in range(0, padded(dim), 2 * LANES):
                 for index in range(2 * rows):
                     sums[index] = splat(0.0)
-                for start in range(0, length, KV_BLOCK):
+                for start in range(skipped, length, KV_BLOCK):
                     block, within = (span + start) // KV_BLOCK, offset + column * item_bytes
                     values = blocks[block] + within + dim * KV_BLOCK * item_bytes
                     next_keys = blocks[min(block + SPAN // KV_BLOCK, len(blocks) - 1)] + within
                     gather(sums, rows, at(scores, start), min(KV_BLOCK, length - start), values, stride, next_keys)
                 for index in range(2 * rows):
-                    target = index // 2 * MAX_HEAD_DIM + column + index % 2 * LANES
-                    old, new = splat(state[index // 2 * 4 + _OLD_WEIGHT]), splat(state[index // 2 * 4 + _NEW_WEIGHT])
-                    store(results, target, fma(load(results, target), old, sums[index] * new))
+                    merge(results, states, index // 2, column + index % 2 * LANES, sums[index])
         for row in range(rows):
-            for column in range(0, dim, LANES):
-                result = load(results, row * MAX_HEAD_DIM + column) / splat(state[4 * row + _MASS])
-                write_f32(outs[row] + 4 * column, dim - column, result)
+            finish(results, states, row, dim, outs[row])
 
     def attend(
         start: int,
@@ -168,6 +147,7 @@ def _define(
         tables: Ints1D,
         positions: Ints1D,
         layer_offset: int,
+        window: int,
         scale: float,
         out: Floats2D,
     ) -> None:
@@ -186,12 +166,12 @@ def _define(
                 rows += 1
             offset = layer_offset + head * head_bytes(dim)
             if rows == ROWS:
-                attend_rows(ROWS, queries, lengths, outs, table, offset, dim, scale)
+                attend_rows(ROWS, queries, lengths, outs, table, offset, dim, window, scale)
             elif rows >= 2:
                 rows = 2
-                attend_rows(2, queries, lengths, outs, table, offset, dim, scale)
+                attend_rows(2, queries, lengths, outs, table, offset, dim, window, scale)
             else:
-                attend_rows(1, queries, lengths, outs, table, offset, dim, scale)
+                attend_rows(1, queries, lengths, outs, table, offset, dim, window, scale)
             first += rows
 
     kernel(append, prefix)

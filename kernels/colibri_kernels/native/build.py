@@ -5,8 +5,10 @@ and write object code that depends on the C library alone. `--listing` puts its 
 """
 
 import importlib
+import multiprocessing
 import os
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,19 @@ import llvmlite.binding as llvm
 from colibri_kernels.backends import BACKENDS, Backend
 from colibri_kernels.compiled import write_cached
 
-MODULES = ("scheduler", "rows", "linear", "floats", "int4", "int8", "attention", "routing", "experts")
+MODULES = (
+    *("scheduler", "rows", "linear", "routing", "experts"),
+    *("floats", "int4", "int8", "packings"),
+    *("attention", "latent", "indexer"),
+)
 C_FUNCTIONS = {"syscall", "sched_yield", "clock_gettime"}
+MAX_PROCESSES = 8  # each compiles the shared helpers again, and takes 200 MB
+
+
+def _lower(name: str) -> tuple[str, str]:
+    from colibri_kernels.native import entry, language
+
+    return entry.lower(language.EXPORTS[name])
 
 
 def _lower_exports(backend: Backend) -> tuple[dict[str, list[str]], Any]:
@@ -31,11 +44,16 @@ def _lower_exports(backend: Backend) -> tuple[dict[str, list[str]], Any]:
     for name in MODULES:
         importlib.import_module(f"colibri_kernels.native.{name}")
     module = llvm.parse_assembly(targets.definitions(backend))
-    for name, export in language.EXPORTS.items():
-        symbol, text = entry.lower(export)
-        part = llvm.parse_assembly(text)
-        part.get_function(symbol).name = name
-        module.link_in(part)
+    processes = min(MAX_PROCESSES, len(os.sched_getaffinity(0)))
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:
+        for name, (symbol, text) in zip(language.EXPORTS, pool.map(_lower, language.EXPORTS), strict=True):
+            part = llvm.parse_assembly(text)
+            # Processes number their functions alike, so only the entry point may keep a name that linking sees.
+            for value in (*part.functions, *part.global_variables):
+                if not value.is_declaration and value.name != symbol:
+                    value.linkage = "internal"
+            part.get_function(symbol).name = name
+            module.link_in(part)
     return {name: entry.signature(export) for name, export in language.EXPORTS.items()}, module
 
 
@@ -55,7 +73,10 @@ def _optimise(module: Any, exported: set[str], backend: Backend) -> Any:
     passes.getModulePassManager().run(module, passes)
     needed = {function.name for function in module.functions if function.is_declaration}
     if strays := {name for name in needed - C_FUNCTIONS if not name.startswith("llvm.")}:
-        raise RuntimeError(f"a kernel can raise or allocate, and so needs Numba's runtime: {sorted(strays)}")
+        callers = [
+            each.name for each in module.functions if each.name in exported and any(x in str(each) for x in strays)
+        ]
+        raise RuntimeError(f"{callers} can raise or allocate, and so need Numba's runtime: {sorted(strays)}")
     return machine
 
 

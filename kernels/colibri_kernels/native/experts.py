@@ -22,7 +22,7 @@ from colibri_kernels.layout import (
 )
 from colibri_kernels.native.language import kernel
 from colibri_kernels.native.linear import multiply
-from colibri_kernels.native.maths import exp, pieces_of, quantize_group
+from colibri_kernels.native.maths import gated, pieces_of, quantize_group
 from colibri_kernels.native.memory import at, atomic_load, fence, float_scratch, int_scratch, load, store
 from colibri_kernels.native.simd import fma, splat
 
@@ -60,10 +60,12 @@ def experts_hidden(
     claims: Ints2D,
     first_seats: Ints1D,
     seat_tokens: Ints1D,
+    linear: float,
+    cubic: float,
     activations: Floats2D,
     hidden: Floats2D,
 ) -> None:
-    """silu(gate x) * up x. A piece is one panel of one claimed expert, which is also one group of the result."""
+    """A piece is one panel of one claimed expert, which is also one group of the result."""
     inputs, gates, ups = int_scratch(TOKEN_BLOCK), float_scratch(_BLOCK_VALUES), float_scratch(_BLOCK_VALUES)
     rows = matrices[0, GATE, ROWS]
     panels = pieces_of(rows, PANEL)
@@ -79,7 +81,7 @@ def experts_hidden(
             for token in range(tokens):
                 for row in range(0, PANEL, LANES):
                     gate, up = load(gates, token * PANEL + row), load(ups, token * PANEL + row)
-                    store(hidden[first + token], panel * PANEL + row, gate / (splat(1.0) + exp(splat(0.0) - gate)) * up)
+                    store(hidden[first + token], panel * PANEL + row, gated(gate, up, linear, cubic))
             for token in range(tokens):
                 quantize_group(hidden[first + token], rows, panel)
 

@@ -1,9 +1,10 @@
 """int4 tiles: a weight is (nibble - 8) times its group's scale."""
 
 from colibri_kernels.encodings import INT4_TILE_BYTES
+from colibri_kernels.native.bits import nibbles, widener
 from colibri_kernels.native.language import Bytes, Floats, helper
 from colibri_kernels.native.memory import u8s_at
-from colibri_kernels.native.simd import lane_max, larger, nibbles, read_bytes, splat
+from colibri_kernels.native.simd import lane_max, larger, read_bytes, splat
 from colibri_kernels.native.tiles import Tiling, define
 
 
@@ -17,9 +18,8 @@ def _byte_at(tile: int, row: int, column: int) -> int:
     return tile + column // 8 * 128 + row * 4 + column % 4
 
 
-@helper
-def _read_code(tile: int, row: int, column: int) -> int:
-    return (u8s_at(_byte_at(tile, row, column), 1)[0] >> (column & 4) & 15) - 8
+# A nibble less 8 is that nibble with its top bit flipped, read as signed.
+_read_codes = widener(128, [0, 8, 16, 24, 4, 12, 20, 28], bits=4, flip=0x88888888)
 
 
 @helper
@@ -35,4 +35,4 @@ def _choose_scale(low: Floats, high: Floats) -> float:
     return above / -8 if above >= below else below / 8
 
 
-define(Tiling("int4", INT4_TILE_BYTES, "nibble", -8, 7, _read_step, _read_code, _write_code, _choose_scale))
+define(Tiling("int4", INT4_TILE_BYTES, "nibble", -8, 7, _read_step, _byte_at, _read_codes, _write_code, _choose_scale))

@@ -1,6 +1,7 @@
 """int8 tiles: a weight is its signed byte times its group's scale."""
 
 from colibri_kernels.encodings import INT8_TILE_BYTES
+from colibri_kernels.native.bits import widener
 from colibri_kernels.native.language import Bytes, Floats, helper
 from colibri_kernels.native.memory import i8s_at
 from colibri_kernels.native.simd import lane_max, larger, magnitude, read_bytes
@@ -17,9 +18,7 @@ def _byte_at(tile: int, row: int, column: int) -> int:
     return tile + column // 4 * 128 + row * 4 + column % 4
 
 
-@helper
-def _read_code(tile: int, row: int, column: int) -> int:
-    return i8s_at(_byte_at(tile, row, column), 1)[0]
+_read_codes = widener(128, [0, 8, 16, 24], bits=8, flip=0)
 
 
 @helper
@@ -32,4 +31,6 @@ def _choose_scale(low: Floats, high: Floats) -> float:
     return lane_max(larger(magnitude(low), magnitude(high))) / 127
 
 
-define(Tiling("int8", INT8_TILE_BYTES, "byte", -127, 127, _read_step, _read_code, _write_code, _choose_scale))
+define(
+    Tiling("int8", INT8_TILE_BYTES, "byte", -127, 127, _read_step, _byte_at, _read_codes, _write_code, _choose_scale)
+)

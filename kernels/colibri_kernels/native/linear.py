@@ -1,10 +1,14 @@
 """Matrix products, whatever the encoding.
 
-Each encoding exports `product(weights, rows, columns, panel, inputs, tokens, out, out_stride)`. It multiplies one
-panel by the activations whose addresses are listed at `inputs`, and writes 32 results a token, zeros past the last row.
+Each encoding exports two routines, which take the address of a matrix's description:
+
+- `product(matrix, base, panel, inputs, tokens, out, out_stride)` multiplies one panel by the activations whose
+  addresses are listed at `inputs`, and writes 32 results a token, zeros past the last row. The matrix's addresses count
+  from `base`.
+- `row(matrix, index, out)` decodes one row, with zeros to the end of its last vector.
 """
 
-from colibri_kernels.layout import ADDRESS, COLUMNS, PANEL, PRODUCT, ROWS, TOKEN_BLOCK, Floats2D, Ints1D, Ints2D
+from colibri_kernels.layout import PANEL, PRODUCT, READ_ROW, ROWS, TOKEN_BLOCK, Floats2D, Ints1D, Ints2D
 from colibri_kernels.native.language import helper, kernel
 from colibri_kernels.native.maths import pieces_of
 from colibri_kernels.native.memory import at, int_scratch, invoke
@@ -12,8 +16,12 @@ from colibri_kernels.native.memory import at, int_scratch, invoke
 
 @helper
 def multiply(matrix: Ints1D, base: int, panel: int, inputs: Ints1D, tokens: int, out: int, out_stride: int) -> None:
-    weights = base + matrix[ADDRESS]
-    invoke(matrix[PRODUCT], (weights, matrix[ROWS], matrix[COLUMNS], panel, at(inputs, 0), tokens, out, out_stride))
+    invoke(matrix[PRODUCT], (at(matrix, 0), base, panel, at(inputs, 0), tokens, out, out_stride))
+
+
+@helper
+def read_row(matrix: Ints1D, index: int, out: int) -> None:
+    invoke(matrix[READ_ROW], (at(matrix, 0), index, out))
 
 
 @kernel

@@ -41,6 +41,13 @@ def exp(x: Floats) -> Floats:
 
 
 @helper
+def gated(gate: Floats, up: Floats, linear: float, cubic: float) -> Floats:
+    """Both SiLU and GELU are the gate times a sigmoid of `linear * gate + cubic * gate ** 3`."""
+    slope = fma(splat(cubic) * gate, gate, splat(linear))
+    return gate / (splat(1.0) + exp(splat(0.0) - gate * slope)) * up
+
+
+@helper
 def quantize_group(row: Floats1D, columns: int, group: int) -> None:
     """Quantise one group of a row of activations, from its float32 values."""
     low, high = load(row, group * GROUP), load(row, group * GROUP + LANES)

@@ -1,26 +1,82 @@
 """Choosing experts, and seating each token with the experts that it chose."""
 
-from colibri_kernels.layout import LANES, PENDING, Floats2D, Ints1D, Ints2D
-from colibri_kernels.native.language import kernel
+from colibri_kernels.layout import LANES, MAX_EXPERTS, PENDING, Floats1D, Floats2D, Ints1D, Ints2D
+from colibri_kernels.native.language import helper, kernel
 from colibri_kernels.native.maths import exp
-from colibri_kernels.native.memory import load
-from colibri_kernels.native.simd import keep_first, lane, lane_sum, splat
+from colibri_kernels.native.memory import at, float_scratch, floats_at, int_scratch, ints_at, load, store
+from colibri_kernels.native.simd import keep_first, lane, lane_sum, read_f32, splat
+
+_BARRED = -3e38
+
+
+@helper
+def _rank(scores: Floats1D, count: int, best: Ints1D) -> None:
+    """Best first, and of equals the lowest index. Whatever the scores hold, the choices are distinct and in range."""
+    for index in range(count):
+        rank = min(index, len(best))
+        while rank > 0 and scores[index] > scores[best[rank - 1]]:
+            if rank < len(best):
+                best[rank] = best[rank - 1]
+            rank -= 1
+        if rank < len(best):
+            best[rank] = index
+
+
+@helper
+def _bar_weak_groups(scores: Floats1D, experts: int, groups: int, kept: int) -> None:
+    """A group is as strong as its two best experts together."""
+    strengths, order, size = float_scratch(MAX_EXPERTS), int_scratch(MAX_EXPERTS), experts // groups
+    for group in range(groups):
+        members = floats_at(at(scores, group * size), size)
+        _rank(members, size, ints_at(at(order, 0), 2))
+        strengths[group] = members[order[0]] + members[order[1]]
+    _rank(strengths, groups, ints_at(at(order, 0), groups))
+    for rank in range(kept, groups):
+        for member in range(size):
+            scores[order[rank] * size + member] = _BARRED
+
+
+@kernel
+def top_k_sigmoid(
+    start: int,
+    stop: int,
+    logits: Floats2D,
+    bias: Floats1D,
+    groups: int,
+    kept_groups: int,
+    renormalise: int,
+    chosen: Ints2D,
+    shares: Floats2D,
+) -> None:
+    """The bias steers the choice, and has no part in the shares."""
+    plain, biased, experts = float_scratch(MAX_EXPERTS), float_scratch(MAX_EXPERTS), len(bias)
+    for token in range(start, stop):
+        for first in range(0, experts, LANES):
+            store(plain, first, splat(1.0) / (splat(1.0) + exp(splat(0.0) - load(logits[token], first))))
+            store(biased, first, load(plain, first) + read_f32(at(bias, first), experts - first))
+        if kept_groups < groups:
+            _bar_weak_groups(biased, experts, groups, kept_groups)
+        _rank(biased, experts, chosen[token])
+        total = splat(1e-20)
+        for expert in chosen[token]:
+            total = total + splat(plain[expert])
+        for rank, expert in enumerate(chosen[token]):
+            shares[token, rank] = plain[expert] / lane(total, 0) if renormalise else plain[expert]
+
+
+@kernel
+def scale_shares(start: int, stop: int, scales: Floats1D, chosen: Ints2D, shares: Floats2D) -> None:
+    for token in range(start, stop):
+        for rank, expert in enumerate(chosen[token]):
+            shares[token, rank] *= scales[expert]
 
 
 @kernel
 def top_k_softmax(start: int, stop: int, logits: Floats2D, experts: int, chosen: Ints2D, shares: Floats2D) -> None:
-    """Best first, and of equals the lowest index. Whatever the logits hold, the choices are distinct and in range."""
     top_k = chosen.shape[1]
     for token in range(start, stop):
         scores, best, share = logits[token], chosen[token], shares[token]
-        for expert in range(experts):
-            rank = min(expert, top_k)
-            while rank > 0 and scores[expert] > scores[best[rank - 1]]:
-                if rank < top_k:
-                    best[rank] = best[rank - 1]
-                rank -= 1
-            if rank < top_k:
-                best[rank] = expert
+        _rank(scores, experts, best)
         total = splat(0.0)
         for rank in range(top_k):
             weight = exp(splat(scores[best[rank]] - scores[best[0]]))

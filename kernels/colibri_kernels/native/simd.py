@@ -4,7 +4,7 @@ Words that differ between instruction sets are only declared here; `targets.py` 
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -28,7 +28,7 @@ def pointer(builder: Builder, address: int, element: ir.Type) -> Any:
     return builder.inttoptr(address, element.as_pointer())
 
 
-def pick_lanes(builder: Builder, first: Any, second: Any, lanes: range) -> Any:
+def pick_lanes(builder: Builder, first: Any, second: Any, lanes: Sequence[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(list(lanes)))
 
 
@@ -81,6 +81,29 @@ def read_f16(builder: Builder, address: int, count: int) -> Floats:
 def read_bf16(builder: Builder, address: int, count: int) -> Floats:
     bits = builder.zext(_read(builder, address, count, HALVES), Ints.llvm)
     return builder.bitcast(builder.shl(bits, Ints.llvm(16)), Floats.llvm)
+
+
+@primitive
+def read_e4m3(builder: Builder, address: int, count: int) -> Floats:
+    """As a float16 with a smaller exponent, subnormals too. The two NaNs read as 480."""
+    bits = builder.shl(builder.sext(_read(builder, address, count, ir.VectorType(I8, LANES)), HALVES), HALVES(7))
+    halves = builder.and_(bits, HALVES(~0x4000))
+    return builder.fmul(call(builder, "simd.from_halves", Floats.llvm, halves), Floats.llvm(256.0))
+
+
+@primitive
+def read_i8(builder: Builder, address: int) -> Ints:
+    return builder.sext(builder.load(pointer(builder, address, ir.VectorType(I8, LANES)), align=1), Ints.llvm)
+
+
+@primitive
+def read_i32(builder: Builder, address: int) -> Ints:
+    return builder.load(pointer(builder, address, Ints.llvm), align=1)
+
+
+@primitive
+def write_i32(builder: Builder, address: int, x: Ints) -> None:
+    builder.store(x, pointer(builder, address, Ints.llvm), align=1)
 
 
 @primitive
@@ -233,9 +256,13 @@ def integer_sum(builder: Builder, a: Ints, b: Ints) -> int:
 
 
 @primitive
-def nibbles(builder: Builder, packed: Bytes, high: int) -> Bytes:
-    shifted = builder.select(builder.trunc(high, ir.IntType(1)), builder.lshr(packed, Bytes.llvm(4)), packed)
-    return builder.and_(shifted, Bytes.llvm(15))
+def repeat_int(builder: Builder, x: int) -> Ints:
+    return _splat(builder, builder.trunc(x, I32))
+
+
+@primitive
+def subtract(builder: Builder, a: Ints, b: Ints) -> Ints:
+    return builder.sub(a, b)
 
 
 def integer_dot(weights: str) -> tuple[Callable[..., Ints], Callable[..., Ints], Callable[..., Ints]]:

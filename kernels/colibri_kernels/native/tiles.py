@@ -8,19 +8,22 @@ from typing import NamedTuple
 
 from colibri_kernels.encodings import SCALE_BYTES
 from colibri_kernels.layout import (
+    ADDRESS,
+    COLUMNS,
     GROUP,
     GROUP_BYTES,
     GROUP_OFFSET_AT,
     GROUP_SCALE_AT,
     LANES,
+    MATRIX_WORDS,
     PANEL,
     Bytes1D,
     Floats2D,
     Ints1D,
 )
-from colibri_kernels.native.language import BACKEND, Bytes, Floats, helper, kernel, routine
+from colibri_kernels.native.language import BACKEND, Bytes, Floats, Ints, helper, kernel, routine
 from colibri_kernels.native.maths import padded, pieces_of
-from colibri_kernels.native.memory import at, floats_at, i8s_at, int_scratch, ints_at, load
+from colibri_kernels.native.memory import at, i8s_at, int_scratch, ints_at, load
 from colibri_kernels.native.simd import (
     float_registers,
     fma,
@@ -54,8 +57,9 @@ class Tiling(NamedTuple):
     lowest_code: int
     highest_code: int
     read_step: Callable[[int, int, int], Bytes]  # tile, step, strip
-    read_code: Callable[[int, int, int], int]  # tile, row, column
-    write_code: Callable[[int, int, int, int], None]  # the same, in order of columns
+    byte_at: Callable[[int, int, int], int]  # tile, row, column
+    read_codes: Callable[[int], Ints]  # 16 of a row, from the byte of the first
+    write_code: Callable[[int, int, int, int], None]  # tile, row, column and code, in order of columns
     choose_scale: Callable[[Floats, Floats], float]
 
 
@@ -94,9 +98,9 @@ def _define_product(tiling: Tiling) -> None:
         for index in range(tokens * strips):
             write_f32(out + index // strips * stride + (first + index % strips) * 4 * LANES, LANES, totals[index])
 
-    def product(
-        weights: int, rows: int, columns: int, panel: int, inputs: int, tokens: int, out: int, out_stride: int
-    ) -> None:
+    def product(matrix: int, base: int, panel: int, inputs: int, tokens: int, out: int, out_stride: int) -> None:
+        words = ints_at(matrix, MATRIX_WORDS)
+        weights, columns = base + words[ADDRESS], words[COLUMNS]
         panel_bytes = pieces_of(columns, GROUP) * tile_bytes
         tiles, blocked = weights + panel * panel_bytes, tokens - tokens % TOKENS
         for token in range(blocked, tokens):
@@ -113,14 +117,17 @@ def _define_product(tiling: Tiling) -> None:
 
 
 def _define_conversions(tiling: Tiling) -> None:
-    name, tile_bytes, _, lowest, highest, _, read_code, write_code, choose_scale = tiling
+    name, tile_bytes, _, lowest, highest, _, byte_at, read_codes, write_code, choose_scale = tiling
 
-    def row(weights: int, columns: int, index: int, out: int) -> None:
-        values, groups = floats_at(out, columns), pieces_of(columns, GROUP)
-        for column in range(columns):
-            tile = weights + (index // PANEL * groups + column // GROUP) * tile_bytes
-            scale = lane(read_f16(tile + tile_bytes - SCALE_BYTES + 2 * (index % PANEL), 1), 0)
-            values[column] = scale * read_code(tile, index % PANEL, column % GROUP)
+    def row(matrix: int, index: int, out: int) -> None:
+        words = ints_at(matrix, MATRIX_WORDS)
+        groups = pieces_of(words[COLUMNS], GROUP)
+        for group in range(groups):
+            tile = words[ADDRESS] + (index // PANEL * groups + group) * tile_bytes
+            scale = splat(lane(read_f16(tile + tile_bytes - SCALE_BYTES + 2 * (index % PANEL), 1), 0))
+            for column in range(0, GROUP, LANES):
+                codes = read_codes(byte_at(tile, index % PANEL, column))
+                write_f32(out + 4 * (group * GROUP + column), LANES, to_floats(codes) * scale)
 
     @helper
     def write_codes(address: int, values: Floats, scale: Floats) -> None:

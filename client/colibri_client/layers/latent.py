@@ -1,0 +1,74 @@
+"""Multi-head latent attention (MLA): the cache holds one short latent for each position, and no keys or values."""
+
+from colibri_client.batch import Batch
+from colibri_client.layers.indexer import Indexer
+from colibri_client.layers.parts import Layer
+from colibri_client.layers.rope import Rope
+from colibri_kernels import attention, ops
+from colibri_kernels.attention import LatentHeads
+from colibri_kernels.layout import KV_BLOCK, MAX_HEAD_DIM, Floats2D, activation_width, latent_values
+from colibrid.errors import ColibriError
+
+
+class LatentAttention:
+    def __init__(
+        self,
+        layer: Layer,
+        heads: LatentHeads,
+        query_rank: int | None,
+        rope: Rope,
+        *,
+        is_interleaved: bool,
+        gain: float,
+        indexer: Indexer | None = None,  # this layer's own, or that of one below whose choice it shares
+    ) -> None:
+        if heads.rank > MAX_HEAD_DIM or heads.rotary % 2:
+            raise ColibriError(
+                f"config.json needs a kv_lora_rank of at most {MAX_HEAD_DIM}, and an even qk_rope_head_dim"
+            )
+        query_width = heads.queries * (heads.plain + heads.rotary)
+        self._norm = layer.norm("input_layernorm")
+        self._query = layer.matrix(f"self_attn.{'q_b' if query_rank else 'q'}_proj", query_width, query_rank)
+        self._query_down = (
+            (layer.matrix("self_attn.q_a_proj", query_rank), layer.norm("self_attn.q_a_layernorm", query_rank))
+            if query_rank
+            else None
+        )
+        self._down = layer.matrix("self_attn.kv_a_proj_with_mqa", heads.rank + heads.rotary)
+        self._latent_norm = layer.norm("self_attn.kv_a_layernorm", heads.rank)
+        self._up = layer.matrix("self_attn.kv_b_proj", heads.queries * (heads.plain + heads.value), heads.rank)
+        self._output = layer.matrix("self_attn.o_proj", layer.dim, heads.queries * heads.value)
+        self._heads, self._rope, self._is_interleaved = heads, rope, is_interleaved
+        self._scale = gain * (heads.plain + heads.rotary) ** -0.5
+        self._indexer, self._own_indexer = indexer, indexer if indexer and indexer.layer == layer.number else None
+        self._kv = layer.parts.kv.reserve(KV_BLOCK * latent_values(heads.rank, heads.rotary))
+
+    def remember(self, batch: Batch, residual: Floats2D) -> Floats2D:
+        x = self._norm.record(batch, residual)
+        latents = batch.project("latents", [self._down], x)
+        self._latent_norm.record_in_place(batch, latents)
+        attention.rotate(batch.program, latents, self._heads.rank, 1, 0, self._rope.record(batch), self._is_interleaved)
+        attention.append_latent(batch.program, latents, self._heads, batch.place(self._kv))
+        if self._own_indexer:
+            self._own_indexer.remember(batch, x)
+        return x
+
+    def record(self, batch: Batch, residual: Floats2D, scale: float, total: Floats2D) -> None:
+        program, heads, turns = batch.program, self._heads, self._rope.record(batch)
+        x = narrow = self.remember(batch, residual)
+        if self._query_down:
+            down, norm = self._query_down
+            narrow = norm.record(batch, batch.project("query latents", [down], x), into="query latents")
+        if self._own_indexer:
+            self._own_indexer.choose(batch, x, narrow)
+        selected = self._indexer.selection(batch).positions if self._indexer else None
+        queries = batch.project("queries", [self._query], narrow)
+        absorbed = batch.buffer(f"absorbed {heads}", latent_values(heads.rank, heads.rotary), heads.queries)
+        latents = batch.buffer(f"attended {heads}", activation_width(heads.rank), heads.queries)
+        attended = batch.activations("attended", self._output.columns)
+        stride = heads.plain + heads.rotary
+        attention.rotate(program, queries, heads.plain, heads.queries, stride, turns, self._is_interleaved)
+        attention.absorb(program, self._up, queries, heads, absorbed)
+        attention.attend_latent(program, absorbed, heads, batch.place(self._kv), selected, self._scale, latents)
+        attention.expand(program, self._up, latents, heads, attended)
+        ops.add_scaled(program, batch.project("projected", [self._output], attended), scale, total)

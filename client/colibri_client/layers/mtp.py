@@ -1,0 +1,43 @@
+"""A multi-token prediction head: one more layer, which guesses the token after next.
+
+At position t it takes the model's final state there and the token at t + 1. It has KV state of its own.
+"""
+
+from colibri_client.batch import Batch, Outputs
+from colibri_client.layers.attention import Attention
+from colibri_client.layers.latent import LatentAttention
+from colibri_client.layers.parts import Block, Layer
+from colibri_kernels import ops
+from colibri_kernels.layout import Floats2D, padded, zeros
+from colibri_kernels.ops import Matrix
+
+
+class Mtp:
+    def __init__(self, layer: Layer, attention: Block, mixture: Block) -> None:
+        assert isinstance(attention, Attention | LatentAttention)
+        self._token_norm, self._state_norm = layer.norm("enorm"), layer.norm("hnorm")
+        self._join = layer.matrix("eh_proj", layer.dim, 2 * layer.dim)
+        self._attention, self._mixture, self._norm = attention, mixture, layer.norm("shared_head.norm")
+
+    def inputs(self, batch: Batch) -> Floats2D:
+        """Where the caller puts the states."""
+        return batch.buffer("given states", padded(self._join.rows))
+
+    def record(self, batch: Batch, embedding: Matrix, head: Matrix) -> Outputs:
+        """With no outputs it only fills its cache, which takes no expert."""
+        program, dim = batch.program, self._join.rows
+        embedded, joined = batch.buffer("embedded", padded(dim)), batch.activations("joined", 2 * dim)
+        ops.embed(program, embedding, batch.token_ids, 1.0, embedded)
+        ops.copy(program, self._token_norm.record(batch, embedded), dim, joined)
+        ops.copy(program, self._state_norm.record(batch, self.inputs(batch)), dim, joined, first=dim)
+        ops.quantize(program, joined, 2 * dim)
+        residual = batch.project("residual", [self._join], joined)
+        logits: Floats2D = zeros((len(batch.output_rows), padded(head.rows)))
+        if not len(logits):
+            self._attention.remember(batch, residual)
+            return Outputs(logits, None)
+        for block in (self._attention, self._mixture):
+            block.record(batch, residual, 1.0, residual)
+        states = self._norm.record(batch, residual, batch.output_rows)
+        ops.linear(program, [head], states, logits)
+        return Outputs(logits, states[:, :dim])

@@ -1,0 +1,42 @@
+"""From a router's logits to each token's experts and their shares."""
+
+from typing import NamedTuple
+
+from colibri_client.layers.norm import RmsNorm
+from colibri_kernels.layout import Floats1D, Floats2D
+from colibri_kernels.mixture import Choice
+from colibri_kernels.ops import Matrix
+from colibri_kernels.program import Program
+
+
+class SoftmaxRouter(NamedTuple):
+    matrix: Matrix
+    top_k: int
+    renormalise: bool = True  # else the chosen experts keep their shares of a softmax over all
+    expert_scales: Floats1D | None = None
+    norm: RmsNorm | None = None  # its own, if it doesn't read what the experts do
+
+    def choose(self, program: Program, logits: Floats2D, choice: Choice) -> None:
+        choice.top_k_softmax(program, logits, self.matrix.rows)
+        if not self.renormalise:
+            choice.share_with_all(program, logits, self.matrix.rows)
+        if self.expert_scales is not None:
+            choice.scale_shares(program, self.expert_scales)
+
+
+class SigmoidRouter(NamedTuple):
+    matrix: Matrix
+    top_k: int
+    bias: Floats1D
+    groups: int
+    kept_groups: int
+    renormalise: bool
+    expert_scales: Floats1D
+    norm: None = None
+
+    def choose(self, program: Program, logits: Floats2D, choice: Choice) -> None:
+        choice.top_k_sigmoid(program, logits, self.bias, self.groups, self.kept_groups, self.renormalise)
+        choice.scale_shares(program, self.expert_scales)
+
+
+Router = SoftmaxRouter | SigmoidRouter

@@ -1,0 +1,26 @@
+"""Blocks whose outputs are summed and then normalised, before they join the residual."""
+
+from typing import NamedTuple
+
+from colibri_client.batch import Batch
+from colibri_client.layers.norm import RmsNorm
+from colibri_client.layers.parts import Block
+from colibri_kernels import ops
+from colibri_kernels.layout import Floats2D
+
+
+class Sandwich(NamedTuple):
+    blocks: list[Block]
+    norm: RmsNorm
+    total_scale: float = 1.0  # of the whole total afterwards
+
+    def record(self, batch: Batch, residual: Floats2D, scale: float, total: Floats2D) -> None:
+        # Named after the array that it is added to, so that nested sandwiches each have their own.
+        inner = batch.buffer(f"sum for {total.ctypes.data}", total.shape[1])
+        ops.clear(batch.program, inner)
+        for block in self.blocks:
+            block.record(batch, residual, 1.0, inner)
+        self.norm.record_in_place(batch, inner)
+        ops.add_scaled(batch.program, inner, scale, total)
+        if self.total_scale != 1:
+            ops.copy(batch.program, total, total.shape[1], total, scale=self.total_scale)

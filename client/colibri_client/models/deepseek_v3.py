@@ -1,0 +1,19 @@
+"""DeepSeek V3 and R1: latent attention, stretched by YaRN, and experts chosen from the strongest groups."""
+
+from colibri_client.layers.decoder import Decoder
+from colibri_client.layers.parts import Parts
+from colibri_client.models.config import Positive
+from colibri_client.models.deepseek_shape import LatentConfig
+from colibri_client.models.llama_shape import llama_shape
+from colibrid.documents import parse_json
+
+
+class Config(LatentConfig, kw_only=True):
+    n_group: Positive = 8
+    topk_group: Positive = 4
+    max_position_embeddings: Positive = 4096
+
+
+def build(config_json: str, parts: Parts) -> Decoder:
+    config = parse_json(config_json, Config, "config.json")
+    return llama_shape(config, parts, lambda layer: (config.attention(layer), config.feed_forward(layer)))

@@ -1,0 +1,59 @@
+"""Z.ai's GLM-5: DeepSeek's shape, with an indexer in some layers whose choice of positions the next ones share."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from colibri_client.layers.decoder import Decoder
+from colibri_client.layers.indexer import Indexer
+from colibri_client.layers.parts import Block, Layer, Parts
+from colibri_client.models.config import Positive, Scale
+from colibri_client.models.deepseek_shape import LatentConfig
+from colibri_client.models.llama_shape import llama_shape
+from colibri_kernels.attention import Heads
+from colibrid.documents import parse_json
+from colibrid.errors import ColibriError
+
+Kinds = list[Literal["full", "shared"]]
+
+
+class Config(LatentConfig, kw_only=True):
+    q_lora_rank: Positive
+    index_n_heads: Positive = 32
+    index_head_dim: Positive = 128
+    index_topk: Annotated[int, Meta(gt=0, le=1 << 16)] = 2048
+    indexer_types: Kinds | None = None
+    index_topk_pattern: Annotated[str, Meta(pattern="^[FS]*$")] | Kinds | None = None
+    index_topk_freq: int = 1
+    index_skip_topk_offset: int = 2
+    max_position_embeddings: Positive = 202752
+    rms_norm_eps: Scale = 1e-5
+
+    def indexed_layers(self) -> list[int]:
+        layers = range(self.num_hidden_layers)
+        if kinds := self.indexer_types or self.index_topk_pattern:
+            if len(kinds) < len(layers) or kinds[0] not in ("full", "F"):
+                raise ColibriError("config.json must give each layer an indexer type, and the first a full one")
+            return [number for number in layers if kinds[number] in ("full", "F")]
+        offset, period = self.index_skip_topk_offset, max(self.index_topk_freq, 1)
+        return [number for number in layers if not max(number - offset + 1, 0) % period]
+
+
+def build(config_json: str, parts: Parts) -> Decoder:
+    config = parse_json(config_json, Config, "config.json")
+    heads, rope = Heads(config.index_n_heads, 1, config.index_head_dim), config.rope(config.qk_rope_head_dim)
+    indexed = config.indexed_layers()
+    # Most containers have no indexer at all. One that has any must have them all.
+    is_sparse = any(f"model.layers.{number}.self_attn.indexer.wk.weight" in parts.weights for number in indexed)
+    indexer: Indexer | None = None
+
+    def blocks(layer: Layer) -> tuple[Block, Block]:
+        nonlocal indexer
+        is_mtp = layer.number == config.num_hidden_layers
+        if layer.has("self_attn.indexer.wk") if is_mtp else is_sparse and layer.number in indexed:
+            indexer = Indexer(layer, heads, config.q_lora_rank, rope, config.index_topk)
+        elif is_mtp:
+            indexer = None
+        return config.attention(layer, indexer), config.feed_forward(layer)
+
+    return llama_shape(config, parts, blocks)._replace(exact_tokens=None if is_sparse else config.index_topk)

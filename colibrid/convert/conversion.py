@@ -1,0 +1,94 @@
+"""Converting a checkpoint shard by shard. One from the hub is on the drive only a shard or two at a time."""
+
+from pathlib import Path
+
+import xxhash
+
+from colibri_kernels import ARITHMETIC_VERSION, KernelError
+from colibri_kernels.pool import Pool
+from colibrid.convert import writer
+from colibrid.convert.plan import plan_shards, plan_steps
+from colibrid.convert.presets import PRESETS
+from colibrid.convert.sealing import seal
+from colibrid.convert.storage import require_space, write_durably
+from colibrid.convert.workshop import Progress, Workshop
+from colibrid.errors import ColibriError
+from colibrid.formats.converted import CHECKSUMS_FILE, FORMAT_VERSION, Label
+from colibrid.formats.folders import read_documents
+from colibrid.formats.manifest import Manifest
+from colibrid.hub import Repository
+from colibrid.machine import default_threads
+from colibrid.sizes import format_size
+from colibrid.terminal import progress_bars, say
+
+
+class Conversion:
+    def __init__(self, checkpoint: Manifest, repository: Repository | None, quant: str, workshop: Workshop) -> None:
+        self._checkpoint, self._repository, self._workshop = checkpoint, repository, workshop
+        self._shards = plan_shards(checkpoint, PRESETS[quant])
+        self._steps = plan_steps(self._shards)
+        self._headers = xxhash.xxh3_128(b"".join(shard.header for shard in self._shards)).digest()
+        self.plan_digest = f"{self._headers.hex()}-{ARITHMETIC_VERSION}"
+
+    def is_intact(self) -> bool:
+        """Whether the files that an earlier try wrote to are still there."""
+        return all((self._workshop.converted / shard.file).exists() for shard in self._shards)
+
+    def require_space(self, progress: Progress) -> None:
+        sizes = [shard.nbytes for shard in self._shards]
+        # Compressing writes a layer anew beside the old one, once the downloads are gone.
+        passing = [max(sizes[1:]) * progress.compress]
+        if repository := self._repository:
+            passing += [
+                repository.missing_bytes(step.present) for step in self._steps if step.file not in progress.done
+            ]
+        needed = sum(sizes) + max(passing) - self._workshop.used_bytes()
+        require_space(self._workshop.target, needed, "the conversion", "choose another drive with --to")
+
+    def run(self, progress: Progress) -> Label:
+        folder = self._workshop.converted
+        if not (folder / CHECKSUMS_FILE).exists():
+            self._convert(progress)
+        self._workshop.keep_downloads(set())
+        documents = self._repository.documents() if self._repository else read_documents(Path(self._checkpoint.folder))
+        for name, text in documents.items():
+            write_durably(folder / name, [text.encode()])
+        origin, files = (progress.quant, progress.source, progress.revision), [shard.file for shard in self._shards]
+        label = Label(FORMAT_VERSION, *origin, "", files, list(documents), progress.compress)
+        return seal(folder, label, documents["config.json"].encode() + self._headers)
+
+    def _convert(self, progress: Progress) -> None:
+        try:
+            pool = Pool(default_threads())
+        except KernelError as error:
+            raise ColibriError(str(error)) from error
+        left = [step for step in self._steps if step.file not in progress.done]
+        missing = self._repository.missing_bytes(step.file for step in left) if self._repository else 0
+        self._announce(progress, missing)
+        with pool, progress_bars() as bar:
+            downloaded, advance = (
+                bar("Downloading", missing),
+                bar("Converting", sum(step.source_bytes for step in left)),
+            )
+            for shard in [] if progress.done else self._shards:
+                writer.create(shard, self._workshop.converted)
+            for step in left:
+                if self._repository:
+                    self._workshop.keep_downloads(set(step.present))
+                    for file in step.present:
+                        self._checkpoint.stamps[file] = self._repository.download(
+                            file, self._workshop.downloads, downloaded
+                        )
+                writer.write(self._checkpoint, step.tasks, self._workshop.converted, pool, advance)
+                progress.done.append(step.file)
+                self._workshop.note(progress)
+
+    def _announce(self, progress: Progress, missing: int) -> None:
+        if progress.done:
+            say(f"Resuming: {len(progress.done)} of {len(self._steps)} shards are converted")
+        if missing:
+            say(f"Downloading {progress.source} ({format_size(missing)}), one shard at a time")
+        mtp = "; the MTP head at int8" * (self._checkpoint.mtp_layer is not None)
+        say(f"Converting to {progress.quant}: {PRESETS[progress.quant].summary}{mtp}; norms and routers at float32")
+        for warning in self._checkpoint.warnings:
+            say(f"Warning: {warning}.")

@@ -1,0 +1,72 @@
+"""The folder in which a pull works, and its record of how far it has come.
+
+It lies inside the target, so that it is on the same drive even if the target is a mount point. Each step leaves it so
+that the next try can go on from there, however this one ends.
+"""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from colibrid.convert.storage import write_label
+from colibrid.documents import Versioned, read_versioned
+from colibrid.formats.converted import LABEL_FILE, Label, read_label
+
+NAME = ".colibrid-partial"
+FORMAT_VERSION = 1
+
+
+class Progress(Versioned):
+    source: str
+    revision: str
+    quant: str
+    compress: bool
+    plan: str  # a digest of the layout and the arithmetic: a colibrid that differs in either must start again
+    done: list[str]  # the source's shards that are converted
+
+
+class Workshop:
+    def __init__(self, target: Path) -> None:
+        self.target, self.folder = target, target / NAME
+        self.downloads, self.converted = self.folder / "downloads", self.folder / "converted"
+        self._record = self.folder / "progress.json"
+
+    def progress(self) -> Progress | None:
+        return read_versioned(self._record, Progress, FORMAT_VERSION) if self._record.exists() else None
+
+    def has_work(self) -> bool:
+        """Whether a second try would gain anything by it."""
+        progress = self.progress()
+        return bool(progress and (progress.done or any(self.downloads.glob("*.safetensors"))))
+
+    def note(self, progress: Progress) -> None:
+        write_label(self._record, progress)
+
+    def start(self, progress: Progress) -> None:
+        self.remove()
+        self.converted.mkdir(parents=True)
+        self.note(progress)
+
+    def keep_downloads(self, files: set[str]) -> None:
+        """A download that was killed leaves its part behind, in a hidden folder."""
+        for path in list(self.downloads.iterdir()) if self.downloads.exists() else []:
+            if path.name not in files:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+    def used_bytes(self) -> int:
+        return sum(path.lstat().st_blocks * 512 for path in self.folder.rglob("*") if not path.is_dir())
+
+    def finished_label(self) -> Label | None:
+        return read_label(self.converted) if (self.converted / LABEL_FILE).exists() else None
+
+    def deliver(self, label: Label) -> None:
+        """The label goes last. An earlier try may have moved some of the files."""
+        for name in label.files:
+            if (self.converted / name).exists():
+                (self.converted / name).rename(self.target / name)
+        self.remove()
+
+    def remove(self) -> None:
+        self._record.unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            shutil.rmtree(self.folder)

@@ -1,0 +1,27 @@
+"""FP8 checkpoints: each matrix has a second tensor, with a scale for every block of 128 by 128."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from colibrid.errors import ColibriError
+from colibrid.formats.manifest import Tensor
+from colibrid.protocol import SCALES
+
+FP8 = "fp8-e4m3-b128-v1"
+_BLOCK = 128
+
+
+def block_counts(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(-(-size // _BLOCK) for size in shape)
+
+
+def pair_scales(tensors: dict[str, Tensor], folder: Path) -> None:
+    for name, tensor in [each for each in tensors.items() if each[1].encoding == "f8_e4m3"]:
+        scales, expected = tensors.pop(f"{name}_scale_inv", None), block_counts(tensor.shape)
+        if scales is None or len(expected) != 2 or (scales.encoding, scales.shape) != ("f32", expected):
+            raise ColibriError(
+                f"{name} in {folder / tensor.file} is FP8, but no shard has its float32 {name}_scale_inv of shape "
+                f"{expected}. Only FP8 matrices with a scale for each block of {_BLOCK} by {_BLOCK} are supported"
+            )
+        tensors[name], tensors[name + SCALES] = replace(tensor, encoding=FP8), scales

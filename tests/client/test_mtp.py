@@ -1,0 +1,106 @@
+"""An MTP head drafts what an independent implementation does, and never changes an answer."""
+
+from contextlib import closing
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from colibri_client.generation.drafts import Drafter
+from colibri_client.runner import Runner
+from tests.client.test_drafts import answer
+from tests.support import tiny
+from tests.support.glm_numpy import Glm
+
+CONFIG = tiny.CONFIG | tiny.GLM
+SCRIPT = [*b"abcdefghijklmnopqrstuvwxy"]
+
+
+def test_the_numpy_reference_is_the_model_that_transformers_has():
+    glm = Glm(CONFIG, tiny.tensors(CONFIG))
+    logits = glm.linear("lm_head", glm.states(tiny.TOKENS))
+    np.testing.assert_allclose(logits[tiny.RECORDED_POSITIONS], np.load(tiny.RECORDED_LOGITS)["glm"], atol=1e-4)
+
+
+@pytest.mark.parametrize("has_indexer", [True, False], ids=["sparse", "as in a container"])
+def test_the_heads_logits_match_numpy_in_every_round_and_after_a_reused_prefix(sandbox, tmp_path, has_indexer):
+    weights = {name: x for name, x in tiny.tensors(CONFIG).items() if has_indexer or "4.self_attn.indexer" not in name}
+    folder = tiny.write_model(tmp_path / "m", edit=lambda made: (made.clear(), made.update(weights)), **tiny.GLM)
+    with closing(Runner(folder, None, None, None, 17)) as runner:
+        forward, seen = runner.engine.forward_mtp, []
+
+        def watched(chunk, position, states):
+            outputs = forward(chunk, position, states)
+            seen.extend((len(chunk.sequence.tokens), logits[:259]) for logits in outputs.logits)
+            return outputs
+
+        runner.engine.forward_mtp = watched
+        answer(runner, [*tiny.TOKENS[:50], 1, 2, 3], draft=0, max_tokens=1)
+        report = answer(runner, tiny.TOKENS[:60], draft=3, temperature=0, max_tokens=10)
+    assert report.cached_tokens == 49
+    assert len(seen) > 12
+    tokens = tiny.TOKENS[:60] + report.token_ids
+    for length in {length for length, _ in seen}:
+        ours = [logits for each, logits in seen if each == length]
+        expected = list(Glm(CONFIG, weights).draft_logits(tokens[: length + 1], len(ours)))
+        np.testing.assert_allclose(ours, expected, atol=1e-4)
+
+
+def parrot_with_head(folder, half):
+    """The head passes on one half of its input. From the next token it guesses right; from the state, one too late."""
+
+    def edit(weights):
+        weights["model.layers.4.eh_proj.weight"][:, 64 * half :][:, :64] = np.eye(64)
+
+    return tiny.write_parrot(folder, SCRIPT, edit=edit, **tiny.GLM)
+
+
+@pytest.mark.parametrize("quant", [None, "int4"])
+@pytest.mark.parametrize(("half", "accepted", "forwards"), [(0, 18, 7), (1, 0, 25)], ids=["right", "wrong"])
+def test_a_constructed_head(sandbox, tmp_path, quant, half, accepted, forwards):
+    folder = parrot_with_head(tmp_path / "m", half)
+    sandbox.colibrid(*(("pull", folder, "--quant", quant) if quant else ("add", folder)), "--name=m")
+    report = sandbox.answer("m", "Hi", "--draft=3", "--max-tokens=25", "--temperature=0")
+    assert (report["token_ids"], report["accepted_tokens"], report["forwards"]) == (SCRIPT, accepted, forwards)
+    assert report["drafted_tokens"] >= 18
+
+
+@pytest.mark.parametrize("family", ["glm", "glm4"])
+def test_a_random_head_changes_no_sampled_token(sandbox, tmp_path, family):
+    folder = tiny.write_model(tmp_path / "m", **tiny.REFERENCES[family])
+    with closing(Runner(folder, None, 100, None, None)) as runner:
+        plain, *drafted = (answer(runner, tiny.TOKENS[:30], draft=x, temperature=100, top_k=0) for x in (0, 2, "auto"))
+    assert [each.token_ids for each in drafted] == [plain.token_ids] * 2
+    assert drafted[0].drafted_tokens > 100
+
+
+@pytest.mark.parametrize("missing", ["mlp.experts.3.up_proj", "eh_proj", "hnorm"])
+def test_an_incomplete_head_is_left_out_with_a_warning(sandbox, tmp_path, missing):
+    folder = tiny.write_model(tmp_path / "m", edit=lambda x: x.pop(f"model.layers.4.{missing}.weight"), **tiny.GLM)
+    result = sandbox.client("run", folder, "Hi", "--draft=2", "--max-tokens=3", "--temperature=0", "--json")
+    assert "will not draft tokens" in result.stderr
+    assert '"drafted_tokens":0' in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("is_right", "seconds_a_token", "step_seconds", "sizes"),
+    [(True, 0.1, 0.05, {7}), (True, 1, 0.05, {0}), (True, 0.1, 1, {0}), (False, 0.1, 0.05, {0})],
+    ids=["pays", "each token reads its own experts", "the head is slow", "the head is wrong"],
+)
+def test_auto_uses_a_head_only_while_it_pays(is_right, seconds_a_token, step_seconds, sizes):
+    text, guesses, chosen = [0], [], []
+
+    def draft(count):
+        guesses.append(count)
+        return [(len(text) + n) * is_right for n in range(count)]
+
+    drafter = Drafter(text, "auto", SimpleNamespace(step_seconds=step_seconds, draft=draft))
+    while len(text) < 640:
+        drafted = drafter.draft(room=100)
+        drafter.note_time(len(drafted), 1 + len(drafted) * seconds_a_token)
+        chosen.append(len(drafted))
+        for _ in range(1 + len(drafted) * is_right):
+            drafter.append(len(text))
+            text.append(len(text))
+    assert set(chosen[-50:]) == sizes
+    assert sizes != {0} or len(guesses) < 40

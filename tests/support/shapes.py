@@ -1,0 +1,105 @@
+"""The tensors that each family's published checkpoints hold, and their shapes."""
+
+SIGMOID = ("deepseek_v3", "glm4_moe", "glm_moe_dsa")
+
+
+def _weights(shapes):
+    return {f"{name}.weight": shape for name, shape in shapes.items()}
+
+
+def _mlp(prefix, hidden, dim, names=("gate_proj", "up_proj", "down_proj")):
+    shapes = [(hidden, dim), (hidden, dim), (dim, hidden)]
+    return _weights({f"{prefix}.{name}": shape for name, shape in zip(names, shapes, strict=True)})
+
+
+def _is_dense(config, layer):
+    return layer < config.get("first_k_dense_replace", 0) or layer in config.get("mlp_only_layers", [])
+
+
+def _feed_forward(config, layer):
+    family, dim = config["model_type"], config["hidden_size"]
+    experts = config.get("n_routed_experts") or config.get("num_experts") or config["num_local_experts"]
+    hidden = config.get("moe_intermediate_size", config["intermediate_size"])
+    if _is_dense(config, layer):
+        return _mlp("mlp", config["intermediate_size"], dim)
+    if family == "gemma4_text":
+        norms = ["pre_feedforward_layernorm", "pre_feedforward_layernorm_2"]
+        norms += [f"post_feedforward_layernorm{suffix}" for suffix in ("", "_1", "_2")]
+        return {
+            **_mlp("mlp", config["intermediate_size"], dim),
+            **_weights({"router.proj": (experts, dim), **dict.fromkeys(norms, (dim,))}),
+            "router.scale": (dim,),
+            "router.per_expert_scale": (experts,),
+            "layer_scalar": (1,),
+            "experts.gate_up_proj": (experts, 2 * hidden, dim),
+            "experts.down_proj": (experts, dim, hidden),
+        }
+    if family not in ("mixtral", "olmoe", "qwen3_moe", *SIGMOID):
+        return {
+            "block_sparse_moe.router.layer.weight": (experts, dim),
+            "block_sparse_moe.input_linear.weight": (experts, 2 * hidden, dim),
+            "block_sparse_moe.output_linear.weight": (experts, dim, hidden),
+        }
+    block, *names = ("block_sparse_moe", ("w1", "w3", "w2")) if family == "mixtral" else ("mlp",)
+    shapes = {f"{block}.gate.weight": (experts, dim)}
+    for index in range(experts):
+        shapes |= _mlp(f"{block}.experts.{index}", hidden, dim, *names)
+    if family in SIGMOID:
+        shapes |= {"mlp.gate.e_score_correction_bias": (experts,)}
+        shapes |= _mlp("mlp.shared_experts", hidden * config["n_shared_experts"], dim)
+    return shapes
+
+
+def _latent_attention(config, layer):
+    dim, heads, query_rank, rank = map(
+        config.get, ("hidden_size", "num_attention_heads", "q_lora_rank", "kv_lora_rank")
+    )
+    plain, rotary, value = map(config.get, ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
+    shapes = {
+        "kv_a_proj_with_mqa": (rank + rotary, dim),
+        "kv_a_layernorm": (rank,),
+        "kv_b_proj": (heads * (plain + value), rank),
+        "o_proj": (dim, heads * value),
+        "q_b_proj" if query_rank else "q_proj": (heads * (plain + rotary), query_rank or dim),
+    }
+    if query_rank:
+        shapes |= {"q_a_proj": (query_rank, dim), "q_a_layernorm": (query_rank,)}
+    if "indexer_types" not in config or [*config["indexer_types"], "full"][layer] == "shared":
+        return _weights(shapes)
+    index_heads, index_dim = config["index_n_heads"], config["index_head_dim"]
+    shapes |= {
+        "indexer.wq_b": (index_heads * index_dim, query_rank),
+        "indexer.wk": (index_dim, dim),
+        "indexer.k_norm": (index_dim,),
+        "indexer.weights_proj": (index_heads, dim),
+    }
+    return _weights(shapes) | {"indexer.k_norm.bias": (index_dim,)}
+
+
+def _attention(config, layer):
+    family, dim, kv_heads = config["model_type"], config["hidden_size"], config["num_key_value_heads"]
+    head_dim = config.get("head_dim", dim // config["num_attention_heads"])
+    if is_global := family == "gemma4_text" and config["layer_types"][layer] == "full_attention":
+        head_dim, kv_heads = config["global_head_dim"], config["num_global_key_value_heads"]
+    widths = {"q": head_dim * config["num_attention_heads"], "k": head_dim * kv_heads, "v": head_dim * kv_heads}
+    shapes = {f"{x}_proj": (width, dim) for x, width in widths.items() if not (is_global and x == "v")}
+    shapes["o_proj"] = (dim, widths["q"])
+    if family in ("olmoe", "qwen3_moe", "gemma4_text") or config.get("use_qk_norm"):
+        shapes |= {f"{x}_norm": (widths[x] if family == "olmoe" else head_dim,) for x in "qk"}
+    biases = {f"{x}_proj.bias": (width,) for x, width in widths.items() if config.get("attention_bias")}
+    return _weights(shapes) | biases
+
+
+def shapes(config):
+    dim, depth = config["hidden_size"], config["num_hidden_layers"]
+    named = _weights({"model.embed_tokens": (config["vocab_size"], dim), "model.norm": (dim,)})
+    for layer in range(depth + config.get("num_nextn_predict_layers", 0)):
+        attention = (_latent_attention if "kv_lora_rank" in config else _attention)(config, layer)
+        within = _weights({"input_layernorm": (dim,), "post_attention_layernorm": (dim,)})
+        within |= {f"self_attn.{name}": shape for name, shape in attention.items()} | _feed_forward(config, layer)
+        if layer == depth:
+            within |= _weights(
+                {"enorm": (dim,), "hnorm": (dim,), "shared_head.norm": (dim,), "eh_proj": (dim, 2 * dim)}
+            )
+        named |= {f"model.layers.{layer}.{name}": shape for name, shape in within.items()}
+    return named if config["tie_word_embeddings"] else named | {"lm_head.weight": (config["vocab_size"], dim)}
