@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 import huggingface_hub
 
-from benchmarks import compression, drafts, drives, in_ram, replay, streaming
+from benchmarks import compression, drafts, drives, glm_layers, in_ram, replay, skeleton, streaming
 from benchmarks.setting import Setting, colibrid
 from colibri_kernels.backends import choose_backend
 from colibrid.machine import default_threads
@@ -19,6 +19,8 @@ SUITES = {
     "drives": drives.run,
     "compression": compression.run,
     "streaming": streaming.run,
+    "skeleton": skeleton.run,
+    "glm-layers": glm_layers.run,
 }
 
 
@@ -28,7 +30,7 @@ SUITES = {
 @click.option("--threads", type=click.IntRange(min=1), default=default_threads)
 @click.option("--keep", type=click.Path(path_type=Path), help="Keep the converted models in this folder for next time.")
 def main(suites: tuple[str, ...], rounds: int | None, threads: int, keep: Path | None) -> None:
-    """Run these suites, or all, on Granite at int4 with a daemon of their own. Exits 1 if a target is missed."""
+    """Run these suites, or all, with a daemon of their own. Exits 1 if a target is missed."""
     checkpoint = Path(huggingface_hub.snapshot_download(GRANITE, allow_patterns=["*.json", "*.safetensors"]))
     with ExitStack() as resources:
         # Not in /tmp, which may be memory.
@@ -38,7 +40,7 @@ def main(suites: tuple[str, ...], rounds: int | None, threads: int, keep: Path |
         os.environ |= {"COLIBRI_HOME": str(home), "OPENBLAS_NUM_THREADS": "1"}
         resources.callback(colibrid, "stop")
         colibrid("pull", checkpoint, "--name=granite", "--quant=int4")
-        print(f"Granite, {threads} threads, {choose_backend().name}. Medians of alternated rounds (lowest to highest)")
+        print(f"{threads} threads, {choose_backend().name}. Medians of alternated rounds (lowest to highest)")
         results = []
         for name in suites or SUITES:
             print(f"\n{name}", flush=True)

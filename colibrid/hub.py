@@ -31,7 +31,7 @@ def _explained(repository: str) -> Iterator[None]:
     except ColibriError:
         raise
     except Exception as error:  # the hub's client passes on whatever its transports raise
-        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        reason = str(error).strip().partition("\n")[0].removesuffix(": None.").rstrip(".") or type(error).__name__
         raise ColibriError(f"can't download {repository}: {reason}") from error
 
 

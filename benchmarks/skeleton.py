@@ -1,0 +1,88 @@
+"""GLM-5.2 at its full size, as sparse files: the cost of its bookkeeping, and its memory. Nothing of disk speed."""
+
+import json
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+from benchmarks import glm
+from benchmarks.latency import command
+from benchmarks.setting import Setting, colibrid, verdict
+from colibrid.terminal import say
+
+RAM, TOKENS = "17G", 8
+INDEX_SECONDS, REOPEN_SECONDS, PLAN_ERROR, MEMORY_BYTES = 20, 2, 0.05, 20e9
+
+
+def _is_filled(name: str) -> bool:
+    return any(part in name for part in ("norm", ".gate.", "embed_tokens", "lm_head"))
+
+
+def _timed(*arguments: object) -> float:
+    started = time.perf_counter()
+    colibrid(*arguments)
+    return time.perf_counter() - started
+
+
+def _ask(*arguments: str) -> dict:
+    return json.loads(subprocess.check_output(command("colibrid", *arguments, "--json")))
+
+
+def _memory(pid: int, *keys: str) -> int:
+    words = Path(f"/proc/{pid}/status").read_text().split()
+    return sum(1024 * int(words[words.index(f"{key}:") + 1]) for key in keys if f"{key}:" in words)
+
+
+def _generate(threads: int, tokens: int) -> tuple[dict, int, float]:
+    """The report, the client's peak memory apart from what it shares with the daemon, and the whole time."""
+    flags = (f"--max-tokens={tokens}", f"--threads={threads}", "--raw", "--ignore-eos", "--seed=1", "--json")
+    arguments, peak, started = (
+        command("colibri-client", "run", "skeleton", "Hello there", *flags),
+        0,
+        time.perf_counter(),
+    )
+    with subprocess.Popen(arguments, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as client:
+        while client.poll() is None:
+            peak = max(peak, _memory(client.pid, "RssAnon", "RssFile", "VmPTE"))
+            time.sleep(0.02)
+        return json.load(client.stdout), peak, time.perf_counter() - started
+
+
+def _measure(setting: Setting, folder: Path) -> bool:
+    colibrid("serve", "--detach", "--no-preload", f"--ram={RAM}")
+    indexing = _timed("add", folder, "--name=skeleton")
+    colibrid("stop")
+    reopening = _timed("serve", "--detach", "--no-preload", f"--ram={RAM}") + _timed("add", folder, "--name=skeleton")
+    plan = _ask("plan", "skeleton")
+    report, client_bytes, _ = _generate(setting.threads, TOKENS)
+    again, _, seconds = _generate(setting.threads, 1)
+    status = _ask("status")
+    daemon_bytes, planned = _memory(status["pid"], "VmHWM", "VmPTE"), plan["dense_bytes"] + plan["cache_bytes"]
+    [model] = [each for each in status["models"] if each["name"] == "skeleton"]
+    error, together = abs(planned / daemon_bytes - 1), daemon_bytes + client_bytes
+    results = [indexing <= INDEX_SECONDS, reopening <= REOPEN_SECONDS, error <= PLAN_ERROR, together <= MEMORY_BYTES]
+    print(
+        f"{model['size_bytes'] / 1e9:.1f} GB in {model['experts']['total']} experts, at --ram {RAM}\n"
+        f"indexed in {indexing:.1f} s, target {INDEX_SECONDS} s {verdict(results[0])}\n"
+        f"a new daemon starts and reopens it in {reopening:.1f} s, target {REOPEN_SECONDS} s {verdict(results[1])}\n"
+        f"plan says {planned / 1e9:.2f} GB and {plan['experts_in_ram']} experts; the daemon peaks at "
+        f"{daemon_bytes / 1e9:.2f} GB and holds {model['experts']['ram']}: {error:.1%} off, "
+        f"target {PLAN_ERROR:.0%} {verdict(results[2])}\n"
+        f"{len(report['token_ids'])} tokens, {len(set(report['token_ids']))} of them different, with "
+        f"{report['expert_misses']} misses; the client adds {client_bytes / 1e9:.2f} GB: {together / 1e9:.2f} GB, "
+        f"target {MEMORY_BYTES / 1e9:.0f} GB {verdict(results[3])}\n"
+        f"a second client spends {seconds - again['prefill_seconds']:.1f} s outside its forward pass"
+    )
+    return all(results) and len(report["token_ids"]) == TOKENS
+
+
+def run(setting: Setting) -> bool:
+    say("Writing the skeleton")
+    folder = setting.home / "skeleton"
+    try:
+        glm.write(folder, glm.CONFIG, glm.as_container, setting.checkpoint / "tokenizer.json", _is_filled)
+        return _measure(setting, folder)
+    finally:
+        subprocess.run(command("colibrid", "rm", "skeleton"), capture_output=True, check=False)
+        shutil.rmtree(folder, ignore_errors=True)
