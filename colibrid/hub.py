@@ -1,5 +1,7 @@
 """A checkpoint on the Hugging Face hub."""
 
+import fnmatch
+import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -12,6 +14,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from colibrid.documents import read_json, read_text
 from colibrid.errors import ColibriError
+from colibrid.formats import colibri
 from colibrid.formats.checkpoint import SHARD_INDEX, assemble, indexed_shards
 from colibrid.formats.grid import Config, grid_of
 from colibrid.formats.manifest import DOCUMENTS, Manifest, Stamp
@@ -73,19 +76,20 @@ class Repository:
             info = huggingface_hub.model_info(name, revision=revision, files_metadata=True)
             self.revision = str(info.sha)
             sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
-            if "out-00000.safetensors" in sizes:
-                raise ColibriError(
-                    f"{name} is a colibri container, which needs no conversion. "
-                    f"Run `hf download {name} --local-dir DIR`, and then `colibrid add DIR`"
-                )
-            if "config.json" not in sizes or not sizes.keys() & {SHARD_INDEX, "model.safetensors"}:
+            self.is_container = colibri.FIRST_SHARD in sizes
+            if "config.json" not in sizes or not sizes.keys() & {SHARD_INDEX, "model.safetensors", colibri.FIRST_SHARD}:
                 raise ColibriError(f"{name} is not a safetensors checkpoint: it lacks config.json or model.safetensors")
             self._config = read_json(self._fetch("config.json"), Config)
             grid_of(self._config, name)
-            shards = indexed_shards(self._fetch(SHARD_INDEX)) if SHARD_INDEX in sizes else ["model.safetensors"]
+            if self.is_container:
+                shards = fnmatch.filter(sizes, "out-*.safetensors")
+            else:
+                shards = indexed_shards(self._fetch(SHARD_INDEX)) if SHARD_INDEX in sizes else ["model.safetensors"]
             self._sizes = {file: sizes.get(file) or self._ask_size(file) for file in shards}
         self._documents = [file for file in DOCUMENTS if file in sizes]
+        self._digests = {file.rfilename: file.lfs.sha256 for file in info.siblings or [] if file.lfs}
         self._headers: dict[str, Shard] = {}
+        self._downloaded: dict[str, Stamp] = {}
         self.size_bytes = sum(self._sizes.values())
 
     def _url(self, file: str) -> str:
@@ -132,20 +136,28 @@ class Repository:
     def missing_bytes(self, files: Iterable[str]) -> int:
         return sum(self._sizes[file] for file in files if not self._in_hub_cache(file))
 
+    def _is_genuine(self, path: Path) -> bool:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest() == self._digests.get(path.name)
+
     def download(self, file: str, folder: Path, advance: Callable[[int], None]) -> Stamp:
         """Weights don't go to the hub's cache, where they would stay for good. Those already there are linked."""
-        path = folder / file
+        if file in self._downloaded:
+            return self._downloaded[file]
+        path, is_sound = folder / file, True
         with _explained(self.name):
             if cached := self._in_hub_cache(file):
                 folder.mkdir(exist_ok=True)
                 path.unlink(missing_ok=True)
                 path.symlink_to(cached)
-            elif not path.exists():
+            elif path.exists() and self._is_genuine(path):  # from an earlier try, which may have ended in a power cut
+                advance(self._sizes[file])
+            else:
+                path.unlink(missing_ok=True)
                 self._fetch(file, folder, advance)
-        try:
-            if (shard := read_shard(path)).tensors != self._headers[file].tensors:
-                raise ColibriError(f"the download of {file} from {self.name} is not the shard that the hub described")
-        except ColibriError:
-            path.unlink(missing_ok=True)
-            raise
+                is_sound = file not in self._digests or self._is_genuine(path)  # some mirrors give no hashes
+        if not is_sound or (shard := read_shard(path)).tensors != self._headers[file].tensors:
+            path.unlink()
+            raise ColibriError(f"the download of {file} from {self.name} is not the shard that the hub described")
+        self._downloaded[file] = shard.stamp
         return shard.stamp

@@ -30,6 +30,7 @@ class Record(msgspec.Struct):
     pulled_from: str | None = None
     mirrors: list[str] = []
     warnings: list[str] = []
+    has_lost_checksums: bool = False
 
 
 class _StoredHistory(msgspec.Struct):

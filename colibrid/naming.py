@@ -1,6 +1,5 @@
 """What MODEL means: a registered name, else a path, which is registered on the fly."""
 
-import logging
 import os
 from pathlib import Path
 
@@ -8,8 +7,6 @@ from colibrid import protocol
 from colibrid.connection import Connection
 from colibrid.errors import UnknownModelError
 from colibrid.sources import is_hub_id
-
-log = logging.getLogger(__name__)
 
 
 def registered_name(connection: Connection, model: str | os.PathLike[str] | None) -> str:
@@ -22,7 +19,4 @@ def registered_name(connection: Connection, model: str | os.PathLike[str] | None
                 raise UnknownModelError(f"{model} is not here yet. Run `colibrid pull {model}`") from None
             if not model or not ("/" in model or Path(model).is_dir()):
                 raise
-    info = connection.ask(protocol.Add(str(Path(model).absolute())), protocol.ModelInfo)
-    for warning in info.warnings:
-        log.warning("Warning: %s: %s.", info.name, warning)
-    return info.name
+    return connection.ask(protocol.Add(str(Path(model).absolute())), protocol.ModelInfo).name

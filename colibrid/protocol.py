@@ -210,6 +210,7 @@ class Details(Message):
     pinned: list[int]
     checksums: bytes
     warning: str | None
+    has_lost_checksums: bool
 
 
 class Tier(Struct):
@@ -262,6 +263,7 @@ class Attached(Message):
     documents: dict[str, str]  # config, tokenizer and template, by file name
     dense: dict[str, Placed]
     experts: list[PlacedExpert]
+    warnings: list[str] = []
 
 
 class MatrixCopy(Struct):

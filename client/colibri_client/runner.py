@@ -1,6 +1,7 @@
 """What the public `Model` and the commands are both built on."""
 
 import functools
+import logging
 import os
 from collections.abc import Generator, Mapping
 from contextlib import ExitStack
@@ -22,6 +23,8 @@ from colibrid.errors import ColibriError
 from colibrid.launch import connect_or_start
 from colibrid.machine import default_threads
 from colibrid.naming import registered_name
+
+log = logging.getLogger(__name__)
 
 DEFAULT_PREFILL_CHUNK = 512  # enough tokens to touch every expert, so that each is read once for all of them
 MAX_PREFILL_CHUNK, MAX_THREADS = 1 << 16, 1024
@@ -57,6 +60,8 @@ class Runner:
             on_failure.callback(self.engine.close)
             self.context = _within("context", context, self.engine.decoder.context, self.engine.decoder.context)
             on_failure.pop_all()
+        for warning in attached.warnings:
+            log.warning("Warning: %s: %s.", self.name, warning)
         self._documents = attached.documents
         self._idle: list[kv.Sequence] = []
         self._bytes_reported = 0

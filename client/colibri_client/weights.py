@@ -12,8 +12,21 @@ from colibrid.errors import ColibriError
 from colibrid.mapping import map_arena
 
 
+def missing(name: str) -> ColibriError:
+    return ColibriError(f"config.json calls for {name}, and none of the shards holds it. Is one of them missing?")
+
+
+def check_shape(name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> None:
+    if found != expected:
+        raise ColibriError(f"{name} has the shape {found}, but config.json calls for {expected}")
+
+
 def find_matrix(placed: Mapping[str, protocol.Placed], name: str, rows: int, columns: int, base: int = 0) -> Matrix:
     found, scales = placed[name], placed.get(name + protocol.SCALES)
+    if scales and scales.encoding != "f32":
+        raise ColibriError(
+            f"{name} has {scales.encoding} scales, which only `colibrid pull` can read. Convert it with that"
+        )
     _check(name, found, (rows, columns), scales.nbytes if scales else 0)
     if scales and columns > MAX_PACKED_COLUMNS:
         raise ColibriError(f"{name} has {columns} columns; the limit for {found.encoding} is {MAX_PACKED_COLUMNS}")
@@ -21,8 +34,7 @@ def find_matrix(placed: Mapping[str, protocol.Placed], name: str, rows: int, col
 
 
 def _check(name: str, placed: protocol.Placed, shape: tuple[int, ...], scale_bytes: int = 0) -> None:
-    if placed.shape != shape:
-        raise ColibriError(f"{name} has the shape {placed.shape}, but config.json calls for {shape}")
+    check_shape(name, placed.shape, shape)
     encoding = encoding_named(placed.encoding)
     if (placed.nbytes + scale_bytes, scale_bytes) != (encoding.nbytes(shape), encoding.scale_bytes(shape)):
         raise ColibriError(f"{name} has {placed.nbytes} bytes, which doesn't fit {shape} in {placed.encoding}")
@@ -44,7 +56,7 @@ class Weights:
 
     def _require(self, name: str) -> None:
         if name not in self._dense:
-            raise ColibriError(f"none of its shards holds {name}. Download or copy the model again")
+            raise missing(name)
 
     def matrix(self, name: str, rows: int, columns: int) -> Matrix:
         self._require(name)

@@ -46,8 +46,15 @@ def _record_checksums(connection: Connection, name: str, blocks: "Blocks") -> No
         connection.ask(protocol.SetChecksums(name, manifest.identity, start, part), protocol.Done)
 
 
+def _refuse_if_lost(details: protocol.Details) -> None:
+    """New checksums would pass any damage off as the model's own bytes."""
+    if details.has_lost_checksums:
+        raise ColibriError(f"{details.info.name}: {details.info.warnings[-1]}")
+
+
 def require_checksums(connection: Connection, details: protocol.Details, blocks: "Blocks") -> None:
     name = details.info.name
+    _refuse_if_lost(details)
     if not blocks.manifest.checksums:
         say(f"Reading {name} once for its checksums: only they can tell that a mirror holds the same weights.")
         _record_checksums(connection, name, blocks)
@@ -149,6 +156,8 @@ def verify(model: str, accept: bool, as_json: bool, socket: Path | None) -> None
             raise ColibriError(
                 f"{info.name} has the checksums that `pull` gave it. If they fail, remove it and pull it again"
             )
+        if not accept:
+            _refuse_if_lost(details)
         if is_recorded := accept or not details.checksums:
             _record_checksums(connection, info.name, blocks)
     faults = {info.path: [] if is_recorded else _faults_of(Path(info.path), blocks)}

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from colibrid import protocol
 from colibrid.cli.copies import open_model
-from colibrid.formats.manifest import Manifest
+from colibrid.formats.manifest import EXPERT_MATRICES, Manifest
 from colibrid.launch import connect_or_start
 from colibrid.sizes import format_size
 from colibrid.terminal import json_option, print_json, socket_option
@@ -47,7 +47,7 @@ def _layers(manifest: Manifest, details: protocol.Details) -> list[Layer]:
         numbers, experts = zip(*members, strict=True)
         sizes = [sum(matrix.nbytes for matrix in expert.matrices.values()) for expert in experts]
         stored = [sum(memoryview(each.frames).cast("I")) or size for each, size in zip(experts, sizes, strict=True)]
-        encodings = sorted({matrix.encoding for expert in experts for matrix in expert.matrices.values()})
+        encodings = sorted({expert.matrices[name].encoding for expert in experts for name in EXPERT_MATRICES})
         places = (len(in_ram.intersection(numbers)), len(pinned.intersection(numbers)))
         heat = [round(details.heat[number], 5) for number in numbers]
         layers.append(Layer(layer, len(experts), encodings, sum(sizes), sum(stored), *places, heat))

@@ -10,7 +10,7 @@ from colibrid.cli.copies import add_mirrors
 from colibrid.convert.presets import DEFAULT_PRESET, PRESETS
 from colibrid.documents import read_text
 from colibrid.errors import ColibriError, NameTakenError, UnknownModelError
-from colibrid.formats.manifest import Manifest
+from colibrid.formats.manifest import UNFINISHED_FOLDER, Manifest
 from colibrid.home import find_home, make_private
 from colibrid.launch import connect_or_start
 from colibrid.sizes import format_flag, format_size
@@ -40,8 +40,14 @@ def _read_template(path: Path) -> str:
     return source
 
 
-def _review(checkpoint: Manifest, quant: str, is_chosen: bool, budget: int) -> None:
-    """A download may take days, so what won't fit is said before it."""
+def _require_loadable(manifest: Manifest, config: str) -> None:
+    from colibri_client.preflight import check_loads
+
+    experts = {each.layer: {name: x.shape for name, x in each.matrices.items()} for each in manifest.experts}
+    check_loads(config, {name: tensor.shape for name, tensor in manifest.dense.items()}, experts)
+
+
+def _check_fit(checkpoint: Manifest, quant: str, is_chosen: bool, budget: int) -> None:
     from colibrid.forecast import shape_after_pull
     from colibrid.policy.placement import Placement
 
@@ -83,6 +89,8 @@ def pull(
     if name is None:
         name = suggested_name(Path(origin)) + ("" if quant == DEFAULT_PRESET else f"-{quant}")
     target = (to or make_private(find_home().models) / check_name(name)).resolve()
+    if str(target).encode(errors="replace").decode() != str(target):
+        raise ColibriError(f"{str(target)!r} is not a UTF-8 path. Choose another with --to")
     with connect_or_start(socket) as connection, suppress(UnknownModelError):
         budget = connection.ask(protocol.GetStatus(), protocol.Status).ram.budget_bytes
         known = connection.ask(protocol.Find(check_name(name)), protocol.ModelInfo)
@@ -90,7 +98,15 @@ def pull(
             target = Path(known.path)
         elif known.path != str(target):
             raise NameTakenError(name, known.path)
-    is_new = pull(origin, quant, target, compress, lambda checkpoint: _review(checkpoint, quant, is_chosen, budget))
+
+    def review(checkpoint: Manifest, documents: dict[str, str]) -> None:
+        """A download may take days, so what won't work is said before it."""
+        _require_loadable(checkpoint, documents["config.json"])
+        _check_fit(checkpoint, quant, is_chosen, budget)
+        if "tokenizer.json" not in documents:
+            say(f"Warning: {origin} has no tokenizer.json, and chatting will need one.")
+
+    is_new = pull(origin, quant, target, compress, review)
     with connect_or_start(socket) as connection:
         info = connection.ask(protocol.Add(str(target), name, pulled_from=str(origin)), protocol.ModelInfo)
     _announce("Pulled" if is_new else "Already have", info)
@@ -113,10 +129,16 @@ def add(
     path: Path, name: str | None, mirrors: tuple[Path, ...], chat_template: Path | None, socket: Path | None
 ) -> None:
     """Register a checkpoint, a converted folder or a colibri container, to be served as it is and where it lies."""
+    from colibrid.formats.folders import read_manifest
+
     request = protocol.Add(str(path.absolute()), name, _read_template(chat_template) if chat_template else "")
     with connect_or_start(socket) as connection:
         info = connection.ask(request, protocol.ModelInfo)
         _announce("Added", info)
+        try:
+            _require_loadable(read_manifest(Path(info.path)), read_text(Path(info.path, "config.json")))
+        except ColibriError as error:
+            raise ColibriError(f"{info.name} is registered, but won't load until this is mended: {error}") from error
         if warning := connection.ask(protocol.Inspect(info.name), protocol.Details).warning:
             say(f"Warning: {warning}.")
         if mirrors:
@@ -138,6 +160,8 @@ def list_(as_json: bool, socket: Path | None) -> None:
         show_models(models)
     else:
         say("No models yet. Try `colibrid pull ibm-granite/granite-3.1-1b-a400m-instruct --name granite`.")
+    for folder in sorted(find_home().models.glob(f"*/{UNFINISHED_FOLDER}")):
+        say(f"{folder.parent} holds an unfinished pull. Run it again to finish it, or delete that folder.")
 
 
 @click.command()

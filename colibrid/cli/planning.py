@@ -58,13 +58,18 @@ def _of_files(folder: Path, mirrors: list[str], quant: str | None) -> _Subject:
     return _Subject(quant, forecast.shape_after_pull(manifest, quant), sum(rates.values()))
 
 
-def _of_hub(name: str, quant: str) -> _Subject:
+def _of_hub(name: str, quant: str | None) -> _Subject:
     from colibrid import forecast, probes
+    from colibrid.formats.blocks import Blocks
     from colibrid.hub import Repository
 
     repository, models = Repository(name), find_home().models
     checkpoint = repository.manifest(models)
-    shape, largest = forecast.shape_after_pull(checkpoint, quant), max(each.size for each in checkpoint.stamps.values())
+    if repository.is_container and quant is None:
+        quant, shape, largest = checkpoint.quant, forecast.shape_of_files(Blocks(checkpoint)), 0
+    else:
+        quant, largest = quant or DEFAULT_PRESET, max(each.size for each in checkpoint.stamps.values())
+        shape = forecast.shape_after_pull(checkpoint, quant)
     folder = next(each for each in (models, *models.parents) if each.is_dir())
     rate = probes.empty_drive_speed(folder).bytes_per_second
     return _Subject(quant, shape, rate, repository.size_bytes, shutil.disk_usage(folder).free, largest)
@@ -83,9 +88,7 @@ def _find(model: str, quant: str | None, socket: Path | None) -> _Subject:
     except (NoDaemonError, UnknownModelError):
         if is_name:
             raise
-    return (
-        _of_hub(model, quant or DEFAULT_PRESET) if is_hub_id(model) else _of_files(model_folder(Path(model)), [], quant)
-    )
+    return _of_hub(model, quant) if is_hub_id(model) else _of_files(model_folder(Path(model)), [], quant)
 
 
 def _budget(ram: int | None, socket: Path | None) -> tuple[int, str]:

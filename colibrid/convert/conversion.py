@@ -31,8 +31,10 @@ class Conversion:
         self.plan_digest = f"{self._headers.hex()}-{ARITHMETIC_VERSION}"
 
     def is_intact(self) -> bool:
-        """Whether the files that an earlier try wrote to are still there."""
-        return all((self._workshop.converted / shard.file).exists() for shard in self._shards)
+        """Whether the files that an earlier try wrote to are whole. Once there are checksums, sizes may change."""
+        folder = self._workshop.converted
+        sizes = [path.stat().st_size if (path := folder / shard.file).exists() else 0 for shard in self._shards]
+        return all(sizes) if (folder / CHECKSUMS_FILE).exists() else sizes == [shard.nbytes for shard in self._shards]
 
     def require_space(self, progress: Progress) -> None:
         sizes = [shard.nbytes for shard in self._shards]

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
+import xxhash
 from msgspec.structs import replace
 
 from colibrid.convert import workshop
@@ -14,21 +16,30 @@ from colibrid.convert.writer import BadWeightsError
 from colibrid.errors import ColibriError
 from colibrid.formats.checkpoint import read_checkpoint
 from colibrid.formats.converted import LABEL_FILE, Label, read_label
-from colibrid.formats.manifest import Manifest
+from colibrid.formats.folders import read_documents
+from colibrid.formats.manifest import UNFINISHED_FOLDER, Manifest
 from colibrid.hub import Repository
 from colibrid.terminal import say
 
-Review = Callable[[Manifest], None]  # sees the checkpoint's headers before any weights are read, and may refuse
+# Sees the checkpoint's headers and documents before any weights are read, and may refuse.
+Review = Callable[[Manifest, dict[str, str]], None]
+_ELSEWHERE = "Choose another --name or --to"
+
+
+def _revision_of(checkpoint: Manifest) -> str:
+    """Without devices and inodes, which change when a drive is plugged in again."""
+    stamps = {file: (stamp.size, stamp.modified_ns) for file, stamp in checkpoint.stamps.items()}
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode(stamps))
 
 
 def _check_same(label: Label, source: Path | str, quant: str, compress: bool, target: Path) -> None:
     """The hub isn't asked, so that a model that is here works offline."""
-    advice = "Choose another --name, or `colibrid rm` the old one"
+    advice = f"{_ELSEWHERE}, or `colibrid rm` the old one"
     if (label.source, label.quant) != (str(source), quant):
         raise ColibriError(f"{target} already holds {label.source} at {label.quant}. {advice}")
     if compress and not label.compressed:
         raise ColibriError(f"{target} already holds {label.source}, not compressed. {advice}")
-    if isinstance(source, Path) and read_checkpoint(source).identity != label.revision:
+    if isinstance(source, Path) and _revision_of(read_checkpoint(source)) != label.revision:
         raise ColibriError(f"{source} has changed since it was converted into {target}. {advice}")
 
 
@@ -40,7 +51,7 @@ def _earlier_try(shop: Workshop, source: str, quant: str, compress: bool) -> Pro
         flags = f"--quant {earlier.quant}{' --compress' * earlier.compress}"
         raise ColibriError(
             f"{shop.target} holds an unfinished pull of {earlier.source} with {flags}. Run that again to finish it, "
-            f"choose another --name, or delete {shop.folder}"
+            f"or delete {shop.folder}. Or else: {_ELSEWHERE.lower()}"
         )
     return earlier
 
@@ -54,14 +65,19 @@ def _convert(shop: Workshop, source: Path | str, quant: str, compress: bool, rev
     else:
         # A repository may get new commits during the days that a large download takes.
         repository = Repository(source, earlier.revision if earlier else None)
+        if repository.is_container:
+            raise ColibriError(
+                f"{source} is a colibri container, which needs no conversion. "
+                f"Run `hf download {source} --local-dir DIR`, and then `colibrid add DIR`"
+            )
         checkpoint = repository.manifest(shop.downloads)
     conversion = Conversion(checkpoint, repository, quant, shop)
-    revision = repository.revision if repository else checkpoint.identity
+    revision = repository.revision if repository else _revision_of(checkpoint)
     progress = Progress(workshop.FORMAT_VERSION, str(source), revision, quant, compress, conversion.plan_digest, [])
     if earlier and replace(earlier, done=[]) == progress and conversion.is_intact():
         progress = earlier
     else:
-        review(checkpoint)
+        review(checkpoint, repository.documents() if repository else read_documents(Path(checkpoint.folder)))
         if earlier:
             say(f"Starting again: {source}, colibrid or the files in {shop.folder} have changed since the last try")
         if shop.progress() != progress:  # or a first shard that was downloaded would be lost
@@ -69,8 +85,13 @@ def _convert(shop: Workshop, source: Path | str, quant: str, compress: bool, rev
     conversion.require_space(progress)
     try:
         return conversion.run(progress)
-    except BadWeightsError:
-        shop.remove()
+    except BadWeightsError as error:
+        shop.keep_downloads(set())
+        kept = f". The work so far is kept for another try. To give up, delete {shop.folder}" * bool(progress.done)
+        raise ColibriError(f"{error}{kept}") from error
+    except KeyboardInterrupt:
+        if shop.has_work():
+            say(f"\nThe work so far is in {shop.folder}. The same command resumes it.")
         raise
     except ColibriError as error:
         raise ColibriError(f"{error}. Once that is mended, run the same command to resume") from error
@@ -78,12 +99,17 @@ def _convert(shop: Workshop, source: Path | str, quant: str, compress: bool, rev
 
 def _require_vacant(shop: Workshop) -> None:
     target, label = shop.target, shop.finished_label()
-    ours = {workshop.NAME, "lost+found", *(label.files if label else ())}
-    if target.exists() and (not target.is_dir() or {path.name for path in target.iterdir()} - ours):
-        raise ColibriError(f"{target} is in the way. Choose another --name, or a new or empty folder with --to")
+    ours = {UNFINISHED_FOLDER, "lost+found", *(label.files if label else ())}
+    if target.exists() and not target.is_dir():
+        raise ColibriError(f"{target} is in the way: it is not a folder. {_ELSEWHERE}")
+    if strays := sorted({path.name for path in target.glob("*")} - ours):
+        advice = "Move it away, and the unfinished pull there can go on" if shop.has_work() else _ELSEWHERE
+        raise ColibriError(f"{target / strays[0]} is in the way: a pull needs a new or empty folder. {advice}")
 
 
-def pull(source: Path | str, quant: str, target: Path, compress: bool = False, review: Review = lambda _: None) -> bool:
+def pull(
+    source: Path | str, quant: str, target: Path, compress: bool = False, review: Review = lambda *_: None
+) -> bool:
     """`source` is a checkpoint's folder or a hub id. False if `target` already holds that very conversion."""
     shop, is_new = Workshop(target), not target.exists()
     if isinstance(source, Path) and (source / LABEL_FILE).exists():

@@ -11,8 +11,8 @@ from pathlib import Path
 from colibrid.convert.storage import write_label
 from colibrid.documents import Versioned, read_versioned
 from colibrid.formats.converted import LABEL_FILE, Label, read_label
+from colibrid.formats.manifest import UNFINISHED_FOLDER
 
-NAME = ".colibrid-partial"
 FORMAT_VERSION = 1
 
 
@@ -27,7 +27,7 @@ class Progress(Versioned):
 
 class Workshop:
     def __init__(self, target: Path) -> None:
-        self.target, self.folder = target, target / NAME
+        self.target, self.folder = target, target / UNFINISHED_FOLDER
         self.downloads, self.converted = self.folder / "downloads", self.folder / "converted"
         self._record = self.folder / "progress.json"
 

@@ -27,7 +27,7 @@ LARGEST_WEIGHT = 8 * 65504.0
 
 
 class BadWeightsError(ColibriError):
-    """No second try would do better."""
+    """The source's own fault, or its download's."""
 
 
 def create(shard: ShardPlan, folder: Path) -> None:
@@ -49,7 +49,10 @@ def _strips(source: Manifest, item: Item, pool: Pool) -> Iterator[tuple[memoryvi
     rows, columns = math.prod(tensor.shape[:-1]), math.prod(tensor.shape[-1:])
     if not 0 < columns <= MAX_COLUMNS:
         raise BadWeightsError(f"{where} has {columns} columns; conversion takes 1 to {MAX_COLUMNS}")
-    scales = _read(source, item.scales, 0, item.scales.nbytes) if item.scales else np.zeros(0, np.uint8)
+    scales = np.zeros(0, np.float32)
+    if item.scales:
+        stored_scales = _read(source, item.scales, 0, item.scales.nbytes)
+        scales = ENCODINGS[item.scales.encoding].decode(stored_scales, item.scales.shape).ravel()
     step = max(1, STRIP_VALUES // padded(columns) // FP8_BLOCK) * FP8_BLOCK
     for first in range(0, rows, step):
         count, row_bytes = min(step, rows - first), tensor.nbytes // rows

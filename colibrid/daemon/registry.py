@@ -110,6 +110,8 @@ class Registry:
         facts = (manifest.folder, manifest.identity, manifest.family, manifest.quant, size, len(manifest.experts))
         record = Record(name, *facts, *((old.chat_template, old.pulled_from, old.mirrors) if old else (None, None, [])))
         record.warnings = manifest.warnings
+        had_checksums = bool(old and (old.has_lost_checksums or self._indexed(name).checksums))
+        record.has_lost_checksums = had_checksums and not manifest.checksums
         self._index.put(record, manifest)
         self.records[name], self._manifests[name] = record, manifest
         return record

@@ -11,6 +11,11 @@ from colibrid.index import Record
 from colibrid.policy.heat import History
 from colibrid.tiers.ram import RamTier
 
+LOST_CHECKSUMS = (
+    "its shards have changed since their checksums were recorded, so damage would go unnoticed. If they are as they "
+    "should be, run `colibrid verify --accept`"
+)
+
 
 class Reports:
     def __init__(self, ram: RamTier) -> None:
@@ -26,7 +31,7 @@ class Reports:
         experts = protocol.ExpertCounts(record.expert_count)
         facts = (record.name, record.path, record.family, record.quant, record.size_bytes, record.pulled_from, experts)
         info = protocol.ModelInfo(*facts, record.mirrors, 0, self._hits[record.identity], self._misses[record.identity])
-        info.warnings = record.warnings
+        info.warnings = record.warnings + [LOST_CHECKSUMS] * record.has_lost_checksums
         if model := self._ram.models.get(record.identity):
             is_resident, info.ram_bytes = model.arena.residency, model.arena.used_bytes
             experts.ram, experts.pinned = int(is_resident.sum()), int((is_resident & model.shelf.is_pinned).sum())
@@ -43,7 +48,14 @@ class Reports:
         rates, tokens = history or (nothing, 0.0)
         numbers = (np.flatnonzero(is_resident).tolist(), np.flatnonzero(is_pinned).tolist())
         return protocol.Details(
-            self.describe(record), record.identity, rates.tolist(), tokens, *numbers, checksums, warning
+            self.describe(record),
+            record.identity,
+            rates.tolist(),
+            tokens,
+            *numbers,
+            checksums,
+            warning,
+            record.has_lost_checksums,
         )
 
     def status(self, records: list[Record], attached: list[Peer]) -> protocol.Status:

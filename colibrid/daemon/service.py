@@ -148,7 +148,9 @@ class Service:
         peer.tenant, peer.model_name = tenant, record.name
         self._attached.append(peer)
         log.info("process %d attached to %s", peer.pid, record.name)
-        return protocol.Attached(record.name, documents, tenant.model.placed_dense(), tenant.model.placed_experts())
+        placed = (tenant.model.placed_dense(), tenant.model.placed_experts())
+        warnings = self._reports.describe(self._registry.records.get(record.name, record)).warnings
+        return protocol.Attached(record.name, documents, *placed, warnings)
 
     async def _join(self, stored: Stored) -> Tenant:
         if self._preloading.locked():

@@ -38,7 +38,8 @@ def indexed_shards(index: Path) -> list[str]:
 
 
 def shard_names(folder: Path) -> list[str]:
-    if (folder / SHARD_INDEX).exists():
+    # A container has no index of its own: one that is there came with the source's small files.
+    if (folder / SHARD_INDEX).exists() and not (folder / colibri.FIRST_SHARD).exists():
         return indexed_shards(folder / SHARD_INDEX)
     names = {path.name for path in folder.glob("*.safetensors") if not path.name.startswith(".")}
     for stem, width, total in {(m[1], len(m[2]), m[3]) for m in map(_NUMBERED.fullmatch, names) if m}:

@@ -18,7 +18,7 @@ from colibrid.formats.manifest import Tensor
 from colibrid.formats.safetensors import Shard
 from colibrid.protocol import SCALES
 
-FAMILY = "glm_moe_dsa"
+FAMILY, FIRST_SHARD = "glm_moe_dsa", "out-00000.safetensors"
 _SCALES_SUFFIX, _STAMPS_KEY = ".qs", "colibri.fmt"
 _GROUPS = (16, 32, 48, 64, 96, 128, 192, 256)
 _LATTICE, _STAMPED_FP8 = "e8-iq3-lattice", "fp8-e4m3-b128"

@@ -77,6 +77,8 @@ def read_shards(folder: Path, label: Label) -> Manifest:
     tensors: dict[str, Tensor] = {}
     frames: dict[str, bytes] = {}
     for file in label.shards:
+        if not (folder / file).is_file():
+            raise ColibriError(f"{folder / file} is missing. Copy it again, or remove the model and pull it again")
         stamps[file], found, framed = _read_tensors(folder / file)
         tensors |= found
         frames |= framed

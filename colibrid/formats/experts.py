@@ -27,7 +27,9 @@ def take_experts(tensors: dict[str, Tensor], grid: Grid, layer: int, folder: Pat
 
     def take(name: str, is_shaped: Callable[[tuple[int, ...]], bool], expected: str) -> Tensor:
         if name not in tensors:
-            raise MissingExpertError(f"no shard in {folder} holds {name}. Download or copy the model again")
+            raise MissingExpertError(
+                f"no shard in {folder} holds {name}, which config.json calls for. Download or copy the model again"
+            )
         tensor = tensors.pop(name)
         if not (tensor.nbytes and is_shaped(tensor.shape)):
             raise ColibriError(f"{name} in {folder / tensor.file} has the shape {tensor.shape}; {expected}")

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 # Options that change the maths, each with the values that we implement. Null is always taken for the default.
+_NEVER = dict.fromkeys(("swiglu_limit", "dual_chunk_attention_config", "attn_logit_softcapping", "clip_qkv"), ())
 _PLAIN: Mapping[str, tuple[object, ...]] = {
+    **_NEVER,
     "hidden_act": ("silu", "swish"),
     "attention_bias": (False,),
     "mlp_bias": (False,),
@@ -32,6 +34,7 @@ class Family(NamedTuple):
 _GEMMA4 = Family(
     {"enable_moe_block": False, "hidden_size_per_layer_input": 256},
     {
+        **_NEVER,
         "enable_moe_block": (True,),
         "hidden_activation": ("gelu_pytorch_tanh",),
         "attention_bias": (False,),
@@ -71,7 +74,7 @@ FAMILIES = {
     ),
     "olmoe": Family(
         {"num_experts_per_tok": 8},
-        {**_PLAIN, "clip_qkv": (), "sliding_window": ()},
+        {**_PLAIN, "sliding_window": ()},
         expert_width_key="intermediate_size",
     ),
     "qwen3_moe": Family({"num_experts_per_tok": 8}, {**_PLAIN, "use_sliding_window": (False,)}),

@@ -7,7 +7,7 @@ from colibrid.documents import read_text
 from colibrid.errors import ColibriError
 from colibrid.formats.checkpoint import read_checkpoint, shard_names
 from colibrid.formats.converted import LABEL_FILE, read_converted
-from colibrid.formats.manifest import DOCUMENTS, Manifest
+from colibrid.formats.manifest import DOCUMENTS, UNFINISHED_FOLDER, Manifest
 
 MAX_NAME_LENGTH = 100
 _NAME = re.compile(rf"\w[\w.:-]{{0,{MAX_NAME_LENGTH - 1}}}")
@@ -28,6 +28,8 @@ def model_folder(path: Path) -> Path:
             raise ColibriError(f"{path} is not a model. Give a folder with config.json and safetensors files")
         path = path.parent
     path = snapshot_of(path)
+    if (path / UNFINISHED_FOLDER).exists() and not (path / LABEL_FILE).exists():
+        raise ColibriError(f"{path} holds an unfinished pull. Run that `colibrid pull` again to finish it")
     if not (path / "config.json").exists():
         raise ColibriError(f"{path} is not a model: it has no config.json")
     return path.resolve()

@@ -9,7 +9,7 @@ from colibrid.formats.manifest import Tensor
 from colibrid.protocol import SCALES
 
 FP8 = "fp8-e4m3-b128-v1"
-_BLOCK = 128
+_BLOCK, _FLOATS = 128, ("f32", "f16", "bf16")
 
 
 def block_counts(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -19,9 +19,9 @@ def block_counts(shape: tuple[int, ...]) -> tuple[int, ...]:
 def pair_scales(tensors: dict[str, Tensor], folder: Path) -> None:
     for name, tensor in [each for each in tensors.items() if each[1].encoding == "f8_e4m3"]:
         scales, expected = tensors.pop(f"{name}_scale_inv", None), block_counts(tensor.shape)
-        if scales is None or len(expected) != 2 or (scales.encoding, scales.shape) != ("f32", expected):
+        if scales is None or len(expected) != 2 or scales.shape != expected or scales.encoding not in _FLOATS:
             raise ColibriError(
-                f"{name} in {folder / tensor.file} is FP8, but no shard has its float32 {name}_scale_inv of shape "
+                f"{name} in {folder / tensor.file} is FP8, but no shard has a {name}_scale_inv of floats, shaped "
                 f"{expected}. Only FP8 matrices with a scale for each block of {_BLOCK} by {_BLOCK} are supported"
             )
         tensors[name], tensors[name + SCALES] = replace(tensor, encoding=FP8), scales

@@ -10,6 +10,11 @@ from colibrid.formats.families import FAMILIES
 
 MAX_LAYERS, MAX_EXPERTS, MAX_WIDTH = 1024, 4096, 1 << 24
 
+_ROPE_KEYS = (
+    *("type", "rope_type", "rope_theta", "partial_rotary_factor", "factor", "original_max_position_embeddings"),
+    *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+)
+
 Config = dict[str, object]
 
 
@@ -38,11 +43,13 @@ def count_in(config: Config, key: str, limit: int, origin: object, least: int = 
     return value
 
 
-def _options(config: Config) -> Iterator[tuple[str, object]]:
+def _options(config: Config, origin: object) -> Iterator[tuple[str, object]]:
     """RoPE's are nested once, or twice where each type of layer has its own."""
     yield from config.items()
     outer = [each for key in ("rope_scaling", "rope_parameters") if isinstance(each := config.get(key), dict)]
     for rope in [*outer, *(inner for each in outer for inner in each.values() if isinstance(inner, dict))]:
+        if unknown := [key for key, x in rope.items() if key not in _ROPE_KEYS and not isinstance(x, dict | None)]:
+            raise ColibriError(f"{origin} gives RoPE {unknown[0]:.100}, which is not supported")
         yield from (("rope_type" if key == "type" else key, value) for key, value in rope.items())
 
 
@@ -68,7 +75,7 @@ def grid_of(whole: Config, origin: object) -> Grid:
         raise ColibriError(f"{origin}: model_type {_shown(name)} is not supported. Supported families: {listed}")
     family = FAMILIES[name]
     config = {**family.defaults, **{key: value for key, value in text_config(whole).items() if value is not None}}
-    for key, value in _options(config):
+    for key, value in _options(config, origin):
         if key in family.supported and value is not None and value not in family.supported[key]:
             raise ColibriError(f"{origin} sets {key} to {_shown(value)}, which is not supported for {name}")
     if isinstance(packing := whole.get("quantization_config"), dict) and packing.get("quant_method") != "fp8":
@@ -77,7 +84,8 @@ def grid_of(whole: Config, origin: object) -> Grid:
             "Use its BF16 or FP8 checkpoint"
         )
     # Families, and versions of transformers, differ in what they call these.
-    experts_key = next((key for key in ("num_local_experts", "num_experts") if key in config), "n_routed_experts")
+    usual = "n_routed_experts" if family.has_mtp else "num_experts"
+    experts_key = next((key for key in ("num_local_experts", "num_experts") if key in config), usual)
     top_k_key = "num_experts_per_tok" if "num_experts_per_tok" in family.defaults else "top_k_experts"
     depth = count_in(config, "num_hidden_layers", MAX_LAYERS, origin)
     if not (layers := _sparse_layers(config, name, depth, origin)):

@@ -15,6 +15,7 @@ DOCUMENTS = (
     "special_tokens_map.json",
     "chat_template.jinja",
 )
+UNFINISHED_FOLDER = ".colibrid-partial"  # where `pull` works
 EXPERT_MATRICES = ("gate", "up", "down")
 
 

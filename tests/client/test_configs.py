@@ -25,6 +25,8 @@ def config_of(name, **changes):
         ("qwen3", {"use_sliding_window": True}, "use_sliding_window"),
         ("qwen3", {"rope_scaling": {"type": "linear"}}, 'rope_type to "linear"'),
         ("mixtral", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ("deepseek", {"swiglu_limit": 7.0}, "swiglu_limit"),
+        ("deepseek", {"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
         ("deepseek", {"scoring_func": "softmax"}, "scoring_func"),
         ("deepseek", {"topk_method": "greedy"}, "topk_method"),
         ("deepseek", {"moe_layer_freq": 2}, "moe_layer_freq"),

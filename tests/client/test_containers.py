@@ -126,3 +126,14 @@ def test_colibris_usage_file_counts_layers_without_the_head(tmp_path):
     (tmp_path / ".coli_usage").write_text(f"-1 4 12\n-2 1 {engine_id('glm_moe_dsa')}\n1 0 8\n4 11 2\n")
     assert engine_id("glm_moe_dsa") == 3815245270
     assert read_usage(read_manifest(tmp_path)).rates[[0, -1]].tolist() == [1, 0.25]
+
+
+def test_checksums_are_not_lost_in_silence_when_a_shard_goes(sandbox, tmp_path):
+    write_container(tmp_path / "m", g64)
+    (tmp_path / "m/model.safetensors.index.json").write_text('{"weight_map": {"a": "model-1-of-141.safetensors"}}')
+    sandbox.colibrid("verify", tmp_path / "m")
+    (tmp_path / "m/out-mtp-00000.safetensors").unlink()
+    assert "damage would go unnoticed" in sandbox.client("run", "m", "Hi", "--max-tokens=1", "--json").stderr
+    assert "--accept" in sandbox.colibrid("verify", "m", code=1).stderr
+    sandbox.colibrid("verify", "m", "--accept")
+    assert "Warning" not in sandbox.client("run", "m", "Hi", "--max-tokens=1", "--json").stderr

@@ -1,5 +1,6 @@
 """An MTP head drafts what an independent implementation does, and never changes an answer."""
 
+import itertools
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -82,25 +83,35 @@ def test_an_incomplete_head_is_left_out_with_a_warning(sandbox, tmp_path, missin
     assert '"drafted_tokens":0' in result.stdout
 
 
-@pytest.mark.parametrize(
-    ("is_right", "seconds_a_token", "step_seconds", "sizes"),
-    [(True, 0.1, 0.05, {7}), (True, 1, 0.05, {0}), (True, 0.1, 1, {0}), (False, 0.1, 0.05, {0})],
-    ids=["pays", "each token reads its own experts", "the head is slow", "the head is wrong"],
-)
-def test_auto_uses_a_head_only_while_it_pays(is_right, seconds_a_token, step_seconds, sizes):
-    text, guesses, chosen = [0], [], []
+def speed_up(accuracy, cost_a_token, step_seconds=0.05, slowness=lambda _: 1):
+    """Of a simulated answer of 1,000 tokens, against one with no drafts. A plain pass takes a second."""
+    random, text, clock = np.random.default_rng(0), [0], [0.0]
 
     def draft(count):
-        guesses.append(count)
-        return [(len(text) + n) * is_right for n in range(count)]
+        clock[0] += count * step_seconds
+        return [len(text) + n if random.random() < accuracy else 0 for n in range(count)]
 
     drafter = Drafter(text, "auto", SimpleNamespace(step_seconds=step_seconds, draft=draft))
-    while len(text) < 640:
+    passes = itertools.count()
+    while len(text) < 1000:
         drafted = drafter.draft(room=100)
-        drafter.note_time(len(drafted), 1 + len(drafted) * seconds_a_token)
-        chosen.append(len(drafted))
-        for _ in range(1 + len(drafted) * is_right):
-            drafter.append(len(text))
+        drafter.note_time(len(drafted), (1 + len(drafted) * cost_a_token) * slowness(next(passes)))
+        clock[0] += 1 + len(drafted) * cost_a_token
+        for guess in [*drafted, None]:
             text.append(len(text))
-    assert set(chosen[-50:]) == sizes
-    assert sizes != {0} or len(guesses) < 40
+            drafter.append(text[-1])
+            if guess != text[-1]:
+                break
+    return len(text) / clock[0]
+
+
+@pytest.mark.parametrize(
+    "slowness",
+    [lambda _: 1, lambda number: 5 if number < 3 else 1, lambda number: 8 if 20 <= number < 26 else 1],
+    ids=["steady", "a cold start", "a stall"],
+)
+def test_auto_uses_a_head_only_while_it_pays(slowness):
+    assert speed_up(0.85, 0.1, slowness=slowness) > 1.9
+    assert speed_up(0.7, 0.85, slowness=slowness) > 0.96  # each token reads its own experts
+    assert speed_up(0.85, 0.1, step_seconds=1, slowness=slowness) > 0.9
+    assert speed_up(0, 0.1, slowness=slowness) > 0.96

@@ -35,6 +35,7 @@ def test_reasoning_goes_apart_and_can_be_turned_off(sandbox, tmp_path, end):
     assert "Using our own" in shown.stderr
     assert shown.stderr.endswith("\nabc\n")
     cut = sandbox.answer("m", "Hi", "--think", "--max-tokens=2")
+    assert "before it had finished reasoning" in sandbox.client("run", "m", "Hi", "--max-tokens=2").stderr
     assert (cut["reasoning"], cut["text"], cut["finish_reason"]) == ("ab", "", "length")
     plain = sandbox.answer("m", "Hi", "--no-think")
     assert (plain["reasoning"], plain["text"], plain["finish_reason"]) == ("", "\ndef", "stop")

@@ -157,7 +157,7 @@ def test_what_the_hub_cannot_give_is_refused_before_any_weights(sandbox, hub):
 
 
 def test_a_failed_pull_leaves_nothing_for_another_repository_to_inherit(sandbox, tmp_path, hub):
-    tiny.write_model(tmp_path / "hub/acme/bad", shards=3, edit=lambda weights: weights["lm_head.weight"].put(0, np.nan))
+    tiny.write_model(tmp_path / "hub/acme/bad", edit=lambda weights: weights["lm_head.weight"].put(0, np.nan))
     tiny.write_parrot(tmp_path / "hub/acme/good", [*b"Ok", tiny.END])
     assert "holds NaN" in sandbox.colibrid("pull", "acme/bad", "--name=m", code=1).stderr
     assert not list((sandbox.home / "models").iterdir())

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import json
 import os
 import shutil
 import signal
@@ -17,7 +18,7 @@ from colibrid.convert.pull import pull
 from colibrid.errors import ColibriError
 from colibrid.formats.folders import read_manifest
 from tests.support import tiny
-from tests.support.containers import write_fp8, write_twin
+from tests.support.containers import write_container, write_fp8, write_twin
 from tests.support.sandbox import command
 
 SIZES = tiny.GLM | {"moe_intermediate_size": 200, "n_routed_experts": 4}
@@ -131,3 +132,64 @@ def test_a_dense_part_that_will_not_fit_is_said_before_any_download(sandbox, tmp
     assert sandbox.colibrid("pull", "acme/glm", "--quant=int4-experts").stderr.startswith("Warning: at int4-experts")
     assert "Warning" not in sandbox.colibrid("pull", "acme/glm", "--quant=int4").stderr
     sandbox.answer("glm-int4", "Hi", "--max-tokens=1")
+
+
+def test_fp8_with_16_bit_scales_is_converted_but_not_served_in_place(sandbox, tmp_path):
+    values = write_fp8(tmp_path / "m", scale_type=ml_dtypes.bfloat16, **tiny.QWEN3)
+    pull(write_twin(tmp_path / "twin", values, **tiny.QWEN3), "int8", tmp_path / "expected")
+    pull(tmp_path / "m", "int8", tmp_path / "out")
+    assert read_manifest(tmp_path / "out").checksums == read_manifest(tmp_path / "expected").checksums
+    assert "has bf16 scales" in sandbox.client("run", tmp_path / "m", "Hi", code=1).stderr
+
+
+@pytest.mark.parametrize("damaged", ["downloads/*.safetensors", "converted/experts-002.safetensors"])
+def test_what_an_earlier_try_left_is_not_trusted(sandbox, tmp_path, hub, fp8, damaged):
+    sandbox.colibrid("pull", "acme/glm", "--to", tmp_path / "whole", "--name=whole")
+    workshop, seen = sandbox.home / "models/glm/.colibrid-partial", []
+
+    def kill_while_one_waits(_):
+        seen.extend(workshop.glob("downloads/*.safetensors"))
+        if seen:
+            child.kill()
+
+    hub.before = kill_while_one_waits
+    child = sandbox.spawn(command("colibrid", "pull", "acme/glm"))
+    assert child.wait() == -9
+    hub.before = None
+    assert "glm holds an unfinished pull" in sandbox.colibrid("list").stderr
+    [path] = workshop.glob(damaged)
+    path.write_bytes(path.read_bytes()[:9000].ljust(path.stat().st_size * ("downloads" in damaged), b"\0"))
+    sandbox.colibrid("pull", "acme/glm")
+    assert contents(workshop.parent) == contents(tmp_path / "whole")
+
+
+def test_a_bad_download_costs_only_itself(sandbox, tmp_path, hub, fp8):
+    shard = tmp_path / "hub/acme/glm/model-00006-of-00007.safetensors"
+    last = shard.stat().st_size - 1
+    hub.before = lambda file: file.startswith("model-00005") and tiny.flip_byte(shard, last)
+    assert "is not the shard that the hub described" in sandbox.colibrid("pull", "acme/glm", code=1).stderr
+    tiny.flip_byte(shard, last)
+    hub.before = None
+    assert "Resuming: 5 of 7" in sandbox.colibrid("pull", "acme/glm").stderr
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"kv_lora_rank": 32}, "has the shape (72, 64), but config.json calls for (40, 64)"),
+        ({"n_shared_experts": None}, "n_shared_experts"),
+        ({"indexer_types": ["full"] * 4}, "calls for model.layers.1.self_attn.indexer"),
+    ],
+)
+def test_a_model_that_would_not_load_is_refused_before_any_download(sandbox, tmp_path, hub, changes, message):
+    path = tiny.write_model(tmp_path / "hub/acme/glm", **tiny.GLM) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    assert message in sandbox.colibrid("pull", "acme/glm", code=1).stderr
+    assert not [file for file in hub if file.endswith(".safetensors")]
+    assert message in sandbox.colibrid("add", path.parent, code=1).stderr
+
+
+def test_a_container_on_the_hub_can_be_planned_and_says_how_to_get_it(sandbox, tmp_path, hub):
+    write_container(tmp_path / "hub/acme/container", lambda _: "int8-row-v1")
+    assert "at int8-row" in sandbox.colibrid("plan", "acme/container").stdout
+    assert "hf download acme/container" in sandbox.colibrid("pull", "acme/container", code=1).stderr

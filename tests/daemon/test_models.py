@@ -68,10 +68,10 @@ def test_a_config_that_we_cannot_follow_is_refused(sandbox, tmp_path):
         ({"intermediate_size": 128}, r"\(96, 64\), but config.json calls for \(128, 64\)"),
         ({"num_key_value_heads": 4}, "k_proj.weight has the shape"),
         ({"num_key_value_heads": 3}, "divide evenly"),
-        ({"num_experts_per_tok": 9}, "9 experts, of only 8"),
-        ({"hidden_act": "gelu"}, "'gelu' - at `..hidden_act`"),
+        ({"num_experts_per_tok": 9}, "from 1 to 8, not 9"),
+        ({"hidden_act": "gelu"}, "sets hidden_act to .gelu."),
         ({"attention_bias": True}, "attention_bias"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "dynamic"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "llama3"),
     ]:
         (folder / "config.json").write_text(json.dumps(tiny.CONFIG | change))
@@ -82,23 +82,8 @@ def test_a_config_that_we_cannot_follow_is_refused(sandbox, tmp_path):
         with pytest.raises(ColibriError, match=cause):
             colibri_client.load(folder)
     tiny.write_model(folder, edit=lambda weights: weights.pop("model.layers.1.self_attn.o_proj.weight"))
-    with pytest.raises(ColibriError, match=r"none of its shards holds model\.layers\.1\.self_attn\.o_proj\.weight"):
+    with pytest.raises(ColibriError, match=r"calls for model\.layers\.1\.self_attn\.o_proj\.weight, and none"):
         colibri_client.load(folder)
-
-
-@pytest.mark.parametrize(
-    ("name", "option"),
-    [
-        ("mixtral", {"sliding_window": 64}),
-        ("olmoe", {"clip_qkv": 8.0}),
-        ("qwen3", {"use_sliding_window": True}),
-        ("qwen3", {"mlp_only_layers": [0]}),
-        ("qwen3", {"decoder_sparse_step": 2}),
-    ],
-)
-def test_an_option_of_a_family_that_we_lack_is_refused_by_name(tmp_path, name, option):
-    with pytest.raises(ColibriError, match=f"sets {next(iter(option))}, which is not supported"):
-        read_manifest(tiny.write_model(tmp_path, **tiny.REFERENCES[name] | option))
 
 
 def test_one_missing_expert_is_named_at_once(tmp_path):
@@ -146,7 +131,7 @@ def test_the_names_and_config_that_current_transformers_writes_load_too(sandbox,
             new = name.replace("input_linear.weight", "experts.gate_up_proj").replace("router.layer", "router")
             weights[new.replace("output_linear.weight", "experts.down_proj")] = weights.pop(name)
 
-    rope = {"rope_theta": 1.0, "rope_parameters": {"rope_type": "default", "rope_theta": 5000}}
+    rope = {"rope_theta": 2.0, "rope_parameters": {"rope_type": "default", "rope_theta": 5000}}
     assert (warm_up(tiny.write_model(tmp_path / "m", edit=rename, **rope)) == warm_up(small)).all()
 
 

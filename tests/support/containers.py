@@ -80,7 +80,7 @@ def write_container(folder, encoding_of, *, keep=lambda name: True, edit=None, s
     return weights
 
 
-def write_fp8(folder, shards=1, **changes):
+def write_fp8(folder, shards=1, scale_type=np.float32, **changes):
     """Returns the values that it holds. With several shards, a matrix and its scales often lie in different ones."""
     decoded = {}
 
@@ -88,8 +88,11 @@ def write_fp8(folder, shards=1, **changes):
         for name, values in list(weights.items()):
             decoded[name] = weights.pop(name)
             if _is_quantised(name, values) and ".layers." in name:
-                codes, scales, decoded[name] = quantise(values, FP8)
-                weights |= {name: codes.view(ml_dtypes.float8_e4m3fn), f"{name}_scale_inv": scales}
+                codes, scales, _ = quantise(values, FP8)
+                codes, scales = codes.view(ml_dtypes.float8_e4m3fn), scales.astype(scale_type)
+                each = scales.astype(np.float32).repeat(128, axis=0).repeat(128, axis=1)
+                decoded[name] = codes.astype(np.float32) * each[: len(codes), : codes.shape[1]]
+                weights |= {name: codes, f"{name}_scale_inv": scales}
             else:
                 weights[name] = values
 

@@ -7,6 +7,11 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
+def _lfs(path):
+    facts = {"size": path.stat().st_size, "sha256": hashlib.sha256(path.read_bytes()).hexdigest(), "pointerSize": 1}
+    return {"lfs": facts} if path.suffix == ".safetensors" else {}
+
+
 class Downloads(list):
     """The files that have been asked for whole. `before` is called with each shard's name, before it is sent."""
 
@@ -35,7 +40,7 @@ def serve_hub(root):
                     if downloads.before and file.endswith(".safetensors"):
                         downloads.before(file)
             else:
-                files = [{"rfilename": each.name} for each in (root / repository).iterdir()]
+                files = [{"rfilename": each.name, **_lfs(each)} for each in (root / repository).iterdir()]
                 body = json.dumps({"id": repository, "sha": commit, "siblings": files}).encode()
             self.send_response(200 if found else 404)
             self.send_header(*(("X-Repo-Commit", commit) if found else ("X-Error-Code", "RepoNotFound")))

@@ -4,7 +4,7 @@ import io
 import sys
 from collections.abc import Callable, Mapping
 
-from colibri_client.cli.output import context_notice, opening_messages, print_answer, timings
+from colibri_client.cli.output import ending_notice, opening_messages, print_answer, timings
 from colibri_client.generation.loop import Report
 from colibri_client.runner import Runner
 from colibrid.errors import ColibriError
@@ -104,8 +104,8 @@ class Chat:
             pieces.close()
             if report.text or report.finish_reason:  # what the user has seen of it stays in the conversation
                 self._messages, self._last = [*messages, {"role": "assistant", "content": report.text}], report
-        if notice := context_notice(report, self._runner.context):
-            say(f"{notice} /clear starts a new conversation.")
+        if notice := ending_notice(report, self._runner.context):
+            say(notice + " /clear starts a new conversation." * ("context" in notice))
         if self._verbose:
             say(timings(report))
         if sys.stdin.isatty():

@@ -112,7 +112,7 @@ def run(
     text = piped + (prompt or "") if raw else "\n\n".join(filter(None, [piped.rstrip("\n"), prompt]))
     if not text:
         raise click.UsageError("give a PROMPT, or pipe one in")
-    from colibri_client.cli.output import context_notice, opening_messages, print_answer, timings
+    from colibri_client.cli.output import ending_notice, opening_messages, print_answer, timings
     from colibri_client.generation.loop import Report
 
     report = Report()
@@ -126,7 +126,7 @@ def run(
             print_json(report)
         else:
             print_answer(pieces)
-    if notice := context_notice(report, runner.context):
+    if notice := ending_notice(report, runner.context):
         say(notice)
     if verbose:
         say(timings(report))

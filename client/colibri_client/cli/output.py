@@ -48,9 +48,11 @@ def print_answer(pieces: Iterator[Piece]) -> None:
         answer.end_line()
 
 
-def context_notice(report: Report, context: int) -> str | None:
+def ending_notice(report: Report, context: int) -> str | None:
     is_full = report.finish_reason == "length" and report.prompt_tokens + len(report.token_ids) > context
-    return f"The answer was cut off: the context of {context} tokens is full." if is_full else None
+    if is_full:
+        return f"The answer was cut off: the context of {context} tokens is full."
+    return "The model stopped before it had finished reasoning." if report.reasoning and not report.text else None
 
 
 def _rate(tokens: int, seconds: float) -> str:

@@ -4,6 +4,8 @@ A draft is checked in one forward pass, and a token of it is kept only if it is 
 drafts change the speed and never the answer.
 """
 
+from collections import deque
+from statistics import median
 from typing import Literal, Protocol
 
 MAX_DRAFT_TOKENS = 15
@@ -15,6 +17,10 @@ _AUTO_SIZES = (1, 3, 7)
 _FIRST_COST = 0.3
 _LEAST_GAIN = 1.15
 _STEP = 1 / 8
+# A plain pass is timed this often, and more often at first: the cache warms up, and all costs are against it.
+_PASSES_BETWEEN_PLAIN = 32
+# At each pass, an unused size's cost falls this far towards its first guess: a stall mustn't end drafting for good.
+_FORGETTING = 1 / 64
 _HEAD = 0  # as a source of drafts, beside the lengths of a match
 # A head's guess costs a layer's work, so one that is out of use is tried only this often.
 _TOKENS_BETWEEN_TRIALS = 32
@@ -58,7 +64,8 @@ class Drafter:
         # Each look-up is scored against the token that comes, whether or not it was drafted. So learning is free.
         self._accuracies = {2: 0.3, 4: 0.4, 8: 0.6, _HEAD: 0.7}
         self._costs = {size: 1 + _FIRST_COST * size for size in _AUTO_SIZES}  # against a pass with no draft
-        self._plain_seconds = 0.0
+        self._plain_times: deque[float] = deque(maxlen=3)
+        self._plain_seconds, self._plain_passes, self._drafted_passes = 0.0, 0, 0
         self._seen_sizes: set[int] = set()
         self._predicted: list[int] = []  # by the head, and not yet scored
         self._untried_tokens = 0
@@ -84,6 +91,8 @@ class Drafter:
     def _choose(self, sources: list[int], room: int) -> tuple[int, int]:
         if self._setting != "auto":
             return max(sources, key=self._accuracies.__getitem__), min(self._setting, room)
+        if self._drafted_passes >= min(self._plain_passes**2 // 4, _PASSES_BETWEEN_PLAIN):
+            return sources[0], 0
         plans = [(source, size) for source in sources for size in self._costs if size <= room and self._plain_seconds]
         best = max(plans, key=lambda plan: self._gain(*plan), default=None)
         return best if best and self._gain(*best) >= _LEAST_GAIN else (sources[0], 0)
@@ -100,11 +109,17 @@ class Drafter:
 
     def note_time(self, size: int, seconds: float) -> None:
         """Time includes waiting for the disk, so where drafts multiply the reads they are seen to be dear."""
+        for other in self._costs.keys() - {size}:
+            self._costs[other] -= max(0, self._costs[other] - 1 - _FIRST_COST * other) * _FORGETTING
         if size not in self._seen_sizes:  # that pass also recorded its program
             self._seen_sizes.add(size)
         elif not size:
-            self._plain_seconds += (seconds - self._plain_seconds) * (_STEP if self._plain_seconds else 1)
+            self._plain_times.append(seconds)
+            self._plain_seconds = min(median(self._plain_times), seconds)
+            self._plain_passes, self._drafted_passes = self._plain_passes + 1, 0
         elif size in self._costs and self._plain_seconds:
-            self._costs[size] += (max(1, seconds / self._plain_seconds) - self._costs[size]) * 2 * _STEP
+            self._drafted_passes += 1
+            # Past the cost of a pass for each token, it is a stall that has nothing to do with the draft.
+            self._costs[size] += (min(max(1, seconds / self._plain_seconds), size + 1) - self._costs[size]) * 2 * _STEP
             for untried in self._costs.keys() - self._seen_sizes:
                 self._costs[untried] = 1 + (self._costs[size] - 1) * untried / size

@@ -26,6 +26,7 @@ def find() -> str:
     from colibrid.hub import cached_document
 
     if official := cached_document(REPOSITORY, "chat_template.jinja"):
+        log.warning("This model has no chat template, so that of %s is used.", REPOSITORY)
         return official
     log.warning(
         "Warning: this model has no chat template, and that of %s can't be downloaded. Using our own, which knows "

@@ -40,6 +40,7 @@ def _checked(values: Mapping[str, object], origin: str) -> Options:
     except msgspec.ValidationError as error:
         expected, _, where = str(error).replace("`", "").partition(" - at $.")
         name = where.partition("[")[0]
+        expected = f"Expected auto, or 0 to {MAX_DRAFT_TOKENS}" if name == "draft" else expected
         raise ColibriError(f"{origin}{name} can't be {values.get(name)!r:.100}. {expected}") from error
 
 

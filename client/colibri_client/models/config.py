@@ -88,7 +88,9 @@ class MixtureConfig(DecoderConfig):
             gain = given.attention_factor or _yarn_gain(yarn.factor, given.mscale) / self.score_gain() ** 0.5
         elif yarn:
             gain = given.attention_factor or _yarn_gain(yarn.factor, 1)
-        return Rope(dim, given.rope_theta or self.rope_theta, gain, yarn)
+        # An older kind of YaRN block may have been added to a current config.
+        theta = given.rope_theta or (self.rope_parameters or given).rope_theta or self.rope_theta
+        return Rope(dim, theta, gain, yarn)
 
     def score_gain(self) -> float:
         """What YaRN adds to the scale of latent attention."""

@@ -20,7 +20,7 @@ class SigmoidConfig(MixtureConfig, kw_only=True):
     intermediate_size: Positive
     moe_intermediate_size: Positive
     num_experts_per_tok: Positive = 8
-    n_shared_experts: Annotated[int, Meta(ge=0, le=1024)] | None = 1
+    n_shared_experts: Annotated[int, Meta(ge=0, le=1024)] = 1
     n_group: Positive = 1
     topk_group: Positive = 1
     norm_topk_prob: bool = True
