@@ -23,7 +23,7 @@ from colibrid.settings import choose_budget, read_settings
 from colibrid.sizes import GIB, format_flag, format_size
 from colibrid.tiers.copies import Copy
 from colibrid.tiers.resident import shelf_for
-from colibrid.tiers.sources import explain
+from colibrid.tiers.sources import explain_read
 
 SLOW_DRIVE_BYTES_PER_SECOND = 400e6  # under a SATA SSD's
 
@@ -104,7 +104,7 @@ def _daemon(socket: Path | None) -> Iterator[Finding]:
                 checksums = connection.ask(protocol.Inspect(info.name), protocol.Details).checksums
                 yield from _model(info, checksums, status.ram.budget_bytes)
             except (ColibriError, OSError) as error:
-                yield Finding(info.name, "failure", explain(error))
+                yield Finding(info.name, "failure", explain_read(error))
 
 
 def run_checks(home: Home, socket: Path | None) -> Iterator[Finding]:

@@ -12,6 +12,7 @@ import zmq
 from colibrid import protocol
 from colibrid.errors import ColibriError, NoDaemonError, UnknownModelError
 from colibrid.home import sockets_to_try
+from colibrid.oserrors import describe
 
 A = TypeVar("A", bound=protocol.Message)
 
@@ -59,6 +60,9 @@ class Connection:
             raise NoDaemonError("no daemon is running. Start one with `colibrid serve --detach`") from error
         except TimeoutError as error:
             raise ColibriError(f"the daemon at {self.path} has not answered in {WELCOME_SECONDS} s") from error
+        except PermissionError as error:
+            denial = describe(PermissionError(error.errno, error.strerror, str(self.path)))
+            raise ColibriError(f"can't use the daemon's socket {denial}") from error
         except (OSError, msgspec.DecodeError) as error:
             raise ColibriError(f"can't use {self.path} as the daemon's socket: {error}") from error
         if welcome.version != protocol.VERSION:
@@ -98,6 +102,11 @@ class Connection:
                 raise (UnknownModelError if reply.body.unknown_model else ColibriError)(reply.body.message)
             return reply.body
 
+    def tell(self, question: protocol.Question) -> None:
+        """For tidying up: nobody waits for the answer, and a daemon that is gone needs none."""
+        with suppress(ColibriError):
+            self.send(question)
+
     def discard_replies(self) -> None:
         """The daemon drops a client whose replies pile up."""
         with suppress(zmq.Again):
@@ -130,6 +139,13 @@ class Connection:
         self._require_same_process()
         if self.is_closed or self._line.fileno() in dict(self._poller.poll(0)):
             raise self._lost()
+
+    @property
+    def is_alive(self) -> bool:
+        self._require_same_process()
+        with suppress(ColibriError):
+            self.check_alive()
+        return not self.is_closed
 
     def stop_daemon(self) -> None:
         """Returns once its process has ended."""

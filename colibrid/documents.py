@@ -5,7 +5,8 @@ from typing import TypeVar
 
 import msgspec
 
-from colibrid.errors import ColibriError, describe
+from colibrid.errors import ColibriError
+from colibrid.oserrors import describe
 from colibrid.sizes import MIB, format_size
 
 T = TypeVar("T")
@@ -45,5 +46,5 @@ def read_json(path: Path, kind: type[T]) -> T:
 
 def read_versioned(path: Path, kind: type[T], version: int) -> T:
     if (found := read_json(path, Versioned).format) != version:
-        raise ColibriError(f"{path.parent} has format {found}, and this colibrid reads {version}. Upgrade colibrid")
+        raise ColibriError(f"{path} has format {found}, and this colibrid reads {version}. Upgrade colibrid")
     return read_json(path, kind)

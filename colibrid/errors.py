@@ -13,11 +13,10 @@ class UnknownModelError(ColibriError):
     """No registered model has this name."""
 
 
+class ContextFullError(ColibriError):
+    """A prompt has more tokens than the context holds."""
+
+
 class NameTakenError(ColibriError):
     def __init__(self, name: str, path: str) -> None:
         super().__init__(f"{name} already names {path}. Choose another with --name, or `colibrid rm {name}`")
-
-
-def describe(error: OSError) -> str:
-    reason = error.strerror or str(error)
-    return f"{error.filename}: {reason}" if error.filename else reason

@@ -39,6 +39,8 @@ class Forecast(Struct):
     share_in_ram: float
     read_bytes_per_token: int
     tokens_per_second: float
+    kv_bytes_per_token: int
+    most_tokens: int  # of KV state, beside the least of the experts
 
 
 def _read_by_each_token(manifest: Manifest, dense_sizes: dict[str, int]) -> tuple[int, int]:
@@ -59,20 +61,23 @@ def shape_after_pull(checkpoint: Manifest, quant: str) -> Shape:
     expert_bytes = [(layer.nbytes - len(layer.header)) // count for layer in layers for _ in range(count)]
     fixed_bytes = 8 * len(expert_bytes) + dense.nbytes + FRAME_BUFFERS * block_bytes_for(max(expert_bytes))
     sizes = {item.name: item.nbytes for item in dense.items}
-    return Shape(Shelf(fixed_bytes, expert_bytes, len(layers)), *_read_by_each_token(checkpoint, sizes))
+    return Shape(
+        Shelf(fixed_bytes, expert_bytes, len(layers), checkpoint.kv_token_bytes(is_quantised=True)),
+        *_read_by_each_token(checkpoint, sizes),
+    )
 
 
 def forecast(shape: Shape, budget_bytes: int, memory_rate: float, drive_rate: float) -> Forecast:
     shelf, total = shape.shelf, len(shape.shelf.slots)
     minimum = Placement.minimum_bytes([shelf])
+    kv_bytes = minimum - Placement.weight_bytes([shelf])
+    room_bytes = max(0, budget_bytes - shelf.fixed_bytes - kv_bytes)
     members = [int(np.count_nonzero(shelf.slot_bytes == each.slot_bytes)) for each in shelf.classes]
     all_slabs = sum(
         -(-n // each.slots_per_slab) * each.slab_bytes for n, each in zip(members, shelf.classes, strict=True)
     )
-    cache_bytes = min(
-        all_slabs, max(0, budget_bytes - shelf.fixed_bytes) // shelf.largest_slab_bytes * shelf.largest_slab_bytes
-    )
-    if budget_bytes >= shelf.fixed_bytes + all_slabs:
+    cache_bytes = min(all_slabs, room_bytes // shelf.largest_slab_bytes * shelf.largest_slab_bytes)
+    if room_bytes >= all_slabs:
         cache_bytes = all_slabs
     in_ram, expert_bytes = total * cache_bytes // all_slabs, int(shelf.slot_bytes.mean())
     # Granite's replayed misses follow this within a few points. A model with a more even router would miss more.
@@ -81,5 +86,23 @@ def forecast(shape: Shape, budget_bytes: int, memory_rate: float, drive_rate: fl
     shorter, longer = sorted((computing, read_bytes / drive_rate))
     fits = budget_bytes >= minimum
     speed = 1 / (longer + UNHIDDEN_SHARE * shorter + SECONDS_PER_MISS * read_bytes / expert_bytes) if fits else 0.0
-    sizes = (budget_bytes, minimum, shelf.fixed_bytes + all_slabs, shelf.fixed_bytes, cache_bytes, expert_bytes)
-    return Forecast(fits, *sizes, total, in_ram, in_ram / total, int(read_bytes), float(f"{speed:.2g}"))
+    most_tokens = max(0, budget_bytes - Placement.weight_bytes([shelf])) // max(1, shelf.kv_token_bytes)
+    sizes = (
+        budget_bytes,
+        minimum,
+        shelf.fixed_bytes + kv_bytes + all_slabs,
+        shelf.fixed_bytes,
+        cache_bytes,
+        expert_bytes,
+    )
+    return Forecast(
+        fits,
+        *sizes,
+        total,
+        in_ram,
+        in_ram / total,
+        int(read_bytes),
+        float(f"{speed:.2g}"),
+        shelf.kv_token_bytes,
+        most_tokens,
+    )

@@ -1,4 +1,7 @@
-"""The registered models and where each expert lies and how hot it is, in LMDB. Only the daemon opens it."""
+"""The registered models, where each expert lies and how hot it is, and the saved KV blocks, in LMDB.
+
+Only the daemon opens it.
+"""
 
 import struct
 from pathlib import Path
@@ -10,6 +13,7 @@ import numpy as np
 from colibrid.errors import ColibriError
 from colibrid.formats.manifest import Expert, Manifest
 from colibrid.policy.heat import History
+from colibrid.policy.prefixes import Block
 
 FORMAT_VERSION = 1
 # Address space, not disk. Resizing later would invalidate open transactions.
@@ -38,6 +42,10 @@ class _StoredHistory(msgspec.Struct):
     rates: bytes  # float32
 
 
+# A block's parent, user, identity, number, tokens, size and time of last use.
+_KVRow = tuple[bytes, int, str, int, bytes, int, float]
+
+
 def _experts_prefix(name: str) -> bytes:
     return name.encode() + b"\0"
 
@@ -46,8 +54,8 @@ class Index:
     def __init__(self, folder: Path) -> None:
         try:
             self._env = lmdb.open(str(folder), map_size=_MAP_BYTES, max_dbs=16, mode=0o700)
-            self._meta, self._records, self._manifests, self._experts, self._heat = (
-                self._env.open_db(name) for name in (b"meta", b"records", b"manifests", b"experts", b"heat")
+            self._meta, self._records, self._manifests, self._experts, self._heat, self._kv = (
+                self._env.open_db(name) for name in (b"meta", b"records", b"manifests", b"experts", b"heat", b"kv")
             )
         except lmdb.Error as error:
             raise ColibriError(
@@ -114,6 +122,22 @@ class Index:
             for key in map(str.encode, names):
                 if transaction.get(key, db=self._records):  # it may have been removed meanwhile
                     transaction.put(key, value, db=self._heat)
+
+    def kv_blocks(self) -> list[Block]:
+        with self._env.begin(self._kv) as transaction:
+            rows = [(bytes(key), msgspec.msgpack.decode(value, type=_KVRow)) for key, value in transaction.cursor()]
+        return [Block(key, *row, is_saved=True) for key, row in rows]
+
+    def put_kv_blocks(self, blocks: list[Block]) -> None:
+        with self._env.begin(self._kv, write=True) as transaction:
+            for each in blocks:
+                row = (each.parent, each.uid, each.identity, each.number, each.tokens, each.nbytes, each.used_at)
+                transaction.put(each.key, msgspec.msgpack.encode(row))
+
+    def delete_kv_blocks(self, blocks: list[Block]) -> None:
+        with self._env.begin(self._kv, write=True) as transaction:
+            for block in blocks:
+                transaction.delete(block.key)
 
     def last_used(self) -> str | None:
         with self._env.begin(self._meta) as transaction:

@@ -10,14 +10,16 @@ from pathlib import Path
 
 from colibrid.connection import Connection, connect
 from colibrid.errors import ColibriError, NoDaemonError
-from colibrid.home import Home, find_home, make_private
+from colibrid.home import SYSTEM_SOCKET, Home, find_home, make_private
 from colibrid.sizes import MIB
 
 ALREADY_RUNNING = "a daemon is already running"
-START_SECONDS = 60
+START_SECONDS, RESTART_SECONDS = 60, 15
 # A daemon that holds the lock is listening well within this time, unless it serves another socket.
 RIVAL_SECONDS = 5
 MAX_LOG_BYTES = 8 * MIB
+# A client may be a service itself, and the daemon that it starts must not answer for it.
+_UNITS_OWN = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
 
 
 def own_command(*arguments: str) -> list[str]:
@@ -29,7 +31,7 @@ def _spawn(home: Home, options: list[str]) -> tuple[subprocess.Popen[bytes], int
     make_private(home.state)
     if home.log.exists() and home.log.stat().st_size > MAX_LOG_BYTES:
         home.log.replace(home.log.with_suffix(".log.old"))
-    environment = dict(os.environ)
+    environment = {name: value for name, value in os.environ.items() if name not in _UNITS_OWN}
     if environment.get("COLIBRI_HOME"):
         environment["COLIBRI_HOME"] = str(home.config.parent)  # absolute, since the daemon leaves this folder
     with open(home.log, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as log:
@@ -79,3 +81,13 @@ def connect_or_start(socket: Path | None = None) -> Connection:
     if is_ours:
         print(f"Started the daemon (pid {connection.daemon_pid}). `colibrid stop` ends it.", file=sys.stderr)
     return connection
+
+
+def reconnect(path: Path, may_start: bool = True) -> Connection:
+    """To where a daemon was. The system's is not ours to start, so it is given time to come back."""
+    deadline = time.monotonic() + RESTART_SECONDS * (path == SYSTEM_SOCKET)
+    while time.monotonic() < deadline:
+        with suppress(NoDaemonError):
+            return Connection(path)
+        time.sleep(0.1)
+    return connect_or_start(path) if may_start and path != SYSTEM_SOCKET else Connection(path)

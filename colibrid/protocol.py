@@ -1,12 +1,14 @@
 """Every message between a client and the daemon, as MessagePack.
 
 A client first opens the daemon's plain Unix socket, and receives a `Welcome` there. It then speaks ZeroMQ on the socket
-beside it, with the welcome's token as its routing id. The plain socket carries only the arena's descriptor after that,
-and its end-of-file tells each side that the other is gone.
+beside it, with the welcome's token as its routing id. The plain socket carries only descriptors after that, and
+its end-of-file tells each side that the other is gone.
 
 Experts are numbered across a model in the order of `Attached.experts`.
 """
 
+import re
+from datetime import datetime
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -18,6 +20,8 @@ REQUESTS_SUFFIX = ".zmq"
 MAX_REQUEST_BYTES = 1 << 20
 MAX_TOKENS_PER_REPORT = 1 << 20
 MAX_MIRRORS = 16
+KV_BLOCK_TOKENS = 32
+MAX_CONVERSATION_BYTES, MAX_CONVERSATION_NAME = 64 << 20, 60
 
 # An expert's word in the version table is 0, or a version above the number of its slot's first page.
 PAGE_BYTES = 4096
@@ -117,6 +121,98 @@ class ReadExpert(Message):
     model: Name
     layer: int
     expert: int
+
+
+# Requests about state. A client numbers its own sequences, and tokens are little-endian 32-bit numbers.
+
+
+class OpenKV(Message):
+    """-> Done, after the descriptor of the memory that this user's blocks of the attached model lie in."""
+
+    fingerprint: Name  # of all that decides a block's bytes, beside the weights and the tokens
+    block_bytes: Annotated[int, Meta(ge=1, le=1 << 30)]
+    lookahead: Annotated[int, Meta(ge=0, le=1)]  # tokens after a block that it depends on too
+
+
+class MatchKV(Message):
+    """-> Slots. Add to a sequence the blocks that are known for these, its next tokens, short of the last token."""
+
+    sequence: Count
+    tokens: bytes
+
+
+class GrowKV(Message):
+    """-> Slots. Add blocks to a sequence's tail, for the client to write."""
+
+    sequence: Count
+    blocks: Count
+
+
+class CommitKV(Message):
+    """-> Slots. The first blocks of the tail hold these tokens, and won't be written again. They may move."""
+
+    sequence: Count
+    tokens: bytes
+
+
+class CloseKV(Message):
+    """-> Done"""
+
+    sequence: Count
+
+
+class ListKV(Message):
+    """-> KVListing"""
+
+
+class ReadKV(Message):
+    """-> KVCopy"""
+
+    prefix: Name
+    block: int
+
+
+class DeleteKV(Message):
+    """-> Deleted. One prefix, or else one model's, or else all."""
+
+    prefix: Name | None = None
+    model: Name | None = None
+
+
+class Turn(Struct):
+    role: str
+    content: str
+
+
+class Conversation(Struct):
+    name: str
+    model: str
+    started_at: datetime  # what its chat template is told is now, for ever
+    messages: list[Turn] = []
+    token_ids: list[Annotated[int, Meta(ge=0, lt=1 << 32)]] = []  # of the last prompt and its answer
+    think: bool | None = None
+    saves: Count = 0
+    saved_at: Annotated[float, Meta(ge=0, le=1e11)] = 0
+
+
+class ReadConversation(Message):
+    """-> Found"""
+
+    name: Name
+
+
+class SaveConversation(Message):
+    """-> Done, or Saved after the last part, once it is on the drive. The parts make up a Conversation in JSON."""
+
+    start: Count
+    data: bytes
+    is_last: bool
+
+
+class DeleteConversation(Message):
+    """-> Done"""
+
+    name: Name
 
 
 # Requests of an attached client that get no reply of their own.
@@ -234,6 +330,61 @@ class ClientInfo(Struct):
     model: str
 
 
+class KVUsage(Struct):
+    """Of the user who asks. The budget is for all users."""
+
+    ram_bytes: int
+    disk_bytes: int
+    disk_budget_bytes: int
+    problem: str | None
+
+
+class Slots(Message):
+    slots: list[int]
+    warning: str | None = None
+
+
+class Prefix(Struct):
+    id: str
+    model: str | None  # None if its files have been replaced
+    tokens: int
+    blocks: int
+    size_bytes: int  # with what it shares
+    on_disk: bool
+    used_at: float
+
+
+class ConversationInfo(Struct):
+    name: str
+    model: str
+    messages: int
+    tokens: int
+    saved_at: float
+
+
+class KVListing(Message):
+    usage: KVUsage
+    prefixes: list[Prefix]
+    conversations: list[ConversationInfo]
+
+
+class KVCopy(Message):
+    token_ids: list[int]
+    data: bytes
+
+
+class Deleted(Message):
+    nbytes: int
+
+
+class Found(Message):
+    conversation: Conversation | None
+
+
+class Saved(Message):
+    name: str
+
+
 class Status(Message):
     pid: int
     ram: Tier
@@ -241,6 +392,7 @@ class Status(Message):
     models: list[ModelInfo]
     drives: list[Drive]
     clients: list[ClientInfo]
+    kv: KVUsage
 
 
 class Placed(Struct, array_like=True, gc=False):
@@ -276,8 +428,22 @@ class ExpertCopy(Message):
     matrices: dict[str, MatrixCopy]
 
 
+StateQuestion = (
+    OpenKV
+    | MatchKV
+    | GrowKV
+    | CommitKV
+    | CloseKV
+    | ListKV
+    | ReadKV
+    | DeleteKV
+    | ReadConversation
+    | SaveConversation
+    | DeleteConversation
+)
 Question = (
-    GetStatus
+    StateQuestion
+    | GetStatus
     | Stop
     | Add
     | SetMirrors
@@ -291,7 +457,8 @@ Question = (
     | ReadExpert
 )
 Notice = Fetch | Release | Routed
-Answer = Done | Landed | Expired | Failure | Usage | ModelInfo | Details | Status | Attached | ExpertCopy
+StateAnswer = Slots | KVListing | KVCopy | Deleted | Found | Saved
+Answer = StateAnswer | Done | Landed | Expired | Failure | Usage | ModelInfo | Details | Status | Attached | ExpertCopy
 
 
 class Request(Struct, array_like=True):
@@ -307,6 +474,15 @@ class Reply(Struct, array_like=True):
 def check_request_size(nbytes: int) -> None:
     if nbytes > MAX_REQUEST_BYTES:
         raise ColibriError(f"the request has {nbytes} bytes; the limit is {MAX_REQUEST_BYTES}")
+
+
+def check_conversation_name(name: str) -> str:
+    if not re.fullmatch(rf"\w[\w .:-]{{0,{MAX_CONVERSATION_NAME - 1}}}", name):
+        raise ColibriError(
+            f"{name!r:.100} can't be a conversation's name. Use up to {MAX_CONVERSATION_NAME} letters, digits, spaces "
+            "and _ . : -"
+        )
+    return name
 
 
 def plain(value: Any) -> Any:

@@ -1,5 +1,7 @@
 """`config.toml`. A flag beats its variable, which beats this file."""
 
+import grp
+import shutil
 from pathlib import Path
 
 import msgspec
@@ -8,16 +10,35 @@ from colibrid.documents import read_text
 from colibrid.durations import parse_duration
 from colibrid.errors import ColibriError
 from colibrid.machine import default_ram
-from colibrid.sizes import parse_size
+from colibrid.sizes import GIB, parse_size
+
+DEFAULT_KV_DISK_BYTES = 16 * GIB
+
+
+def parse_group(text: str) -> int:
+    try:
+        return int(text) if text.isascii() and text.isdigit() and len(text) < 10 else grp.getgrnam(text).gr_gid
+    except (KeyError, ValueError):
+        raise ColibriError(f"there is no group named {text!r}") from None
 
 
 class Settings(msgspec.Struct, forbid_unknown_fields=True, rename="kebab"):
     ram: str | int | None = None
+    kv_disk: str | int | None = None
+    group: str | int | None = None
     idle_timeout: str | int = 0
 
     @property
     def ram_bytes(self) -> int | None:
         return None if self.ram is None else parse_size(str(self.ram))
+
+    @property
+    def kv_disk_bytes(self) -> int | None:
+        return None if self.kv_disk is None else parse_size(str(self.kv_disk))
+
+    @property
+    def group_id(self) -> int | None:
+        return None if self.group is None else parse_group(str(self.group))
 
     @property
     def idle_seconds(self) -> float:
@@ -28,7 +49,7 @@ def read_settings(path: Path) -> Settings:
     text = read_text(path) if path.exists() else ""
     try:
         settings = msgspec.toml.decode(text, type=Settings)
-        _ = settings.ram_bytes, settings.idle_seconds
+        _ = settings.ram_bytes, settings.kv_disk_bytes, settings.group_id, settings.idle_seconds
     except (msgspec.DecodeError, ColibriError, RecursionError) as error:
         raise ColibriError(f"{path}: {error}") from error
     return settings
@@ -39,3 +60,10 @@ def choose_budget(flag: int | None, settings: Settings, path: Path) -> tuple[int
     if flag is not None:
         return flag, "from --ram"
     return default_ram() if settings.ram_bytes is None else (settings.ram_bytes, f"from {path}")
+
+
+def choose_kv_disk(flag: int | None, settings: Settings, state: Path) -> int:
+    if (chosen := settings.kv_disk_bytes if flag is None else flag) is not None:
+        return chosen
+    drive = shutil.disk_usage(next(folder for folder in (state, *state.parents) if folder.is_dir()))
+    return min(DEFAULT_KV_DISK_BYTES, drive.total // 10)

@@ -6,18 +6,31 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 import msgspec
 
-from colibrid.errors import ColibriError, describe
+from colibrid.errors import ColibriError
 from colibrid.home import require_linux
+from colibrid.oserrors import describe
+
+T = TypeVar("T")
 
 socket_option = click.option(
     "--socket", type=click.Path(path_type=Path), envvar="COLIBRI_SOCKET", metavar="PATH", help="The daemon's socket."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def parsed_by(parse: Callable[[str], T]) -> Callable[[click.Context, click.Parameter, str | None], T | None]:
+    def callback(_: click.Context, __: click.Parameter, text: str | None) -> T | None:
+        try:
+            return None if text is None else parse(text)
+        except ColibriError as error:
+            raise click.BadParameter(str(error)) from error
+
+    return callback
 
 
 def say(message: str) -> None:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from colibri_client.batch import Batch, Chunk, Outputs
 from colibri_client.experts import Experts
-from colibri_client.kv import BlockLayout, Sequence
+from colibri_client.kv import BlockLayout, KVSpace, Sequence
 from colibri_client.layers.parts import Parts
 from colibri_client.models import build_decoder
 from colibri_client.weights import Weights
@@ -46,15 +46,22 @@ class Engine:
             resources.enter_context(connection)
             weights = Weights(attached, connection.receive_descriptor())
             self._pool = resources.enter_context(Pool(threads))
-            self._layout = BlockLayout(weights.is_quantised)
+            layout = BlockLayout(weights.is_quantised)
             self.experts = Experts(attached.experts, weights, connection, self._pool)
-            self.decoder = build_decoder(attached.documents["config.json"], Parts(weights, self.experts, self._layout))
+            self.decoder = build_decoder(attached.documents["config.json"], Parts(weights, self.experts, layout))
             self._exact_tokens = self.decoder.exact_tokens  # until the user has been warned
+            # An MTP head's state at a position depends on the token after it.
+            self._kv = KVSpace(connection, self._lock, layout, lookahead=int(self.decoder.mtp is not None))
             resources.callback(self.experts.close)
             self._finalizer = weakref.finalize(self, resources.pop_all().close)
 
     def new_sequence(self) -> Sequence:
-        return Sequence(self._layout)
+        return Sequence(self._kv)
+
+    @property
+    def is_attached(self) -> bool:
+        with self._lock:
+            return self._connection.is_alive
 
     def _batch(self, size: _Size) -> tuple[Batch, Outputs]:
         if not self._finalizer.alive:

@@ -1,11 +1,29 @@
-"""Conversation state: keys and values in fixed-size blocks, each holding every layer for its positions."""
+"""Conversation state: blocks of a fixed size in the daemon's memory, each holding every layer for its positions.
 
-from collections.abc import Sequence as Tokens
-from typing import NamedTuple
+A sequence starts with the blocks that the daemon already has for its prompt. It writes only its tail, and commits each
+block that fills: from then on that block is read-only, and any of this user's sequences may share it.
+"""
+
+import itertools
+import logging
+import mmap
+import os
+import threading
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from colibri_kernels.layout import KV_BLOCK, Bytes1D, Floats2D, pieces_of, zeros
+from colibri_kernels import ARITHMETIC_VERSION
+from colibri_kernels.layout import KV_BLOCK, Bytes1D, Floats2D, pieces_of
+from colibrid import protocol
+from colibrid.connection import Connection
+from colibrid.mapping import set_writable
+from colibrid.sizes import round_up
+
+log = logging.getLogger(__name__)
+
+assert KV_BLOCK == protocol.KV_BLOCK_TOKENS
+_BLOCKS_PER_REQUEST = 2048
 
 
 class Region(NamedTuple):
@@ -29,29 +47,108 @@ class BlockLayout:
         return Region(self.encoding, offset)
 
 
-class Sequence:
-    """The tokens that have been computed, and the blocks that hold their state."""
+class _Tail(NamedTuple):
+    """The unfinished block that an answer ended in. Only whole ones are shared, so the next turn gets it from us."""
 
-    def __init__(self, layout: BlockLayout) -> None:
+    tokens: list[int]  # from the first of the sequence
+    number: int
+    state: Bytes1D
+
+
+class KVSpace:
+    """This user's blocks of one model. `lock` is the one that guards the connection."""
+
+    def __init__(self, connection: Connection, lock: threading.RLock, layout: BlockLayout, lookahead: int) -> None:
+        self.connection, self.lock, self.lookahead = connection, lock, lookahead
+        self.slot_bytes = round_up(layout.block_bytes, mmap.PAGESIZE)
+        self.numbers = itertools.count()
+        self.tail: _Tail | None = None
+        fingerprint = f"arithmetic {ARITHMETIC_VERSION}, {layout.encoding}"
+        connection.ask(protocol.OpenKV(fingerprint, self.slot_bytes, lookahead), protocol.Done)
+        descriptor = connection.receive_descriptor()
+        try:
+            self.memory = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
+        finally:
+            os.close(descriptor)
+        set_writable(self.memory.ctypes.data, len(self.memory), False)
+
+    def addresses(self, question: protocol.StateQuestion) -> list[int]:
+        with self.lock:
+            answer = self.connection.ask(question, protocol.Slots)
+        if answer.warning:
+            log.warning("Warning: %s", answer.warning)
+        return [self.memory.ctypes.data + slot * self.slot_bytes for slot in answer.slots]
+
+    def block_at(self, address: int) -> Bytes1D:
+        return self.memory[address - self.memory.ctypes.data :][: self.slot_bytes]
+
+
+def _packed(tokens: list[int]) -> bytes:
+    return np.array(tokens, "<u4").tobytes()
+
+
+def common_length(first: list[int], second: list[int]) -> int:
+    differing = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))
+
+
+class Sequence:
+    """The tokens that have been computed, and the blocks that hold their state. It holds them until it is closed."""
+
+    def __init__(self, space: KVSpace) -> None:
         self.tokens: list[int] = []
         self.table = np.zeros(0, np.int64)  # the blocks' addresses, for the kernels
         self.states: Floats2D | None = None  # of the latest chunk's tokens, if the model has an MTP head
-        self._blocks: list[Bytes1D] = []
-        self._block_bytes = layout.block_bytes
+        self._space, self._number = space, next(space.numbers)
+        self._shared = 0  # blocks
+        self._final = 0  # tokens that `commit` has vouched for
+
+    def resume(self, prompt: list[int]) -> int:
+        """Take on all that is known of the prompt, short of its last token, whose logits are wanted."""
+        space, found = self._space, list[int]()
+        for start in range(0, len(prompt), _BLOCKS_PER_REQUEST * KV_BLOCK):
+            if len(found) * KV_BLOCK == start:
+                part = prompt[start : start + _BLOCKS_PER_REQUEST * KV_BLOCK + 1]
+                found += space.addresses(protocol.MatchKV(self._number, _packed(part)))
+        self.table, self._shared, self.tokens = np.array(found, np.int64), len(found), prompt[: len(found) * KV_BLOCK]
+        if (tail := space.tail) and tail.number == len(found):
+            kept = min(common_length(tail.tokens, prompt) - space.lookahead, len(prompt) - 1)
+            if kept > len(self.tokens):
+                self.reserve(1)
+                space.block_at(self.table[-1])[:], self.tokens = tail.state, prompt[:kept]
+        return len(self.tokens)
 
     def reserve(self, tokens: int) -> None:
         """Make room for this many more."""
-        if (missing := pieces_of(len(self.tokens) + tokens, KV_BLOCK) - len(self._blocks)) > 0:
-            self._set_blocks([*self._blocks, *zeros((missing, self._block_bytes), np.uint8)])
+        if (missing := pieces_of(len(self.tokens) + tokens, KV_BLOCK) - len(self.table)) > 0:
+            added = self._space.addresses(protocol.GrowKV(self._number, missing))
+            for address in added:
+                set_writable(address, self._space.slot_bytes, True)
+            self.table = np.append(self.table, added)
 
-    def keep_prefix_of(self, tokens: Tokens[int]) -> int:
-        """Forget everything from the first token that differs. Returns how many are kept."""
-        pairs = enumerate(zip(self.tokens, tokens, strict=False))
-        kept = next((index for index, (ours, theirs) in pairs if ours != theirs), min(len(self.tokens), len(tokens)))
-        del self.tokens[kept:]
-        self._set_blocks(self._blocks[: pieces_of(kept, KV_BLOCK)])
-        return kept
+    def commit(self) -> None:
+        """The state of all its tokens is final."""
+        space, self._final = self._space, 0  # if this is interrupted, we can't know where the blocks are
+        while (count := min(_BLOCKS_PER_REQUEST, (len(self.tokens) - space.lookahead) // KV_BLOCK - self._shared)) > 0:
+            first, last = self._shared, self._shared + count
+            for address in self.table[first:last].tolist():
+                set_writable(address, space.slot_bytes, False)
+            tokens = self.tokens[first * KV_BLOCK : last * KV_BLOCK + space.lookahead]
+            self.table[first:last], self._shared = (
+                space.addresses(protocol.CommitKV(self._number, _packed(tokens))),
+                last,
+            )
+        self._final = len(self.tokens)
 
-    def _set_blocks(self, blocks: list[Bytes1D]) -> None:
-        # One statement, so that Ctrl-C can't leave the table pointing at blocks that are gone.
-        self._blocks, self.table = blocks, np.array([block.ctypes.data for block in blocks], np.int64)
+    def close(self) -> None:
+        space, final, self._final = self._space, self._final, 0
+        if final > self._shared * KV_BLOCK:
+            space.tail = _Tail(self.tokens[:final], self._shared, space.block_at(self.table[self._shared]).copy())
+        with space.lock:
+            space.connection.tell(protocol.CloseKV(self._number))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -28,14 +28,17 @@ class Model:
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
         think: bool | None = None,
+        prompt_cache: bool = True,
     ) -> Iterator[Piece]:
         """Stream the answer to `messages`, each with a "role" and a "content". Stop iterating to cancel it.
 
         A sampling option that is left out comes from the model's generation_config.json, or else is our default.
-        `think` turns reasoning on or off, where the model's chat template has a switch.
+        `think` turns reasoning on or off, where the model's chat template has a switch. Without `prompt_cache`, no
+        state is reused or saved.
         """
         sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p, "seed": seed}
-        choices = {"max_tokens": max_tokens, "stop": stop, **sampling}
+        choices = {"max_tokens": max_tokens, "stop": stop, "prompt_cache": prompt_cache, **sampling}
+        self._runner.stay_attached()
         return self._runner.generate(self._runner.template.encode(messages, think), choices, Report())
 
     def logits(self, token_ids: Iterable[int]) -> NDArray[np.float32]:

@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import threading
 from collections.abc import Generator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,7 +11,6 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_client import kv
 from colibri_client.batch import Chunk
 from colibri_client.engine import Engine
 from colibri_client.generation.loop import Decoding, Piece, Report
@@ -19,8 +19,9 @@ from colibri_client.generation.template import ChatTemplate
 from colibri_client.generation.tokenizer import Tokenizer
 from colibri_kernels import KernelError
 from colibrid import protocol
-from colibrid.errors import ColibriError
-from colibrid.launch import connect_or_start
+from colibrid.connection import Connection
+from colibrid.errors import ColibriError, ContextFullError
+from colibrid.launch import connect_or_start, reconnect
 from colibrid.machine import default_threads
 from colibrid.naming import registered_name
 
@@ -37,7 +38,7 @@ def _within(name: str, value: int | None, default: int, limit: int) -> int:
 
 
 class Runner:
-    """An attached model, with its tokenizer and the state of its latest conversation."""
+    """An attached model and its tokenizer. If the daemon has been restarted, it attaches again before an answer."""
 
     def __init__(
         self,
@@ -47,24 +48,41 @@ class Runner:
         threads: int | None,
         prefill_chunk: int | None,
     ) -> None:
-        threads = _within("threads", threads, default_threads(), MAX_THREADS)
+        self._threads = _within("threads", threads, default_threads(), MAX_THREADS)
         self._prefill_chunk = _within("prefill_chunk", prefill_chunk, DEFAULT_PREFILL_CHUNK, MAX_PREFILL_CHUNK)
+        self._context, self._documents = context, dict[str, str]()
+        self._attaching, self._is_closed = threading.Lock(), False
         with ExitStack() as on_failure:
             connection = on_failure.enter_context(connect_or_start(socket))
-            self.name = registered_name(connection, model)
+            self.name, self.socket = registered_name(connection, model), connection.path
+            self._attach(connection)
+            on_failure.pop_all()
+
+    def _attach(self, connection: Connection) -> None:
+        with ExitStack() as on_failure:
+            on_failure.enter_context(connection)
             try:
                 attached = connection.ask(protocol.Attach(self.name), protocol.Attached)
-                self.engine = Engine(connection, attached, threads)
+                engine = Engine(connection, attached, self._threads)
             except (ColibriError, KernelError) as error:
                 raise ColibriError(f"can't load {self.name}: {error}") from error
-            on_failure.callback(self.engine.close)
-            self.context = _within("context", context, self.engine.decoder.context, self.engine.decoder.context)
+            on_failure.callback(engine.close)
+            self.context = _within("context", self._context, engine.decoder.context, engine.decoder.context)
             on_failure.pop_all()
         for warning in attached.warnings:
             log.warning("Warning: %s: %s.", self.name, warning)
-        self._documents = attached.documents
-        self._idle: list[kv.Sequence] = []
-        self._bytes_reported = 0
+        if attached.documents != self._documents:
+            for derived in ("tokenizer", "template"):
+                self.__dict__.pop(derived, None)
+        self.engine, self._documents, self._bytes_reported = engine, attached.documents, 0
+
+    def stay_attached(self) -> None:
+        with self._attaching:
+            if self._is_closed:
+                raise ColibriError("this model is closed. Load it again")
+            if not self.engine.is_attached:
+                self.engine.close()
+                self._attach(reconnect(self.socket))
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -76,21 +94,24 @@ class Runner:
 
     def _require_fit(self, tokens: list[int]) -> None:
         if len(tokens) > self.context:
-            raise ColibriError(f"the prompt has {len(tokens)} tokens, and the context holds {self.context}")
+            raise ContextFullError(f"the prompt has {len(tokens)} tokens, and the context holds {self.context}")
 
     def logits(self, tokens: list[int]) -> NDArray[np.float32]:
+        self.stay_attached()
         self._require_fit(tokens)
-        sequence = self.engine.new_sequence()
-        logits = np.empty((len(tokens), self.engine.decoder.vocabulary), np.float32)
-        for start in range(0, len(tokens), self._prefill_chunk):
-            chunk = tokens[start : start + self._prefill_chunk]
-            logits[start : start + len(chunk)] = self.engine.forward([Chunk(sequence, chunk, len(chunk))])
+        engine = self.engine
+        logits = np.empty((len(tokens), engine.decoder.vocabulary), np.float32)
+        with engine.new_sequence() as sequence:
+            for start in range(0, len(tokens), self._prefill_chunk):
+                chunk = tokens[start : start + self._prefill_chunk]
+                logits[start : start + len(chunk)] = engine.forward([Chunk(sequence, chunk, len(chunk))])
         return logits
 
     def generate(
         self, prompt: list[int], choices: Mapping[str, object], report: Report
     ) -> Generator[Piece, None, None]:
         """A bad prompt or option is refused now, not at the first piece."""
+        self.stay_attached()
         options = choose_options(model_defaults(self._documents), choices)
         self._require_fit(prompt)
         if not prompt:
@@ -98,15 +119,8 @@ class Runner:
         decoding = Decoding(self.engine, self.tokenizer, self.context, self._prefill_chunk)
 
         def pieces() -> Generator[Piece, None, None]:
-            # An answer has its sequence to itself, and then leaves it for the next turn to build on.
-            try:
-                sequence = self._idle.pop()
-            except IndexError:
-                sequence = self.engine.new_sequence()
-            try:
+            with decoding.engine.new_sequence() as sequence:
                 yield from decoding.pieces(sequence, prompt, options, report)
-            finally:
-                self._idle = [sequence]
             self.settle(report)
 
         return pieces()
@@ -118,5 +132,5 @@ class Runner:
         self._bytes_reported = total
 
     def close(self) -> None:
+        self._is_closed = True
         self.engine.close()
-        self._idle = []

@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING
 import click
 
 from colibrid import protocol
-from colibrid.cli.options import parsed_by
 from colibrid.connection import Connection
 from colibrid.errors import ColibriError
 from colibrid.launch import connect_or_start
 from colibrid.naming import registered_name
 from colibrid.sizes import format_size, parse_size
-from colibrid.terminal import json_option, print_json, say, socket_option
+from colibrid.terminal import json_option, parsed_by, print_json, say, socket_option
 
 if TYPE_CHECKING:
     from colibrid.formats.blocks import Blocks

@@ -1,7 +1,6 @@
 """Commands that run, watch and stop the daemon."""
 
 import itertools
-import logging
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,16 +9,15 @@ from pathlib import Path
 import click
 
 from colibrid import protocol
-from colibrid.cli.options import parsed_by
 from colibrid.connection import Connection, connect
 from colibrid.durations import parse_duration
 from colibrid.errors import ColibriError, NoDaemonError
 from colibrid.home import find_home
 from colibrid.launch import ALREADY_RUNNING, start_daemon
 from colibrid.machine import available_memory
-from colibrid.settings import choose_budget, read_settings
+from colibrid.settings import choose_budget, choose_kv_disk, parse_group, read_settings
 from colibrid.sizes import format_size, parse_size
-from colibrid.terminal import json_option, print_json, say, socket_option
+from colibrid.terminal import json_option, parsed_by, print_json, say, socket_option
 
 WATCH_SECONDS = 1.0
 
@@ -31,8 +29,17 @@ WATCH_SECONDS = 1.0
     envvar="COLIBRI_RAM",
     show_envvar=True,
     callback=parsed_by(parse_size),
-    help="Memory for all models, such as 8G. By default, most of what is available.",
+    help="Memory for all models and conversations, such as 8G. By default, most of what is available.",
 )
+@click.option(
+    "--kv-disk",
+    metavar="SIZE",
+    envvar="COLIBRI_KV_DISK",
+    show_envvar=True,
+    callback=parsed_by(parse_size),
+    help="Disk for saved KV state; 0 saves none. By default 16G, or a tenth of a smaller drive.",
+)
+@click.option("--group", callback=parsed_by(parse_group), help="Let this group's members use the daemon too.")
 @click.option(
     "--idle-timeout",
     metavar="TIME",
@@ -44,7 +51,15 @@ WATCH_SECONDS = 1.0
 @click.option("--no-preload", is_flag=True, help="Don't load the model that was last used until a client asks.")
 @click.option("--detach", is_flag=True, help="Run in the background, and return once ready.")
 @socket_option
-def serve(ram: int | None, idle_timeout: float | None, no_preload: bool, detach: bool, socket: Path | None) -> None:
+def serve(
+    ram: int | None,
+    kv_disk: int | None,
+    group: int | None,
+    idle_timeout: float | None,
+    no_preload: bool,
+    detach: bool,
+    socket: Path | None,
+) -> None:
     """Run the daemon."""
     home = find_home(socket)
     settings = read_settings(home.config)
@@ -52,14 +67,18 @@ def serve(ram: int | None, idle_timeout: float | None, no_preload: bool, detach:
     if budget > (available := available_memory()[0]):
         say(f"Warning: the budget is {format_size(budget)}, but only {format_size(available)} is available.")
     if detach:
-        flags = [f"--ram={ram}"] * (ram is not None) + ["--no-preload"] * no_preload
+        flags = [
+            f"--{name}={x}" for name, x in {"ram": ram, "kv-disk": kv_disk, "group": group}.items() if x is not None
+        ]
+        flags += ["--no-preload"] * no_preload
         _serve_detached(socket, flags + ([] if idle_timeout is None else [f"--idle-timeout={idle_timeout:f}"]))
     else:
-        from colibrid.daemon import server
+        from colibrid.daemon import server, systemd
 
-        logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%F %T")
+        systemd.start_logging()
         idle_seconds = settings.idle_seconds if idle_timeout is None else idle_timeout
-        server.serve(home, server.Options(budget, origin, idle_seconds, preload=not no_preload))
+        shared = (choose_kv_disk(kv_disk, settings, home.state), settings.group_id if group is None else group)
+        server.serve(home, server.Options(budget, origin, *shared, idle_seconds, preload=not no_preload))
 
 
 def _serve_detached(socket: Path | None, flags: list[str]) -> None:

@@ -1,6 +1,6 @@
 import click
 
-from colibrid.cli import copies, daemon, doctor, inspection, models, planning
+from colibrid.cli import copies, daemon, doctor, inspection, kv, models, planning
 from colibrid.terminal import Commands
 
 
@@ -18,6 +18,7 @@ from colibrid.terminal import Commands
         inspection.inspect,
         copies.verify,
         copies.mirror,
+        kv.kv,
         planning.plan,
         doctor.doctor,
     ],

@@ -9,7 +9,6 @@ import click
 import msgspec
 
 from colibrid import protocol
-from colibrid.cli.options import parsed_by
 from colibrid.connection import connect
 from colibrid.convert.presets import DEFAULT_PRESET, PRESETS
 from colibrid.errors import ColibriError, NoDaemonError, UnknownModelError
@@ -18,7 +17,7 @@ from colibrid.launch import connect_or_start
 from colibrid.settings import choose_budget, read_settings
 from colibrid.sizes import format_flag, format_size, parse_size
 from colibrid.sources import is_hub_id
-from colibrid.terminal import json_option, print_json, socket_option
+from colibrid.terminal import json_option, parsed_by, print_json, socket_option
 
 if TYPE_CHECKING:
     from colibrid.forecast import Forecast, Shape
@@ -107,6 +106,12 @@ def _lines(subject: _Subject, found: "Forecast", origin: str, memory_rate: float
         rest = f". All would with --ram {format_flag(found.whole_bytes)}" * (found.share_in_ram < 1)
         reads = f", reading {format_size(found.read_bytes_per_token)} a token" * (found.share_in_ram < 1)
         lines += [("Experts", f"{share}, in {format_size(found.cache_bytes)}{rest}")]
+        lines += [
+            (
+                "KV state",
+                f"{format_size(found.kv_bytes_per_token)} a token, in place of experts; {found.most_tokens} would fit",
+            )
+        ]
         lines += [("Speed", f"about {found.tokens_per_second:g} tokens/s once warm{reads}. This is an estimate")]
     else:
         lines += [("Experts", f"do not fit: the minimum is --ram {format_flag(found.minimum_bytes)}")]

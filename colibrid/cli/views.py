@@ -42,6 +42,12 @@ def _models(status: protocol.Status) -> RenderableType:
     return models
 
 
+def kv_line(kv: protocol.KVUsage) -> Text:
+    disk = f"{format_size(kv.disk_bytes)} of {format_size(kv.disk_budget_bytes)} on disk"
+    line = Text(f"KV state: {format_size(kv.ram_bytes)} in RAM, {disk}")
+    return line.append(f"\n{kv.problem}", "red") if kv.problem else line
+
+
 def _status(status: protocol.Status, rates: dict[str, float]) -> RenderableType:
     tiers, used, budget = table("", "", ""), status.ram.used_bytes, status.ram.budget_bytes
     tiers.add_row("RAM", bar(used, budget), f"{format_size(used)} of {format_size(budget)}")
@@ -50,6 +56,7 @@ def _status(status: protocol.Status, rates: dict[str, float]) -> RenderableType:
         tiers,
         *([_models(status)] if status.models else []),
         *([_drives(status, rates)] if status.drives else []),
+        kv_line(status.kv),
         Text(f"Clients: {clients or 'none'}"),
     ]
     return Group(Text(f"colibrid, pid {status.pid}", "bold"), *(part for section in sections for part in ("", section)))

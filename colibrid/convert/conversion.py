@@ -10,8 +10,9 @@ from colibrid.convert import writer
 from colibrid.convert.plan import plan_shards, plan_steps
 from colibrid.convert.presets import PRESETS
 from colibrid.convert.sealing import seal
-from colibrid.convert.storage import require_space, write_durably
+from colibrid.convert.storage import require_space
 from colibrid.convert.workshop import Progress, Workshop
+from colibrid.durable import write_durably
 from colibrid.errors import ColibriError
 from colibrid.formats.converted import CHECKSUMS_FILE, FORMAT_VERSION, Label
 from colibrid.formats.folders import read_documents

@@ -8,7 +8,8 @@ import numpy as np
 
 from colibrid.convert.packing import by_layer, write_pack
 from colibrid.convert.scanning import find_faults
-from colibrid.convert.storage import durable_file, locked, require_space, write_label
+from colibrid.convert.storage import locked, require_space, write_label
+from colibrid.durable import durable_file
 from colibrid.errors import ColibriError
 from colibrid.formats import mirrors
 from colibrid.formats.blocks import Blocks

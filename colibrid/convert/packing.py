@@ -8,7 +8,7 @@ import msgspec
 import zstandard
 
 from colibrid.convert.scanning import in_order
-from colibrid.convert.storage import durable_file
+from colibrid.durable import durable_file
 from colibrid.formats.blocks import Block, Blocks
 from colibrid.formats.packs import FRAMES_KEY, expert_name
 from colibrid.formats.safetensors import Entry, encode_header

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from colibrid.convert.packing import by_layer, write_pack
 from colibrid.convert.scanning import compute_checksums
-from colibrid.convert.storage import write_durably, write_label
+from colibrid.convert.storage import write_label
+from colibrid.durable import write_durably
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.converted import CHECKSUMS_FILE, LABEL_FILE, Label, read_shards
 from colibrid.formats.mirrors import own_holding

@@ -1,15 +1,15 @@
-"""Writing files that survive a crash, into a folder that has room and no other writer."""
+"""Writing into a folder that has room and no other writer."""
 
 import fcntl
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
 
 import msgspec
 
+from colibrid.durable import write_durably
 from colibrid.errors import ColibriError
 from colibrid.sizes import format_size
 
@@ -33,28 +33,6 @@ def locked(folder: Path, command: str) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
-
-
-@contextmanager
-def durable_file(path: Path) -> Iterator[BinaryIO]:
-    """It appears whole or not at all."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # it will be read directly
-        partial.replace(path)
-    except OSError as error:
-        raise ColibriError(f"can't write {path}: {error.strerror}") from error
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def write_durably(path: Path, parts: Iterable[bytes | memoryview]) -> None:
-    with durable_file(path) as file:
-        file.writelines(parts)
 
 
 def write_label(path: Path, label: msgspec.Struct) -> None:

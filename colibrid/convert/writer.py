@@ -15,7 +15,7 @@ from colibri_kernels.pool import Pool
 from colibri_kernels.program import Program
 from colibrid.convert.plan import Item, ShardPlan, Task
 from colibrid.convert.presets import FLOAT32
-from colibrid.convert.storage import durable_file
+from colibrid.durable import durable_file
 from colibrid.errors import ColibriError
 from colibrid.formats.manifest import Manifest, Tensor
 from colibrid.tiers.files import read_exactly

@@ -12,6 +12,7 @@ import msgspec
 import zmq
 
 from colibrid import protocol
+from colibrid.kv.sequences import Client
 from colibrid.tiers.tenants import Tenant
 
 # Well below the usual limit of 1,024 descriptors, of which a client takes two.
@@ -21,10 +22,12 @@ MAX_PEERS = 256
 class Peer:
     def __init__(self, line: socket.socket) -> None:
         self.line = line
-        self.pid, uid, _ = struct.unpack("iII", line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        self.is_owner = uid in (0, os.getuid())
+        self.pid, self.uid, _ = struct.unpack("iII", line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        self.is_owner = self.uid in (0, os.getuid())
         self.token = secrets.token_hex(16).encode()
         self.tenant: Tenant | None = None
+        self.kv: Client | None = None
+        self.upload = bytearray()  # the parts so far of a conversation
         self.model_name = ""
         self.turn = asyncio.Lock()  # its questions are answered one at a time
         self.open_questions = 0

@@ -58,7 +58,7 @@ class Reports:
             record.has_lost_checksums,
         )
 
-    def status(self, records: list[Record], attached: list[Peer]) -> protocol.Status:
+    def status(self, records: list[Record], attached: list[Peer], kv: protocol.KVUsage) -> protocol.Status:
         models = self._ram.models.values()
         for model in models:
             model.sweep()
@@ -67,11 +67,13 @@ class Reports:
             infos.append(self.describe(record))
             infos[-1].same_as = first_names.get(record.identity)
             first_names.setdefault(record.identity, record.name)
+        used_bytes = self._ram.placement.kv.used_bytes + sum(model.arena.used_bytes for model in models)
         return protocol.Status(
             pid=os.getpid(),
-            ram=protocol.Tier(self._ram.placement.budget_bytes, sum(model.arena.used_bytes for model in models)),
+            ram=protocol.Tier(self._ram.placement.budget_bytes, used_bytes),
             vram=protocol.Tier(),
             models=infos,
             drives=[source.status() for model in models for source in model.store.sources],
             clients=[protocol.ClientInfo(peer.pid, peer.model_name) for peer in attached],
+            kv=kv,
         )

@@ -12,7 +12,8 @@ import zmq
 from colibrid import protocol
 from colibrid.daemon.peers import Peer, Peers
 from colibrid.daemon.service import Service
-from colibrid.errors import ColibriError, UnknownModelError, describe
+from colibrid.errors import ColibriError, UnknownModelError
+from colibrid.oserrors import describe
 
 log = logging.getLogger(__name__)
 

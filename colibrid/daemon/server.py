@@ -14,28 +14,33 @@ import uvloop
 
 from colibrid import protocol
 from colibrid.connection import short_path
+from colibrid.daemon import systemd
 from colibrid.daemon.histories import Histories
 from colibrid.daemon.peers import MAX_PEERS, Peers
 from colibrid.daemon.registry import Registry
 from colibrid.daemon.router import Router
 from colibrid.daemon.service import Service
+from colibrid.daemon.state_service import StateService
 from colibrid.errors import ColibriError
 from colibrid.home import Home, make_private
 from colibrid.index import Index
+from colibrid.kv.memory import KVMemory
 from colibrid.launch import ALREADY_RUNNING
 from colibrid.policy.slabs import HUGE_PAGE_BYTES
-from colibrid.sizes import format_flag, format_size
+from colibrid.sizes import MIB, format_flag, format_size
 from colibrid.tiers.ram import RamTier
 
 log = logging.getLogger(__name__)
 
-SMALLEST_BUDGET_BYTES = 2 * HUGE_PAGE_BYTES  # dense weights, and one slab
+SMALLEST_BUDGET_BYTES = 2 * HUGE_PAGE_BYTES + MIB  # dense weights, one slab, and a short conversation
 SAVE_SECONDS = 5.0
 
 
 class Options(NamedTuple):
     budget_bytes: int
     budget_origin: str
+    kv_disk_bytes: int
+    group: int | None = None  # whose members may connect too
     idle_seconds: float = 0  # 0 for never
     preload: bool = True
 
@@ -60,41 +65,63 @@ def _claim_socket_path(path: Path, resources: ExitStack) -> str:
     return short_path(path, resources)
 
 
-async def _keep_house(ram: RamTier, histories: Histories, idle_seconds: float) -> None:
+def _share(path: Path, group: int | None, mode: int) -> None:
+    if group is not None:
+        os.chown(path, -1, group)
+        path.chmod(mode)
+
+
+def _listen(path: Path, group: int | None, resources: ExitStack) -> socket.socket:
+    listener = resources.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+    listener.bind(_claim_socket_path(path, resources))
+    _share(path, group, 0o660)
+    listener.listen(MAX_PEERS)
+    return listener
+
+
+async def _keep_house(ram: RamTier, histories: Histories, state: StateService, idle_seconds: float) -> None:
     while True:
         await asyncio.sleep(min(SAVE_SECONDS, max(0.1, idle_seconds / 4) if idle_seconds else SAVE_SECONDS))
         for model in ram.models.values():
             histories.save(model)
         if idle_seconds:
             ram.rest(idle_seconds)
+            await state.rest(idle_seconds)
 
 
-async def _serve(home: Home, options: Options, resources: ExitStack) -> None:
+async def _serve(home: Home, options: Options, inherited: socket.socket | None, resources: ExitStack) -> None:
     index = resources.enter_context(closing(Index(make_private(home.state / "index"))))
     registry = Registry(index)
     histories = resources.enter_context(closing(Histories(index, registry)))
-    ram = RamTier(options.budget_bytes, before_unload=histories.save)
-    service = Service(registry, ram, histories)
+    memory = KVMemory(options.budget_bytes)
+    ram = RamTier(options.budget_bytes, histories.save, memory)
+    state = resources.enter_context(
+        closing(StateService(home.state, options.kv_disk_bytes, index, registry, memory, ram))
+    )
+    service = Service(registry, ram, histories, state)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, service.stopping.set)
 
     requests_path = home.socket.with_name(home.socket.name + protocol.REQUESTS_SUFFIX)
     router = resources.enter_context(closing(Router(_claim_socket_path(requests_path, resources))))
-    listener = resources.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-    listener.bind(_claim_socket_path(home.socket, resources))
-    listener.listen(MAX_PEERS)
+    _share(requests_path, options.group, 0o660)
+    listener = inherited or _listen(home.socket, options.group, resources)
     peers = resources.enter_context(closing(Peers(listener, service.forget)))
     log.info("listening at %s as pid %d", home.socket, os.getpid())
 
     async with asyncio.TaskGroup() as tasks:
-        running = [tasks.create_task(_keep_house(ram, histories, options.idle_seconds))]
+        running = [tasks.create_task(_keep_house(ram, histories, state, options.idle_seconds))]
+        running += [tasks.create_task(systemd.feed_watchdog())]
         running += [tasks.create_task(service.preload())] if options.preload else []
         router.start(peers, service)
+        systemd.notify("READY=1")
         await service.stopping.wait()
+        systemd.notify("STOPPING=1")
         for task in running:
             task.cancel()
     for model in ram.models.values():
         histories.save(model)
+    await state.finish()
     resources.close()
 
 
@@ -106,9 +133,14 @@ def serve(home: Home, options: Options) -> None:
             f"The minimum is --ram {format_flag(SMALLEST_BUDGET_BYTES)}"
         )
     os.umask(0o077)
+    if inherited := systemd.inherited_listener():
+        home = home._replace(socket=Path(inherited.getsockname()))
+    if not home.socket.parent.exists():
+        _share(make_private(home.socket.parent), options.group, 0o710)
     with ExitStack() as resources:
         _lock(make_private(home.state) / "daemon.lock", home, resources)
         _lock(make_private(home.socket.parent) / f"{home.socket.name}.lock", home, resources)
         log.info("RAM budget %s: %s", format_size(budget_bytes), budget_origin)
-        uvloop.run(_serve(home, options, resources))
+        log.info("KV state may take %s of disk, in %s", format_size(options.kv_disk_bytes), home.state / "kv")
+        uvloop.run(_serve(home, options, inherited, resources))
     log.info("stopped")

@@ -12,6 +12,7 @@ from colibrid.daemon.histories import Histories
 from colibrid.daemon.peers import Peer
 from colibrid.daemon.registry import Registry
 from colibrid.daemon.reports import Reports
+from colibrid.daemon.state_service import StateService
 from colibrid.errors import ColibriError, UnknownModelError
 from colibrid.formats.folders import read_documents
 from colibrid.index import Record
@@ -31,9 +32,9 @@ OWNERS_ONLY = (
 
 
 class Service:
-    def __init__(self, registry: Registry, ram: RamTier, histories: Histories) -> None:
+    def __init__(self, registry: Registry, ram: RamTier, histories: Histories, state: StateService) -> None:
         self.stopping = asyncio.Event()
-        self._registry, self._ram, self._histories = registry, ram, histories
+        self._registry, self._ram, self._histories, self._state = registry, ram, histories, state
         self._reports = Reports(ram)
         self._attached: list[Peer] = []
         self._preloading = asyncio.Lock()
@@ -41,10 +42,14 @@ class Service:
     async def answer(self, peer: Peer, question: protocol.Question) -> protocol.Answer:
         if isinstance(question, OWNERS_ONLY) and not peer.is_owner:
             raise ColibriError("only the user who runs the daemon may add, change, remove, unload or stop")
+        if isinstance(question, protocol.StateQuestion):
+            return await self._state.answer(peer, question)
         self._drop_orphans()
         match question:
             case protocol.GetStatus():
-                return self._reports.status(list(self._registry.records.values()), self._attached)
+                return self._reports.status(
+                    list(self._registry.records.values()), self._attached, self._state.usage(peer)
+                )
             case protocol.Add():
                 return self._reports.describe(await self._registry.add(question))
             case protocol.SetMirrors():
@@ -74,6 +79,8 @@ class Service:
                 record = self._registry.find(question.model)
                 await self._unload(record)
                 await self._registry.remove(record)
+                if not self._registry.names_of(record.identity):
+                    await self._state.remove(record.identity)
             case protocol.Stop():
                 self.stopping.set()
         return protocol.Done()
@@ -95,6 +102,7 @@ class Service:
             self._ram.fetcher.release(tenant, notice.experts)
 
     def forget(self, peer: Peer) -> None:
+        self._state.forget(peer)
         if peer.tenant:
             self._attached.remove(peer)
             self._histories.save(peer.tenant.model)
@@ -169,6 +177,7 @@ class Service:
         if pids or not await self._ram.unload(record.identity):
             user = f"process {', '.join(pids)}" if pids else "a client that has just started"
             raise ColibriError(f"{record.name} is in use by {user}. Close that first")
+        await self._state.unload(record.identity)
 
     async def _copy_expert(self, request: protocol.ReadExpert) -> protocol.ExpertCopy:
         stored, _ = await self._stored(self._registry.find(request.model))

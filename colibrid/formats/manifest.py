@@ -71,6 +71,18 @@ class Manifest(Struct):
         """Those whose experts every token needs."""
         return [layer for layer in self.layers if layer != self.mtp_layer]
 
+    def kv_token_bytes(self, is_quantised: bool | None = None) -> int:
+        """About: the client pads it. Whatever these matrices put out is what is cached."""
+        cached = {".k_proj.weight": 2, ".kv_a_proj_with_mqa.weight": 1, ".indexer.wk.weight": 1}
+        values = sum(
+            n * x.shape[0]
+            for name, x in self.dense.items()
+            for end, n in cached.items()
+            if name.endswith(end) and x.shape
+        )
+        is_exact = self.quant in ("f32", "f16", "bf16") if is_quantised is None else not is_quantised
+        return values * (4 if is_exact else 2)
+
     def is_current(self) -> bool:
         return are_current(Path(self.folder), self.stamps)
 

@@ -11,6 +11,7 @@ from colibrid.policy.slabs import Shelf, SizeClass
 
 # Pins take this much of the cache at most, so that an old history can't starve the present conversation.
 PINNED_SHARE = 0.25
+SHORT_CONVERSATION_TOKENS = 256
 _TOKENS_BETWEEN_PINNINGS = 16
 _ACTIVITY_HALF_LIFE_TOKENS = 16
 # A slab changes class only for a clear gain, since all its experts go at once and its pages must be cleared.
@@ -37,6 +38,27 @@ class Memory(Protocol):
     def drop(self, shelf: Shelf) -> None: ...
 
 
+class KV(Protocol):
+    """The KV state that shares the budget."""
+
+    used_bytes: int
+
+    @property
+    def live_bytes(self) -> int: ...
+    @property
+    def idle_bytes(self) -> int: ...
+    @property
+    def spare_bytes(self) -> int: ...  # of the idle ones, those that are worth less than any expert
+    def shed(self) -> bool: ...
+
+
+class _NoKV:
+    used_bytes = live_bytes = idle_bytes = spare_bytes = 0
+
+    def shed(self) -> bool:
+        return False
+
+
 class _Victim(NamedTuple):
     reach: Reach
     worth_per_byte: float
@@ -46,32 +68,44 @@ class _Victim(NamedTuple):
 
 
 class Placement:
-    def __init__(self, budget_bytes: int, memory: Memory) -> None:
+    def __init__(self, budget_bytes: int, memory: Memory, kv: KV | None = None) -> None:
         self.budget_bytes = budget_bytes
         self.shelves: list[Shelf] = []
-        self._memory = memory
+        self.kv, self._memory = kv or _NoKV(), memory
         self._worths: dict[Shelf, Rates] = {}  # good until the next lesson
         self._tokens_to_pinning = 0.0
 
     @property
     def used_bytes(self) -> int:
-        return sum(shelf.used_bytes for shelf in self.shelves)
+        return self.kv.used_bytes + sum(shelf.used_bytes for shelf in self.shelves)
 
     @property
     def cache_bytes(self) -> int:
-        """What the models in use leave for experts."""
-        return self.budget_bytes - sum(shelf.fixed_bytes for shelf in self.shelves if shelf.users)
+        """What the models and conversations in use leave for experts."""
+        return self.budget_bytes - self.kv.live_bytes - sum(shelf.fixed_bytes for shelf in self.shelves if shelf.users)
 
     @staticmethod
-    def minimum_bytes(shelves: Sequence[Shelf]) -> int:
-        """What these models need to run together. They can take turns with one slab."""
-        return sum(shelf.fixed_bytes for shelf in shelves) + max(shelf.largest_slab_bytes for shelf in shelves)
+    def weight_bytes(shelves: Sequence[Shelf]) -> int:
+        """What these models' weights need together. They can take turns with one slab."""
+        slab_bytes = max((shelf.largest_slab_bytes for shelf in shelves), default=0)
+        return sum(shelf.fixed_bytes for shelf in shelves) + slab_bytes
+
+    @staticmethod
+    def minimum_bytes(shelves: Sequence[Shelf], live_kv_bytes: int = 0) -> int:
+        """With room for one more short conversation."""
+        short = SHORT_CONVERSATION_TOKENS * max(shelf.kv_token_bytes for shelf in shelves)
+        return Placement.weight_bytes(shelves) + live_kv_bytes + short
+
+    def make_room(self, nbytes: int) -> bool:
+        """For what can't be evicted. False while held experts are in the way."""
+        while self.used_bytes + nbytes > self.budget_bytes:
+            if not ((self.kv.spare_bytes and self.kv.shed()) or self._reclaim(None, Reach.ANYTHING) or self.kv.shed()):
+                return False
+        return True
 
     def admit(self, shelf: Shelf) -> bool:
-        """Make room for a model's fixed part. False while held experts are in the way."""
-        while self.used_bytes + shelf.fixed_bytes > self.budget_bytes:
-            if not self._reclaim(None, Reach.ANYTHING):
-                return False
+        if not self.make_room(shelf.fixed_bytes):
+            return False
         self.shelves.append(shelf)
         self._pin()
         return True
@@ -85,10 +119,16 @@ class Placement:
         """Give an expert a slot. False while held experts, or those out of reach, are in the way."""
         size_class = shelf.class_of(expert)
         while not size_class.free_slots:
-            if self.used_bytes + size_class.slab_bytes <= self.budget_bytes and not size_class.is_open.all():
+            lacking = self.used_bytes + size_class.slab_bytes - self.budget_bytes
+            if lacking <= 0 and not size_class.is_open.all():
                 size_class.open_slab()
+            elif reach >= Reach.UNPINNED and 0 < lacking <= self.kv.spare_bytes:
+                self.kv.shed()
             elif not self._reclaim(size_class, reach):
-                return False
+                # With a slab of its own it has only to wait. Without one it might wait for ever.
+                if reach < Reach.ANYTHING or size_class.is_open.any() or not 0 < lacking <= self.kv.idle_bytes:
+                    return False
+                self.kv.shed()
         shelf.occupy(expert)
         return True
 
@@ -118,7 +158,7 @@ class Placement:
         """Busy models get the larger shares, and each pins its favourites."""
         self._tokens_to_pinning = _TOKENS_BETWEEN_PINNINGS
         self._worths.clear()
-        room_bytes = self.budget_bytes - sum(shelf.fixed_bytes for shelf in self.shelves)
+        room_bytes = self.budget_bytes - self.kv.live_bytes - sum(shelf.fixed_bytes for shelf in self.shelves)
         activity = sum(shelf.activity for shelf in self.shelves)
         for shelf in self.shelves:
             favourites, quota = shelf.heat.favourites(), room_bytes * PINNED_SHARE * shelf.activity / activity

@@ -64,7 +64,8 @@ class SizeClass:
 class Shelf:
     """`fixed_bytes` is what a model needs before its first expert: version table, dense weights and read buffers."""
 
-    def __init__(self, fixed_bytes: int, expert_bytes: Sequence[int], layers: int) -> None:
+    def __init__(self, fixed_bytes: int, expert_bytes: Sequence[int], layers: int, kv_token_bytes: int = 0) -> None:
+        self.kv_token_bytes = kv_token_bytes
         self.fixed_bytes = round_up(fixed_bytes, HUGE_PAGE_BYTES)
         self.classes: list[SizeClass] = []
         sizes = np.array(expert_bytes)

@@ -15,19 +15,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibrid.machine import memory_nodes
-from colibrid.mapping import SLACK_BYTES, map_arena
+from colibrid.mapping import SLACK_BYTES, map_arena, punch_hole
 from colibrid.policy.slabs import HUGE_PAGE_BYTES
 from colibrid.protocol import PAGE_BYTES, VERSION_SHIFT
 from colibrid.tiers import numa
 
 _MADV_COLLAPSE = 25
 _LOCKS = 61  # threads that prepare different pages seldom meet
-_PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 
 # Called through ctypes because the mmap module would hold the GIL while the kernel clears pages.
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.madvise.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
-_libc.fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 
 
 class Arena:
@@ -83,8 +81,7 @@ class Arena:
 
     def free(self, offset: int, nbytes: int) -> None:
         self._prepared.difference_update(range(offset, offset + nbytes, HUGE_PAGE_BYTES))
-        if _libc.fallocate(self._descriptor, _PUNCH_HOLE, offset, nbytes):
-            raise OSError(ctypes.get_errno(), "can't give the arena's memory back")
+        punch_hole(self._descriptor, offset, nbytes)
 
     def close(self) -> None:
         """The memory goes back even if some process still has the arena mapped."""

@@ -43,12 +43,12 @@ class Fetcher:
         self.tenants.remove(tenant)
         self.release(tenant, None)
 
-    async def admit(self, model: ResidentModel) -> None:
-        """Wait for room for a model's dense weights. No hold is given meanwhile, so the wait is short."""
+    async def wait_for_room(self, take: Callable[[], bool]) -> None:
+        """Until `take` gets room for dense weights or KV state. No hold is given meanwhile, so the wait is short."""
         admitted = asyncio.Event()
 
         def attempt() -> bool:
-            if self._placement.admit(model.shelf):
+            if take():
                 admitted.set()
             return admitted.is_set()
 
@@ -167,7 +167,7 @@ class Fetcher:
         except AbandonedError as abandoned:
             self._quarantine(model, expert, abandoned.ended)
         except Exception as error:
-            failure = protocol.Failure(sources.explain(error))
+            failure = protocol.Failure(sources.explain_read(error))
             model.shelf.vacate(expert)
             model.to_warm.clear()
         if asker:

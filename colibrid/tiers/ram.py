@@ -13,7 +13,7 @@ from colibrid.errors import ColibriError
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.manifest import Manifest
 from colibrid.policy.heat import History
-from colibrid.policy.placement import Placement
+from colibrid.policy.placement import KV, Placement
 from colibrid.policy.slabs import Shelf
 from colibrid.sizes import format_flag, format_size
 from colibrid.tiers.fetching import Fetcher
@@ -36,9 +36,11 @@ class Stored(NamedTuple):
 
 
 class RamTier:
-    def __init__(self, budget_bytes: int, before_unload: Callable[[ResidentModel], None] = lambda _: None) -> None:
+    def __init__(
+        self, budget_bytes: int, before_unload: Callable[[ResidentModel], None] = lambda _: None, kv: KV | None = None
+    ) -> None:
         self.models: dict[str, ResidentModel] = {}  # by identity
-        self.placement = Placement(budget_bytes, self)
+        self.placement = Placement(budget_bytes, self, kv)
         self._readers, self._before_unload = Readers(), before_unload
         self.fetcher = Fetcher(self.placement, self._readers, self.models)
         self._changing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -57,7 +59,7 @@ class RamTier:
                 if not warm:
                     if stored.history:
                         model.shelf.heat.recall(stored.history)
-                    await self.fetcher.admit(model)
+                    await self.fetcher.wait_for_room(lambda: self.placement.admit(model.shelf))
                     await model.read_dense(ticket)
             except Exception:
                 model.shelf.users -= 1
@@ -106,10 +108,17 @@ class RamTier:
         tenant.model.sweep()
         self.fetcher.leave(tenant)
 
+    @property
+    def kv_limit_bytes(self) -> int:
+        """For the KV state of all answers in progress."""
+        in_use = [each.shelf for each in self.models.values() if each.shelf.users]
+        return self.placement.budget_bytes - Placement.weight_bytes(in_use)
+
     def _require_room(self, model: ResidentModel) -> None:
         in_use = [each.shelf for each in self.models.values() if each.shelf.users]
-        needed, budget = Placement.minimum_bytes(in_use), self.placement.budget_bytes
-        if needed > budget:
+        needed, budget = Placement.minimum_bytes(in_use, self.placement.kv.live_bytes), self.placement.budget_bytes
+        # One that is in use already can share what is there, or be told the numbers when its conversation won't fit.
+        if needed > budget and model.shelf.users == 1:
             others = " beside the other models in use" if len(in_use) > 1 else ""
             raise ColibriError(
                 f"this model needs a budget of at least {format_size(needed)}{others}, and the daemon has "

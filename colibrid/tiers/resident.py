@@ -35,7 +35,8 @@ def _buffers_start(blocks: Blocks) -> int:
 def shelf_for(blocks: Blocks) -> Shelf:
     """An arena holds the version table, the dense weights, the buffers for frames, and then the slots."""
     fixed_bytes = _buffers_start(blocks) + FrameBuffers.bytes_for(blocks)
-    return Shelf(fixed_bytes, [layout.end for layout in blocks.layouts[:-1]], len(blocks.manifest.layers))
+    sizes, manifest = [layout.end for layout in blocks.layouts[:-1]], blocks.manifest
+    return Shelf(fixed_bytes, sizes, len(manifest.layers), manifest.kv_token_bytes())
 
 
 class ResidentModel:

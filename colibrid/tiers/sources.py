@@ -7,9 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from colibrid import protocol
-from colibrid.errors import ColibriError, describe
+from colibrid.errors import ColibriError
 from colibrid.formats.blocks import Block
 from colibrid.formats.manifest import are_current
+from colibrid.oserrors import explain
 from colibrid.tiers.copies import Copy
 from colibrid.tiers.readers import Drive, Part, Readers, Ticket
 
@@ -21,9 +22,9 @@ SLOW_PARTS, SLOW_PART_SECONDS, SLOW_SHARE = 3, 0.05, 1 / 20
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.5, 8.0
 
 
-def explain(error: Exception) -> str:
+def explain_read(error: Exception) -> str:
     if isinstance(error, ColibriError | OSError):
-        return describe(error) if isinstance(error, OSError) else str(error)
+        return explain(error)
     log.error("a read failed", exc_info=error)
     return f"a read failed: {error!r}"
 
@@ -62,7 +63,7 @@ class Source:
         part = Part(self.drive, Ticket(), 0, self._reopen)
         ended, _ = await asyncio.wait([self._readers.submit([part])], timeout=OPEN_SECONDS)
         if part.error or not ended:
-            self.drop(explain(part.error) if part.error else f"{self.folder} has not opened in {OPEN_SECONDS} s")
+            self.drop(explain_read(part.error) if part.error else f"{self.folder} has not opened in {OPEN_SECONDS} s")
 
     def _reopen(self) -> Copy:
         if self.copy is None or not are_current(self.copy.holding.folder, self.copy.holding.stamps):

@@ -170,11 +170,11 @@ class Store:
             if not share.part.error:
                 return
             errors.append(share.part.error)
-            source.drop(sources.explain(share.part.error), block)
+            source.drop(sources.explain_read(share.part.error), block)
         advice = (
             ". `colibrid verify` checks the whole model" if any(isinstance(e, ChecksumError) for e in errors) else ""
         )
-        raise ColibriError("; ".join(map(sources.explain, errors)) + advice)
+        raise ColibriError("; ".join(map(sources.explain_read, errors)) + advice)
 
     def close(self) -> None:
         for source in self.sources:

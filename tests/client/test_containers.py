@@ -54,7 +54,7 @@ def test_a_mixed_container_computes_its_values_at_any_cache_size(sandbox, tmp_pa
     expected, logits = logits_of(write_twin(tmp_path / "twin", values, **tiny.GLM | sizes)), logits_of(tmp_path / "m")
     assert 0 < np.linalg.norm(logits - expected) < 0.04 * np.linalg.norm(expected)
     sandbox.colibrid("stop")
-    sandbox.serve("8M")
+    sandbox.serve("9M")
     assert same_bits(logits_of("m", tiny.TOKENS[:50], prefill_chunk=3), logits[:50])
     assert sandbox.model_status("m")["misses"] > 50
     sandbox.colibrid("verify", "m")

@@ -41,7 +41,7 @@ def test_guesses_are_mostly_right_and_change_no_bit(sandbox, tmp_path):
     with closing(Runner(folder, None, None, None, None)) as runner:
         expected = runner.logits(tiny.TOKENS[:STINT])
     sandbox.colibrid("stop")
-    sandbox.serve("18M")
+    sandbox.serve("19M")
     with closing(Runner(folder, None, None, None, 1)) as runner:
         assert same_bits(runner.logits(tiny.TOKENS[:STINT]), expected)
         guesses = runner.engine.experts.guesses

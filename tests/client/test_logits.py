@@ -14,7 +14,7 @@ from colibrid.tiers.fetching import FIRST_HOLD_SECONDS
 from tests.kernels.helpers import same_bits
 from tests.support import tiny, worker
 
-SMALLEST_RAM = "4M"
+SMALLEST_RAM = "5M"
 
 
 def logits_of(model, tokens=tiny.TOKENS, **options):
@@ -50,7 +50,7 @@ def test_no_family_depends_on_the_cache_when_quantised(sandbox, tmp_path, family
     )
     whole = logits_of("m", tiny.TOKENS[:60])
     sandbox.colibrid("stop")
-    sandbox.serve("6M" if family in ("glm", "deepseek") else SMALLEST_RAM)
+    sandbox.serve("7M" if family in ("glm", "deepseek") else SMALLEST_RAM)
     assert same_bits(logits_of("m", tiny.TOKENS[:60], prefill_chunk=7), whole)
     experts = sandbox.model_status("m")["experts"]
     assert experts["ram"] < experts["total"] / 2
@@ -84,7 +84,7 @@ def test_sequences_in_a_ragged_batch_get_what_they_get_alone(sandbox, small):
 def test_two_clients_share_a_cache_smaller_than_a_layer(sandbox, expected, chunk):
     for each in worker.start_together(sandbox, ("wide", 5, chunk), ("wide", 5, 512)):
         assert worker.digests_of(each) == [expected] * 5
-    assert sandbox.status()["ram"]["used_bytes"] <= 4 << 20
+    assert sandbox.status()["ram"]["used_bytes"] <= 5 << 20
 
 
 @pytest.mark.parametrize("step", ["claim", "experts_hidden", "experts_output"])

@@ -48,7 +48,7 @@ def packed(tmp_path_factory, wide):
 @pytest.mark.parametrize("flags", [[], ["--compress"], ["--budget=3M"], ["--budget=3M", "--compress"]], ids=" ".join)
 def test_every_kind_of_mirror_gives_the_same_logits(sandbox, tmp_path, source, flags):
     folder = tiny.write_model(tmp_path / "m", dtype=ml_dtypes.bfloat16, shards=3, intermediate_size=2560)
-    sandbox.serve("6M")
+    sandbox.serve("7M")
     sandbox.colibrid(*source, folder, "--name", name := "m")
     expected = digest_of(name)
     sandbox.colibrid("mirror", name, mirror := tmp_path / "зеркало 1", *flags)
@@ -113,10 +113,10 @@ def test_frames_are_read_only_while_decoding_is_faster_than_the_raw_drive(sandbo
         return frames / (raw + frames)
 
     sandbox.colibrid("mirror", wide, mirror := tmp_path / "mirror", "--compress")
-    sandbox.serve_faulty("8M", {wide: {"rate": 20e6}})
+    sandbox.serve_faulty("9M", {wide: {"rate": 20e6}})
     with colibri_client.load(wide) as model:
         wait_until(lambda: share_of_frames() > 0.7)
-    sandbox.serve_faulty("8M", {wide: {"rate": 20e6}, "zstd": {"slowdown": 1e5}})
+    sandbox.serve_faulty("9M", {wide: {"rate": 20e6}, "zstd": {"slowdown": 1e5}})
     with colibri_client.load(wide) as model:
         wait_until(lambda: share_of_frames() < 0.05)
 

@@ -126,7 +126,7 @@ def test_a_full_disk_is_named_and_the_pull_resumes(tmp_path, monkeypatch, fp8):
 
 def test_a_dense_part_that_will_not_fit_is_said_before_any_download(sandbox, tmp_path, hub):
     tiny.write_model(tmp_path / "hub/acme/glm", **tiny.GLM, intermediate_size=30_000, dtype=np.float16)
-    sandbox.serve("8M")
+    sandbox.serve("9M")
     assert "With --quant int4 they take 6.0 MiB, and fit" in sandbox.colibrid("pull", "acme/glm", code=1).stderr
     assert not [file for file in hub if file.endswith(".safetensors")]
     assert sandbox.colibrid("pull", "acme/glm", "--quant=int4-experts").stderr.startswith("Warning: at int4-experts")

@@ -31,7 +31,7 @@ def mirror(sandbox, tmp_path, wide, expected):
 @pytest.mark.parametrize("rule", [{"refuse": "open"}, {"refuse": "read"}, {"halve": True}], ids=str)
 def test_where_direct_reads_fail_there_is_one_notice_and_the_same_answer(sandbox, wide, expected, rule):
     assert (wide / "model.safetensors").stat().st_size % 4096
-    sandbox.serve_faulty("8M", {wide: rule})
+    sandbox.serve_faulty("9M", {wide: rule})
     assert digest_of(wide) == expected
     assert sandbox.drive(wide)["healthy"]
     notices = sandbox.log.read_text().count("refuses direct reads")
@@ -44,7 +44,7 @@ def test_failing_the_nth_read_gives_the_answer_or_a_clear_error(sandbox, tmp_pat
     expected, struck, outcomes = digest_of(small, [1, 2, 3]), sandbox.rules.with_suffix(".struck"), set()
     if has_mirror:
         sandbox.colibrid("mirror", small, tmp_path / "mirror")
-    sandbox.serve_faulty("4M", {})
+    sandbox.serve_faulty("5M", {})
     for nth in itertools.count():
         sandbox.set_rules({small: {"errno": errno.EIO, "nth": nth, "times": times}})
         try:
@@ -68,7 +68,7 @@ def test_reads_are_shared_by_speed_and_follow_a_change(sandbox, wide, mirror, ex
         return other / (own + other)
 
     digests = set()
-    sandbox.serve_faulty("8M", {wide: {"rate": 20e6}, mirror: {"rate": 10e6}})
+    sandbox.serve_faulty("9M", {wide: {"rate": 20e6}, mirror: {"rate": 10e6}})
     with colibri_client.load(wide) as model:
         wait_until(lambda: 0.28 < share_of_mirror() < 0.39)
         sandbox.set_rules({wide: {"rate": 10e6}, mirror: {"rate": 20e6}})
@@ -77,7 +77,7 @@ def test_reads_are_shared_by_speed_and_follow_a_change(sandbox, wide, mirror, ex
 
 
 def test_a_single_miss_is_read_from_both_drives(sandbox, wide, mirror):
-    sandbox.serve_faulty("8M", {wide: {"rate": 20e6}, mirror: {"rate": 20e6}})
+    sandbox.serve_faulty("9M", {wide: {"rate": 20e6}, mirror: {"rate": 20e6}})
     with colibri_client.load(wide), colibri_client.connect() as daemon:
         wait_until(lambda: sandbox.model_status("wide")["experts"]["ram"] == 6)  # warmed up
         absent = min(set(range(16)) - set(sandbox.ask(protocol.Inspect("wide")).in_ram))
@@ -94,7 +94,7 @@ def test_a_mirror_that_breaks_mid_answer_is_dropped_once_and_taken_back(sandbox,
         assert digest(model.logits(worker.TOKENS)) == expected
         return condition(sandbox.drive(mirror))
 
-    sandbox.serve_faulty("12M", {})
+    sandbox.serve_faulty("13M", {})
     with colibri_client.load(wide, prefill_chunk=7) as model:
         assert answers_and(lambda drive: drive["healthy"] and drive["bytes_read"])
         sandbox.set_rules({mirror: rule})
@@ -109,13 +109,13 @@ def test_a_mirror_that_breaks_mid_answer_is_dropped_once_and_taken_back(sandbox,
 
 
 def test_a_drive_that_hangs_does_not_keep_the_daemon_from_stopping(sandbox, wide, mirror, expected):
-    daemon = sandbox.serve_faulty("12M", {mirror: {"hang": True}})
+    daemon = sandbox.serve_faulty("13M", {mirror: {"hang": True}})
     assert digest_of(wide) == expected
     daemon.send_signal(signal.SIGTERM)
     assert daemon.wait() == 0
 
 
-@pytest.mark.parametrize("ram", ["4M", "8M"])
+@pytest.mark.parametrize("ram", ["5M", "9M"])
 def test_a_mirror_that_hangs_cannot_take_every_slot(sandbox, wide, mirror, expected, ram):
     sandbox.serve_faulty(ram, {})
     with colibri_client.load(wide) as model:
@@ -143,7 +143,7 @@ def test_one_models_hung_drive_leaves_the_others_alone(sandbox, tmp_path, small)
 def test_a_missing_mirror_is_taken_back_when_it_returns(sandbox, tmp_path, wide, mirror, expected):
     sandbox.colibrid("stop")
     mirror.rename(tmp_path / "unplugged")
-    sandbox.serve("8M")
+    sandbox.serve("9M")
     assert digest_of(wide) == digest_of(wide) == expected
     assert sandbox.drive(mirror)["problem"] == f"{mirror} is missing"
     (tmp_path / "unplugged").rename(mirror)
@@ -152,6 +152,6 @@ def test_a_missing_mirror_is_taken_back_when_it_returns(sandbox, tmp_path, wide,
 
 
 def test_when_the_models_own_drive_fails_the_mirror_carries_on(sandbox, wide, mirror, expected):
-    sandbox.serve_faulty("8M", {wide: {"errno": errno.EIO}})
+    sandbox.serve_faulty("9M", {wide: {"errno": errno.EIO}})
     assert digest_of(wide) == expected
     assert [drive["healthy"] for drive in sandbox.status()["drives"]] == [False, True]

@@ -29,7 +29,7 @@ def details(sandbox, name="wide"):
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
 def test_the_hottest_experts_are_back_before_any_client_asks(sandbox, wide, ending):
-    pid = sandbox.serve("10M")
+    pid = sandbox.serve("11M")
     with colibri_client.load(wide) as model:
         list(model.chat([{"role": "user", "content": "Hi"}], max_tokens=30, temperature=0))
         learned, index = details(sandbox).heat, sandbox.home / "state/index/data.mdb"
@@ -38,7 +38,7 @@ def test_the_hottest_experts_are_back_before_any_client_asks(sandbox, wide, endi
             sandbox.colibrid("list")  # the commit follows the data
         os.kill(pid, ending)
         wait_until(lambda: not is_running(pid))
-    sandbox.serve("10M")
+    sandbox.serve("11M")
     wait_until(lambda: sandbox.model_status("wide")["experts"] == {"total": 16, "vram": 0, "ram": 8, "pinned": 2})
     after, hottest = details(sandbox), np.argsort(-np.float32(learned), kind="stable").tolist()
     assert after.heat == pytest.approx(learned)
@@ -66,7 +66,7 @@ def test_a_model_that_has_gone_does_not_keep_the_daemon_from_starting(sandbox, t
 def test_colibris_usage_file_is_imported_and_left_alone(sandbox, tmp_path):
     usage = tiny.write_model(tmp_path / "m", **tiny.WIDE) / ".coli_usage"
     usage.write_bytes(text := f"\ufeff{HEADER}0 5 60\n0 6 40\n1 7 10\n1 7 80\n1 0 10\n".replace("\n", "\r\n").encode())
-    sandbox.serve("6M")
+    sandbox.serve("7M")
     with colibri_client.load(usage.parent):
         wait_until(lambda: details(sandbox, "m").in_ram == [5, 6, 8, 15])
     assert (details(sandbox, "m").pinned, usage.read_bytes()) == ([15], text)

@@ -95,12 +95,12 @@ def test_a_flag_beats_its_variable_which_beats_the_file(sandbox):
 
 
 def test_an_impossible_budget_is_refused_at_the_start(sandbox):
-    assert "The minimum is --ram 4M" in sandbox.colibrid("serve", "--detach", "--ram=8", code=1).stderr
+    assert "The minimum is --ram 5M" in sandbox.colibrid("serve", "--detach", "--ram=8", code=1).stderr
     assert "'lots' is not a size" in sandbox.colibrid("serve", "--ram=lots", code=2).stderr
     assert "COLIBRI_RAM" in sandbox.colibrid("list", env={"COLIBRI_RAM": "lots"}, code=1).stderr
 
 
-@pytest.mark.parametrize("ram", ["4M", "256M"], ids=["while missing", "while hitting"])
+@pytest.mark.parametrize("ram", ["5M", "256M"], ids=["while missing", "while hitting"])
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
 def test_a_lost_daemon_is_a_clear_error_and_starts_again(sandbox, wide, ram, ending):
     pid = sandbox.serve(ram)
@@ -118,10 +118,7 @@ def test_a_lost_daemon_is_a_clear_error_and_starts_again(sandbox, wide, ram, end
             "Error: lost the connection to the daemon:",
         )
         sandbox.serve(ram)
-        with pytest.raises(ColibriError, match="lost the connection"):
-            idle.logits([1])
-    with colibri_client.load("wide") as model:
-        assert (model.logits(tiny.TOKENS) == expected).all()
+        assert (idle.logits(tiny.TOKENS) == expected).all()
 
 
 def test_the_next_daemons_reply_is_not_taken_for_the_lost_ones(sandbox):
@@ -139,7 +136,7 @@ def test_the_next_daemons_reply_is_not_taken_for_the_lost_ones(sandbox):
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGCONT], ids=["killed", "stopped"])
 def test_a_client_frozen_with_the_whole_cache_holds_up_nobody(sandbox, wide, fate):
-    sandbox.serve("4M")
+    sandbox.serve("5M")
     [frozen] = worker.start_together(sandbox, (wide, 1, 512, "freeze"))
     assert frozen.stdout.readline() == "frozen\n"
     wait_until(lambda: ") T " in Path(f"/proc/{frozen.pid}/stat").read_text())

@@ -96,12 +96,12 @@ def test_a_budget_below_the_minimum_names_one_that_works(sandbox, tmp_path):
     folder = tiny.write_model(tmp_path / "m", vocab_size=10_000, **tiny.WIDE)
     sandbox.serve("9M")
     [minimum] = re.findall(r"--ram (\d+M)", sandbox.client("run", folder, "Hi", code=1).stderr)
-    assert (minimum, sandbox.status()["ram"]["used_bytes"]) == ("10M", 0)
+    assert (minimum, sandbox.status()["ram"]["used_bytes"]) == ("11M", 0)
     sandbox.colibrid("stop")
     sandbox.serve(minimum)
     with colibri_client.load(folder) as model:
         assert model.logits([1]).shape == (1, 10_000)
-        with pytest.raises(ColibriError, match=r"at least 12\.0 MiB beside the other models in use"):
+        with pytest.raises(ColibriError, match=r"at least 12\.1 MiB beside the other models in use"):
             colibri_client.load(tiny.write_model(tmp_path / "second"))
 
 
@@ -162,7 +162,7 @@ def test_a_shard_cut_short_while_serving_fails_that_request_alone(sandbox, tmp_p
 
 def test_two_models_with_different_expert_sizes_trade_the_whole_budget(sandbox, tmp_path, wide):
     other = tiny.write_model(tmp_path / "other", seed=1, intermediate_size=2600)
-    sandbox.serve("14M")
+    sandbox.serve("15M")
     expected = {}
     for folder, resting, experts in [(wide, None, 12), (other, "wide", 6), (wide, "other", 12), (other, "wide", 6)]:
         with colibri_client.load(folder) as model:
@@ -177,7 +177,7 @@ def test_two_models_with_different_expert_sizes_trade_the_whole_budget(sandbox, 
 
 def test_models_that_both_stay_attached_trade_slabs_by_heat(sandbox, tmp_path, wide):
     other = tiny.write_model(tmp_path / "other", seed=1, intermediate_size=2600)
-    sandbox.serve("14M")
+    sandbox.serve("15M")
     with colibri_client.load(wide, prefill_chunk=4) as first, colibri_client.load(other, prefill_chunk=4) as second:
         for busy, held in [(first, [0, 10]), (second, [5, 0])] * 2:
             busy.logits(tiny.TOKENS)

@@ -18,7 +18,7 @@ def report(sandbox, *arguments, **options):
     return json.loads(sandbox.colibrid(*arguments, "--json", **options).stdout)
 
 
-@pytest.mark.parametrize("ram", ["4M", "11M", "64M"])
+@pytest.mark.parametrize("ram", ["5M", "11M", "64M"])
 def test_plan_says_what_the_daemon_then_holds(sandbox, wide, ram):
     plan = report(sandbox, "plan", wide, f"--ram={ram}")
     assert not sandbox.home.exists()

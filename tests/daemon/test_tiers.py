@@ -114,7 +114,7 @@ def test_two_clients_missing_one_expert_cause_one_read_and_each_keeps_its_share(
 
 def test_holds_expire_only_in_someones_way_and_last_longer_at_each_attempt(wide, monkeypatch):
     async def main():
-        tier = RamTier(4 * MIB)
+        tier = RamTier(5 * MIB)
         slow = await attach(tier, wide)
         slow.fetch([0, 1])
         await settle(tier)
@@ -135,7 +135,7 @@ def test_holds_expire_only_in_someones_way_and_last_longer_at_each_attempt(wide,
 
 def test_pages_that_a_stale_reader_brings_back_are_punched_again(wide):
     async def main():
-        tier = RamTier(4 * MIB)
+        tier = RamTier(5 * MIB)
         client = await attach(tier, wide)
         client.fetch([0, 1])
         await settle(tier)

@@ -50,7 +50,7 @@ def test_the_smallest_budget_gives_the_same_bits_to_two_clients(pulled):
     with colibri_client.load("granite", threads=1, prefill_chunk=1) as model:
         expected = worker.digest(model.logits(worker.TOKENS))
     pulled.colibrid("stop")
-    pulled.serve("4M")
+    pulled.serve("5M")
     minimum = pulled.client("run", "granite", "Hi", code=1).stderr.split("--ram ")[1].split("`")[0]
     pulled.colibrid("stop")
     pulled.serve(minimum)

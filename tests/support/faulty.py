@@ -2,7 +2,8 @@
 
 Each rule is a folder's path and what to do to reads there: `rate` in bytes a second, `errno`, `hang`, `refuse` ("open"
 or "read") for O_DIRECT, or `halve`. With `nth`, the errno strikes only from that read of the rule's, `times` times,
-and leaves a `.struck` file beside the rules. The rule for "zstd" makes decoding seem `slowdown` times as dear.
+and leaves a `.struck` file beside the rules. The rule for "zstd" makes decoding seem `slowdown` times as dear, and
+the rule for "fsync" makes every file's last step fail with its `errno`.
 """
 
 import errno
@@ -44,6 +45,14 @@ def install(rules_path):
         descriptor = real_open(path, flags, *rest, **options)
         opened[descriptor] = folder, flags & os.O_DIRECT
         return descriptor
+
+    def faulty_fsync(descriptor):
+        refresh()
+        if code := rule_for("fsync").get("errno"):
+            raise OSError(code, os.strerror(code))
+        real_fsync(descriptor)
+
+    real_fsync, os.fsync = os.fsync, faulty_fsync
 
     def faulty_preadv(descriptor, buffers, offset):
         (folder, is_direct), [buffer] = opened[descriptor], buffers

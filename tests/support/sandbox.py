@@ -68,7 +68,7 @@ class Sandbox:
 
     def spawn(self, arguments, **options):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        self._children.append(subprocess.Popen(arguments, cwd=ROOT, **pipes | options))
+        self._children.append(subprocess.Popen(arguments, **{"cwd": ROOT} | pipes | options))
         return self._children[-1]
 
     def spawn_python(self, module, *arguments):

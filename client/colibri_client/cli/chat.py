@@ -4,10 +4,11 @@ import io
 import sys
 from collections.abc import Callable, Mapping
 
-from colibri_client.cli.output import ending_notice, opening_messages, print_answer, timings
+from colibri_client.cli.output import ending_notice, is_context_full, print_answer, timings
+from colibri_client.cli.session import Session
 from colibri_client.generation.loop import Report
 from colibri_client.runner import Runner
-from colibrid.errors import ColibriError
+from colibrid.errors import ColibriError, ContextFullError
 from colibrid.home import find_home, make_private
 from colibrid.terminal import say
 
@@ -18,6 +19,7 @@ HELP = """\
 /bye        Leave (or Ctrl-D)
 Ctrl-C      Stop the answer
 Alt-Enter   Add a line to the message"""
+_WHEN_FULL = "Run chat again with a larger --context if the model has one, or use /clear for a new conversation"
 
 
 def _terminal_reader() -> Callable[[], str]:
@@ -46,16 +48,15 @@ def _pipe_reader() -> Callable[[], str]:
 
 
 class Chat:
-    def __init__(
-        self, runner: Runner, system: str | None, think: bool | None, choices: Mapping[str, object], verbose: bool
-    ) -> None:
-        self._runner, self._system, self._choices, self._verbose = runner, system, choices, verbose
-        self._think = think
-        self._template = runner.template  # a model without one is refused before the user types
-        self._messages = opening_messages(system)
+    def __init__(self, runner: Runner, session: Session, choices: Mapping[str, object], verbose: bool) -> None:
+        self._runner, self._session, self._choices, self._verbose = runner, session, choices, verbose
         self._last: Report | None = None
 
     def run(self) -> None:
+        self._converse()
+        self._session.save()
+
+    def _converse(self) -> None:
         is_interactive = sys.stdin.isatty()
         read = _terminal_reader() if is_interactive else _pipe_reader()
         if is_interactive:
@@ -75,8 +76,7 @@ class Chat:
 
     def _take(self, line: str) -> None:
         if line == "/clear":
-            self._messages = opening_messages(self._system)
-            say("Started a new conversation.")
+            self._session.clear()
         elif line == "/stats":
             say(timings(self._last) if self._last else "No answer yet.")
         elif line in ("/help", "/?"):
@@ -84,17 +84,29 @@ class Chat:
         elif line.startswith("/") and line[1:].isalpha():
             say(f"There is no command {line}. /help lists them.")
         elif line:
-            self._answer([*self._messages, {"role": "user", "content": line}])
+            self._answer(line)
 
-    def _answer(self, messages: list[dict[str, str]]) -> None:
+    def _answer(self, line: str) -> None:
         report = Report()
+        self._runner.stay_attached()
         try:
-            pieces = self._runner.generate(self._template.encode(messages, self._think), self._choices, report)
+            self._stream(line, report)
         except ColibriError as error:
-            if not sys.stdin.isatty():
-                raise
-            say(f"Not sent: {error}. Up-arrow brings the message back, and /clear starts a new conversation.")
+            advice = f"{error}. {_WHEN_FULL}" if isinstance(error, ContextFullError) else str(error)
+            if not sys.stdin.isatty() or not self._runner.engine.is_attached:
+                raise ColibriError(advice) from error
+            say(f"{'Cut short' if report.token_ids else 'Not sent'}: {advice}. Up-arrow brings the message back.")
             return
+        if notice := ending_notice(report, self._runner.context):
+            say(f"{notice} {_WHEN_FULL}." if is_context_full(report, self._runner.context) else notice)
+        if self._verbose:
+            say(timings(report))
+        if sys.stdin.isatty():
+            say("")
+
+    def _stream(self, line: str, report: Report) -> None:
+        prompt = self._session.prompt_for(line)
+        pieces = self._runner.generate(prompt, self._choices, report)
         try:
             print_answer(pieces)
         except KeyboardInterrupt:
@@ -102,11 +114,7 @@ class Chat:
             raise
         finally:
             pieces.close()
-            if report.text or report.finish_reason:  # what the user has seen of it stays in the conversation
-                self._messages, self._last = [*messages, {"role": "assistant", "content": report.text}], report
-        if notice := ending_notice(report, self._runner.context):
-            say(notice + " /clear starts a new conversation." * ("context" in notice))
-        if self._verbose:
-            say(timings(report))
-        if sys.stdin.isatty():
-            say("")
+            # What the user has seen of it stays in the conversation, unless it ended with the daemon.
+            if report.finish_reason or (report.text and self._runner.engine.is_attached):
+                self._last = report
+                self._session.add_turn(line, report.text, prompt + report.token_ids)

@@ -7,10 +7,12 @@ from contextlib import closing
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from colibri_client.cli.opening import open_model
 from colibrid.errors import ColibriError
-from colibrid.terminal import Commands, json_option, print_json, say, socket_option
+from colibrid.protocol import check_conversation_name
+from colibrid.terminal import Commands, json_option, parsed_by, print_json, say, socket_option
 
 PATIENCE_SECONDS = 2
 
@@ -30,6 +32,13 @@ _SHARED_OPTIONS = (
         metavar="auto|N",
         callback=lambda _, __, text: int(text) if text and re.fullmatch(r"\d{1,9}", text) else text,
         help="Tokens to guess and check in one pass. Changes speed only. [default: auto]",
+    ),
+    click.option(
+        "--no-prompt-cache",
+        "prompt_cache",
+        flag_value=False,
+        default=True,
+        help="Neither reuse nor save a prompt's state.",
     ),
     click.option("--context", type=_POSITIVE, envvar="COLIBRI_CONTEXT", help="[default: the model's limit]"),
     click.option("--threads", type=_POSITIVE, envvar="COLIBRI_THREADS", help="[default: the physical cores]"),
@@ -85,13 +94,27 @@ def main() -> None:
 
 @main.command()
 @click.argument("model", required=False, envvar=["COLIBRI_MODEL", "COLI_MODEL"])
+@click.option(
+    "--session",
+    metavar="NAME",
+    callback=parsed_by(check_conversation_name),
+    help="Save the conversation under this name, or resume it.",
+)
 @shared_options
-def chat(model: str | None, system: str | None, think: bool | None, verbose: bool, **options: Any) -> None:
-    """Chat with MODEL: by default COLIBRI_MODEL, or else the one last used."""
+def chat(
+    model: str | None, session: str | None, system: str | None, think: bool | None, verbose: bool, **options: Any
+) -> None:
+    """Chat with MODEL: by default a resumed conversation's, or COLIBRI_MODEL, or else the one last used."""
     from colibri_client.cli.chat import Chat
+    from colibri_client.cli.session import Session, find_saved
 
-    with closing(open_model(model, **_loading(options))) as runner:
-        Chat(runner, system, think, options, verbose).run()
+    loading = _loading(options)
+    saved = find_saved(loading["socket"], session, system) if session else None
+    if saved and click.get_current_context().get_parameter_source("model") != ParameterSource.COMMANDLINE:
+        model = saved.model
+    with closing(open_model(model, **loading)) as runner:
+        begun = Session.resume(runner, saved, think) if saved else Session.begin(runner, session, system, think)
+        Chat(runner, begun, options, verbose).run()
 
 
 @main.command()
@@ -112,12 +135,13 @@ def run(
     text = piped + (prompt or "") if raw else "\n\n".join(filter(None, [piped.rstrip("\n"), prompt]))
     if not text:
         raise click.UsageError("give a PROMPT, or pipe one in")
-    from colibri_client.cli.output import ending_notice, opening_messages, print_answer, timings
+    from colibri_client.cli.output import ending_notice, print_answer, timings
     from colibri_client.generation.loop import Report
 
     report = Report()
     with closing(open_model(model, **_loading(options))) as runner:
-        messages = [*opening_messages(system), {"role": "user", "content": text}]
+        turns = {"system": system, "user": text}
+        messages = [{"role": role, "content": content} for role, content in turns.items() if content is not None]
         tokens = runner.tokenizer.encode_raw(text) if raw else runner.template.encode(messages, think)
         pieces = runner.generate(tokens, options, report)
         if as_json:

@@ -13,10 +13,6 @@ from colibrid.sizes import format_size
 _WITHOUT_CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("\t")})
 
 
-def opening_messages(system: str | None) -> list[dict[str, str]]:
-    return [] if system is None else [{"role": "system", "content": system}]
-
-
 class _Stream:
     def __init__(self, stream: TextIO, is_dim: bool = False) -> None:
         self._stream, self._is_terminal, self._is_dim, self._last = stream, stream.isatty(), is_dim, "\n"
@@ -48,9 +44,12 @@ def print_answer(pieces: Iterator[Piece]) -> None:
         answer.end_line()
 
 
+def is_context_full(report: Report, context: int) -> bool:
+    return report.finish_reason == "length" and report.prompt_tokens + len(report.token_ids) > context
+
+
 def ending_notice(report: Report, context: int) -> str | None:
-    is_full = report.finish_reason == "length" and report.prompt_tokens + len(report.token_ids) > context
-    if is_full:
+    if is_context_full(report, context):
         return f"The answer was cut off: the context of {context} tokens is full."
     return "The model stopped before it had finished reasoning." if report.reasoning and not report.text else None
 

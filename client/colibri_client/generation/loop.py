@@ -92,16 +92,20 @@ class Decoding:
         """Never ends. The clocks leave out the time that the reader takes."""
         started = time.perf_counter()
         head = HeadDrafts(self.engine, sequence, options, self.tokenizer.size) if self.engine.decoder.mtp else None
-        # The last token is always computed, for its logits. An MTP head's state depends on the next token too.
-        kept = sequence.keep_prefix_of(prompt[:-1])
-        report.prompt_tokens = len(prompt)
-        report.cached_tokens = sequence.keep_prefix_of(prompt[: max(0, kept - 1)]) if head else kept
+        report.prompt_tokens, report.cached_tokens = len(prompt), sequence.resume(prompt) if options.prompt_cache else 0
+        sequence.reserve(len(prompt) - report.cached_tokens)  # one that can't fit is refused now, not hours into it
+
+        def settle(following: list[int]) -> None:
+            if head:
+                head.follow(following)
+            if options.prompt_cache:
+                sequence.commit()
+
         for start in range(report.cached_tokens, len(prompt), self.prefill_chunk):
             end = start + self.prefill_chunk
             logits = self._forward(Chunk(sequence, prompt[start:end], int(end >= len(prompt))), report)
             token = prompt[end] if end < len(prompt) else sample(logits[0], options, len(prompt))
-            if head:
-                head.follow([*prompt[start + 1 : end], token])
+            settle([*prompt[start + 1 : end], token])
         report.prefill_seconds = time.perf_counter() - started
         yield token
         drafter = Drafter([*prompt, token], options.draft, head)
@@ -117,8 +121,7 @@ class Decoding:
                 tokens.append(sample(logits[len(tokens)], options, position + len(tokens)))
                 drafter.append(tokens[-1])
             del sequence.tokens[position + len(tokens) - 1 :]  # the rest of the draft was wrong
-            if head:
-                head.follow(tokens)
+            settle(tokens)
             report.decode_seconds += time.perf_counter() - started
             report.drafted_tokens += len(draft)
             report.accepted_tokens += len(tokens) - 1

@@ -25,6 +25,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     seed: int = msgspec.field(default_factory=lambda: secrets.randbits(63))
     stop: tuple[Annotated[str, Meta(min_length=1, max_length=1024)], ...] = ()
     ignore_eos: bool = False
+    prompt_cache: bool = True
     raw: bool = False  # the prompt is no chat, so nothing in the answer is taken for reasoning
     draft: Literal["auto"] | Annotated[int, Meta(ge=0, le=MAX_DRAFT_TOKENS)] = "auto"
 

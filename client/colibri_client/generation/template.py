@@ -55,14 +55,16 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         sandbox.filters["tojson"] = _to_json
-        helpers = {"raise_exception": _refuse, "strftime_now": lambda pattern: now().strftime(pattern)}
+        helpers = {"raise_exception": _refuse}
         try:
             self._template = sandbox.from_string(_find_source(documents, tokenizer), helpers | tokenizer.named_tokens)
         except jinja2.TemplateSyntaxError as error:
             raise ColibriError(f"line {error.lineno} of the chat template: {error.message}") from error
 
-    def encode(self, messages: Sequence[Mapping[str, str]], think: bool | None = None) -> list[int]:
-        """The prompt for the assistant's next turn. Without `think`, the template decides."""
+    def encode(
+        self, messages: Sequence[Mapping[str, str]], think: bool | None = None, time: datetime | None = None
+    ) -> list[int]:
+        """The prompt for the assistant's next turn. Without `think` the template decides."""
         if not isinstance(think, bool | None):
             raise ColibriError(f"think must be True, False or None, not {think!r:.100}")
         try:
@@ -73,10 +75,11 @@ class ChatTemplate:
             raise ColibriError("there are no messages to answer")
         defuse = self._tokenizer.defuse
         turns = [{"role": defuse(message.role), "content": defuse(message.content)} for message in checked]
-        switches = {} if think is None else dict.fromkeys(_THINKING_SWITCHES, think)
+        settings: dict[str, object] = {} if think is None else dict.fromkeys(_THINKING_SWITCHES, think)
+        settings["strftime_now"] = (time or now()).strftime
         try:
             text = self._template.render(
-                switches, messages=turns, tools=None, documents=None, add_generation_prompt=True
+                settings, messages=turns, tools=None, documents=None, add_generation_prompt=True
             )
         except Exception as error:  # a template is a program, and can fail like any other
             raise ColibriError(f"the chat template refused these messages: {error}") from error

@@ -1,6 +1,7 @@
 """The model's own tokenizer."""
 
 import functools
+import itertools
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -113,6 +114,21 @@ class Tokenizer:
                     vocabulary[hidden] = vocabulary.pop(token["content"])
                 token["content"] = hidden
         return self._parse(json.dumps(source))
+
+    def _stretches(self, tokens: list[int]) -> list[list[int]]:
+        controls = set(self.controls.values())
+        return [list(stretch) for _, stretch in itertools.groupby(tokens, controls.__contains__)]
+
+    def as_before(self, tokens: list[int], earlier: list[int]) -> list[int]:
+        """Keep the earlier ids where they spell the same: a model may cut its text unlike the tokenizer."""
+        stretches, controls = self._stretches(tokens), set(self.controls.values())
+        for index, (new, old) in enumerate(zip(stretches, self._stretches(earlier), strict=False)):
+            if new != old:
+                texts = {self._tokenizer.decode(each, skip_special_tokens=False) for each in (new, old)}
+                if len(texts) > 1 or {new[0], old[0]} & controls or max(old) >= self.size:
+                    break
+                stretches[index] = old
+        return [token for stretch in stretches for token in stretch]
 
     def text_stream(self) -> Callable[[int], str]:
         """Feed it tokens, and it returns whole characters only."""

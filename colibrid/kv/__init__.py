@@ -1,0 +1,1 @@
+"""Conversation state: KV blocks in memory and on disk, and named conversations. Each user has their own."""

@@ -1,0 +1,94 @@
+"""Listing, copying and deleting KV state. A user can learn of no block but their own."""
+
+import os
+from collections.abc import Callable, Mapping
+
+from colibrid import protocol
+from colibrid.errors import ColibriError
+from colibrid.kv.disk import KVDisk
+from colibrid.kv.memory import KVMemory
+from colibrid.policy.prefixes import TOKEN_BYTES, Block
+from colibrid.protocol import KV_BLOCK_TOKENS
+from colibrid.tiers.files import aligned_memory
+
+
+class Catalogue:
+    def __init__(self, memory: KVMemory, disk: KVDisk) -> None:
+        self._prefixes, self._memory, self._disk = memory.prefixes, memory, disk
+
+    def usage(self, uid: int) -> protocol.KVUsage:
+        in_ram = sum(space.used_slots * space.slot_bytes for space in self._memory.spaces.values() if space.uid == uid)
+        quota = self._disk.quota
+        return protocol.KVUsage(in_ram, quota.used_bytes[uid], quota.budget_bytes, self._disk.problem)
+
+    def prefixes(self, uid: int, names: Mapping[str, str]) -> list[protocol.Prefix]:
+        """One for each block that has no continuation, the latest first. `names` are the models', by identity."""
+        whole: set[bytes] = set()  # with all their ancestors
+        own = sorted((each for each in self._prefixes.blocks.values() if each.uid == uid), key=lambda each: each.number)
+        for block in own:
+            if not block.number or block.parent in whole:
+                whole.add(block.key)
+        ends = [block for block in own if block.key in whole and not self._prefixes.children(block.key)]
+        return [
+            protocol.Prefix(
+                block.key.hex(),
+                names.get(block.identity),
+                (block.number + 1) * KV_BLOCK_TOKENS,
+                block.number + 1,
+                (block.number + 1) * block.nbytes,
+                block.is_saved,
+                block.used_at,
+            )
+            for block in sorted(ends, key=lambda each: -each.used_at)
+        ]
+
+    def _find(self, uid: int, prefix: str) -> Block:
+        try:
+            block = self._prefixes.blocks.get(bytes.fromhex(prefix))
+        except ValueError:
+            block = None
+        if not block or block.uid != uid:
+            raise ColibriError(
+                f"there is no KV state with the id {prefix!r:.100}. `colibrid kv list` shows what there is"
+            )
+        return block
+
+    async def copy(self, uid: int, request: protocol.ReadKV) -> protocol.KVCopy:
+        end = self._find(uid, request.prefix)
+        block = next((each for each in self._prefixes.ancestry(end) if each.number == request.block), None)
+        if not block:
+            raise ColibriError(f"{request.prefix} has no block {request.block}: it ends with block {end.number}")
+        tokens = list(memoryview(block.tokens[: KV_BLOCK_TOKENS * TOKEN_BYTES]).cast("I"))
+        if slot := self._memory.slots.get(block):
+            return protocol.KVCopy(tokens, os.pread(slot.space.descriptor, block.nbytes, slot.number * block.nbytes))
+        state = aligned_memory(block.nbytes)
+        if problem := await self._disk.load(block, lambda: state):
+            self._disk.discard([block])
+            raise ColibriError(problem)
+        return protocol.KVCopy(tokens, bytes(state))
+
+    async def delete_prefix(self, uid: int, prefix: str) -> int:
+        """From its end, back to where another prefix branches off."""
+        end = self._find(uid, prefix)
+        doomed = {end}
+        for block in self._prefixes.ancestry(end):
+            if block is not end and not self._prefixes.children(block.key) <= doomed:
+                break
+            doomed.add(block)
+        return await self.delete(doomed.__contains__)
+
+    async def delete(self, is_doomed: Callable[[Block], bool]) -> int:
+        """Returns the bytes of state, once their files are gone. An answer that is using them goes on unharmed."""
+        blocks = [block for block in self._prefixes.blocks.values() if is_doomed(block)]
+        for block in blocks:
+            self._prefixes.remove(block)
+        self._disk.discard(blocks)
+        for block in blocks:
+            self._memory.refile(block)
+        await self._disk.flush()
+        return sum(block.nbytes for block in blocks)
+
+    async def unload(self, is_chosen: Callable[[Block], bool]) -> None:
+        """Give back the memory of idle blocks, after saving those that can be."""
+        await self._disk.flush()
+        self._memory.drop_idle([block for block in self._memory.idle_blocks() if is_chosen(block)])

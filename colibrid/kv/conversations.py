@@ -1,0 +1,84 @@
+"""Named conversations: a JSON file for each, replaced whole. They are the user's words, so nothing evicts them."""
+
+import itertools
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from colibrid import protocol
+from colibrid.documents import Versioned, parse_json, read_versioned
+from colibrid.durable import sync_folder, write_durably
+from colibrid.errors import ColibriError
+from colibrid.home import make_private
+from colibrid.sizes import GIB, format_size
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+MAX_CONVERSATIONS, MAX_USER_BYTES = 10_000, GIB
+
+
+class _Stored(Versioned):
+    conversation: protocol.Conversation
+
+
+class Conversations:
+    """Its methods wait for the drive. Call them from one thread."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def _path(self, uid: int, name: str) -> Path:
+        return self._folder / str(uid) / f"{protocol.check_conversation_name(name)}.json"
+
+    def _paths(self, uid: int) -> list[Path]:
+        return list((self._folder / str(uid)).glob("*.json"))
+
+    def read(self, uid: int, name: str) -> protocol.Conversation | None:
+        if not (path := self._path(uid, name)).exists():
+            return None
+        return msgspec.structs.replace(read_versioned(path, _Stored, FORMAT_VERSION).conversation, name=name)
+
+    def _readable(self, uid: int) -> Iterator[protocol.Conversation]:
+        for path in self._paths(uid):
+            try:
+                yield from filter(None, [self.read(uid, path.stem)])
+            except ColibriError as error:
+                log.warning("a conversation is left out of the list: %s", error)
+
+    def summaries(self, uid: int) -> list[protocol.ConversationInfo]:
+        """The latest first."""
+        listed = [
+            protocol.ConversationInfo(each.name, each.model, len(each.messages), len(each.token_ids), each.saved_at)
+            for each in self._readable(uid)
+        ]
+        return sorted(listed, key=lambda each: -each.saved_at)
+
+    def save(self, uid: int, data: bytes) -> str:
+        """Returns its name. If another chat has added to that name meanwhile, this one gets a new name beside it."""
+        given = parse_json(data, protocol.Conversation, "the conversation")
+        stored = self.read(uid, given.name)
+        if stored and stored != given and (stored.started_at, stored.saves + 1) != (given.started_at, given.saves):
+            names = (f"{given.name[: protocol.MAX_CONVERSATION_NAME - 6]}-{number}" for number in itertools.count(2))
+            given.name = next(name for name in names if not self._path(uid, name).exists())
+        path = self._path(uid, given.name)
+        sizes = [other.stat().st_size for other in self._paths(uid) if other != path]
+        if len(sizes) >= MAX_CONVERSATIONS or sum(sizes) + len(data) > MAX_USER_BYTES:
+            raise ColibriError(
+                f"a user may keep {MAX_CONVERSATIONS} conversations, in {format_size(MAX_USER_BYTES)}. "
+                "`colibrid kv rm NAME` deletes one"
+            )
+        is_first = not path.parent.exists()
+        make_private(path.parent)
+        write_durably(path, [msgspec.json.encode(_Stored(FORMAT_VERSION, given))])
+        for folder in path.parents[: 3 if is_first else 1]:
+            sync_folder(folder)
+        return given.name
+
+    def delete(self, uid: int, name: str) -> None:
+        try:
+            self._path(uid, name).unlink()
+        except FileNotFoundError:
+            raise ColibriError(f"no conversation is named {name!r}. `colibrid kv list` shows yours") from None

@@ -1,0 +1,146 @@
+"""KV blocks on disk, written in the background and within the quota.
+
+One thread makes every change, in order. A file is on the drive before its row is in the index, and a row goes before
+its file does. So a crash leaves at worst a file with no row, which the next start deletes.
+"""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import lmdb
+
+from colibrid.errors import ColibriError
+from colibrid.index import Index
+from colibrid.kv import files
+from colibrid.kv.memory import KVMemory, Slot
+from colibrid.oserrors import explain
+from colibrid.policy.prefixes import Block, Quota, oldest_first
+
+log = logging.getLogger(__name__)
+
+MAX_BLOCKS = 1 << 16  # two million tokens, for 40 MB of bookkeeping
+_BATCH_BLOCKS = 16  # that share one commit of the index
+_READERS = 4
+
+
+class KVDisk:
+    def __init__(self, folder: Path, budget_bytes: int, index: Index, memory: KVMemory) -> None:
+        self.quota = Quota(budget_bytes, files.HEADER_BYTES, MAX_BLOCKS)
+        self.problem: str | None = None  # why the last save failed
+        self.on_written: Callable[[], None] = lambda: None
+        self._folder, self._index, self._prefixes, self._memory = folder, index, memory.prefixes, memory
+        self._writer = ThreadPoolExecutor(1, "colibrid-kv-save")
+        self._readers = ThreadPoolExecutor(_READERS, "colibrid-kv-load")
+        self._queue: deque[Block] = deque()
+        self._saving: asyncio.Task[None] | None = None
+        saved = oldest_first(index.kv_blocks())
+        self._change(self._delete_strays, {files.path_of(folder, block) for block in saved})
+        for block in saved:
+            self._prefixes.add(block)
+            self.quota.add(block)
+        self._make_room(None)
+
+    def _change(self, work: Callable[..., None], *arguments: object) -> None:
+        """For changes whose failure costs only space, or an order of eviction."""
+
+        def attempt() -> None:
+            with suppress(OSError, lmdb.Error):
+                work(*arguments)
+
+        self._writer.submit(attempt)
+
+    def _delete_strays(self, known: set[Path]) -> None:
+        for pattern in (f"*/*{files.SUFFIX}", f"*/.*{files.SUFFIX}.partial"):
+            for path in set(self._folder.glob(pattern)) - known:
+                path.unlink()
+
+    def _delete(self, blocks: list[Block]) -> None:
+        with suppress(lmdb.Error):  # on a full drive. A row with no file is found out when it is read
+            self._index.delete_kv_blocks(blocks)
+        for block in blocks:
+            files.path_of(self._folder, block).unlink(missing_ok=True)
+
+    def _give_up_place(self, block: Block) -> None:
+        self.quota.remove(block)
+        block.is_saved = False
+        self._memory.refile(block)
+
+    def discard(self, blocks: list[Block]) -> None:
+        if placed := [block for block in blocks if block in self.quota]:
+            for block in placed:
+                self._give_up_place(block)
+            self._change(self._delete, placed)
+
+    def _make_room(self, newcomer: Block | None) -> bool:
+        while not self.quota.has_room(newcomer):
+            if not (victim := self.quota.victim(newcomer)):
+                return False
+            self.discard([victim])
+        return True
+
+    def offer(self, block: Block) -> None:
+        """Save a block that is in memory, if it has no place yet and one can be made."""
+        if block not in self.quota and block in self._prefixes and self._make_room(block):
+            self.quota.add(block)
+            self._queue.append(block)
+            if not self._saving or self._saving.done():
+                self._saving = asyncio.create_task(self._save_all())
+
+    def touch(self, prefix: list[Block]) -> None:
+        for block in reversed(prefix):
+            self.quota.touch(block)
+        if last := next((block for block in reversed(prefix) if block.is_saved), None):
+            self._change(self._index.put_kv_blocks, [last])
+
+    def _write(self, batch: dict[Block, Slot]) -> None:
+        for block, slot in batch.items():
+            files.write_block(self._folder, block, slot.space.view(slot.number))
+        self._index.put_kv_blocks(list(batch))
+
+    async def _save_all(self) -> None:
+        while self._queue:
+            taken = [self._queue.popleft() for _ in range(min(_BATCH_BLOCKS, len(self._queue)))]
+            wanted = [block for block in taken if block in self.quota and not block.is_saved]
+            self.discard([block for block in wanted if block not in self._memory.slots])
+            if batch := {block: self._memory.slots[block] for block in wanted if block in self._memory.slots}:
+                await self._save(batch)
+
+    async def _save(self, batch: dict[Block, Slot]) -> None:
+        for block in batch:
+            block.is_writing = True
+            self._memory.refile(block)
+        try:
+            await asyncio.wrap_future(self._writer.submit(self._write, batch))
+            self.problem = None
+        except (ColibriError, OSError, lmdb.Error) as error:
+            if not self.problem:
+                self.problem = f"KV state is not being saved, and will be computed again: {explain(error)}"
+                log.warning("%s", self.problem)
+            self.discard(list(batch))
+        for block in reversed(batch):
+            # One that lost its place meanwhile is being deleted, even if it has since been given another.
+            block.is_writing, block.is_saved = False, block in self.quota and block not in self._queue
+            self._memory.refile(block)
+        self.on_written()
+
+    async def load(self, block: Block, target: Callable[[], memoryview]) -> str | None:
+        """Why it can't be used, if so."""
+        try:
+            await asyncio.wrap_future(self._readers.submit(lambda: files.read_block(self._folder, block, target())))
+        except (ColibriError, OSError) as error:
+            return explain(error)
+        return None
+
+    async def flush(self) -> None:
+        if self._saving:
+            await asyncio.shield(self._saving)
+        await asyncio.wrap_future(self._writer.submit(int))
+
+    def close(self) -> None:
+        for threads in (self._writer, self._readers):
+            threads.shutdown(cancel_futures=True)

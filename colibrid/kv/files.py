@@ -1,0 +1,50 @@
+"""A `.coli_kv` file: one block, behind a page that says which. docs/formats.md describes it."""
+
+import struct
+from pathlib import Path
+
+import xxhash
+
+from colibrid.durable import write_durably
+from colibrid.errors import ColibriError
+from colibrid.formats.manifest import Stamp
+from colibrid.home import make_private
+from colibrid.policy.prefixes import TOKEN_BYTES, Block
+from colibrid.protocol import PAGE_BYTES
+from colibrid.tiers.files import DirectRefusedError, aligned_memory, read_exactly
+
+SUFFIX = ".coli_kv"
+MAGIC, FORMAT_VERSION = b"CLBRDKV\0", 1
+HEADER_BYTES = PAGE_BYTES
+_FIELDS = struct.Struct("<8sIIQQ16s16sI")
+
+
+def path_of(folder: Path, block: Block) -> Path:
+    return folder / str(block.uid) / f"{block.key.hex()}{SUFFIX}"
+
+
+def _header(block: Block, state: memoryview) -> bytes:
+    sizes = (block.number, block.nbytes, xxhash.xxh3_64_intdigest(state))
+    fields = _FIELDS.pack(MAGIC, FORMAT_VERSION, *sizes, block.key, block.parent, len(block.tokens) // TOKEN_BYTES)
+    return (fields + block.tokens).ljust(HEADER_BYTES, b"\0")
+
+
+def write_block(folder: Path, block: Block, state: memoryview) -> None:
+    path = path_of(folder, block)
+    make_private(path.parent)
+    write_durably(path, [_header(block, state), state])
+
+
+def read_block(folder: Path, block: Block, state: memoryview) -> None:
+    """Every byte is checked: the state against its checksum, and the header against the index."""
+    path, header = path_of(folder, block), aligned_memory(HEADER_BYTES)
+    stamp = Stamp.of(path.stat())
+    if stamp.size != HEADER_BYTES + block.nbytes:
+        raise ColibriError(f"{path} has {stamp.size} bytes, not {HEADER_BYTES + block.nbytes}")
+    for offset, target in ((0, header), (HEADER_BYTES, state)):
+        try:
+            read_exactly(path, stamp, offset, len(target), target, direct=True)
+        except DirectRefusedError:
+            read_exactly(path, stamp, offset, len(target), target, direct=False)
+    if header != _header(block, state):
+        raise ColibriError(f"{path} is damaged")

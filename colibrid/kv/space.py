@@ -1,0 +1,45 @@
+"""The shared memory for one user's KV blocks of one model: a sparse memfd, cut into slots of one size."""
+
+import fcntl
+import mmap
+import os
+from collections import deque
+
+from colibrid.mapping import punch_hole
+
+
+class Space:
+    def __init__(self, root: bytes, uid: int, identity: str, slot_bytes: int, budget_bytes: int) -> None:
+        self.root, self.uid, self.identity, self.slot_bytes = root, uid, identity, slot_bytes
+        self.clients = self.used_slots = 0
+        # Slots are taken in rotation from twice what the budget holds, so one that is freed rests for a long while.
+        self._slots, self._next = 2 * (budget_bytes // slot_bytes + 1), 0
+        self._freed: deque[int] = deque()
+        self.descriptor = os.memfd_create("colibrid-kv", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        os.ftruncate(self.descriptor, self._slots * slot_bytes)
+        fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+        os.fchmod(self.descriptor, 0o600)
+
+    def take(self) -> int:
+        self.used_slots += 1
+        if self._next == self._slots:
+            return self._freed.popleft()
+        self._next += 1
+        return self._next - 1
+
+    def fill(self, slots: list[int]) -> None:
+        """Pages count against whoever touches them first, and that should be the daemon."""
+        for slot in slots:
+            os.posix_fallocate(self.descriptor, slot * self.slot_bytes, self.slot_bytes)
+
+    def give_back(self, slot: int) -> None:
+        punch_hole(self.descriptor, slot * self.slot_bytes, self.slot_bytes)
+        self._freed.append(slot)
+        self.used_slots -= 1
+
+    def view(self, slot: int) -> memoryview:
+        """It is unmapped when the view goes."""
+        return memoryview(mmap.mmap(self.descriptor, self.slot_bytes, offset=slot * self.slot_bytes))
+
+    def close(self) -> None:
+        os.close(self.descriptor)
