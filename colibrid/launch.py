@@ -77,6 +77,12 @@ def start_daemon(socket: Path | None, options: list[str]) -> tuple[Connection, b
 def connect_or_start(socket: Path | None = None) -> Connection:
     with suppress(NoDaemonError):
         return connect(socket)
+    if not socket and not os.environ.get("COLIBRI_HOME") and SYSTEM_SOCKET.parent.exists():
+        print(
+            f"Warning: the shared daemon in {SYSTEM_SOCKET.parent} is stopped or closed to you, so you get your own. "
+            "If you have just joined its group, run `colibrid stop` and log in again.",
+            file=sys.stderr,
+        )
     connection, is_ours = start_daemon(socket, ["--no-preload"])  # the command may be about another model, or none
     if is_ours:
         print(f"Started the daemon (pid {connection.daemon_pid}). `colibrid stop` ends it.", file=sys.stderr)

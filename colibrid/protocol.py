@@ -21,6 +21,7 @@ MAX_REQUEST_BYTES = 1 << 20
 MAX_TOKENS_PER_REPORT = 1 << 20
 MAX_MIRRORS = 16
 KV_BLOCK_TOKENS = 32
+SHORT_ID_DIGITS = 12  # of a cached prompt's id, which stand for the whole
 MAX_CONVERSATION_BYTES, MAX_CONVERSATION_NAME = 64 << 20, 60
 
 # An expert's word in the version table is 0, or a version above the number of its slot's first page.
@@ -191,7 +192,6 @@ class Conversation(Struct):
     messages: list[Turn] = []
     token_ids: list[Annotated[int, Meta(ge=0, lt=1 << 32)]] = []  # of the last prompt and its answer
     think: bool | None = None
-    saves: Count = 0
     saved_at: Annotated[float, Meta(ge=0, le=1e11)] = 0
 
 

@@ -26,13 +26,13 @@ def _send(connection: Connection, data: bytes) -> str:
 
 def save(socket: Path, conversation: protocol.Conversation) -> protocol.Conversation:
     """Returns what is now on the drive. Its name is another if a second chat has added to this one meanwhile."""
-    numbered = msgspec.structs.replace(conversation, saves=conversation.saves + 1, saved_at=time.time())
-    data = msgspec.json.encode(numbered)
+    dated = msgspec.structs.replace(conversation, saved_at=time.time())
+    data = msgspec.json.encode(dated)
     with reconnect(socket) as connection:
         try:
-            return msgspec.structs.replace(numbered, name=_send(connection, data))
+            return msgspec.structs.replace(dated, name=_send(connection, data))
         except ColibriError:
             if connection.is_alive:
                 raise
     with reconnect(socket) as connection:  # the daemon died on the way. Saving the same twice does no harm
-        return msgspec.structs.replace(numbered, name=_send(connection, data))
+        return msgspec.structs.replace(dated, name=_send(connection, data))

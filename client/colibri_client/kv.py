@@ -9,9 +9,11 @@ import logging
 import mmap
 import os
 import threading
+import weakref
 from typing import NamedTuple, Self
 
 import numpy as np
+import xxhash
 
 from colibri_kernels import ARITHMETIC_VERSION
 from colibri_kernels.layout import KV_BLOCK, Bytes1D, Floats2D, pieces_of
@@ -58,12 +60,17 @@ class _Tail(NamedTuple):
 class KVSpace:
     """This user's blocks of one model. `lock` is the one that guards the connection."""
 
-    def __init__(self, connection: Connection, lock: threading.RLock, layout: BlockLayout, lookahead: int) -> None:
+    def __init__(
+        self, connection: Connection, lock: threading.RLock, config: str, layout: BlockLayout, lookahead: int
+    ) -> None:
         self.connection, self.lock, self.lookahead = connection, lock, lookahead
         self.slot_bytes = round_up(layout.block_bytes, mmap.PAGESIZE)
-        self.numbers = itertools.count()
+        self._numbers, self._open = itertools.count(), dict[int, weakref.ref[Sequence]]()
         self.tail: _Tail | None = None
-        fingerprint = f"arithmetic {ARITHMETIC_VERSION}, {layout.encoding}"
+        # A converted model's identity is that of its weights, and its config can be edited.
+        fingerprint = (
+            f"arithmetic {ARITHMETIC_VERSION}, {layout.encoding}, {xxhash.xxh3_128_hexdigest(config.encode())}"
+        )
         connection.ask(protocol.OpenKV(fingerprint, self.slot_bytes, lookahead), protocol.Done)
         descriptor = connection.receive_descriptor()
         try:
@@ -71,6 +78,18 @@ class KVSpace:
         finally:
             os.close(descriptor)
         set_writable(self.memory.ctypes.data, len(self.memory), False)
+
+    def open(self, sequence: "Sequence") -> int:
+        with self.lock:
+            for number in [number for number, owner in self._open.items() if not owner()]:  # Ctrl-C cut in
+                self.close(number)
+            self._open[number := next(self._numbers)] = weakref.ref(sequence)
+            return number
+
+    def close(self, number: int) -> None:
+        with self.lock:
+            self.connection.tell(protocol.CloseKV(number))
+            self._open.pop(number, None)
 
     def addresses(self, question: protocol.StateQuestion) -> list[int]:
         with self.lock:
@@ -99,7 +118,7 @@ class Sequence:
         self.tokens: list[int] = []
         self.table = np.zeros(0, np.int64)  # the blocks' addresses, for the kernels
         self.states: Floats2D | None = None  # of the latest chunk's tokens, if the model has an MTP head
-        self._space, self._number = space, next(space.numbers)
+        self._space, self._number = space, space.open(self)
         self._shared = 0  # blocks
         self._final = 0  # tokens that `commit` has vouched for
 
@@ -144,8 +163,10 @@ class Sequence:
         space, final, self._final = self._space, self._final, 0
         if final > self._shared * KV_BLOCK:
             space.tail = _Tail(self.tokens[:final], self._shared, space.block_at(self.table[self._shared]).copy())
-        with space.lock:
-            space.connection.tell(protocol.CloseKV(self._number))
+        for address in self.table[self._shared :].tolist():
+            set_writable(address, space.slot_bytes, False)
+        self.table = self.table[:0]
+        space.close(self._number)
 
     def __enter__(self) -> Self:
         return self

@@ -36,7 +36,7 @@ def _show(listing: protocol.KVListing) -> None:
     prefixes = table("PROMPT", "MODEL", "TOKENS", "SIZE", "USED")
     for prefix in listing.prefixes[:PREFIXES_SHOWN]:
         facts = (str(prefix.tokens), format_size(prefix.size_bytes), _when(prefix.used_at))
-        prefixes.add_row(prefix.id[:12], Text(prefix.model or "(replaced)"), *facts)
+        prefixes.add_row(prefix.id[: protocol.SHORT_ID_DIGITS], Text(prefix.model or "(replaced)"), *facts)
     if (hidden := len(listing.prefixes) - PREFIXES_SHOWN) > 0:
         prefixes.add_row(f"{hidden} older")
     for shown in (conversations, prefixes):

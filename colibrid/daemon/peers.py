@@ -17,6 +17,7 @@ from colibrid.tiers.tenants import Tenant
 
 # Well below the usual limit of 1,024 descriptors, of which a client takes two.
 MAX_PEERS = 256
+MAX_GUEST_PEERS = 32  # of one user other than the owner
 
 
 class Peer:
@@ -27,7 +28,6 @@ class Peer:
         self.token = secrets.token_hex(16).encode()
         self.tenant: Tenant | None = None
         self.kv: Client | None = None
-        self.upload = bytearray()  # the parts so far of a conversation
         self.model_name = ""
         self.turn = asyncio.Lock()  # its questions are answered one at a time
         self.open_questions = 0
@@ -57,6 +57,8 @@ class Peers:
             welcome = protocol.Welcome(protocol.VERSION, os.getpid(), peer.token)
             if len(self.by_token) > MAX_PEERS:
                 welcome.refusal = f"the daemon already has {MAX_PEERS} clients, which is its limit"
+            elif not peer.is_owner and sum(each.uid == peer.uid for each in self.by_token.values()) > MAX_GUEST_PEERS:
+                welcome.refusal = f"you already have {MAX_GUEST_PEERS} clients of this daemon, which is a user's limit"
             line.send(msgspec.msgpack.encode(welcome))
             if welcome.refusal:
                 self.dismiss(peer)

@@ -36,6 +36,7 @@ class StateService:
         self._catalogue = Catalogue(memory, self._disk)
         self._conversations, self._registry = Conversations(folder / "conversations"), registry
         self._thread = ThreadPoolExecutor(1, "colibrid-conversations")
+        self._uploads: dict[Peer, bytearray] = {}  # the parts so far of a conversation
         self._leaving: set[asyncio.Task[None]] = set()
 
     async def _in_turn(self, work: Callable[..., T], *arguments: object) -> T:
@@ -85,26 +86,34 @@ class StateService:
         return await self._catalogue.delete(lambda block: block.uid == uid and identity in (None, block.identity))
 
     async def _save(self, peer: Peer, request: protocol.SaveConversation) -> protocol.Answer:
-        del peer.upload[request.start :]
-        if len(peer.upload) != request.start:
+        upload = self._uploads.pop(peer, bytearray())
+        del upload[request.start :]
+        if len(upload) != request.start:
             raise ColibriError("this is not the next part of the conversation")
-        if request.start + len(request.data) > protocol.MAX_CONVERSATION_BYTES:
-            peer.upload.clear()
-            raise ColibriError(f"a conversation may take {format_size(protocol.MAX_CONVERSATION_BYTES)}")
-        peer.upload += request.data
+        upload += request.data
+        others = sum(len(parts) for sender, parts in self._uploads.items() if sender.uid == peer.uid)
+        if len(upload) + others > protocol.MAX_CONVERSATION_BYTES:
+            beside = ", together with those that your other chats are saving" * bool(others)
+            raise ColibriError(f"a conversation may take {format_size(protocol.MAX_CONVERSATION_BYTES)}{beside}")
+        if peer.is_gone:
+            raise ColibriError("the client left while it was saving")
+        self._uploads[peer] = upload
         if not request.is_last:
             return protocol.Done()
-        data, peer.upload = bytes(peer.upload), bytearray()
-        return protocol.Saved(await self._in_turn(self._conversations.save, peer.uid, data))
+        try:
+            return protocol.Saved(await self._in_turn(self._conversations.save, peer.uid, bytes(upload)))
+        finally:
+            del self._uploads[peer]
 
     def forget(self, peer: Peer) -> None:
         async def leave() -> None:
             async with peer.turn:  # a read may still be filling its slots
+                self._uploads.pop(peer, None)
                 if peer.kv:
                     self._sequences.leave(peer.kv)
                     self._sequences.audit()
 
-        if peer.kv:
+        if peer.kv or peer in self._uploads:
             self._leaving.add(task := asyncio.create_task(leave()))
             task.add_done_callback(self._leaving.discard)
 

@@ -1,7 +1,9 @@
 """A checkpoint as transformers saves it, or a container as colibri does, served where it lies."""
 
+import os
 import re
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -94,13 +96,21 @@ def _add_mtp(manifest: Manifest, tensors: dict[str, Tensor], grid: Grid) -> None
         )
 
 
+def _lasting(stamp: Stamp, path: Path) -> Stamp:
+    """A device's number can change at a reboot. Most file systems have an id that doesn't."""
+    with suppress(OSError):
+        return msgspec.structs.replace(stamp, device=os.statvfs(path).f_fsid or stamp.device)
+    return stamp
+
+
 def assemble(config: Config, shards: dict[str, Shard], folder: Path) -> Manifest:
     """From headers alone: the files needn't be there yet."""
     grid = grid_of(config, folder / "config.json")
     tensors = _gather(shards, FAMILIES[grid.family], folder)
     stamps = {file: shard.stamp for file, shard in shards.items()}
     # Hashing hundreds of GB is too slow, and sampling them would confuse fine-tunes.
-    identity = xxhash.xxh3_128_hexdigest(msgspec.json.encode((config, stamps, tensors)))
+    lasting = {file: _lasting(stamp, folder / file) for file, stamp in stamps.items()}
+    identity = xxhash.xxh3_128_hexdigest(msgspec.json.encode((config, lasting, tensors)))
     if colibri.is_container(tensors):
         colibri.pair_scales(tensors, shards, config, folder)
     fp8.pair_scales(tensors, folder)

@@ -43,15 +43,14 @@ class Catalogue:
         ]
 
     def _find(self, uid: int, prefix: str) -> Block:
-        try:
-            block = self._prefixes.blocks.get(bytes.fromhex(prefix))
-        except ValueError:
-            block = None
-        if not block or block.uid != uid:
+        """By its id, or by enough of the id's start."""
+        blocks = self._prefixes.blocks.values()
+        found = [block for block in blocks if block.uid == uid and block.key.hex().startswith(prefix)]
+        if len(found) != 1 or len(prefix) < protocol.SHORT_ID_DIGITS:
             raise ColibriError(
                 f"there is no KV state with the id {prefix!r:.100}. `colibrid kv list` shows what there is"
             )
-        return block
+        return found[0]
 
     async def copy(self, uid: int, request: protocol.ReadKV) -> protocol.KVCopy:
         end = self._find(uid, request.prefix)

@@ -60,7 +60,10 @@ class Conversations:
         """Returns its name. If another chat has added to that name meanwhile, this one gets a new name beside it."""
         given = parse_json(data, protocol.Conversation, "the conversation")
         stored = self.read(uid, given.name)
-        if stored and stored != given and (stored.started_at, stored.saves + 1) != (given.started_at, given.saves):
+        if stored and (stored.started_at, stored.messages) != (
+            given.started_at,
+            given.messages[: len(stored.messages)],
+        ):
             names = (f"{given.name[: protocol.MAX_CONVERSATION_NAME - 6]}-{number}" for number in itertools.count(2))
             given.name = next(name for name in names if not self._path(uid, name).exists())
         path = self._path(uid, given.name)

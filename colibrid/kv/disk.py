@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 MAX_BLOCKS = 1 << 16  # two million tokens, for 40 MB of bookkeeping
 _BATCH_BLOCKS = 16  # that share one commit of the index
 _READERS = 4
+_NOT_SAVED = "KV state is not being saved, and will be computed again: {}"
 
 
 class KVDisk:
@@ -119,8 +120,10 @@ class KVDisk:
             self.problem = None
         except (ColibriError, OSError, lmdb.Error) as error:
             if not self.problem:
-                self.problem = f"KV state is not being saved, and will be computed again: {explain(error)}"
-                log.warning("%s", self.problem)
+                log.warning(_NOT_SAVED.format(explain(error)))
+                # Every user hears of this, and the path would tell them whose block it was.
+                reason = getattr(error.__cause__ or error, "strerror", None)
+                self.problem = _NOT_SAVED.format(reason or "see the daemon's log")
             self.discard(list(batch))
         for block in reversed(batch):
             # One that lost its place meanwhile is being deleted, even if it has since been given another.

@@ -86,7 +86,7 @@ class Quota:
     """The blocks that have a place on disk.
 
     A prefix is touched from its end to its start, so the least recently used block is always a leaf, and what many
-    conversations share goes last. The user who has the most gives way first.
+    conversations share goes last. The user who has the most of what has run out gives way first.
     """
 
     def __init__(self, budget_bytes: int, overhead_bytes: int, max_blocks: int) -> None:
@@ -118,7 +118,9 @@ class Quota:
         """None if only blocks in use are left, or only those of users who have less than the newcomer's."""
         if newcomer and newcomer.nbytes + self._overhead_bytes > self.budget_bytes:
             return None
-        for uid, _ in self.used_bytes.most_common():
+        counts = Counter({uid: len(order) for uid, order in self._orders.items()})
+        is_too_many = counts.total() + bool(newcomer) > self._max_blocks
+        for uid, _ in (counts if is_too_many else self.used_bytes).most_common():
             if found := next((block for block in self._orders[uid] if not block.holds), None):
                 return found
             if newcomer and uid == newcomer.uid:

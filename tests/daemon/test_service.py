@@ -176,6 +176,7 @@ def test_members_cannot_change_the_daemon_or_its_cache_and_strangers_cannot_conn
     assert "leaves 2.0 MiB" in alice("c.ask(protocol.GrowKV(0, 3), protocol.Slots)")
     assert alice("len(c.ask(protocol.GrowKV(0, 2), protocol.Slots).slots)") == 2
     assert guest(BOB, GROUP)("len(answer_once('small', prompt(200)).token_ids)") == 4
+    assert "which is a user's limit" in alice("[connect() for _ in range(40)]")
     refusal = guest(STRANGER)("connect()")
     assert f"the user {STRANGER} can't enter {sandbox.home / 'run'}" in refusal
 

@@ -14,6 +14,7 @@ import colibri_client
 from colibri_client import conversations
 from colibri_client.generation.tokenizer import Tokenizer
 from colibrid import protocol
+from colibrid.connection import Connection
 from colibrid.errors import ColibriError
 from tests.kernels.helpers import same_bits
 from tests.kv.helpers import chat, conversation, listing
@@ -91,13 +92,28 @@ def test_two_chats_under_one_name_lose_nothing_and_size_is_limited(sandbox):
     start.messages = [protocol.Turn("user", "x" * (65 << 20))]
     with pytest.raises(ColibriError, match=r"may take 64\.0 MiB"):
         conversations.save(sandbox.socket, start)
+    with Connection(sandbox.socket) as other:
+        for offset in range(0, 62 << 20, 1 << 19):
+            other.ask(protocol.SaveConversation(offset, bytes(1 << 19), False), protocol.Done)
+        start.messages = [protocol.Turn("user", "x" * 3_000_000)]
+        with pytest.raises(ColibriError, match="your other chats"):
+            conversations.save(sandbox.socket, start)
+    assert conversations.save(sandbox.socket, start).name == "a"
+
+
+def test_a_save_whose_answer_was_never_heard_does_not_fork_the_conversation(sandbox):
+    sandbox.serve()
+    conversation = protocol.Conversation("a", "m", datetime(2025, 1, 1))
+    for line in LINES:
+        conversation.messages.append(protocol.Turn("user", line))
+        assert conversations.save(sandbox.socket, conversation).name == "a"
 
 
 def test_a_file_of_format_1_opens_and_a_damaged_or_newer_one_is_left_alone(sandbox, small):
     sandbox.colibrid("add", small)
     folder = sandbox.home / f"state/conversations/{os.getuid()}"
     folder.mkdir(parents=True)
-    stored = {"name": "old", "model": "small", "started_at": "2026-12-25T10:00:00", "saves": 1, "saved_at": 1.7e9}
+    stored = {"name": "old", "model": "small", "started_at": "2026-12-25T10:00:00", "saved_at": 1.7e9}
     stored |= {"messages": [{"role": "user", "content": "Hi"}], "token_ids": [257], "think": None}
     texts = {"old": json.dumps({"format": 1, "conversation": stored}), "new": '{"format": 2}', "torn": '{"for'}
     for name, text in texts.items():
@@ -109,15 +125,16 @@ def test_a_file_of_format_1_opens_and_a_damaged_or_newer_one_is_left_alone(sandb
         assert (folder / f"{name}.json").read_text() == texts[name]
 
 
-def test_a_full_disk_is_reported_and_the_turn_is_saved_later(sandbox, dated):
+@pytest.mark.parametrize(("last_line", "code"), [("", 0), ("x" * 2000, 1)], ids=["leaving", "failing"])
+def test_a_full_disk_is_reported_and_the_turn_is_saved_later(sandbox, dated, last_line, code):
     sandbox.serve_faulty("256M", {"fsync": {"errno": 28}})
     child = sandbox.spawn(command("colibri-client", "chat", dated, "--session=a"), text=True)
     print("one", file=child.stdin, flush=True)
     while "the last turn of a is not saved" not in (line := child.stderr.readline()):
         assert line
     sandbox.set_rules({})
-    child.stdin.close()
-    assert child.wait() == 0
+    child.communicate(last_line)
+    assert child.returncode == code
     assert len(conversation("a")["messages"]) == 2
 
 

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import threading
+import time
 from contextlib import suppress
 
 import pytest
@@ -100,10 +101,14 @@ def test_a_kill_at_every_write_step(loop):
 
 def test_a_kill_at_200_random_moments(loop):
     moments = random.Random(0)
-    for _ in range(200):
+    for number in range(200):
         pid = loop.start()
         with opened(loop.model) as runner:
-            killer = threading.Timer(moments.uniform(0, 0.08), os.kill, (pid, signal.SIGKILL))
+            if number % 4 == 0:  # so that the moments cover a whole turn, whatever the machine's speed
+                started = time.monotonic()
+                loop.talk(runner, 1)
+                turn_seconds = time.monotonic() - started
+            killer = threading.Timer(moments.uniform(0, 1.5 * turn_seconds), os.kill, (pid, signal.SIGKILL))
             killer.start()
             with pytest.raises(ColibriError, match=r"lost the connection|no daemon|is closed"):
                 loop.talk(runner, 10_000)

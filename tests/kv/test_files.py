@@ -81,7 +81,7 @@ def test_damage_costs_one_warning_and_a_recomputation(sandbox, small, damage):
 def test_a_full_disk_costs_one_warning_and_saving_recovers(sandbox, small, caplog):
     sandbox.serve_faulty("256M", {"fsync": {"errno": 28}})
     assert len(answer_once(small, prompt(100), max_tokens=200).token_ids) == 200
-    assert "No space left on device" in wait_until(lambda: sandbox.status()["kv"]["problem"])
+    assert wait_until(lambda: sandbox.status()["kv"]["problem"]).endswith("again: No space left on device")
     assert answer_once(small, prompt(100)).cached_tokens == 96
     assert sandbox.log.read_text().count("not being saved") == 1
     assert 1 <= caplog.text.count("not being saved") <= 2  # once for each client
@@ -122,8 +122,9 @@ def test_the_quota_gives_up_only_leaves_also_after_a_restart(prompts, capacity):
         check(order[evicted:])
 
 
-def test_one_user_cannot_flush_out_another_who_has_less():
-    quota, modest = Quota(10, 0, 100), [Block(b"%d" % n, b"", 1, "", 0, b"", 1, 0) for n in range(3)]
+@pytest.mark.parametrize(("budget", "count", "size"), [(10, 100, 1), (1000, 10, 50)])
+def test_one_user_cannot_flush_out_another_who_has_less(budget, count, size):
+    quota, modest = Quota(budget, 0, count), [Block(b"%d" % n, b"", 1, "", 0, b"", size, 0) for n in range(3)]
     for block in [*modest, *(Block(b"x%d" % n, b"", 2, "", 0, b"", 1, 0) for n in range(50))]:
         if not quota.has_room(block):
             quota.remove(quota.victim(block))

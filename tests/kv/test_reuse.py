@@ -1,9 +1,12 @@
 """A prompt is computed once, whoever sends it again and whenever, and the logits can't tell."""
 
+import os
 import signal
 import sys
+from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 import colibri_client
 from colibri_client.batch import Chunk
@@ -12,6 +15,7 @@ from colibrid import protocol
 from colibrid.connection import Connection
 from colibrid.errors import ColibriError
 from colibrid.formats.folders import read_manifest
+from colibrid.formats.manifest import Stamp
 from tests.kernels.helpers import same_bits
 from tests.kv.helpers import (
     BLOCK_BYTES,
@@ -107,6 +111,30 @@ def test_other_weights_or_arithmetic_share_nothing(sandbox, tmp_path, monkeypatc
     assert answer_once(small, prompt(100)).cached_tokens == 0
 
 
+def test_an_edited_config_shares_nothing_with_the_old_one(sandbox, small):
+    sandbox.colibrid("pull", small, "--name=m")
+    answer_once("m", prompt(100))
+    config = sandbox.home / "models/m/config.json"
+    config.write_text(config.read_text().replace("5000.0", "9.0"))
+    assert answer_once("m", prompt(100)).cached_tokens == 0
+
+
+def test_a_drive_that_gets_another_number_holds_the_same_model(small, monkeypatch):
+    before, stamp_of = read_manifest(small), Stamp.of
+    monkeypatch.setattr(os, "statvfs", lambda _: SimpleNamespace(f_fsid=7))
+    first = read_manifest(small)
+    monkeypatch.setattr(Stamp, "of", lambda stat: replace(stamp_of(stat), device=1))
+    assert read_manifest(small).identity == first.identity != before.identity
+
+
+def test_a_sequence_that_was_never_closed_is_given_back_at_the_next(sandbox, small):
+    with opened(small) as runner:
+        runner.engine.new_sequence().reserve(100)
+        assert sandbox.status()["kv"]["ram_bytes"] == 4 * BLOCK_BYTES
+        answer(runner, prompt(3))
+        assert sandbox.status()["kv"]["ram_bytes"] == 0
+
+
 def test_a_cancelled_prefill_keeps_its_finished_chunks(sandbox, small):
     with opened(small, chunk=100) as runner:
         forward = runner.engine.forward
@@ -128,12 +156,19 @@ def test_a_long_prompt_is_matched_and_committed_in_parts(sandbox, small, monkeyp
         assert answer_once(small, prompt(300)[:length]).cached_tokens == expected
 
 
-def test_a_committed_block_cannot_be_written_by_mistake(sandbox, small):
+@pytest.mark.parametrize(
+    "getting",
+    [
+        "sequence.resume(prompt(40)); table = sequence.table",
+        "sequence.reserve(1); table = sequence.table; sequence.close()",
+    ],
+)
+def test_a_block_that_is_committed_or_given_back_cannot_be_written_by_mistake(sandbox, small, getting):
     answer_once(small, prompt(40))
     script = (
         "import ctypes; from tests.kv.helpers import *\n"
         "with opened('small') as runner, runner.engine.new_sequence() as sequence:\n"
-        "    sequence.resume(prompt(40)); ctypes.memset(int(sequence.table[0]), 0, 1)"
+        f"    {getting}; ctypes.memset(int(table[0]), 0, 1)"
     )
     assert sandbox.spawn([sys.executable, "-c", script]).wait() == -signal.SIGSEGV
 
@@ -187,10 +222,10 @@ def test_state_can_be_listed_read_and_deleted(sandbox, small):
         sandbox.serve()
         assert daemon.read_kv(longer["id"], 2) == from_memory
         assert longer["id"][:12] in sandbox.colibrid("kv", "list").stdout
-        for wrong in [(longer["id"], 4), ("zz", 0)]:
+        for wrong in [(longer["id"], 4), ("zz", 0), (longer["id"][:3], 0)]:
             with pytest.raises(ColibriError, match=r"has no block 4|no KV state with the id"):
                 daemon.read_kv(*wrong)
-        daemon.delete_kv(longer["id"])
+        daemon.delete_kv(longer["id"][:12])
         assert [each["id"] for each in daemon.list_kv()["prefixes"]] == [shorter["id"]]
         assert daemon.status()["kv"]["disk_bytes"] == 3 * FILE_BYTES
     assert "Deleted 72.0 KiB" in sandbox.colibrid("kv", "clear").stderr

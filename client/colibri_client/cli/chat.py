@@ -53,8 +53,10 @@ class Chat:
         self._last: Report | None = None
 
     def run(self) -> None:
-        self._converse()
-        self._session.save()
+        try:
+            self._converse()
+        finally:
+            self._session.save()
 
     def _converse(self) -> None:
         is_interactive = sys.stdin.isatty()
@@ -73,6 +75,10 @@ class Chat:
                 if not is_interactive:
                     raise
                 say("")
+            except ColibriError as error:
+                if not is_interactive or not self._runner.engine.is_attached:
+                    raise
+                say(f"Error: {error}")
 
     def _take(self, line: str) -> None:
         if line == "/clear":
