@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 import huggingface_hub
 
-from benchmarks import compression, drafts, drives, glm_layers, in_ram, kv, replay, skeleton, streaming
+from benchmarks import api, compression, drafts, drives, glm_layers, in_ram, kv, replay, skeleton, streaming
 from benchmarks.setting import Setting, colibrid
 from colibri_kernels.backends import choose_backend
 from colibrid.machine import default_threads
@@ -16,6 +16,7 @@ SUITES = {
     "in-ram": in_ram.run,
     "drafts": drafts.run,
     "kv": kv.run,
+    "api": api.run,
     "replay": replay.run,
     "drives": drives.run,
     "compression": compression.run,

@@ -10,7 +10,7 @@ import click
 import numpy as np
 
 from benchmarks.setting import Setting, spread, verdict
-from colibri_client.generation.loop import Report
+from colibri_client.generation.report import Report
 from colibri_client.runner import Runner
 from colibrid.formats.converted import read_converted
 

@@ -14,7 +14,7 @@ import tokenizers
 import colibri_client
 from benchmarks.latency import command
 from benchmarks.setting import Setting, colibrid, spread, verdict
-from colibri_client.generation.loop import Report
+from colibri_client.generation.report import Report
 from colibri_client.runner import Runner
 
 ROUNDS, PROMPT_TOKENS, DECODE_TOKENS = 5, 2000, 512

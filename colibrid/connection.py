@@ -102,8 +102,8 @@ class Connection:
                 raise (UnknownModelError if reply.body.unknown_model else ColibriError)(reply.body.message)
             return reply.body
 
-    def tell(self, question: protocol.Question) -> None:
-        """For tidying up: nobody waits for the answer, and a daemon that is gone needs none."""
+    def tell(self, question: protocol.Question | protocol.Notice) -> None:
+        """Nobody waits for the answer, and a daemon that is gone needs none."""
         with suppress(ColibriError):
             self.send(question)
 

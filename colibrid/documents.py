@@ -1,7 +1,7 @@
 """Small text files: a model's config, tokenizer and template, and our own settings."""
 
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -12,6 +12,7 @@ from colibrid.sizes import MIB, format_size
 T = TypeVar("T")
 
 MAX_DOCUMENT_BYTES = 128 * MIB  # the largest tokenizers are about 35 MB
+MAX_NESTING = 64  # of JSON that we walk recursively
 
 
 class Versioned(msgspec.Struct):
@@ -38,6 +39,16 @@ def parse_json(text: str | bytes, kind: type[T], origin: object) -> T:
         raise ColibriError(f"{origin}: {error}") from error
     except RecursionError as error:
         raise ColibriError(f"{origin} is nested too deeply") from error
+
+
+def require_shallow(value: T, origin: object) -> T:
+    level: list[Any] = [value]
+    for _ in range(MAX_NESTING):
+        inner = (each for outer in level for each in (outer.values() if isinstance(outer, dict) else outer))
+        level = [each for each in inner if isinstance(each, dict | list)]
+    if level:
+        raise ColibriError(f"{origin} is nested more than {MAX_NESTING} deep")
+    return value
 
 
 def read_json(path: Path, kind: type[T]) -> T:

@@ -9,7 +9,7 @@ from colibrid.errors import UnknownModelError
 from colibrid.sources import is_hub_id
 
 
-def registered_name(connection: Connection, model: str | os.PathLike[str] | None) -> str:
+def registered_name(connection: Connection, model: str | os.PathLike[str] | None, may_add: bool = True) -> str:
     """None is the model last used."""
     if model is None or isinstance(model, str):
         try:
@@ -17,6 +17,6 @@ def registered_name(connection: Connection, model: str | os.PathLike[str] | None
         except UnknownModelError:
             if model and is_hub_id(model):
                 raise UnknownModelError(f"{model} is not here yet. Run `colibrid pull {model}`") from None
-            if not model or not ("/" in model or Path(model).is_dir()):
+            if not model or not may_add or not ("/" in model or Path(model).is_dir()):
                 raise
     return connection.ask(protocol.Add(str(Path(model).absolute())), protocol.ModelInfo).name

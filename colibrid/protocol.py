@@ -246,6 +246,17 @@ class Release(Message):
     experts: list[Count] | None = None
 
 
+class Progress(Struct):
+    done_tokens: Count
+    total_tokens: Count
+
+
+class Prefilling(Message):
+    """How far the client is with its prompts. None when it has none."""
+
+    progress: Progress | None
+
+
 # Replies
 
 
@@ -328,6 +339,7 @@ class Drive(Struct):
 class ClientInfo(Struct):
     pid: int
     model: str
+    prefill: Progress | None = None  # shown only to its own user and the daemon's
 
 
 class KVUsage(Struct):
@@ -456,7 +468,7 @@ Question = (
     | GetUsage
     | ReadExpert
 )
-Notice = Fetch | Release | Routed
+Notice = Fetch | Release | Routed | Prefilling
 StateAnswer = Slots | KVListing | KVCopy | Deleted | Found | Saved
 Answer = StateAnswer | Done | Landed | Expired | Failure | Usage | ModelInfo | Details | Status | Attached | ExpertCopy
 

@@ -25,7 +25,7 @@ from colibrid.errors import ColibriError
 log = logging.getLogger(__name__)
 
 # Small batches recur, as in decoding, and their scratch is small. Of the larger ones only the latest is kept.
-SMALL_BATCH_TOKENS = 16
+SMALL_BATCH_TOKENS, KEPT_BATCHES = 16, 24
 
 
 class _Size(NamedTuple):
@@ -40,6 +40,7 @@ class Engine:
     def __init__(self, connection: Connection, attached: protocol.Attached, threads: int) -> None:
         self._connection = connection
         self._lock = threading.RLock()
+        self._prefill: tuple[int, int] | None = None  # as the daemon last heard
         self._problems: set[str] = set()  # that the user has been told of
         self._batches: dict[_Size, tuple[Batch, Outputs]] = {}
         with ExitStack() as resources:
@@ -67,7 +68,11 @@ class Engine:
     def _batch(self, size: _Size) -> tuple[Batch, Outputs]:
         if not self._finalizer.alive:
             raise ColibriError("this model is closed. Load it again")
-        if size not in self._batches:
+        if size in self._batches:
+            self._batches[size] = self._batches.pop(size)  # the latest goes last
+        else:
+            if len(self._batches) >= KEPT_BATCHES:
+                del self._batches[next(iter(self._batches))]
             if size.tokens > SMALL_BATCH_TOKENS:
                 self._batches = {
                     key: kept
@@ -80,12 +85,15 @@ class Engine:
             self._batches[size] = batch, outputs
         return self._batches[size]
 
-    def forward(self, chunks: list[Chunk]) -> NDArray[np.float32]:
-        """The chunks' output logits, in order. If this raises, no sequence has changed."""
+    def check_tokens(self, tokens: list[int]) -> None:
         vocabulary = self.decoder.vocabulary
+        if wrong := [token for token in tokens if not 0 <= token < vocabulary]:
+            raise ColibriError(f"token id {wrong[0]} is outside the model's vocabulary of {vocabulary}")
+
+    def forward(self, chunks: list[Chunk], check: Callable[[], None] | None = None) -> NDArray[np.float32]:
+        """The chunks' output logits, in order. If this raises, as `check` may make it, no sequence has changed."""
         for chunk in chunks:
-            if wrong := [token for token in chunk.tokens if not 0 <= token < vocabulary]:
-                raise ColibriError(f"token id {wrong[0]} is outside the model's vocabulary of {vocabulary}")
+            self.check_tokens(chunk.tokens)
         size = _Size(sum(len(each.tokens) for each in chunks), sum(each.outputs for each in chunks))
         with self._lock:
             batch, (logits, states) = self._batch(size)
@@ -93,12 +101,12 @@ class Engine:
                 chunk.sequence.reserve(len(chunk.tokens))
                 self._warn_if_inexact(len(chunk.sequence.tokens) + len(chunk.tokens))
             batch.fill(chunks)
-            self._run(batch, self.experts.end_forward)
+            self._run(batch, self.experts.end_forward, check)
             for sequence, tokens, _ in chunks:
                 sequence.tokens += tokens
                 if states is not None:
                     sequence.states, states = states[: len(tokens)].copy(), states[len(tokens) :]
-            return logits[:, :vocabulary] / np.float32(self.decoder.logit_divisor)
+            return logits[:, : self.decoder.vocabulary] / np.float32(self.decoder.logit_divisor)
 
     def forward_mtp(self, chunk: Chunk, position: int, states: Floats2D) -> Outputs:
         """The MTP layer on the states from `position` on, each with the token after it. The sequence gains no token."""
@@ -121,10 +129,10 @@ class Engine:
             )
             self._exact_tokens = None
 
-    def _run(self, batch: Batch, end: Callable[[], None]) -> None:
+    def _run(self, batch: Batch, end: Callable[[], None], check: Callable[[], None] | None = None) -> None:
         try:
             self.experts.begin_forward(batch.size)
-            self._pool.run(batch.program)
+            self._pool.run(batch.program, check)
             # Dense weights have no version: they were whole only if the daemon still counts us as attached.
             self._connection.check_alive()
             end()
@@ -132,6 +140,13 @@ class Engine:
             self.experts.let_go()
             if self._connection.is_closed:
                 self.close()
+
+    def note_prefill(self, progress: tuple[int, int] | None) -> None:
+        """For `status`: the tokens that are done, of how many."""
+        with self._lock:
+            if progress != self._prefill:
+                self._prefill = progress
+                self._connection.tell(protocol.Prefilling(progress and protocol.Progress(*progress)))
 
     def bytes_read(self) -> int:
         """What the daemon has read from disk for us. It has also taken in our routing by the time this returns."""

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_client.generation.loop import Piece, Report
+from colibri_client.generation.report import Piece, Report
 from colibri_client.runner import Runner
 from colibrid.errors import ColibriError
 

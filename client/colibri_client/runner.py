@@ -5,18 +5,23 @@ import logging
 import os
 import threading
 from collections.abc import Generator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from colibri_client.batch import Chunk
 from colibri_client.engine import Engine
-from colibri_client.generation.loop import Decoding, Piece, Report
+from colibri_client.generation.answer import Answer, forward
+from colibri_client.generation.messages import Toolset
 from colibri_client.generation.options import choose_options, model_defaults
+from colibri_client.generation.report import Piece, Report
 from colibri_client.generation.template import ChatTemplate
 from colibri_client.generation.tokenizer import Tokenizer
+from colibri_client.generation.tools.choice import grammar_for
+from colibri_client.generation.tools.scanner import CallScanner
 from colibri_kernels import KernelError
 from colibrid import protocol
 from colibrid.connection import Connection
@@ -47,14 +52,15 @@ class Runner:
         context: int | None,
         threads: int | None,
         prefill_chunk: int | None,
+        may_add: bool = True,
     ) -> None:
         self._threads = _within("threads", threads, default_threads(), MAX_THREADS)
-        self._prefill_chunk = _within("prefill_chunk", prefill_chunk, DEFAULT_PREFILL_CHUNK, MAX_PREFILL_CHUNK)
+        self.prefill_chunk = _within("prefill_chunk", prefill_chunk, DEFAULT_PREFILL_CHUNK, MAX_PREFILL_CHUNK)
         self._context, self._documents = context, dict[str, str]()
         self._attaching, self._is_closed = threading.Lock(), False
         with ExitStack() as on_failure:
             connection = on_failure.enter_context(connect_or_start(socket))
-            self.name, self.socket = registered_name(connection, model), connection.path
+            self.name, self.socket = registered_name(connection, model, may_add), connection.path
             self._attach(connection)
             on_failure.pop_all()
 
@@ -75,6 +81,10 @@ class Runner:
             for derived in ("tokenizer", "template"):
                 self.__dict__.pop(derived, None)
         self.engine, self._documents, self._bytes_reported = engine, attached.documents, 0
+
+    def limit_context(self, tokens: int | None) -> None:
+        if tokens and tokens < self.context:
+            self._context = self.context = tokens
 
     def stay_attached(self) -> None:
         with self._attaching:
@@ -102,25 +112,39 @@ class Runner:
         engine = self.engine
         logits = np.empty((len(tokens), engine.decoder.vocabulary), np.float32)
         with engine.new_sequence() as sequence:
-            for start in range(0, len(tokens), self._prefill_chunk):
-                chunk = tokens[start : start + self._prefill_chunk]
+            for start in range(0, len(tokens), self.prefill_chunk):
+                chunk = tokens[start : start + self.prefill_chunk]
                 logits[start : start + len(chunk)] = engine.forward([Chunk(sequence, chunk, len(chunk))])
         return logits
+
+    def answer(
+        self, prompt: list[int], choices: Mapping[str, object], report: Report, toolset: Toolset | None = None
+    ) -> Answer:
+        """It is checked and ready to begin. This doesn't wait for the engine."""
+        options, calls = choose_options(model_defaults(self._documents), choices), None
+        self._require_fit(prompt)
+        if not prompt:
+            raise ColibriError("the prompt is empty")
+        self.engine.check_tokens(prompt)
+        if toolset:
+            options = replace(options, grammar=grammar_for(self.template.syntax, toolset, options.grammar))
+            calls = None if toolset.choice == "none" else CallScanner(self.template.syntax, toolset)
+        return Answer(self.tokenizer, prompt, options, self.context, report, calls)
 
     def generate(
         self, prompt: list[int], choices: Mapping[str, object], report: Report
     ) -> Generator[Piece, None, None]:
         """A bad prompt or option is refused now, not at the first piece."""
         self.stay_attached()
-        options = choose_options(model_defaults(self._documents), choices)
-        self._require_fit(prompt)
-        if not prompt:
-            raise ColibriError("the prompt is empty")
-        decoding = Decoding(self.engine, self.tokenizer, self.context, self._prefill_chunk)
+        answer, engine = self.answer(prompt, choices, report), self.engine
 
         def pieces() -> Generator[Piece, None, None]:
-            with decoding.engine.new_sequence() as sequence:
-                yield from decoding.pieces(sequence, prompt, options, report)
+            with closing(answer):
+                answer.begin(engine)
+                while not report.finish_reason:
+                    chunk = answer.chunk(self.prefill_chunk)
+                    for piece in answer.take(chunk, *forward(engine, {answer: chunk})):
+                        yield Piece(piece.text, piece.token_ids, piece.finish_reason, piece.reasoning)
             self.settle(report)
 
         return pieces()

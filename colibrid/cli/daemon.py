@@ -73,7 +73,8 @@ def serve(
         flags += ["--no-preload"] * no_preload
         _serve_detached(socket, flags + ([] if idle_timeout is None else [f"--idle-timeout={idle_timeout:f}"]))
     else:
-        from colibrid.daemon import server, systemd
+        from colibrid import systemd
+        from colibrid.daemon import server
 
         systemd.start_logging()
         idle_seconds = settings.idle_seconds if idle_timeout is None else idle_timeout

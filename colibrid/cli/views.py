@@ -48,10 +48,15 @@ def kv_line(kv: protocol.KVUsage) -> Text:
     return line.append(f"\n{kv.problem}", "red") if kv.problem else line
 
 
+def _client(client: protocol.ClientInfo) -> str:
+    progress = client.prefill and f" (prompt: {client.prefill.done_tokens} of {client.prefill.total_tokens} tokens)"
+    return f"pid {client.pid} on {client.model}{progress or ''}"
+
+
 def _status(status: protocol.Status, rates: dict[str, float]) -> RenderableType:
     tiers, used, budget = table("", "", ""), status.ram.used_bytes, status.ram.budget_bytes
     tiers.add_row("RAM", bar(used, budget), f"{format_size(used)} of {format_size(budget)}")
-    clients = ", ".join(f"pid {client.pid} on {client.model}" for client in status.clients)
+    clients = ", ".join(map(_client, status.clients))
     sections = [
         tiers,
         *([_models(status)] if status.models else []),

@@ -29,9 +29,14 @@ class Peer:
         self.tenant: Tenant | None = None
         self.kv: Client | None = None
         self.model_name = ""
+        self.prefill: protocol.Progress | None = None
         self.turn = asyncio.Lock()  # its questions are answered one at a time
         self.open_questions = 0
         self.last_reply: zmq.MessageTracker | None = None  # tells when a large one has left our memory
+
+    def shown_to(self, other: "Peer") -> protocol.ClientInfo:
+        may_see = other.is_owner or other.uid == self.uid
+        return protocol.ClientInfo(self.pid, self.model_name, self.prefill if may_see else None)
 
     @property
     def is_gone(self) -> bool:

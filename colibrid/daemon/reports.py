@@ -6,7 +6,6 @@ from collections import Counter
 import numpy as np
 
 from colibrid import protocol
-from colibrid.daemon.peers import Peer
 from colibrid.index import Record
 from colibrid.policy.heat import History
 from colibrid.tiers.ram import RamTier
@@ -58,7 +57,9 @@ class Reports:
             record.has_lost_checksums,
         )
 
-    def status(self, records: list[Record], attached: list[Peer], kv: protocol.KVUsage) -> protocol.Status:
+    def status(
+        self, records: list[Record], clients: list[protocol.ClientInfo], kv: protocol.KVUsage
+    ) -> protocol.Status:
         models = self._ram.models.values()
         for model in models:
             model.sweep()
@@ -74,6 +75,6 @@ class Reports:
             vram=protocol.Tier(),
             models=infos,
             drives=[source.status() for model in models for source in model.store.sources],
-            clients=[protocol.ClientInfo(peer.pid, peer.model_name) for peer in attached],
+            clients=clients,
             kv=kv,
         )

@@ -12,9 +12,8 @@ from typing import NamedTuple
 
 import uvloop
 
-from colibrid import protocol
+from colibrid import protocol, systemd
 from colibrid.connection import short_path
-from colibrid.daemon import systemd
 from colibrid.daemon.histories import Histories
 from colibrid.daemon.peers import MAX_PEERS, Peers
 from colibrid.daemon.registry import Registry

@@ -47,9 +47,8 @@ class Service:
         self._drop_orphans()
         match question:
             case protocol.GetStatus():
-                return self._reports.status(
-                    list(self._registry.records.values()), self._attached, self._state.usage(peer)
-                )
+                clients = [each.shown_to(peer) for each in self._attached]
+                return self._reports.status(list(self._registry.records.values()), clients, self._state.usage(peer))
             case protocol.Add():
                 return self._reports.describe(await self._registry.add(question))
             case protocol.SetMirrors():
@@ -87,6 +86,9 @@ class Service:
 
     def take_notice(self, peer: Peer, notice: protocol.Notice, reply: Callable[[protocol.Answer], object]) -> None:
         tenant = _tenant_of(peer)
+        if isinstance(notice, protocol.Prefilling):
+            peer.prefill = notice.progress
+            return
         model = tenant.model
         routed = notice.routed if isinstance(notice, protocol.Fetch) else notice
         for experts in (notice.experts, getattr(notice, "ahead", None), routed and routed.experts):

@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+from collections.abc import Callable
 from typing import Self
 
 import numpy as np
@@ -32,13 +33,15 @@ class Pool:
         for worker in self._workers:
             worker.start()
 
-    def run(self, program: Program) -> None:
-        """Compiled code returns here between steps several times a second, so Ctrl-C is never kept waiting."""
+    def run(self, program: Program, check: Callable[[], None] | None = None) -> None:
+        """Compiled code returns here between steps several times a second, for Ctrl-C and for `check` to raise."""
         table, progress = program.table, np.zeros(2, np.int64)
         done = 0
         while done < len(table):
             _call("run_steps", done, len(table), self._shared, table, progress)
             done, paused = progress.tolist()
+            if check:
+                check()
             if paused:
                 program.handlers[done]()
 

@@ -81,7 +81,7 @@ def test_end_tokens_come_from_all_three_files():
 def test_stop_strings_cut_the_same_however_the_text_arrives(parts, stops):
     text, scanner, shown = "".join(parts), StopScanner(stops), ""
     for part in parts:
-        if not scanner.has_stopped:
+        if not scanner.found:
             shown += scanner.feed(part)
     end = next((end for end in range(len(text) + 1) if text[:end].endswith(tuple(stops))), None)
     longest = max((len(stop) for stop in stops if text[:end].endswith(stop)), default=0)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from colibri_client.generation.loop import Report
+from colibri_client.generation.report import Report
 from tests.kv.helpers import answer_once, opened, prompt
 from tests.support import tiny
 from tests.support.sandbox import ROOT, command, wait_until
@@ -28,16 +28,17 @@ def needs(program):
 @needs("systemd-analyze")
 @pytest.mark.parametrize("scope", ["user", "system"])
 def test_systemd_finds_no_fault_in_the_units(tmp_path, scope):
-    units = sorted((ROOT / "systemd" / scope).glob("colibrid.*"))
+    units = sorted((ROOT / "systemd" / scope).glob("colibri*.s[eo]*"))
     environment = os.environ | {"XDG_RUNTIME_DIR": str(tmp_path)}
     arguments = ["systemd-analyze", "verify", f"--{scope}", *units]
     result = subprocess.run(arguments, capture_output=True, text=True, env=environment, check=False)
-    assert (len(units), result.returncode, "colibrid" in result.stderr) == (2, 0, False), result.stderr
+    assert (len(units), result.returncode, "colibri" in result.stderr) == (3, 0, False), result.stderr
 
 
 @needs("systemd-analyze")
-def test_the_system_unit_is_hardened():
-    unit = ROOT / "systemd/system/colibrid.service"
+@pytest.mark.parametrize("name", ["colibrid", "colibri-api"])
+def test_the_system_units_are_hardened(name):
+    unit = ROOT / f"systemd/system/{name}.service"
     subprocess.run(
         ["systemd-analyze", "security", "--offline=true", "--threshold=30", unit], check=True, capture_output=True
     )
@@ -56,6 +57,7 @@ def test_the_installer_copies_and_enables_the_user_units(tmp_path):
     (tmp_path / ".local/bin/colibrid").symlink_to(*command("colibrid"))
     assert install().stdout == "--user daemon-reload\n--user enable --now colibrid.socket colibrid.service\n"
     assert sorted(path.name for path in (tmp_path / ".config/systemd/user").iterdir()) == [
+        "colibri-api.service",
         "colibrid.service",
         "colibrid.socket",
     ]

@@ -4,7 +4,7 @@ import numpy as np
 
 import colibri_client
 from colibri_client.batch import Chunk
-from colibri_client.generation.loop import Report
+from colibri_client.generation.report import Report
 from colibri_client.runner import Runner
 from tests.support.sandbox import wait_until
 

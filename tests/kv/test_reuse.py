@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 import colibri_client
 from colibri_client.batch import Chunk
-from colibri_client.generation.loop import Report
+from colibri_client.generation.report import Report
 from colibrid import protocol
 from colibrid.connection import Connection
 from colibrid.errors import ColibriError
@@ -139,7 +139,7 @@ def test_a_cancelled_prefill_keeps_its_finished_chunks(sandbox, small):
     with opened(small, chunk=100) as runner:
         forward = runner.engine.forward
 
-        def interrupted(chunks):
+        def interrupted(chunks, _):
             if len(chunks[0].sequence.tokens) == 200:
                 raise KeyboardInterrupt
             return forward(chunks)

@@ -13,23 +13,10 @@ import colibri_client
 from tests.real.conftest import GRANITE
 from tests.real.measures import compare
 from tests.support import worker
-from tests.support.sandbox import ROOT, Sandbox, wait_until
+from tests.support.sandbox import ROOT, wait_until
 
 pytestmark = pytest.mark.timeout(1200)
 QUESTION = ("What is the capital of France?", "--system=Answer in one sentence.", "--temperature=0", "--max-tokens=40")
-
-
-@pytest.fixture(scope="module")
-def pulled(tmp_path_factory, granite):
-    sandbox = Sandbox(tmp_path_factory.mktemp("granite"))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("COLIBRI_HOME", str(sandbox.home))
-        try:
-            sandbox.colibrid("pull", GRANITE, "--name=granite")
-            yield sandbox
-            sandbox.colibrid("rm", "granite")
-        finally:
-            sandbox.close()
 
 
 def test_it_answers_and_the_next_process_reads_nothing(pulled):

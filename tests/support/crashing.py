@@ -11,7 +11,8 @@ import sys
 import threading
 from pathlib import Path
 
-from colibrid.daemon import server, systemd
+from colibrid import systemd
+from colibrid.daemon import server
 from colibrid.home import find_home
 from colibrid.index import Index
 from colibrid.kv import files

@@ -4,9 +4,9 @@ import io
 import sys
 from collections.abc import Callable, Mapping
 
-from colibri_client.cli.output import ending_notice, is_context_full, print_answer, timings
+from colibri_client.cli.output import ending_notice, is_context_full, print_answer
 from colibri_client.cli.session import Session
-from colibri_client.generation.loop import Report
+from colibri_client.generation.report import Report, timings
 from colibri_client.runner import Runner
 from colibrid.errors import ColibriError, ContextFullError
 from colibrid.home import find_home, make_private

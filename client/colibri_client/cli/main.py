@@ -4,6 +4,7 @@ import select
 import sys
 from collections.abc import Callable
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import click
@@ -17,6 +18,7 @@ from colibrid.terminal import Commands, json_option, parsed_by, print_json, say,
 PATIENCE_SECONDS = 2
 
 _FRACTION, _POSITIVE = click.FloatRange(0, 1), click.IntRange(min=1)
+_FILE = click.Path(dir_okay=False, path_type=Path)
 _SHARED_OPTIONS = (
     click.option("--system", help="The system message."),
     click.option("--think/--no-think", default=None, help="Reason before answering. [default: the model's]"),
@@ -27,6 +29,8 @@ _SHARED_OPTIONS = (
     click.option("--min-p", type=_FRACTION, help="[default: the model's, or 0]"),
     click.option("--seed", type=int, help="The same seed gives the same answer."),
     click.option("--stop", multiple=True, help="End the answer before this text. May be repeated."),
+    click.option("--grammar", type=_FILE, help="Hold the answer to the GBNF grammar in this file."),
+    click.option("--json-schema", type=_FILE, help="Hold the answer to the JSON Schema in this file."),
     click.option(
         "--draft",
         metavar="auto|N",
@@ -55,11 +59,22 @@ def shared_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+def _read_grammar(gbnf: Path | None, schema: Path | None) -> str | None:
+    if not (path := gbnf or schema):
+        return None
+    if gbnf and schema:
+        raise click.UsageError("give --grammar or --json-schema, not both")
+    from colibri_client.generation.grammar_files import read_grammar
+
+    return read_grammar(path, is_schema=bool(schema))
+
+
 def _loading(options: dict[str, Any]) -> dict[str, Any]:
     """Take out what `open_model` needs. What is left are the choices about answers, which are checked now."""
     from colibri_client.generation.options import choose_options
 
     loading = {key: options.pop(key) for key in ("socket", "yes", "context", "threads", "prefill_chunk")}
+    options["grammar"] = _read_grammar(options["grammar"], options.pop("json_schema"))
     try:
         choose_options({}, options)
     except ColibriError as error:
@@ -123,6 +138,7 @@ def chat(
 @shared_options
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, without the chat template.")
 @click.option("--ignore-eos", is_flag=True, help="Go on past the end of the turn.")
+@click.option("--show-prompt", is_flag=True, help="Print the prompt as the model would get it, and no answer.")
 @json_option
 def run(
     model: str, prompt: str | None, system: str | None, think: bool | None, as_json: bool, verbose: bool, **options: Any
@@ -131,18 +147,21 @@ def run(
     if (raw := options["raw"]) and (system, think) != (None, None):
         flag = "--system" if system is not None else "--think" if think else "--no-think"
         raise click.UsageError(f"{flag} needs the chat template, which --raw skips")
-    piped = _piped_input()
+    shows_prompt, piped = options.pop("show_prompt"), _piped_input()
     text = piped + (prompt or "") if raw else "\n\n".join(filter(None, [piped.rstrip("\n"), prompt]))
     if not text:
         raise click.UsageError("give a PROMPT, or pipe one in")
-    from colibri_client.cli.output import ending_notice, print_answer, timings
-    from colibri_client.generation.loop import Report
+    from colibri_client.cli.output import ending_notice, print_answer, print_text
+    from colibri_client.generation.report import Report, timings
 
     report = Report()
     with closing(open_model(model, **_loading(options))) as runner:
         turns = {"system": system, "user": text}
         messages = [{"role": role, "content": content} for role, content in turns.items() if content is not None]
         tokens = runner.tokenizer.encode_raw(text) if raw else runner.template.encode(messages, think)
+        if shows_prompt:
+            spelled = runner.tokenizer.spell(tokens)
+            return print_json({"prompt": spelled, "token_ids": tokens}) if as_json else print_text(spelled)
         pieces = runner.generate(tokens, options, report)
         if as_json:
             for _ in pieces:
@@ -154,3 +173,26 @@ def run(
         say(notice)
     if verbose:
         say(timings(report))
+    return None
+
+
+@main.command()
+@click.argument("model", required=False, envvar=["COLIBRI_MODEL", "COLI_MODEL"])
+@click.option("--host", default="127.0.0.1", envvar="COLIBRI_HOST", show_default=True, help="Others need a key.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, envvar="COLIBRI_PORT", show_default=True)
+@click.option("--api-key", envvar="COLIBRI_API_KEY", help="The key that requests must have. Prefer COLIBRI_API_KEY.")
+@click.option("--allow-host", multiple=True, envvar="COLIBRI_ALLOW_HOST", help="A name that this server is reached by.")
+@click.option("--allow-origin", multiple=True, envvar="COLIBRI_ALLOW_ORIGIN", help="A site whose pages may call it.")
+@click.option("--parallel", type=click.IntRange(1, 256), default=8, show_default=True, help="Answers at a time.")
+@click.option("--queue", type=click.IntRange(0), default=64, show_default=True, help="Requests that may wait.")
+@shared_options
+def serve(model: str | None, system: str | None, think: bool | None, **options: Any) -> None:
+    """Serve every registered model over HTTP, in OpenAI's and Anthropic's protocols.
+
+    MODEL answers the requests that name none. The flags about answers are defaults, which a request overrides.
+    """
+    from colibri_client.api.questions import Defaults
+    from colibri_client.cli.serving import Flags, run_server
+
+    flags = Flags(*map(options.pop, Flags._fields))
+    run_server(model, flags, _loading(options), Defaults(system, think, options))

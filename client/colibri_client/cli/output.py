@@ -6,8 +6,7 @@ from typing import TextIO
 
 import click
 
-from colibri_client.generation.loop import Piece, Report
-from colibrid.sizes import format_size
+from colibri_client.generation.report import Piece, Report
 
 # A model can be talked into writing escape sequences, and a terminal would obey them.
 _WITHOUT_CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("\t")})
@@ -44,6 +43,10 @@ def print_answer(pieces: Iterator[Piece]) -> None:
         answer.end_line()
 
 
+def print_text(text: str) -> None:
+    _Stream(sys.stdout).write(text)
+
+
 def is_context_full(report: Report, context: int) -> bool:
     return report.finish_reason == "length" and report.prompt_tokens + len(report.token_ids) > context
 
@@ -52,17 +55,3 @@ def ending_notice(report: Report, context: int) -> str | None:
     if is_context_full(report, context):
         return f"The answer was cut off: the context of {context} tokens is full."
     return "The model stopped before it had finished reasoning." if report.reasoning and not report.text else None
-
-
-def _rate(tokens: int, seconds: float) -> str:
-    return f"in {seconds:.2f} s ({tokens / seconds:.1f} tokens/s)" if seconds else "in 0 s"
-
-
-def timings(report: Report) -> str:
-    drafts = f", {report.accepted_tokens} of {report.drafted_tokens} drafts accepted" * bool(report.drafted_tokens)
-    computed = report.prompt_tokens - report.cached_tokens
-    return (
-        f"prompt:  {report.cached_tokens} tokens cached, {computed} {_rate(computed, report.prefill_seconds)}\n"
-        f"answer:  {len(report.token_ids)} tokens {_rate(report.decoded_tokens, report.decode_seconds)}{drafts}\n"
-        f"experts: {report.expert_hits} hits, {report.expert_misses} misses, {format_size(report.bytes_read)} read"
-    )

@@ -13,6 +13,8 @@ from colibrid.documents import parse_json
 from colibrid.errors import ColibriError
 
 Fraction = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+MAX_STOPS, MAX_LOGPROBS = 64, 20
 _MODEL_MAY_SET = ("temperature", "top_p", "top_k", "min_p")
 
 
@@ -23,7 +25,13 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     top_p: Fraction = 0.95
     min_p: Fraction = 0.0
     seed: int = msgspec.field(default_factory=lambda: secrets.randbits(63))
-    stop: tuple[Annotated[str, Meta(min_length=1, max_length=1024)], ...] = ()
+    stop: Annotated[tuple[Annotated[str, Meta(min_length=1, max_length=1024)], ...], Meta(max_length=MAX_STOPS)] = ()
+    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    logit_bias: dict[Annotated[int, Meta(ge=0)], Annotated[float, Meta(ge=-100, le=100)]] = {}
+    logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None = None  # of so many rivals too
+    grammar: str | None = None  # in Lark
     ignore_eos: bool = False
     prompt_cache: bool = True
     raw: bool = False  # the prompt is no chat, so nothing in the answer is taken for reasoning
@@ -37,10 +45,10 @@ def model_defaults(documents: Mapping[str, str]) -> dict[str, object]:
 
 def _checked(values: Mapping[str, object], origin: str) -> Options:
     try:
-        return msgspec.convert(values, Options)
+        return msgspec.convert(values, Options, str_keys=True)
     except msgspec.ValidationError as error:
         expected, _, where = str(error).replace("`", "").partition(" - at $.")
-        name = where.partition("[")[0]
+        name = where.partition("[")[0] or "logit_bias"  # a bad key has no path
         expected = f"Expected auto, or 0 to {MAX_DRAFT_TOKENS}" if name == "draft" else expected
         raise ColibriError(f"{origin}{name} can't be {values.get(name)!r:.100}. {expected}") from error
 

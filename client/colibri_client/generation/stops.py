@@ -3,11 +3,17 @@
 from collections.abc import Sequence
 
 
+def held_from(text: str, wanted: Sequence[str]) -> int:
+    """Where the end of the text might be the start of one of these."""
+    starts = (start for start in range(len(text)) if any(each.startswith(text[start:]) for each in wanted))
+    return next(starts, len(text))
+
+
 class StopScanner:
     """Holds back whatever might be the start of a stop string, so that no part of one is ever shown."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self.has_stopped = False
+        self.found: str | None = None
         self._stops = stops
         self._held = ""
 
@@ -15,10 +21,10 @@ class StopScanner:
         text = self._held + text
         # The one that ends first, since that is the same however the text is cut.
         if found := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.has_stopped, self._held = True, ""
-            return text[: min(found)[1]]
-        starts = (start for start in range(len(text)) if any(stop.startswith(text[start:]) for stop in self._stops))
-        safe = next(starts, len(text))
+            end, start = min(found)
+            self.found, self._held = text[start:end], ""
+            return text[:start]
+        safe = held_from(text, self._stops)
         self._held = text[safe:]
         return text[:safe]
 

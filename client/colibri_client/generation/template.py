@@ -1,5 +1,6 @@
 """The model's own chat template, in a sandbox, with the settings and helpers that transformers gives it."""
 
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -10,17 +11,16 @@ import msgspec
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from colibri_client.generation import glm_template
+from colibri_client.generation.messages import Message, Tool
 from colibri_client.generation.tokenizer import Tokenizer
+from colibri_client.generation.tools.choice import syntax_of
+from colibri_client.generation.tools.syntax import Syntax, Turn
 from colibri_client.models import family_of
+from colibrid import protocol
 from colibrid.errors import ColibriError
 
 # Families differ in what their templates call it.
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
-
-
-class Message(msgspec.Struct):
-    role: str
-    content: str
 
 
 def now() -> datetime:
@@ -48,6 +48,27 @@ def _find_source(documents: Mapping[str, str], tokenizer: Tokenizer) -> str:
     return source
 
 
+def _declaration(tool: Tool) -> Turn:
+    parameters = tool.parameters or {"type": "object", "properties": {}}
+    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def _turns(messages: list[Message]) -> list[Turn]:
+    turns, names = [], {}
+    for message in messages:
+        turn: Turn = {"role": message.role, "content": message.content}
+        if message.reasoning:
+            turn["reasoning_content"] = message.reasoning
+        for call in message.calls:
+            names[call.id], function = call.name, {"name": call.name, "arguments": call.arguments}
+            turn.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
+        if message.call_id:
+            turn |= {"tool_call_id": message.call_id, "name": names.get(message.call_id, "")}
+        turns.append(turn)
+    return turns
+
+
 class ChatTemplate:
     def __init__(self, documents: Mapping[str, str], tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -56,10 +77,16 @@ class ChatTemplate:
         )
         sandbox.filters["tojson"] = _to_json
         helpers = {"raise_exception": _refuse}
+        self._source = _find_source(documents, tokenizer)
         try:
-            self._template = sandbox.from_string(_find_source(documents, tokenizer), helpers | tokenizer.named_tokens)
+            self._template = sandbox.from_string(self._source, helpers | tokenizer.named_tokens)
         except jinja2.TemplateSyntaxError as error:
             raise ColibriError(f"line {error.lineno} of the chat template: {error.message}") from error
+
+    @functools.cached_property
+    def syntax(self) -> Syntax:
+        """Of its tool calls."""
+        return syntax_of(self._source, self._tokenizer.controls)
 
     def encode(
         self, messages: Sequence[Mapping[str, str]], think: bool | None = None, time: datetime | None = None
@@ -68,19 +95,38 @@ class ChatTemplate:
         if not isinstance(think, bool | None):
             raise ColibriError(f"think must be True, False or None, not {think!r:.100}")
         try:
-            checked = msgspec.convert(messages, list[Message])
+            turns = msgspec.convert(messages, list[protocol.Turn])
         except msgspec.ValidationError as error:
             raise ColibriError(f"bad messages: {error}") from error
-        if not checked:
+        return self.encode_with_tools([Message(turn.role, turn.content) for turn in turns], [], think, time)
+
+    def encode_with_tools(
+        self,
+        messages: list[Message],
+        tools: list[Tool],
+        think: bool | None,
+        time: datetime | None = None,
+        begun: str = "",
+    ) -> list[int]:
+        """`begun` is the start of the assistant's turn, for the model to go on from."""
+        if not messages:
             raise ColibriError("there are no messages to answer")
-        defuse = self._tokenizer.defuse
-        turns = [{"role": defuse(message.role), "content": defuse(message.content)} for message in checked]
+        turns, declarations = self._defused(_turns(messages)), self._defused([_declaration(tool) for tool in tools])
+        if tools or any(message.calls for message in messages):
+            turns = self.syntax.adapt(turns, declarations)
         settings: dict[str, object] = {} if think is None else dict.fromkeys(_THINKING_SWITCHES, think)
         settings["strftime_now"] = (time or now()).strftime
         try:
             text = self._template.render(
-                settings, messages=turns, tools=None, documents=None, add_generation_prompt=True
+                settings, messages=turns, tools=declarations or None, documents=None, add_generation_prompt=True
             )
         except Exception as error:  # a template is a program, and can fail like any other
             raise ColibriError(f"the chat template refused these messages: {error}") from error
-        return self._tokenizer.encode_rendered(text)
+        return self._tokenizer.encode_rendered(text + self._defused(begun))
+
+    def _defused(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._defused(key): self._defused(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self._defused(each) for each in value]
+        return self._tokenizer.defuse(value) if isinstance(value, str) else value

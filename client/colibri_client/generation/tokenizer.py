@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import tokenizers
@@ -13,6 +13,9 @@ from tokenizers.decoders import DecodeStream
 
 from colibrid.documents import parse_json
 from colibrid.errors import ColibriError
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
 
 MAX_PROMPT_CHARACTERS = 1 << 24  # several times the text of a million tokens
 
@@ -32,6 +35,11 @@ def check_text(text: str) -> None:
         text.encode()
     except UnicodeEncodeError as error:
         raise ColibriError("the prompt is not valid UTF-8") from error
+
+
+def _encode(tokenizer: tokenizers.Tokenizer, texts: list[str], add_special_tokens: bool = False) -> list[list[int]]:
+    """Only a batch is encoded without the GIL, which a server needs meanwhile."""
+    return [each.ids for each in tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
 
 
 class Tokenizer:
@@ -58,6 +66,7 @@ class Tokenizer:
         # Tags such as <think> steer the model too, though they aren't marked special.
         self.controls = {t.content: id for id, t in added.items() if t.special or re.fullmatch("<.+>", t.content)}
         self._defusable = [_OPEN, *sorted(self.controls, key=len, reverse=True)]
+        self._stand_ins = {text: f"{_OPEN}{index}{_CLOSE}" for index, text in enumerate(self._defusable)}
         self._any_defusable = re.compile("|".join(map(re.escape, self._defusable)))
 
     @staticmethod
@@ -81,17 +90,17 @@ class Tokenizer:
     def encode_raw(self, text: str) -> list[int]:
         """The caller writes the control tokens."""
         check_text(text)
-        return list(self._tokenizer.encode(text).ids)
+        return _encode(self._tokenizer, [text], add_special_tokens=True)[0]
 
     def defuse(self, text: str) -> str:
         """Hide whatever spells a control token, so that `encode_rendered` keeps it as plain text."""
-        return self._any_defusable.sub(lambda match: f"{_OPEN}{self._defusable.index(match[0])}{_CLOSE}", text)
+        return self._any_defusable.sub(lambda match: self._stand_ins[match[0]], text)
 
     def encode_rendered(self, text: str) -> list[int]:
         """A chat template's output, in which the messages were defused."""
         check_text(text)
         if _OPEN not in text:
-            return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+            return _encode(self._tokenizer, [text])[0]
         tokens = []
         controls = "|".join(map(re.escape, self._defusable[1:])) or "(?!)"
         for index, part in enumerate(re.split(f"({controls})", text)):
@@ -99,7 +108,7 @@ class Tokenizer:
                 tokens.append(self.controls[part])
             else:
                 typed = _DEFUSED.sub(lambda match: self._defusable[int(match[1])], part)
-                tokens += self._without_controls.encode(typed, add_special_tokens=False).ids
+                tokens += _encode(self._without_controls, [typed])[0]
         return tokens
 
     @functools.cached_property
@@ -115,6 +124,21 @@ class Tokenizer:
                 token["content"] = hidden
         return self._parse(json.dumps(source))
 
+    @functools.cached_property
+    def guidance(self) -> "LLTokenizer":
+        """For grammars, and for a token's bytes. It takes about half a second to make."""
+        from llguidance import LLTokenizer
+
+        ends = sorted(token for token in self.end_tokens if token < self.size)
+        try:
+            return LLTokenizer(self._source, n_vocab=self.size, eos_token=ends or None)
+        except ValueError as error:
+            raise ColibriError(f"grammars and logprobs can't be used with this tokenizer: {error}") from error
+
+    @functools.cached_property
+    def line_breaks(self) -> list[int]:
+        return [tokens[0] for tokens in _encode(self._tokenizer, ["\n", "\n\n"]) if len(tokens) == 1]
+
     def _stretches(self, tokens: list[int]) -> list[list[int]]:
         controls = set(self.controls.values())
         return [list(stretch) for _, stretch in itertools.groupby(tokens, controls.__contains__)]
@@ -124,11 +148,14 @@ class Tokenizer:
         stretches, controls = self._stretches(tokens), set(self.controls.values())
         for index, (new, old) in enumerate(zip(stretches, self._stretches(earlier), strict=False)):
             if new != old:
-                texts = {self._tokenizer.decode(each, skip_special_tokens=False) for each in (new, old)}
+                texts = set(map(self.spell, (new, old)))
                 if len(texts) > 1 or {new[0], old[0]} & controls or max(old) >= self.size:
                     break
                 stretches[index] = old
         return [token for stretch in stretches for token in stretch]
+
+    def spell(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
 
     def text_stream(self) -> Callable[[int], str]:
         """Feed it tokens, and it returns whole characters only."""

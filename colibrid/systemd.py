@@ -1,4 +1,4 @@
-"""What a service manager hands to the daemon, and what it expects back. Without one, all of this does nothing."""
+"""What a service manager hands to a server, and what it expects back. Without one, all of this does nothing."""
 
 import asyncio
 import logging

@@ -1,0 +1,82 @@
+"""Answers in Anthropic's protocol: a list of blocks, each of reasoning, of text, or one call."""
+
+import itertools
+import json
+import secrets
+from collections.abc import Iterator
+
+from colibri_client.api.questions import Json, Writer
+from colibri_client.generation.report import FullPiece, Report
+
+
+def _block(kind: str, text: str) -> Json:
+    """Clients insist on a signature for reasoning, and only send it back."""
+    return {"type": kind, kind: text} | ({"signature": ""} if kind == "thinking" else {})
+
+
+def _blocks(piece: FullPiece) -> Iterator[Json]:
+    yield from (_block(kind, text) for kind, text in (("thinking", piece.reasoning), ("text", piece.text)) if text)
+    yield from ({"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments} for call in piece.calls)
+
+
+class MessageWriter(Writer):
+    def __init__(self, model: str, report: Report) -> None:
+        self._head = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant", "model": model}
+        self._report, self._has_begun, self._has_called = report, False, False
+        self._index = -1
+        self._open: str | None = None  # the type of the block at that index
+
+    def _usage(self, output_tokens: int) -> Json:
+        return {
+            "input_tokens": self._report.prompt_tokens - self._report.cached_tokens,
+            "cache_read_input_tokens": self._report.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": output_tokens,
+        }
+
+    def _ending(self, piece: FullPiece) -> Json:
+        reason = "tool_use" if self._has_called else "stop_sequence" if piece.stop_string else "end_turn"
+        reason = "max_tokens" if piece.finish_reason == "length" else reason
+        return {"stop_reason": reason, "stop_sequence": piece.stop_string}
+
+    def _close(self) -> Iterator[Json]:
+        if self._open:
+            self._open = None
+            yield {"type": "content_block_stop", "index": self._index}
+
+    def _add(self, block: Json) -> Iterator[Json]:
+        if (kind := block["type"]) == "tool_use":
+            empty: Json = block | {"input": {}}
+            delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"], ensure_ascii=False)}
+        else:
+            empty, delta = _block(kind, ""), {"type": f"{kind}_delta", kind: block[kind]}
+        if kind != self._open:
+            yield from self._close()
+            self._index, self._open = self._index + 1, kind
+            yield {"type": "content_block_start", "index": self._index, "content_block": empty}
+        yield {"type": "content_block_delta", "index": self._index, "delta": delta}
+        if kind == "tool_use":
+            self._has_called = True
+            yield from self._close()
+
+    def events(self, piece: FullPiece) -> Iterator[Json]:
+        if not self._has_begun:
+            self._has_begun = True
+            unfinished: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
+            yield {"type": "message_start", "message": self._head | unfinished | {"usage": self._usage(0)}}
+        for block in _blocks(piece):
+            yield from self._add(block)
+        if piece.finish_reason:
+            yield from self._close()
+            usage = self._usage(self._report.sampled_tokens)
+            yield {"type": "message_delta", "delta": self._ending(piece), "usage": usage}
+            yield {"type": "message_stop"}
+
+    def whole(self, pieces: list[FullPiece]) -> Json:
+        content: list[Json] = []
+        for kind, group in itertools.groupby((x for piece in pieces for x in _blocks(piece)), lambda x: x["type"]):
+            run = list(group)
+            content += run if kind == "tool_use" else [_block(kind, "".join(block[kind] for block in run))]
+        self._has_called = any(piece.calls for piece in pieces)
+        usage = self._usage(self._report.sampled_tokens)
+        return self._head | {"content": content, **self._ending(pieces[-1]), "usage": usage}

@@ -1,0 +1,186 @@
+"""Continuous batching: a thread for each model, whose forward passes are shared by every answer under way.
+
+The arithmetic is the same for a token alone and in a batch, so the company that an answer keeps changes only its speed.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import closing
+from dataclasses import dataclass
+
+from colibri_client.api.refusals import RefusalError, refusal_for
+from colibri_client.batch import Chunk
+from colibri_client.generation.answer import Answer, forward
+from colibri_client.generation.report import FullPiece
+from colibri_client.runner import Runner
+from colibrid.errors import ColibriError
+
+# While others decode, a pass takes this many prompt tokens at most. They then get part of its time to themselves.
+SHARED_PREFILL_TOKENS, DECODE_SHARE = 128, 0.5
+
+
+@dataclass(eq=False)
+class Job:
+    answer: Answer
+    deliver: Callable[[FullPiece | RefusalError], None]  # called in the batcher's thread
+    is_cancelled: bool = False
+
+
+class _AbandonedError(Exception):
+    """Most of a pass is no longer wanted."""
+
+
+def share_out(tokens: int, needs: list[int]) -> list[int]:
+    """Evenly, with what one doesn't need going to the others."""
+    shares = [0] * len(needs)
+    for served, index in enumerate(sorted(range(len(needs)), key=needs.__getitem__)):
+        shares[index] = min(needs[index], -(-tokens // (len(needs) - served)))
+        tokens -= shares[index]
+    return shares
+
+
+def _stopping() -> RefusalError:
+    return RefusalError(503, "the server is stopping")
+
+
+class Batcher:
+    def __init__(self, load: Callable[[], Runner], parallel: int) -> None:
+        self.loaded: Future[Runner] = Future()
+        self.waiting: list[Job] = []
+        self.active: list[Job] = []
+        self._parallel, self._changed = parallel, threading.Condition()
+        self._is_closing = False
+        self._is_full = False  # there is no room for more KV state until an answer ends
+        self._decode_until = 0.0
+        self._thread = threading.Thread(target=self._work, args=(load,), name="colibri-batcher", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Job) -> None:
+        with self._changed:
+            if self._is_closing:
+                raise _stopping()
+            self.waiting.append(job)
+            self._changed.notify()
+
+    def cancel(self, job: Job) -> None:
+        """It does no harm to one that has ended."""
+        job.is_cancelled = True
+        self._dequeue(job)
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closing = True
+            for job in self.waiting + self.active:
+                job.deliver(_stopping())
+                self.cancel(job)
+            self._changed.notify()
+
+    def join(self, seconds: float | None = None) -> None:
+        self._thread.join(seconds)
+
+    def _dequeue(self, job: Job) -> None:
+        with self._changed:
+            self.waiting = [each for each in self.waiting if each is not job]
+
+    def _work(self, load: Callable[[], Runner]) -> None:
+        try:
+            self._runner = load()
+        except Exception as error:
+            self.loaded.set_exception(refusal_for(error, 503))
+            return
+        self.loaded.set_result(self._runner)
+        with closing(self._runner):
+            while self._wait():
+                try:
+                    self._step()
+                except Exception as error:  # whatever it is, the next request is served
+                    self._fail(list(self.active), error, 500)
+
+    def _wait(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self.waiting or self.active or self._is_closing)
+            return bool(self.active) or not self._is_closing
+
+    def _step(self) -> None:
+        for job in [job for job in self.active if job.is_cancelled]:
+            self._end(job)
+        for job in list(self.waiting):
+            if len(self.active) < self._parallel and not self._is_full and not job.is_cancelled:
+                self._begin(job)
+        if chunks := self._chunks():
+            self._compute(chunks)
+
+    def _begin(self, job: Job) -> None:
+        if any(job.answer.would_repeat(other.answer) for other in self.active):
+            return
+        try:
+            if not self.active:
+                self._runner.stay_attached()
+            job.answer.begin(self._runner.engine)
+        except Exception as error:
+            if self.active and isinstance(error, ColibriError):
+                job.answer.close()
+                self._is_full = True
+            else:
+                self._fail([job], error, 400)
+            return
+        with self._changed:
+            self.active.append(job)
+            self._dequeue(job)
+
+    def _chunks(self) -> dict[Job, Chunk]:
+        chunks, refused = {}, {}
+        for job in self.active:
+            if not job.answer.prompt_left:
+                try:
+                    chunks[job] = job.answer.chunk(0, is_alone=len(self.active) == 1)
+                except ColibriError as error:  # its state can't grow, unless another answer ends
+                    refused[job] = error
+        if not chunks or time.monotonic() >= self._decode_until:
+            prompts, tokens = [job for job in self.active if job.answer.prompt_left], self._runner.prefill_chunk
+            needs = [job.answer.prompt_left for job in prompts]
+            shares = share_out(min(tokens, SHARED_PREFILL_TOKENS) if chunks else tokens, needs)
+            chunks |= {job: job.answer.chunk(share) for job, share in zip(prompts, shares, strict=True) if share}
+        if refused and not chunks:
+            latest, reason = refused.popitem()
+            self._fail([latest], reason, 400)
+        return chunks
+
+    def _compute(self, chunks: dict[Job, Chunk]) -> None:
+        started, tokens = time.monotonic(), sum(len(chunk.tokens) for chunk in chunks.values())
+        prompts = [job for job in chunks if job.answer.prompt_left]
+
+        def check() -> None:
+            if 2 * sum(len(chunk.tokens) for job, chunk in chunks.items() if job.is_cancelled) > tokens:
+                raise _AbandonedError
+
+        try:
+            all_logits = forward(self._runner.engine, {job.answer: chunk for job, chunk in chunks.items()}, check)
+        except _AbandonedError:
+            return
+        for (job, chunk), logits in zip(chunks.items(), all_logits, strict=True):
+            try:
+                pieces = job.answer.take(chunk, logits)
+                if job.answer.report.finish_reason:
+                    self._runner.settle(job.answer.report)
+                    self._end(job)
+            except Exception as error:
+                self._fail([job], error, 500)
+                continue
+            for piece in pieces:
+                job.deliver(piece)
+        if any(job.answer.prompt_left for job in prompts):
+            self._decode_until = time.monotonic() + DECODE_SHARE * (time.monotonic() - started)
+
+    def _end(self, job: Job) -> None:
+        self._dequeue(job)
+        self.active, self._is_full = [each for each in self.active if each is not job], False
+        job.answer.close()
+
+    def _fail(self, jobs: list[Job], error: Exception, status: int) -> None:
+        refusal = refusal_for(error, status if self._runner.engine.is_attached else 503)
+        for job in jobs:
+            self._end(job)
+            job.deliver(refusal)

@@ -1,0 +1,53 @@
+"""Why a request fails, and how each protocol says so."""
+
+import logging
+from typing import Any
+
+from starlette.responses import JSONResponse
+
+from colibrid.errors import ColibriError, ContextFullError, UnknownModelError
+
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 5
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": str(RETRY_SECONDS)}}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = {404: "not_found_error", 413: "request_too_large"}
+_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
+_TOO_LONG = "context_length_exceeded"
+
+
+def is_anthropic(path: str) -> bool:
+    return path.startswith("/v1/messages")
+
+
+class RefusalError(Exception):
+    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self._code = status, code or _CODES.get(status)
+
+    def body(self, path: str) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
+        if not is_anthropic(path):
+            return {"error": {"message": str(self), "type": kind, "param": None, "code": self._code}}
+        # Agents shorten their history when they read these words.
+        message = "prompt is too long: " * (self._code == _TOO_LONG) + str(self)
+        return {"type": "error", "error": {"type": _ANTHROPIC_TYPES.get(self.status, kind), "message": message}}
+
+    def response(self, path: str) -> JSONResponse:
+        return JSONResponse(self.body(path), self.status, _HEADERS.get(self.status))
+
+
+def refusal_for(error: BaseException, status: int = 400) -> RefusalError:
+    """`status` is for an error of ours that has none of its own."""
+    match error:
+        case RefusalError():
+            return error
+        case UnknownModelError():
+            return RefusalError(404, str(error), "model_not_found")
+        case ContextFullError():
+            return RefusalError(400, str(error), _TOO_LONG)
+        case ColibriError():
+            return RefusalError(status, str(error))
+    log.error("a request failed", exc_info=error)
+    return RefusalError(500, f"internal error: {type(error).__name__}. The server's log has more")

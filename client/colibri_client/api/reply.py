@@ -1,0 +1,72 @@
+"""An answer's way to the client, kept alive on a wall clock, since a slow model may be silent for hours."""
+
+import asyncio
+import time
+from collections.abc import Iterable
+
+import msgspec
+from starlette.types import Receive, Scope, Send
+
+from colibri_client.api.questions import Json
+from colibri_client.api.refusals import RefusalError, is_anthropic
+
+PING_SECONDS = 1
+# The first byte settles the status, so it waits for the request to be checked. But a model may take long to load.
+CHECK_SECONDS = 15
+STALL_SECONDS = 120  # for a client that has stopped reading
+
+
+class Reply:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.status = 499  # until it ends: the client has left
+        self._scope, self._receive, self._send, self._path = scope, receive, send, scope["path"]
+        self._is_streamed = self._has_begun = False
+        self._ping_at, self._writing = float("inf"), asyncio.Lock()
+
+    def expect(self, is_streamed: bool, seconds: float) -> None:
+        """Pings begin if nothing has been written by then."""
+        self._is_streamed, self._ping_at = is_streamed, min(self._ping_at, time.monotonic() + seconds)
+
+    def _framed(self, event: Json) -> bytes:
+        name = f"event: {event['type']}\n" if is_anthropic(self._path) else ""
+        return b"%sdata: %s\n\n" % (name.encode(), msgspec.json.encode(event))
+
+    async def _write(self, data: bytes, is_last: bool = False) -> None:
+        self._ping_at = time.monotonic() + PING_SECONDS
+        async with asyncio.timeout(STALL_SECONDS), self._writing:
+            if not self._has_begun:
+                self._has_begun, kind = True, b"text/event-stream" if self._is_streamed else b"application/json"
+                headers = [(b"content-type", kind), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+                await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+            await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
+
+    async def keep_alive(self) -> None:
+        while True:
+            await asyncio.sleep(PING_SECONDS / 4)
+            if time.monotonic() >= self._ping_at:
+                ping = self._framed({"type": "ping"}) if is_anthropic(self._path) else b": ping\n\n"
+                await self._write(ping if self._is_streamed else b" ")  # JSON may begin with white space
+
+    async def until_client_leaves(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+
+    async def stream(self, events: Iterable[Json]) -> None:
+        await self._write(b"".join(map(self._framed, events)))
+
+    async def end_stream(self) -> None:
+        self.status = 200
+        await self._write(b"" if is_anthropic(self._path) else b"data: [DONE]\n\n", is_last=True)
+
+    async def end_with(self, whole: Json) -> None:
+        self.status = 200
+        await self._write(msgspec.json.encode(whole), is_last=True)
+
+    async def refuse(self, refusal: RefusalError) -> None:
+        self.status, self._ping_at = refusal.status, float("inf")
+        if not self._has_begun:
+            await refusal.response(self._path)(self._scope, self._receive, self._send)
+        elif self._is_streamed:
+            await self._write(self._framed(refusal.body(self._path)), is_last=True)
+        else:  # 200 has been sent. Left unfinished, the response can't be taken for an answer
+            await self._write(msgspec.json.encode(refusal.body(self._path)))

@@ -1,0 +1,80 @@
+"""Every route."""
+
+from datetime import UTC, datetime
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from colibri_client.api.answering import Answering, Desk
+from colibri_client.api.anthropic_requests import MessageBody
+from colibri_client.api.guard import Access, Guard
+from colibri_client.api.openai_requests import ChatBody, CompletionBody
+from colibri_client.api.questions import Json
+from colibri_client.api.refusals import RefusalError, refusal_for
+from colibrid import protocol
+from colibrid.errors import ColibriError
+
+
+class _Pages:
+    def __init__(self, desk: Desk) -> None:
+        self._desk, self._started = desk, datetime.now(UTC).replace(microsecond=0)
+
+    def _described(self, name: str) -> Json:
+        """With the fields of both protocols."""
+        openai = {"object": "model", "created": int(self._started.timestamp()), "owned_by": "colibrid"}
+        return {"id": name, **openai, "type": "model", "display_name": name, "created_at": self._started.isoformat()}
+
+    async def health(self, _: Request) -> Response:
+        return JSONResponse({"status": "ok"})
+
+    async def metrics(self, _: Request) -> Response:
+        return Response(await self._desk.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+    async def models(self, _: Request) -> Response:
+        status = await self._desk.fleet.ask(protocol.GetStatus(), protocol.Status)
+        names = sorted((model.name for model in status.models), key=lambda name: name != self._desk.fleet.default)
+        return JSONResponse({"object": "list", "data": list(map(self._described, names)), "has_more": False})
+
+    async def model(self, request: Request) -> Response:
+        return JSONResponse(self._described(await self._desk.fleet.name_of(request.path_params["name"])))
+
+    async def count_tokens(self, request: Request) -> Response:
+        async with self._desk.prompt(request, MessageBody) as (_, tokens):
+            return JSONResponse({"input_tokens": len(tokens)})
+
+    async def apply_template(self, request: Request) -> Response:
+        async with self._desk.prompt(request, ChatBody) as (runner, tokens):
+            text = await self._desk.prepare(lambda: runner.tokenizer.spell(tokens))
+            return JSONResponse({"prompt": text, "token_ids": tokens})
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = RefusalError(error.status_code, f"this server has no {request.method} {request.scope['path']!r:.100}")
+    elif isinstance(error, ClientDisconnect):
+        error = RefusalError(400, "the request was cut short")
+    return refusal_for(error).response(request.scope["path"])
+
+
+def build_app(desk: Desk, access: Access) -> ASGIApp:
+    pages = _Pages(desk)
+    routes = [
+        Route("/v1/chat/completions", Answering(desk, ChatBody), methods=["POST"]),
+        Route("/v1/completions", Answering(desk, CompletionBody), methods=["POST"]),
+        Route("/v1/messages", Answering(desk, MessageBody), methods=["POST"]),
+        Route("/v1/messages/count_tokens", pages.count_tokens, methods=["POST"]),
+        Route("/apply-template", pages.apply_template, methods=["POST"]),
+        Route("/v1/models", pages.models),
+        Route("/v1/models/{name:path}", pages.model),
+        Route("/health", pages.health),
+        Route("/metrics", pages.metrics),
+    ]
+    failures = (HTTPException, ClientDisconnect, RefusalError, ColibriError)
+    guarded = Guard(Starlette(routes=routes, exception_handlers=dict.fromkeys(failures, _refuse)), access)
+    return CORSMiddleware(guarded, list(access.origins), ["GET", "POST"], ["*"], expose_headers=["Retry-After"])

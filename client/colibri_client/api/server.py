@@ -1,0 +1,77 @@
+"""The server's life: its socket, its signals, and what it tells systemd."""
+
+import asyncio
+import ipaddress
+import logging
+import signal
+import socket
+from types import FrameType
+
+import uvicorn
+
+from colibri_client.api.answering import Desk
+from colibri_client.api.fleet import CLOSE_SECONDS, Fleet
+from colibri_client.api.guard import Access
+from colibri_client.api.routes import build_app
+from colibrid.errors import ColibriError
+from colibrid.systemd import feed_watchdog, notify
+
+log = logging.getLogger(__name__)
+
+
+def listen(host: str, port: int, has_key: bool) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if not has_key and not ipaddress.ip_address(address[0]).is_loopback:
+            raise ColibriError(
+                f"other machines could reach {host}, so it needs a key. Set COLIBRI_API_KEY or --api-key"
+            )
+        return socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        reason = str(getattr(error, "strerror", error)).partition(" (")[0]
+        raise ColibriError(f"can't listen on {host}, port {port}: {reason}. Choose with --host and --port") from error
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, fleet: Fleet) -> None:
+        super().__init__(config)
+        self._fleet, self.was_interrupted = fleet, False
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """uvicorn's own would die of the signal afterwards."""
+        self.should_exit, self.was_interrupted = True, sig == signal.SIGINT
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        assert sockets
+        log.info("Serving %s at %s/v1", self._fleet.default or "the registered models", url_of(sockets[0]))
+        notify("READY=1")
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        notify("STOPPING=1")
+        await asyncio.gather(self._fleet.close(), super().shutdown(sockets))
+
+
+async def serve(listener: socket.socket, desk: Desk, access: Access) -> bool:
+    """Until a signal. Returns whether that was Ctrl-C."""
+    config = uvicorn.Config(
+        build_app(desk, access),
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        timeout_graceful_shutdown=CLOSE_SECONDS,
+    )
+    # We do that on purpose, to a client that has left or whose answer has failed.
+    logging.getLogger("uvicorn.error").addFilter(lambda record: "returned without" not in record.getMessage())
+    server, watchdog = _Server(config, desk.fleet), asyncio.create_task(feed_watchdog())
+    await server.serve([listener])
+    watchdog.cancel()
+    return server.was_interrupted

@@ -1,0 +1,60 @@
+"""What `serve` does with its flags."""
+
+import logging
+import os
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import click
+import uvloop
+
+from colibri_client.api.answering import Desk
+from colibri_client.api.fleet import Fleet, Loading
+from colibri_client.api.guard import Access
+from colibri_client.api.questions import Defaults
+from colibri_client.api.server import listen, serve
+from colibri_client.cli.opening import open_model
+from colibri_client.runner import Runner
+from colibrid.errors import UnknownModelError
+from colibrid.systemd import start_logging
+
+
+class Flags(NamedTuple):
+    host: str
+    port: int
+    api_key: str | None
+    allow_host: tuple[str, ...]
+    allow_origin: tuple[str, ...]
+    parallel: int
+    queue: int
+    verbose: bool
+
+    def access(self) -> Access:
+        hosts = frozenset(name.lower() for name in (self.host, *self.allow_host))
+        origins = frozenset(url.lower().rstrip("/") for url in self.allow_origin)
+        return Access(os.fsencode((self.api_key or "").strip()), hosts, origins)
+
+
+def _first_model(model: str | None, loading: dict[str, Any]) -> Runner | None:
+    try:
+        return open_model(model, **loading)
+    except UnknownModelError:
+        if model is None:
+            return None  # requests will name theirs
+        raise
+
+
+def run_server(model: str | None, flags: Flags, loading: dict[str, Any], defaults: Defaults) -> None:
+    access = flags.access()
+    with closing(listen(flags.host, flags.port, bool(access.key))) as listener:
+        unserved = [_first_model(model, loading)]  # so that no variable keeps it in memory once it is let go
+        start_logging()
+        logging.getLogger("colibri_client").setLevel(logging.DEBUG if flags.verbose else logging.INFO)
+        each = Loading(**{key: value for key, value in loading.items() if key != "yes"}, parallel=flags.parallel)
+
+        async def main() -> bool:
+            desk = Desk(Fleet(each, unserved.pop()), defaults, flags.parallel + flags.queue)
+            return await serve(listener, desk, access)
+
+        if uvloop.run(main()):
+            raise click.exceptions.Exit(130)

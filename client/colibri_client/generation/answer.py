@@ -1,0 +1,139 @@
+"""One answer, from its prompt's tokens to its last piece. Any number of them can share a forward pass."""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from colibri_client.batch import Chunk
+from colibri_client.engine import Engine
+from colibri_client.generation.drafts import MAX_DRAFT_TOKENS, Drafter
+from colibri_client.generation.mtp import HeadDrafts
+from colibri_client.generation.options import Options
+from colibri_client.generation.report import FinishReason, FullPiece, Report
+from colibri_client.generation.sampling import Sampler, logprobs_of
+from colibri_client.generation.tokenizer import Tokenizer
+from colibri_client.generation.tools.scanner import CallScanner
+from colibri_client.generation.transcript import Transcript
+from colibri_kernels.layout import KV_BLOCK
+
+_WORTH_WAITING_FOR = 2 * KV_BLOCK  # tokens
+
+
+class Answer:
+    """After `begin`, ask for a `chunk`, have it computed, and `take` its logits, until it is finished. Then `close`.
+
+    A chunk that is never computed does no harm. The clocks leave out the time between `take` and the next `chunk`.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: list[int],
+        options: Options,
+        context: int,
+        report: Report,
+        calls: CallScanner | None,
+    ) -> None:
+        self.prompt, self.report, self._options, self._vocabulary = prompt, report, options, tokenizer.size
+        self._sampler = Sampler(tokenizer, prompt, options)
+        self._transcript = Transcript(tokenizer, prompt, options, report, calls)
+        self._last_position = min(context, len(prompt) + (options.max_tokens or context) - 1)
+        self._resources = ExitStack()
+        self._token: int | None = None  # sampled, and not yet computed
+        report.prompt_tokens = len(prompt)
+
+    def begin(self, engine: Engine) -> None:
+        self._started, self._engine = time.perf_counter(), engine
+        self._sequence = sequence = self._resources.enter_context(engine.new_sequence())
+        self._head = HeadDrafts(engine, sequence, self._options, self._vocabulary) if engine.decoder.mtp else None
+        self.report.cached_tokens = sequence.resume(self.prompt) if self._options.prompt_cache else 0
+        sequence.reserve(self.prompt_left)  # one that can't fit is refused now, not hours into it
+        self._resources.callback(engine.note_prefill, None)
+
+    @property
+    def prompt_left(self) -> int:
+        return max(0, len(self.prompt) - len(self._sequence.tokens))
+
+    def would_repeat(self, other: "Answer") -> bool:
+        """Whether the other, which has begun, is about to compute blocks that this one could then reuse."""
+        end = len(other.prompt) - other.prompt_left + _WORTH_WAITING_FOR
+        is_shared = self._options.prompt_cache and other._options.prompt_cache
+        return is_shared and end <= len(other.prompt) and self.prompt[:end] == other.prompt[:end]
+
+    def chunk(self, prompt_tokens: int, is_alone: bool = True) -> Chunk:
+        """Beside other answers a pass is full enough, and its time would say nothing of a draft's cost."""
+        sequence, done = self._sequence, len(self._sequence.tokens)
+        if self._token is None:
+            return Chunk(sequence, self.prompt[done : done + prompt_tokens], int(prompt_tokens >= self.prompt_left))
+        self._started, room = time.perf_counter(), self._last_position - done - 1
+        draft = self._sampler.forced()[: min(room, MAX_DRAFT_TOKENS)] if self._options.draft else []
+        self._drafted = None
+        if is_alone and not draft:
+            draft, self._drafted = self._drafter.draft(room), time.perf_counter()
+        sequence.reserve(1 + len(draft))  # here, so that a refusal ends this answer and not the whole pass
+        return Chunk(sequence, [self._token, *draft], 1 + len(draft))
+
+    def take(self, chunk: Chunk, logits: NDArray[np.float32]) -> list[FullPiece]:
+        logits, end = logits[:, : self._vocabulary], len(self._sequence.tokens)
+        if self._token is not None:
+            return self._take_drafted(chunk.tokens[1:], logits)
+        token, piece = (self.prompt[end], None) if self.prompt_left else self._sample(logits[0], end)
+        self._settle([*chunk.tokens[1:], token])
+        if not self.prompt_left:
+            self.report.prefill_seconds = time.perf_counter() - self._started
+            self._token, self._drafter = token, Drafter([*self.prompt, token], self._options.draft, self._head)
+        return [piece] if piece else []
+
+    def _take_drafted(self, draft: list[int], logits: NDArray[np.float32]) -> list[FullPiece]:
+        if self._drafted:
+            self._drafter.note_time(len(draft), time.perf_counter() - self._drafted)
+        report, position = self.report, len(self._sequence.tokens) - len(draft)
+        tokens, pieces = list[int](), list[FullPiece]()
+        while tokens == draft[: len(tokens)] and len(tokens) <= len(draft) and not report.finish_reason:
+            self._token, piece = self._sample(logits[len(tokens)], position + len(tokens))
+            self._drafter.append(self._token)
+            tokens.append(self._token)
+            pieces += [piece] if piece else []
+        del self._sequence.tokens[position + len(tokens) - 1 :]  # the rest of the draft was wrong
+        self._settle(tokens)
+        report.decode_seconds += time.perf_counter() - self._started
+        report.decoded_tokens += len(tokens)
+        report.drafted_tokens += len(draft)
+        report.accepted_tokens += len(tokens) - 1
+        return pieces
+
+    def _sample(self, logits: NDArray[np.float32], position: int) -> tuple[int, FullPiece | None]:
+        token, count = self._sampler.choose(logits, position), self._options.logprobs
+        ending: FinishReason | None = "length" if position >= self._last_position else None
+        logprobs = None if count is None else logprobs_of(logits, token, count)
+        return token, self._transcript.add(token, logprobs, "stop" if self._sampler.is_complete else ending)
+
+    def _settle(self, following: list[int]) -> None:
+        if self._head:
+            self._head.follow(following)
+        if self._options.prompt_cache:
+            self._sequence.commit()
+
+    def close(self) -> None:
+        self._resources.close()
+
+
+def forward(
+    engine: Engine, chunks: Mapping[Answer, Chunk], check: Callable[[], None] | None = None
+) -> list[NDArray[np.float32]]:
+    """Each chunk's logits, from one pass. `check` may raise, to give the pass up."""
+    lengths = [(len(each.prompt) - each.prompt_left, len(each.prompt)) for each in chunks if each.prompt_left]
+    engine.note_prefill((sum(done for done, _ in lengths), sum(total for _, total in lengths)) if lengths else None)
+    tally = engine.experts.tally
+    hits, misses = tally.hits, tally.misses
+    logits, parts = engine.forward(list(chunks.values()), check), []
+    for answer, chunk in chunks.items():
+        answer.report.forwards += 1
+        answer.report.expert_hits += tally.hits - hits
+        answer.report.expert_misses += tally.misses - misses
+        parts.append(logits[: chunk.outputs])
+        logits = logits[chunk.outputs :]
+    return parts

@@ -1,0 +1,77 @@
+"""What an answer is made of, and what it cost."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from colibri_client.generation.messages import Call
+from colibrid.sizes import format_size
+
+FinishReason = Literal["stop", "length"]
+
+
+class Logprobs(NamedTuple):
+    """As the model gave them, before any bias, penalty, grammar or temperature."""
+
+    token: int
+    chosen: float
+    best: list[tuple[int, float]]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Whole characters, of the answer or of the reasoning before it. Only the last piece has a `finish_reason`."""
+
+    text: str
+    token_ids: tuple[int, ...]  # those sampled since the last piece, without the one that ends the turn
+    finish_reason: FinishReason | None = None
+    reasoning: str = ""
+
+
+@dataclass(frozen=True)
+class FullPiece(Piece):
+    """With what only the HTTP API can ask for."""
+
+    calls: tuple[Call, ...] = ()  # they follow the text
+    logprobs: tuple[Logprobs, ...] = ()
+    stop_string: str | None = None
+
+
+class Report(msgspec.Struct):
+    """What `run --json` prints. It fills as the answer goes."""
+
+    text: str = ""
+    reasoning: str = ""
+    token_ids: list[int] = []
+    finish_reason: FinishReason | None = None
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    forwards: int = 0
+    expert_hits: int = 0
+    expert_misses: int = 0
+    bytes_read: int = 0
+    decoded_tokens: int = 0  # after the first
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+    @property
+    def sampled_tokens(self) -> int:
+        """With the one that ends the turn."""
+        return self.decoded_tokens + bool(self.prefill_seconds)
+
+
+def _rate(tokens: int, seconds: float) -> str:
+    return f"in {seconds:.2f} s ({tokens / seconds:.1f} tokens/s)" if seconds else "in 0 s"
+
+
+def timings(report: Report) -> str:
+    drafts = f", {report.accepted_tokens} of {report.drafted_tokens} drafts accepted" * bool(report.drafted_tokens)
+    computed = report.prompt_tokens - report.cached_tokens
+    return (
+        f"prompt:  {report.cached_tokens} tokens cached, {computed} {_rate(computed, report.prefill_seconds)}\n"
+        f"answer:  {len(report.token_ids)} tokens {_rate(report.decoded_tokens, report.decode_seconds)}{drafts}\n"
+        f"experts: {report.expert_hits} hits, {report.expert_misses} misses, {format_size(report.bytes_read)} read"
+    )
