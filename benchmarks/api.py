@@ -162,7 +162,7 @@ def _mixed(setting: Setting) -> bool:
     is_clean = not held and "Traceback" not in logs and sizes[1] - sizes[0] <= GROWTH_TARGET
     print(
         f"{MIXED_REQUESTS} mixed requests after 200 to warm up, {left:.0f} of all cut off: the server's memory goes "
-        f"from {sizes[0] / MIB:.0f} to {sizes[1] / MIB:.0f} MiB, {held} bytes of KV state stay held, {verdict(is_clean)}"
+        f"from {sizes[0] / MIB:.0f} to {sizes[1] / MIB:.0f} MiB, {held} KV bytes stay held, {verdict(is_clean)}"
     )
     return is_clean
 
