@@ -48,9 +48,11 @@ def rotate(
     program.add("rotate", len(x), x, first, heads, stride, turns, int(is_interleaved))
 
 
-def append(program: Program, qkv: Floats2D, turns: Floats2D, heads: Heads, place: KVPlace) -> None:
+def append(
+    program: Program, qkv: Floats2D, turns: Floats2D, heads: Heads, place: KVPlace, is_interleaved: bool = False
+) -> None:
     """Rotate queries and keys by `turns`, and store the keys and values."""
-    program.add(f"{place.encoding}_append", heads.kv * len(qkv), qkv, turns, *heads, *place[1:])
+    program.add(f"{place.encoding}_append", heads.kv * len(qkv), qkv, turns, int(is_interleaved), *heads, *place[1:])
 
 
 def attend(
@@ -71,6 +73,15 @@ def absorb(program: Program, up: Matrix, queries: Floats2D, heads: LatentHeads, 
     program.add("absorb", pieces, np.array(up.describe()), queries, heads.queries, heads.plain, heads.rotary, out)
 
 
+def absorb_transposed(
+    program: Program, keys: Matrix, queries: Floats2D, heads: LatentHeads, parts: Floats2D, out: Floats2D
+) -> None:
+    """The same, with each head's key rows stored transposed. `parts` is scratch: activations for each row of `out`."""
+    pieces, by_token = pieces_of(len(queries), TOKEN_BLOCK) * heads.queries, out.reshape(len(queries), -1)
+    program.add("part_queries", len(out), queries, heads.plain, heads.rotary, parts, out)
+    program.add("by_head", pieces, np.array(keys.describe()), parts, 0, out.shape[1], by_token)
+
+
 def attend_latent(
     program: Program,
     absorbed: Floats2D,
@@ -87,9 +98,9 @@ def attend_latent(
 
 
 def expand(program: Program, up: Matrix, latents: Floats2D, heads: LatentHeads, out: Floats2D) -> None:
-    """From each head's attended latent to its value, into activations."""
-    pieces = pieces_of(len(out), TOKEN_BLOCK) * heads.queries
-    program.add("expand", pieces, np.array(up.describe()), latents, heads.queries, heads.plain, out)
+    """From each head's attended latent to its value, into activations. A head's value rows are its last in `up`."""
+    pieces, skipped = pieces_of(len(out), TOKEN_BLOCK) * heads.queries, up.rows // heads.queries - heads.value
+    program.add("by_head", pieces, np.array(up.describe()), latents, skipped, heads.value, out)
     ops.quantize(program, out, heads.queries * heads.value)
 
 

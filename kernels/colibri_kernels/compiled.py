@@ -21,6 +21,16 @@ from colibri_kernels.backends import Backend, choose_backend
 
 Signatures = dict[str, list[str]]
 
+# The modules in `native` that are compiled together. Nobody waits for encodings that their models don't have.
+LIBRARIES = {
+    "core": (
+        *("scheduler", "rows", "linear", "routing", "experts"),
+        *("floats", "int4", "int8", "attention", "latent", "indexer"),
+    ),
+    "containers": ("packings",),
+    "gguf": ("blocked",),
+}
+
 
 class Kernels:
     """Object code, linked into this process."""
@@ -36,7 +46,7 @@ class Kernels:
         self.addresses: dict[str, int] = {name: self._engine.get_function_address(name) for name in signatures}
 
 
-def cache_path(backend: Backend) -> Path:
+def cache_path(backend: Backend, library: str = "core") -> Path:
     numba = importlib.util.find_spec("numba")
     if numba is None or numba.origin is None:
         raise KernelError("Numba is not installed: reinstall colibrid with its dependencies")
@@ -44,7 +54,7 @@ def cache_path(backend: Backend) -> Path:
     for source in (Path(numba.origin).with_name("_version.py"), *sorted(Path(__file__).parent.rglob("*.py"))):
         key.update(source.read_bytes())
     folder = os.environ.get("CACHE_DIRECTORY") or platformdirs.user_cache_dir("colibrid")
-    return Path(folder, "kernels", f"{backend.name}-{key.hexdigest()}.bin")
+    return Path(folder, "kernels", f"{backend.name}-{library}-{key.hexdigest()}.bin")
 
 
 def write_cached(path: Path, signatures: Signatures, code: bytes) -> None:
@@ -63,13 +73,13 @@ def read_cached(path: Path) -> tuple[Signatures, bytes] | None:
     return json.loads(signatures), code
 
 
-def _compile(backend: Backend, path: Path) -> tuple[Signatures, bytes]:
+def _compile(backend: Backend, library: str, path: Path) -> tuple[Signatures, bytes]:
     print(
-        f"Compiling the kernels for {backend.name}. This happens once, and takes about half a minute.",
+        f"Compiling the {library} kernels for {backend.name}. This happens once, and takes up to half a minute.",
         file=sys.stderr,
         flush=True,
     )
-    command = [sys.executable, "-P", "-m", "colibri_kernels.native.build", backend.name, str(path)]
+    command = [sys.executable, "-P", "-m", "colibri_kernels.native.build", backend.name, library, str(path)]
     result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
     compiled = read_cached(path)
     if compiled is None:
@@ -78,17 +88,21 @@ def _compile(backend: Backend, path: Path) -> tuple[Signatures, bytes]:
 
 
 @functools.cache
-def load_kernels() -> Kernels:
+def load_library(library: str) -> Kernels:
     backend = choose_backend()
-    path = cache_path(backend)
+    path = cache_path(backend, library)
     try:
         if cached := read_cached(path):
             return Kernels(*cached)
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with path.with_name(f"{backend.name}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            return Kernels(*(read_cached(path) or _compile(backend, path)))
+            return Kernels(*(read_cached(path) or _compile(backend, library, path)))
     except OSError as error:
         raise KernelError(
             f"can't keep compiled kernels in {path.parent}: {error.strerror}. Set XDG_CACHE_HOME to a writable folder"
         ) from error
+
+
+def load_kernels() -> Kernels:
+    return load_library("core")

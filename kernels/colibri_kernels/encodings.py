@@ -4,9 +4,11 @@ Our own are tiled. A matrix is padded with zeros and cut into tiles of 32 rows b
 of tiles. A tile holds its codes four columns at a time, for all its rows, and then one float16 scale per row. So lane r
 of every vector belongs to row r, and a product needs no sum across lanes.
 
-The others hold their codes row by row, and their float32 scales in a tensor apart. Here those follow the codes.
+GGUF's are in `blocks.py`. The others hold their codes row by row, and their float32 scales in a tensor apart. Here
+those follow the codes.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_kernels import KernelError
+from colibri_kernels import KernelError, blocks
 from colibri_kernels.layout import FP8_BLOCK, GROUP, PANEL, Bytes1D, padded, pieces_of
 
 SCALE_BYTES = 2 * PANEL
@@ -31,6 +33,7 @@ class Encoding(NamedTuple):
     decode: Callable[[Bytes1D, Shape], NDArray[np.float32]]
     scale_bytes: Callable[[Shape], int] = lambda _: 0  # those of `nbytes` that are stored apart
     group: int = 0  # columns that share one of those scales, if not a whole row
+    library: str = "core"  # of compiled code that holds its kernels
 
 
 def _floats(kernels: str, item_bytes: int, widen: Callable[[Bytes1D], NDArray[np.float32]]) -> Encoding:
@@ -84,7 +87,7 @@ def _rows(
         spread = scales.repeat(scale_rows, axis=0).repeat(group or columns, axis=1)[:rows, :columns]
         return np.asarray(codes * spread, np.float32)
 
-    return Encoding(kernels, True, nbytes, decode, scale_bytes, group)
+    return Encoding(kernels, True, nbytes, decode, scale_bytes, group, "core" if kernels == "fp8" else "containers")
 
 
 def _fields(packed: NDArray[np.uint8], bits: int) -> NDArray[np.int8]:
@@ -103,6 +106,15 @@ def _unpack_e4m3(codes: NDArray[np.uint8]) -> NDArray[np.float32]:
     return np.asarray(codes.view(ml_dtypes.float8_e4m3fn), np.float32)
 
 
+def _blocks(name: str, block: blocks.Block) -> Encoding:
+    def nbytes(shape: Shape) -> int:
+        if shape[-1] % block.columns:
+            raise KernelError(f"a row of {name.upper()} is whole blocks of {block.columns} values, not {shape[-1]}")
+        return math.prod(shape) // block.columns * block.nbytes
+
+    return Encoding(name, True, nbytes, functools.partial(blocks.decode, block), library="gguf")
+
+
 ENCODINGS = {
     "f32": _floats("f32", 4, lambda data: data.view(np.float32).copy()),
     "f16": _floats("f16", 2, lambda data: data.view(np.float16).astype(np.float32)),
@@ -115,6 +127,7 @@ ENCODINGS = {
     "int3-g64-v1": _rows("rows3", (64, 24), lambda x: _fields(x[:, :16], 2) + 4 * _fields(x[:, 16:], 1) - 4, 64),
     "int2-row-v1": _rows("rows2", (4, 1), lambda units: _fields(units, 2) - 2),
     "fp8-e4m3-b128-v1": _rows("fp8", (1, 1), _unpack_e4m3, FP8_BLOCK, FP8_BLOCK),
+    **{f"gguf-{name}-v1": _blocks(name, block) for name, block in blocks.BLOCKS.items()},
 }
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from colibri_kernels.compiled import load_kernels
+from colibri_kernels.compiled import load_library
 from colibri_kernels.encodings import encoding_named
 from colibri_kernels.layout import (
     PANEL,
@@ -31,7 +31,8 @@ class Matrix(NamedTuple):
     scales: int = 0  # their address, where the encoding keeps them apart
 
     def function(self, name: str) -> int:
-        return load_kernels().addresses[f"{encoding_named(self.encoding).kernels}_{name}"]
+        encoding = encoding_named(self.encoding)
+        return load_library(encoding.library).addresses[f"{encoding.kernels}_{name}"]
 
     def describe(self) -> list[int]:
         routines, group = map(self.function, ("product", "row")), encoding_named(self.encoding).group

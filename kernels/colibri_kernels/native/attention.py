@@ -10,7 +10,7 @@ from collections.abc import Callable
 from colibri_kernels.layout import KV_BLOCK, LANES, MAX_HEAD_DIM, Floats1D, Floats2D, Ints1D
 from colibri_kernels.native.language import BACKEND, Floats, helper, kernel
 from colibri_kernels.native.maths import padded, pieces_of
-from colibri_kernels.native.memory import at, float_scratch, int_scratch, ints_at, store
+from colibri_kernels.native.memory import at, float_scratch, floats_at, int_scratch, ints_at, store
 from colibri_kernels.native.simd import (
     float_registers,
     fma,
@@ -40,6 +40,16 @@ def _rotate(head: int, turns: Floats1D) -> None:
         write_f32(second, count, b * cos + a * sin)
 
 
+@helper
+def _part_pairs(head: int, dim: int) -> None:
+    """From pairs side by side to the order that `_rotate` takes."""
+    values, seconds = floats_at(head, dim), float_scratch(MAX_HEAD_DIM)
+    for pair in range(dim // 2):
+        seconds[pair], values[pair] = values[2 * pair + 1], values[2 * pair]
+    for pair in range(dim // 2):
+        values[dim // 2 + pair] = seconds[pair]
+
+
 def _define(
     prefix: str, item_bytes: int, read: Callable[[int, int], Floats], write: Callable[[int, int, Floats], None]
 ) -> None:
@@ -54,6 +64,7 @@ def _define(
         stop: int,
         qkv: Floats2D,
         turns: Floats2D,
+        is_interleaved: int,
         heads: int,
         kv_heads: int,
         dim: int,
@@ -67,7 +78,10 @@ def _define(
             key = at(qkv[token], padded(heads * dim) + head * dim)
             value = key + 4 * padded(kv_heads * dim)
             for member in range(group + 1):
-                _rotate(at(qkv[token], (head * group + member) * dim) if member < group else key, turns[token])
+                turned = at(qkv[token], (head * group + member) * dim) if member < group else key
+                if is_interleaved:
+                    _part_pairs(turned, turns.shape[1])
+                _rotate(turned, turns[token])
             block, slot = positions[token] // KV_BLOCK, positions[token] % KV_BLOCK
             keys = ints_at(tables[token], block + 1)[block] + layer_offset + head * head_bytes(dim)
             values = keys + (dim * KV_BLOCK + slot * padded(dim)) * item_bytes

@@ -1,4 +1,4 @@
-"""Compile every export for one back end: `python -m colibri_kernels.native.build BACKEND FILE [--listing]`.
+"""Compile a library for one back end: `python -m colibri_kernels.native.build BACKEND LIBRARY FILE [--listing]`.
 
 Numba lowers the source to LLVM IR. We link in the back end's words, optimise for its CPU, which needn't be this one,
 and write object code that depends on the C library alone. `--listing` puts its assembly beside it, as `.s`.
@@ -15,13 +15,8 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from colibri_kernels.backends import BACKENDS, Backend
-from colibri_kernels.compiled import write_cached
+from colibri_kernels.compiled import LIBRARIES, write_cached
 
-MODULES = (
-    *("scheduler", "rows", "linear", "routing", "experts"),
-    *("floats", "int4", "int8", "packings"),
-    *("attention", "latent", "indexer"),
-)
 C_FUNCTIONS = {"syscall", "sched_yield", "clock_gettime"}
 MAX_PROCESSES = 8  # each compiles the shared helpers again, and takes 200 MB
 
@@ -32,7 +27,7 @@ def _lower(name: str) -> tuple[str, str]:
     return entry.lower(language.EXPORTS[name])
 
 
-def _lower_exports(backend: Backend) -> tuple[dict[str, list[str]], Any]:
+def _lower_exports(backend: Backend, library: str) -> tuple[dict[str, list[str]], Any]:
     # Both are read on import. Numba's own machine code is never run, so it shouldn't spend time on it.
     for name in [name for name in os.environ if name.startswith("NUMBA_")]:
         del os.environ[name]
@@ -41,7 +36,7 @@ def _lower_exports(backend: Backend) -> tuple[dict[str, list[str]], Any]:
 
     for word in targets.SIGNATURES:
         llvm.add_symbol(f"simd.{word}", 1)  # Numba insists on linking what it compiles
-    for name in MODULES:
+    for name in LIBRARIES[library]:
         importlib.import_module(f"colibri_kernels.native.{name}")
     module = llvm.parse_assembly(targets.definitions(backend))
     processes = min(MAX_PROCESSES, len(os.sched_getaffinity(0)))
@@ -80,9 +75,9 @@ def _optimise(module: Any, exported: set[str], backend: Backend) -> Any:
     return machine
 
 
-def main(backend_name: str, file: str, *options: str) -> None:
+def main(backend_name: str, library: str, file: str, *options: str) -> None:
     backend, path = BACKENDS[backend_name], Path(file)
-    signatures, module = _lower_exports(backend)
+    signatures, module = _lower_exports(backend, library)
     machine = _optimise(module, set(signatures), backend)
     # Emitting changes a module, so the listing gets a copy.
     listing = machine.emit_assembly(module.clone()) if "--listing" in options else None

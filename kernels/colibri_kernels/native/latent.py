@@ -1,7 +1,7 @@
 """Latent attention. All heads share one short entry for each position, which serves as both key and value.
 
 A head's keys and values would be two products of that latent with its rows of one matrix. We never form them: `absorb`
-takes the query through the key rows instead, and `expand` takes the attended latent through the value rows.
+takes the query through the key rows instead, and `by_head` takes the attended latent through the value rows.
 """
 
 from collections.abc import Callable
@@ -71,19 +71,36 @@ def absorb(
 
 
 @kernel
-def expand(start: int, stop: int, matrix: Ints1D, latents: Floats2D, heads: int, plain: int, out: Floats2D) -> None:
-    """A piece is one head of one block of tokens. A head's rows needn't start with a panel."""
-    inputs, products, head_rows = int_scratch(TOKEN_BLOCK), float_scratch(_PRODUCTS), matrix[ROWS] // heads
+def part_queries(start: int, stop: int, q: Floats2D, plain: int, rotary: int, parts: Floats2D, out: Floats2D) -> None:
+    """For key rows that are stored transposed: each head's plain part as activations, and its rotary part in `out`."""
+    heads, end = len(out) // len(q), out.shape[1] - padded(rotary)
+    for row in range(start, stop):
+        query, first = q[row // heads], row % heads * (plain + rotary)
+        for column in range(plain):
+            parts[row, column] = query[first + column]
+        for column in range(rotary):
+            out[row, end + column] = query[first + plain + column]
+        quantize_row(parts[row], plain)
+
+
+@kernel
+def by_head(start: int, stop: int, matrix: Ints1D, x: Floats2D, skipped: int, stride: int, out: Floats2D) -> None:
+    """Each head's activations times its own rows, less the first `skipped`, into columns that are `stride` apart.
+
+    A piece is one head of one block of tokens. A head's rows needn't start with a panel.
+    """
+    inputs, products, heads = int_scratch(TOKEN_BLOCK), float_scratch(_PRODUCTS), len(x) // len(out)
+    head_rows = matrix[ROWS] // heads
     for piece in range(start, stop):
         head, first = piece % heads, piece // heads * TOKEN_BLOCK
-        tokens, lowest, end = min(TOKEN_BLOCK, len(out) - first), head * head_rows + plain, (head + 1) * head_rows
+        tokens, lowest, end = min(TOKEN_BLOCK, len(out) - first), head * head_rows + skipped, (head + 1) * head_rows
         for token in range(tokens):
-            inputs[token] = at(latents, (first + token) * heads + head)
+            inputs[token] = at(x, (first + token) * heads + head)
         for panel in range(lowest // PANEL, pieces_of(end, PANEL)):
             multiply(matrix, 0, panel, inputs, tokens, at(products, 0), 4 * PANEL)
             for token in range(tokens):
                 for row in range(max(lowest, panel * PANEL), min(end, (panel + 1) * PANEL)):
-                    out[first + token, row - (head + 1) * plain] = products[token * PANEL + row % PANEL]
+                    out[first + token, head * stride + row - lowest] = products[token * PANEL + row % PANEL]
 
 
 def _define(

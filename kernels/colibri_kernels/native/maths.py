@@ -1,7 +1,15 @@
 """Arithmetic that several kernels share."""
 
 from colibri_kernels import layout
-from colibri_kernels.layout import GROUP, GROUP_BYTES, GROUP_OFFSET_AT, GROUP_SCALE_AT, LANES, Floats1D
+from colibri_kernels.layout import (
+    GROUP,
+    GROUP_BYTES,
+    GROUP_HALF_OFFSET_AT,
+    GROUP_OFFSET_AT,
+    GROUP_SCALE_AT,
+    LANES,
+    Floats1D,
+)
 from colibri_kernels.native.language import Floats, helper
 from colibri_kernels.native.memory import at, i32s_at, load
 from colibri_kernels.native.simd import (
@@ -58,7 +66,9 @@ def quantize_group(row: Floats1D, columns: int, group: int) -> None:
     write_i8(target, LANES, low_codes)
     write_i8(target + LANES, LANES, high_codes)
     write_f32(target + GROUP_SCALE_AT, 1, peak / splat(127.0))
-    i32s_at(target + GROUP_OFFSET_AT, 1)[0] = -8 * integer_sum(low_codes, high_codes)
+    half = -8 * integer_sum(low_codes)
+    i32s_at(target + GROUP_HALF_OFFSET_AT, 1)[0] = half
+    i32s_at(target + GROUP_OFFSET_AT, 1)[0] = half - 8 * integer_sum(high_codes)
 
 
 @helper

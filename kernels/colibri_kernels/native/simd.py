@@ -251,8 +251,8 @@ def power_of_two(builder: Builder, exponent: Ints) -> Floats:
 
 
 @primitive
-def integer_sum(builder: Builder, a: Ints, b: Ints) -> int:
-    return builder.sext(_fold(builder, builder.add(a, b), builder.add), I64)
+def integer_sum(builder: Builder, x: Ints) -> int:
+    return builder.sext(_fold(builder, x, builder.add), I64)
 
 
 @primitive
@@ -265,12 +265,17 @@ def subtract(builder: Builder, a: Ints, b: Ints) -> Ints:
     return builder.sub(a, b)
 
 
+@primitive
+def times(builder: Builder, x: Ints, factor: int) -> Ints:
+    return builder.mul(x, _splat(builder, builder.trunc(factor, I32)))
+
+
 def integer_dot(weights: str) -> tuple[Callable[..., Ints], Callable[..., Ints], Callable[..., Ints]]:
     """The exact dot products of one group, for "nibble" weights (stored plus 8) or signed "byte" weights.
 
     `begin(offset)`, eight times `add(sums, weights, activations)`, then `end(sums, offset)`. Each lane takes four
     weights and four activations a step; `offset` is -8 times the sum of the group's activations. What the sums hold
-    in between is the back end's business.
+    in between is the back end's business. "unsigned" weights, below 128, have only `add`, and its sums are plain.
     """
 
     @primitive

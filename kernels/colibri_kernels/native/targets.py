@@ -22,6 +22,8 @@ SIGNATURES = {
     "byte_begin": ir.FunctionType(_INTS, [_INTS]),
     "byte_add": ir.FunctionType(_INTS, [_INTS, _BYTES, _BYTES]),
     "byte_end": ir.FunctionType(_INTS, [_INTS, _INTS]),
+    "unsigned_add": ir.FunctionType(_INTS, [_INTS, _BYTES, _BYTES]),
+    "look_up": ir.FunctionType(_BYTES, [_BYTES, _BYTES]),  # 16 entries, repeated in each 128 bits, and the indices
     "from_halves": ir.FunctionType(_FLOATS, [HALVES]),
     "to_halves": ir.FunctionType(HALVES, [_FLOATS]),
     "relax": ir.FunctionType(ir.VoidType(), []),
@@ -47,6 +49,18 @@ def _portable_dot(builder: Builder, sums: Any, weights: Any, activations: Any) -
     for column in range(4):
         sums = builder.add(sums, builder.sext(pick_lanes(builder, products, products, range(column, 64, 4)), _INTS))
     return sums
+
+
+def _portable_look_up(builder: Builder, table: Any, indices: Any) -> Any:
+    found = _BYTES(0)
+    for index in range(16):
+        entry = pick_lanes(builder, table, table, [index] * _BYTES.count)
+        found = builder.select(builder.icmp_signed("==", indices, _BYTES(index)), entry, found)
+    return found
+
+
+def _look_up(instruction: str, registers: int) -> Callable[..., Any]:
+    return lambda builder, table, indices: _by_register(builder, instruction, registers, _BYTES, table, indices)
 
 
 def _portable_from_halves(builder: Builder, halves: Any) -> Any:
@@ -78,6 +92,8 @@ _PORTABLE: Rules = {
     "byte_begin": lambda builder, offset: _INTS(0),
     "byte_add": _portable_dot,
     "byte_end": lambda builder, sums, offset: sums,
+    "unsigned_add": _portable_dot,
+    "look_up": _portable_look_up,
     "from_halves": _portable_from_halves,
     "to_halves": _portable_to_halves,
     "relax": lambda builder: None,
@@ -88,7 +104,10 @@ _HARDWARE_HALVES: Rules = _PORTABLE | {
     "to_halves": lambda builder, x: builder.bitcast(builder.fptrunc(x, _F16), HALVES),
 }
 
-_X86: Rules = _HARDWARE_HALVES | {"relax": lambda builder: call(builder, "llvm.x86.sse2.pause", ir.VoidType())}
+_X86: Rules = _HARDWARE_HALVES | {
+    "look_up": _look_up("llvm.x86.avx2.pshuf.b", 2),
+    "relax": lambda builder: call(builder, "llvm.x86.sse2.pause", ir.VoidType()),
+}
 
 
 def _byte_pairs(builder: Builder, unsigned: Any, signed: Any) -> Any:
@@ -121,6 +140,7 @@ _AVX2: Rules = _X86 | {
         _short_pairs(builder, builder.bitcast(sums, _SHORTS)), offset
     ),
     "byte_add": _avx2_byte_add,
+    "unsigned_add": lambda builder, sums, *both: builder.add(sums, _short_pairs(builder, _byte_pairs(builder, *both))),
 }
 
 
@@ -130,6 +150,8 @@ def _vnni(bits: int) -> Rules:
 
     return _X86 | {
         "nibble_add": dot,
+        "unsigned_add": dot,
+        "look_up": _look_up("llvm.x86.avx512.pshuf.b.512", 1) if bits == 512 else _X86["look_up"],
         # Flipping the top bit adds 128 to each weight, which 16 times the offset takes back.
         "byte_begin": lambda builder, offset: builder.shl(offset, _INTS(4)),
         "byte_add": lambda builder, sums, weights, x: dot(builder, sums, builder.xor(weights, _BYTES(-128)), x),
@@ -143,6 +165,8 @@ def _arm_dot(builder: Builder, sums: Any, weights: Any, activations: Any) -> Any
 _ARM: Rules = _HARDWARE_HALVES | {
     "nibble_add": _arm_dot,
     "byte_add": _arm_dot,
+    "unsigned_add": _arm_dot,
+    "look_up": _look_up("llvm.aarch64.neon.tbl1.v16i8", 4),
     "relax": lambda builder: call(builder, "llvm.aarch64.hint", ir.VoidType(), I32(1)),
 }
 
