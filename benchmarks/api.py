@@ -152,6 +152,7 @@ def _mixed(setting: Setting) -> bool:
         for seeds in (range(-200, 0), range(MIXED_REQUESTS)):
             list(threads.map(lambda seed: _visit(server, seed), seeds))
             server.answer("Hi", 2)
+            time.sleep(1)
             sizes.append(server.own_bytes())
         colibrid("kv", "clear")
         time.sleep(1)

@@ -8,10 +8,11 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from colibrid import protocol
 from colibrid.connection import Connection, connect
 from colibrid.errors import ColibriError, NoDaemonError
 from colibrid.home import SYSTEM_SOCKET, Home, find_home, make_private
-from colibrid.sizes import MIB
+from colibrid.sizes import MIB, format_size
 
 ALREADY_RUNNING = "a daemon is already running"
 START_SECONDS, RESTART_SECONDS = 60, 15
@@ -85,7 +86,11 @@ def connect_or_start(socket: Path | None = None) -> Connection:
         )
     connection, is_ours = start_daemon(socket, ["--no-preload"])  # the command may be about another model, or none
     if is_ours:
-        print(f"Started the daemon (pid {connection.daemon_pid}). `colibrid stop` ends it.", file=sys.stderr)
+        budget = format_size(connection.ask(protocol.GetStatus(), protocol.Status).ram.budget_bytes)
+        print(
+            f"Started the daemon (pid {connection.daemon_pid}), for up to {budget}. `colibrid stop` ends it.",
+            file=sys.stderr,
+        )
     return connection
 
 

@@ -15,8 +15,8 @@ MAX_EXPERTS = 4096
 MAX_PACKED_COLUMNS = 1 << 15  # of a quantised matrix that is stored row by row
 FP8_BLOCK = 128  # rows, and columns, that share a scale
 
-# A quantised group of activations: 32 int8 codes, their float32 scale, and two int32 offsets. Those are -8 times the sum
-# of the codes, and of the first 16.
+# A quantised group of activations: 32 int8 codes, their float32 scale, and two int32 offsets. Those are -8 times the
+# sum of the codes, and of the first 16.
 GROUP_BYTES, GROUP_SCALE_AT, GROUP_OFFSET_AT, GROUP_HALF_OFFSET_AT = 44, 32, 36, 40
 
 # A matrix is described to a kernel by these integers. SCALE_COLUMNS is how many columns share one of its SCALES.

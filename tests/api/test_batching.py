@@ -31,7 +31,7 @@ def together(call, items):
 @pytest.fixture
 def slowed(sandbox, tmp_path):
     """A model of which little fits, on a drive that a test can slow or stop."""
-    folder = write_agent(tmp_path / "slowed", **tiny.WIDE)
+    folder = write_agent(tmp_path / "slowed", **tiny.WIDE, max_position_embeddings=32768)
     sandbox.serve_faulty("8M", {folder: {"rate": 2e8}})
     return folder
 
@@ -85,6 +85,31 @@ def test_those_whose_state_would_not_fit_together_take_turns(sandbox, serve, age
     sandbox.serve("5M")
     with pytest.raises(openai.BadRequestError, match="--ram 6M"):
         server.chat(user(text(1900)))
+
+
+@pytest.mark.parametrize("family", [{}, tiny.GLM], ids=["granite", "glm"])
+@pytest.mark.parametrize("cache", [False, True])
+def test_answers_that_outgrow_the_memory_together_are_paused_and_end_the_same(sandbox, serve, tmp_path, family, cache):
+    folder = write_agent(tmp_path / "m", **family)
+    sandbox.serve("9M" if family else "6M")
+    server = serve(folder, "--draft=2")
+
+    def ask(seed):
+        extra = {"ignore_eos": True, "cache_prompt": cache}
+        return server.chat(user(text(50, seed)), max_tokens=700, seed=seed, extra_body=extra).choices
+
+    assert together(ask, range(5)) == list(map(ask, range(5)))
+    assert "paused" in server.log.read_text()
+
+
+def test_one_that_waits_for_memory_holds_nobody_up(sandbox, serve, slowed):
+    server = serve(slowed)
+    with closing(server.begin(**ENDLESS)):
+        server.wait_for(active=1)
+        with closing(server.begin(prompt=text(30000))):
+            server.wait_for(active=1, waiting=1)
+            assert server.chat(max_tokens=1).choices
+            server.wait_for(active=1, waiting=1)
 
 
 def test_the_queue_is_bounded_and_leaving_frees_a_place(serve, slowed):

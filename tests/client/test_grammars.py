@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from colibri_client import ColibriError
 from colibri_client.generation.gbnf import from_gbnf
-from colibri_client.generation.grammars import Constraint
+from colibri_client.generation.grammars import Constraint, from_schema
 from colibri_client.generation.reasoning import ReasoningScanner
 from colibri_client.generation.tokenizer import Tokenizer
 from tests.support import tiny
@@ -87,6 +87,8 @@ def test_a_bad_file_is_refused_before_the_model_loads(sandbox, tmp_path):
     for flag, text, cause in (
         ("--json-schema", "{", "truncated"),
         ("--json-schema", '{"type": "array", "uniqueItems": true}', "uniqueItems"),
+        ("--json-schema", '{"name": "a", "schema": {}}', 'only what is under "schema"'),
+        ("--grammar", r'root ::= "\UFFFFFFFF"', "bad grammar"),
         ("--grammar", "root ::= [z-a]", "bad grammar"),
     ):
         (path := tmp_path / "bad").write_text(text)
@@ -100,3 +102,19 @@ def test_the_prompt_can_be_shown(sandbox, small):
         sandbox.client("run", small, "é", "--show-prompt").stdout
         == "<|role|>user<|text|>é<|end|><|role|>assistant<|text|>"
     )
+
+
+def test_long_chains_of_references_compile_or_are_refused():
+    def schema(length):
+        links = {str(n): {"type": "array", "items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(length)}
+        return from_schema({"$ref": "#/$defs/0", "$defs": links | {str(length): {}}})
+
+    def gbnf(length):
+        return from_gbnf(
+            "root ::= r0\n" + "".join(f'r{n} ::= "[" r{n + 1} | "[]"\n' for n in range(length)) + f'r{length} ::= "x"'
+        )
+
+    for build in (schema, gbnf):
+        assert allows(build(2400), b"[]")
+        with pytest.raises(ColibriError, match="10000 allowed"):
+            build(9000)

@@ -17,7 +17,9 @@ from colibri_client.generation.tokenizer import Tokenizer
 from tests.support import tiny
 
 TOKENIZER = Tokenizer(tiny.documents())
-pasted = st.lists(st.text() | st.sampled_from([*tiny.CONTROLS, "\ufdd01\ufdd1", "\ufdd0", "{{ 1 }}"])).map("".join)
+pasted = st.lists(
+    st.text() | st.sampled_from([*tiny.CONTROLS, "\ufdd01\ufdd1", "\ufdd0", "\ufdd2256\ufdd3", "{{ 1 }}"])
+).map("".join)
 
 
 def prompt(messages, source=tiny.TEMPLATE):

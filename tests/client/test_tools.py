@@ -24,18 +24,20 @@ SCHEMA = {
     "type": "object",
     "properties": {
         "days": {"type": "integer", "minimum": 0, "maximum": 99},
-        "units": {"type": "array", "items": {"enum": ["C", "F"]}},
+        "units": {"type": "array", "items": {"$ref": "#/$defs/unit"}},
+        "via": {"anyOf": [{"$ref": "#/properties/units/items"}, {"type": "null"}]},
         "zip": {"type": "string"},
     },
+    "$defs": {"unit": {"enum": ["C", "F"]}},
     "required": ["zip"],
     "additionalProperties": False,
 }
 TOOLS = [Tool("weather", "", SCHEMA), Tool("ring", "", {})]
-EXPECTED = [("weather", {"days": 10, "units": ["C"], "zip": "12345"}), ("ring", {})]
+EXPECTED = [("weather", {"days": 10, "units": ["C"], "via": "F", "zip": "12345"}), ("ring", {})]
 ARGUMENTS = json.dumps(EXPECTED[0][1])
 FIRST, SECOND = f'{{"name": "weather", "arguments": {ARGUMENTS}}}', '{"name": "ring", "arguments": {}}'
 HERMES, GLM = ["<tool_call>", "</tool_call>"], ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
-VALUES = {"days": "10", "units": '["C"]', "zip": "12345"}
+VALUES = {"days": "10", "units": '["C"]', "via": "F", "zip": "12345"}
 BEGIN, END, (SEPARATOR, ALL_BEGIN, ALL_END) = DeepSeek.opening, DeepSeek.closing, DeepSeek.inner
 
 
@@ -59,7 +61,7 @@ FAMILIES = {
     ),
     "gemma": (
         ["<|tool_call>", "<tool_call|>", '<|"|>'],
-        '<|tool_call>call:weather{days:10,units:[<|"|>C<|"|>],zip:<|"|>12345<|"|>}<tool_call|>'
+        '<|tool_call>call:weather{days:10,units:[<|"|>C<|"|>],via:<|"|>F<|"|>,zip:<|"|>12345<|"|>}<tool_call|>'
         "<|tool_call>call:ring{}<tool_call|>",
     ),
     "deepseek-3.1": (
@@ -137,6 +139,11 @@ def test_whatever_the_grammar_allows_is_a_valid_call(family, seed):
 
 def _following(example, end):
     return [example[at] for at in range(len(example) - 1, 0, -1) if example[:at][-len(end) :] == end]
+
+
+def test_a_call_that_cannot_be_read_spoils_no_other():
+    qwen, bad = Family("qwen3"), '<tool_call>{"name": "ring", "arguments": {"a": 1e999}}</tool_call>'
+    assert qwen.scan([*qwen.tokenizer.encode_raw(bad), *qwen.tokens]) == (bad, EXPECTED)
 
 
 def test_granites_spelled_opening_is_read_and_held_to_the_schema():

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# Parsing, templates and grammars take time, which the event loop doesn't have. More threads would slow the kernels.
+# Templates, tokenizers and grammars take time, which the event loop doesn't have. More threads would slow the kernels.
 PREPARING_THREADS = 2
 
 
@@ -85,9 +85,9 @@ class Answering:
 
     async def _answer(self, text: bytes, reply: Reply) -> None:
         desk, started = self._desk, time.monotonic()
-        body = await desk.prepare(lambda: parse_body(text, self._kind))
-        question = await desk.prepare(body.question)
+        body = await asyncio.to_thread(parse_body, text, self._kind)
         reply.expect(body.stream, CHECK_SECONDS)
+        question = await desk.prepare(body.question)
         async with desk.fleet.use(body.model) as (runner, batcher):
             answer = await desk.prepare(lambda: question.answer(runner, desk.defaults))
             writer = await desk.prepare(lambda: body.writer(runner, answer.report))
@@ -131,9 +131,10 @@ class Answering:
             await reply.stream(writer.events(piece))
         await reply.end_stream()
 
-    async def _collect(self, pieces: AsyncIterator[FullPiece], writer: Writer, reply: Reply) -> None:
+    @staticmethod
+    async def _collect(pieces: AsyncIterator[FullPiece], writer: Writer, reply: Reply) -> None:
         collected = [piece async for piece in pieces]
-        await reply.end_with(await self._desk.prepare(lambda: writer.whole(collected)))
+        await reply.end_with(await asyncio.to_thread(writer.whole, collected))
 
 
 async def _until_one_ends(*works: Coroutine[None, None, None]) -> None:

@@ -3,12 +3,14 @@
 The arithmetic is the same for a token alone and in a batch, so the company that an answer keeps changes only its speed.
 """
 
+import ctypes
+import logging
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from colibri_client.api.refusals import RefusalError, refusal_for
 from colibri_client.batch import Chunk
@@ -17,8 +19,12 @@ from colibri_client.generation.report import FullPiece
 from colibri_client.runner import Runner
 from colibrid.errors import ColibriError
 
+log = logging.getLogger(__name__)
+
 # While others decode, a pass takes this many prompt tokens at most. They then get part of its time to themselves.
 SHARED_PREFILL_TOKENS, DECODE_SHARE = 128, 0.5
+TIDY_SECONDS = 0.5  # of idleness
+OVERTAKING_SECONDS = 60  # a job that has waited longer for memory holds up those behind it
 
 
 @dataclass(eq=False)
@@ -26,6 +32,8 @@ class Job:
     answer: Answer
     deliver: Callable[[FullPiece | RefusalError], None]  # called in the batcher's thread
     is_cancelled: bool = False
+    is_blocked: bool = False  # there is no room for its KV state until another answer ends
+    arrived: float = field(default_factory=time.monotonic)
 
 
 class _AbandonedError(Exception):
@@ -41,6 +49,12 @@ def share_out(tokens: int, needs: list[int]) -> list[int]:
     return shares
 
 
+def _return_memory() -> None:
+    """Passes of every size leave glibc's heaps full of holes, which it would keep."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def _stopping() -> RefusalError:
     return RefusalError(503, "the server is stopping")
 
@@ -52,7 +66,6 @@ class Batcher:
         self.active: list[Job] = []
         self._parallel, self._changed = parallel, threading.Condition()
         self._is_closing = False
-        self._is_full = False  # there is no room for more KV state until an answer ends
         self._decode_until = 0.0
         self._thread = threading.Thread(target=self._work, args=(load,), name="colibri-batcher", daemon=True)
         self._thread.start()
@@ -100,6 +113,8 @@ class Batcher:
 
     def _wait(self) -> bool:
         with self._changed:
+            if not self._changed.wait_for(lambda: self.waiting or self.active or self._is_closing, TIDY_SECONDS):
+                _return_memory()
             self._changed.wait_for(lambda: self.waiting or self.active or self._is_closing)
             return bool(self.active) or not self._is_closing
 
@@ -107,8 +122,10 @@ class Batcher:
         for job in [job for job in self.active if job.is_cancelled]:
             self._end(job)
         for job in list(self.waiting):
-            if len(self.active) < self._parallel and not self._is_full and not job.is_cancelled:
+            if len(self.active) < self._parallel and not job.is_blocked and not job.is_cancelled:
                 self._begin(job)
+            if job.is_blocked and time.monotonic() - job.arrived > OVERTAKING_SECONDS:
+                break
         if chunks := self._chunks():
             self._compute(chunks)
 
@@ -122,7 +139,7 @@ class Batcher:
         except Exception as error:
             if self.active and isinstance(error, ColibriError):
                 job.answer.close()
-                self._is_full = True
+                job.is_blocked = True
             else:
                 self._fail([job], error, 400)
             return
@@ -145,8 +162,18 @@ class Batcher:
             chunks |= {job: job.answer.chunk(share) for job, share in zip(prompts, shares, strict=True) if share}
         if refused and not chunks:
             latest, reason = refused.popitem()
-            self._fail([latest], reason, 400)
+            if refused:
+                self._pause(latest)
+            else:
+                self._fail([latest], reason, 400)
         return chunks
+
+    def _pause(self, job: Job) -> None:
+        job.answer.pause()
+        log.info("%s: an answer is paused until there is memory for its KV state", self._runner.name)
+        with self._changed:
+            job.is_blocked, self.waiting = True, [job] * (not job.is_cancelled) + self.waiting
+            self.active = [each for each in self.active if each is not job]
 
     def _compute(self, chunks: dict[Job, Chunk]) -> None:
         started, tokens = time.monotonic(), sum(len(chunk.tokens) for chunk in chunks.values())
@@ -176,7 +203,9 @@ class Batcher:
 
     def _end(self, job: Job) -> None:
         self._dequeue(job)
-        self.active, self._is_full = [each for each in self.active if each is not job], False
+        self.active = [each for each in self.active if each is not job]
+        for waiting in self.waiting:
+            waiting.is_blocked = False
         job.answer.close()
 
     def _fail(self, jobs: list[Job], error: Exception, status: int) -> None:

@@ -15,6 +15,7 @@ from colibrid.sizes import MIB, format_size
 T = TypeVar("T")
 
 MAX_BODY_BYTES, MAX_BODY_SECONDS = 16 * MIB, 60
+MAX_BRACKETS = 1_000_000  # decoding makes an object for each, and holds the GIL meanwhile
 
 
 async def read_body(request: Request) -> bytes:
@@ -36,6 +37,8 @@ def parse_object(text: str | bytes, origin: str) -> dict[str, Any]:
 
 def parse_body(body: bytes, kind: type[T]) -> T:
     """Fields that we don't know are passed over, and null is the same as leaving a field out."""
+    if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
+        raise RefusalError(413, f"the request is over the limit of {MAX_BRACKETS} opening brackets")
     fields = parse_object(body.removeprefix(codecs.BOM_UTF8), "the request")
     return convert({key: value for key, value in fields.items() if value is not None}, kind, "the request")
 

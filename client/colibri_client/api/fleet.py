@@ -63,6 +63,8 @@ class Fleet:
         name = await self.name_of(model)
         if self._is_closed:
             raise RefusalError(503, "the server is stopping")
+        if (known := self.batchers.get(name)) and known.loaded.done() and known.loaded.exception():
+            self._let_go(name)
         batcher = self.batchers.get(name) or self._start(name)
         self._users[name] += 1
         if timer := self._timers.pop(name, None):
@@ -71,9 +73,7 @@ class Fleet:
             yield await asyncio.shield(asyncio.wrap_future(batcher.loaded)), batcher
         finally:
             self._users[name] -= 1
-            if batcher.loaded.done() and batcher.loaded.exception() and self.batchers.get(name) is batcher:
-                self._let_go(name)
-            elif not self._users[name] and name in self.batchers:
+            if not self._users[name] and name in self.batchers:
                 self._rest(name)
 
     def _start(self, name: str) -> Batcher:

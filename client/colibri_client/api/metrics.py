@@ -42,8 +42,8 @@ class _Daemon(Collector):
                 experts.add_metric([model.name, tier], count)
             hits.add_metric([model.name], model.hits)
             misses.add_metric([model.name], model.misses)
-        for drive in status.drives:
-            read.add_metric([drive.path], drive.bytes_read)
+        for path in {drive.path for drive in status.drives}:  # GGUF models may share a folder
+            read.add_metric([path], sum(drive.bytes_read for drive in status.drives if drive.path == path))
         yield from (experts, hits, misses, read)
 
 

@@ -40,7 +40,10 @@ class _Tool(Struct):
     def call(self) -> Call:
         name, arguments = self.function.name, self.function.arguments or {}
         if isinstance(arguments, str):
-            arguments = parse_object(arguments, f"the arguments of the call to {name!r:.100}")
+            try:
+                arguments = parse_object(arguments, name)
+            except ColibriError:  # another model's slip, which the client will send with every later turn
+                arguments = {"unparsed": arguments}
         return Call(name, arguments, self.id or "")
 
 

@@ -20,6 +20,8 @@ from colibri_client.api.refusals import RefusalError, refusal_for
 from colibrid import protocol
 from colibrid.errors import ColibriError
 
+_ANSWERS = "It answers POST /v1/chat/completions, /v1/completions and /v1/messages"
+
 
 class _Pages:
     def __init__(self, desk: Desk) -> None:
@@ -56,7 +58,9 @@ class _Pages:
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        error = RefusalError(error.status_code, f"this server has no {request.method} {request.scope['path']!r:.100}")
+        error = RefusalError(
+            error.status_code, f"this server has no {request.method} {request.scope['path']!r:.100}. {_ANSWERS}"
+        )
     elif isinstance(error, ClientDisconnect):
         error = RefusalError(400, "the request was cut short")
     return refusal_for(error).response(request.scope["path"])

@@ -171,6 +171,8 @@ def run(
             print_answer(pieces)
     if notice := ending_notice(report, runner.context):
         say(notice)
+    elif options["grammar"] and report.finish_reason == "length":
+        say("--max-tokens cut the answer off before it was complete.")
     if verbose:
         say(timings(report))
     return None

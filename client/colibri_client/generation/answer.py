@@ -43,31 +43,36 @@ class Answer:
         self._last_position = min(context, len(prompt) + (options.max_tokens or context) - 1)
         self._resources = ExitStack()
         self._token: int | None = None  # sampled, and not yet computed
+        self._history = prompt  # what must be computed before it can go on
         report.prompt_tokens = len(prompt)
 
     def begin(self, engine: Engine) -> None:
         self._started, self._engine = time.perf_counter(), engine
         self._sequence = sequence = self._resources.enter_context(engine.new_sequence())
         self._head = HeadDrafts(engine, sequence, self._options, self._vocabulary) if engine.decoder.mtp else None
-        self.report.cached_tokens = sequence.resume(self.prompt) if self._options.prompt_cache else 0
+        cached = sequence.resume(self._history) if self._options.prompt_cache else 0
+        if self._token is None:
+            self.report.cached_tokens = cached
         sequence.reserve(self.prompt_left)  # one that can't fit is refused now, not hours into it
         self._resources.callback(engine.note_prefill, None)
 
     @property
     def prompt_left(self) -> int:
-        return max(0, len(self.prompt) - len(self._sequence.tokens))
+        return max(0, len(self._history) - len(self._sequence.tokens))
 
     def would_repeat(self, other: "Answer") -> bool:
         """Whether the other, which has begun, is about to compute blocks that this one could then reuse."""
-        end = len(other.prompt) - other.prompt_left + _WORTH_WAITING_FOR
+        end = len(other._sequence.tokens) + _WORTH_WAITING_FOR
         is_shared = self._options.prompt_cache and other._options.prompt_cache
         return is_shared and end <= len(other.prompt) and self.prompt[:end] == other.prompt[:end]
 
     def chunk(self, prompt_tokens: int, is_alone: bool = True) -> Chunk:
         """Beside other answers a pass is full enough, and its time would say nothing of a draft's cost."""
         sequence, done = self._sequence, len(self._sequence.tokens)
-        if self._token is None:
-            return Chunk(sequence, self.prompt[done : done + prompt_tokens], int(prompt_tokens >= self.prompt_left))
+        if self.prompt_left:
+            is_sampled = self._token is None and prompt_tokens >= self.prompt_left
+            return Chunk(sequence, self._history[done : done + prompt_tokens], int(is_sampled))
+        assert self._token is not None
         self._started, room = time.perf_counter(), self._last_position - done - 1
         draft = self._sampler.forced()[: min(room, MAX_DRAFT_TOKENS)] if self._options.draft else []
         self._drafted = None
@@ -78,13 +83,15 @@ class Answer:
 
     def take(self, chunk: Chunk, logits: NDArray[np.float32]) -> list[FullPiece]:
         logits, end = logits[:, : self._vocabulary], len(self._sequence.tokens)
-        if self._token is not None:
+        if end > len(self._history):
             return self._take_drafted(chunk.tokens[1:], logits)
-        token, piece = (self.prompt[end], None) if self.prompt_left else self._sample(logits[0], end)
+        token, piece = self._history[end] if self.prompt_left else self._token, None
+        if token is None:
+            token, piece = self._sample(logits[0], end)
         self._settle([*chunk.tokens[1:], token])
         if not self.prompt_left:
-            self.report.prefill_seconds = time.perf_counter() - self._started
-            self._token, self._drafter = token, Drafter([*self.prompt, token], self._options.draft, self._head)
+            self.report.prefill_seconds += time.perf_counter() - self._started
+            self._token, self._drafter = token, Drafter([*self._history, token], self._options.draft, self._head)
         return [piece] if piece else []
 
     def _take_drafted(self, draft: list[int], logits: NDArray[np.float32]) -> list[FullPiece]:
@@ -117,6 +124,11 @@ class Answer:
         if self._options.prompt_cache:
             self._sequence.commit()
 
+    def pause(self) -> None:
+        """Give its KV state back. The next `begin` finds it again, or computes it."""
+        self._history = max(self._history, self._sequence.tokens, key=len)
+        self.close()
+
     def close(self) -> None:
         self._resources.close()
 
@@ -125,7 +137,11 @@ def forward(
     engine: Engine, chunks: Mapping[Answer, Chunk], check: Callable[[], None] | None = None
 ) -> list[NDArray[np.float32]]:
     """Each chunk's logits, from one pass. `check` may raise, to give the pass up."""
-    lengths = [(len(each.prompt) - each.prompt_left, len(each.prompt)) for each in chunks if each.prompt_left]
+    lengths = [
+        (len(x.sequence.tokens), len(x.sequence.tokens) + each.prompt_left)
+        for each, x in chunks.items()
+        if each.prompt_left
+    ]
     engine.note_prefill((sum(done for done, _ in lengths), sum(total for _, total in lengths)) if lengths else None)
     tally = engine.experts.tally
     hits, misses = tally.hits, tally.misses

@@ -8,7 +8,7 @@ import re
 
 from llguidance import gbnf_to_lark as ast
 
-from colibri_client.generation.grammars import check_size
+from colibri_client.generation.grammars import check_chain, check_size
 from colibrid.errors import ColibriError
 
 # As its parser leaves them, which drops the leading zeros of \u and \U. So those are written out beforehand.
@@ -57,15 +57,20 @@ def _lark(node: ast.ASTNode, names: dict[str, str]) -> str:
     return f"({joint.join(_lark(child, names) for child in node.children())})" if node.children() else '""'
 
 
+def _depth(node: ast.ASTNode) -> int:
+    return 1 + max(map(_depth, node.children()), default=0)
+
+
 def from_gbnf(text: str) -> str:
-    check_size(text)
+    check_size(len(text))
     try:
-        rules = ast.GrammarParser().parse(_UNICODE_ESCAPE.sub(_written_out, text) + "\n")
+        rules = ast.GrammarParser().parse(_UNICODE_ESCAPE.sub(_written_out, text).rstrip())
         if "root" not in rules:
             raise ColibriError("bad grammar: it has no rule named root")
+        check_chain(sum(_depth(rule.alternatives) for rule in rules.values()))
         names = {name: f"rule_{number}" for number, name in enumerate(rules)} | {"root": "start"}
         return "\n".join(f"{names[name]}: {_lark(rule.alternatives, names)}" for name, rule in rules.items())
     except RecursionError as error:
         raise ColibriError("bad grammar: it is nested too deeply") from error
-    except (ast.GbnfToLarkError, ValueError) as error:
+    except (ast.GbnfToLarkError, ValueError, OverflowError) as error:
         raise ColibriError(f"bad grammar: {error}") from error

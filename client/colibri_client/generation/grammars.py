@@ -1,6 +1,11 @@
 """Holding an answer to a grammar. Every kind of grammar is first written as Lark, in llguidance's dialect."""
 
 import json
+import re
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +15,11 @@ from colibri_client.generation.reasoning import ReasoningScanner
 from colibri_client.generation.tokenizer import Tokenizer
 from colibrid.errors import ColibriError
 
+T = TypeVar("T")
+
 MAX_GRAMMAR_CHARACTERS = 1 << 22
+# llguidance follows references by recursion, with up to 8 KiB a level, and an overflow would end the process.
+MAX_CHAIN, _STACK_BYTES, _SIZING_STACKS = 10_000, 1 << 28, threading.Lock()
 # With free white space a model can pad for ever, and little would be forced.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LENIENT = {"lenient": True, "coerce_one_of": True}
@@ -18,8 +27,35 @@ _LENIENT = {"lenient": True, "coerce_one_of": True}
 _MAX_STEP_ITEMS = 5_000_000
 
 
+def check_chain(levels: int) -> None:
+    if levels > MAX_CHAIN:
+        raise ColibriError(f"bad grammar: its references could nest {levels} deep, of {MAX_CHAIN} allowed")
+
+
+def _longest_chain(schema: Schema) -> int:
+    """At most: each reference is followed once, from the deepest place that has it."""
+    depths, level, depth = dict[str, int](), list[object]([schema]), 0
+    while level:
+        depth += 1
+        depths |= {str(each["$ref"]): depth for each in level if isinstance(each, dict) and "$ref" in each}
+        inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        level = [each for values in inner for each in values]
+    return sum(depths.values())
+
+
+def _on_deep_stack(work: Callable[[], T]) -> T:
+    with ThreadPoolExecutor(1) as thread, _SIZING_STACKS:
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            result = thread.submit(work)
+        finally:
+            threading.stack_size(usual)
+    return result.result()
+
+
 def json_value(schema: Schema, is_strict: bool = True) -> str:
     """A Lark expression. Unless it is strict, keywords that can't be enforced are passed over."""
+    check_chain(_longest_chain(schema))
     return f"%json {json.dumps(schema | {'x-guidance': _LAYOUT | ({} if is_strict else _LENIENT)})}"
 
 
@@ -30,20 +66,23 @@ def from_schema(schema: Schema) -> str:
 def _described(problem: str) -> str:
     """Its positions and excerpts are of our Lark, which the user never wrote."""
     lines = [line for line in problem.splitlines() if not line.lstrip().partition(" | ")[0].isdigit()]
-    return " ".join(line.strip() for line in lines if line.strip(" ^")).partition(" while processing")[0][:500]
+    joined = " ".join(line.strip() for line in lines if line.strip(" ^"))
+    return re.sub(r"^at \d+\(\d+\): | while processing.*|; try avoiding.*| ?<non-verbose/>", "", joined)[:500]
 
 
-def check_size(grammar: str) -> None:
-    if len(grammar) > MAX_GRAMMAR_CHARACTERS:
-        raise ColibriError(f"bad grammar: it comes to {len(grammar)} characters, of {MAX_GRAMMAR_CHARACTERS} allowed")
+def check_size(characters: int) -> None:
+    if characters > MAX_GRAMMAR_CHARACTERS:
+        raise ColibriError(f"bad grammar: it comes to {characters} characters, of {MAX_GRAMMAR_CHARACTERS} allowed")
 
 
 def check_grammar(grammar: str) -> str:
     """As far as can be told without a tokenizer."""
     from llguidance import LLMatcher
 
-    check_size(grammar)
-    is_bad, problems = LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(grammar))
+    check_size(len(grammar))
+    is_bad, problems = _on_deep_stack(
+        lambda: LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(grammar))
+    )
     if is_bad:
         raise ColibriError(f"bad grammar: {_described(problems[0])}")
     return grammar
@@ -55,9 +94,10 @@ class Constraint:
     def __init__(self, grammar: str, tokenizer: Tokenizer, reasoning: ReasoningScanner) -> None:
         from llguidance import LLMatcher, LLParserLimits  # slow to import, and most answers need no grammar
 
-        check_size(grammar)
+        check_size(len(grammar))
         limits = LLParserLimits(step_max_items=_MAX_STEP_ITEMS, verbose_errors=False)
-        self._matcher = LLMatcher(tokenizer.guidance, LLMatcher.grammar_from_lark(grammar), log_level=0, limits=limits)
+        guidance, source = tokenizer.guidance, LLMatcher.grammar_from_lark(grammar)
+        self._matcher = _on_deep_stack(lambda: LLMatcher(guidance, source, log_level=0, limits=limits))
         self._tokenizer, self._opening, self._closing = tokenizer, reasoning.opening, reasoning.closing
         self._is_reasoning = reasoning.is_open
         self._preludes = [self._opening] if reasoning.may_open and self._opening is not None else []

@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import re
+import secrets
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -113,12 +114,12 @@ class Tokenizer:
 
     @functools.cached_property
     def _without_controls(self) -> tokenizers.Tokenizer:
-        """Control tokens get names that no text has, rather than going, so that other added tokens keep their ids."""
-        source = json.loads(self._source)
+        """Control tokens get names that nobody can guess. If they went, other added tokens would lose their ids."""
+        source, secret = json.loads(self._source), secrets.token_hex(16)
         vocabulary = source["model"]["vocab"]
         for token in source["added_tokens"]:
             if token["content"] in self.controls:
-                hidden = f"\ufdd2{token['id']}\ufdd3"
+                hidden = f"{_OPEN}{secret}{token['id']}{_CLOSE}"
                 if token["content"] in vocabulary:
                     vocabulary[hidden] = vocabulary.pop(token["content"])
                 token["content"] = hidden
@@ -157,7 +158,17 @@ class Tokenizer:
     def spell(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
 
-    def text_stream(self) -> Callable[[int], str]:
-        """Feed it tokens, and it returns whole characters only."""
-        stream = DecodeStream(skip_special_tokens=True)
-        return lambda token: stream.step(self._tokenizer, token) or ""
+    def text_stream(self, is_continuing: bool = False) -> Callable[[int], str]:
+        """Feed it tokens, and it returns whole characters only. Some decoders drop a text's first space."""
+        before = _encode(self._tokenizer, ["."])[0]
+        stream = DecodeStream(before if is_continuing else None, skip_special_tokens=True)
+
+        def step(token: int) -> str:
+            nonlocal stream
+            try:
+                return stream.step(self._tokenizer, token) or ""
+            except Exception:  # a stray byte has spoilt a run of byte tokens, some of which are already shown
+                stream = DecodeStream(before, skip_special_tokens=True)
+                return "\ufffd" + (stream.step(self._tokenizer, token) or "")
+
+        return step

@@ -14,7 +14,7 @@ class Transcript:
         self, tokenizer: Tokenizer, prompt: list[int], options: Options, report: Report, calls: CallScanner | None
     ) -> None:
         self._report, self._calls, self._ignores_ends = report, calls, options.ignore_eos
-        self._ends, self._decode = tokenizer.end_tokens, tokenizer.text_stream()
+        self._ends, self._decode = tokenizer.end_tokens, tokenizer.text_stream(options.raw)
         self._reasoning, self._stops = ReasoningScanner(tokenizer, prompt, options.raw), StopScanner(options.stop)
         self._tokens: list[int] = []
         self._logprobs: list[Logprobs] = []

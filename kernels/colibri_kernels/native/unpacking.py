@@ -24,7 +24,7 @@ _WINDOW, _EACH_BYTE = 16, 0x01010101
 
 
 def code_bias(code: Number) -> int | None:
-    """What an unpacked code is too large by, which an activation's offset takes back in eights. None if it is signed."""
+    """What an unpacked code is too large by, which the activations' offset takes back in eights. None if signed."""
     return None if code.table or code.flip else -(-code.bias // 8) * 8
 
 
@@ -42,7 +42,7 @@ class _Rows:
     def _joined(self, parts: list[Any]) -> Any:
         while len(parts) > 1:
             both = range(2 * parts[0].type.count)
-            parts = [pick_lanes(self._builder, *parts[index : index + 2], both) for index in range(0, len(parts), 2)]
+            parts = [pick_lanes(self._builder, parts[x], parts[x + 1], both) for x in range(0, len(parts), 2)]
         return parts[0]
 
     def _zipped(self, first: Any, second: Any, order: tuple[int, ...]) -> Any:

@@ -3,12 +3,12 @@
 import json
 from contextlib import suppress
 from typing import Any
+from urllib.parse import unquote
 
 from colibri_client.generation.messages import Schema
 from colibri_client.generation.tools.syntax import Text, decode_json
 
 _TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
-_DEFINITIONS = ("$defs", "definitions")
 _AS_IN_PYTHON = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -20,30 +20,65 @@ def _listed(value: object) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def types_of(schema: object) -> set[str]:
-    """Empty if it doesn't say."""
-    if not isinstance(schema, dict):
-        return set()
-    if "type" in schema:
-        return {each for each in _listed(schema["type"]) if isinstance(each, str)}
-    if "enum" in schema or "const" in schema:
-        return set(map(_type_of, _listed(schema.get("enum")) or [schema.get("const")]))
-    options = [types_of(each) for key in ("anyOf", "oneOf") for each in _listed(schema.get(key))]
-    return set[str]().union(*options) if all(options) else set()
+def _target(reference: object, root: Schema) -> Schema:
+    """Empty unless it points at a schema within `root`."""
+    start, *keys = unquote(str(reference)).split("/")
+    found: Any = root if start == "#" else {}
+    for key in (key.replace("~1", "/").replace("~0", "~") for key in keys):
+        members = dict(zip(map(str, range(len(found))), found, strict=True)) if isinstance(found, list) else found
+        found = members.get(key) if isinstance(members, dict) else None
+    return found if isinstance(found, dict) else {}
 
 
-def properties_of(schema: Schema) -> list[tuple[str, Schema, bool]]:
-    """Each one's name, a schema that stands alone, and whether it is required."""
-    shared = {key: schema[key] for key in _DEFINITIONS if isinstance(schema.get(key), dict)}
-    targets = {f"#/{key}/{name}": each for key, group in shared.items() for name, each in group.items()}
-    found, properties = [], schema.get("properties")
-    for name, value in properties.items() if isinstance(properties, dict) else ():
-        own = value if isinstance(value, dict) else {}
-        # Only what can't lead back to itself is written out.
-        if isinstance(target := targets.get(str(own.get("$ref"))), dict) and "$ref" not in json.dumps(target):
-            own = target
-        found.append((name, own | shared, name in _listed(schema.get("required"))))
-    return found
+def branches_of(schema: object, root: Schema) -> list[Schema]:
+    """Its alternatives, each with one "type", or with none if it doesn't say."""
+    found, followed, waiting = [], set[str](), [schema]
+    while waiting:
+        each = own if isinstance(own := waiting.pop(0), dict) else {}
+        if "$ref" in each:
+            waiting += [] if str(each["$ref"]) in followed else [_target(each["$ref"], root)]
+            followed.add(str(each["$ref"]))
+        elif choices := [each["const"]] if "const" in each else _listed(each.get("enum")):
+            found += [{"type": _type_of(choice), "const": choice} for choice in choices]
+        elif "type" in each:
+            found += [each | {"type": kind} for kind in _listed(each["type"]) if isinstance(kind, str)]
+        elif options := _listed(each.get("anyOf")) + _listed(each.get("oneOf")):
+            waiting += options
+        else:
+            found.append(each)
+    return found or [{}]
+
+
+def standing_alone(schema: Schema, root: Schema) -> Schema:
+    """With copies of whatever it refers to in `root`."""
+    names, waiting, definitions = dict[str, str](), list[str](), {}
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(copied, value))
+        if not isinstance(value, dict):
+            return value
+        copy = {key: copied(each) for key, each in value.items()}
+        if isinstance(reference := value.get("$ref"), str):
+            if reference not in names:
+                names[reference] = str(len(names))
+                waiting.append(reference)
+            copy["$ref"] = f"#/$defs/{names[reference]}"
+        return copy
+
+    whole: Schema = copied(schema)
+    while waiting:
+        reference = waiting.pop()
+        definitions[names[reference]] = copied(_target(reference, root))
+    return whole | {"$defs": definitions}
+
+
+def properties_of(schema: Schema) -> list[tuple[str, object, bool]]:
+    """Each one's name and schema, and whether it is required."""
+    properties, required = schema.get("properties"), _listed(schema.get("required"))
+    return (
+        [(name, value, name in required) for name, value in properties.items()] if isinstance(properties, dict) else []
+    )
 
 
 def _typed(value: object, types: set[str]) -> object:
@@ -60,5 +95,6 @@ def _typed(value: object, types: set[str]) -> object:
 
 
 def typed(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]:
-    types = {name: types_of(value) for name, value, _ in properties_of(schema)}
+    branches = {name: branches_of(value, schema) for name, value, _ in properties_of(schema) if name in arguments}
+    types = {name: {x["type"] for x in each} for name, each in branches.items() if all("type" in x for x in each)}
     return {name: _typed(value, types.get(name, set())) for name, value in arguments.items()}

@@ -30,8 +30,8 @@ class CallScanner:
         if marker := self._markers.get(token):
             is_wanted = self._opened is not None or marker == self._syntax.opening
             text = text.removesuffix(marker) + (MARK + marker) * is_wanted
+        shown, calls = self._give_up() if marker == self._syntax.opening else "", []
         self._held += text
-        shown, calls = "", []
         while not self.is_done:
             if self._opened is None:
                 shown += self._text()
@@ -42,6 +42,14 @@ class CallScanner:
                 calls.append(taken.call)
                 self._has_called = self._is_after_call = True
         return shown, calls
+
+    def _give_up(self) -> str:
+        """On a call that has been closed and can't be read, now that the next begins."""
+        closing = self._syntax.closing
+        if self._opened is None or not closing or not self._held.rstrip().endswith(self._syntax.marked(closing)):
+            return ""
+        text, self._opened = self.flush(is_cut=False), None
+        return text
 
     def _text(self) -> str:
         """White space beside a call belongs to the syntax."""

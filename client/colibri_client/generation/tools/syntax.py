@@ -1,11 +1,13 @@
 """What every family's way of spelling a call has in common."""
 
 import json
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple, NoReturn
+from typing import Any, ClassVar, NamedTuple
 
+from colibri_client.generation.grammars import check_size
 from colibri_client.generation.messages import Call, Schema, Tool
 
 # In an answer's text this goes before a marker that came as its own token. A marker that is spelled out stays text.
@@ -25,11 +27,14 @@ class Taken(NamedTuple):
     is_last: bool = True  # before the answer's text goes on
 
 
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(constant)
+def _finite(number: str) -> float:
+    if not math.isfinite(float(number)):
+        raise ValueError(number)
+    return float(number)
 
 
-JSON = json.JSONDecoder(strict=False, parse_constant=_refuse)  # models put bare line breaks in strings
+# Models put bare line breaks in strings.
+JSON = json.JSONDecoder(strict=False, parse_constant=_finite, parse_float=_finite)
 
 
 def decode_json(text: str) -> Any:
@@ -50,8 +55,11 @@ class Rules:
 
     def __init__(self) -> None:
         self.lines: list[str] = []
+        self._characters = 0
 
     def add(self, expression: str, attribute: str = "") -> str:
+        self._characters += len(expression)
+        check_size(self._characters)
         self.lines.append(f"{(name := f'part_{len(self.lines)}')}{attribute}: {expression}")
         return name
 

@@ -6,24 +6,25 @@ from collections.abc import Iterator
 
 from colibri_client.generation.grammars import json_value
 from colibri_client.generation.messages import Call, Schema, Tool
-from colibri_client.generation.tools.arguments import properties_of, types_of
+from colibri_client.generation.tools.arguments import branches_of, properties_of, standing_alone
 from colibri_client.generation.tools.syntax import MARK, Rules, Syntax, Text, call_from, decode_json
+
+_GEMMA_DEPTH = 5  # values nested deeper are free, since a schema may refer to itself
 
 
 class _Tagged(Syntax):
-    def _string(self, rules: Rules, schema: Schema, closing: str) -> str:
-        choices = schema.get("enum", [schema["const"]] if "const" in schema else None)
-        if choices and isinstance(choices, list):
-            return f"({' | '.join(json.dumps(str(each)) for each in choices)}) {self.literal(closing)}"
-        return self.text_until(rules, closing)
-
     def _values(self, rules: Rules, tool: Tool, schema: Schema, closing: str) -> Iterator[tuple[str, str, str]]:
         """For each argument: its name, an expression for its value and the closing, and "?" if it is optional."""
         for name, value, is_required in properties_of(schema):
-            if types_of(value) - {"null"} == {"string"}:
-                rule = self._string(rules, value, closing)
+            branches = branches_of(value, schema)
+            strings = [each for each in branches if each.get("type", "string") == "string"]
+            if any("const" not in each for each in strings):
+                rule = self.text_until(rules, closing)
             else:
-                rule = f"{json_value(value, tool.is_strict)} {self.literal(closing)}"
+                options = [json.dumps(each["const"]) for each in strings]
+                if others := [each for each in branches if each["type"] != "string"]:
+                    options.append(json_value(standing_alone({"anyOf": others}, schema), tool.is_strict))
+                rule = f"{rules.add(' | '.join(options))} {self.literal(closing)}"
             yield name, rule, "" if is_required else "?"
 
     def _call(self, name: str, rest: str, argument: re.Pattern[str]) -> Call:
@@ -85,26 +86,32 @@ class Gemma(_Tagged):
             parts[index] = re.sub(r"(?<=[:,\[])None\b", "null", quoted)
         return call_from({"name": head.strip().removeprefix("call:"), "arguments": decode_json("".join(parts))})
 
-    def _value(self, rules: Rules, tool: Tool, schema: Schema) -> str:
-        kinds, quote = types_of(schema) - {"null"}, self.inner[0]
-        if kinds == {"string"}:
-            return f"{self.literal(quote)} {self._string(rules, schema, quote)}"
-        if kinds and kinds <= {"integer", "number", "boolean"}:
+    def _value(self, rules: Rules, tool: Tool, schema: object, depth: int) -> str:
+        branches = branches_of(schema if depth < _GEMMA_DEPTH else {}, tool.parameters)
+        return rules.add(" | ".join(self._branch(rules, tool, each, depth + 1) for each in branches))
+
+    def _branch(self, rules: Rules, tool: Tool, schema: Schema, depth: int) -> str:
+        kind, quote = schema.get("type"), self.inner[0]
+        if kind == "string" and "const" in schema:
+            return f"{self.literal(quote)} {json.dumps(schema['const'])} {self.literal(quote)}"
+        if kind == "string":
+            return f"{self.literal(quote)} {self.text_until(rules, quote)}"
+        if kind in ("integer", "number", "boolean", "null"):
             return json_value(schema, tool.is_strict)
-        if kinds == {"array"} and isinstance(items := schema.get("items"), dict):
-            item = rules.add(self._value(rules, tool, items))
-            return f'"[" ({item} ("," {item})*)? "]"'
-        if kinds == {"object"} and "properties" in schema:
-            return self._object(rules, tool, schema)
+        if kind == "array":
+            item = self._value(rules, tool, schema.get("items"), depth)
+            return f'"[" ({item} ("," {item})*){"" if schema.get("minItems") else "?"} "]"'
+        if kind == "object" and "properties" in schema:
+            return self._object(rules, tool, schema, depth)
         string = f"{self.literal(quote)} {self.text_until(rules, quote)}"
         value, scalar = f"part_{len(rules.lines)}", json_value({"type": ["number", "boolean", "null"]})
         pair = f'/[\\w.-]+/ ":" {value}'
         return rules.add(f'{string} | {scalar} | "[" ({value} ("," {value})*)? "]" | "{{" ({pair} ("," {pair})*)? "}}"')
 
-    def _object(self, rules: Rules, tool: Tool, schema: Schema) -> str:
+    def _object(self, rules: Rules, tool: Tool, schema: Schema, depth: int = 0) -> str:
         first = later = '""'  # the arguments from here on: as the first ones, and after a comma
         for name, value, is_required in sorted(properties_of(schema), key=lambda each: each[0], reverse=True):
-            pair = rules.add(f"{json.dumps(name + ':')} {self._value(rules, tool, value)}")
+            pair = rules.add(f"{json.dumps(name + ':')} {self._value(rules, tool, value, depth)}")
             first = rules.add(f"{pair} {later}" if is_required else f"{pair} {later} | {first}")
             later = rules.add(f'("," {pair}){"" if is_required else "?"} {later}')
         return f'"{{" {first} "}}"'
