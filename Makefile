@@ -5,7 +5,7 @@ PYTHON ?= $(firstword $(foreach python,python3 python3.14 python3.13 python3.12 
 BIN := .venv/bin
 GRANITE := ibm-granite/granite-3.1-1b-a400m-instruct
 
-.PHONY: chat test test-real lint bench reference
+.PHONY: chat test test-real test-peer lint bench reference
 
 chat: .venv/has-base
 	@$(BIN)/colibrid pull $(GRANITE) --name granite >/dev/null
@@ -16,6 +16,9 @@ test: .venv/has-dev
 
 test-real: .venv/has-dev .venv/has-reference
 	$(BIN)/pytest tests/real/test_*.py
+
+test-peer: .venv/has-dev .venv/has-bench
+	$(BIN)/pytest tests/peer/test_*.py
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

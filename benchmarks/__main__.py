@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 import huggingface_hub
 
-from benchmarks import api, compression, drafts, drives, glm_layers, in_ram, kv, replay, skeleton, streaming
+from benchmarks import api, compression, drafts, drives, glm_layers, in_ram, kv, quality, replay, skeleton, streaming
 from benchmarks.setting import Setting, colibrid
 from colibri_kernels.backends import choose_backend
 from colibrid.machine import default_threads
@@ -14,6 +14,8 @@ from colibrid.machine import default_threads
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SUITES = {
     "in-ram": in_ram.run,
+    "gguf": in_ram.run_gguf,
+    "quality": quality.run,
     "drafts": drafts.run,
     "kv": kv.run,
     "api": api.run,

@@ -38,13 +38,22 @@ class Setting(NamedTuple):
         text = "\n".join(topics[name] for name in ("execmodel", "objects"))
         return tokenizers.Tokenizer.from_file(str(self.checkpoint / "tokenizer.json")).encode(text).ids
 
-    def gguf(self) -> Path:
-        path = self.home / "granite-q4_0.gguf"
-        if not path.exists():
-            say("Quantising the same weights with llama.cpp")
+    def path(self, quant: str) -> Path:
+        """Of Granite in one of our presets, or in one of llama.cpp's, whose names are in capitals."""
+        if quant.islower():
+            return self.home / "models" / self.model(quant)
+        if not (path := self.home / f"granite-{quant.lower()}.gguf").exists():
+            say(f"Quantising the same weights to {quant} with llama.cpp")
             with ExitStack() as resources:
-                own_process(resources)(peer_weights.write_q4_0, self.checkpoint, path)
+                own_process(resources)(peer_weights.write_quantised, self.checkpoint, path, quant)
         return path
+
+    def model(self, quant: str) -> str:
+        """Its registered name."""
+        name = "granite" if quant == "int4" else f"granite-{quant.lower()}"
+        command = ("pull", self.checkpoint, f"--quant={quant}") if quant.islower() else ("add", self.path(quant))
+        colibrid(*command, f"--name={name}")
+        return name
 
 
 def colibrid(*arguments: object) -> None:

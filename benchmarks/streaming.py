@@ -19,6 +19,7 @@ from colibrid.terminal import say
 
 MEMORIES = (9_000_000_000, 5_000_000_000)
 BESIDE_THE_BUDGET_BYTES = 300_000_000  # for the daemon's and the client's own memory
+OURS = ("wide-int4", "wide-q4_0")  # the second is the very file that llama.cpp gets
 WARM_UP_TOKENS, TIMED_TOKENS = 12, 24
 TARGET, ROUNDS = 3.0, 3
 # Repacking would copy every weight into memory. The other settings don't show beside the reads.
@@ -46,7 +47,7 @@ def _turn(who: str, setting: Setting, memory: int, gguf: Path, tokens: list[int]
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         colibrid("serve", "--detach", "--no-preload", f"--ram={memory - BESIDE_THE_BUDGET_BYTES}")
         resources.callback(colibrid, "stop")
-        return own_process(resources)(contenders.time_ours, "wide", setting.threads, timed, warm_up)
+        return own_process(resources)(contenders.time_ours, who, setting.threads, timed, warm_up)
 
 
 def run(setting: Setting) -> bool:
@@ -57,8 +58,9 @@ def run(setting: Setting) -> bool:
     if not (wide / LABEL_FILE).exists():
         widening.widen_ours(setting.granite, wide)
     if not gguf.exists():
-        widening.widen_gguf(setting.gguf(), gguf)
-    colibrid("add", wide, "--name=wide")
+        widening.widen_gguf(setting.path("Q4_0"), gguf)
+    for name, path in zip(OURS, (wide, gguf), strict=True):
+        colibrid("add", path, f"--name={name}")
     colibrid("stop")
     length = WARM_UP_TOKENS + TIMED_TOKENS
     stretches = (prose[start : start + length] for start in range(0, len(prose) - length, length))  # never one twice
@@ -69,18 +71,26 @@ def run(setting: Setting) -> bool:
             for round_, tokens in zip(range(setting.rounds or ROUNDS), stretches, strict=False):
                 say(f"{left / 1e9:.1f} GB, round {round_ + 1}")
                 drive_rates.append(probes.drive_speed(list(wide.glob("experts-*")), 2).bytes_per_second)
-                for who in ("ours", "peer")[:: -1 if round_ % 2 else 1]:
+                for who in (*OURS, "peer")[:: -1 if round_ % 2 else 1]:
                     turns[who].append(_turn(who, setting, memory, gguf, tokens))
-                require_agreement(turns["ours"][-1].last_logits, turns["peer"][-1].last_logits)
-        ours, peer = (np.array([turn.tokens_per_second for turn in turns[who]]) for who in ("ours", "peer"))
-        read, peer_read = (
-            np.array([turn.bytes_read for turn in turns[who]]) / TIMED_TOKENS for who in ("ours", "peer")
-        )
-        results.append(median(ours / peer) >= TARGET)
-        print(
-            f"{memory / 1e9:.0f} GB: decode {median(ours):.2f} tokens/s, llama.cpp {median(peer):.2f}: "
-            f"ratio {spread(ours / peer)}, target {TARGET} {verdict(results[-1])}\n"
-            f"      {median(read) / 1e9:.2f} GB read a token (llama.cpp {median(peer_read) / 1e9:.2f}), "
-            f"{median(read * ours / drive_rates):.0%} of the drive's {median(drive_rates) / 1e9:.1f} GB/s"
-        )
+                for who in OURS:
+                    require_agreement(turns[who][-1].last_logits, turns["peer"][-1].last_logits)
+        results += [_report(f"{memory / 1e9:.0f} GB, {who}", turns[who], turns["peer"], drive_rates) for who in OURS]
     return all(results)
+
+
+def _report(
+    title: str, our_turns: list[contenders.Timing], peer_turns: list[contenders.Timing], drive_rates: list[float]
+) -> bool:
+    ours, peer = (np.array([turn.tokens_per_second for turn in turns]) for turns in (our_turns, peer_turns))
+    read, peer_read = (
+        np.array([turn.bytes_read for turn in turns]) / TIMED_TOKENS for turns in (our_turns, peer_turns)
+    )
+    print(
+        f"{title}: decode {median(ours):.2f} tokens/s, llama.cpp {median(peer):.2f}: "
+        f"ratio {spread(ours / peer)}, target {TARGET} {verdict(median(ours / peer) >= TARGET)}\n"
+        f"      {median(read) / 1e9:.2f} GB read a token (llama.cpp {median(peer_read) / 1e9:.2f}), "
+        f"{median(read * ours / drive_rates):.0%} of the drive's {median(drive_rates) / 1e9:.1f} GB/s",
+        flush=True,
+    )
+    return median(ours / peer) >= TARGET

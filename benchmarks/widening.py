@@ -56,9 +56,10 @@ def widen_gguf(source: Path, target: Path) -> None:
     reader, partial = gguf.GGUFReader(source), target.with_suffix(".partial")
     writer = gguf.GGUFWriter(partial, "granitemoe")
     for key, field in reader.fields.items():
-        if key.startswith(("granitemoe.", "tokenizer.")):
+        if key.startswith("granitemoe."):
             scale = REPEATS if key == "granitemoe.feed_forward_length" else 1
             writer.add_key_value(key, field.contents() * scale, field.types[0])
+    writer.add_tokenizer_model("none")  # it is fed token ids
     repeats = {
         tensor.name: {"gate": (1, REPEATS, 1), "up": (1, REPEATS, 1), "down": (1, 1, REPEATS)}[
             tensor.name.split("_")[1]

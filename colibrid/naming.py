@@ -6,17 +6,17 @@ from pathlib import Path
 from colibrid import protocol
 from colibrid.connection import Connection
 from colibrid.errors import UnknownModelError
-from colibrid.sources import is_hub_id
+from colibrid.sources import hub_id, is_hub_id
 
 
 def registered_name(connection: Connection, model: str | os.PathLike[str] | None, may_add: bool = True) -> str:
     """None is the model last used."""
     if model is None or isinstance(model, str):
         try:
-            return connection.ask(protocol.Find(model), protocol.ModelInfo).name
+            return connection.ask(protocol.Find(model and (hub_id(model) or model)), protocol.ModelInfo).name
         except UnknownModelError:
             if model and is_hub_id(model):
                 raise UnknownModelError(f"{model} is not here yet. Run `colibrid pull {model}`") from None
-            if not model or not may_add or not ("/" in model or Path(model).is_dir()):
+            if not model or not may_add or not ("/" in model or Path(model).exists()):
                 raise
     return connection.ask(protocol.Add(str(Path(model).absolute())), protocol.ModelInfo).name

@@ -4,7 +4,7 @@ import signal
 import pytest
 from hypothesis import settings
 
-from colibri_kernels.compiled import load_kernels
+from colibri_kernels.compiled import LIBRARIES, load_library
 from colibri_kernels.pool import Pool
 from tests.support import tiny
 from tests.support.hub import serve_hub
@@ -22,7 +22,8 @@ def _apart_from_the_user(tmp_path_factory):
         patch.setenv("COLIBRI_HOME", str(tmp_path_factory.mktemp("unused")))
         # A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        load_kernels()  # so that no test's output has the notice about compiling
+        for library in LIBRARIES:  # so that no test's output has the notice about compiling
+            load_library(library)
         yield
 
 

@@ -65,8 +65,8 @@ def add_mirrors(connection: Connection, model: str, folders: list[Path]) -> None
     from colibrid.tiers.copies import Copy
 
     details, blocks = open_model(connection, model)
-    if Path(details.info.path) in folders:
-        raise ColibriError(f"{details.info.path} is the model's own folder. A mirror is a copy on another drive")
+    if Path(blocks.manifest.folder) in folders:
+        raise ColibriError(f"{blocks.manifest.folder} is the model's own folder. A mirror is a copy on another drive")
     require_checksums(connection, details, blocks)
     connection.ask(
         protocol.SetMirrors(details.info.name, [*details.info.mirrors, *map(str, folders)]), protocol.ModelInfo
@@ -159,7 +159,7 @@ def verify(model: str, accept: bool, as_json: bool, socket: Path | None) -> None
             _refuse_if_lost(details)
         if is_recorded := accept or not details.checksums:
             _record_checksums(connection, info.name, blocks)
-    faults = {info.path: [] if is_recorded else _faults_of(Path(info.path), blocks)}
+    faults = {info.path: [] if is_recorded else _faults_of(Path(blocks.manifest.folder), blocks)}
     faults |= {folder: _faults_of(Path(folder), blocks) for folder in info.mirrors}
     if as_json:
         copies = [{"path": path, "faults": found} for path, found in faults.items()]

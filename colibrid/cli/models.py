@@ -14,7 +14,7 @@ from colibrid.formats.manifest import UNFINISHED_FOLDER, Manifest
 from colibrid.home import find_home, make_private
 from colibrid.launch import connect_or_start
 from colibrid.sizes import format_flag, format_size
-from colibrid.sources import is_hub_id
+from colibrid.sources import hub_id
 from colibrid.terminal import json_option, print_json, say, socket_option
 
 name_option = click.option("--name", help="What to call the model. By default, the last part of its id or path.")
@@ -22,7 +22,7 @@ name_option = click.option("--name", help="What to call the model. By default, t
 
 def _announce(verb: str, info: protocol.ModelInfo) -> None:
     say(f"{verb} {info.name}: {info.family}, {info.quant}, {format_size(info.size_bytes)} in {info.path}")
-    if not Path(info.path, "tokenizer.json").exists():
+    if Path(info.path).is_dir() and not Path(info.path, "tokenizer.json").exists():
         say(f"Warning: {info.path} has no tokenizer.json. Copy the model's own there before you chat.")
     for warning in info.warnings:
         say(f"Warning: {warning}.")
@@ -45,6 +45,15 @@ def _require_loadable(manifest: Manifest, config: str) -> None:
 
     experts = {each.layer: {name: x.shape for name, x in each.matrices.items()} for each in manifest.experts}
     check_loads(config, {name: tensor.shape for name, tensor in manifest.dense.items()}, experts)
+
+
+def _warn_if_too_large(manifest: Manifest, budget: int) -> None:
+    from colibrid.forecast import shape_of_files
+    from colibrid.formats.blocks import Blocks
+    from colibrid.policy.placement import Placement
+
+    if (needed := Placement.minimum_bytes([shape_of_files(Blocks(manifest)).shelf])) > budget:
+        say(f"Warning: this model needs --ram {format_flag(needed)}, and the daemon has {format_size(budget)}.")
 
 
 def _check_fit(checkpoint: Manifest, quant: str, is_chosen: bool, budget: int) -> None:
@@ -76,16 +85,19 @@ def _check_fit(checkpoint: Manifest, quant: str, is_chosen: bool, budget: int) -
 def pull(
     source: str, name: str | None, quant: str | None, to: Path | None, compress: bool, socket: Path | None
 ) -> None:
-    """Quantise a Hugging Face repository or a local checkpoint, and register it.
+    """Quantise a Hugging Face repository or a local checkpoint, and register it. REPO:QUANT downloads a GGUF as it is.
 
     int4-experts keeps everything but the experts at int8. int4 is smaller and faster, and less faithful. int8 is
     nearly exact. If it is interrupted, the same command resumes it.
     """
+    from colibrid.convert.downloading import download
     from colibrid.convert.pull import pull
-    from colibrid.formats.folders import check_name, model_folder, suggested_name
+    from colibrid.formats.folders import check_name, model_path, suggested_name
 
     is_chosen, quant = quant is not None, quant or DEFAULT_PRESET
-    origin = source if is_hub_id(source) else model_folder(Path(source))
+    origin = hub_id(source) or model_path(Path(source))
+    if (is_gguf := isinstance(origin, str) and ":" in origin) and (is_chosen or compress):
+        raise click.UsageError("a GGUF is kept as it is, so it takes neither --quant nor --compress")
     if name is None:
         name = suggested_name(Path(origin)) + ("" if quant == DEFAULT_PRESET else f"-{quant}")
     target = (to or make_private(find_home().models) / check_name(name)).resolve()
@@ -94,19 +106,26 @@ def pull(
     with connect_or_start(socket) as connection, suppress(UnknownModelError):
         budget = connection.ask(protocol.GetStatus(), protocol.Status).ram.budget_bytes
         known = connection.ask(protocol.Find(check_name(name)), protocol.ModelInfo)
-        if to is None and (known.pulled_from, known.quant) == (str(origin), quant):
-            target = Path(known.path)
-        elif known.path != str(target):
+        folder = Path(known.path).parent if is_gguf else Path(known.path)
+        if to is None and known.pulled_from == str(origin) and (is_gguf or known.quant == quant):
+            target = folder
+        elif folder != target:
             raise NameTakenError(name, known.path)
 
     def review(checkpoint: Manifest, documents: dict[str, str]) -> None:
         """A download may take days, so what won't work is said before it."""
         _require_loadable(checkpoint, documents["config.json"])
-        _check_fit(checkpoint, quant, is_chosen, budget)
+        if is_gguf:
+            _warn_if_too_large(checkpoint, budget)
+        else:
+            _check_fit(checkpoint, quant, is_chosen, budget)
         if "tokenizer.json" not in documents:
             say(f"Warning: {origin} has no tokenizer.json, and chatting will need one.")
 
-    is_new = pull(origin, quant, target, compress, review)
+    if is_gguf:
+        target, is_new = download(str(origin), target, review)
+    else:
+        is_new = pull(origin, quant, target, compress, review)
     with connect_or_start(socket) as connection:
         info = connection.ask(protocol.Add(str(target), name, pulled_from=str(origin)), protocol.ModelInfo)
     _announce("Pulled" if is_new else "Already have", info)
@@ -128,15 +147,15 @@ def pull(
 def add(
     path: Path, name: str | None, mirrors: tuple[Path, ...], chat_template: Path | None, socket: Path | None
 ) -> None:
-    """Register a checkpoint, a converted folder or a colibri container, to be served as it is and where it lies."""
-    from colibrid.formats.folders import read_manifest
+    """Register a GGUF, a checkpoint, a converted folder or a colibri container, to be served where it lies."""
+    from colibrid.formats.folders import read_documents, read_manifest
 
     request = protocol.Add(str(path.absolute()), name, _read_template(chat_template) if chat_template else "")
     with connect_or_start(socket) as connection:
         info = connection.ask(request, protocol.ModelInfo)
         _announce("Added", info)
         try:
-            _require_loadable(read_manifest(Path(info.path)), read_text(Path(info.path, "config.json")))
+            _require_loadable(read_manifest(Path(info.path)), read_documents(Path(info.path))["config.json"])
         except ColibriError as error:
             raise ColibriError(f"{info.name} is registered, but won't load until this is mended: {error}") from error
         if warning := connection.ask(protocol.Inspect(info.name), protocol.Details).warning:
@@ -171,10 +190,10 @@ def rm(model: str, socket: Path | None) -> None:
     """Forget a model. Its files are deleted only if `pull` wrote them."""
     with connect_or_start(socket) as connection:
         info = connection.ask(protocol.Find(model), protocol.ModelInfo)
-        config = Path(info.path, "config.json")
-        was_there = config.exists()
+        sign = Path(info.path, "config.json") if Path(info.path).is_dir() else Path(info.path)
+        was_there = sign.exists()
         connection.ask(protocol.Remove(info.name), protocol.Done)
-    fate = "stay in" if config.exists() else "are deleted from" if was_there else "were already gone from"
+    fate = "stay in" if sign.exists() else "are deleted from" if was_there else "were already gone from"
     say(f"Removed {info.name}. Its files {fate} {info.path}")
     if info.mirrors:
         say(f"Its mirrors' files stay in {', '.join(info.mirrors)}")

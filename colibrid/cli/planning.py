@@ -16,7 +16,7 @@ from colibrid.home import find_home
 from colibrid.launch import connect_or_start
 from colibrid.settings import choose_budget, read_settings
 from colibrid.sizes import format_flag, format_size, parse_size
-from colibrid.sources import is_hub_id
+from colibrid.sources import hub_id, is_hub_id
 from colibrid.terminal import json_option, parsed_by, print_json, socket_option
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def _of_files(folder: Path, mirrors: list[str], quant: str | None) -> _Subject:
             rates[device] = probes.drive_speed(paths).bytes_per_second * len(each.places) / len(blocks.layouts)
     if quant in (None, manifest.quant):
         return _Subject(manifest.quant, forecast.shape_of_files(blocks), sum(rates.values()))
-    if LABEL_FILE in manifest.stamps:
+    if LABEL_FILE in manifest.stamps or manifest.first_file:
         raise ColibriError(f"{folder} is already converted to {manifest.quant}. For --quant, plan its source")
     assert quant
     return _Subject(quant, forecast.shape_after_pull(manifest, quant), sum(rates.values()))
@@ -60,11 +60,13 @@ def _of_files(folder: Path, mirrors: list[str], quant: str | None) -> _Subject:
 def _of_hub(name: str, quant: str | None) -> _Subject:
     from colibrid import forecast, probes
     from colibrid.formats.blocks import Blocks
+    from colibrid.formats.gguf.model import assemble
     from colibrid.hub import Repository
+    from colibrid.hub_gguf import GgufRepository
 
-    repository, models = Repository(name), find_home().models
-    checkpoint = repository.manifest(models)
-    if repository.is_container and quant is None:
+    repository, models = GgufRepository(name) if ":" in name else Repository(name), find_home().models
+    checkpoint = repository.manifest(models) if isinstance(repository, Repository) else assemble(repository.headers())
+    if quant is None and (isinstance(repository, GgufRepository) or repository.is_container):
         quant, shape, largest = checkpoint.quant, forecast.shape_of_files(Blocks(checkpoint)), 0
     else:
         quant, largest = quant or DEFAULT_PRESET, max(each.size for each in checkpoint.stamps.values())
@@ -75,8 +77,9 @@ def _of_hub(name: str, quant: str | None) -> _Subject:
 
 
 def _find(model: str, quant: str | None, socket: Path | None) -> _Subject:
-    from colibrid.formats.folders import model_folder
+    from colibrid.formats.folders import model_path
 
+    model = hub_id(model) or model
     is_name = "/" not in model and not Path(model).exists()
     try:
         # Only a name needs the daemon.
@@ -87,7 +90,7 @@ def _find(model: str, quant: str | None, socket: Path | None) -> _Subject:
     except (NoDaemonError, UnknownModelError):
         if is_name:
             raise
-    return _of_hub(model, quant) if is_hub_id(model) else _of_files(model_folder(Path(model)), [], quant)
+    return _of_hub(model, quant) if is_hub_id(model) else _of_files(model_path(Path(model)), [], quant)
 
 
 def _budget(ram: int | None, socket: Path | None) -> tuple[int, str]:

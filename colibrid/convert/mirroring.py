@@ -62,7 +62,7 @@ def _copy_file(source: Path, target: Path, advance: Callable[[int], None]) -> No
 def make_mirror(blocks: Blocks, heat: list[float], target: Path, budget_bytes: int | None, compress: bool) -> int:
     """Returns how many experts it holds."""
     manifest, folder = blocks.manifest, Path(blocks.manifest.folder)
-    if target.is_relative_to(folder):
+    if target == folder or target.is_relative_to(manifest.path):
         raise ColibriError(f"{target} is in the model's own folder. A mirror belongs on another drive")
     experts = _hottest(blocks, heat, budget_bytes)
     layers = by_layer(blocks, experts)
@@ -70,9 +70,8 @@ def make_mirror(blocks: Blocks, heat: list[float], target: Path, budget_bytes: i
     if is_packed:
         files, nbytes = [layer_file(layer) for layer in layers], sum(blocks.layouts[each].end for each in experts)
     else:
-        files = [
-            name for name in dict.fromkeys([*DOCUMENTS, SHARD_INDEX, *manifest.stamps]) if (folder / name).exists()
-        ]
+        beside = [] if manifest.first_file else [*DOCUMENTS, SHARD_INDEX]
+        files = [name for name in dict.fromkeys([*beside, *manifest.stamps]) if (folder / name).exists()]
         nbytes = sum((folder / name).stat().st_size for name in files)
     label = mirrors.Label(mirrors.FORMAT_VERSION, mirrors.fingerprint(manifest.checksums), files, is_packed)
     target.mkdir(parents=True, exist_ok=True)

@@ -79,8 +79,9 @@ def plan_shards(source: Manifest, preset: Preset) -> list[ShardPlan]:
 
     def item(name: str, tensors: dict[str, Tensor], key: str, encoding: str) -> Item:
         if tensors[key].encoding not in ("f32", "f16", "bf16", FP8):
+            kind = "GGUF" if source.first_file else "colibri container"
             raise ColibriError(
-                f"{source.folder} is a colibri container, and quantising it again would only lose more. "
+                f"{source.path} is a {kind}, and quantising it again would only lose more. "
                 "`colibrid add` serves it as it is"
             )
         return Item(name, tensors[key], tensors.get(key + SCALES), encoding)

@@ -112,6 +112,8 @@ def pull(
 ) -> bool:
     """`source` is a checkpoint's folder or a hub id. False if `target` already holds that very conversion."""
     shop, is_new = Workshop(target), not target.exists()
+    if isinstance(source, Path) and not source.is_dir():
+        raise ColibriError(f"{source} is a GGUF, which needs no conversion. `colibrid add` serves it as it is")
     if isinstance(source, Path) and (source / LABEL_FILE).exists():
         raise ColibriError(f"{source} is already converted. `colibrid add` serves it as it is")
     if (target / LABEL_FILE).exists():

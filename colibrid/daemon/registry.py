@@ -10,8 +10,8 @@ import msgspec
 from colibrid import protocol
 from colibrid.errors import ColibriError, NameTakenError, UnknownModelError
 from colibrid.formats.blocks import Blocks
-from colibrid.formats.converted import CHECKSUMS_FILE, delete_converted
-from colibrid.formats.folders import check_name, is_current, model_folder, read_manifest, suggested_name
+from colibrid.formats.converted import CHECKSUMS_FILE
+from colibrid.formats.folders import check_name, delete_pulled, is_current, model_path, read_manifest, suggested_name
 from colibrid.formats.manifest import Manifest
 from colibrid.index import Index, Record
 
@@ -45,22 +45,22 @@ class Registry:
             self._index.set_last_used(record.name)
 
     async def add(self, request: protocol.Add) -> Record:
-        folder = await asyncio.to_thread(model_folder, Path(request.path))
-        manifest = await self._read(folder)
-        name = self._name_for(folder) if request.name is None else check_name(request.name)
+        path = await asyncio.to_thread(model_path, Path(request.path))
+        manifest = await self._read(path)
+        name = self._name_for(path) if request.name is None else check_name(request.name)
         old = self.records.get(name)
-        if old and old.path != str(folder):
+        if old and old.path != str(path):
             raise NameTakenError(name, old.path)
         record = self._store(name, manifest)
         template = record.chat_template if request.chat_template is None else request.chat_template
         return self._amend(record, chat_template=template, pulled_from=request.pulled_from or record.pulled_from)
 
-    async def _read(self, folder: Path) -> Manifest:
+    async def _read(self, path: Path) -> Manifest:
         """A path is added each time that it is used, and the headers of a large model take seconds to read."""
-        known = next((self._indexed(name) for name, each in self.records.items() if each.path == str(folder)), None)
+        known = next((self._indexed(name) for name, each in self.records.items() if each.path == str(path)), None)
         if known is not None and await asyncio.to_thread(is_current, known):
             return known
-        return await asyncio.to_thread(read_manifest, folder)
+        return await asyncio.to_thread(read_manifest, path)
 
     def names_of(self, identity: str) -> list[str]:
         return [name for name, record in self.records.items() if record.identity == identity]
@@ -94,9 +94,9 @@ class Registry:
         for name in self.names_of(manifest.identity):
             self._store(name, msgspec.structs.replace(self._indexed(name), checksums=checksums))
 
-    def _name_for(self, folder: Path) -> str:
-        stem = suggested_name(folder)
-        known = (record.name for record in self.records.values() if record.path == str(folder))
+    def _name_for(self, path: Path) -> str:
+        stem = suggested_name(path)
+        known = (record.name for record in self.records.values() if record.path == str(path))
         numbered = (f"{stem}-{number}" if number > 1 else stem for number in itertools.count(1))
         return next(itertools.chain(known, (name for name in numbered if name not in self.records)))
 
@@ -107,7 +107,7 @@ class Registry:
         if old and (self._indexed(name) is manifest or self._indexed(name) == manifest):
             return old
         size = sum(stamp.size for stamp in manifest.stamps.values())
-        facts = (manifest.folder, manifest.identity, manifest.family, manifest.quant, size, len(manifest.experts))
+        facts = (str(manifest.path), manifest.identity, manifest.family, manifest.quant, size, len(manifest.experts))
         record = Record(name, *facts, *((old.chat_template, old.pulled_from, old.mirrors) if old else (None, None, [])))
         record.warnings = manifest.warnings
         had_checksums = bool(old and (old.has_lost_checksums or self._indexed(name).checksums))
@@ -138,7 +138,7 @@ class Registry:
         """Indexed again if the files have changed, which also finds one that is missing or short."""
         manifest = self._indexed(record.name)
         if not await asyncio.to_thread(is_current, manifest):
-            manifest = await asyncio.to_thread(lambda: read_manifest(model_folder(Path(record.path))))
+            manifest = await asyncio.to_thread(lambda: read_manifest(model_path(Path(record.path))))
             if record.name in self.records and self.records[record.name].path == record.path:
                 self._store(record.name, manifest)
         return manifest
@@ -150,7 +150,7 @@ class Registry:
             if heir := next(others, None):
                 self._amend(heir, pulled_from=record.pulled_from)
             else:
-                await asyncio.to_thread(delete_converted, Path(record.path), record.pulled_from)
+                await asyncio.to_thread(delete_pulled, Path(record.path), record.pulled_from)
         self._index.delete(record.name)
         self.records.pop(record.name, None)
         self._manifests.pop(record.name, None)

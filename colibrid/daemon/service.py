@@ -5,7 +5,6 @@ import logging
 import socket
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 from colibrid import protocol
 from colibrid.daemon.histories import Histories
@@ -145,7 +144,7 @@ class Service:
         if warning:
             log.warning("%s", warning)
         self._drop_orphans()
-        documents = await asyncio.to_thread(read_documents, Path(stored.manifest.folder))
+        documents = await asyncio.to_thread(read_documents, stored.manifest.path)
         if record.chat_template:
             documents["chat_template.jinja"] = record.chat_template
         self._registry.note_use(record)

@@ -3,6 +3,7 @@
 import os
 import re
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -65,7 +66,7 @@ def _gather(shards: dict[str, Shard], family: Family, folder: Path) -> dict[str,
     return tensors
 
 
-def _take_extra_layers(tensors: dict[str, Tensor], grid: Grid) -> dict[str, Tensor]:
+def take_extra_layers(tensors: dict[str, Tensor], grid: Grid) -> dict[str, Tensor]:
     """Of those past the last layer, return the first MTP layer's, without its copies of the embeddings and head."""
     extra = {name: int(match[1]) for name in tensors if (match := _LAYER.match(name)) and int(match[1]) >= grid.depth}
     taken = {name: tensors.pop(name) for name in extra}
@@ -76,10 +77,15 @@ def _take_extra_layers(tensors: dict[str, Tensor], grid: Grid) -> dict[str, Tens
     }
 
 
-def _add_mtp(manifest: Manifest, tensors: dict[str, Tensor], grid: Grid) -> None:
+def add_mtp(
+    manifest: Manifest,
+    tensors: dict[str, Tensor],
+    grid: Grid,
+    take: Callable[[dict[str, Tensor], Grid, int, Path], list[Expert]],
+) -> None:
     """A model runs without it, so one that is partly there is left out."""
     try:
-        experts = take_experts(tensors, grid, grid.depth, Path(manifest.folder))
+        experts = take(tensors, grid, grid.depth, Path(manifest.folder))
     except MissingExpertError:
         experts = []
     if not experts or f"model.layers.{grid.depth}.eh_proj.weight" not in tensors:
@@ -96,7 +102,7 @@ def _add_mtp(manifest: Manifest, tensors: dict[str, Tensor], grid: Grid) -> None
         )
 
 
-def _lasting(stamp: Stamp, path: Path) -> Stamp:
+def lasting(stamp: Stamp, path: Path) -> Stamp:
     """A device's number can change at a reboot. Most file systems have an id that doesn't."""
     with suppress(OSError):
         return msgspec.structs.replace(stamp, device=os.statvfs(path).f_fsid or stamp.device)
@@ -109,8 +115,8 @@ def assemble(config: Config, shards: dict[str, Shard], folder: Path) -> Manifest
     tensors = _gather(shards, FAMILIES[grid.family], folder)
     stamps = {file: shard.stamp for file, shard in shards.items()}
     # Hashing hundreds of GB is too slow, and sampling them would confuse fine-tunes.
-    lasting = {file: _lasting(stamp, folder / file) for file, stamp in stamps.items()}
-    identity = xxhash.xxh3_128_hexdigest(msgspec.json.encode((config, lasting, tensors)))
+    files = {file: lasting(stamp, folder / file) for file, stamp in stamps.items()}
+    identity = xxhash.xxh3_128_hexdigest(msgspec.json.encode((config, files, tensors)))
     if colibri.is_container(tensors):
         colibri.pair_scales(tensors, shards, config, folder)
     fp8.pair_scales(tensors, folder)
@@ -120,13 +126,13 @@ def assemble(config: Config, shards: dict[str, Shard], folder: Path) -> Manifest
                 f"{name} in {folder / tensor.file} is {tensor.encoding.upper()}, with no scales that we know. Only "
                 "BF16, F16, F32 and FP8 checkpoints, and colibri's containers, are supported"
             )
-    mtp = _take_extra_layers(tensors, grid)
+    mtp = take_extra_layers(tensors, grid)
     experts: list[Expert] = [each for layer in grid.layers for each in take_experts(tensors, grid, layer, folder)]
     [(encoding, _)] = Counter(expert.matrices["down"].encoding for expert in experts).most_common(1)
     quant = encoding.removesuffix("-v1")
     manifest = Manifest(str(folder), identity, grid.family, quant, grid.top_k, stamps, tensors, experts)
     if mtp:
-        _add_mtp(manifest, mtp, grid)
+        add_mtp(manifest, mtp, grid, take_experts)
     return manifest
 
 

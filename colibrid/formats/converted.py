@@ -1,6 +1,5 @@
 """A folder that `pull` wrote. docs/formats.md describes it."""
 
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -110,13 +109,3 @@ def read_converted(folder: Path) -> Manifest:
         )
     manifest.checksums = path.read_bytes()
     return manifest
-
-
-def delete_converted(folder: Path, source: str) -> None:
-    """Only what `pull` wrote from `source`: anything else in the folder is the user's."""
-    if not (folder / LABEL_FILE).exists() or (label := read_label(folder)).source != source:
-        return
-    for name in label.files:
-        (folder / name).unlink(missing_ok=True)
-    with suppress(OSError):  # it holds other files, or is a mount point
-        folder.rmdir()

@@ -14,7 +14,7 @@ class MissingExpertError(ColibriError):
     pass
 
 
-def _split(tensor: Tensor, parts: int) -> list[Tensor]:
+def split_stack(tensor: Tensor, parts: int) -> list[Tensor]:
     """Cut a stack of matrices into equal runs of rows."""
     stacked, rows, columns = tensor.shape
     nbytes, shape = tensor.nbytes // parts, (stacked * rows // parts, columns)
@@ -39,7 +39,7 @@ def take_experts(tensors: dict[str, Tensor], grid: Grid, layer: int, folder: Pat
         count = len(grid.experts)
         expected = f"config.json says {count} experts"
         stack = take(name, lambda shape: len(shape) == 3 and shape[0] == count and not shape[1] % per_expert, expected)
-        return _split(stack, count * per_expert)
+        return split_stack(stack, count * per_expert)
 
     def single(pattern: str, index: int) -> Expert:
         matrices = {}

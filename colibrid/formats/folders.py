@@ -1,12 +1,16 @@
 """From a path that a user gave to the manifest of the model there."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from colibrid.documents import read_text
 from colibrid.errors import ColibriError
+from colibrid.formats import downloads
 from colibrid.formats.checkpoint import read_checkpoint, shard_names
-from colibrid.formats.converted import LABEL_FILE, read_converted
+from colibrid.formats.converted import LABEL_FILE, read_converted, read_label
+from colibrid.formats.gguf.files import SUFFIX, is_gguf, models_among, split_names, stem_of
+from colibrid.formats.gguf.model import read_gguf, read_gguf_documents
 from colibrid.formats.manifest import DOCUMENTS, UNFINISHED_FOLDER, Manifest
 
 MAX_NAME_LENGTH = 100
@@ -19,43 +23,78 @@ def snapshot_of(folder: Path) -> Path:
     return folder / "snapshots" / read_text(reference).strip() if reference.exists() else folder
 
 
-def model_folder(path: Path) -> Path:
-    """The folder itself, the one around a shard, or the current snapshot in a Hugging Face cache."""
+def _first_file(path: Path) -> Path:
+    """A link keeps its own name: in a Hugging Face cache, that is how it finds the rest of its set."""
+    return path.parent.resolve() / split_names(path.name)[0]
+
+
+def model_path(path: Path) -> Path:
+    """A GGUF's first file. Else the folder itself, the one around a shard, or a Hugging Face cache's snapshot."""
     if not path.exists():
         raise ColibriError(f"{path} does not exist")
+    if is_gguf(path):
+        return _first_file(path)
     if path.is_file():
         if path.suffix != ".safetensors":
-            raise ColibriError(f"{path} is not a model. Give a folder with config.json and safetensors files")
+            raise ColibriError(f"{path} is not a model. Give a GGUF file, or a folder with config.json and safetensors")
         path = path.parent
     path = snapshot_of(path)
     if (path / UNFINISHED_FOLDER).exists() and not (path / LABEL_FILE).exists():
         raise ColibriError(f"{path} holds an unfinished pull. Run that `colibrid pull` again to finish it")
+    if not any(path.glob("*.safetensors")) and (models := models_among([each.name for each in path.glob("*")])):
+        if len(models) > 1:
+            raise ColibriError(f"{path} holds {len(models)} models. Name one of its files, such as {models[0]}")
+        return _first_file(path / models[0])
     if not (path / "config.json").exists():
-        raise ColibriError(f"{path} is not a model: it has no config.json")
+        raise ColibriError(f"{path} is not a model: it has no config.json, and no GGUF file")
     return path.resolve()
 
 
-def read_manifest(folder: Path) -> Manifest:
-    return read_converted(folder) if (folder / LABEL_FILE).exists() else read_checkpoint(folder)
+def _is_file(path: Path) -> bool:
+    """A GGUF that has gone is still missed as one."""
+    return path.is_file() or (path.suffix == SUFFIX and not path.is_dir())
+
+
+def read_manifest(path: Path) -> Manifest:
+    if _is_file(path):
+        return read_gguf(path)
+    return read_converted(path) if (path / LABEL_FILE).exists() else read_checkpoint(path)
 
 
 def is_current(manifest: Manifest) -> bool:
     """Whether the folder has the same files still, and no new shard: a container's MTP head and indexer come apart."""
-    folder = Path(manifest.folder)
+    is_fixed = manifest.first_file or LABEL_FILE in manifest.stamps
     try:
-        return manifest.is_current() and (LABEL_FILE in manifest.stamps or {*shard_names(folder)} <= {*manifest.stamps})
+        return manifest.is_current() and bool(is_fixed or {*shard_names(manifest.path)} <= {*manifest.stamps})
     except (ColibriError, OSError):
         return False
 
 
-def read_documents(folder: Path) -> dict[str, str]:
-    return {name: read_text(folder / name) for name in DOCUMENTS if (folder / name).exists()}
+def read_documents(path: Path) -> dict[str, str]:
+    if _is_file(path):
+        return read_gguf_documents(path)
+    return {name: read_text(path / name) for name in DOCUMENTS if (path / name).exists()}
+
+
+def delete_pulled(path: Path, source: str) -> None:
+    """Only what `pull` wrote from `source`: anything else in the folder is the user's."""
+    folder, files = path.parent if _is_file(path) else path, []
+    if (folder / LABEL_FILE).exists() and (converted := read_label(folder)).source == source:
+        files = converted.files
+    elif (folder / downloads.LABEL_FILE).exists() and (label := downloads.read_label(folder)).source == source:
+        files = [*label.files, downloads.LABEL_FILE]
+    for name in files:
+        (folder / name).unlink(missing_ok=True)
+    with suppress(OSError):  # it holds other files, or is a mount point
+        if files:
+            folder.rmdir()
 
 
 def suggested_name(path: Path) -> str:
-    """The last part of a folder's path or a repository's id."""
-    stem = path.parents[1].name.split("--")[-1] if path.parent.name == "snapshots" else path.name
-    return re.sub(r"[^\w.:]+", "-", stem.lower()).strip("-.:")[: MAX_NAME_LENGTH - 10] or "model"
+    """The last part of a path or a repository's id."""
+    stem = path.parents[1].name.split("--")[-1] if path.parent.name == "snapshots" else stem_of(path.name)
+    plain = re.sub(r"[^\w.:]+", "-", stem.lower()).replace("-gguf:", ":")
+    return plain.strip("-.:")[: MAX_NAME_LENGTH - 10] or "model"
 
 
 def check_name(name: str) -> str:

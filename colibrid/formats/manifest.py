@@ -60,6 +60,12 @@ class Manifest(Struct):
     checksums: bytes = b""  # a uint64 for each block, if they have been recorded
     mtp_layer: int | None = None  # the last layer with experts, if it only drafts
     warnings: list[str] = []
+    first_file: str = ""  # of a GGUF model, which may share its folder with anything
+
+    @property
+    def path(self) -> Path:
+        """What the model is known by."""
+        return Path(self.folder, self.first_file)
 
     @property
     def layers(self) -> list[int]:

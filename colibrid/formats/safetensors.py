@@ -30,11 +30,15 @@ class Shard(NamedTuple):
     metadata: dict[str, str]
 
 
+def require_not_a_pointer(start: bytes, size: int, path: Path) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise ColibriError(f"{path} is a Git LFS pointer of {size} bytes, not weights. Run `git lfs pull`")
+
+
 def header_length(start: bytes, size: int, path: Path) -> int:
     """From the first 64 bytes of a file of this size."""
     length = int.from_bytes(start[:8], "little")
-    if start.startswith(b"version https://git-lfs"):
-        raise ColibriError(f"{path} is a Git LFS pointer of {size} bytes, not weights. Run `git lfs pull`")
+    require_not_a_pointer(start, size, path)
     if start[8:9] != b"{" or length > MAX_HEADER_BYTES:
         raise ColibriError(f"{path} ({size} bytes) is not a safetensors file. Download or copy it again")
     require_size(path, 8 + length, size, " in its header alone")

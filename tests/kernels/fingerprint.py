@@ -11,17 +11,18 @@ from colibri_kernels import ops
 from colibri_kernels.encodings import ENCODINGS
 from colibri_kernels.layout import zeros
 from colibri_kernels.pool import Pool
-from tests.kernels.helpers import encode, multiply, run
+from tests.kernels.helpers import encode, fitted, multiply, run
 from tests.support import tiny
 
 
 def results(pool, models):
     random = np.random.default_rng(0)
     for encoding in ENCODINGS:
+        shape = fitted(encoding, (700, 77))
         # Rows from float16's subnormals up, so that scales take every path of its conversion.
-        stored = encode(pool, encoding, random.standard_normal((700, 77)) * np.geomspace(1e-8, 1e4, 700)[:, None])
+        stored = encode(pool, encoding, random.standard_normal(shape) * np.geomspace(1e-8, 1e4, 700)[:, None])
         yield f"stored {encoding}", stored
-        yield f"product {encoding}", multiply(pool, encoding, stored, (700, 77), random.standard_normal((11, 77)))
+        yield f"product {encoding}", multiply(pool, encoding, stored, shape, random.standard_normal((11, shape[1])))
     halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     halves, widened = halves[~np.isnan(halves)], zeros((1, 1 << 16))
     run(pool, ops.embed, ops.Matrix("f16", halves.ctypes.data, 1, len(halves)), np.array([0]), 1.0, widened)

@@ -4,8 +4,9 @@ import ml_dtypes
 import numpy as np
 
 from colibri_kernels import ops
+from colibri_kernels.blocks import BLOCKS
 from colibri_kernels.encodings import ENCODINGS
-from colibri_kernels.layout import activation_width, padded, zeros
+from colibri_kernels.layout import activation_width, padded, pieces_of, zeros
 from colibri_kernels.program import Program
 from tests.support.containers import quantise
 
@@ -22,10 +23,34 @@ def pad(values):
     return np.pad(values.astype(np.float32), [(0, padded(size) - size) for size in values.shape])
 
 
+def block_of(encoding):
+    return BLOCKS.get(encoding.removeprefix("gguf-").removesuffix("-v1"))
+
+
+def fitted(encoding, shape):
+    """A row of a GGUF encoding is whole blocks."""
+    block = block_of(encoding)
+    return (shape[0], pieces_of(shape[1], block.columns) * block.columns) if block else shape
+
+
+def random_blocks(block, values):
+    """Only llama.cpp can quantise to most of them. So these are any bits, with finite factors, or else all ones."""
+    random = np.random.default_rng(list(values.tobytes()[:8]))
+    blocks = random.integers(256, size=(values.size // block.columns, block.nbytes), dtype=np.uint8)
+    blocks |= np.uint8(255 * (np.abs(values).min() > 0.9))
+    for scale in filter(None, (block.scale, block.minimum)):
+        factors = (random.standard_normal((len(blocks), 1)) / 4096).astype(np.float16).view(np.uint8)
+        width = 1 if scale.is_exponent else 2
+        blocks[:, scale.factor_at :][:, :width] = factors[:, :1] % 4 + 120 if scale.is_exponent else factors
+    return np.frombuffer(b"\0" + blocks.tobytes(), np.uint8, offset=1)
+
+
 def encode(pool, encoding, values):
     if encoding in FLOAT_TYPES:
         # One byte in, as in a file whose tensors aren't aligned.
         return np.frombuffer(b"\0" + values.astype(FLOAT_TYPES[encoding]).tobytes(), np.uint8, offset=1)
+    if block := block_of(encoding):
+        return random_blocks(block, values)
     if "tile" not in encoding:
         codes, scales, _ = quantise(values, encoding)
         return np.frombuffer(b"\0" + codes.tobytes() + scales.tobytes(), np.uint8, offset=1)

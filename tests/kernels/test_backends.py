@@ -13,7 +13,7 @@ import pytest
 
 import colibri_kernels
 from colibri_kernels.backends import BACKENDS, choose_backend, runnable_backends
-from colibri_kernels.compiled import cache_path, read_cached, write_cached
+from colibri_kernels.compiled import LIBRARIES, cache_path, read_cached, write_cached
 from tests.support import tiny
 from tests.support.sandbox import ROOT
 
@@ -30,20 +30,19 @@ def listings():
     """The assembly of the very code that is cached, for every back end."""
 
     def listing(backend):
-        path = cache_path(backend)
-        if not path.with_suffix(".s").exists():
-            subprocess.run(
-                [sys.executable, "-m", "colibri_kernels.native.build", backend.name, path, "--listing"], check=True
-            )
-        return backend.name, path.with_suffix(".s").read_text()
+        for library in LIBRARIES:
+            if not (path := cache_path(backend, library)).with_suffix(".s").exists():
+                build = [sys.executable, "-m", "colibri_kernels.native.build"]
+                subprocess.run([*build, backend.name, library, path, "--listing"], check=True)
+        return backend.name, "".join(cache_path(backend, each).with_suffix(".s").read_text() for each in LIBRARIES)
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
         return dict(threads.map(listing, BACKENDS.values()))
 
 
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("function", ["int4_product", "int8_product", "rows4_product", "rows8_product"])
+@pytest.mark.parametrize("function", [f"{name}_product" for name in ("int4", "int8", "rows4", "rows8", "q4_k", "q6_k")])
 def test_a_back_end_emits_its_own_dot_product_and_no_other(listings, backend, function):
     def body_of(symbol):
         return re.search(rf"^{symbol}:.*?^\.Lfunc_end", listings[backend], re.MULTILINE | re.DOTALL)[0]

@@ -1,15 +1,17 @@
 import ctypes
 import mmap
 
+import gguf
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from colibri_kernels import ops
+from colibri_kernels.blocks import BLOCKS
 from colibri_kernels.encodings import ENCODINGS
 from colibri_kernels.layout import padded, zeros
-from tests.kernels.helpers import encode, matrix, multiply, pad, run, same_bits
+from tests.kernels.helpers import encode, fitted, matrix, multiply, pad, run, same_bits
 from tests.support.containers import FP8, INTEGERS, quantise
 
 QUANTISED = [name for name, encoding in ENCODINGS.items() if encoding.quantised and name != FP8]
@@ -24,6 +26,7 @@ def groups_of(values):
 @pytest.mark.parametrize("encoding", ENCODINGS)
 @given(shape=shapes, tokens=st.integers(1, 140), random=randoms)
 def test_a_token_has_the_same_bits_alone_and_in_a_batch(pool, encoding, shape, tokens, random):
+    shape = fitted(encoding, shape)
     stored = encode(pool, encoding, random.standard_normal(shape))
     x, token = random.standard_normal((tokens, shape[1]), np.float32), random.integers(tokens)
     batch = multiply(pool, encoding, stored, shape, x)
@@ -45,6 +48,7 @@ def test_float_products_match_float64(pool, encoding, shape, tokens, random):
 @pytest.mark.parametrize("encoding", QUANTISED)
 @given(shape=shapes, tokens=st.integers(1, 9), random=randoms, extreme=st.booleans())
 def test_quantised_products_are_exact_over_int8_activations(pool, encoding, shape, tokens, random, extreme):
+    shape = fitted(encoding, shape)
     weights, x = random.standard_normal(shape), random.standard_normal((tokens, shape[1]), np.float32)
     if extreme:  # every code at its limit, where narrow sums would saturate
         weights, x = np.where(weights > -2, -0.99, 1), np.sign(x[:, :1]) * np.ones_like(x)
@@ -52,7 +56,12 @@ def test_quantised_products_are_exact_over_int8_activations(pool, encoding, shap
     peaks = np.abs(groups).max(axis=2, keepdims=True)
     rounded = (np.rint(groups * (127 / peaks)) * (peaks / 127)).reshape(tokens, -1)[:, : shape[1]]
     expected = rounded.astype(np.float64) @ ENCODINGS[encoding].decode(stored, shape).T
-    np.testing.assert_allclose(multiply(pool, encoding, stored, shape, x)[:, : shape[0]], expected, 1e-6, 4e-5)
+    np.testing.assert_allclose(
+        multiply(pool, encoding, stored, shape, x)[:, : shape[0]],
+        expected,
+        1e-6,
+        max(4e-5, 1e-6 * np.abs(expected).max()),
+    )
 
 
 @pytest.mark.parametrize(("encoding", "steps", "worst"), [("int4-tile-v1", 8, 1.0), ("int8-tile-v1", 127, 0.5)])
@@ -89,6 +98,18 @@ def test_known_bytes(pool, encoding, codes, values):
     assert out[0, : len(values)].tolist() == values
 
 
+@pytest.mark.parametrize("name", BLOCKS)
+@given(shape=shapes, random=randoms)
+def test_any_gguf_block_has_the_values_that_the_gguf_package_gives_it(pool, name, shape, random):
+    encoding, shape = f"gguf-{name}-v1", fitted(f"gguf-{name}-v1", shape)
+    stored, out = random.integers(256, size=ENCODINGS[encoding].nbytes(shape), dtype=np.uint8), zeros(shape)
+    run(pool, ops.embed, matrix(encoding, stored, shape), np.arange(shape[0]), 1.0, out)
+    with np.errstate(all="ignore"):
+        expected = gguf.dequantize(stored.reshape(shape[0], -1), gguf.GGMLQuantizationType[name.upper()])
+        np.testing.assert_array_equal(ENCODINGS[encoding].decode(stored, shape), expected)
+    np.testing.assert_array_equal(out, expected)
+
+
 def test_the_int4_tile_layout_is_fixed(pool):
     weights = np.zeros((32, 32))
     weights[17, 0], weights[17, 13] = -4.0, 1.5
@@ -102,6 +123,7 @@ def test_the_int4_tile_layout_is_fixed(pool):
 @pytest.mark.parametrize("encoding", ENCODINGS)
 @given(shape=shapes, random=randoms)
 def test_an_embedding_is_the_decoded_row(pool, encoding, shape, random):
+    shape = fitted(encoding, shape)
     stored, ids = encode(pool, encoding, random.standard_normal(shape)), random.integers(shape[0], size=5)
     out = zeros((5, padded(shape[1])))
     run(pool, ops.embed, matrix(encoding, stored, shape), ids, 2.0, out)
@@ -111,6 +133,7 @@ def test_an_embedding_is_the_decoded_row(pool, encoding, shape, random):
 @pytest.mark.parametrize("encoding", ENCODINGS)
 @pytest.mark.parametrize("shape", [(1, 1), (5, 17), (33, 47), (3, 128), (7, 130)])
 def test_arbitrary_bytes_at_the_end_of_a_mapping_are_safe(pool, encoding, shape):
+    shape = fitted(encoding, shape)
     memory = np.frombuffer(mmap.mmap(-1, 9 * mmap.PAGESIZE), np.uint8)
     assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory[-mmap.PAGESIZE :].ctypes.data), mmap.PAGESIZE, 0) == 0
     stored = memory[: -mmap.PAGESIZE][-ENCODINGS[encoding].nbytes(shape) :]

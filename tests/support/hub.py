@@ -9,13 +9,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 def _lfs(path):
     facts = {"size": path.stat().st_size, "sha256": hashlib.sha256(path.read_bytes()).hexdigest(), "pointerSize": 1}
-    return {"lfs": facts} if path.suffix == ".safetensors" else {}
+    return {"lfs": facts} if path.suffix in (".safetensors", ".gguf") else {}
 
 
 class Downloads(list):
     """The files that have been asked for whole. `before` is called with each shard's name, before it is sent."""
 
-    before = None
+    def __init__(self):
+        self.before, self.starts = None, []  # of the ranges that were asked for
 
 
 @contextmanager
@@ -34,15 +35,20 @@ def serve_hub(root):
             elif file:
                 body = (root / repository / file).read_bytes()
                 if span := self.headers["Range"]:
-                    body = body[: int(span.rpartition("-")[2]) + 1]
+                    start, _, last = span.removeprefix("bytes=").partition("-")
+                    body = body[int(start) : int(last) + 1]
+                    downloads.starts.append(int(start))
                 elif self.command == "GET":
                     downloads.append(file)
                     if downloads.before and file.endswith(".safetensors"):
                         downloads.before(file)
             else:
-                files = [{"rfilename": each.name, **_lfs(each)} for each in (root / repository).iterdir()]
+                files = [
+                    {"rfilename": str(x.relative_to(root / repository)), **_lfs(x)}
+                    for x in (root / repository).rglob("*.*")
+                ]
                 body = json.dumps({"id": repository, "sha": commit, "siblings": files}).encode()
-            self.send_response(200 if found else 404)
+            self.send_response(404 if not found else 206 if self.headers["Range"] else 200)
             self.send_header(*(("X-Repo-Commit", commit) if found else ("X-Error-Code", "RepoNotFound")))
             self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
             self.send_header("Content-Length", str(len(body)))

@@ -10,6 +10,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from colibri_client.cli.evaluating import eval_
 from colibri_client.cli.opening import open_model
 from colibrid.errors import ColibriError
 from colibrid.protocol import check_conversation_name
@@ -105,6 +106,9 @@ def main() -> None:
 
     MODEL is a name from `colibrid list`, a path, or a Hugging Face id.
     """
+
+
+main.add_command(eval_)
 
 
 @main.command()

@@ -10,7 +10,7 @@ import click
 from colibrid.errors import ColibriError, UnknownModelError
 from colibrid.launch import own_command
 from colibrid.sizes import format_size
-from colibrid.sources import is_hub_id
+from colibrid.sources import hub_id
 
 if TYPE_CHECKING:
     from colibri_client.runner import Runner
@@ -19,10 +19,10 @@ if TYPE_CHECKING:
 def _pull(repository: str, socket: Path | None, yes: bool) -> None:
     if not yes:
         from colibrid.hub import Repository
+        from colibrid.hub_gguf import GgufRepository
 
-        question = (
-            f"{repository} is not here yet, and is a download of {format_size(Repository(repository).size_bytes)}"
-        )
+        size = (GgufRepository(repository) if ":" in repository else Repository(repository)).size_bytes
+        question = f"{repository} is not here yet, and is a download of {format_size(size)}"
         if sys.stdin.closed or not sys.stdin.isatty():
             raise ColibriError(f"{question}. Add --yes to pull it")
         if not click.confirm(f"{question}. Pull it?", default=True, err=True):
@@ -45,7 +45,7 @@ def open_model(
     try:
         return Runner(model, socket, context, threads, prefill_chunk)
     except UnknownModelError:
-        if model is None or not is_hub_id(model):
+        if model is None or not (repository := hub_id(model)):
             raise
-    _pull(model, socket, yes)
+    _pull(repository, socket, yes)
     return Runner(model, socket, context, threads, prefill_chunk)

@@ -31,6 +31,7 @@ class Attention:
         window: int | None = None,
         has_bias: bool = False,
         values_from: str = "v",
+        is_interleaved: bool = False,  # RoPE pairs neighbours
     ) -> None:
         if heads.queries % heads.kv or rope.dim % 2 or not 0 < rope.dim <= heads.dim <= MAX_HEAD_DIM:
             raise ColibriError(
@@ -48,6 +49,7 @@ class Attention:
         if self._bias is not None:
             for x, width in widths.items():
                 self._bias[starts[x] :][:width] = layer.vector(f"self_attn.{x}_proj.bias", width)
+        self._is_interleaved = is_interleaved
         self._kv = layer.parts.kv.reserve(heads.kv * kv_head_values(heads.dim))
 
     def remember(self, batch: Batch, residual: Floats2D) -> Floats2D:
@@ -56,7 +58,8 @@ class Attention:
             ops.add_bias(batch.program, self._bias, qkv)
         for norm, first, slices in self._norms:
             norm.record_in_place(batch, qkv, first, slices)
-        attention.append(batch.program, qkv, self._rope.record(batch), self._heads, batch.place(self._kv))
+        turns = self._rope.record(batch)
+        attention.append(batch.program, qkv, turns, self._heads, batch.place(self._kv), self._is_interleaved)
         return qkv
 
     def record(self, batch: Batch, residual: Floats2D, scale: float, total: Floats2D) -> None:

@@ -7,6 +7,7 @@ from colibri_client.layers.rope import Rope
 from colibri_kernels import attention, ops
 from colibri_kernels.attention import LatentHeads
 from colibri_kernels.layout import KV_BLOCK, MAX_HEAD_DIM, Floats2D, activation_width, latent_values
+from colibri_kernels.ops import Matrix
 from colibrid.errors import ColibriError
 
 
@@ -36,7 +37,12 @@ class LatentAttention:
         )
         self._down = layer.matrix("self_attn.kv_a_proj_with_mqa", heads.rank + heads.rotary)
         self._latent_norm = layer.norm("self_attn.kv_a_layernorm", heads.rank)
-        self._up = layer.matrix("self_attn.kv_b_proj", heads.queries * (heads.plain + heads.value), heads.rank)
+        if layer.has("self_attn.k_b_proj"):  # a GGUF has the key rows apart, and transposed
+            self._keys: Matrix | None = layer.matrix("self_attn.k_b_proj", heads.queries * heads.rank, heads.plain)
+            self._up = layer.matrix("self_attn.v_b_proj", heads.queries * heads.value, heads.rank)
+        else:
+            self._keys = None
+            self._up = layer.matrix("self_attn.kv_b_proj", heads.queries * (heads.plain + heads.value), heads.rank)
         self._output = layer.matrix("self_attn.o_proj", layer.dim, heads.queries * heads.value)
         self._heads, self._rope, self._is_interleaved = heads, rope, is_interleaved
         self._scale = gain * (heads.plain + heads.rotary) ** -0.5
@@ -68,7 +74,11 @@ class LatentAttention:
         attended = batch.activations("attended", self._output.columns)
         stride = heads.plain + heads.rotary
         attention.rotate(program, queries, heads.plain, heads.queries, stride, turns, self._is_interleaved)
-        attention.absorb(program, self._up, queries, heads, absorbed)
+        if self._keys:
+            parts = batch.buffer(f"plain {heads}", activation_width(heads.plain), heads.queries)
+            attention.absorb_transposed(program, self._keys, queries, heads, parts, absorbed)
+        else:
+            attention.absorb(program, self._up, queries, heads, absorbed)
         attention.attend_latent(program, absorbed, heads, batch.place(self._kv), selected, self._scale, latents)
         attention.expand(program, self._up, latents, heads, attended)
         ops.add_scaled(program, batch.project("projected", [self._output], attended), scale, total)

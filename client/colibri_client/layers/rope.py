@@ -26,6 +26,7 @@ class Rope(NamedTuple):
     gain: float = 1.0
     yarn: Yarn | None = None
     turning_share: float = 1.0  # of the pairs: the slowest stand still
+    divisors: tuple[float, ...] = ()  # of each pair's frequency: how a GGUF makes them stand still
 
     def _frequencies(self) -> Floats1D:
         # Rounded to float32 at the same places as in transformers: far positions magnify the last bit.
@@ -35,6 +36,8 @@ class Rope(NamedTuple):
         if self.yarn:
             kept = 1 - self._ramp(self.yarn)
             frequencies = np.reciprocal(self.yarn.factor * periods) * (1 - kept) + frequencies * kept
+        if self.divisors:
+            frequencies /= np.array(self.divisors, np.float32)
         frequencies[int(self.turning_share * self.dim // 2) :] = 0
         return frequencies.astype(np.float32).ravel()
 

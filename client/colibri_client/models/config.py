@@ -68,6 +68,9 @@ class MixtureConfig(DecoderConfig):
     rope_theta: Annotated[float, Meta(gt=1)] = 10000.0
     rope_scaling: RopeParameters | None = None
     rope_parameters: RopeParameters | None = None
+    has_interleaved_rows: bool = (
+        False  # of queries and keys. llama.cpp orders some families' so, and no checkpoint does
+    )
 
     @property
     def _rope(self) -> RopeParameters:

@@ -22,6 +22,7 @@ from colibrid.documents import parse_json
 from colibrid.errors import ColibriError
 
 Kind = Literal["sliding_attention", "full_attention"]
+_DIVISORS = "model.rope_divisors.weight"  # in a GGUF
 _ROPES: dict[Kind, RopeParameters] = {
     "sliding_attention": RopeParameters(rope_theta=1e4),
     "full_attention": RopeParameters("proportional", rope_theta=1e6, partial_rotary_factor=0.25),
@@ -79,10 +80,13 @@ class Config(DecoderConfig, kw_only=True):
 
 def _attention(config: Config, layer: Layer) -> Block:
     heads, is_full = config.heads_in(layer.number), config.is_full(layer.number)
+    rope, weights = config.rope_in(layer.number), layer.parts.weights
+    if is_full and _DIVISORS in weights:
+        rope = rope._replace(divisors=tuple(weights.vector(_DIVISORS, heads.dim // 2).tolist()))
     attention = Attention(
         layer,
         heads,
-        config.rope_in(layer.number),
+        rope,
         scale=1.0,
         norms=query_key_norms(layer, heads.dim, heads.dim) | {"v": RmsNorm(np.ones(heads.dim, np.float32), layer.eps)},
         window=None if is_full else config.sliding_window,

@@ -1,0 +1,21 @@
+"""The label of a folder of files that `pull` downloaded as they are."""
+
+from pathlib import Path
+
+from colibrid.documents import Versioned, read_versioned
+from colibrid.formats.checkpoint import require_plain_names
+
+LABEL_FILE = "colibrid-download.json"
+FORMAT_VERSION = 1
+
+
+class Label(Versioned):
+    source: str
+    revision: str
+    files: list[str]  # the model's first file comes first
+
+
+def read_label(folder: Path) -> Label:
+    label = read_versioned(folder / LABEL_FILE, Label, FORMAT_VERSION)
+    require_plain_names(label.files, folder / LABEL_FILE)
+    return label

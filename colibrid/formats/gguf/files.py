@@ -1,0 +1,41 @@
+"""Which files make up a GGUF model."""
+
+import re
+from pathlib import Path
+
+from colibrid.errors import ColibriError
+from colibrid.formats.gguf.header import MAGIC
+
+SUFFIX = ".gguf"
+MAX_SPLITS = 1024
+
+_SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.ASCII | re.DOTALL)
+# Repositories keep these beside their models.
+_COMPANION = re.compile(r"^\.|mmproj|imatrix|^mtp-", re.IGNORECASE)
+
+
+def is_gguf(path: Path) -> bool:
+    """ollama's blobs have no suffix."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return path.suffix.lower() == SUFFIX or file.read(len(MAGIC)) == MAGIC
+
+
+def stem_of(name: str) -> str:
+    return match[1] if (match := _SPLIT.fullmatch(name)) else re.sub(r"(?i)\.gguf$", "", name)
+
+
+def split_names(name: str) -> list[str]:
+    """All of the set that this one belongs to."""
+    if not (match := _SPLIT.fullmatch(name)):
+        return [name]
+    if not 0 < int(match[3]) <= MAX_SPLITS:
+        raise ColibriError(f"{name} is one of {int(match[3])} files. A model may have from 1 to {MAX_SPLITS}")
+    return [f"{match[1]}-{number:05}-of-{match[3]}{SUFFIX}" for number in range(1, int(match[3]) + 1)]
+
+
+def models_among(names: list[str]) -> list[str]:
+    """The first file of each."""
+    wanted = (name for name in names if name.lower().endswith(SUFFIX) and not _COMPANION.search(Path(name).name))
+    return sorted({split_names(name)[0] for name in wanted})

@@ -1,0 +1,175 @@
+"""The GGUF container. The `gguf` package takes seconds over a vocabulary, and can't read a header without its file."""
+
+import math
+import os
+import struct
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from colibrid.errors import ColibriError
+from colibrid.formats.manifest import Stamp, Tensor
+from colibrid.formats.safetensors import require_not_a_pointer, require_size
+from colibrid.sizes import MIB, format_size, round_up
+
+MAGIC = b"GGUF"
+MAX_HEADER_BYTES, MAX_ENTRIES, MAX_ARRAY_LENGTH = 128 * MIB, 1 << 17, 1 << 22
+
+Metadata = dict[str, Any]
+
+# By number: a name, and the values and bytes in a block.
+TYPES = {
+    0: ("f32", 1, 4),
+    1: ("f16", 1, 2),
+    30: ("bf16", 1, 2),
+    2: ("q4_0", 32, 18),
+    6: ("q5_0", 32, 22),
+    8: ("q8_0", 32, 34),
+    10: ("q2_k", 256, 84),
+    11: ("q3_k", 256, 110),
+    12: ("q4_k", 256, 144),
+    13: ("q5_k", 256, 176),
+    14: ("q6_k", 256, 210),
+    20: ("iq4_nl", 32, 18),
+    23: ("iq4_xs", 256, 136),
+    39: ("mxfp4", 32, 17),
+}
+_OTHER_TYPES = {
+    3: "Q4_1",
+    7: "Q5_1",
+    9: "Q8_1",
+    15: "Q8_K",
+    16: "IQ2_XXS",
+    17: "IQ2_XS",
+    18: "IQ3_XXS",
+    19: "IQ1_S",
+    21: "IQ3_S",
+    22: "IQ2_S",
+    24: "I8",
+    25: "I16",
+    26: "I32",
+    27: "I64",
+    28: "F64",
+    29: "IQ1_M",
+    34: "TQ1_0",
+    35: "TQ2_0",
+    40: "NVFP4",
+    41: "Q1_0",
+    42: "Q2_0",
+    43: "F8_E4M3",
+}
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_LENGTH = struct.Struct("<Q")
+
+
+class Entry(NamedTuple):
+    shape: tuple[int, ...]  # columns last
+    type: int
+    offset: int  # in the file
+
+
+class Header(NamedTuple):
+    path: Path
+    stamp: Stamp
+    metadata: Metadata
+    entries: dict[str, Entry]
+
+    def tensor(self, name: str) -> Tensor:
+        shape, number, offset = self.entries[name]
+        if number not in TYPES:
+            raise ColibriError(
+                f"{name} in {self.path} is encoded as {_OTHER_TYPES.get(number, f'type {number}')}, which is not "
+                f"supported. Supported: {', '.join(each.upper() for each, _, _ in TYPES.values())}"
+            )
+        kind, values, nbytes = TYPES[number]
+        if not shape or not all(shape) or shape[-1] % values:
+            raise ColibriError(f"{name} in {self.path} has the shape {shape}, which is not whole blocks of {kind}")
+        encoding = kind if values == 1 else f"gguf-{kind}-v1"
+        return Tensor(encoding, shape, self.path.name, offset, math.prod(shape) // values * nbytes)
+
+    def tensors(self) -> dict[str, Tensor]:
+        tensors = {name: self.tensor(name) for name in self.entries}
+        require_size(
+            self.path, max((each.offset + each.nbytes for each in tensors.values()), default=0), self.stamp.size
+        )
+        return tensors
+
+
+class _Reader:
+    """Raises struct.error at the end of its data, and ValueError for nonsense."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data, self.position = data, len(MAGIC)
+
+    def numbers(self, layout: str) -> tuple[Any, ...]:
+        values = struct.unpack_from(f"<{layout}", self._data, self.position)
+        self.position += struct.calcsize(f"<{layout}")
+        return values
+
+    def strings(self, count: int) -> list[str]:
+        data, end, strings = self._data, self.position, []
+        for _ in range(count):
+            start = end + _LENGTH.size
+            if (end := start + _LENGTH.unpack_from(data, end)[0]) > len(data):
+                raise struct.error
+            strings.append(data[start:end].decode(errors="replace"))
+        self.position = end
+        return strings
+
+    def value(self) -> Any:
+        [kind] = self.numbers("I")
+        element, count = self.numbers("IQ") if kind == _ARRAY else (kind, 1)
+        if count > MAX_ARRAY_LENGTH or (element != _STRING and element not in _NUMBERS):
+            raise ValueError(f"it has {count} values of type {element}")
+        values = self.strings(count) if element == _STRING else list(self.numbers(f"{count}{_NUMBERS[element]}"))
+        return values if kind == _ARRAY else values[0]
+
+    def entry(self) -> Entry:
+        if (dimensions := self.numbers("I")[0]) > 4:
+            raise ValueError(f"a tensor has {dimensions} dimensions")
+        *sizes, number, offset = self.numbers(f"{dimensions}QIQ")
+        return Entry(tuple(reversed(sizes)), number, offset)
+
+
+def _parse(data: bytes, stamp: Stamp, path: Path) -> Header:
+    reader = _Reader(data)
+    version, tensor_count, key_count = reader.numbers("IQQ")
+    if version not in (2, 3):
+        kind = f"of version {version}" if version < 1 << 24 else "big-endian"
+        raise ColibriError(f"{path} is {kind}. Only little-endian GGUF files of versions 2 and 3 are supported")
+    if max(tensor_count, key_count) > MAX_ENTRIES:
+        raise ValueError(f"it lists more than {MAX_ENTRIES} tensors or keys")
+    metadata = {reader.strings(1)[0]: reader.value() for _ in range(key_count)}
+    entries = {reader.strings(1)[0]: reader.entry() for _ in range(tensor_count)}
+    alignment = metadata.get("general.alignment", 32)
+    if len(entries) < tensor_count or type(alignment) is not int or alignment < 1:
+        raise ValueError("it lists a tensor twice, or has a bad alignment")
+    start = round_up(reader.position, alignment)
+    return Header(path, stamp, metadata, {name: x._replace(offset=start + x.offset) for name, x in entries.items()})
+
+
+def parse_header(first_bytes: Callable[[int], bytes], stamp: Stamp, path: Path) -> Header:
+    """A header doesn't state its length, so ever more of the file is asked for."""
+    for nbytes in (MAX_HEADER_BYTES >> shift for shift in (9, 5, 3, 0)):
+        data = first_bytes(min(nbytes, stamp.size)) if stamp.size else b""
+        require_not_a_pointer(data, stamp.size, path)
+        if not data.startswith(MAGIC):
+            raise ColibriError(f"{path} ({stamp.size} bytes) is not a GGUF file. Download or copy it again")
+        try:
+            return _parse(data, stamp, path)
+        except ValueError as error:
+            raise ColibriError(f"{path} is damaged: {error}. Download or copy it again") from error
+        except struct.error:
+            if nbytes >= stamp.size:
+                raise ColibriError(
+                    f"{path} is cut short: its {stamp.size} bytes end within its header. Download or copy it again"
+                ) from None
+    raise ColibriError(f"{path} is damaged, or its header is over the limit of {format_size(MAX_HEADER_BYTES)}")
+
+
+def read_header(path: Path) -> Header:
+    if not path.is_file():
+        raise ColibriError(f"{path} is missing. Download or copy it again")
+    with path.open("rb") as file:
+        return parse_header(lambda count: os.pread(file.fileno(), count, 0), Stamp.of(os.fstat(file.fileno())), path)

@@ -1,0 +1,127 @@
+"""A GGUF model's manifest and documents."""
+
+import functools
+from collections import Counter
+from pathlib import Path
+
+import msgspec
+import xxhash
+
+from colibrid.errors import ColibriError
+from colibrid.formats.checkpoint import add_mtp, lasting, take_extra_layers
+from colibrid.formats.experts import MissingExpertError, split_stack
+from colibrid.formats.gguf.config import Keys, architecture_of, config_of
+from colibrid.formats.gguf.files import split_names
+from colibrid.formats.gguf.header import Header, read_header
+from colibrid.formats.gguf.names import ARCHITECTURES
+from colibrid.formats.gguf.vocabulary import vocabulary_documents
+from colibrid.formats.grid import Config, Grid, grid_of
+from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Manifest, Stamp, Tensor
+
+# The mixtures that llama.cpp's quantiser names. Otherwise a model is known by its experts' encoding.
+_MIXTURES = {
+    10: "Q2_K",
+    11: "Q3_K_S",
+    12: "Q3_K_M",
+    13: "Q3_K_L",
+    14: "Q4_K_S",
+    15: "Q4_K_M",
+    16: "Q5_K_S",
+    17: "Q5_K_M",
+}
+
+
+def _check_set(headers: list[Header]) -> None:
+    for number, header in enumerate(headers):
+        keys = Keys(header.metadata, "split.", header.path)
+        place, count = keys.get("no", int, 0), keys.get("count", int, 0) or 1
+        if (place, count) != (number, len(headers)):
+            raise ColibriError(
+                f"{header.path} is part {place + 1} of {count}, so its name must end in -{place + 1:05}-of-{count:05}"
+                ".gguf, and the other parts must lie beside it"
+            )
+    found = len({name for header in headers for name in header.entries})
+    listed = sum(len(header.entries) for header in headers)
+    if not found == listed == Keys(headers[0].metadata, "split.", headers[0].path).get("tensors.count", int, listed):
+        raise ColibriError(f"{headers[0].path} and its other parts are not of one set. Download or copy them again")
+
+
+def _config(headers: list[Header]) -> Config:
+    shapes = {name: entry.shape for header in headers for name, entry in header.entries.items()}
+    return config_of(headers[0].metadata, shapes, headers[0].path)
+
+
+def _our_tensors(headers: list[Header]) -> dict[str, Tensor]:
+    name, tensors = architecture_of(headers[0].metadata, headers[0].path), {}
+    for header in headers:
+        for theirs, tensor in header.tensors().items():
+            if not (ours := ARCHITECTURES[name].our_name(theirs)):
+                raise ColibriError(f"{header.path} has the tensor {theirs:.100}, which is not supported for {name}")
+            is_by_head = ours.endswith(("k_b_proj.weight", "v_b_proj.weight")) and len(tensor.shape) == 3
+            tensors[ours] = split_stack(tensor, 1)[0] if is_by_head else tensor
+    return tensors
+
+
+def _take_experts(tensors: dict[str, Tensor], grid: Grid, layer: int, path: Path) -> list[Expert]:
+    """An expert's matrices are ranges of its layer's stacks."""
+
+    def unstack(kind: str, each: int = 1) -> list[Tensor]:
+        name, count = f"blk.{layer}.ffn_{kind}_exps.weight", len(grid.experts)
+        if not (stack := tensors.pop(f"model.layers.{layer}.experts.{kind}", None)):
+            raise MissingExpertError(f"{path} has no {name}. Download or copy the model again")
+        if len(stack.shape) != 3 or stack.shape[0] != count or stack.shape[1] % each:
+            raise ColibriError(f"{name} in {path} has the shape {stack.shape}, and the model has {count} experts")
+        return split_stack(stack, count * each)
+
+    both = unstack("gate_up", 2) if f"model.layers.{layer}.experts.gate_up" in tensors else None
+    stacks = (both[::2], both[1::2], unstack("down")) if both else map(unstack, EXPERT_MATRICES)
+    matrices = (dict(zip(EXPERT_MATRICES, three, strict=True)) for three in zip(*stacks, strict=True))
+    return [Expert(layer, index, each) for index, each in enumerate(matrices)]
+
+
+def _quant(header: Header, experts: list[Expert]) -> str:
+    [(encoding, _)] = Counter(each.encoding for expert in experts for each in expert.matrices.values()).most_common(1)
+    if not encoding.startswith("gguf-"):
+        return encoding
+    mixture = Keys(header.metadata, "general.", header.path).get("file_type", int, -1)
+    return _MIXTURES.get(mixture, encoding.split("-")[1].upper())
+
+
+def assemble(headers: list[Header]) -> Manifest:
+    """From headers alone: the files needn't be there yet."""
+    _check_set(headers)
+    path = headers[0].path
+    architecture_of(headers[0].metadata, path)  # that matters more than its encodings
+    tensors, grid = _our_tensors(headers), grid_of(config := _config(headers), path)
+    identity = xxhash.xxh3_128_hexdigest(msgspec.json.encode((config, [lasting(x.stamp, x.path) for x in headers])))
+    mtp = take_extra_layers(tensors, grid)
+    experts = [expert for layer in grid.layers for expert in _take_experts(tensors, grid, layer, path)]
+    facts = (grid.family, _quant(headers[0], experts), grid.top_k, {each.path.name: each.stamp for each in headers})
+    manifest = Manifest(str(path.parent), identity, *facts, tensors, experts, first_file=path.name)
+    if mtp:
+        add_mtp(manifest, mtp, grid, _take_experts)
+    return manifest
+
+
+def documents_of(headers: list[Header]) -> dict[str, str]:
+    config = msgspec.json.encode(_config(headers)).decode()
+    return {"config.json": config, **vocabulary_documents(headers[0].metadata, headers[0].path)}
+
+
+def _read_headers(path: Path) -> list[Header]:
+    return [read_header(path.with_name(name)) for name in split_names(path.name)]
+
+
+def read_gguf(path: Path) -> Manifest:
+    manifest = assemble(headers := _read_headers(path))
+    documents_of(headers)  # so that a tokenizer that we lack is refused now
+    return manifest
+
+
+@functools.lru_cache(maxsize=2)  # a large vocabulary takes most of a second, and every client needs it
+def _read_documents(path: Path, _: Stamp) -> dict[str, str]:
+    return documents_of(_read_headers(path))
+
+
+def read_gguf_documents(path: Path) -> dict[str, str]:
+    return dict(_read_documents(path, Stamp.of(path.stat())))

@@ -1,0 +1,157 @@
+"""From a GGUF's vocabulary to a tokenizer.json that cuts text as llama.cpp does, and the files that go with it."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from colibrid.errors import ColibriError
+from colibrid.formats.gguf.config import Keys
+from colibrid.formats.gguf.header import Metadata
+
+Json = dict[str, Any]
+
+_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
+_SPACE = "\u2581"
+_NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+_SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+# Files name few of the tokens that end a turn.
+_ENDS = (
+    *("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|user|>", "<|observation|>"),
+    *("</s>", "<eos>", "<turn|>", "<|tool_response>"),
+)
+
+
+class _Cutting(NamedTuple):
+    """A file only names its way of cutting text into words."""
+
+    patterns: tuple[str, ...]
+    keeps_whole_words: bool = False  # that are in the vocabulary, whatever the merges would make of them
+    adds_start: bool = False
+
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_GPT4 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}%s| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
+_DEEPSEEK = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
+_CUTTINGS = {
+    **dict.fromkeys(("gpt-2", "olmo", "mpt"), _Cutting((_GPT2,))),
+    **dict.fromkeys(("refact", "starcoder", "smollm"), _Cutting((r"\p{N}", _GPT2))),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Cutting((_GPT4 % "",))),
+    **dict.fromkeys(("glm4", "glm5"), _Cutting((_GPT4 % "{1,3}",), keeps_whole_words=True)),
+    "chatglm-bpe": _Cutting((_GPT4 % "{1,3}",)),
+    "llama-bpe": _Cutting((_GPT4 % "{1,3}",), keeps_whole_words=True, adds_start=True),
+    "deepseek-v3": _Cutting((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK)),
+}
+
+
+class _Kind(NamedTuple):
+    steps: Json
+    model: Json
+    adds_start: bool
+
+
+def _split(pattern: str) -> Json:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+def _replace(old: str, new: str) -> Json:
+    return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
+
+def _listed_merges(keys: Keys) -> list[tuple[str, str]]:
+    return [
+        (merge[:1] + first, second)
+        for merge in keys.get("merges", list[str], [])
+        for first, _, second in [merge[1:].partition(" ")]
+    ]
+
+
+def _byte_level(keys: Keys) -> _Kind:
+    if (name := keys.get("pre", str, "default")) not in _CUTTINGS:
+        raise ColibriError(
+            f"{keys.path}: the pre-tokenizer {name!r:.100} is not supported. Supported: {', '.join(_CUTTINGS)}"
+        )
+    as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    patterns, keeps_whole_words, adds_start = _CUTTINGS[name]
+    steps = {
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*map(_split, patterns), as_bytes]},
+        "decoder": as_bytes,
+    }
+    return _Kind(steps, {"merges": _listed_merges(keys), "ignore_merges": keeps_whole_words}, adds_start)
+
+
+def _with_byte_tokens(merges: list[tuple[str, str]], adds_space: bool, **steps: Json) -> _Kind:
+    normalizers = [{"type": "Prepend", "prepend": _SPACE}] * adds_space + [_replace(" ", _SPACE)]
+    decoders = [_replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    decoders += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * adds_space
+    steps["normalizer"] = {"type": "Sequence", "normalizers": normalizers}
+    steps["decoder"] = {"type": "Sequence", "decoders": decoders}
+    return _Kind(steps, {"merges": merges, "byte_fallback": True}, adds_start=True)
+
+
+def _sentence_piece(keys: Keys) -> _Kind:
+    """It has no merges: any two tokens join if they spell a third, the one of highest score first."""
+    tokens = keys.get("tokens", list[str])
+    scores = dict(zip(tokens, keys.get("scores", list[float], [0.0] * len(tokens)), strict=False))
+    merges = [
+        (token[:cut], token[cut:])
+        for token in sorted(scores, key=lambda token: -scores[token])
+        for cut in range(min(len(token), 256) - 1, 0, -1)
+        if token[:cut] in scores and token[cut:] in scores
+    ]
+    return _with_byte_tokens(merges, keys.get("add_space_prefix", bool, True))
+
+
+_KINDS: dict[str, Callable[[Keys], _Kind]] = {
+    "gpt2": _byte_level,
+    "llama": _sentence_piece,
+    "gemma4": lambda keys: _with_byte_tokens(_listed_merges(keys), False, pre_tokenizer=_split(r"\n+")),
+}
+
+
+def _starting_with(token: str, number: int) -> Json:
+    single = [{"SpecialToken": {"id": token, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    known = {token: {"id": token, "ids": [number], "tokens": [token]}}
+    return {"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": known}
+
+
+def _tokenizer(keys: Keys, tokens: list[str], kind: _Kind, start: int | None) -> Json:
+    vocabulary: dict[str, int] = {}
+    for number, token in enumerate(tokens):  # of twins, the first keeps its text
+        vocabulary[f"{token}\ufdd0{number}" if token in vocabulary else token] = number
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    added = [
+        {"id": number, "content": token, "special": category != _USER_DEFINED, **flags}
+        for (token, number), category in zip(vocabulary.items(), keys.get("token_type", list[int], []), strict=False)
+        if token and category in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+    ]
+    merges = [pair for pair in kind.model["merges"] if all(each in vocabulary for each in (*pair, "".join(pair)))]
+    tokenizer = {"version": "1.0", "added_tokens": added, **kind.steps}
+    if start is not None and keys.get("add_bos_token", bool, kind.adds_start):
+        tokenizer["post_processor"] = _starting_with(tokens[start], start)
+    return tokenizer | {"model": {"type": "BPE", "vocab": vocabulary, **kind.model, "merges": merges}}
+
+
+def vocabulary_documents(metadata: Metadata, path: Path) -> dict[str, str]:
+    keys = Keys(metadata, "tokenizer.ggml.", path)
+    if (name := keys.get("model", str, "none")) in ("none", "no_vocab"):
+        return {}
+    if name not in _KINDS:
+        raise ColibriError(f"{path}: the tokenizer {name!r:.100} is not supported. Supported: {', '.join(_KINDS)}")
+    tokens = keys.get("tokens", list[str])
+    roles = {role: keys.get(f"{role}_token_id", int, -1) for role in (*_NAMED, "eot", "eom")}
+    roles = {role: number for role, number in roles.items() if 0 <= number < len(tokens)}
+    tokenizer = _tokenizer(keys, tokens, _KINDS[name](keys), roles.get("bos"))
+    ends = [roles[role] for role in ("eos", "eot", "eom") if role in roles]
+    ends += [each["id"] for each in tokenizer["added_tokens"] if each["content"] in _ENDS]
+    sampling = Keys(metadata, "general.sampling.", path).renamed(_SAMPLING)
+    documents = {
+        "tokenizer.json": tokenizer,
+        "tokenizer_config.json": {ours: tokens[roles[role]] for role, ours in _NAMED.items() if role in roles},
+        "generation_config.json": {"eos_token_id": ends, **sampling},
+    }
+    template = Keys(metadata, "tokenizer.", path).get("chat_template", str, "")
+    texts = {file: msgspec.json.encode(value).decode() for file, value in documents.items()}
+    return texts | ({"chat_template.jinja": template} if template else {})

@@ -1,0 +1,54 @@
+"""A GGUF of each family computes what its checkpoint does, and those are held to transformers."""
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+import colibri_client
+from tests.support import tiny
+from tests.support.gguf_files import write_gguf
+
+# Only what a GGUF can say. It has one mscale, and Qwen3 always renormalises.
+YARN = {"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 128}
+MODELS = {
+    name: tiny.REFERENCES[name] for name in ("f32", "mixtral", "olmoe", "qwen3", "glm4", "glm", "glm-odd", "gemma4")
+} | {
+    "qwen3-yarn": tiny.REFERENCES["qwen3"] | {"rope_scaling": YARN},
+    "deepseek": tiny.REFERENCES["deepseek"] | {"rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
+}
+
+
+def logits(model, **options):
+    with colibri_client.load(model, **options) as loaded:
+        return loaded.logits(tiny.TOKENS)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_it_matches_its_checkpoint_in_any_chunks(sandbox, tmp_path, name):
+    folder = tiny.write_model(tmp_path / "checkpoint", **MODELS[name])
+    path = write_gguf(folder, tmp_path / "модели 1/m.gguf", tensors_per_file=20 * (name == "glm"))
+    found = logits(path)
+    np.testing.assert_allclose(found, logits(folder), atol=1e-4)
+    assert found.tobytes() == logits(path, prefill_chunk=1, threads=1).tobytes()
+    assert not sandbox.model_status("m")["warnings"]
+
+
+def test_an_older_file_keeps_its_latent_matrix_whole(sandbox, tmp_path):
+    folder = tiny.write_model(tmp_path / "checkpoint", **MODELS["deepseek"])
+    sizes = {"key_length": 32, "value_length": 32, "key_length_mla": None, "value_length_mla": None}
+    metadata = {f"deepseek2.attention.{key}": size for key, size in sizes.items()}
+    path = write_gguf(folder, tmp_path / "m.gguf", metadata=metadata, is_latent_split=False)
+    np.testing.assert_allclose(logits(path), logits(folder), atol=1e-4)
+
+
+@pytest.mark.parametrize("encoding", [Type.Q8_0, Type.F16, Type.BF16])
+def test_a_rounded_glm_stays_near_and_drafts_with_its_head(sandbox, tmp_path, encoding):
+    folder = tiny.write_model(
+        tmp_path / "checkpoint", **tiny.GLM | {"qk_nope_head_dim": 32, "moe_intermediate_size": 64}
+    )
+    path = write_gguf(folder, tmp_path / "m.gguf", encoding)
+    assert np.median(np.abs(logits(path) - logits(folder))[:40]) < 0.05
+    plain, drafted = (
+        sandbox.answer(path, "Hi", "--seed=1", "--max-tokens=20", "--ignore-eos", f"--draft={n}") for n in (0, 2)
+    )
+    assert (drafted["token_ids"], drafted["drafted_tokens"] > 10) == (plain["token_ids"], True)

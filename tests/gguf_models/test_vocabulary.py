@@ -1,0 +1,55 @@
+"""Tokenizers made from a GGUF's lists."""
+
+from pathlib import Path
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from colibri_client.generation.tokenizer import Tokenizer
+from colibrid.formats.gguf.vocabulary import vocabulary_documents
+
+BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
+
+
+def tokenizer(**listed):
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in listed.items()}
+    return Tokenizer(vocabulary_documents(metadata, Path("m.gguf"))), listed["tokens"]
+
+
+PIECES = tokenizer(
+    model="llama",
+    tokens=["<unk>", "<s>", "</s>", "▁", "a", "b", "c", "bc", "ab", "▁a", "a", *BYTES],
+    scores=[0.0] * 7 + [-1.0, -2.0, -3.0] + [0.0] * 257,
+    token_type=[2, 3, 3] + [1] * 8 + [6] * 256,
+    bos_token_id=1,
+)
+
+
+def cut(pair, text):
+    return [pair[1][token] for token in pair[0].encode_raw(text)]
+
+
+def test_sentence_pieces_join_by_score_and_fall_back_to_bytes():
+    assert cut(PIECES, "abc ab</s>é") == ["<s>", "▁a", "bc", "▁", "ab", "</s>", "▁", "<0xC3>", "<0xA9>"]
+    assert (PIECES[0].end_tokens, PIECES[0].named_tokens) == ({2}, {"bos_token": "<s>"})
+
+
+def test_a_continuation_keeps_its_first_space():
+    assert [PIECES[0].text_stream(is_continuing)(9) for is_continuing in (False, True)] == ["a", " a"]
+
+
+@given(data=st.binary(max_size=6))
+def test_stray_byte_tokens_spoil_nothing_after_them(data):
+    assert "".join(map(PIECES[0].text_stream(), [*(11 + byte for byte in data), 4, 5])).endswith("ab")
+
+
+def test_the_named_pre_tokenizer_decides_where_words_end():
+    def digits(pre):
+        return cut(tokenizer(model="gpt2", pre=pre, tokens=["1", "11", "111", "1111"], merges=["1 1", "11 11"]), "1111")
+
+    assert list(map(digits, ("olmo", "qwen2", "deepseek-v3", "glm4"))) == [
+        ["1111"],
+        ["1"] * 4,
+        ["11", "1", "1"],
+        ["111", "1"],
+    ]

@@ -1,0 +1,65 @@
+"""The very same GGUF files, through llama.cpp and through us."""
+
+import inspect
+import json
+import textwrap
+from contextlib import closing
+from pydoc_data.topics import topics
+
+import llama_cpp
+import numpy as np
+import pytest
+
+from benchmarks.peer_weights import write_quantised
+from colibri_client.runner import Runner
+from tests.gguf_models.test_families import MODELS, logits
+from tests.real.conftest import granite  # noqa: F401
+from tests.support import tiny
+from tests.support.gguf_files import write_gguf
+
+pytestmark = pytest.mark.timeout(1200)
+TEXTS = (
+    "Grüße aus Köln: 1.234,56 €. Ça va? Привет, мир! 你好，世界。こんにちは 안녕 مرحبا नमस्ते ไทย",  # noqa: RUF001
+    "👩‍👩‍👧 🙂🙃 🇩🇪   12  345\t\n\n\r\n  I'm HERE'S \x00 \u00a0x ²٣",
+    inspect.getsource(textwrap),
+)
+
+
+def peer(path, context=512, **options):
+    return closing(
+        llama_cpp.Llama(str(path), n_ctx=context, n_batch=context, logits_all=True, verbose=False, **options)
+    )
+
+
+# Those that llama.cpp can load. Its OLMoE has no grouped queries, and its indexer needs a power of two.
+FAMILIES = {name: MODELS[name] for name in MODELS if name != "glm-odd"} | {
+    "olmoe": {"model_type": "olmoe", "num_key_value_heads": 4},
+    "glm": tiny.GLM | {"index_head_dim": 64},
+}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_tiny_model_of_each_family_gives_the_same_logits(sandbox, tmp_path, name):
+    path = write_gguf(tiny.write_model(tmp_path / "checkpoint", **FAMILIES[name]), tmp_path / "m.gguf")
+    with peer(path, type_k=llama_cpp.GGML_TYPE_F32, type_v=llama_cpp.GGML_TYPE_F32) as theirs:
+        theirs.eval(tiny.TOKENS)
+        errors = np.abs(theirs.scores[: len(tiny.TOKENS)] - logits(path)).max(axis=1)
+    print(f"{name}: median {np.median(errors):.1e}, worst {errors.max():.1e}")
+    assert errors.max() < 1e-3
+
+
+@pytest.mark.parametrize("quant", ["Q4_K_M", "Q8_0"])
+def test_granite_has_the_same_tokens_and_perplexity(sandbox, tmp_path, granite, quant):  # noqa: F811
+    write_quantised(granite, path := tmp_path / "granite.gguf", quant)
+    (text := tmp_path / "text").write_text(topics["specialnames"])
+    ours, losses = json.loads(sandbox.client("eval", path, text, "--windows=8", "--json").stdout), []
+    with peer(path) as theirs, closing(Runner(path, None, None, None, None)) as runner:
+        for each in (*TEXTS, text.read_text()):
+            assert runner.tokenizer.encode_raw(each) == (tokens := theirs.tokenize(each.encode()))
+        for window in np.reshape(tokens[: 8 * 512], (8, 512)).tolist():
+            theirs.reset()
+            theirs.eval(window)
+            losses += (-theirs.logits_to_logprobs(theirs.scores[256:511])[np.arange(255), window[257:]]).tolist()
+    print(f"{quant}: perplexity {ours['perplexity']:.3f}, llama.cpp {np.exp(np.mean(losses)):.3f}")
+    assert ours["perplexity"] == pytest.approx(np.exp(np.mean(losses)), rel=0.02)
+    path.unlink()
