@@ -44,7 +44,7 @@ def run(setting: Setting) -> bool:
     with colibri_client.connect() as daemon:
         sizes = {model["name"]: model["size_bytes"] for model in daemon.status()["models"]}
     print(
-        f"{found['int8']['scored_tokens']} tokens. Unconverted, the perplexity is {found['int8']['against']['perplexity']:.2f}"
+        f"{found['int8']['scored_tokens']} tokens; unconverted, {found['int8']['against']['perplexity']:.2f} perplexity"
     )
     for quant, each in found.items():
         decode, prefill = (median(speeds[quant, case][1:]) for case in ("decode", "prefill"))

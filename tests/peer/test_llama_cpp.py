@@ -45,7 +45,7 @@ def test_a_tiny_model_of_each_family_gives_the_same_logits(sandbox, tmp_path, na
         theirs.eval(tiny.TOKENS)
         errors = np.abs(theirs.scores[: len(tiny.TOKENS)] - logits(path)).max(axis=1)
     print(f"{name}: median {np.median(errors):.1e}, worst {errors.max():.1e}")
-    assert errors.max() < 1e-3
+    assert errors.max() < (1e-2 if name == "gemma4" else 1e-4)  # llama.cpp looks GELU up in a float16 table
 
 
 @pytest.mark.parametrize("quant", ["Q4_K_M", "Q8_0"])
@@ -55,7 +55,8 @@ def test_granite_has_the_same_tokens_and_perplexity(sandbox, tmp_path, granite, 
     ours, losses = json.loads(sandbox.client("eval", path, text, "--windows=8", "--json").stdout), []
     with peer(path) as theirs, closing(Runner(path, None, None, None, None)) as runner:
         for each in (*TEXTS, text.read_text()):
-            assert runner.tokenizer.encode_raw(each) == (tokens := theirs.tokenize(each.encode()))
+            tokens = theirs.tokenize(each.encode())
+            assert runner.tokenizer.encode_raw(each) == tokens
         for window in np.reshape(tokens[: 8 * 512], (8, 512)).tolist():
             theirs.reset()
             theirs.eval(window)
