@@ -20,6 +20,7 @@ import click
 import colibri_client
 from benchmarks.latency import command
 from benchmarks.setting import Setting, colibrid, spread, verdict
+from colibri_client.api.batcher import TIDY_SECONDS
 from colibrid.formats.converted import read_converted
 from colibrid.sizes import MIB
 
@@ -152,7 +153,7 @@ def _mixed(setting: Setting) -> bool:
         for seeds in (range(-200, 0), range(MIXED_REQUESTS)):
             list(threads.map(lambda seed: _visit(server, seed), seeds))
             server.answer("Hi", 2)
-            time.sleep(1)
+            time.sleep(TIDY_SECONDS + 1)
             sizes.append(server.own_bytes())
         colibrid("kv", "clear")
         time.sleep(1)

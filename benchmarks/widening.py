@@ -30,7 +30,9 @@ def widen_ours(source: Path, target: Path) -> None:
         for name, tensor in expert.matrices.items():
             rows, columns = tensor.shape
             shape = (rows, columns * REPEATS) if name == "down" else (rows * REPEATS, columns)
-            expert.matrices[name] = msgspec.structs.replace(tensor, shape=shape)
+            expert.matrices[name] = msgspec.structs.replace(tensor, shape=shape, encoding="f32")
+    # The plan takes only weights that could be quantised. Their bytes are copied here, as they are.
+    manifest.dense = {name: msgspec.structs.replace(each, encoding="f32") for name, each in manifest.dense.items()}
 
     def contents(item: Item) -> Iterator[bytes | memoryview]:
         tensor = item.source

@@ -85,6 +85,11 @@ class Engine:
             self._batches[size] = batch, outputs
         return self._batches[size]
 
+    def forget_batches(self) -> None:
+        """Give their scratch back, but for that of one token."""
+        with self._lock:
+            self._batches = {size: kept for size, kept in self._batches.items() if size.tokens == 1}
+
     def check_tokens(self, tokens: list[int]) -> None:
         vocabulary = self.decoder.vocabulary
         if wrong := [token for token in tokens if not 0 <= token < vocabulary]:

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 # While others decode, a pass takes this many prompt tokens at most. They then get part of its time to themselves.
 SHARED_PREFILL_TOKENS, DECODE_SHARE = 128, 0.5
-TIDY_SECONDS = 0.5  # of idleness
+TIDY_SECONDS = 2  # of idleness
 OVERTAKING_SECONDS = 60  # a job that has waited longer for memory holds up those behind it
 
 
@@ -114,6 +114,7 @@ class Batcher:
     def _wait(self) -> bool:
         with self._changed:
             if not self._changed.wait_for(lambda: self.waiting or self.active or self._is_closing, TIDY_SECONDS):
+                self._runner.engine.forget_batches()
                 _return_memory()
             self._changed.wait_for(lambda: self.waiting or self.active or self._is_closing)
             return bool(self.active) or not self._is_closing
