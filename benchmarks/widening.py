@@ -17,7 +17,7 @@ from colibri_kernels.layout import PANEL
 from colibrid.convert.plan import Item, plan_shards
 from colibrid.convert.presets import PRESETS
 from colibrid.convert.sealing import seal
-from colibrid.convert.storage import write_durably
+from colibrid.durable import write_durably
 from colibrid.formats.converted import read_converted, read_label
 
 REPEATS = 24
@@ -51,7 +51,7 @@ def widen_ours(source: Path, target: Path) -> None:
     config = json.loads((source / "config.json").read_text())
     config["intermediate_size"] *= REPEATS
     (target / "config.json").write_text(json.dumps(config))
-    seal(target, msgspec.structs.replace(label, digest=f"{label.digest}x{REPEATS}"))
+    seal(target, label, f"{label.digest}x{REPEATS}".encode())
 
 
 def widen_gguf(source: Path, target: Path) -> None:
