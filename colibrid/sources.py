@@ -3,13 +3,14 @@
 import re
 from pathlib import Path
 
-_HUB_ID = re.compile(r"(?:(?:hf|huggingface)\.co/)?(\w[\w.-]*/\w[\w.-]*(?::\w[\w.-]*)?)", re.ASCII)
+_HUB_ID = re.compile(r"(?:(?:hf|huggingface)\.co/)?(\w[\w.-]*/\w[\w.-]*)(:\w[\w./-]*)?", re.ASCII)
 
 
 def hub_id(text: str) -> str | None:
-    """Something that exists here is a path, whatever it looks like."""
-    match = _HUB_ID.fullmatch(text)
-    return match[1] if match and not Path(text).exists() and not match[1].partition(":")[0].endswith(".gguf") else None
+    """In its usual spelling. Something that exists here is a path, whatever it looks like."""
+    if not (match := _HUB_ID.fullmatch(text)) or Path(text).exists() or match[1].endswith(".gguf"):
+        return None
+    return match[1] + (match[2] or "").upper()
 
 
 def is_hub_id(text: str) -> bool:

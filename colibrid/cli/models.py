@@ -1,5 +1,6 @@
 """Commands that get, list and remove models."""
 
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -99,7 +100,8 @@ def pull(
     if (is_gguf := isinstance(origin, str) and ":" in origin) and (is_chosen or compress):
         raise click.UsageError("a GGUF is kept as it is, so it takes neither --quant nor --compress")
     if name is None:
-        name = suggested_name(Path(origin)) + ("" if quant == DEFAULT_PRESET else f"-{quant}")
+        named = Path(re.sub(":.*/", ":", str(origin)) if is_gguf else origin)
+        name = suggested_name(named) + ("" if quant == DEFAULT_PRESET else f"-{quant}")
     target = (to or make_private(find_home().models) / check_name(name)).resolve()
     if str(target).encode(errors="replace").decode() != str(target):
         raise ColibriError(f"{str(target)!r} is not a UTF-8 path. Choose another with --to")

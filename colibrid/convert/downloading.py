@@ -23,38 +23,40 @@ def _earlier(target: Path, source: str) -> downloads.Label | None:
     return None
 
 
-def _fetch(repository: GgufRepository, target: Path) -> None:
-    hub, unfinished = repository.hub, target / UNFINISHED_FOLDER
-    wanted = {
-        file: unfinished / Path(file).name for file in repository.files if not (target / Path(file).name).exists()
-    }
-    left = sum(hub.size_of(file) - (path.stat().st_size if path.exists() else 0) for file, path in wanted.items())
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _fetch(repository: GgufRepository, label: downloads.Label, target: Path) -> None:
+    unfinished = target / UNFINISHED_FOLDER
+    names = {file: Path(file).name for file in repository.files}
+    wanted = {file: name for file, name in names.items() if _size(target / name) != label.files[name]}
+    left = sum(label.files[name] - _size(unfinished / name) for name in wanted.values())
     require_space(target, left, "the download", "choose another drive with --to")
+    write_label(target / downloads.LABEL_FILE, label)
     unfinished.mkdir(exist_ok=True)
-    with progress_bar("Downloading", left) as advance:
-        for file, path in wanted.items():
-            hub.resume(file, path, advance)
-            path.rename(target / path.name)
+    try:
+        with progress_bar("Downloading", left) as advance:
+            for file, name in wanted.items():
+                repository.hub.resume(file, unfinished / name, advance)
+                (unfinished / name).replace(target / name)
+    except BaseException:
+        say(f"The download so far is in {target}. The same command resumes it.")
+        raise
     with suppress(OSError):
         unfinished.rmdir()
 
 
 def download(source: str, target: Path, review: Review) -> tuple[Path, bool]:
-    """The model's first file, and whether anything was missing. With nothing missing, the hub isn't asked."""
-    label = _earlier(target, source)
-    if label and all((target / file).exists() for file in label.files):
-        return target / label.files[0], False
-    repository = GgufRepository(source, label.revision if label else None)
-    names = [Path(file).name for file in repository.files]
-    if not label:
+    """The model's first file, and whether any was missing or short. If none is, the hub isn't asked."""
+    earlier = _earlier(target, source)
+    if earlier and all(_size(target / file) == size for file, size in earlier.files.items()):
+        return target / next(iter(earlier.files)), False
+    repository = GgufRepository(source, earlier.revision if earlier else None)
+    if not earlier:
         review(assemble(headers := repository.headers()), documents_of(headers))
+    sizes = {Path(file).name: repository.hub.size_of(file) for file in repository.files}
     target.mkdir(parents=True, exist_ok=True)
     with locked(target, "pull"):
-        label = downloads.Label(downloads.FORMAT_VERSION, source, repository.hub.revision, names)
-        write_label(target / downloads.LABEL_FILE, label)
-        try:
-            _fetch(repository, target)
-        except BaseException:
-            say(f"The download so far is in {target}. The same command resumes it.")
-            raise
-    return target / names[0], True
+        _fetch(repository, downloads.Label(downloads.FORMAT_VERSION, source, repository.hub.revision, sizes), target)
+    return target / next(iter(sizes)), True

@@ -12,10 +12,10 @@ FORMAT_VERSION = 1
 class Label(Versioned):
     source: str
     revision: str
-    files: list[str]  # the model's first file comes first
+    files: dict[str, int]  # their sizes. The model's first file comes first
 
 
 def read_label(folder: Path) -> Label:
     label = read_versioned(folder / LABEL_FILE, Label, FORMAT_VERSION)
-    require_plain_names(label.files, folder / LABEL_FILE)
+    require_plain_names(list(label.files), folder / LABEL_FILE)
     return label

@@ -91,6 +91,13 @@ def test_what_we_cannot_run_is_refused_by_name(sandbox, tmp_path, small, options
     assert not sandbox.status()["models"]
 
 
+def test_a_deepseek_that_has_lost_its_groups_is_warned_of(sandbox, tmp_path):
+    folder = tiny.write_model(tmp_path / "c", **tiny.REFERENCES["deepseek"] | {"n_routed_experts": 256})
+    lost = dict.fromkeys(("deepseek2.expert_group_count", "deepseek2.expert_group_used_count"))
+    paths = [write_gguf(folder, tmp_path / f"{name}.gguf", metadata=keys) for name, keys in (("a", {}), ("b", lost))]
+    assert ["no groups" in sandbox.colibrid("add", path).stderr for path in paths] == [False, True]
+
+
 def test_short_missing_and_stray_files_are_refused(sandbox, tmp_path, small):
     def refusal(path):
         return sandbox.colibrid("add", path, code=1).stderr
@@ -142,19 +149,19 @@ def repository(hub, tmp_path, parrot):
     folder = tmp_path / "hub/acme/Parrot-GGUF"
     write_gguf(parrot, folder / "Q8_0/Parrot-Q8_0.gguf", Type.Q8_0, tensors_per_file=12)
     write_gguf(parrot, folder / "Parrot-UD-Q8_0.gguf", Type.Q4_1)
-    write_gguf(parrot, folder / "Parrot.Q4_1.gguf", Type.Q4_1)
+    write_gguf(parrot, folder / "Parrot-Imatrix.Q4_1.gguf", Type.Q4_1)
     return folder
 
 
 def test_pull_takes_one_quantisation_and_rm_deletes_it(sandbox, repository):
-    assert "It has: Parrot-UD-Q8_0.gguf" in sandbox.colibrid("pull", "acme/Parrot-GGUF", code=1).stderr
+    assert "Parrot-UD-Q8_0.gguf, Q8_0/" in sandbox.colibrid("pull", "acme/Parrot-GGUF", code=1).stderr
     assert "no GGUF for Q2_K" in sandbox.colibrid("pull", "acme/Parrot-GGUF:Q2_K", code=1).stderr
     assert "encoded as Q4_1" in sandbox.colibrid("pull", "acme/Parrot-GGUF:Q4_1", code=1).stderr
     assert not list((sandbox.home / "models").iterdir())
-    assert "at Q8_0" in sandbox.colibrid("plan", "acme/Parrot-GGUF:q8_0").stdout
+    assert "at Q8_0" in sandbox.colibrid("plan", "acme/Parrot-GGUF:Q8_0/Parrot-Q8_0").stdout
     assert sandbox.client("run", "hf.co/acme/Parrot-GGUF:q8_0", "Hi", "--yes").stdout == "Hé!\n"
     shutil.rmtree(repository)
-    assert "Already have parrot:q8_0" in sandbox.colibrid("pull", "acme/Parrot-GGUF:q8_0").stderr
+    assert "Already have parrot:q8_0" in sandbox.colibrid("pull", "acme/Parrot-GGUF:Q8_0").stderr
     assert "are deleted" in sandbox.colibrid("rm", "parrot:q8_0").stderr
     assert not list((sandbox.home / "models").iterdir())
 
@@ -164,7 +171,7 @@ def test_pull_resumes_within_a_file_and_checks_it(sandbox, repository, hub, tmp_
     sandbox.colibrid(*pull)
     last = tmp_path / "to/Parrot-Q8_0-00002-of-00002.gguf"
     whole, partial = last.read_bytes(), last.parent / UNFINISHED_FOLDER / last.name
-    last.unlink()
+    last.write_bytes(whole[:-1])
     partial.parent.mkdir()
     partial.write_bytes(bytes(1000))
     assert "not the file that the hub described" in sandbox.colibrid(*pull, code=1).stderr

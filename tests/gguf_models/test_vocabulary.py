@@ -34,6 +34,13 @@ def test_sentence_pieces_join_by_score_and_fall_back_to_bytes():
     assert (PIECES[0].end_tokens, PIECES[0].named_tokens) == ({2}, {"bos_token": "<s>"})
 
 
+def test_gemma_always_has_its_start_token():
+    gemma = tokenizer(
+        model="gemma4", tokens=["<bos>", "a", "▁", "▁a"], merges=["▁ a"], bos_token_id=0, add_bos_token=False
+    )
+    assert cut(gemma, "a a") == ["<bos>", "a", "▁a"]
+
+
 def test_a_continuation_keeps_its_first_space():
     assert [PIECES[0].text_stream(is_continuing)(9) for is_continuing in (False, True)] == ["a", " a"]
 

@@ -4,6 +4,7 @@ The arithmetic is the same for a token alone and in a batch, so the company that
 """
 
 import ctypes
+import gc
 import logging
 import threading
 import time
@@ -51,6 +52,7 @@ def share_out(tokens: int, needs: list[int]) -> list[int]:
 
 def _return_memory() -> None:
     """Passes of every size leave glibc's heaps full of holes, which it would keep."""
+    gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

@@ -11,7 +11,7 @@ MAX_SPLITS = 1024
 
 _SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.ASCII | re.DOTALL)
 # Repositories keep these beside their models.
-_COMPANION = re.compile(r"^\.|mmproj|imatrix|^mtp-", re.IGNORECASE)
+_COMPANION = re.compile(r"^\.|mmproj|^imatrix|imatrix\.gguf$|^mtp-", re.IGNORECASE)
 
 
 def is_gguf(path: Path) -> bool:

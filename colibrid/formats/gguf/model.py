@@ -29,6 +29,7 @@ _MIXTURES = {
     16: "Q5_K_S",
     17: "Q5_K_M",
 }
+_GROUPED_EXPERTS = 256  # DeepSeek's. Other models of its architecture have other numbers, and no groups
 
 
 def _check_set(headers: list[Header]) -> None:
@@ -98,6 +99,11 @@ def assemble(headers: list[Header]) -> Manifest:
     experts = [expert for layer in grid.layers for expert in _take_experts(tensors, grid, layer, path)]
     facts = (grid.family, _quant(headers[0], experts), grid.top_k, {each.path.name: each.stamp for each in headers})
     manifest = Manifest(str(path.parent), identity, *facts, tensors, experts, first_file=path.name)
+    if grid.family == "deepseek_v3" and len(grid.experts) == _GROUPED_EXPERTS and config["n_group"] == 1:
+        manifest.warnings.append(
+            "its file gives no groups of experts, so it routes without them, as llama.cpp does. DeepSeek V3 and R1 "
+            "were trained with groups: a newer conversion has them"
+        )
     if mtp:
         add_mtp(manifest, mtp, grid, _take_experts)
     return manifest

@@ -129,7 +129,8 @@ def _tokenizer(keys: Keys, tokens: list[str], kind: _Kind, start: int | None) ->
     ]
     merges = [pair for pair in kind.model["merges"] if all(each in vocabulary for each in (*pair, "".join(pair)))]
     tokenizer = {"version": "1.0", "added_tokens": added, **kind.steps}
-    if start is not None and keys.get("add_bos_token", bool, kind.adds_start):
+    is_gemma = keys.get("model", str) == "gemma4"  # its first files wrongly say that it has no start token
+    if start is not None and (is_gemma or keys.get("add_bos_token", bool, kind.adds_start)):
         tokenizer["post_processor"] = _starting_with(tokens[start], start)
     return tokenizer | {"model": {"type": "BPE", "vocab": vocabulary, **kind.model, "merges": merges}}
 
