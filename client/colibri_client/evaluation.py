@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibri_client.batch import Chunk
+from colibri_client.generation.sampling import log_softmax
 from colibri_client.generation.tokenizer import Tokenizer
 from colibri_client.runner import Runner
 from colibrid.errors import ColibriError
@@ -64,8 +65,7 @@ def _predictions(runner: Runner, window: list[int], vocabulary: int) -> Iterator
             for logits in runner.engine.forward([Chunk(sequence, tokens, outputs)]):
                 if not np.isfinite(logits).all():
                     raise ColibriError(f"{runner.name} computed logits that aren't numbers: its weights may be damaged")
-                shifted = logits[:vocabulary].astype(np.float64) - logits[:vocabulary].max()
-                yield shifted - np.log(np.exp(shifted).sum())
+                yield log_softmax(logits[:vocabulary])
 
 
 def evaluate(runner: Runner, other: Runner | None, windows: Iterator[list[int]]) -> Evaluation:

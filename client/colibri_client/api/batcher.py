@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, field
 
-from colibri_client.api.refusals import RefusalError, refusal_for
+from colibri_client.api.refusals import RefusalError, refusal_for, stopping
 from colibri_client.batch import Chunk
 from colibri_client.generation.answer import Answer, forward
 from colibri_client.generation.report import FullPiece
@@ -57,10 +57,6 @@ def _return_memory() -> None:
         trim(0)
 
 
-def _stopping() -> RefusalError:
-    return RefusalError(503, "the server is stopping")
-
-
 class Batcher:
     def __init__(self, load: Callable[[], Runner], parallel: int) -> None:
         self.loaded: Future[Runner] = Future()
@@ -75,7 +71,7 @@ class Batcher:
     def submit(self, job: Job) -> None:
         with self._changed:
             if self._is_closing:
-                raise _stopping()
+                raise stopping()
             self.waiting.append(job)
             self._changed.notify()
 
@@ -88,7 +84,7 @@ class Batcher:
         with self._changed:
             self._is_closing = True
             for job in self.waiting + self.active:
-                job.deliver(_stopping())
+                job.deliver(stopping())
                 self.cancel(job)
             self._changed.notify()
 
@@ -113,12 +109,17 @@ class Batcher:
                 except Exception as error:  # whatever it is, the next request is served
                     self._fail(list(self.active), error, 500)
 
+    def _has_work(self) -> bool:
+        return bool(self.waiting or self.active or self._is_closing)
+
     def _wait(self) -> bool:
         with self._changed:
-            if not self._changed.wait_for(lambda: self.waiting or self.active or self._is_closing, TIDY_SECONDS):
-                self._runner.engine.forget_batches()
-                _return_memory()
-            self._changed.wait_for(lambda: self.waiting or self.active or self._is_closing)
+            is_idle = not self._changed.wait_for(self._has_work, TIDY_SECONDS)
+        if is_idle:  # without the lock, which the event loop takes to submit
+            self._runner.engine.forget_batches()
+            _return_memory()
+        with self._changed:
+            self._changed.wait_for(self._has_work)
             return bool(self.active) or not self._is_closing
 
     def _step(self) -> None:

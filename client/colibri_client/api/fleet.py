@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from colibri_client.api.batcher import Batcher
-from colibri_client.api.refusals import RefusalError, refusal_for
+from colibri_client.api.refusals import refusal_for, stopping
 from colibri_client.runner import Runner
 from colibrid import protocol
 from colibrid.connection import Connection
@@ -62,7 +62,7 @@ class Fleet:
     async def use(self, model: str) -> AsyncIterator[tuple[Runner, Batcher]]:
         name = await self.name_of(model)
         if self._is_closed:
-            raise RefusalError(503, "the server is stopping")
+            raise stopping()
         if (known := self.batchers.get(name)) and known.loaded.done() and known.loaded.exception():
             self._let_go(name)
         batcher = self.batchers.get(name) or self._start(name)

@@ -38,6 +38,10 @@ class RefusalError(Exception):
         return JSONResponse(self.body(path), self.status, _HEADERS.get(self.status))
 
 
+def stopping() -> RefusalError:
+    return RefusalError(503, "the server is stopping")
+
+
 def refusal_for(error: BaseException, status: int = 400) -> RefusalError:
     """`status` is for an error of ours that has none of its own."""
     match error:

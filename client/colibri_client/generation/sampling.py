@@ -41,11 +41,16 @@ def sample(logits: NDArray[np.float32], options: Options, position: int) -> int:
     return int(tokens[min(drawn, kept - 1)])
 
 
-def logprobs_of(logits: NDArray[np.float32], token: int, count: int) -> Logprobs:
-    shifted = logits.astype(np.float64) - logits.max()
+def log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
+    shifted: NDArray[np.float64] = logits.astype(np.float64) - logits.max()
     shifted -= np.log(np.exp(shifted).sum())
+    return shifted
+
+
+def logprobs_of(logits: NDArray[np.float32], token: int, count: int) -> Logprobs:
+    logprobs = log_softmax(logits)
     best = _ranked(logits, count).tolist() if count else []
-    return Logprobs(token, float(shifted[token]), [(rival, float(shifted[rival])) for rival in best])
+    return Logprobs(token, float(logprobs[token]), [(rival, float(logprobs[rival])) for rival in best])
 
 
 class Sampler:
