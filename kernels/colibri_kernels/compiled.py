@@ -46,15 +46,15 @@ class Kernels:
         self.addresses: dict[str, int] = {name: self._engine.get_function_address(name) for name in signatures}
 
 
-def cache_path(backend: Backend, library: str = "core") -> Path:
+def cache_path(name: str, compiler: str) -> Path:
     numba = importlib.util.find_spec("numba")
     if numba is None or numba.origin is None:
         raise KernelError("Numba is not installed: reinstall colibrid with its dependencies")
-    key = xxhash.xxh3_128(f"{backend.machine} {llvm.llvm_version_info}".encode())
+    key = xxhash.xxh3_128(compiler.encode())
     for source in (Path(numba.origin).with_name("_version.py"), *sorted(Path(__file__).parent.rglob("*.py"))):
         key.update(source.read_bytes())
     folder = os.environ.get("CACHE_DIRECTORY") or platformdirs.user_cache_dir("colibrid")
-    return Path(folder, "kernels", f"{backend.name}-{library}-{key.hexdigest()}.bin")
+    return Path(folder, "kernels", f"{name}-{key.hexdigest()}.bin")
 
 
 def write_cached(path: Path, signatures: Signatures, code: bytes) -> None:
@@ -73,35 +73,40 @@ def read_cached(path: Path) -> tuple[Signatures, bytes] | None:
     return json.loads(signatures), code
 
 
-def _compile(backend: Backend, library: str, path: Path) -> tuple[Signatures, bytes]:
-    print(
-        f"Compiling the {library} kernels for {backend.name}. This happens once, and takes up to half a minute.",
-        file=sys.stderr,
-        flush=True,
-    )
-    command = [sys.executable, "-P", "-m", "colibri_kernels.native.build", backend.name, library, str(path)]
+def _compile(path: Path, title: str, builder: list[str]) -> tuple[Signatures, bytes]:
+    print(f"Compiling the {title}. This happens once, and takes up to half a minute.", file=sys.stderr, flush=True)
+    command = [sys.executable, "-P", "-m", *builder, str(path)]
     result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
     compiled = read_cached(path)
     if compiled is None:
-        raise KernelError(f"compiling the kernels failed:\n{result.stderr[-4000:]}")
+        raise KernelError(f"compiling the {title} failed:\n{result.stderr[-4000:]}")
     return compiled
+
+
+def load_compiled(path: Path, title: str, builder: list[str]) -> tuple[Signatures, bytes]:
+    """`builder` is a module that writes the file, and its first arguments."""
+    try:
+        if cached := read_cached(path):
+            return cached
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with path.with_name("compiling.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            return read_cached(path) or _compile(path, title, builder)
+    except OSError as error:
+        raise KernelError(
+            f"can't keep compiled kernels in {path.parent}: {error.strerror}. Set XDG_CACHE_HOME to a writable folder"
+        ) from error
+
+
+def library_path(backend: Backend, library: str = "core") -> Path:
+    return cache_path(f"{backend.name}-{library}", f"{backend.machine} {llvm.llvm_version_info}")
 
 
 @functools.cache
 def load_library(library: str) -> Kernels:
     backend = choose_backend()
-    path = cache_path(backend, library)
-    try:
-        if cached := read_cached(path):
-            return Kernels(*cached)
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with path.with_name(f"{backend.name}.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            return Kernels(*(read_cached(path) or _compile(backend, library, path)))
-    except OSError as error:
-        raise KernelError(
-            f"can't keep compiled kernels in {path.parent}: {error.strerror}. Set XDG_CACHE_HOME to a writable folder"
-        ) from error
+    builder = ["colibri_kernels.native.build", backend.name, library]
+    return Kernels(*load_compiled(library_path(backend, library), f"{library} kernels for {backend.name}", builder))
 
 
 def load_kernels() -> Kernels:

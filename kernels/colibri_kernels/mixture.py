@@ -6,6 +6,7 @@ Repeat the three until nothing is pending; only then may `combine` read the scra
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from colibri_kernels.layout import (
     ABSENT,
@@ -17,6 +18,7 @@ from colibri_kernels.layout import (
     Floats1D,
     Floats2D,
     Ints1D,
+    Ints2D,
     Ints3D,
     activation_width,
     padded,
@@ -61,21 +63,37 @@ class Mixture:
     ) -> None:
         seats = tokens * top_k
         self.choice = Choice(tokens, top_k)
-        self._activation = activation
+        self.dims, self.activation = (model_dim, hidden_dim), activation
         self.is_pending = zeros(experts, np.int64)
         self._seats = zeros((tokens, top_k), np.int64)
-        self._seat_tokens = zeros(seats, np.int64)
+        self.seat_tokens = zeros(seats, np.int64)
         self._first_seats = zeros(experts + 1, np.int64)
         self._claims = zeros((experts, 2), np.int64)  # an expert and its word
         self._hidden = zeros((seats, activation_width(hidden_dim)))
-        self._outputs = zeros((seats, padded(model_dim)))
+        self.outputs = zeros((seats, padded(model_dim)))
         self._panels = (padded(hidden_dim) // PANEL, padded(model_dim) // PANEL)
         self._counts = zeros(5, np.int64)
         self.pending, self.absent, self.ready = self._counts[PENDING:], self._counts[ABSENT:], self._counts[READY:]
 
+    @property
+    def claimed(self) -> Ints2D:
+        """Between `claim` and `verify`: each expert, and its word."""
+        return self._claims[: self.ready[0]]
+
+    def seats_of(self, experts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """All their seats in a row, and how many each has."""
+        firsts = self._first_seats[experts]
+        counts = self._first_seats[experts + 1] - firsts
+        return np.arange(counts.sum()) + (firsts - counts.cumsum() + counts).repeat(counts), counts
+
+    def set_pending(self, experts: NDArray[np.int64] | list[int], is_pending: bool) -> None:
+        """For those that are computed elsewhere."""
+        self.is_pending[experts] = is_pending
+        self.pending[0] = np.count_nonzero(self.is_pending)
+
     def union(self, program: Program, tally: Ints1D) -> None:
         """Make every chosen expert pending, once, and add its number of tokens to `tally`."""
-        seating = (self._first_seats, self._seat_tokens, self._seats)
+        seating = (self._first_seats, self.seat_tokens, self._seats)
         program.add("union", 1, self.choice.experts, *seating, self.is_pending, tally, self._counts)
 
     def claim(self, program: Program, words: Ints1D) -> None:
@@ -86,12 +104,12 @@ class Mixture:
         claimed = (arena, matrices, self._claims, self._first_seats)
         hidden_pieces, output_pieces = self._counts[HIDDEN_PIECES:], self._counts[OUTPUT_PIECES:]
         program.add(
-            "experts_hidden", hidden_pieces, *claimed, self._seat_tokens, *self._activation, activations, self._hidden
+            "experts_hidden", hidden_pieces, *claimed, self.seat_tokens, *self.activation, activations, self._hidden
         )
-        program.add("experts_output", output_pieces, *claimed, self._hidden, self._outputs)
+        program.add("experts_output", output_pieces, *claimed, self._hidden, self.outputs)
 
     def verify(self, program: Program, words: Ints1D) -> None:
         program.add("verify", 1, words, self._claims, self.is_pending, self._counts)
 
     def combine(self, program: Program, scale: float, total: Floats2D) -> None:
-        program.add("combine", len(total), self._outputs, self._seats, self.choice.shares, scale, total)
+        program.add("combine", len(total), self.outputs, self._seats, self.choice.shares, scale, total)

@@ -10,6 +10,7 @@ from colibri_kernels.layout import (
     LANES,
     Floats1D,
 )
+from colibri_kernels.native.constants import EXP_CEILING, EXP_FLOOR, LN2_HIGH, LN2_LOW, LOG2_E, SMALLEST_PEAK
 from colibri_kernels.native.language import Floats, helper
 from colibri_kernels.native.memory import at, i32s_at, load
 from colibri_kernels.native.simd import (
@@ -29,23 +30,18 @@ from colibri_kernels.native.simd import (
 
 padded, pieces_of = helper(layout.padded), helper(layout.pieces_of)
 
-# ln 2 in two parts, the first with so few bits that its product with an exponent is exact.
-_LOG2_E, _LN2_HIGH, _LN2_LOW = 1.4426950408889634, 0.693359375, -2.1219444005469057e-4
-_EXP_FLOOR, _EXP_CEILING = -80.0, 88.0
-_SMALLEST_PEAK = 1e-30
-
 
 @helper
 def exp(x: Floats) -> Floats:
     """Exactly 0 below the floor, which keeps slow subnormals out of the sums that follow."""
-    clamped = where_less(x, splat(_EXP_CEILING), larger(x, splat(_EXP_FLOOR)), splat(_EXP_CEILING))
-    exponent = nearest(clamped * splat(_LOG2_E))
+    clamped = where_less(x, splat(EXP_CEILING), larger(x, splat(EXP_FLOOR)), splat(EXP_CEILING))
+    exponent = nearest(clamped * splat(LOG2_E))
     whole = to_floats(exponent)
-    rest = fma(whole, splat(-_LN2_LOW), fma(whole, splat(-_LN2_HIGH), clamped))
+    rest = fma(whole, splat(-LN2_LOW), fma(whole, splat(-LN2_HIGH), clamped))
     series = fma(splat(1 / 720), rest, splat(1 / 120))
     series = fma(fma(fma(series, rest, splat(1 / 24)), rest, splat(1 / 6)), rest, splat(1 / 2))
     series = fma(fma(series, rest, splat(1.0)), rest, splat(1.0))
-    return where_less(x, splat(_EXP_FLOOR), splat(0.0), series * power_of_two(exponent))
+    return where_less(x, splat(EXP_FLOOR), splat(0.0), series * power_of_two(exponent))
 
 
 @helper
@@ -59,7 +55,7 @@ def gated(gate: Floats, up: Floats, linear: float, cubic: float) -> Floats:
 def quantize_group(row: Floats1D, columns: int, group: int) -> None:
     """Quantise one group of a row of activations, from its float32 values."""
     low, high = load(row, group * GROUP), load(row, group * GROUP + LANES)
-    peak = larger(splat(lane_max(larger(magnitude(low), magnitude(high)))), splat(_SMALLEST_PEAK))
+    peak = larger(splat(lane_max(larger(magnitude(low), magnitude(high)))), splat(SMALLEST_PEAK))
     inverse = splat(127.0) / peak
     low_codes, high_codes = nearest(low * inverse), nearest(high * inverse)
     target = at(row, padded(columns)) + group * GROUP_BYTES
