@@ -5,7 +5,7 @@ PYTHON ?= $(firstword $(foreach python,python3 python3.14 python3.13 python3.12 
 BIN := .venv/bin
 GRANITE := ibm-granite/granite-3.1-1b-a400m-instruct
 
-.PHONY: chat test test-real test-peer lint bench reference
+.PHONY: chat test test-real test-peer test-cuda test-gpu lint bench bench-gpu reference
 
 chat: .venv/has-base
 	@$(BIN)/colibrid pull $(GRANITE) --name granite >/dev/null
@@ -20,6 +20,12 @@ test-real: .venv/has-dev .venv/has-reference
 test-peer: .venv/has-dev .venv/has-bench
 	$(BIN)/pytest tests/peer/test_*.py
 
+test-cuda: .venv/has-dev .venv/has-cuda
+	$(BIN)/pytest tests/gpu/test_*.py
+
+test-gpu: .venv/has-dev .venv/has-cuda
+	$(BIN)/pytest tests/gpu/test_*.py --hardware
+
 lint: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -28,6 +34,9 @@ lint: .venv/has-dev
 
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-gpu: .venv/has-cuda
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 reference: .venv/has-dev .venv/has-reference
 	$(BIN)/python -m tests.real.record_reference

@@ -12,25 +12,28 @@ from colibri_kernels import KernelError
 from colibri_kernels.backends import choose_backend
 from colibrid import probes, protocol
 from colibrid.connection import connect
-from colibrid.errors import ColibriError, NoDaemonError
+from colibrid.errors import ColibriError, GpuError, NoDaemonError
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.folders import read_manifest
 from colibrid.formats.mirrors import Holding, mirror_holding, own_holding
+from colibrid.gpu.driver import find_gpus
 from colibrid.home import Home
 from colibrid.machine import available_memory, default_threads, memory_nodes
 from colibrid.policy.placement import Placement
 from colibrid.settings import choose_budget, read_settings
-from colibrid.sizes import GIB, format_flag, format_size
+from colibrid.sizes import GIB, SizeOrAuto, format_flag, format_size, parse_size_or_auto
 from colibrid.tiers.copies import Copy
 from colibrid.tiers.resident import shelf_for
 from colibrid.tiers.sources import explain_read
+
+Status = Literal["ok", "warning", "failure"]
 
 SLOW_DRIVE_BYTES_PER_SECOND = 400e6  # under a SATA SSD's
 
 
 class Finding(Struct):
     check: str
-    status: Literal["ok", "warning", "failure"]
+    status: Status
     detail: str
 
 
@@ -55,6 +58,17 @@ def _memory() -> Iterator[Finding]:
         yield Finding("Huge pages", "ok", "offered")
     else:
         yield Finding("Huge pages", "warning", "not offered, so new clients start slower. They need Linux 6.1 or later")
+
+
+def _gpus(wanted: SizeOrAuto) -> Finding:
+    """Without a context, which would take some of their memory."""
+    try:
+        names = " and ".join(gpu.name for gpu in find_gpus())
+    except GpuError as error:
+        status: Status = "ok" if not wanted else "warning" if wanted == "auto" else "failure"
+        return Finding("GPU", status, f"none is usable: {error}")
+    advice = ". `colibrid serve --vram auto` would keep the hottest experts there" * (not wanted)
+    return Finding("GPU", "ok", names + advice)
 
 
 def _folder(check: str, folder: Path) -> Finding:
@@ -96,6 +110,10 @@ def _daemon(socket: Path | None) -> Iterator[Finding]:
         status = connection.ask(protocol.GetStatus(), protocol.Status)
         used = f"{format_size(status.ram.used_bytes)} of {format_size(status.ram.budget_bytes)}"
         yield Finding("Daemon", "ok", f"pid {status.pid}, using {used}")
+        if (vram := status.vram).problem:
+            yield Finding("VRAM", "warning", f"not in use: {vram.problem}")
+        elif vram.gpus:
+            yield Finding("VRAM", "ok", f"using {format_size(vram.used_bytes)} of {format_size(vram.budget_bytes)}")
         for drive in (drive for drive in status.drives if drive.problem):
             is_mirror = any(drive.path in info.mirrors for info in status.models)
             yield Finding("Daemon", "warning" if is_mirror else "failure", f"dropped: {drive.problem}")
@@ -111,7 +129,9 @@ def run_checks(home: Home, socket: Path | None) -> Iterator[Finding]:
     yield _cpu()
     yield from _memory()
     try:
-        budget, origin = choose_budget(None, read_settings(home.config), home.config)
+        settings = read_settings(home.config)
+        yield _gpus(parse_size_or_auto(os.environ.get("COLIBRI_VRAM") or str(settings.vram)))
+        budget, origin = choose_budget(None, settings, home.config)
         yield Finding("Settings", "ok", f"a new daemon's budget would be {format_size(budget)}: {origin}")
     except ColibriError as error:
         yield Finding("Settings", "failure", str(error))

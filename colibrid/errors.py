@@ -13,6 +13,10 @@ class UnknownModelError(ColibriError):
     """No registered model has this name."""
 
 
+class GpuError(ColibriError):
+    """A GPU is missing, or has failed."""
+
+
 class ContextFullError(ColibriError):
     """A prompt has more tokens than the context holds."""
 

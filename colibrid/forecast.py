@@ -1,5 +1,6 @@
 """Whether a model fits a budget, and about how fast it would decode. Arithmetic only: the caller measures."""
 
+import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +10,11 @@ from colibrid.convert.plan import plan_shards
 from colibrid.convert.presets import PRESETS
 from colibrid.formats.blocks import Blocks, block_bytes_for
 from colibrid.formats.manifest import Manifest
+from colibrid.gpu.budget import frame_bytes_for
+from colibrid.gpu.slots import obstacle, slot_sizes
 from colibrid.policy.placement import Placement
-from colibrid.policy.slabs import Shelf
+from colibrid.policy.slabs import HUGE_PAGE_BYTES, Shelf
+from colibrid.sizes import round_up
 from colibrid.tiers.copies import FRAME_BUFFERS
 from colibrid.tiers.resident import shelf_for
 
@@ -24,6 +28,8 @@ class Shape(NamedTuple):
     shelf: Shelf
     dense_bytes_per_token: int
     experts_per_token: int  # in all layers
+    vram_sizes: list[int]  # of each expert's slot there, or 0
+    obstacle: str | None  # why some have to stay in RAM
 
 
 class Forecast(Struct):
@@ -35,7 +41,10 @@ class Forecast(Struct):
     cache_bytes: int
     expert_bytes: int  # of one, on average
     experts_total: int
-    experts_in_ram: int
+    vram_bytes: int
+    experts_in_vram: int
+    vram_obstacle: str | None
+    experts_in_ram: int  # beside those
     share_in_ram: float
     read_bytes_per_token: int
     tokens_per_second: float
@@ -52,23 +61,37 @@ def _read_by_each_token(manifest: Manifest, dense_sizes: dict[str, int]) -> tupl
 
 def shape_of_files(blocks: Blocks) -> Shape:
     sizes = {name: tensor.nbytes for name, tensor in blocks.manifest.dense.items()}
-    return Shape(shelf_for(blocks), *_read_by_each_token(blocks.manifest, sizes))
+    experts = [layout.placed for layout in blocks.layouts[:-1]]
+    on_gpu = (slot_sizes(experts), next(filter(None, map(obstacle, experts)), None))
+    return Shape(shelf_for(blocks), *_read_by_each_token(blocks.manifest, sizes), *on_gpu)
 
 
 def shape_after_pull(checkpoint: Manifest, quant: str) -> Shape:
     dense, *layers = plan_shards(checkpoint, PRESETS[quant])
     count = len(checkpoint.experts) // len(layers)
     expert_bytes = [(layer.nbytes - len(layer.header)) // count for layer in layers for _ in range(count)]
-    fixed_bytes = 8 * len(expert_bytes) + dense.nbytes + FRAME_BUFFERS * block_bytes_for(max(expert_bytes))
+    fixed_bytes = 16 * len(expert_bytes) + dense.nbytes + FRAME_BUFFERS * block_bytes_for(max(expert_bytes))
     sizes = {item.name: item.nbytes for item in dense.items}
     return Shape(
         Shelf(fixed_bytes, expert_bytes, len(layers), checkpoint.kv_token_bytes(is_quantised=True)),
         *_read_by_each_token(checkpoint, sizes),
+        expert_bytes,
+        None,
     )
 
 
-def forecast(shape: Shape, budget_bytes: int, memory_rate: float, drive_rate: float) -> Forecast:
-    shelf, total = shape.shelf, len(shape.shelf.slots)
+def _count_in_vram(sizes: list[int], vram_bytes: int) -> int:
+    frame_bytes = frame_bytes_for(vram_bytes)
+    frames = [1 / (frame_bytes // size) for size in sizes if 0 < size <= frame_bytes]
+    return min(len(frames), int(vram_bytes // frame_bytes / np.mean(frames) + 1e-6)) if frames else 0
+
+
+def forecast(shape: Shape, budget_bytes: int, memory_rate: float, drive_rate: float, vram_bytes: int = 0) -> Forecast:
+    """VRAM counts only for the reads that it spares: no GPU's speed is measured."""
+    shelf, total, in_vram = shape.shelf, len(shape.shelf.slots), _count_in_vram(shape.vram_sizes, vram_bytes)
+    if in_vram:  # experts go there through a buffer
+        shelf = copy.copy(shelf)
+        shelf.fixed_bytes += round_up(int(shelf.slot_bytes.max()), HUGE_PAGE_BYTES)
     minimum = Placement.minimum_bytes([shelf])
     kv_bytes = minimum - Placement.weight_bytes([shelf])
     room_bytes = max(0, budget_bytes - shelf.fixed_bytes - kv_bytes)
@@ -79,9 +102,9 @@ def forecast(shape: Shape, budget_bytes: int, memory_rate: float, drive_rate: fl
     cache_bytes = min(all_slabs, room_bytes // shelf.largest_slab_bytes * shelf.largest_slab_bytes)
     if room_bytes >= all_slabs:
         cache_bytes = all_slabs
-    in_ram, expert_bytes = total * cache_bytes // all_slabs, int(shelf.slot_bytes.mean())
+    in_ram, expert_bytes = min(total - in_vram, total * cache_bytes // all_slabs), int(shelf.slot_bytes.mean())
     # Granite's replayed misses follow this within a few points. A model with a more even router would miss more.
-    read_bytes = (1 - in_ram / total) ** 2 * shape.experts_per_token * expert_bytes
+    read_bytes = (1 - (in_ram + in_vram) / total) ** 2 * shape.experts_per_token * expert_bytes
     computing = (shape.dense_bytes_per_token + shape.experts_per_token * expert_bytes) / (BANDWIDTH_USED * memory_rate)
     shorter, longer = sorted((computing, read_bytes / drive_rate))
     fits = budget_bytes >= minimum
@@ -99,6 +122,9 @@ def forecast(shape: Shape, budget_bytes: int, memory_rate: float, drive_rate: fl
         fits,
         *sizes,
         total,
+        vram_bytes,
+        in_vram,
+        shape.obstacle,
         in_ram,
         in_ram / total,
         int(read_bytes),

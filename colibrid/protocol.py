@@ -246,6 +246,10 @@ class Release(Message):
     experts: list[Count] | None = None
 
 
+class LeaveVram(Message):
+    """The client can't use the GPUs, and needs every expert in RAM."""
+
+
 class Progress(Struct):
     done_tokens: Count
     total_tokens: Count
@@ -286,6 +290,8 @@ class Usage(Message):
 
 
 class ExpertCounts(Struct):
+    """Each counts in the fastest tier that has it."""
+
     total: int
     vram: int = 0
     ram: int = 0
@@ -313,7 +319,8 @@ class Details(Message):
     identity: str
     heat: list[float]  # for each expert, the share of tokens that choose it
     heat_tokens: float
-    in_ram: list[int]
+    in_vram: list[int]
+    in_ram: list[int]  # and not in VRAM
     pinned: list[int]
     checksums: bytes
     warning: str | None
@@ -323,6 +330,11 @@ class Details(Message):
 class Tier(Struct):
     budget_bytes: int = 0
     used_bytes: int = 0
+
+
+class Vram(Tier):
+    gpus: list[str] = []
+    problem: str | None = None  # why the tier is dropped, or `auto` chose none
 
 
 class Drive(Struct):
@@ -340,6 +352,7 @@ class ClientInfo(Struct):
     pid: int
     model: str
     prefill: Progress | None = None  # shown only to its own user and the daemon's
+    uses_vram: bool = False
 
 
 class KVUsage(Struct):
@@ -400,7 +413,7 @@ class Saved(Message):
 class Status(Message):
     pid: int
     ram: Tier
-    vram: Tier
+    vram: Vram
     models: list[ModelInfo]
     drives: list[Drive]
     clients: list[ClientInfo]
@@ -420,14 +433,23 @@ class PlacedExpert(Struct, array_like=True):
     matrices: dict[str, Placed]
 
 
+class Card(Struct):
+    """The daemon's allocation on one GPU. The pages of VRAM are numbered along all cards, in their order."""
+
+    uuid: bytes
+    handle: bytes  # of CUDA IPC
+    nbytes: int
+
+
 class Attached(Message):
-    """The arena starts with the version table: one 64-bit word for each expert."""
+    """The arena starts with RAM's version table and then VRAM's: one 64-bit word for each expert in each."""
 
     name: str
     documents: dict[str, str]  # config, tokenizer and template, by file name
     dense: dict[str, Placed]
     experts: list[PlacedExpert]
     warnings: list[str] = []
+    cards: list[Card] = []  # none unless this client may use VRAM, and this model can
 
 
 class MatrixCopy(Struct):
@@ -468,7 +490,7 @@ Question = (
     | GetUsage
     | ReadExpert
 )
-Notice = Fetch | Release | Routed | Prefilling
+Notice = Fetch | Release | Routed | Prefilling | LeaveVram
 StateAnswer = Slots | KVListing | KVCopy | Deleted | Found | Saved
 Answer = StateAnswer | Done | Landed | Expired | Failure | Usage | ModelInfo | Details | Status | Attached | ExpertCopy
 

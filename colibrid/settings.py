@@ -10,7 +10,7 @@ from colibrid.documents import read_text
 from colibrid.durations import parse_duration
 from colibrid.errors import ColibriError
 from colibrid.machine import default_ram
-from colibrid.sizes import GIB, parse_size
+from colibrid.sizes import GIB, SizeOrAuto, parse_size, parse_size_or_auto
 
 DEFAULT_KV_DISK_BYTES = 16 * GIB
 
@@ -24,6 +24,8 @@ def parse_group(text: str) -> int:
 
 class Settings(msgspec.Struct, forbid_unknown_fields=True, rename="kebab"):
     ram: str | int | None = None
+    vram: str | int = 0
+    share_vram: bool = False
     kv_disk: str | int | None = None
     group: str | int | None = None
     idle_timeout: str | int = 0
@@ -31,6 +33,10 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True, rename="kebab"):
     @property
     def ram_bytes(self) -> int | None:
         return None if self.ram is None else parse_size(str(self.ram))
+
+    @property
+    def vram_wanted(self) -> SizeOrAuto:
+        return parse_size_or_auto(str(self.vram))
 
     @property
     def kv_disk_bytes(self) -> int | None:
@@ -49,7 +55,7 @@ def read_settings(path: Path) -> Settings:
     text = read_text(path) if path.exists() else ""
     try:
         settings = msgspec.toml.decode(text, type=Settings)
-        _ = settings.ram_bytes, settings.kv_disk_bytes, settings.group_id, settings.idle_seconds
+        _ = settings.ram_bytes, settings.vram_wanted, settings.kv_disk_bytes, settings.group_id, settings.idle_seconds
     except (msgspec.DecodeError, ColibriError, RecursionError) as error:
         raise ColibriError(f"{path}: {error}") from error
     return settings

@@ -2,8 +2,11 @@
 
 import re
 from fractions import Fraction
+from typing import Literal
 
 from colibrid.errors import ColibriError
+
+SizeOrAuto = int | Literal["auto"]
 
 MIB, GIB = 1 << 20, 1 << 30
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d{1,18})?) ?(?:([kmgt])(ib|b)?|b)?", re.IGNORECASE | re.ASCII)
@@ -17,6 +20,10 @@ def parse_size(text: str) -> int:
     number, prefix, suffix = match.groups("")
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
     return int(Fraction(number) * (1000 if suffix.lower() == "b" else 1024) ** power)
+
+
+def parse_size_or_auto(text: str) -> SizeOrAuto:
+    return "auto" if text.strip().lower() == "auto" else parse_size(text)
 
 
 def format_size(nbytes: int) -> str:

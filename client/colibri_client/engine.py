@@ -48,13 +48,13 @@ class Engine:
             weights = Weights(attached, connection.receive_descriptor())
             self._pool = resources.enter_context(Pool(threads))
             layout = BlockLayout(weights.is_quantised)
-            self.experts = Experts(attached.experts, weights, connection, self._pool)
+            self.experts = Experts(attached, weights, connection, self._pool)
+            resources.callback(self.experts.close)
             config = attached.documents["config.json"]
             self.decoder = build_decoder(config, Parts(weights, self.experts, layout))
             self._exact_tokens = self.decoder.exact_tokens  # until the user has been warned
             # An MTP head's state at a position depends on the token after it.
             self._kv = KVSpace(connection, self._lock, config, layout, lookahead=int(self.decoder.mtp is not None))
-            resources.callback(self.experts.close)
             self._finalizer = weakref.finalize(self, resources.pop_all().close)
 
     def new_sequence(self) -> Sequence:

@@ -2,15 +2,19 @@
 
 When all of a layer's experts are resident, the recorded steps run through with no Python and no message. Otherwise
 the program pauses, and `_stream` finishes the layer. After a miss it pauses at every layer, to guess the next one's
-experts, for as long as that pays.
+experts, for as long as that pays. With a GPU it pauses at every layer too, and the GPU works while the CPU does.
 """
 
 import time
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
+from colibri_client.gpu import vram as gpu
+from colibri_client.gpu.race import LONG_PROMPT_TOKENS, Race
 from colibri_client.guessing import Costs, Guesses, Throttle
 from colibri_client.tally import Tally
 from colibri_client.weights import Weights, find_matrix
@@ -45,12 +49,13 @@ class _Round(NamedTuple):
     mixture: Mixture
     claim: Program
     compute: Program
+    verify: Program  # the end of `compute`
+    on_gpu: gpu.Layer
 
 
 class Experts:
-    def __init__(
-        self, placed: list[protocol.PlacedExpert], weights: Weights, connection: Connection, pool: Pool
-    ) -> None:
+    def __init__(self, attached: protocol.Attached, weights: Weights, connection: Connection, pool: Pool) -> None:
+        placed = attached.experts
         self.tally, self.guesses, self.throttle, self.costs = Tally(len(placed)), Guesses(), Throttle(), Costs()
         self.retries = 0  # experts that were overwritten while we computed them
         self._placed, self._connection, self._pool = placed, connection, pool
@@ -62,6 +67,9 @@ class Experts:
         self._has_fetched = False  # in this forward pass, so the daemon may hold something for us
         self._is_crowded = True  # as the daemon last said
         self._is_prompt = False
+        words = self._arena.view(np.int64)[len(placed) : 2 * len(placed)]
+        self.vram = gpu.Vram(attached.cards, placed, words, lambda: connection.tell(protocol.LeaveVram()))
+        self._races: defaultdict[int, Race] = defaultdict(Race)  # by the bits in a batch's size
 
     def __contains__(self, layer: int) -> bool:
         return layer in self._numbers
@@ -95,10 +103,13 @@ class Experts:
     ) -> None:
         """After these steps, `mixture` holds the output of every expert that it chose."""
         words = self._words(layer)
-        once = _Round(layer, words, mixture, Program(), Program())
+        once = _Round(
+            layer, words, mixture, Program(), Program(), Program(), gpu.Layer(layer.numbers.start, mixture, activations)
+        )
         mixture.claim(once.claim, words)
         mixture.compute(once.compute, self._arena.ctypes.data, layer.matrices, activations)
-        mixture.verify(once.compute, words)
+        mixture.verify(once.verify, words)
+        once.compute.extend(once.verify)
 
         def on_choice() -> None:
             missed, needed = _absent(once), self.guesses.score(mixture.is_pending)
@@ -114,20 +125,62 @@ class Experts:
             self.retries += int(mixture.pending[0])
             self._stream(once, [])
 
+        on_cpu = Program()
+        on_cpu.extend(once.claim)
+        on_cpu.pause_if(mixture.absent, on_miss)
+        on_cpu.extend(once.compute)
+        on_cpu.pause_if(mixture.pending, on_overwrite)
+
+        def with_gpu() -> None:
+            with self.vram.computing(once.on_gpu):
+                if len(activations) >= LONG_PROMPT_TOKENS and self.vram.can_carry(once.on_gpu):
+                    self._race(once, self._races[len(activations).bit_length()], ahead)
+                elif self._is_looking[0]:
+                    on_choice()
+                if mixture.pending[0]:
+                    self._pool.run(on_cpu)
+            if mixture.pending[0]:
+                self._pool.run(on_cpu)
+
         mixture.union(program, self.tally.counts[layer.numbers])
-        program.pause_if(self._is_looking, on_choice)
-        program.extend(once.claim)
-        program.pause_if(mixture.absent, on_miss)
-        program.extend(once.compute)
-        program.pause_if(mixture.pending, on_overwrite)
+        if self.vram:
+            program.pause_if(mixture.pending, with_gpu)
+        else:
+            program.pause_if(self._is_looking, on_choice)
+            program.extend(on_cpu)
+
+    def _race(self, once: _Round, race: Race, ahead: LookAhead | None) -> None:
+        """Finish the pending experts of a long prompt, on the GPU or the CPU, and time that apart from the drives."""
+        [pending] = once.mixture.is_pending.nonzero()
+        if not len(pending):
+            return
+        is_carried, missed, seconds = race.should_carry(), _absent(once), 0.0
+
+        def compute() -> None:
+            nonlocal seconds
+            started = time.perf_counter()
+            is_done = is_carried and self.vram and self.vram.carry(once.on_gpu, self._arena.ctypes.data)
+            self._pool.run(once.verify if is_done else once.compute)
+            seconds += time.perf_counter() - started
+
+        self.guesses.score(once.mixture.is_pending)
+        self.costs.reads += missed
+        self.tally.missed += missed
+        self._stream(once, self._look(ahead)[0] if ahead else [], compute)
+        race.note(is_carried, seconds, len(once.mixture.seats_of(pending)[0]))
+
+    def _look(self, ahead: LookAhead) -> tuple[list[int], bool]:
+        """The experts that the next layer is likely to need in RAM, and whether any of them is absent."""
+        self._pool.run(ahead.program)
+        first, words = ahead.layer.numbers.start, self._words(ahead.layer)
+        is_in_vram = self.vram.holds(first, len(words))
+        is_absent = (words == 0) & ~is_in_vram
+        likely = [each for each in self.guesses.choose(ahead.guessed, is_absent) if not is_in_vram[each]]
+        return [first + each for each in likely], bool(is_absent[likely].any())
 
     def _place(self, once: _Round, missed: int, ahead: LookAhead | None) -> None:
-        started, guessed, is_any_absent = time.perf_counter(), [], False
-        if ahead:
-            self._pool.run(ahead.program)
-            is_absent = self._words(ahead.layer) == 0
-            likely = self.guesses.choose(ahead.guessed, is_absent)
-            guessed, is_any_absent = [ahead.layer.numbers.start + each for each in likely], is_absent[likely].any()
+        started = time.perf_counter()
+        guessed, is_any_absent = self._look(ahead) if ahead else ([], False)
         if is_any_absent and not missed:
             self._fetch(once, guessed)  # this layer's experts are held too, or the guesses might push them out
             self._connection.discard_replies()
@@ -142,14 +195,14 @@ class Experts:
         self._has_fetched, routed = True, self.tally.take_layers(once.layer.numbers.stop)
         return self._connection.send(protocol.Fetch(sorted(_pending(once)), attempt, guessed, routed))
 
-    def _stream(self, once: _Round, guessed: list[int]) -> None:
+    def _stream(self, once: _Round, guessed: list[int], compute: Callable[[], None] | None = None) -> None:
         """Ask for the layer's pending experts, and compute whichever are here while the others load."""
-        waiting, attempt = _pending(once), 0
+        waiting, attempt, compute = _pending(once), 0, compute or (lambda: self._pool.run(once.compute))
         request, used = self._fetch(once, guessed), set[int]()
         while waiting:
             self._pool.run(once.claim)
             if claimed := int(once.mixture.ready[0]):
-                self._pool.run(once.compute)
+                compute()
                 done = waiting - _pending(once)
                 waiting, used = waiting - done, used | done
                 self.retries += claimed - len(done)
@@ -202,6 +255,7 @@ class Experts:
 
     def close(self) -> None:
         """Unmaps the arena, as soon as no program uses it."""
+        self.vram.close()
         del self._arena
 
 

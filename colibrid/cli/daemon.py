@@ -16,7 +16,7 @@ from colibrid.home import find_home
 from colibrid.launch import ALREADY_RUNNING, start_daemon
 from colibrid.machine import available_memory
 from colibrid.settings import choose_budget, choose_kv_disk, parse_group, read_settings
-from colibrid.sizes import format_size, parse_size
+from colibrid.sizes import SizeOrAuto, format_size, parse_size, parse_size_or_auto
 from colibrid.terminal import json_option, parsed_by, print_json, say, socket_option
 
 WATCH_SECONDS = 1.0
@@ -31,6 +31,15 @@ WATCH_SECONDS = 1.0
     callback=parsed_by(parse_size),
     help="Memory for all models and conversations, such as 8G. By default, most of what is available.",
 )
+@click.option(
+    "--vram",
+    metavar="SIZE|auto",
+    envvar="COLIBRI_VRAM",
+    show_envvar=True,
+    callback=parsed_by(parse_size_or_auto),
+    help="Memory of NVIDIA GPUs for the hottest experts. By default 0: this has not yet run on a real GPU.",
+)
+@click.option("--share-vram", is_flag=True, help="Let other users' clients map the VRAM too. They could overwrite it.")
 @click.option(
     "--kv-disk",
     metavar="SIZE",
@@ -53,6 +62,8 @@ WATCH_SECONDS = 1.0
 @socket_option
 def serve(
     ram: int | None,
+    vram: SizeOrAuto | None,
+    share_vram: bool,
     kv_disk: int | None,
     group: int | None,
     idle_timeout: float | None,
@@ -67,10 +78,9 @@ def serve(
     if budget > (available := available_memory()[0]):
         say(f"Warning: the budget is {format_size(budget)}, but only {format_size(available)} is available.")
     if detach:
-        flags = [
-            f"--{name}={x}" for name, x in {"ram": ram, "kv-disk": kv_disk, "group": group}.items() if x is not None
-        ]
-        flags += ["--no-preload"] * no_preload
+        given = {"ram": ram, "vram": vram, "kv-disk": kv_disk, "group": group}
+        flags = [f"--{name}={value}" for name, value in given.items() if value is not None]
+        flags += ["--no-preload"] * no_preload + ["--share-vram"] * share_vram
         _serve_detached(socket, flags + ([] if idle_timeout is None else [f"--idle-timeout={idle_timeout:f}"]))
     else:
         from colibrid import systemd
@@ -79,7 +89,8 @@ def serve(
         systemd.start_logging()
         idle_seconds = settings.idle_seconds if idle_timeout is None else idle_timeout
         shared = (choose_kv_disk(kv_disk, settings, home.state), settings.group_id if group is None else group)
-        server.serve(home, server.Options(budget, origin, *shared, idle_seconds, preload=not no_preload))
+        gpus = (settings.vram_wanted if vram is None else vram, share_vram or settings.share_vram)
+        server.serve(home, server.Options(budget, origin, *shared, idle_seconds, not no_preload, *gpus))
 
 
 def _serve_detached(socket: Path | None, flags: list[str]) -> None:
@@ -87,8 +98,12 @@ def _serve_detached(socket: Path | None, flags: list[str]) -> None:
     with connection:
         if not is_ours:
             raise ColibriError(f"{ALREADY_RUNNING} (pid {connection.daemon_pid}). `colibrid stop` ends it")
-        budget = connection.ask(protocol.GetStatus(), protocol.Status).ram.budget_bytes
-    say(f"Started the daemon (pid {connection.daemon_pid}) with a budget of {format_size(budget)}.")
+        status = connection.ask(protocol.GetStatus(), protocol.Status)
+    say(f"Started the daemon (pid {status.pid}) with a budget of {format_size(status.ram.budget_bytes)}.")
+    if status.vram.gpus:
+        say(f"It has {format_size(status.vram.budget_bytes)} of VRAM, on {' and '.join(status.vram.gpus)}.")
+    elif status.vram.problem:
+        say(f"It has no VRAM, since {status.vram.problem}.")
 
 
 def _reports(connection: Connection) -> Iterator[protocol.Status]:

@@ -23,6 +23,7 @@ class Layer(Struct):
     encodings: list[str]
     size_bytes: int
     stored_bytes: int  # fewer, if it is compressed
+    vram: int
     ram: int
     pinned: int
     heat: list[float]  # for each expert, the share of tokens that choose it
@@ -42,13 +43,17 @@ class Inspection(Struct):
 
 
 def _layers(manifest: Manifest, details: protocol.Details) -> list[Layer]:
-    layers, in_ram, pinned = [], set(details.in_ram), set(details.pinned)
+    layers, in_vram, in_ram, pinned = [], set(details.in_vram), set(details.in_ram), set(details.pinned)
     for layer, members in itertools.groupby(enumerate(manifest.experts), lambda pair: pair[1].layer):
         numbers, experts = zip(*members, strict=True)
         sizes = [sum(matrix.nbytes for matrix in expert.matrices.values()) for expert in experts]
         stored = [sum(memoryview(each.frames).cast("I")) or size for each, size in zip(experts, sizes, strict=True)]
         encodings = sorted({expert.matrices[name].encoding for expert in experts for name in EXPERT_MATRICES})
-        places = (len(in_ram.intersection(numbers)), len(pinned.intersection(numbers)))
+        places = (
+            len(in_vram.intersection(numbers)),
+            len(in_ram.intersection(numbers)),
+            len(pinned.intersection(numbers)),
+        )
         heat = [round(details.heat[number], 5) for number in numbers]
         layers.append(Layer(layer, len(experts), encodings, sum(sizes), sum(stored), *places, heat))
     return layers
@@ -73,7 +78,7 @@ def _show(found: Inspection) -> None:
         ("Heat", f"from about {found.heat_tokens} tokens" if found.heat_tokens else "none yet: it is learned from use"),
     ]:
         facts.add_row(Text(title, "bold"), Text(text))
-    layers = table("LAYER", "ENCODING", "SIZE", "IN RAM", "PINNED", "HEAT", "HOTTEST")
+    layers = table("LAYER", "ENCODING", "SIZE", "IN MEMORY", "PINNED", "HEAT", "HOTTEST")
     top = max(max(layer.heat) for layer in found.layers)
     for layer in found.layers:
         size = format_size(layer.size_bytes)
@@ -81,7 +86,7 @@ def _show(found: Inspection) -> None:
         ranked = sorted(range(layer.experts), key=lambda expert: -layer.heat[expert])
         curve = sparks([layer.heat[expert] for expert in ranked[:: -(-layer.experts // HEAT_CELLS)]], top)
         hottest = " ".join(str(expert) for expert in ranked[:HOTTEST_SHOWN] if layer.heat[expert])
-        places = (f"{layer.ram}/{layer.experts}", str(layer.pinned))
+        places = (f"{layer.vram + layer.ram}/{layer.experts}", str(layer.pinned))
         layers.add_row(str(layer.layer), Text(", ".join(layer.encodings)), size, *places, curve, hottest)
     console().print(facts, "", layers)
 

@@ -15,9 +15,9 @@ from colibrid.errors import ColibriError, NoDaemonError, UnknownModelError
 from colibrid.home import find_home
 from colibrid.launch import connect_or_start
 from colibrid.settings import choose_budget, read_settings
-from colibrid.sizes import format_flag, format_size, parse_size
+from colibrid.sizes import SizeOrAuto, format_flag, format_size, parse_size, parse_size_or_auto
 from colibrid.sources import hub_id, is_hub_id
-from colibrid.terminal import json_option, parsed_by, print_json, socket_option
+from colibrid.terminal import json_option, parsed_by, print_json, say, socket_option
 
 if TYPE_CHECKING:
     from colibrid.forecast import Forecast, Shape
@@ -101,13 +101,38 @@ def _budget(ram: int | None, socket: Path | None) -> tuple[int, str]:
     return choose_budget(ram, read_settings(config), config)
 
 
+def _vram_bytes(wanted: SizeOrAuto | None, socket: Path | None) -> int:
+    """A size needs no GPU, so that one can plan for a card before buying it."""
+    from colibrid.gpu.budget import choose_vram
+
+    if wanted is None:
+        with suppress(NoDaemonError), connect(socket) as connection:
+            vram = connection.ask(protocol.GetStatus(), protocol.Status).vram
+            return 0 if vram.problem else vram.budget_bytes
+        wanted = read_settings(find_home(socket).config).vram_wanted
+    if wanted != "auto":
+        return wanted
+    budget = choose_vram(wanted)
+    say(f"--vram auto would take {budget.describe()}.")
+    return budget.nbytes
+
+
+def _vram_line(found: "Forecast") -> str:
+    fit = f"{found.experts_in_vram} of {found.experts_total} experts fit in {format_size(found.vram_bytes)}"
+    if found.vram_obstacle:
+        return f"{fit}. {'Some' if found.experts_in_vram else 'All'} stay in RAM: {found.vram_obstacle}"
+    return fit if found.experts_in_vram else f"{fit}: it must be at least 16 times the size of one"
+
+
 def _lines(subject: _Subject, found: "Forecast", origin: str, memory_rate: float) -> list[tuple[str, str]]:
     lines = [("Budget", f"{format_size(found.budget_bytes)} ({origin})")]
     lines += [("Dense", f"{format_size(found.dense_bytes)}, always in RAM")]
+    lines += [("VRAM", _vram_line(found))] if found.vram_bytes else []
     if found.fits:
-        share = f"{found.experts_in_ram} of {found.experts_total} fit ({found.share_in_ram:.0%})"
-        rest = f". All would with --ram {format_flag(found.whole_bytes)}" * (found.share_in_ram < 1)
-        reads = f", reading {format_size(found.read_bytes_per_token)} a token" * (found.share_in_ram < 1)
+        share = f"{found.experts_in_ram} of {found.experts_total} fit in RAM ({found.share_in_ram:.0%})"
+        is_streamed = found.experts_in_ram + found.experts_in_vram < found.experts_total
+        rest = f". All would with --ram {format_flag(found.whole_bytes)}" * is_streamed
+        reads = f", reading {format_size(found.read_bytes_per_token)} a token" * is_streamed
         lines += [("Experts", f"{share}, in {format_size(found.cache_bytes)}{rest}")]
         lines += [
             (
@@ -136,17 +161,22 @@ def _lines(subject: _Subject, found: "Forecast", origin: str, memory_rate: float
 @click.option(
     "--ram", metavar="SIZE", envvar="COLIBRI_RAM", callback=parsed_by(parse_size), help="Plan for this budget."
 )
+@click.option(
+    "--vram", metavar="SIZE|auto", envvar="COLIBRI_VRAM", callback=parsed_by(parse_size_or_auto), help="And this VRAM."
+)
 @click.option("--quant", type=click.Choice(list(PRESETS)), help="Plan for a checkpoint as `pull` would convert it.")
 @json_option
 @socket_option
-def plan(model: str, ram: int | None, quant: str | None, as_json: bool, socket: Path | None) -> None:
+def plan(
+    model: str, ram: int | None, vram: SizeOrAuto | None, quant: str | None, as_json: bool, socket: Path | None
+) -> None:
     """Show how a model would share the budget, and estimate its speed. For a hub id, no weights are downloaded."""
     from colibrid.forecast import forecast
     from colibrid.probes import memory_bytes_per_second
 
     subject, (budget, origin) = _find(model, quant, socket), _budget(ram, socket)
     memory_rate = memory_bytes_per_second()
-    found = forecast(subject.shape, budget, memory_rate, subject.drive_rate)
+    found = forecast(subject.shape, budget, memory_rate, subject.drive_rate, _vram_bytes(vram, socket))
     if as_json:
         rates = {"memory_bytes_per_second": int(memory_rate), "drive_bytes_per_second": int(subject.drive_rate)}
         about = {"model": model, "quant": subject.quant, "download_bytes": subject.download_bytes}

@@ -29,7 +29,8 @@ def _drives(status: protocol.Status, rates: dict[str, float]) -> RenderableType:
 
 
 def _models(status: protocol.Status) -> RenderableType:
-    models = table("MODEL", "EXPERTS IN RAM", "", "PINNED", "MEMORY", "HITS")
+    has_vram = bool(status.vram.gpus)
+    models = table("MODEL", "EXPERTS IN MEMORY", "", *["IN VRAM"] * has_vram, "PINNED", "RAM", "HITS")
     for model in status.models:
         if model.same_as:
             models.add_row(Text(model.name), Text(f"the same as {model.same_as}", "dim"))
@@ -37,8 +38,8 @@ def _models(status: protocol.Status) -> RenderableType:
         experts, routed = model.experts, model.hits + model.misses
         memory = format_size(model.ram_bytes) if model.ram_bytes else "on disk"
         hits = f"{model.hits / routed:.1%}" if routed else "-"
-        share = (bar(experts.ram, experts.total), f"{experts.ram}/{experts.total}")
-        models.add_row(Text(model.name), *share, str(experts.pinned), memory, hits)
+        share = (bar(experts.vram + experts.ram, experts.total), f"{experts.vram + experts.ram}/{experts.total}")
+        models.add_row(Text(model.name), *share, *[str(experts.vram)] * has_vram, str(experts.pinned), memory, hits)
     return models
 
 
@@ -50,15 +51,22 @@ def kv_line(kv: protocol.KVUsage) -> Text:
 
 def _client(client: protocol.ClientInfo) -> str:
     progress = client.prefill and f" (prompt: {client.prefill.done_tokens} of {client.prefill.total_tokens} tokens)"
-    return f"pid {client.pid} on {client.model}{progress or ''}"
+    return f"pid {client.pid} on {client.model}{' with VRAM' * client.uses_vram}{progress or ''}"
+
+
+def _tiers(status: protocol.Status) -> RenderableType:
+    tiers, gpus, problem = table("", "", ""), " and ".join(status.vram.gpus), status.vram.problem
+    for title, tier, where in (("VRAM", status.vram, f", on {gpus}"), ("RAM", status.ram, "")):
+        if budget := tier.budget_bytes:
+            used = Text(f"{format_size(tier.used_bytes)} of {format_size(budget)}{where}")
+            tiers.add_row(title, bar(tier.used_bytes, budget), used)
+    return Group(tiers, *[Text(f"VRAM is {'dropped' if gpus else 'not used'}: {problem}", "red")] * bool(problem))
 
 
 def _status(status: protocol.Status, rates: dict[str, float]) -> RenderableType:
-    tiers, used, budget = table("", "", ""), status.ram.used_bytes, status.ram.budget_bytes
-    tiers.add_row("RAM", bar(used, budget), f"{format_size(used)} of {format_size(budget)}")
     clients = ", ".join(map(_client, status.clients))
     sections = [
-        tiers,
+        _tiers(status),
         *([_models(status)] if status.models else []),
         *([_drives(status, rates)] if status.drives else []),
         kv_line(status.kv),

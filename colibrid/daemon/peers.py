@@ -36,7 +36,8 @@ class Peer:
 
     def shown_to(self, other: "Peer") -> protocol.ClientInfo:
         may_see = other.is_owner or other.uid == self.uid
-        return protocol.ClientInfo(self.pid, self.model_name, self.prefill if may_see else None)
+        uses_vram = bool(self.tenant and self.tenant.uses_vram)
+        return protocol.ClientInfo(self.pid, self.model_name, self.prefill if may_see else None, uses_vram)
 
     @property
     def is_gone(self) -> bool:

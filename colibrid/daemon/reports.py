@@ -2,18 +2,27 @@
 
 import os
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from colibrid import protocol
 from colibrid.index import Record
 from colibrid.policy.heat import History
 from colibrid.tiers.ram import RamTier
+from colibrid.tiers.resident import ResidentModel
 
 LOST_CHECKSUMS = (
     "its shards have changed since their checksums were recorded, so damage would go unnoticed. If they are as they "
     "should be, run `colibrid verify --accept`"
 )
+
+
+def _whereabouts(model: ResidentModel) -> list[NDArray[np.intp]]:
+    """The experts in VRAM, those in RAM alone, and the pinned ones of those."""
+    is_in_ram = model.arena.ram.residency & ~model.shelf.is_in_vram
+    return [np.flatnonzero(each) for each in (model.shelf.is_in_vram, is_in_ram, is_in_ram & model.shelf.is_pinned)]
 
 
 class Reports:
@@ -32,26 +41,26 @@ class Reports:
         info = protocol.ModelInfo(*facts, record.mirrors, 0, self._hits[record.identity], self._misses[record.identity])
         info.warnings = record.warnings + [LOST_CHECKSUMS] * record.has_lost_checksums
         if model := self._ram.models.get(record.identity):
-            is_resident, info.ram_bytes = model.arena.residency, model.arena.used_bytes
-            experts.ram, experts.pinned = int(is_resident.sum()), int((is_resident & model.shelf.is_pinned).sum())
+            info.ram_bytes = model.arena.used_bytes
+            experts.vram, experts.ram, experts.pinned = map(len, _whereabouts(model))
         return info
 
     def details(
         self, record: Record, history: History | None, checksums: bytes, warning: str | None
     ) -> protocol.Details:
-        nothing = np.zeros(record.expert_count)
-        is_resident = is_pinned = nothing > 0
+        numbers: Sequence[list[int]] = ([], [], [])
         if model := self._ram.models.get(record.identity):
-            history, is_resident = model.shelf.heat.history, model.arena.residency
-            is_pinned = is_resident & model.shelf.is_pinned
-        rates, tokens = history or (nothing, 0.0)
-        numbers = (np.flatnonzero(is_resident).tolist(), np.flatnonzero(is_pinned).tolist())
+            history, numbers = model.shelf.heat.history, [each.tolist() for each in _whereabouts(model)]
+        rates, tokens = history or (np.zeros(record.expert_count), 0.0)
+        in_vram, in_ram, pinned = numbers
         return protocol.Details(
             self.describe(record),
             record.identity,
             rates.tolist(),
             tokens,
-            *numbers,
+            in_vram,
+            in_ram,
+            pinned,
             checksums,
             warning,
             record.has_lost_checksums,
@@ -72,7 +81,7 @@ class Reports:
         return protocol.Status(
             pid=os.getpid(),
             ram=protocol.Tier(self._ram.placement.budget_bytes, used_bytes),
-            vram=protocol.Tier(),
+            vram=self._ram.vram.status(),
             models=infos,
             drives=[source.status() for model in models for source in model.store.sources],
             clients=clients,

@@ -21,12 +21,13 @@ from colibrid.daemon.router import Router
 from colibrid.daemon.service import Service
 from colibrid.daemon.state_service import StateService
 from colibrid.errors import ColibriError
+from colibrid.gpu.budget import choose_vram
 from colibrid.home import Home, make_private
 from colibrid.index import Index
 from colibrid.kv.memory import KVMemory
 from colibrid.launch import ALREADY_RUNNING
 from colibrid.policy.slabs import HUGE_PAGE_BYTES
-from colibrid.sizes import MIB, format_flag, format_size
+from colibrid.sizes import MIB, SizeOrAuto, format_flag, format_size
 from colibrid.tiers.ram import RamTier
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,8 @@ class Options(NamedTuple):
     group: int | None = None  # whose members may connect too
     idle_seconds: float = 0  # 0 for never
     preload: bool = True
+    vram: SizeOrAuto = 0
+    shares_vram: bool = False
 
 
 def _lock(path: Path, home: Home, resources: ExitStack) -> None:
@@ -93,11 +96,13 @@ async def _serve(home: Home, options: Options, inherited: socket.socket | None, 
     registry = Registry(index)
     histories = resources.enter_context(closing(Histories(index, registry)))
     memory = KVMemory(options.budget_bytes)
-    ram = RamTier(options.budget_bytes, histories.save, memory)
+    vram = choose_vram(options.vram)
+    log.info("VRAM budget: %s", vram.describe())
+    ram = RamTier(options.budget_bytes, histories.save, memory, vram)
     state = resources.enter_context(
         closing(StateService(home.state, options.kv_disk_bytes, index, registry, memory, ram))
     )
-    service = Service(registry, ram, histories, state)
+    service = Service(registry, ram, histories, state, options.shares_vram)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, service.stopping.set)
 
@@ -110,7 +115,7 @@ async def _serve(home: Home, options: Options, inherited: socket.socket | None, 
 
     async with asyncio.TaskGroup() as tasks:
         running = [tasks.create_task(_keep_house(ram, histories, state, options.idle_seconds))]
-        running += [tasks.create_task(systemd.feed_watchdog())]
+        running += [tasks.create_task(systemd.feed_watchdog()), tasks.create_task(ram.vram.run())]
         running += [tasks.create_task(service.preload())] if options.preload else []
         router.start(peers, service)
         systemd.notify("READY=1")

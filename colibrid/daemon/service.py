@@ -31,7 +31,10 @@ OWNERS_ONLY = (
 
 
 class Service:
-    def __init__(self, registry: Registry, ram: RamTier, histories: Histories, state: StateService) -> None:
+    def __init__(
+        self, registry: Registry, ram: RamTier, histories: Histories, state: StateService, shares_vram: bool
+    ) -> None:
+        self._shares_vram = shares_vram  # with other users, who could then overwrite it
         self.stopping = asyncio.Event()
         self._registry, self._ram, self._histories, self._state = registry, ram, histories, state
         self._reports = Reports(ram)
@@ -87,6 +90,9 @@ class Service:
         tenant = _tenant_of(peer)
         if isinstance(notice, protocol.Prefilling):
             peer.prefill = notice.progress
+            return
+        if isinstance(notice, protocol.LeaveVram):
+            self._ram.leave_vram(tenant)
             return
         model = tenant.model
         routed = notice.routed if isinstance(notice, protocol.Fetch) else notice
@@ -159,7 +165,10 @@ class Service:
         log.info("process %d attached to %s", peer.pid, record.name)
         placed = (tenant.model.placed_dense(), tenant.model.placed_experts())
         warnings = self._reports.describe(self._registry.records.get(record.name, record)).warnings
-        return protocol.Attached(record.name, documents, *placed, warnings)
+        cards = self._ram.vram.cards_for(tenant.model) if peer.is_owner or self._shares_vram else []
+        if not cards:
+            self._ram.leave_vram(tenant)
+        return protocol.Attached(record.name, documents, *placed, warnings, cards)
 
     async def _join(self, stored: Stored) -> Tenant:
         if self._preloading.locked():

@@ -22,6 +22,7 @@ _BATCH_AS_RECENT, _BATCH_AS_HISTORY = 8, 16
 # A pin lapses while the conversation uses its expert less than this share of its history.
 _LAPSE = 0.25
 _LEAST_RATE = 1e-4
+_STEADY_RECENT_WEIGHT = 0.25
 
 
 class History(NamedTuple):
@@ -84,6 +85,12 @@ class Heat:
         passed_over[self._is_expected] = 0
         until_its_layer = ((np.arange(layers) - self._layer - 1) % layers + 1) / layers
         return np.ravel(1 / (until_its_layer[:, None] + passed_over / rate))
+
+    def steady_rates(self) -> Rates:
+        """For a tier that is slow to fill. One token's choice moves these little."""
+        return np.ravel(
+            (1 - _STEADY_RECENT_WEIGHT) * self._history + _STEADY_RECENT_WEIGHT * self._recent + _LEAST_RATE
+        )
 
     def favourites(self) -> NDArray[np.intp]:
         """The experts with a history that the present conversation bears out, hottest first."""

@@ -23,7 +23,7 @@ _KEPT = 1e6
 class Reach(IntEnum):
     """What may give way to an expert, in the order in which it does."""
 
-    FREE_MEMORY = 0
+    FREE_MEMORY = 0  # and copies of what is in VRAM
     IDLE_EXPERTS = 1  # of models that nobody is using
     IDLE_MODELS = 2
     UNPINNED = 3
@@ -59,7 +59,7 @@ class _NoKV:
         return False
 
 
-class _Victim(NamedTuple):
+class Victim(NamedTuple):
     reach: Reach
     worth_per_byte: float
     shelf: Shelf
@@ -107,7 +107,7 @@ class Placement:
         if not self.make_room(shelf.fixed_bytes):
             return False
         self.shelves.append(shelf)
-        self._pin()
+        self.pin()
         return True
 
     def remove(self, shelf: Shelf) -> None:
@@ -148,13 +148,13 @@ class Placement:
         self._worths.clear()
         self._tokens_to_pinning -= passed
         if self._tokens_to_pinning <= 0:
-            self._pin()
+            self.pin()
 
     def expect(self, shelf: Shelf, experts: Sequence[int]) -> None:
         shelf.heat.expect(experts)
         self._worths.pop(shelf, None)
 
-    def _pin(self) -> None:
+    def pin(self) -> None:
         """Busy models get the larger shares, and each pins its favourites."""
         self._tokens_to_pinning = _TOKENS_BETWEEN_PINNINGS
         self._worths.clear()
@@ -162,20 +162,21 @@ class Placement:
         activity = sum(shelf.activity for shelf in self.shelves)
         for shelf in self.shelves:
             favourites, quota = shelf.heat.favourites(), room_bytes * PINNED_SHARE * shelf.activity / activity
+            favourites = favourites[~shelf.is_spare[favourites]]
             shelf.is_pinned.fill(False)
             shelf.is_pinned[favourites[shelf.slot_bytes[favourites].cumsum() <= quota]] = True
 
     def _worth(self, shelf: Shelf) -> Rates:
         if shelf not in self._worths:
             is_kept = shelf.is_pinned | shelf.heat.is_expected
-            worth = shelf.heat.urgency() * shelf.activity + _KEPT * is_kept
+            worth = np.where(shelf.is_spare, 0, shelf.heat.urgency() * shelf.activity + _KEPT * is_kept)
             self._worths[shelf] = np.append(worth, (0, 0))  # for QUARANTINED and EMPTY
         return self._worths[shelf]
 
-    def _victims(self, needy: SizeClass | None) -> Iterator[_Victim]:
+    def _victims(self, needy: SizeClass | None) -> Iterator[Victim]:
         for shelf in self.shelves:
             if not shelf.users and shelf.used_bytes == shelf.fixed_bytes:
-                yield _Victim(Reach.IDLE_MODELS, 0, shelf)
+                yield Victim(Reach.IDLE_MODELS, 0, shelf)
             for size_class in shelf.classes:
                 occupants = size_class.occupants
                 is_barred = (shelf.holds[occupants] > 0) | ~size_class.is_open[:, None]
@@ -187,14 +188,17 @@ class Placement:
                     least, number, nbytes = worth.min(), worth.argmin(), size_class.slab_bytes // _MOVE_PENALTY
                 if least < np.inf:
                     in_use = Reach.UNPINNED if least < _KEPT else Reach.ANYTHING
-                    yield _Victim(
-                        in_use if shelf.users else Reach.IDLE_EXPERTS, least / nbytes, shelf, size_class, int(number)
-                    )
+                    reach = Reach.FREE_MEMORY if not least else in_use if shelf.users else Reach.IDLE_EXPERTS
+                    yield Victim(reach, least / nbytes, shelf, size_class, int(number))
 
     def _reclaim(self, needy: SizeClass | None, reach: Reach) -> bool:
         victim = min(self._victims(needy), key=lambda each: each[:2], default=None)
         if victim is None or victim.reach > reach:
             return False
+        self._give_way(victim, needy)
+        return True
+
+    def _give_way(self, victim: Victim, needy: SizeClass | None) -> None:
         _, _, shelf, size_class, number = victim
         if size_class is None:
             self.remove(shelf)
@@ -202,7 +206,6 @@ class Placement:
             self._evict(shelf, number)
         else:
             self._close(shelf, size_class, number)
-        return True
 
     def _close(self, shelf: Shelf, size_class: SizeClass, slab: int) -> None:
         for expert in size_class.occupants[slab].tolist():

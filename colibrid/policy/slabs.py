@@ -6,6 +6,7 @@ Experts of one size share a class. A class grows and shrinks by slabs, which are
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from colibrid.policy.heat import Heat
 from colibrid.sizes import MIB, round_up
@@ -26,9 +27,9 @@ def slab_bytes_for(slot_bytes: int) -> int:
 
 
 class SizeClass:
-    def __init__(self, start: int, slot_bytes: int, experts: int) -> None:
+    def __init__(self, start: int, slot_bytes: int, experts: int, slab_bytes: int = 0) -> None:
         self.start, self.slot_bytes = start, slot_bytes
-        self.slab_bytes = min(slab_bytes_for(slot_bytes), round_up(experts * slot_bytes, HUGE_PAGE_BYTES))
+        self.slab_bytes = slab_bytes or min(slab_bytes_for(slot_bytes), round_up(experts * slot_bytes, HUGE_PAGE_BYTES))
         self.slots_per_slab = min(experts, self.slab_bytes // slot_bytes)
         slabs = -(-experts // self.slots_per_slab) + 1  # one to spare, for slots in quarantine
         self.end = start + slabs * self.slab_bytes
@@ -64,7 +65,9 @@ class SizeClass:
 class Shelf:
     """`fixed_bytes` is what a model needs before its first expert: version table, dense weights and read buffers."""
 
-    def __init__(self, fixed_bytes: int, expert_bytes: Sequence[int], layers: int, kv_token_bytes: int = 0) -> None:
+    def __init__(
+        self, fixed_bytes: int, expert_bytes: Sequence[int], layers: int, kv_token_bytes: int = 0, slab_bytes: int = 0
+    ) -> None:
         self.kv_token_bytes = kv_token_bytes
         self.fixed_bytes = round_up(fixed_bytes, HUGE_PAGE_BYTES)
         self.classes: list[SizeClass] = []
@@ -74,7 +77,7 @@ class Shelf:
             largest = int(sizes[unsorted].max())
             members = unsorted & (sizes > largest - _SIMILAR_BYTES)
             self._class_numbers[members] = len(self.classes)
-            self.classes.append(SizeClass(self.end, largest, int(members.sum())))
+            self.classes.append(SizeClass(self.end, largest, int(members.sum()), slab_bytes))
         self.slots = np.full(len(sizes), EMPTY)
         self.slot_bytes = np.array([each.slot_bytes for each in self.classes])[self._class_numbers]
         self.heat = Heat(layers, len(sizes))
@@ -82,8 +85,15 @@ class Shelf:
         # Two more than there are experts, so that QUARANTINED indexes a held one, and EMPTY one that isn't.
         self.holds = np.zeros(len(sizes) + 2, np.int64)
         self.holds[QUARANTINED] = 1
+        self.is_in_vram = np.zeros(len(sizes), bool)
         self.users = 0
+        self.users_without_vram = 0
         self.activity = 1.0  # this model's share of the latest tokens
+
+    @property
+    def is_spare(self) -> NDArray[np.bool_]:
+        """The experts that nobody needs in RAM."""
+        return self.is_in_vram & (not self.users_without_vram)
 
     @property
     def end(self) -> int:

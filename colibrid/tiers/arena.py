@@ -1,4 +1,4 @@
-"""One model's shared memory: a sparse memfd that clients map read-only. It starts with the version table.
+"""One model's shared memory: a sparse memfd that clients map read-only. It starts with the version tables.
 
 An expert's word is cleared before its slot is overwritten or freed, and published after its bytes have landed. Those
 happen on different threads, and the locks that hand work between them order the stores on every CPU.
@@ -28,26 +28,9 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.madvise.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
 
 
-class Arena:
-    def __init__(self, nbytes: int, experts: int) -> None:
-        self._nbytes = nbytes
-        self._descriptor = os.memfd_create("colibrid-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        os.ftruncate(self._descriptor, nbytes + SLACK_BYTES)
-        fcntl.fcntl(self._descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
-        # With a memfd's default mode, whoever had the read-only descriptor could reopen it for writing.
-        os.fchmod(self._descriptor, 0o400)
-        self.read_only_descriptor = os.open(f"/proc/self/fd/{self._descriptor}", os.O_RDONLY)
-        self.bytes = map_arena(self._descriptor, mmap.PROT_READ | mmap.PROT_WRITE)
-        self._words = self.bytes[: 8 * experts].view(np.uint64)
-        self._versions = [0] * experts
-        self._prepared: set[int] = set()
-        self._preparing = [threading.Lock() for _ in range(_LOCKS)]
-        nodes = memory_nodes()
-        self._nodes = len(nodes) if len(nodes) > 1 and numa.interleave(self.bytes.ctypes.data, nbytes, nodes) else 1
-
-    @property
-    def used_bytes(self) -> int:
-        return os.fstat(self._descriptor).st_blocks * 512
+class VersionTable:
+    def __init__(self, words: NDArray[np.uint64]) -> None:
+        self._words, self._versions = words, [0] * len(words)
 
     @property
     def residency(self) -> NDArray[np.bool_]:
@@ -62,6 +45,27 @@ class Arena:
 
     def withdraw(self, expert: int) -> None:
         self._words[expert] = 0
+
+
+class Arena:
+    def __init__(self, nbytes: int, experts: int) -> None:
+        self._nbytes = nbytes
+        self._descriptor = os.memfd_create("colibrid-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        os.ftruncate(self._descriptor, nbytes + SLACK_BYTES)
+        fcntl.fcntl(self._descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+        # With a memfd's default mode, whoever had the read-only descriptor could reopen it for writing.
+        os.fchmod(self._descriptor, 0o400)
+        self.read_only_descriptor = os.open(f"/proc/self/fd/{self._descriptor}", os.O_RDONLY)
+        self.bytes = map_arena(self._descriptor, mmap.PROT_READ | mmap.PROT_WRITE)
+        self.ram, self.vram = map(VersionTable, self.bytes[: 16 * experts].view(np.uint64).reshape(2, experts))
+        self._prepared: set[int] = set()
+        self._preparing = [threading.Lock() for _ in range(_LOCKS)]
+        nodes = memory_nodes()
+        self._nodes = len(nodes) if len(nodes) > 1 and numa.interleave(self.bytes.ctypes.data, nbytes, nodes) else 1
+
+    @property
+    def used_bytes(self) -> int:
+        return os.fstat(self._descriptor).st_blocks * 512
 
     def preparer(self, start: int) -> Callable[[int, int], object]:
         return lambda offset, nbytes: self.prepare(start + offset, nbytes)
@@ -88,4 +92,4 @@ class Arena:
         self.free(0, self._nbytes + SLACK_BYTES)
         os.close(self.read_only_descriptor)
         os.close(self._descriptor)
-        del self.bytes, self._words
+        del self.bytes, self.ram, self.vram

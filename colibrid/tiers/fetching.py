@@ -81,7 +81,7 @@ class Fetcher:
         """Reads for earlier guesses that have proved wrong are cancelled."""
         model, tenant.guessed = tenant.model, dict.fromkeys(experts)
         self._placement.expect(model.shelf, experts)
-        tenant.ahead = [expert for expert in reversed(tenant.guessed) if not model.arena.is_published(expert)]
+        tenant.ahead = [expert for expert in reversed(tenant.guessed) if not model.arena.ram.is_published(expert)]
         for expert, (ticket, _) in model.reads.items():
             if ticket.urgency == Urgency.PREFETCH and not any(
                 each.model is model and (expert in each.wanted or expert in each.guessed) for each in self.tenants
@@ -143,7 +143,8 @@ class Fetcher:
             reach = Reach.IDLE_EXPERTS if model.shelf.users else Reach.FREE_MEMORY
             while model.to_warm and _may_read(model, Urgency.WARM_UP):
                 expert = model.to_warm.popleft()
-                if not model.shelf.has_slot(expert) and not self._start_read(model, expert, Urgency.WARM_UP, reach):
+                is_needed = not model.shelf.has_slot(expert) and not model.shelf.is_spare[expert]
+                if is_needed and not self._start_read(model, expert, Urgency.WARM_UP, reach):
                     model.to_warm.clear()
 
     def _start_read(
@@ -221,4 +222,4 @@ class Fetcher:
             holders[list(experts)] += 1
         is_landed[list(model.reads)] = False
         assert (model.shelf.holds[: model.expert_count] == holders).all(), "a hold has no holder"
-        assert (model.arena.residency == is_landed).all(), "the version table and the slots disagree"
+        assert (model.arena.ram.residency == is_landed).all(), "the version table and the slots disagree"

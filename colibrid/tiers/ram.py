@@ -12,6 +12,7 @@ from colibrid import protocol
 from colibrid.errors import ColibriError
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.manifest import Manifest
+from colibrid.gpu.budget import NO_VRAM, Budget
 from colibrid.policy.heat import History
 from colibrid.policy.placement import KV, Placement
 from colibrid.policy.slabs import Shelf
@@ -23,6 +24,7 @@ from colibrid.tiers.resident import ResidentModel
 from colibrid.tiers.sources import STALL_SECONDS
 from colibrid.tiers.store import AbandonedError, Store
 from colibrid.tiers.tenants import Tenant
+from colibrid.tiers.vram import VramTier
 
 log = logging.getLogger(__name__)
 
@@ -37,19 +39,26 @@ class Stored(NamedTuple):
 
 class RamTier:
     def __init__(
-        self, budget_bytes: int, before_unload: Callable[[ResidentModel], None] = lambda _: None, kv: KV | None = None
+        self,
+        budget_bytes: int,
+        before_unload: Callable[[ResidentModel], None] = lambda _: None,
+        kv: KV | None = None,
+        vram: Budget = NO_VRAM,
     ) -> None:
         self.models: dict[str, ResidentModel] = {}  # by identity
         self.placement = Placement(budget_bytes, self, kv)
         self._readers, self._before_unload = Readers(), before_unload
         self.fetcher = Fetcher(self.placement, self._readers, self.models)
+        self.vram = VramTier(vram, self._readers, self._reconsider)
         self._changing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def attach(self, stored: Stored) -> Tenant:
         identity = stored.manifest.identity
         async with self._changing[identity]:
             warm = self.models.get(identity)
-            model = warm or ResidentModel(await asyncio.to_thread(Blocks, stored.manifest), self._readers)
+            model = warm or ResidentModel(
+                await asyncio.to_thread(Blocks, stored.manifest), self._readers, self.vram.frame_bytes
+            )
             self.models[identity] = model
             model.shelf.users += 1
             ticket = Ticket()
@@ -69,7 +78,24 @@ class RamTier:
             tenant = Tenant(model, ticket.bytes_read)
             self.fetcher.join(tenant)
             self._wake(model)
+            self.vram.add(model)
             return tenant
+
+    def leave_vram(self, tenant: Tenant) -> None:
+        """While it is attached, the experts in VRAM are needed in RAM too."""
+        if tenant.uses_vram:
+            tenant.uses_vram = False
+            tenant.model.shelf.users_without_vram += 1
+            if tenant.model.shelf.is_in_vram.any():
+                self._reconsider()
+
+    def _reconsider(self) -> None:
+        """RAM's copies of what is in VRAM give way to the next hottest experts."""
+        self.placement.pin()
+        for model in self.models.values():
+            if not model.is_resting:
+                model.plan_warm_up()
+        self.fetcher.serve()
 
     async def update(self, stored: Stored) -> None:
         """A model that is in memory starts using new mirrors and checksums at once."""
@@ -85,6 +111,7 @@ class RamTier:
     def learn(self, model: ResidentModel, routed: protocol.Routed) -> None:
         if routed.experts:
             self.placement.learn(model.shelf, routed.tokens, routed.experts, routed.counts)
+            self.vram.stir()
         model.used_at = time.monotonic()
         if model.is_resting:
             self._wake(model)
@@ -104,6 +131,8 @@ class RamTier:
 
     def detach(self, tenant: Tenant) -> None:
         tenant.model.shelf.users -= 1
+        tenant.model.shelf.users_without_vram -= not tenant.uses_vram
+        self.vram.stir()
         tenant.model.used_at = time.monotonic()
         tenant.model.sweep()
         self.fetcher.leave(tenant)
@@ -157,7 +186,7 @@ class RamTier:
         store = model.store if model else Store(await asyncio.to_thread(Blocks, stored.manifest), self._readers)
         layout = store.blocks.layouts[expert]
         try:
-            if model and model.arena.is_published(expert):
+            if model and model.arena.ram.is_published(expert):
                 memory = model.arena.bytes[model.shelf.offset(expert) :].data
             else:
                 await (self.update(stored) if model else store.update(stored.manifest, stored.mirrors))
@@ -174,6 +203,7 @@ class RamTier:
 
     def audit(self) -> None:
         self.placement.audit()
+        self.vram.audit()
         for model in self.models.values():
             self.fetcher.audit(model)
 
@@ -183,7 +213,7 @@ class RamTier:
         return next(model for model in self.models.values() if model.shelf is shelf)
 
     def evict(self, shelf: Shelf, expert: int) -> None:
-        self._owner(shelf).arena.withdraw(expert)
+        self._owner(shelf).arena.ram.withdraw(expert)
 
     def free(self, shelf: Shelf, offset: int, nbytes: int) -> None:
         self._owner(shelf).arena.free(offset, nbytes)
@@ -192,6 +222,8 @@ class RamTier:
         model = self.models.pop(self._owner(shelf).manifest.identity)
         self._before_unload(model)
         model.to_warm.clear()
+        self.vram.remove(model)
+        self.vram.stir()
         model.close()
         log.info("unloaded %s", model.manifest.folder)
 

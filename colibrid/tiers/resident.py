@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from colibrid import protocol
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.manifest import Manifest
+from colibrid.gpu.slots import slot_sizes
 from colibrid.policy.slabs import Shelf
 from colibrid.sizes import round_up
 from colibrid.tiers.arena import Arena
@@ -25,24 +27,34 @@ class Reading(NamedTuple):
 
 
 def _dense_start(blocks: Blocks) -> int:
-    return round_up(8 * blocks.dense, protocol.PAGE_BYTES)
+    return round_up(16 * blocks.dense, protocol.PAGE_BYTES)
 
 
 def _buffers_start(blocks: Blocks) -> int:
     return _dense_start(blocks) + blocks.layouts[blocks.dense].end
 
 
-def shelf_for(blocks: Blocks) -> Shelf:
-    """An arena holds the version table, the dense weights, the buffers for frames, and then the slots."""
-    fixed_bytes = _buffers_start(blocks) + FrameBuffers.bytes_for(blocks)
+def _staging_start(blocks: Blocks) -> int:
+    return round_up(_buffers_start(blocks) + FrameBuffers.bytes_for(blocks), protocol.PAGE_BYTES)
+
+
+def _staging_bytes(blocks: Blocks) -> int:
+    return max(layout.end for layout in blocks.layouts[:-1])
+
+
+def shelf_for(blocks: Blocks, uses_vram: bool = False) -> Shelf:
+    """An arena holds version tables, dense weights, buffers for frames, one for the way to VRAM, and then the slots."""
+    fixed_bytes = _staging_start(blocks) + uses_vram * _staging_bytes(blocks)
     sizes, manifest = [layout.end for layout in blocks.layouts[:-1]], blocks.manifest
     return Shelf(fixed_bytes, sizes, len(manifest.layers), manifest.kv_token_bytes())
 
 
 class ResidentModel:
-    def __init__(self, blocks: Blocks, readers: Readers) -> None:
+    def __init__(self, blocks: Blocks, readers: Readers, frame_bytes: int = 0) -> None:
         self.expert_count = len(blocks.manifest.experts)
-        self.shelf = shelf_for(blocks)
+        placed = (layout.placed for layout in blocks.layouts[:-1])
+        self.vram_sizes = [size * (size <= frame_bytes) for size in slot_sizes(placed)] if frame_bytes else []
+        self.shelf = shelf_for(blocks, any(self.vram_sizes))
         self.arena = Arena(self.shelf.end, self.expert_count)
         buffers = self.arena.bytes[_buffers_start(blocks) :][: FrameBuffers.bytes_for(blocks)]
         self.store = Store(blocks, readers, FrameBuffers(buffers.data))
@@ -56,8 +68,12 @@ class ResidentModel:
     def manifest(self) -> Manifest:
         return self.store.blocks.manifest
 
+    @property
+    def staging(self) -> NDArray[np.uint8]:
+        return self.arena.bytes[_staging_start(self.store.blocks) :][: _staging_bytes(self.store.blocks)]
+
     def plan_warm_up(self) -> None:
-        rates = self.shelf.heat.history.rates
+        rates = self.shelf.heat.history.rates * ~self.shelf.is_spare
         self.to_warm = deque(np.argsort(-rates, kind="stable")[: np.count_nonzero(rates)].tolist())
 
     async def read_dense(self, ticket: Ticket) -> None:
@@ -68,7 +84,17 @@ class ResidentModel:
         """Fill the slot that the expert has been given, and publish it."""
         start = self.shelf.offset(expert)
         await self.store.read_expert(expert, self.arena.bytes[start:].data, ticket, self.arena.preparer(start))
-        self.arena.publish(expert, start)
+        self.arena.ram.publish(expert, start)
+
+    async def stage_expert(self, expert: int, ticket: Ticket) -> None:
+        """Into `staging`, from RAM if it is there."""
+        blocks = self.store.blocks
+        self.arena.prepare(_staging_start(blocks), _staging_bytes(blocks))
+        if self.arena.ram.is_published(expert):
+            nbytes = blocks.layouts[expert].end
+            self.staging[:nbytes] = self.arena.bytes[self.shelf.offset(expert) :][:nbytes]
+        else:
+            await self.store.read_expert(expert, self.staging.data, ticket, lambda *_: None)
 
     def placed_dense(self) -> dict[str, protocol.Placed]:
         start, placed = _dense_start(self.store.blocks), self.store.blocks.layouts[-1].placed

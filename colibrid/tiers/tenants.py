@@ -12,6 +12,7 @@ from colibrid.tiers.resident import ResidentModel
 class Tenant:
     model: ResidentModel
     bytes_read: int = 0
+    uses_vram: bool = True  # until it is refused, or says otherwise
     notify: Callable[[protocol.Answer], object] = lambda _: None
     wanted: dict[int, None] = field(default_factory=dict)  # an ordered set
     held: set[int] = field(default_factory=set)

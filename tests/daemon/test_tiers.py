@@ -30,7 +30,7 @@ class Client:
         self.tier.fetcher.fetch(self.tenant, protocol.Fetch(list(experts), attempt, list(ahead)), self.heard.append)
 
     def landed(self):
-        return [expert for expert in self.tenant.held if self.tenant.model.arena.is_published(expert)]
+        return [expert for expert in self.tenant.held if self.tenant.model.arena.ram.is_published(expert)]
 
     def check_bytes(self, expert):
         model = self.tenant.model
@@ -106,7 +106,7 @@ def test_two_clients_missing_one_expert_cause_one_read_and_each_keeps_its_share(
         second.fetch([1, 9, 10])
         await settle(tier)
         assert (sorted(first.landed()), sorted(second.landed())) == ([0, 1], [1, 9])
-        assert first.tenant.model.arena.residency.sum() == 3
+        assert first.tenant.model.arena.ram.residency.sum() == 3
         assert second.tenant.bytes_read < 1 * MIB
 
     asyncio.run(main())
@@ -180,7 +180,7 @@ def test_misses_overtake_guesses_and_wrong_guesses_are_never_read(wide, monkeypa
         gate.opened.release(100)
         await settle(tier)
         assert gate.order == [0, 11, 12, 9, 1]
-        assert client.tenant.model.arena.residency.nonzero()[0].tolist() == [0, 1, 9, 11, 12]
+        assert client.tenant.model.arena.ram.residency.nonzero()[0].tolist() == [0, 1, 9, 11, 12]
 
     asyncio.run(main())
 

@@ -13,7 +13,7 @@ import pytest
 
 import colibri_kernels
 from colibri_kernels.backends import BACKENDS, choose_backend, runnable_backends
-from colibri_kernels.compiled import LIBRARIES, cache_path, read_cached, write_cached
+from colibri_kernels.compiled import LIBRARIES, library_path, read_cached, write_cached
 from tests.support import tiny
 from tests.support.sandbox import ROOT
 
@@ -31,10 +31,10 @@ def listings():
 
     def listing(backend):
         for library in LIBRARIES:
-            if not (path := cache_path(backend, library)).with_suffix(".s").exists():
+            if not (path := library_path(backend, library)).with_suffix(".s").exists():
                 build = [sys.executable, "-m", "colibri_kernels.native.build"]
                 subprocess.run([*build, backend.name, library, path, "--listing"], check=True)
-        return backend.name, "".join(cache_path(backend, each).with_suffix(".s").read_text() for each in LIBRARIES)
+        return backend.name, "".join(library_path(backend, each).with_suffix(".s").read_text() for each in LIBRARIES)
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
         return dict(threads.map(listing, BACKENDS.values()))
@@ -82,7 +82,7 @@ def test_a_back_end_that_the_cpu_lacks_is_refused(sandbox, small):
 
 def test_editing_any_source_changes_the_cache_key(tmp_path):
     package = shutil.copytree(Path(colibri_kernels.__file__).parent, tmp_path / "colibri_kernels")
-    script = "from colibri_kernels import compiled; print(compiled.cache_path(compiled.choose_backend()))"
+    script = "from colibri_kernels import compiled; print(compiled.library_path(compiled.choose_backend()))"
 
     def key():
         return subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).strip()
@@ -91,9 +91,9 @@ def test_editing_any_source_changes_the_cache_key(tmp_path):
     for file in ("native/simd.py", "layout.py"):
         (package / file).write_text((package / file).read_text() + "\n")
         keys.append(key())
-    assert keys[0] == str(cache_path(choose_backend()))
+    assert keys[0] == str(library_path(choose_backend()))
     assert len(set(keys)) == 3
-    assert len({cache_path(backend) for backend in BACKENDS.values()}) == len(BACKENDS)
+    assert len({library_path(backend) for backend in BACKENDS.values()}) == len(BACKENDS)
 
 
 def test_a_damaged_cache_file_is_never_loaded(tmp_path):

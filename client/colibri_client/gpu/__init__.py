@@ -1,0 +1,1 @@
+"""Computing experts on GPUs. Activations move; the weights stay in the daemon's VRAM."""

@@ -1,0 +1,1 @@
+"""NVIDIA GPUs, as the daemon and its clients both see them."""

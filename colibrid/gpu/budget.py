@@ -1,0 +1,72 @@
+"""From `--vram` to a share of each card.
+
+Clients map a card's share as one allocation, which can't grow or shrink while they do. So it is cut into frames of one
+size, any of which can hold any slab: memory then moves between models with no fragmentation.
+"""
+
+from typing import NamedTuple
+
+from colibrid.errors import ColibriError, GpuError
+from colibrid.gpu.driver import Gpu, find_gpus
+from colibrid.policy.slabs import HUGE_PAGE_BYTES
+from colibrid.sizes import GIB, MIB, SizeOrAuto, format_size
+
+HEADROOM_BYTES = GIB  # of each card, for clients' contexts and scratch
+_FEWEST_FRAMES, _LARGEST_FRAME_BYTES = 16, 512 * MIB
+
+
+class Budget(NamedTuple):
+    frame_bytes: int
+    frames: dict[Gpu, int]
+    problem: str | None = None  # why `auto` chose none
+
+    @property
+    def nbytes(self) -> int:
+        return self.frame_bytes * sum(self.frames.values())
+
+    def describe(self) -> str:
+        shares = [f"{format_size(count * self.frame_bytes)} of {gpu.name}" for gpu, count in self.frames.items()]
+        return ", ".join(shares) or f"none, since {self.problem or '--vram is 0'}"
+
+
+NO_VRAM = Budget(0, {})
+
+
+def frame_bytes_for(nbytes: int) -> int:
+    frames = max(_FEWEST_FRAMES, -(-nbytes // _LARGEST_FRAME_BYTES))
+    return max(1, nbytes // frames // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES
+
+
+def _room_in(gpu: Gpu) -> int:
+    with gpu:
+        return max(0, gpu.free_bytes - HEADROOM_BYTES)
+
+
+def _deal(nbytes: int, rooms: dict[Gpu, int]) -> Budget:
+    """A frame for each card in turn, so that they share the work."""
+    frame_bytes, frames = frame_bytes_for(nbytes), dict.fromkeys(rooms, 0)
+    for _ in range(nbytes // frame_bytes):
+        if roomy := [gpu for gpu in rooms if (frames[gpu] + 1) * frame_bytes <= rooms[gpu]]:
+            frames[min(roomy, key=frames.__getitem__)] += 1
+    return Budget(frame_bytes, {gpu: count for gpu, count in frames.items() if count})
+
+
+def choose_vram(wanted: SizeOrAuto) -> Budget:
+    if not wanted:
+        return NO_VRAM
+    if wanted != "auto" and wanted < HUGE_PAGE_BYTES:
+        raise ColibriError(f"{format_size(wanted)} of VRAM holds nothing. Give --vram a size like 8G, auto or 0")
+    try:
+        rooms = {gpu: _room_in(gpu) for gpu in find_gpus()}
+        room = sum(rooms.values())
+        budget = _deal(room if wanted == "auto" else wanted, rooms)
+        for gpu in rooms.keys() - budget.frames.keys():
+            gpu.close()
+        if not budget.frames or (wanted != "auto" and wanted > room):
+            free = f"only {format_size(room)} is free on {' and '.join(gpu.name for gpu in rooms)}"
+            raise GpuError(f"{free}, beside {format_size(HEADROOM_BYTES)} a card for clients")
+    except GpuError as error:
+        if wanted == "auto":
+            return NO_VRAM._replace(problem=str(error))
+        raise ColibriError(f"can't use {format_size(wanted)} of VRAM: {error}. Try --vram auto, or 0") from error
+    return budget

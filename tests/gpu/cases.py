@@ -1,0 +1,56 @@
+"""One random expert and some tokens, with what the CPU's kernels make of them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from colibri_client.gpu.worker import Task, heading_of
+from colibri_kernels import cuda, ops
+from colibri_kernels.encodings import ENCODINGS
+from colibri_kernels.layout import activation_width, padded, zeros
+from colibrid.gpu.slots import slot_for
+from colibrid.protocol import SCALES, Placed
+from tests.kernels.helpers import activations, block_of, encode, matrix, run
+
+
+class Case(NamedTuple):
+    slot: np.ndarray  # the expert's bytes
+    task: Task
+    expected: np.ndarray
+
+    def at(self, address):
+        self.task.headings[:, cuda.SLOT] = address
+        return self.task
+
+
+def fitting(size, *encodings):
+    """The next size that these encodings' rows can have on a GPU."""
+    unit = max(256 if block_of(each) else 1 if "tile" in each else 32 for each in encodings)
+    return -(-size // unit) * unit
+
+
+def make_case(pool, encodings, model_dim, hidden_dim, tokens, activation=ops.SILU, seed=0, spread=1.0):
+    random = np.random.default_rng(seed)
+    shapes = {"gate": (hidden_dim, model_dim), "up": (hidden_dim, model_dim), "down": (model_dim, hidden_dim)}
+    placed, data, matrices = {}, {}, []
+    for (name, shape), encoding in zip(shapes.items(), encodings, strict=True):
+        stored = encode(pool, encoding, random.standard_normal(shape) / shape[1] ** 0.5)
+        end = len(stored) - ENCODINGS[encoding].scale_bytes(shape)
+        for key, kind, part in ((name, encoding, stored[:end]), (name + SCALES, "f32", stored[end:])):
+            if len(part):
+                placed[key], data[key] = Placed(kind, shape, 0, len(part)), part
+        matrices.append(matrix(encoding, stored, shape))
+    offsets, nbytes = slot_for(placed)
+    slot = zeros(nbytes, np.uint8)
+    for name, offset in offsets.items():
+        slot[offset : offset + len(data[name])] = data[name]
+
+    x = activations(pool, random.standard_normal((tokens, model_dim)) * spread)
+    both, hidden = zeros((tokens, 2 * padded(hidden_dim))), zeros((tokens, activation_width(hidden_dim)))
+    expected, order = zeros((tokens, padded(model_dim))), random.permutation(tokens)
+    run(pool, ops.linear, matrices[:2], x, both)
+    run(pool, ops.gate, both, hidden_dim, activation, hidden)
+    run(pool, ops.linear, matrices[2:], hidden, expected)
+    assert np.isfinite(expected).all()
+    headings, shape = np.array([heading_of(placed)] * tokens), cuda.Shape(model_dim, hidden_dim)
+    return Case(slot, Task(shape, activation, headings, x, order, np.full_like(expected, np.nan), order), expected)
