@@ -6,7 +6,20 @@ from pathlib import Path
 import click
 import huggingface_hub
 
-from benchmarks import api, compression, drafts, drives, glm_layers, in_ram, kv, quality, replay, skeleton, streaming
+from benchmarks import (
+    api,
+    compression,
+    dashboard,
+    drafts,
+    drives,
+    glm_layers,
+    in_ram,
+    kv,
+    quality,
+    replay,
+    skeleton,
+    streaming,
+)
 from benchmarks.setting import Setting, colibrid
 from colibri_kernels.backends import choose_backend
 from colibrid.machine import default_threads
@@ -19,6 +32,7 @@ SUITES = {
     "drafts": drafts.run,
     "kv": kv.run,
     "api": api.run,
+    "dashboard": dashboard.run,
     "replay": replay.run,
     "drives": drives.run,
     "compression": compression.run,

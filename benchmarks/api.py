@@ -37,7 +37,7 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 class Server:
     def __init__(self, port: int, pid: int) -> None:
-        self.port, self._pid = port, pid
+        self.port, self.pid = port, pid
 
     def fetch(self, route: str, body: dict | None = None) -> str:
         with _DIRECT.open(f"http://127.0.0.1:{self.port}{route}", body and json.dumps(body).encode()) as response:
@@ -49,13 +49,13 @@ class Server:
 
     def own_bytes(self) -> int:
         """Without what it maps of the daemon's."""
-        return 1024 * int(re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{self._pid}/status").read_text())[0])
+        return 1024 * int(re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[0])
 
 
 @contextmanager
-def _serving(setting: Setting, *flags: str) -> Iterator[Server]:
+def serving(setting: Setting, *flags: str, model: str = "granite") -> Iterator[Server]:
     log = setting.home / "serve.log"
-    arguments = command("colibri-client", "serve", "granite", "--port=0", f"--threads={setting.threads}", *flags)
+    arguments = command("colibri-client", "serve", model, "--port=0", f"--threads={setting.threads}", *flags)
     with log.open("w") as file, subprocess.Popen(arguments, stderr=file) as process:
         try:
             while not (found := re.search(r":(\d+)/v1", log.read_text())):
@@ -91,7 +91,7 @@ def _apart_and_together(server: Server, rounds: int, tokens: int) -> Iterator[tu
 
 
 def _in_ram(setting: Setting) -> bool:
-    with _serving(setting) as server, ThreadPoolExecutor(1) as thread:
+    with serving(setting) as server, ThreadPoolExecutor(1) as thread:
         apart, together, _ = zip(*_apart_and_together(server, setting.rounds or ROUNDS, TOKENS), strict=True)
         prefill, waits = thread.submit(server.answer, topics["specialnames"][:16000], 1), []
         while not prefill.done():
@@ -119,7 +119,7 @@ def _quarter_cached(setting: Setting) -> bool:
     colibrid("stop")
     state = 30 * MIB  # of four conversations
     colibrid("serve", "--detach", f"--ram={sum(x.nbytes for x in manifest.dense.values()) + experts // 4 + state}")
-    with _serving(setting) as server:
+    with serving(setting) as server:
         apart, together, savings = zip(*_apart_and_together(server, setting.rounds or 3, TOKENS // 2), strict=True)
         counts = _status()["models"][0]["experts"]
     print(
@@ -148,7 +148,7 @@ def _visit(server: Server, seed: int) -> None:
 def _mixed(setting: Setting) -> bool:
     colibrid("stop")
     colibrid("serve", "--detach", "--ram=700M")  # so that experts are missed, and held
-    with _serving(setting) as server, ThreadPoolExecutor(8) as threads:
+    with serving(setting) as server, ThreadPoolExecutor(8) as threads:
         sizes = []
         for seeds in (range(-200, 0), range(MIXED_REQUESTS)):
             list(threads.map(lambda seed: _visit(server, seed), seeds))

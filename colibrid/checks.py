@@ -67,8 +67,7 @@ def _gpus(wanted: SizeOrAuto) -> Finding:
     except GpuError as error:
         status: Status = "ok" if not wanted else "warning" if wanted == "auto" else "failure"
         return Finding("GPU", status, f"none is usable: {error}")
-    advice = ". `colibrid serve --vram auto` would keep the hottest experts there" * (not wanted)
-    return Finding("GPU", "ok", names + advice)
+    return Finding("GPU", "ok", f"{names}, which `colibrid serve --vram` can use")
 
 
 def _folder(check: str, folder: Path) -> Finding:

@@ -135,9 +135,13 @@ class Connection:
                 "a connection to the daemon doesn't survive a fork: load or connect in the child process"
             )
 
+    @property
+    def has_ended(self) -> bool:
+        return self.is_closed or self._line.fileno() in dict(self._poller.poll(0))
+
     def check_alive(self) -> None:
         self._require_same_process()
-        if self.is_closed or self._line.fileno() in dict(self._poller.poll(0)):
+        if self.has_ended:
             raise self._lost()
 
     @property

@@ -1,4 +1,4 @@
-"""The registered models, where each expert lies and how hot it is, and the saved KV blocks, in LMDB.
+"""The registered models, where each expert lies and how hot it is and what it serves, and the saved KV blocks, in LMDB.
 
 Only the daemon opens it.
 """
@@ -14,6 +14,7 @@ from colibrid.errors import ColibriError
 from colibrid.formats.manifest import Expert, Manifest
 from colibrid.policy.heat import History
 from colibrid.policy.prefixes import Block
+from colibrid.protocol import Atlas
 
 FORMAT_VERSION = 1
 # Address space, not disk. Resizing later would invalidate open transactions.
@@ -46,16 +47,22 @@ class _StoredHistory(msgspec.Struct):
 _KVRow = tuple[bytes, int, str, int, bytes, int, float]
 
 
-def _experts_prefix(name: str) -> bytes:
+def _prefix(name: str) -> bytes:
     return name.encode() + b"\0"
+
+
+def _delete_under(cursor: lmdb.Cursor, prefix: bytes) -> None:
+    while cursor.set_range(prefix) and cursor.key()[: len(prefix)] == prefix:
+        cursor.delete()
 
 
 class Index:
     def __init__(self, folder: Path) -> None:
         try:
             self._env = lmdb.open(str(folder), map_size=_MAP_BYTES, max_dbs=16, mode=0o700)
-            self._meta, self._records, self._manifests, self._experts, self._heat, self._kv = (
-                self._env.open_db(name) for name in (b"meta", b"records", b"manifests", b"experts", b"heat", b"kv")
+            names = (b"meta", b"records", b"manifests", b"experts", b"heat", b"atlas", b"kv")
+            self._meta, self._records, self._manifests, self._experts, self._heat, self._atlas, self._kv = map(
+                self._env.open_db, names
             )
         except lmdb.Error as error:
             raise ColibriError(
@@ -73,7 +80,7 @@ class Index:
             return [msgspec.msgpack.decode(value, type=Record) for _, value in transaction.cursor()]
 
     def manifest(self, name: str) -> Manifest:
-        prefix = _experts_prefix(name)
+        prefix = _prefix(name)
         with self._env.begin() as transaction:
             manifest = msgspec.msgpack.decode(transaction.get(name.encode(), db=self._manifests) or b"", type=Manifest)
             cursor = transaction.cursor(self._experts)
@@ -91,7 +98,7 @@ class Index:
             transaction.put(key, encode(msgspec.structs.replace(manifest, experts=[])), db=self._manifests)
             for expert in manifest.experts:
                 place = struct.pack(">II", expert.layer, expert.index)
-                transaction.put(_experts_prefix(record.name) + place, encode(expert), db=self._experts)
+                transaction.put(_prefix(record.name) + place, encode(expert), db=self._experts)
 
     def put_record(self, record: Record) -> None:
         with self._env.begin(self._records, write=True) as transaction:
@@ -101,13 +108,12 @@ class Index:
         with self._env.begin(write=True) as transaction:
             self._delete(transaction, name)
             transaction.delete(name.encode(), db=self._heat)
+            _delete_under(transaction.cursor(self._atlas), _prefix(name))
 
     def _delete(self, transaction: lmdb.Transaction, name: str) -> None:
         transaction.delete(name.encode(), db=self._records)
         transaction.delete(name.encode(), db=self._manifests)
-        prefix, cursor = _experts_prefix(name), transaction.cursor(self._experts)
-        while cursor.set_range(prefix) and cursor.key()[: len(prefix)] == prefix:
-            cursor.delete()
+        _delete_under(transaction.cursor(self._experts), _prefix(name))
 
     def history(self, name: str) -> History | None:
         with self._env.begin(self._heat) as transaction:
@@ -122,6 +128,17 @@ class Index:
             for key in map(str.encode, names):
                 if transaction.get(key, db=self._records):  # it may have been removed meanwhile
                     transaction.put(key, value, db=self._heat)
+
+    def atlas(self, name: str, uid: int) -> Atlas | None:
+        with self._env.begin(self._atlas) as transaction:
+            value = transaction.get(_prefix(name) + b"%d" % uid)
+            return None if value is None else msgspec.msgpack.decode(value, type=Atlas)
+
+    def put_atlas(self, names: list[str], uid: int, atlas: Atlas) -> None:
+        with self._env.begin(write=True) as transaction:
+            for name in names:
+                if transaction.get(name.encode(), db=self._records):
+                    transaction.put(_prefix(name) + b"%d" % uid, msgspec.msgpack.encode(atlas), db=self._atlas)
 
     def kv_blocks(self) -> list[Block]:
         with self._env.begin(self._kv) as transaction:

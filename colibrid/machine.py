@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -72,6 +73,15 @@ def memory_nodes(root: Path = _ROOT) -> list[int]:
     if "Mems_allowed_list:" in status:
         nodes &= _numbers([status[status.index("Mems_allowed_list:") + 1]])
     return sorted(nodes)
+
+
+def cpu_name(root: Path = _ROOT) -> str:
+    found = re.search(r"^model name\s*: (.+)", (root / "proc/cpuinfo").read_text(), re.MULTILINE)
+    return found[1] if found else os.uname().machine
+
+
+def total_memory(root: Path = _ROOT) -> int:
+    return _value_after(_words(root / "proc/meminfo"), "MemTotal:") * 1024
 
 
 def default_threads(root: Path = _ROOT, allowed: set[int] | None = None) -> int:

@@ -22,6 +22,7 @@ MAX_TOKENS_PER_REPORT = 1 << 20
 MAX_MIRRORS = 16
 KV_BLOCK_TOKENS = 32
 SHORT_ID_DIGITS = 12  # of a cached prompt's id, which stand for the whole
+MAX_TOPICS, MAX_TOPIC_NAME, MAX_TOPIC_TOKENS = 48, 60, 16384
 MAX_CONVERSATION_BYTES, MAX_CONVERSATION_NAME = 64 << 20, 60
 
 # An expert's word in the version table is 0, or a version above the number of its slot's first page.
@@ -30,6 +31,8 @@ VERSION_SHIFT = 32
 
 # Where an encoding keeps its scales apart, they are a float32 tensor with the matrix's name and this.
 SCALES = ".scales"
+
+ON_DISK, IN_RAM, PINNED, IN_VRAM = range(4)
 
 Count = Annotated[int, Meta(ge=0, le=1 << 40)]
 Name = Annotated[str, Meta(max_length=4096)]
@@ -84,6 +87,33 @@ class SetChecksums(Message):
 
 class Inspect(Message):
     """-> Details"""
+
+    model: Name
+
+
+class Watch(Message):
+    """-> Activity"""
+
+    model: Name
+
+
+class Topic(Struct):
+    name: Annotated[str, Meta(min_length=1, max_length=MAX_TOPIC_NAME)]
+    tokens: Annotated[int, Meta(ge=1, le=MAX_TOPIC_TOKENS)]
+    counts: bytes  # for each expert, the tokens that chose it, as a little-endian uint16
+
+
+class SaveTopic(Message):
+    """-> Done. The topics come in order, and replace this user's atlas of the model once all have."""
+
+    model: Name
+    topic: Topic
+    number: Annotated[int, Meta(ge=0, lt=MAX_TOPICS)]
+    is_last: bool
+
+
+class ReadAtlas(Message):
+    """-> Atlas. This user's, or else that of the daemon's user."""
 
     model: Name
 
@@ -226,6 +256,7 @@ class Routed(Message):
     counts: list[Count]
     hits: Count
     misses: Count
+    is_survey: bool = False  # of texts that say nothing of what users will ask, so no heat is learned
 
 
 class Fetch(Message):
@@ -325,6 +356,21 @@ class Details(Message):
     checksums: bytes
     warning: str | None
     has_lost_checksums: bool
+
+
+class Activity(Message):
+    """Arrays with a little-endian number for each expert, cheap enough to ask for several times a second."""
+
+    layers: list[int]  # those with experts
+    places: bytes  # uint8: ON_DISK, IN_RAM, PINNED or IN_VRAM
+    heat: bytes  # uint16: the share of tokens that choose it, of 65,535
+    routings: bytes  # uint32: the tokens that have chosen it since the daemon started
+    atlas_saved_at: float  # 0 if there is none
+
+
+class Atlas(Message):
+    topics: list[Topic] = []
+    saved_at: float = 0
 
 
 class Tier(Struct):
@@ -483,6 +529,9 @@ Question = (
     | SetMirrors
     | SetChecksums
     | Inspect
+    | Watch
+    | SaveTopic
+    | ReadAtlas
     | Find
     | Remove
     | Unload
@@ -492,7 +541,8 @@ Question = (
 )
 Notice = Fetch | Release | Routed | Prefilling | LeaveVram
 StateAnswer = Slots | KVListing | KVCopy | Deleted | Found | Saved
-Answer = StateAnswer | Done | Landed | Expired | Failure | Usage | ModelInfo | Details | Status | Attached | ExpertCopy
+ModelAnswer = ModelInfo | Details | Activity | Atlas | Attached | ExpertCopy
+Answer = StateAnswer | ModelAnswer | Done | Landed | Expired | Failure | Usage | Status
 
 
 class Request(Struct, array_like=True):

@@ -3,8 +3,8 @@
 import logging
 import threading
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 
 from colibri_client.batch import Batch, Chunk, Outputs
 from colibri_client.experts import Experts
+from colibri_client.gpu.vram import Vram
 from colibri_client.kv import BlockLayout, KVSpace, Sequence
 from colibri_client.layers.parts import Parts
 from colibri_client.models import build_decoder
 from colibri_client.weights import Weights
-from colibri_kernels.layout import Floats2D
+from colibri_kernels.layout import ATTENTION, EXPERTS, Floats2D
 from colibri_kernels.pool import Pool
 from colibrid import protocol
 from colibrid.connection import Connection
@@ -26,12 +27,41 @@ log = logging.getLogger(__name__)
 
 # Small batches recur, as in decoding, and their scratch is small. Of the larger ones only the latest is kept.
 SMALL_BATCH_TOKENS, KEPT_BATCHES = 16, 24
+WATCH_SECONDS = 0.25
 
 
 class _Size(NamedTuple):
     tokens: int
     outputs: int
     is_mtp: bool = False
+
+
+class Spent(NamedTuple):
+    """Seconds, since the model was loaded."""
+
+    disk: float
+    experts: float
+    attention: float
+
+
+@contextmanager
+def _closing_with_daemon(vram: Vram, connection: Connection, lock: "threading.RLock") -> Iterator[None]:
+    """While an idle client has the VRAM of a daemon that has ended, the next daemon can't have it."""
+    is_over = threading.Event()
+
+    def watch() -> None:
+        while not is_over.wait(WATCH_SECONDS):
+            with lock:
+                if not is_over.is_set() and connection.has_ended:
+                    is_over.set()
+                    vram.close()
+
+    threading.Thread(target=watch, name="colibri-vram", daemon=True).start()
+    try:
+        yield
+    finally:
+        with lock:
+            is_over.set()
 
 
 class Engine:
@@ -50,6 +80,8 @@ class Engine:
             layout = BlockLayout(weights.is_quantised)
             self.experts = Experts(attached, weights, connection, self._pool)
             resources.callback(self.experts.close)
+            if self.experts.vram:
+                resources.enter_context(_closing_with_daemon(self.experts.vram, connection, self._lock))
             config = attached.documents["config.json"]
             self.decoder = build_decoder(config, Parts(weights, self.experts, layout))
             self._exact_tokens = self.decoder.exact_tokens  # until the user has been warned
@@ -64,6 +96,11 @@ class Engine:
     def is_attached(self) -> bool:
         with self._lock:
             return self._connection.is_alive
+
+    @property
+    def spent(self) -> Spent:
+        experts, attention = (int(self._pool.spent_ns[account]) / 1e9 for account in (EXPERTS, ATTENTION))
+        return Spent(self.experts.waited_seconds, experts + self.experts.vram.seconds, attention)
 
     def _batch(self, size: _Size) -> tuple[Batch, Outputs]:
         if not self._finalizer.alive:

@@ -58,6 +58,7 @@ class Experts:
         placed = attached.experts
         self.tally, self.guesses, self.throttle, self.costs = Tally(len(placed)), Guesses(), Throttle(), Costs()
         self.retries = 0  # experts that were overwritten while we computed them
+        self.waited_seconds = 0.0  # for the daemon's reads, in all
         self._placed, self._connection, self._pool = placed, connection, pool
         self._numbers: dict[int, list[int]] = {}  # by layer
         for number, expert in enumerate(placed):
@@ -218,7 +219,9 @@ class Experts:
         """False if our holds have expired."""
         started = time.perf_counter()
         answer = self._connection.receive(request)
-        self.costs.waited_seconds += time.perf_counter() - started
+        waited = time.perf_counter() - started
+        self.costs.waited_seconds += waited
+        self.waited_seconds += waited
         self._is_crowded = not isinstance(answer, protocol.Landed) or answer.is_crowded
         return isinstance(answer, protocol.Landed)
 

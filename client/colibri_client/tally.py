@@ -1,11 +1,14 @@
 """Counting the router's choices, for the daemon to learn from."""
 
+import time
+
 import numpy as np
 
 from colibrid import protocol
 
 # While nothing misses, the daemon has nothing to decide, and a report can wait this many tokens.
-REPORT_TOKENS = 16
+# But someone may be watching the dashboard.
+REPORT_TOKENS, REPORT_SECONDS = 16, 0.2
 
 
 class Tally:
@@ -13,13 +16,15 @@ class Tally:
         self.hits = self.misses = 0
         self.counts = np.zeros(experts, np.int64)  # of the forward pass that is running. The kernels add to it
         self.missed = 0  # in that pass
+        self.is_survey = False  # the daemon is to learn nothing from it
+        self._reported_at = time.monotonic()
         self._tokens = self._reported_experts = 0
         self._earlier = np.zeros(experts, np.int64)  # of whole passes that are not yet reported
         self._earlier_tokens = self._reported_hits = self._reported_misses = 0
 
     @property
     def is_due(self) -> bool:
-        return self._earlier_tokens >= REPORT_TOKENS
+        return self._earlier_tokens >= REPORT_TOKENS or time.monotonic() - self._reported_at >= REPORT_SECONDS
 
     def begin(self, tokens: int) -> None:
         self.counts.fill(0)
@@ -52,5 +57,5 @@ class Tally:
     ) -> protocol.Routed:
         [chosen] = counts.nonzero()
         outcome = (self.hits - self._reported_hits, self.misses - self._reported_misses)
-        self._reported_hits, self._reported_misses = self.hits, self.misses
-        return protocol.Routed(tokens, (chosen + first).tolist(), counts[chosen].tolist(), *outcome)
+        self._reported_hits, self._reported_misses, self._reported_at = self.hits, self.misses, time.monotonic()
+        return protocol.Routed(tokens, (chosen + first).tolist(), counts[chosen].tolist(), *outcome, self.is_survey)

@@ -112,7 +112,7 @@ def _vram_bytes(wanted: SizeOrAuto | None, socket: Path | None) -> int:
         wanted = read_settings(find_home(socket).config).vram_wanted
     if wanted != "auto":
         return wanted
-    budget = choose_vram(wanted)
+    budget = choose_vram(wanted, is_trial=True)
     say(f"--vram auto would take {budget.describe()}.")
     return budget.nbytes
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibrid import protocol
+from colibrid.formats.manifest import Manifest
 from colibrid.index import Record
 from colibrid.policy.heat import History
 from colibrid.tiers.ram import RamTier
@@ -30,10 +31,31 @@ class Reports:
         self._ram = ram
         self._hits: Counter[str] = Counter()  # by identity
         self._misses: Counter[str] = Counter()
+        self._routings: dict[str, NDArray[np.uint64]] = {}
 
-    def count(self, identity: str, routed: protocol.Routed) -> None:
+    def count(self, model: ResidentModel, routed: protocol.Routed) -> None:
+        identity = model.manifest.identity
         self._hits[identity] += routed.hits
         self._misses[identity] += routed.misses
+        self._routings_of(model.manifest)[routed.experts] += np.array(routed.counts, np.uint64)
+
+    def _routings_of(self, manifest: Manifest) -> NDArray[np.uint64]:
+        if manifest.identity not in self._routings:
+            self._routings[manifest.identity] = np.zeros(len(manifest.experts), np.uint64)
+        return self._routings[manifest.identity]
+
+    def activity(self, manifest: Manifest, history: History | None, atlas_saved_at: float) -> protocol.Activity:
+        places = np.full(len(manifest.experts), protocol.ON_DISK, np.uint8)
+        if model := self._ram.models.get(manifest.identity):
+            history = model.shelf.heat.history
+            for place, experts in zip(
+                (protocol.IN_VRAM, protocol.IN_RAM, protocol.PINNED), _whereabouts(model), strict=True
+            ):
+                places[experts] = place
+        heat = np.ceil(history.rates.clip(0, 1) * 0xFFFF) if history else np.zeros(len(places))
+        arrays = (places, heat.astype("<u2"), self._routings_of(manifest).astype("<u4"))
+        places_bytes, heat_bytes, routings_bytes = (each.tobytes() for each in arrays)
+        return protocol.Activity(manifest.layers, places_bytes, heat_bytes, routings_bytes, atlas_saved_at)
 
     def describe(self, record: Record) -> protocol.ModelInfo:
         experts = protocol.ExpertCounts(record.expert_count)

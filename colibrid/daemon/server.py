@@ -14,6 +14,7 @@ import uvloop
 
 from colibrid import protocol, systemd
 from colibrid.connection import short_path
+from colibrid.daemon.atlases import Atlases
 from colibrid.daemon.histories import Histories
 from colibrid.daemon.peers import MAX_PEERS, Peers
 from colibrid.daemon.registry import Registry
@@ -102,7 +103,7 @@ async def _serve(home: Home, options: Options, inherited: socket.socket | None, 
     state = resources.enter_context(
         closing(StateService(home.state, options.kv_disk_bytes, index, registry, memory, ram))
     )
-    service = Service(registry, ram, histories, state, options.shares_vram)
+    service = Service(registry, ram, histories, Atlases(index, registry, histories.thread), state, options.shares_vram)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, service.stopping.set)
 

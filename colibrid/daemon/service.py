@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from colibrid import protocol
+from colibrid.daemon.atlases import Atlases
 from colibrid.daemon.histories import Histories
 from colibrid.daemon.peers import Peer
 from colibrid.daemon.registry import Registry
@@ -32,12 +33,18 @@ OWNERS_ONLY = (
 
 class Service:
     def __init__(
-        self, registry: Registry, ram: RamTier, histories: Histories, state: StateService, shares_vram: bool
+        self,
+        registry: Registry,
+        ram: RamTier,
+        histories: Histories,
+        atlases: Atlases,
+        state: StateService,
+        shares_vram: bool,
     ) -> None:
         self._shares_vram = shares_vram  # with other users, who could then overwrite it
         self.stopping = asyncio.Event()
         self._registry, self._ram, self._histories, self._state = registry, ram, histories, state
-        self._reports = Reports(ram)
+        self._reports, self._atlases = Reports(ram), atlases
         self._attached: list[Peer] = []
         self._preloading = asyncio.Lock()
 
@@ -65,6 +72,12 @@ class Service:
                 stored, warning = await self._stored(self._registry.find(question.model))
                 record = self._registry.find(question.model)  # it has been indexed again, if its files had changed
                 return self._reports.details(record, stored.history, stored.manifest.checksums, warning)
+            case protocol.Watch():
+                return await self._watch(peer, self._registry.find(question.model))
+            case protocol.ReadAtlas():
+                return self._atlases.read(peer, self._registry.find(question.model))
+            case protocol.SaveTopic():
+                await self._atlases.save(peer, self._registry.find(question.model), question)
             case protocol.Find():
                 return self._reports.describe(self._registry.find(question.model))
             case protocol.Attach():
@@ -102,7 +115,7 @@ class Service:
             if len(routed.experts) != len(routed.counts):
                 raise ColibriError("a routing report needs one count for each expert")
             self._ram.learn(model, routed)
-            self._reports.count(model.manifest.identity, routed)
+            self._reports.count(model, routed)
         if isinstance(notice, protocol.Fetch):
             self._ram.fetcher.fetch(tenant, notice, reply)
         elif isinstance(notice, protocol.Release):
@@ -138,6 +151,11 @@ class Service:
         loading = self._histories.thread.submit(self._histories.load, names, manifest)
         history, warning = await asyncio.wrap_future(loading)
         return Stored(manifest, self._registry.mirrors_of(manifest.identity), history), warning
+
+    async def _watch(self, peer: Peer, record: Record) -> protocol.Activity:
+        model = self._ram.models.get(record.identity)
+        stored = Stored(model.manifest, []) if model else (await self._stored(record))[0]
+        return self._reports.activity(stored.manifest, stored.history, self._atlases.read(peer, record).saved_at)
 
     def _drop_orphans(self) -> None:
         """When a model's files are replaced, no name leads to the old ones' cache any more."""

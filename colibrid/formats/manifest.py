@@ -70,7 +70,8 @@ class Manifest(Struct):
     @property
     def layers(self) -> list[int]:
         """Those that have experts."""
-        return sorted({expert.layer for expert in self.experts})
+        each = self.experts[-1].index + 1
+        return [expert.layer for expert in self.experts[::each]]
 
     @property
     def main_layers(self) -> list[int]:

@@ -19,6 +19,7 @@ class Budget(NamedTuple):
     frame_bytes: int
     frames: dict[Gpu, int]
     problem: str | None = None  # why `auto` chose none
+    allocations: tuple[tuple[int, bytes], ...] = ()  # on each card: its address, and its handle for IPC
 
     @property
     def nbytes(self) -> int:
@@ -51,13 +52,22 @@ def _deal(nbytes: int, rooms: dict[Gpu, int]) -> Budget:
     return Budget(frame_bytes, {gpu: count for gpu, count in frames.items() if count})
 
 
-def choose_vram(wanted: SizeOrAuto) -> Budget:
+def _allocate(gpu: Gpu, nbytes: int) -> tuple[int, bytes]:
+    with gpu:
+        address = gpu.allocate(nbytes)
+        return address, gpu.share(address)
+
+
+def choose_vram(wanted: SizeOrAuto, is_trial: bool = False) -> Budget:
+    """The memory is taken, unless this is only a trial."""
     if not wanted:
         return NO_VRAM
     if wanted != "auto" and wanted < HUGE_PAGE_BYTES:
         raise ColibriError(f"{format_size(wanted)} of VRAM holds nothing. Give --vram a size like 8G, auto or 0")
+    gpus: list[Gpu] = []
     try:
-        rooms = {gpu: _room_in(gpu) for gpu in find_gpus()}
+        gpus = find_gpus()
+        rooms = {gpu: _room_in(gpu) for gpu in gpus}
         room = sum(rooms.values())
         budget = _deal(room if wanted == "auto" else wanted, rooms)
         for gpu in rooms.keys() - budget.frames.keys():
@@ -65,8 +75,11 @@ def choose_vram(wanted: SizeOrAuto) -> Budget:
         if not budget.frames or (wanted != "auto" and wanted > room):
             free = f"only {format_size(room)} is free on {' and '.join(gpu.name for gpu in rooms)}"
             raise GpuError(f"{free}, beside {format_size(HEADROOM_BYTES)} a card for clients")
+        shares = [] if is_trial else budget.frames.items()
+        return budget._replace(allocations=tuple(_allocate(gpu, count * budget.frame_bytes) for gpu, count in shares))
     except GpuError as error:
+        for gpu in gpus:
+            gpu.close()
         if wanted == "auto":
             return NO_VRAM._replace(problem=str(error))
         raise ColibriError(f"can't use {format_size(wanted)} of VRAM: {error}. Try --vram auto, or 0") from error
-    return budget

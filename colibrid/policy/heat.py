@@ -22,7 +22,7 @@ _BATCH_AS_RECENT, _BATCH_AS_HISTORY = 8, 16
 # A pin lapses while the conversation uses its expert less than this share of its history.
 _LAPSE = 0.25
 _LEAST_RATE = 1e-4
-_STEADY_RECENT_WEIGHT = 0.25
+_DOUBT_CHOICES = 8  # that every expert is credited with, in its steady rate
 
 
 class History(NamedTuple):
@@ -75,6 +75,9 @@ class Heat:
         """A client has guessed these for a layer that it is about to reach."""
         self._is_expected.flat[list(experts)] = True
 
+    def forget_expected(self) -> None:
+        self._is_expected.fill(False)
+
     def urgency(self) -> Rates:
         """For each expert, one over the number of tokens until it is likely to be chosen."""
         layers = len(self._history)
@@ -87,10 +90,9 @@ class Heat:
         return np.ravel(1 / (until_its_layer[:, None] + passed_over / rate))
 
     def steady_rates(self) -> Rates:
-        """For a tier that is slow to fill. One token's choice moves these little."""
-        return np.ravel(
-            (1 - _STEADY_RECENT_WEIGHT) * self._history + _STEADY_RECENT_WEIGHT * self._recent + _LEAST_RATE
-        )
+        """For a tier that is slow to fill: the history, drawn towards its mean while there is little of it."""
+        mean = self._history.mean() + _LEAST_RATE
+        return np.ravel((self._history * self._evidence + _DOUBT_CHOICES) / (self._evidence + _DOUBT_CHOICES / mean))
 
     def favourites(self) -> NDArray[np.intp]:
         """The experts with a history that the present conversation bears out, hottest first."""

@@ -13,7 +13,7 @@ from colibrid.policy.slabs import Shelf, SizeClass
 PINNED_SHARE = 0.25
 SHORT_CONVERSATION_TOKENS = 256
 _TOKENS_BETWEEN_PINNINGS = 16
-_ACTIVITY_HALF_LIFE_TOKENS = 16
+_ACTIVITY_HALF_LIFE_TOKENS, _STEADY_HALF_LIFE_TOKENS = 16, 4096
 # A slab changes class only for a clear gain, since all its experts go at once and its pages must be cleared.
 _MOVE_PENALTY = 2
 # Added to the worth of pinned and expected experts. It is above any urgency, so they go last.
@@ -143,7 +143,9 @@ class Placement:
         """Of `tokens` tokens, `counts[i]` chose `experts[i]`, in some layers or in all."""
         passed = tokens * shelf.heat.learn(tokens, experts, counts)
         remaining = 0.5 ** (passed / _ACTIVITY_HALF_LIFE_TOKENS)
+        steady = 0.5 ** (passed / _STEADY_HALF_LIFE_TOKENS)
         for each in self.shelves:
+            each.steady_activity = each.steady_activity * steady + (1 - steady) * (each is shelf)
             each.activity = max(1e-9, each.activity * remaining + (1 - remaining) * (each is shelf))
         self._worths.clear()
         self._tokens_to_pinning -= passed

@@ -13,7 +13,7 @@ from colibrid.policy.heat import Rates
 from colibrid.policy.placement import Placement, Reach, Victim
 from colibrid.policy.slabs import Shelf, SizeClass
 
-MARGIN = 1.5  # times as hot as what it replaces
+MARGIN = 1.25  # times as hot as what it replaces
 
 
 class VramShelf(Shelf):
@@ -23,6 +23,7 @@ class VramShelf(Shelf):
         largest = max(slot_sizes)
         super().__init__(0, [size or largest for size in slot_sizes], 1, slab_bytes=frame_bytes)
         self.home, self.heat, self.may_come = home, home.heat, np.array(slot_sizes) > 0
+        self.is_paused = False  # while its drive is in trouble
 
 
 class _Move(NamedTuple):
@@ -42,7 +43,7 @@ class Promotion(Placement):
         """Give a slot to the expert that most deserves one, if any does."""
         shelves = [shelf for shelf in self.shelves if isinstance(shelf, VramShelf)]
         for shelf in shelves:
-            shelf.users, shelf.activity = shelf.home.users, shelf.home.activity
+            shelf.users, shelf.activity = shelf.home.users, shelf.home.steady_activity
         self._worths.clear()
         moves = (self._best_move(shelf, size_class) for shelf in shelves for size_class in shelf.classes)
         move = max(filter(None, moves), key=lambda each: each.rank, default=None)
@@ -55,7 +56,7 @@ class Promotion(Placement):
 
     def _best_move(self, shelf: VramShelf, size_class: SizeClass) -> _Move | None:
         [absent] = np.nonzero(shelf.may_come & (shelf.slots < 0) & (shelf.slot_bytes == size_class.slot_bytes))
-        if not len(absent):
+        if shelf.is_paused or not len(absent):
             return None
         worths = self._worth(shelf)[absent]
         # A new slab is filled before it is judged, or it would be lost again for being empty.

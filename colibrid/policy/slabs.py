@@ -89,6 +89,7 @@ class Shelf:
         self.users = 0
         self.users_without_vram = 0
         self.activity = 1.0  # this model's share of the latest tokens
+        self.steady_activity = 1.0  # and of the last few thousand
 
     @property
     def is_spare(self) -> NDArray[np.bool_]:

@@ -109,7 +109,9 @@ class RamTier:
         self.fetcher.serve()
 
     def learn(self, model: ResidentModel, routed: protocol.Routed) -> None:
-        if routed.experts:
+        if routed.is_survey:
+            model.shelf.heat.forget_expected()
+        elif routed.experts:
             self.placement.learn(model.shelf, routed.tokens, routed.experts, routed.counts)
             self.vram.stir()
         model.used_at = time.monotonic()

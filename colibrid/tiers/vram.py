@@ -22,14 +22,15 @@ from colibrid.gpu.driver import Gpu
 from colibrid.gpu.slots import slot_for
 from colibrid.policy.promotion import Promotion, VramShelf
 from colibrid.policy.slabs import Shelf
+from colibrid.tiers import sources
 from colibrid.tiers.readers import Readers, Ticket, Urgency
 from colibrid.tiers.resident import ResidentModel
-from colibrid.tiers.sources import explain_read
 from colibrid.tiers.store import AbandonedError
 
 log = logging.getLogger(__name__)
 
 PAUSE_SECONDS = 0.25  # between looks at the heat, while nothing is worth moving
+RETRY_SECONDS = 10  # for an expert that could not be read
 
 
 @dataclass(eq=False)
@@ -41,6 +42,7 @@ class _Guest:
     staging: NDArray[np.uint8]
     frames: dict[int, int] = field(default_factory=dict)  # by their slab's offset on the shelf
     ticket: Ticket | None = None  # of the read into `staging`
+    staging_task: asyncio.Task[bool] | None = None
     is_pinned: bool = False
 
 
@@ -54,10 +56,8 @@ class VramTier:
         self.promotion = Promotion(budget.nbytes, self)
         self._cards: list[protocol.Card] = []
         self._frames: list[tuple[Gpu, int]] = []
-        for gpu, count in budget.frames.items():
-            with gpu:
-                address = gpu.allocate(count * self.frame_bytes)
-                self._cards.append(protocol.Card(gpu.uuid, gpu.share(address), count * self.frame_bytes))
+        for (gpu, count), (address, handle) in zip(budget.frames.items(), budget.allocations, strict=True):
+            self._cards.append(protocol.Card(gpu.uuid, handle, count * self.frame_bytes))
             self._frames += [(gpu, address + number * self.frame_bytes) for number in range(count)]
         self._names = [gpu.name for gpu in budget.frames]
         turns = list(itertools.chain(*map(range, budget.frames.values())))
@@ -127,20 +127,34 @@ class VramTier:
         return is_staged
 
     async def _stage(self, guest: _Guest, expert: int) -> bool:
+        """A drive that hangs or fails holds up only its own model, and only while it does."""
+        guest.shelf.is_paused, guest.staging_task = True, asyncio.create_task(self._read(guest, expert))
+        done, _ = await asyncio.wait([guest.staging_task], timeout=sources.STALL_SECONDS)
+        return bool(done) and guest.staging_task.result() and guest.shelf in self._guests
+
+    async def _read(self, guest: _Guest, expert: int) -> bool:
         guest.ticket = Ticket(Urgency.WARM_UP, may_stripe=False)
         try:
-            await guest.model.stage_expert(expert, guest.ticket)
+            if guest.shelf in self._guests:
+                await guest.model.stage_expert(expert, guest.ticket)
+                return True
         except AbandonedError as abandoned:
-            await abandoned.ended
-            return False
+            await asyncio.wait([abandoned.ended])
         except (ColibriError, OSError) as error:  # a client that needs this expert will be told the same
-            log.warning("an expert is left out of VRAM: %s", explain_read(error))
+            log.warning("an expert is left out of VRAM for now: %s", sources.explain_read(error))
             guest.shelf.may_come[expert] = False
-            await asyncio.sleep(PAUSE_SECONDS)
-            return False
+            asyncio.get_running_loop().call_later(RETRY_SECONDS, self._allow, guest.shelf, expert)
+            await asyncio.sleep(sources.STALL_SECONDS)
         finally:
-            guest.ticket = None
-        return guest.shelf in self._guests
+            guest.ticket, guest.shelf.is_paused = None, False
+            if guest.shelf.home.users:
+                self.stir()
+        return False
+
+    def _allow(self, shelf: VramShelf, expert: int) -> None:
+        shelf.may_come[expert] = True
+        if shelf.home.users:  # or a damaged expert would be tried for ever
+            self.stir()
 
     def audit(self) -> None:
         self.promotion.audit()

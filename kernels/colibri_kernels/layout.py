@@ -30,7 +30,9 @@ PAGE_MASK = (1 << 32) - 1
 PENDING, ABSENT, READY, HIDDEN_PIECES, OUTPUT_PIECES = range(5)
 
 # A step of a program: a kernel, and the addresses of its arguments, its number of pieces and its pause flag.
-KERNEL, ARGUMENTS, PIECES, PAUSE = range(4)
+# Its time is added to one of the pool's accounts.
+KERNEL, ARGUMENTS, PIECES, PAUSE, ACCOUNT, STEP_WORDS = range(6)
+OTHER, ATTENTION, EXPERTS, ACCOUNTS = range(4)
 
 # Words that a pool's threads share, a cache line apart where different threads write them.
 UNCLAIMED, UNFINISHED, STEP, THREADS, SLEEPERS, ALARM, CLOSED, POOL_WORDS = 0, 8, 16, 17, 24, 25, 26, 32

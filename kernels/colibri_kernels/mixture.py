@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from colibri_kernels.layout import (
     ABSENT,
+    EXPERTS,
     HIDDEN_PIECES,
     OUTPUT_PIECES,
     PANEL,
@@ -103,10 +104,11 @@ class Mixture:
         """`matrices` describes each expert's gate, up and down, with addresses counted from the start of its slot."""
         claimed = (arena, matrices, self._claims, self._first_seats)
         hidden_pieces, output_pieces = self._counts[HIDDEN_PIECES:], self._counts[OUTPUT_PIECES:]
-        program.add(
-            "experts_hidden", hidden_pieces, *claimed, self.seat_tokens, *self.activation, activations, self._hidden
-        )
-        program.add("experts_output", output_pieces, *claimed, self._hidden, self.outputs)
+        with program.charging(EXPERTS):
+            program.add(
+                "experts_hidden", hidden_pieces, *claimed, self.seat_tokens, *self.activation, activations, self._hidden
+            )
+            program.add("experts_output", output_pieces, *claimed, self._hidden, self.outputs)
 
     def verify(self, program: Program, words: Ints1D) -> None:
         program.add("verify", 1, words, self._claims, self.is_pending, self._counts)

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from colibri_kernels.compiled import load_kernels
-from colibri_kernels.layout import POOL_WORDS, THREADS, zeros
+from colibri_kernels.layout import ACCOUNTS, POOL_WORDS, THREADS, zeros
 from colibri_kernels.program import Argument, Program, pack_arguments
 
 _KERNEL_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
@@ -26,6 +26,7 @@ class Pool:
         load_kernels()  # compile now, not once in each thread
         self._shared = zeros(POOL_WORDS, np.int64)
         self._shared[THREADS] = threads
+        self.spent_ns = zeros(ACCOUNTS, np.int64)
         self._workers = [
             threading.Thread(target=_call, args=("work", 0, 0, self._shared), name="colibri-kernels", daemon=True)
             for _ in range(threads - 1)
@@ -38,7 +39,7 @@ class Pool:
         table, progress = program.table, np.zeros(2, np.int64)
         done = 0
         while done < len(table):
-            _call("run_steps", done, len(table), self._shared, table, progress)
+            _call("run_steps", done, len(table), self._shared, table, progress, self.spent_ns)
             done, paused = progress.tolist()
             if check:
                 check()

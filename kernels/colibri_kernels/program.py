@@ -1,13 +1,14 @@
 """A program is a recorded list of kernel calls. Replaying it costs no Python between the calls."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from colibri_kernels.compiled import load_kernels
-from colibri_kernels.layout import PAUSE, Ints1D, Ints2D
+from colibri_kernels.layout import OTHER, PAUSE, STEP_WORDS, Ints1D, Ints2D
 
 Argument = np.ndarray[Any, Any] | int | float
 
@@ -36,6 +37,14 @@ class Program:
         self._steps: list[list[int]] = []
         self._table: Ints2D | None = None
         self._kept_alive: list[object] = []
+        self._account = OTHER
+
+    @contextmanager
+    def charging(self, account: int) -> Iterator[None]:
+        """The time of the steps that are added inside this goes to that account."""
+        outer, self._account = self._account, account
+        yield
+        self._account = outer
 
     def add(self, kernel: str, pieces: int | Ints1D, *arguments: Argument) -> None:
         """Call `kernel` on every piece, in any order and on any thread, once all earlier steps have finished.
@@ -44,7 +53,7 @@ class Program:
         """
         count = np.array([pieces], np.int64) if isinstance(pieces, int) else pieces
         words = pack_arguments(kernel, *arguments)
-        self._steps.append([load_kernels().addresses[kernel], words.ctypes.data, count.ctypes.data, 0])
+        self._steps.append([load_kernels().addresses[kernel], words.ctypes.data, count.ctypes.data, 0, self._account])
         self._kept_alive.append((count, words, arguments))
         self._table = None
 
@@ -64,5 +73,5 @@ class Program:
     @property
     def table(self) -> Ints2D:
         if self._table is None:
-            self._table = np.array(self._steps, np.int64).reshape(-1, 4)
+            self._table = np.array(self._steps, np.int64).reshape(-1, STEP_WORDS)
         return self._table

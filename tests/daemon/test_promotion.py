@@ -42,7 +42,7 @@ def test_it_settles_on_the_hottest_whatever_the_sizes_and_the_history(data):
     for _ in range(4):
         for shelf in shelves:
             shelf.heat.recall(History(random.random(len(shelf.slots)) ** 4, 100))
-            shelf.home.users, shelf.home.activity = data.draw(st.integers(0, 1)), random.random()
+            shelf.home.users, shelf.home.steady_activity = data.draw(st.integers(0, 1)), random.random()
         settle(promotion)
         for shelf in shelves:
             rates, is_in = shelf.heat.steady_rates(), shelf.slots >= 0
@@ -64,6 +64,23 @@ def test_noise_moves_little_and_a_new_topic_moves_in():
             moves[-1] += settle(promotion)
     assert moves[1] < 0.02 * 200 * 8
     assert (shelf.slots[-16:] >= 0).all()
+
+
+def test_two_models_that_take_turns_share_it_without_swapping():
+    promotion, placement, random = (
+        Promotion(16 * FRAME_BYTES, Ledger()),
+        Placement(1 << 30, Ledger()),
+        np.random.default_rng(0),
+    )
+    shelves, rates, moves = [shelf_in(promotion, [MIB] * 256) for _ in range(2)], 0.99 ** np.arange(256), []
+    for shelf in shelves:
+        shelf.heat.recall(History(8 * rates / rates.sum(), 2048))
+        placement.admit(shelf.home)
+    for token in range(8 * 64):
+        chosen = random.choice(256, 8, replace=False, p=rates / rates.sum()).tolist()
+        placement.learn(shelves[token // 64 % 2].home, 1, chosen, [1] * 8)
+        moves.append(settle(promotion))
+    assert sum(moves[1:]) < 16
 
 
 def test_a_copy_of_what_is_in_vram_leaves_ram_first_unless_a_client_has_no_gpu():

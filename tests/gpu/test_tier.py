@@ -1,5 +1,6 @@
 """A real daemon and real clients, which share VRAM by IPC."""
 
+import errno
 import json
 import logging
 import subprocess
@@ -71,7 +72,8 @@ def test_vram_stays_warm_between_processes_and_spares_ram_and_disk(sandbox, expe
     workers = start_together(sandbox, ("m", 2, 1), ("m", 2, 48))
     assert [digests_of(each) for each in workers] == [[digest(expected)] * 2] * 2
     answer = sandbox.answer("m", "Hello", "--max-tokens=20", "--ignore-eos")
-    assert answer["expert_misses"] <= 3 < answer["expert_hits"]  # those that the CPU checks
+    # The only misses are of the experts that the CPU checks.
+    assert answer["expert_misses"] <= 3 * len(sandbox.status()["vram"]["gpus"]) < answer["expert_hits"]
     assert sandbox.model_status("m")["experts"] == {"total": 16, "vram": 16, "ram": 0, "pinned": 0}
     assert "VRAM" in sandbox.colibrid("status").stdout
     findings = json.loads(sandbox.colibrid("doctor", "--json").stdout)
@@ -207,6 +209,39 @@ def test_after_the_daemons_gpu_error_the_tier_is_dropped(sandbox, expected, emul
 )
 def test_a_card_that_cannot_give_what_is_asked_is_refused(sandbox, emulated, rules, cause):
     assert cause in sandbox.colibrid("serve", "--detach", "--vram=1G", env=emulated(**rules), code=1).stderr
+
+
+@pytest.mark.parametrize("call", ["cuMemAlloc", "cuIpcGetMemHandle"])
+def test_auto_starts_without_a_card_that_fails(sandbox, emulated, call):
+    assert (
+        f"It has no VRAM, since {call} failed" in restart(sandbox, "64M", "auto", env=emulated(fail={call: 0})).stderr
+    )
+
+
+@pytest.mark.parametrize("fault", [{"errno": errno.EIO}, {"hang": True}])
+def test_a_drive_in_trouble_holds_up_only_its_own_model_and_only_for_a_while(sandbox, checkpoint, monkeypatch, fault):
+    for name, quant in (("a", "int4"), ("b", "int8")):
+        sandbox.colibrid("pull", checkpoint, f"--name={name}", f"--quant={quant}")
+    monkeypatch.setenv("COLIBRI_VRAM", "80M")
+    # Its dense weights are read first, and its experts would be next.
+    sandbox.serve_faulty("128M", {sandbox.home / "models/a": {"nth": 1, "times": 4, "errno": errno.EIO}})
+    with colibri_client.load("a"):
+        sandbox.set_rules({sandbox.home / "models/a": fault})
+        fill(sandbox, "b", 16)
+        assert sandbox.model_status("a")["experts"]["vram"] < 16
+        sandbox.set_rules({})
+        fill(sandbox, "a", 16)
+
+
+def test_an_idle_client_lets_go_of_the_vram_of_a_daemon_that_has_stopped(sandbox, expected):
+    restart(sandbox, "64M", "32M")
+    with colibri_client.load("m") as model:
+        gpu = model._runner.engine.experts.vram
+        assert gpu
+        restart(sandbox, "64M", "32M")
+        wait_until(lambda: not gpu)
+        assert same_bits(model.logits(TOKENS), expected)
+        assert model._runner.engine.experts.vram
 
 
 @as_root

@@ -38,10 +38,13 @@ def is_running(pid):
 class Sandbox:
     def __init__(self, home):
         self.home = home
-        self.socket = home / "run/colibrid.sock"
         self.log = home / "state/daemon.log"
         self.rules = home / "rules.json"
         self._children = []
+
+    @property
+    def socket(self):
+        return self.home / "run/colibrid.sock"
 
     def run(self, name, *arguments, code=0, stdin=b"", env=None, cwd=None):
         result = subprocess.run(

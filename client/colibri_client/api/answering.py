@@ -18,6 +18,7 @@ from colibri_client.api.metrics import Metrics
 from colibri_client.api.questions import Body, Defaults, Writer
 from colibri_client.api.refusals import RefusalError, refusal_for
 from colibri_client.api.reply import CHECK_SECONDS, PING_SECONDS, Reply
+from colibri_client.api.turns import Turns
 from colibri_client.generation.answer import Answer
 from colibri_client.generation.report import FullPiece, timings
 from colibri_client.runner import Runner
@@ -34,7 +35,7 @@ class Desk:
     """What all requests share. `places` counts those that are being answered too."""
 
     def __init__(self, fleet: Fleet, defaults: Defaults, places: int) -> None:
-        self.fleet, self.defaults, self.metrics = fleet, defaults, Metrics(fleet)
+        self.fleet, self.defaults, self.metrics, self.turns = fleet, defaults, Metrics(fleet), Turns()
         self._places, self._taken = places, 0
         self._threads = ThreadPoolExecutor(PREPARING_THREADS, "colibri-requests")
 
@@ -104,21 +105,22 @@ class Answering:
                 loop.call_soon_threadsafe(queue.put_nowait, item)
 
         async def pieces() -> AsyncIterator[FullPiece]:
-            is_first = True
             while not isinstance(piece := await queue.get(), RefusalError):
-                if is_first:
-                    self._desk.metrics.first_piece.labels(model).observe(time.monotonic() - started)
-                is_first = False
+                if turn.first_token_seconds is None:
+                    turn.first_token_seconds = time.monotonic() - started
+                    self._desk.metrics.first_piece.labels(model).observe(turn.first_token_seconds)
                 yield piece
                 if piece.finish_reason:
                     return
             raise piece
 
         batcher.submit(job := Job(answer, deliver))
+        turn = self._desk.turns.begin(model, answer)
         try:
             yield pieces()
         finally:
             batcher.cancel(job)
+            self._desk.turns.end(turn)
             self._desk.metrics.count(model, report)
             counts = (report.prompt_tokens, report.cached_tokens, report.sampled_tokens, time.monotonic() - started)
             ending = report.finish_reason or "unfinished"

@@ -14,6 +14,7 @@ from colibrid import protocol
 from colibrid.connection import Connection
 from colibrid.errors import ColibriError
 from colibrid.launch import connect_or_start
+from colibrid.machine import default_threads
 
 A = TypeVar("A", bound=protocol.Message)
 
@@ -33,6 +34,7 @@ class Fleet:
 
     def __init__(self, loading: Loading, first: Runner | None) -> None:
         self.batchers: dict[str, Batcher] = {}
+        self.threads = loading.threads or default_threads()
         self.socket, self.default = loading.socket, first.name if first else None
         self._loading, self._users, self._is_closed = loading, Counter[str](), False
         self._timers: dict[str, asyncio.TimerHandle] = {}

@@ -11,7 +11,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from colibri_client.api.refusals import RefusalError
 
-OPEN_PATHS = ("/health",)
+# The dashboard's files are the same for everyone, and its page has to load before it can ask for the key.
+_OPEN_PATHS = re.compile(r"/|/health|/dashboard/files/[\w.-]+")
 
 
 class Access(NamedTuple):
@@ -45,7 +46,7 @@ class Guard:
             return RefusalError(
                 403, f"pages from {origin!r:.100} are refused. Start the server with --allow-origin URL"
             )
-        if self._access.key and path not in OPEN_PATHS and not self._has_key(headers):
+        if self._access.key and not _OPEN_PATHS.fullmatch(path) and not self._has_key(headers):
             return RefusalError(401, "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`")
         return None
 

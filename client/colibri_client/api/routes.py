@@ -17,6 +17,7 @@ from colibri_client.api.guard import Access, Guard
 from colibri_client.api.openai_requests import ChatBody, CompletionBody
 from colibri_client.api.questions import Json
 from colibri_client.api.refusals import RefusalError, refusal_for
+from colibri_client.web.dashboard import Dashboard
 from colibrid import protocol
 from colibrid.errors import ColibriError
 
@@ -78,6 +79,7 @@ def build_app(desk: Desk, access: Access) -> ASGIApp:
         Route("/v1/models/{name:path}", pages.model),
         Route("/health", pages.health),
         Route("/metrics", pages.metrics),
+        *Dashboard(desk).routes(),
     ]
     failures = (HTTPException, ClientDisconnect, RefusalError, ColibriError)
     guarded = Guard(Starlette(routes=routes, exception_handlers=dict.fromkeys(failures, _refuse)), access)

@@ -49,7 +49,8 @@ class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         assert sockets
-        log.info("Serving %s at %s/v1", self._fleet.default or "the registered models", url_of(sockets[0]))
+        served, url = self._fleet.default or "the registered models", url_of(sockets[0])
+        log.info("Serving %s at %s/v1, and the dashboard at %s", served, url, url)
         notify("READY=1")
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -1,3 +1,4 @@
+import functools
 import io
 import re
 import select
@@ -12,15 +13,23 @@ from click.core import ParameterSource
 
 from colibri_client.cli.evaluating import eval_
 from colibri_client.cli.opening import open_model
+from colibri_client.cli.surveying import atlas
 from colibrid.errors import ColibriError
 from colibrid.protocol import check_conversation_name
 from colibrid.terminal import Commands, json_option, parsed_by, print_json, say, socket_option
 
 PATIENCE_SECONDS = 2
 
+Command = Callable[..., None]
+
+
+def _decorating(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
+
+
 _FRACTION, _POSITIVE = click.FloatRange(0, 1), click.IntRange(min=1)
 _FILE = click.Path(dir_okay=False, path_type=Path)
-_SHARED_OPTIONS = (
+shared_options = _decorating(
     click.option("--system", help="The system message."),
     click.option("--think/--no-think", default=None, help="Reason before answering. [default: the model's]"),
     click.option("--max-tokens", type=_POSITIVE, help="The most tokens in an answer."),
@@ -52,12 +61,6 @@ _SHARED_OPTIONS = (
     click.option("--yes", "-y", is_flag=True, help="Download a missing model without asking."),
     socket_option,
 )
-
-
-def shared_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_SHARED_OPTIONS):
-        command = option(command)
-    return command
 
 
 def _read_grammar(gbnf: Path | None, schema: Path | None) -> str | None:
@@ -109,6 +112,7 @@ def main() -> None:
 
 
 main.add_command(eval_)
+main.add_command(atlas)
 
 
 @main.command()
@@ -182,23 +186,45 @@ def run(
     return None
 
 
-@main.command()
-@click.argument("model", required=False, envvar=["COLIBRI_MODEL", "COLI_MODEL"])
-@click.option("--host", default="127.0.0.1", envvar="COLIBRI_HOST", show_default=True, help="Others need a key.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8000, envvar="COLIBRI_PORT", show_default=True)
-@click.option("--api-key", envvar="COLIBRI_API_KEY", help="The key that requests must have. Prefer COLIBRI_API_KEY.")
-@click.option("--allow-host", multiple=True, envvar="COLIBRI_ALLOW_HOST", help="A name that this server is reached by.")
-@click.option("--allow-origin", multiple=True, envvar="COLIBRI_ALLOW_ORIGIN", help="A site whose pages may call it.")
-@click.option("--parallel", type=click.IntRange(1, 256), default=8, show_default=True, help="Answers at a time.")
-@click.option("--queue", type=click.IntRange(0), default=64, show_default=True, help="Requests that may wait.")
-@shared_options
-def serve(model: str | None, system: str | None, think: bool | None, **options: Any) -> None:
-    """Serve every registered model over HTTP, in OpenAI's and Anthropic's protocols.
+server_options = _decorating(
+    click.argument("model", required=False, envvar=["COLIBRI_MODEL", "COLI_MODEL"]),
+    click.option("--host", default="127.0.0.1", envvar="COLIBRI_HOST", show_default=True, help="Others need a key."),
+    click.option("--port", type=click.IntRange(0, 65535), default=8000, envvar="COLIBRI_PORT", show_default=True),
+    click.option(
+        "--api-key", envvar="COLIBRI_API_KEY", help="The key that requests must have. Prefer COLIBRI_API_KEY."
+    ),
+    click.option(
+        "--allow-host", multiple=True, envvar="COLIBRI_ALLOW_HOST", help="A name that this server is reached by."
+    ),
+    click.option(
+        "--allow-origin", multiple=True, envvar="COLIBRI_ALLOW_ORIGIN", help="A site whose pages may call it."
+    ),
+    click.option("--parallel", type=click.IntRange(1, 256), default=8, show_default=True, help="Answers at a time."),
+    click.option("--queue", type=click.IntRange(0), default=64, show_default=True, help="Requests that may wait."),
+    shared_options,
+)
 
-    MODEL answers the requests that name none. The flags about answers are defaults, which a request overrides.
-    """
+
+def _run_server(opens_page: bool, model: str | None, system: str | None, think: bool | None, **options: Any) -> None:
     from colibri_client.api.questions import Defaults
     from colibri_client.cli.serving import Flags, run_server
 
     flags = Flags(*map(options.pop, Flags._fields))
-    run_server(model, flags, _loading(options), Defaults(system, think, options))
+    run_server(model, flags, _loading(options), Defaults(system, think, options), opens_page)
+
+
+@main.command()
+@server_options
+def serve(**options: Any) -> None:
+    """Serve every registered model over HTTP, in OpenAI's and Anthropic's protocols, and the dashboard.
+
+    MODEL answers the requests that name none. The flags about answers are defaults, which a request overrides.
+    """
+    _run_server(opens_page=False, **options)
+
+
+@main.command()
+@server_options
+def web(**options: Any) -> None:
+    """Open the dashboard in a browser. Otherwise this is `serve`."""
+    _run_server(opens_page=True, **options)

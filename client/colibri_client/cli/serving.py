@@ -1,7 +1,9 @@
-"""What `serve` does with its flags."""
+"""What `serve` and `web` do with their flags."""
 
 import logging
 import os
+import threading
+import webbrowser
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -12,11 +14,12 @@ from colibri_client.api.answering import Desk
 from colibri_client.api.fleet import Fleet, Loading
 from colibri_client.api.guard import Access
 from colibri_client.api.questions import Defaults
-from colibri_client.api.server import listen, serve
+from colibri_client.api.server import listen, serve, url_of
 from colibri_client.cli.opening import open_model
 from colibri_client.runner import Runner
 from colibrid.errors import UnknownModelError
 from colibrid.systemd import start_logging
+from colibrid.terminal import say
 
 
 class Flags(NamedTuple):
@@ -44,13 +47,27 @@ def _first_model(model: str | None, loading: dict[str, Any]) -> Runner | None:
         raise
 
 
-def run_server(model: str | None, flags: Flags, loading: dict[str, Any], defaults: Defaults) -> None:
+def _open_page(url: str) -> None:
+    """With no display, the browser that Python finds would take over this terminal."""
+    url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+
+    def open_page() -> None:
+        if not any(map(os.environ.get, ("BROWSER", "DISPLAY", "WAYLAND_DISPLAY"))) or not webbrowser.open(url):
+            say(f"No browser could be opened. Go to {url}")
+
+    threading.Thread(target=open_page, daemon=True).start()
+
+
+def run_server(model: str | None, flags: Flags, loading: dict[str, Any], defaults: Defaults, opens_page: bool) -> None:
     access = flags.access()
     with closing(listen(flags.host, flags.port, bool(access.key))) as listener:
         unserved = [_first_model(model, loading)]  # so that no variable keeps it in memory once it is let go
         start_logging()
         logging.getLogger("colibri_client").setLevel(logging.DEBUG if flags.verbose else logging.INFO)
         each = Loading(**{key: value for key, value in loading.items() if key != "yes"}, parallel=flags.parallel)
+
+        if opens_page:  # its request waits in the socket's queue until we are ready
+            _open_page(url_of(listener))
 
         async def main() -> bool:
             desk = Desk(Fleet(each, unserved.pop()), defaults, flags.parallel + flags.queue)

@@ -44,6 +44,7 @@ class Answer:
         self._resources = ExitStack()
         self._token: int | None = None  # sampled, and not yet computed
         self._history = prompt  # what must be computed before it can go on
+        self.prompt_done = 0  # tokens, for other threads to read
         report.prompt_tokens = len(prompt)
 
     def begin(self, engine: Engine) -> None:
@@ -52,7 +53,7 @@ class Answer:
         self._head = HeadDrafts(engine, sequence, self._options, self._vocabulary) if engine.decoder.mtp else None
         cached = sequence.resume(self._history) if self._options.prompt_cache else 0
         if self._token is None:
-            self.report.cached_tokens = cached
+            self.report.cached_tokens = self.prompt_done = cached
         sequence.reserve(self.prompt_left)  # one that can't fit is refused now, not hours into it
         self._resources.callback(engine.note_prefill, None)
 
@@ -89,6 +90,7 @@ class Answer:
         if token is None:
             token, piece = self._sample(logits[0], end)
         self._settle([*chunk.tokens[1:], token])
+        self.prompt_done = min(len(self.prompt), end)
         if not self.prompt_left:
             self.report.prefill_seconds += time.perf_counter() - self._started
             self._token, self._drafter = token, Drafter([*self._history, token], self._options.draft, self._head)
@@ -144,9 +146,13 @@ def forward(
     ]
     engine.note_prefill((sum(done for done, _ in lengths), sum(total for _, total in lengths)) if lengths else None)
     tally = engine.experts.tally
-    hits, misses = tally.hits, tally.misses
+    hits, misses, before = tally.hits, tally.misses, engine.spent
     logits, parts = engine.forward(list(chunks.values()), check), []
+    disk, experts, attention = (now - then for now, then in zip(engine.spent, before, strict=True))
     for answer, chunk in chunks.items():
+        answer.report.disk_wait_seconds += disk
+        answer.report.expert_seconds += experts
+        answer.report.attention_seconds += attention
         answer.report.forwards += 1
         answer.report.expert_hits += tally.hits - hits
         answer.report.expert_misses += tally.misses - misses

@@ -56,11 +56,24 @@ class Report(msgspec.Struct):
     decoded_tokens: int = 0  # after the first
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    disk_wait_seconds: float = 0.0
+    expert_seconds: float = 0.0
+    attention_seconds: float = 0.0
 
     @property
     def sampled_tokens(self) -> int:
         """With the one that ends the turn."""
         return self.decoded_tokens + bool(self.prefill_seconds)
+
+    @property
+    def split(self) -> dict[str, float]:
+        """Where its time went."""
+        known = {
+            "disk wait": self.disk_wait_seconds,
+            "experts": self.expert_seconds,
+            "attention": self.attention_seconds,
+        }
+        return known | {"the rest": max(0.0, self.prefill_seconds + self.decode_seconds - sum(known.values()))}
 
 
 def _rate(tokens: int, seconds: float) -> str:
@@ -73,5 +86,6 @@ def timings(report: Report) -> str:
     return (
         f"prompt:  {report.cached_tokens} tokens cached, {computed} {_rate(computed, report.prefill_seconds)}\n"
         f"answer:  {len(report.token_ids)} tokens {_rate(report.decoded_tokens, report.decode_seconds)}{drafts}\n"
-        f"experts: {report.expert_hits} hits, {report.expert_misses} misses, {format_size(report.bytes_read)} read"
+        f"experts: {report.expert_hits} hits, {report.expert_misses} misses, {format_size(report.bytes_read)} read\n"
+        f"time:    {', '.join(f'{name} {seconds:.2f} s' for name, seconds in report.split.items())}"
     )

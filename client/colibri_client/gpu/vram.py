@@ -5,6 +5,7 @@ are computed on the CPU too, and one wrong bit ends the GPUs' part. So does any 
 """
 
 import logging
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -47,11 +48,17 @@ class _Share(NamedTuple):
     checked: list[int]  # stay pending for the CPU
 
 
+def _agree(a: Floats2D, b: Floats2D) -> bool:
+    """In every bit, but for those inside a NaN, which CPUs and GPUs fill differently."""
+    return bool(((a.view(np.uint32) == b.view(np.uint32)) | (np.isnan(a) & np.isnan(b))).all())
+
+
 class Vram:
     def __init__(
         self, cards: list[protocol.Card], placed: list[protocol.PlacedExpert], words: Ints, on_drop: Callable[[], None]
     ) -> None:
         self.computed = self.carried = self.retries = 0  # experts
+        self.seconds = 0.0  # that the client has spent on the GPUs' work, or waited for it
         self._placed, self._words, self._on_drop = placed, words, on_drop
         self._workers: list[Worker] = []
         self._resources: list[tuple[Gpu, ExitStack]] = []
@@ -93,12 +100,14 @@ class Vram:
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
+        started = time.perf_counter()
         try:
             yield
         except (GpuError, KernelError) as error:
             log.warning("Warning: going on without the GPU, and with the same answers: %s", error)
             self.close()
             self._on_drop()
+        self.seconds += time.perf_counter() - started
 
     def holds(self, first: int, count: int) -> NDArray[np.bool_]:
         return self._words[first : first + count].astype(bool) if self else np.zeros(count, bool)
@@ -159,7 +168,7 @@ class Vram:
         for expert, rows in seats.items():
             if expert not in whole:
                 return  # so the others of its kind may have had no check
-            if not np.array_equal(mixture.outputs[rows], expected[expert], equal_nan=True):
+            if not _agree(mixture.outputs[rows], expected[expert]):
                 raise GpuError(f"{worker.gpu.name} and the CPU disagree on expert {layer.first + expert}")
             self._passed[share.card, self._kinds[layer.first + expert]] += 1
         mixture.set_pending(whole, False)

@@ -10,7 +10,7 @@ from colibri_client.layers.parts import Layer
 from colibri_client.layers.rope import Rope
 from colibri_kernels import attention, ops
 from colibri_kernels.attention import NO_WINDOW, Heads
-from colibri_kernels.layout import MAX_HEAD_DIM, Floats2D, kv_head_values, padded
+from colibri_kernels.layout import ATTENTION, MAX_HEAD_DIM, Floats2D, kv_head_values, padded
 from colibrid.errors import ColibriError
 
 
@@ -63,6 +63,9 @@ class Attention:
         return qkv
 
     def record(self, batch: Batch, residual: Floats2D, scale: float, total: Floats2D) -> None:
-        qkv, attended = self.remember(batch, residual), batch.activations("attended", self._output.columns)
-        attention.attend(batch.program, qkv, self._heads, batch.place(self._kv), self._window, self._scale, attended)
-        ops.add_scaled(batch.program, batch.project("projected", [self._output], attended), scale, total)
+        with batch.program.charging(ATTENTION):
+            qkv, attended = self.remember(batch, residual), batch.activations("attended", self._output.columns)
+            attention.attend(
+                batch.program, qkv, self._heads, batch.place(self._kv), self._window, self._scale, attended
+            )
+            ops.add_scaled(batch.program, batch.project("projected", [self._output], attended), scale, total)

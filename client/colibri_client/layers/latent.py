@@ -6,7 +6,7 @@ from colibri_client.layers.parts import Layer
 from colibri_client.layers.rope import Rope
 from colibri_kernels import attention, ops
 from colibri_kernels.attention import LatentHeads
-from colibri_kernels.layout import KV_BLOCK, MAX_HEAD_DIM, Floats2D, activation_width, latent_values
+from colibri_kernels.layout import ATTENTION, KV_BLOCK, MAX_HEAD_DIM, Floats2D, activation_width, latent_values
 from colibri_kernels.ops import Matrix
 from colibrid.errors import ColibriError
 
@@ -60,6 +60,10 @@ class LatentAttention:
         return x
 
     def record(self, batch: Batch, residual: Floats2D, scale: float, total: Floats2D) -> None:
+        with batch.program.charging(ATTENTION):
+            self._attend(batch, residual, scale, total)
+
+    def _attend(self, batch: Batch, residual: Floats2D, scale: float, total: Floats2D) -> None:
         program, heads, turns = batch.program, self._heads, self._rope.record(batch)
         x = narrow = self.remember(batch, residual)
         if self._query_down:

@@ -7,6 +7,7 @@ turned up, so a thread that sleeps, or that another process has pushed off its c
 from llvmlite import ir
 
 from colibri_kernels.layout import (
+    ACCOUNT,
     ALARM,
     ARGUMENTS,
     CLOSED,
@@ -15,6 +16,7 @@ from colibri_kernels.layout import (
     PIECES,
     SLEEPERS,
     STEP,
+    STEP_WORDS,
     THREADS,
     UNCLAIMED,
     UNFINISHED,
@@ -97,16 +99,16 @@ def _take_pieces(shared: Ints1D) -> None:
         taken = max(1, left // (2 * shared[THREADS]))
         if compare_and_swap(at(shared, UNCLAIMED), left, left - taken) == left:
             # Only now is it safe to look at the step: it can't change while we hold some of its pieces.
-            step = ints_at(atomic_load(at(shared, STEP)), 4)
+            step = ints_at(atomic_load(at(shared, STEP)), STEP_WORDS)
             start = ints_at(step[PIECES], 1)[0] - left
             invoke(step[KERNEL], (step[ARGUMENTS], start, start + taken))
             atomic_add(at(shared, UNFINISHED), -taken)
 
 
 @kernel
-def run_steps(start: int, stop: int, shared: Ints1D, steps: Ints2D, progress: Ints1D) -> None:
+def run_steps(start: int, stop: int, shared: Ints1D, steps: Ints2D, progress: Ints1D, spent_ns: Ints1D) -> None:
     """Leaves in `progress` the number of steps done, and whether the last one asked for a pause."""
-    deadline = _now_ns() + SLICE_NS
+    began = then = _now_ns()
     for index in range(start, stop):
         step = steps[index]
         pieces = ints_at(step[PIECES], 1)[0]
@@ -122,7 +124,9 @@ def run_steps(start: int, stop: int, shared: Ints1D, steps: Ints2D, progress: In
                 pass
         progress[0] = index + 1
         progress[1] = step[PAUSE] != 0 and ints_at(step[PAUSE], 1)[0] != 0
-        if progress[1] or _now_ns() > deadline:
+        now = _now_ns()
+        spent_ns[step[ACCOUNT]], then = spent_ns[step[ACCOUNT]] + now - then, now
+        if progress[1] or now > began + SLICE_NS:
             return
 
 

@@ -1,0 +1,101 @@
+"""An open page, on a model with as many experts as GLM-5.2: what it costs the server, and how smoothly it draws."""
+
+import json
+import math
+import os
+import shutil
+import time
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save_file
+
+import colibri_client
+from benchmarks.api import serving
+from benchmarks.browser import chromium
+from benchmarks.latency import command, seconds_to_first_byte
+from benchmarks.setting import Setting, colibrid, spread, verdict
+
+ROUNDS, SECONDS, TOKENS_PER_SECOND = 3, 10, 4
+CPU_TARGET, FRAMES_TARGET = 3, 30  # percent of one core, and frames a second
+LAYERS, EXPERTS, DIM = 76, 256, 32
+COUNT_FRAMES = "window.frames_ = 0; (function count() { frames_++; requestAnimationFrame(count); })()"
+
+
+def _write_model(folder: Path, checkpoint: Path) -> None:
+    """Granite's family and vocabulary, with GLM-5.2's grid of experts and tiny random weights."""
+    shutil.copytree(checkpoint, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"num_hidden_layers": LAYERS, "num_local_experts": EXPERTS, "hidden_size": DIM, "intermediate_size": DIM}
+    (folder / "config.json").write_text(json.dumps(config | {"num_attention_heads": 1, "num_key_value_heads": 1}))
+    layer = {f"self_attn.{x}_proj": (DIM, DIM) for x in "qkvo"} | {
+        "input_layernorm": (DIM,),
+        "post_attention_layernorm": (DIM,),
+        "block_sparse_moe.router.layer": (EXPERTS, DIM),
+        "block_sparse_moe.input_linear": (EXPERTS, 2 * DIM, DIM),
+        "block_sparse_moe.output_linear": (EXPERTS, DIM, DIM),
+    }
+    shapes = {f"layers.{number}.{name}": shape for number in range(LAYERS) for name, shape in layer.items()}
+    shapes |= {"embed_tokens": (config["vocab_size"], DIM), "norm": (DIM,)}
+    random = np.random.default_rng(0)
+    tensors = {f"model.{name}.weight": random.standard_normal(x).astype(np.float16) / 2 for name, x in shapes.items()}
+    save_file(tensors, folder / "model.safetensors")
+
+
+def _cpu_seconds(*pids: int) -> float:
+    fields = (Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split() for pid in pids)
+    return sum(int(each[11]) + int(each[12]) for each in fields) / os.sysconf("SC_CLK_TCK")
+
+
+def _watch(page: Any, url: str, model: Any, pids: tuple[int, int]) -> tuple[float, float]:
+    """The share of a core that these processes take while another client generates, and the page's frame rate."""
+    page.goto(url)
+    page.wait_for_timeout(1000)
+    pieces = model.chat([{"role": "user", "content": "Hi"}], seed=1, prompt_cache=False)
+    next(pieces)
+    frames, cpu, started = page.evaluate("frames_"), _cpu_seconds(*pids), time.perf_counter()
+    page.mouse.move(900, 400)
+    page.mouse.down()
+    tokens = 0
+    while (seconds := time.perf_counter() - started) < SECONDS:
+        if url.endswith("atlas"):
+            page.mouse.move(900 + 200 * math.sin(seconds), 400)
+        else:
+            time.sleep(0.02)
+        if tokens < seconds * TOKENS_PER_SECOND:
+            tokens += len(next(pieces).token_ids)
+    page.mouse.up()
+    pieces.close()
+    return 100 * (_cpu_seconds(*pids) - cpu) / seconds, (page.evaluate("frames_") - frames) / seconds
+
+
+def run(setting: Setting) -> bool:
+    folder, results = setting.home / "grid", []
+    shutil.rmtree(folder, ignore_errors=True)
+    _write_model(folder, setting.checkpoint)
+    colibrid("add", folder, "--name=grid")
+    seconds_to_first_byte(command("colibri-client", "atlas", "grid"))
+    with (
+        serving(setting, model="grid") as server,
+        chromium() as browser,
+        colibri_client.load("grid", threads=1) as model,
+    ):
+        with colibri_client.connect() as daemon:
+            pids = (server.pid, daemon.status()["pid"])
+        page = browser.new_page(viewport={"width": 1360, "height": 820})
+        page.add_init_script(COUNT_FRAMES)
+        urls = ["about:blank", *(f"http://127.0.0.1:{server.port}/#/{view}" for view in ("brain", "atlas"))]
+        figures = np.array([[_watch(page, url, model, pids) for url in urls] for _ in range(setting.rounds or ROUNDS)])
+    for index, title in enumerate(("Brain, flashing", "Atlas, being turned"), 1):
+        costs, frames = figures[:, index, 0] - figures[:, 0, 0], figures[:, index, 1]
+        results += [median(costs) < CPU_TARGET, median(frames) >= FRAMES_TARGET]
+        print(
+            f"{title}: server and daemon take {spread(costs)}% of a core more, target {CPU_TARGET} "
+            f"{verdict(results[-2])}; {spread(frames)} frames/s, target {FRAMES_TARGET} {verdict(results[-1])}"
+        )
+    colibrid("stop")
+    colibrid("rm", "grid")
+    shutil.rmtree(folder)
+    return all(results)

@@ -1,0 +1,59 @@
+"""The server's latest answers as figures, for the dashboard. None of their text is given out."""
+
+import itertools
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from colibri_client.generation.answer import Answer
+from colibri_client.generation.report import Report
+
+KEPT_TURNS = 8  # beside those under way
+
+
+@dataclass(eq=False)
+class Turn:
+    number: int
+    model: str
+    report: Report
+    answer: Answer | None  # until it ends: it keeps its engine in memory
+    first_token_seconds: float | None = None
+
+    def figures(self) -> dict[str, Any]:
+        report = self.report
+        counts = ("prompt_tokens", "cached_tokens", "sampled_tokens", "expert_hits", "expert_misses", "bytes_read")
+        return {name: getattr(report, name) for name in counts} | {
+            "number": self.number,
+            "model": self.model,
+            "is_running": self.answer is not None,
+            "prompt_done": self.answer.prompt_done if self.answer else report.prompt_tokens,
+            "first_token_seconds": self.first_token_seconds,
+            "tokens_per_second": report.decoded_tokens / report.decode_seconds if report.decode_seconds else None,
+            "split": report.split,
+        }
+
+
+class Turns:
+    def __init__(self) -> None:
+        self._numbers, self._running, self._ended = itertools.count(1), list[Turn](), deque[Turn](maxlen=KEPT_TURNS)
+        self._ended_tokens = 0
+
+    @property
+    def tokens(self) -> int:
+        """Of all answers so far."""
+        return self._ended_tokens + sum(turn.report.sampled_tokens for turn in self._running)
+
+    def begin(self, model: str, answer: Answer) -> Turn:
+        self._running.append(turn := Turn(next(self._numbers), model, answer.report, answer))
+        return turn
+
+    def end(self, turn: Turn) -> None:
+        self._running.remove(turn)
+        self._ended_tokens += turn.report.sampled_tokens
+        turn.answer = None
+        if turn.report.forwards:
+            self._ended.append(turn)
+
+    def figures(self) -> list[dict[str, Any]]:
+        """The latest first."""
+        return [turn.figures() for turn in sorted([*self._running, *self._ended], key=lambda turn: -turn.number)]

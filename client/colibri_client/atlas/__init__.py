@@ -1,0 +1,1 @@
+"""Which topics each expert serves. The built-in texts in `topics` were written by a model, for this purpose."""

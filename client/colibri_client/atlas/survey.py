@@ -1,0 +1,59 @@
+"""Routing texts through a model, to count its choices. The daemon learns nothing from that, and saves no state."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from colibri_client.batch import Chunk
+from colibri_client.runner import Runner
+from colibrid import protocol
+from colibrid.errors import ColibriError
+
+BUILT_IN = sorted(Path(__file__).with_name("topics").glob("*.txt"))
+FEWEST_TOKENS = 16
+_MOST_CHARACTERS = 16 * protocol.MAX_TOPIC_TOKENS  # the rest of a file is never read
+
+
+def read_topics(files: Sequence[Path], has_built_in: bool) -> dict[str, str]:
+    """Each text, by its file's name. A user's replaces a built-in one of the same name."""
+    texts: dict[str, str] = {}
+    for path in files:
+        name = path.stem.encode(errors="replace").decode()[: protocol.MAX_TOPIC_NAME]
+        if name in texts:
+            raise ColibriError(f"two files would both be the topic {name!r}. Rename one, or join them")
+        try:
+            with path.open(encoding="utf-8-sig") as file:
+                texts[name] = file.read(_MOST_CHARACTERS)
+        except UnicodeDecodeError as error:
+            raise ColibriError(f"{path} is not UTF-8 text: {error.reason}") from error
+        if not texts[name].strip():
+            raise ColibriError(f"{path} is empty")
+    texts = (read_topics(BUILT_IN, False) if has_built_in else {}) | texts
+    if not 2 <= len(texts) <= protocol.MAX_TOPICS:
+        raise ColibriError(f"an atlas compares 2 to {protocol.MAX_TOPICS} topics, not {len(texts)}")
+    return texts
+
+
+def tokenise(runner: Runner, texts: dict[str, str], most_tokens: int) -> dict[str, list[int]]:
+    tokenizer, start = runner.tokenizer, runner.tokenizer.encode_raw("")
+    encoded = {
+        name: (start + tokenizer.encode_rendered(tokenizer.defuse(x)))[:most_tokens] for name, x in texts.items()
+    }
+    for name, tokens in encoded.items():
+        if len(tokens) < FEWEST_TOKENS:
+            raise ColibriError(f"the topic {name!r} has {len(tokens)} tokens, and needs {FEWEST_TOKENS} or more")
+    return encoded
+
+
+def survey(runner: Runner, name: str, tokens: list[int], advance: Callable[[int], None]) -> protocol.Topic:
+    engine, tally = runner.engine, runner.engine.experts.tally
+    tally.is_survey, counts = True, np.zeros_like(tally.counts)
+    for start in range(0, len(tokens), runner.context):
+        window = tokens[start : start + runner.context]
+        with engine.new_sequence() as sequence:
+            for first in range(0, len(window), runner.prefill_chunk):
+                engine.forward([Chunk(sequence, chunk := window[first : first + runner.prefill_chunk], 0)])
+                counts += tally.counts
+                advance(len(chunk))
+    return protocol.Topic(name, len(tokens), counts.astype("<u2").tobytes())

@@ -1,0 +1,62 @@
+// What the Brain and the Atlas both know of the chosen model's experts, and the card that shows one of them.
+
+import { byId, count, el, fact, fill, meter, percent } from "./dom.js";
+import { decoded, get } from "./server.js";
+
+const PLACES = ["disk only", "RAM", "RAM, pinned", "VRAM"];
+const SHOWN_TOPICS = 3;
+
+export const experts = { model: null, layers: [], width: 0, places: [], heat: [], routings: [], atlas: null };
+
+/** Returns how many tokens have chosen each expert since the last update, if that is known. */
+export function updateExperts(model, activity) {
+  const [before, isSame] = [experts.routings, experts.model === model];
+  const { layers = [], places = "", heat = "", routings = "" } = activity ?? {};
+  Object.assign(experts, { model, layers, places: decoded(places, Uint8Array), heat: decoded(heat, Uint16Array), routings: decoded(routings, Uint32Array) });
+  experts.width = experts.places.length / layers.length || 0;
+  if (experts.atlas?.model !== model || experts.atlas.saved_at !== activity?.atlas_saved_at) experts.atlas = null;
+  return isSame && before.length === experts.routings.length ? experts.routings.map((now, x) => Math.max(0, now - before[x])) : null;
+}
+
+export async function loadAtlas() {
+  const { model } = experts;
+  const { topics, saved_at, affinities } = await get("atlas", { model });
+  // The golden angle keeps neighbouring topics' hues apart.
+  const coloured = topics.map((topic, number) => ({ ...topic, colour: `hsl(${(170 + number * 137.5) % 360} 90% ${number % 2 ? 74 : 62}%)` }));
+  experts.atlas = { model, saved_at, topics: coloured, affinities: decoded(affinities, Uint8Array) };
+}
+
+/** Each topic's share of the expert's work, of 255. */
+export function affinitiesOf(expert) {
+  const { topics, affinities } = experts.atlas;
+  return affinities.subarray(expert * topics.length, (expert + 1) * topics.length);
+}
+
+function topicsOf(expert) {
+  if (!experts.atlas) return el("small", {}, "Its topics are not measured yet: see Atlas.");
+  const ranked = [...affinitiesOf(expert).entries()].filter(([, part]) => part).sort((a, b) => b[1] - a[1]);
+  const rows = ranked.slice(0, SHOWN_TOPICS).flatMap(([number, part]) => {
+    const { name, colour } = experts.atlas.topics[number];
+    return [fact(name, `${Math.round(part / 2.55)}%`), meter(part, 255, colour)];
+  });
+  return rows.length ? rows : el("small", {}, "No topic called on it.");
+}
+
+/** Beside a point of the canvas. */
+export function showExpert(expert, canvas, x, y) {
+  const card = byId("expert");
+  card.hidden = expert === undefined || expert >= experts.places.length;
+  if (card.hidden) return;
+  fill(
+    card,
+    el("h3", {}, `Layer ${experts.layers[Math.floor(expert / experts.width)]}, expert ${expert % experts.width}`),
+    fact("Lies in", PLACES[experts.places[expert]]),
+    fact("Heat", `${percent(experts.heat[expert] / 0xffff)} of tokens`),
+    fact("Chosen", `${count(experts.routings[expert])} times`),
+    topicsOf(expert),
+  );
+  const { left, top } = canvas.getBoundingClientRect();
+  const beside = (at, length, room) => Math.max(4, at + 18 + length < room ? at + 18 : at - 18 - length);
+  card.style.left = `${beside(left + x, card.offsetWidth, innerWidth)}px`;
+  card.style.top = `${beside(top + y, card.offsetHeight, innerHeight)}px`;
+}

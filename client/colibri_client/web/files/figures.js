@@ -1,0 +1,106 @@
+// The live figures, and the Dashboard's cards.
+
+import { chart } from "./chart.js";
+import { byId, count, el, fact, fill, keyed, meter, percent, rounded, segments, share, size } from "./dom.js";
+
+const SPLIT = { "disk wait": "var(--disk)", experts: "var(--ram)", attention: "var(--attention)", "the rest": "var(--rest)" };
+const WINDOW_MS = 2000; // over which a counter becomes a rate
+const SHOWN_TURNS = 3;
+
+let samples = [];
+
+const nothing = (text) => el("small", {}, text);
+const problem = (text) => text && el("div", { className: "problem" }, text);
+const modelIn = (status, name) => status.models.find((model) => model.name === name);
+
+function figure(id, value, unit, note) {
+  fill(byId(id), value ?? "–", value && el("small", {}, unit));
+  if (note !== undefined) byId(`${id}-note`).textContent = note;
+}
+
+function showTurn(turn, clients) {
+  const speed = turn?.tokens_per_second;
+  figure("speed", speed && rounded(speed), "tokens/s", turn ? `${count(turn.sampled_tokens)} tokens${turn.is_running ? " so far" : ""}` : "no answer yet");
+  figure("first-token", turn?.first_token_seconds && rounded(turn.first_token_seconds), "s", turn ? `${count(turn.cached_tokens)} tokens were cached` : "");
+  const elsewhere = !turn?.is_running && clients.find((client) => client.prefill)?.prefill;
+  const [done, total] = elsewhere ? [elsewhere.done_tokens, elsewhere.total_tokens] : [turn?.prompt_done, turn?.prompt_tokens];
+  figure("prefill", total && count(done), total && `of ${count(total)}`);
+  fill(byId("prefill-bar"), total ? share(done, total, "var(--accent)") : []);
+}
+
+function showHits(model, earlier) {
+  const [hits, misses] = [model?.hits ?? 0, model?.misses ?? 0];
+  const [newHits, newMisses] = [hits - (earlier?.hits ?? hits), misses - (earlier?.misses ?? misses)];
+  const overall = hits + misses ? percent(hits / (hits + misses)) : undefined;
+  if (newHits + newMisses > 0) figure("hit-rate", percent(newHits / (newHits + newMisses)), "now", `${overall} in all`);
+  else figure("hit-rate", overall, "in all", overall ? `${count(misses)} misses` : "nothing routed yet");
+}
+
+function showTiers(model, hasVram) {
+  const { total = 0, vram = 0, ram = 0 } = model?.experts ?? {};
+  const tiers = [[vram, "var(--vram)", "VRAM"], [ram, "var(--ram)", "RAM"], [total - vram - ram, "var(--disk)", "Disk only"]];
+  const facts = model && el("span", {}, `${model.family}, ${model.quant}, ${size(model.size_bytes)}`);
+  fill(byId("tiers"), segments(tiers));
+  fill(byId("tiers-legend"), tiers.slice(hasVram ? 0 : 1).map(([amount, colour, name]) => keyed(colour, `${name} ${count(amount)}`)), facts);
+}
+
+function turnRow({ number, model, prompt_tokens, sampled_tokens, split }) {
+  const parts = Object.entries(SPLIT).map(([name, colour]) => [split[name], colour, `${name} ${rounded(split[name])} s`]);
+  const seconds = parts.reduce((sum, [amount]) => sum + amount, 0);
+  const bar = el("div", { className: "bar", role: "img", ariaLabel: parts.map((part) => part[2]).join(", ") }, segments(parts));
+  const title = `${number}. ${model}: ${count(prompt_tokens)} tokens in, ${count(sampled_tokens)} out`;
+  return el("div", { className: "turn" }, fact(title, `${rounded(seconds)} s`), bar);
+}
+
+function showTurns(turns) {
+  const latest = ([name, colour]) => keyed(colour, `${name} ${rounded(turns[0].split[name])} s`);
+  fill(byId("turns"), turns.length ? turns.slice(0, SHOWN_TURNS).map(turnRow) : nothing("Answers from this server will appear here."));
+  fill(byId("turns-legend"), turns.length ? [el("span", {}, "Latest:"), ...Object.entries(SPLIT).map(latest)] : []);
+}
+
+function showMemory({ vram, ram, kv }) {
+  const tier = (name, { used_bytes, budget_bytes }, colour) =>
+    budget_bytes ? [fact(name, `${size(used_bytes)} of ${size(budget_bytes)}`), meter(used_bytes, budget_bytes, colour)] : [];
+  const state = fact("KV state", `${size(kv.ram_bytes)}, and ${size(kv.disk_bytes)} saved`);
+  const problems = [vram.problem && `No VRAM: ${vram.problem}`, kv.problem].map(problem);
+  fill(byId("memory"), tier("VRAM", vram, "var(--vram)"), tier("RAM", ram, "var(--ram)"), state, problems);
+}
+
+function showDrives(drives, earlier, seconds) {
+  const total = (some, path) => some.reduce((sum, drive) => sum + (drive.path === path) * drive.bytes_read, 0);
+  const rows = [...new Map(drives.map((drive) => [drive.path, drive])).values()].flatMap(({ path, bytes_per_second, problem: fault }) => {
+    const rate = seconds ? Math.max(0, total(drives, path) - total(earlier, path)) / seconds : 0;
+    const pace = bytes_per_second ? `, at ${size(bytes_per_second)}/s when busy` : "";
+    const bar = meter(rate, Math.max(rate, bytes_per_second, 1), "var(--disk)");
+    return [fact(path, `${size(rate)}/s`), bar, nothing(`${size(total(drives, path))} read${pace}`), problem(fault)];
+  });
+  fill(byId("drives"), rows.length ? rows : nothing("No model is loaded."));
+}
+
+function showClients(clients) {
+  const doing = ({ pid, prefill, uses_vram }) =>
+    `pid ${pid}${uses_vram ? ", GPU" : ""}${prefill ? `, prompt ${count(prefill.done_tokens)} of ${count(prefill.total_tokens)}` : ""}`;
+  fill(byId("clients"), clients.length ? clients.map((client) => fact(client.model, doing(client))) : nothing("None is attached."));
+}
+
+function showHardware({ cpu, threads, kernels, memory_bytes }, gpus) {
+  const compute = fact("Kernels", `${kernels}, ${threads} thread${threads > 1 ? "s" : ""}`);
+  fill(byId("hardware"), fact("CPU", cpu), compute, fact("Memory", size(memory_bytes)), gpus.map((gpu) => fact("GPU", gpu)));
+}
+
+export function showFigures({ status, model, turns, tokens, hardware }) {
+  const now = performance.now();
+  showTurn(turns.find((turn) => turn.model === model || !status), status?.clients.filter((client) => client.model === model) ?? []);
+  showTurns(turns);
+  showHardware(hardware, status?.vram.gpus ?? []);
+  if (!status) return;
+  samples = [...samples.filter((each) => each.status.pid === status.pid && now - each.at < WINDOW_MS), { at: now, status, tokens }];
+  const [earlier] = samples;
+  const [seconds, read] = [(now - earlier.at) / 1000, ({ drives }) => drives.reduce((sum, drive) => sum + drive.bytes_read, 0)];
+  if (seconds) chart(now, ...[tokens - earlier.tokens, read(status) - read(earlier.status)].map((more) => Math.max(0, more) / seconds));
+  showHits(modelIn(status, model), modelIn(earlier.status, model));
+  showTiers(modelIn(status, model), status.vram.budget_bytes > 0);
+  showMemory(status);
+  showDrives(status.drives, earlier.status.drives, seconds);
+  showClients(status.clients);
+}

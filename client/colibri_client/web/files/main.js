@@ -1,0 +1,103 @@
+// The page asks the server how things stand, often while anything moves and seldom otherwise.
+
+import { showAtlas } from "./atlas.js";
+import { showBrain } from "./brain.js";
+import { isAnswering, startChat } from "./chat.js";
+import { byId, el, fill } from "./dom.js";
+import { experts, loadAtlas, showExpert, updateExperts } from "./experts.js";
+import { showFigures } from "./figures.js";
+import { Refusal, get } from "./server.js";
+
+const VIEWS = ["dashboard", "brain", "atlas"];
+const [BUSY_MS, IDLE_MS, LINGER_MS] = [250, 1000, 3000];
+const picker = byId("model");
+
+let view;
+let wake = () => {};
+let isWanted = false; // a look, without waiting
+let [lastWork, busyUntil] = [undefined, 0];
+
+function lookNow() {
+  isWanted = true;
+  wake();
+}
+
+function showView(name) {
+  view = document.body.dataset.view = VIEWS.includes(name) ? name : VIEWS[0];
+  for (const each of VIEWS) {
+    byId(each).hidden = each !== view;
+    Object.assign(byId(`${each}-tab`), { ariaSelected: String(each === view), tabIndex: each === view ? 0 : -1 });
+  }
+  experts.routings = []; // or all that was routed meanwhile would flash
+  showExpert();
+  lookNow();
+}
+
+function showNotice(text, isStale) {
+  byId("notice").hidden = !text;
+  fill(byId("notice"), text);
+  document.body.classList.toggle("is-stale", isStale);
+}
+
+function noticeOf({ status, model, problem }) {
+  if (!status) return `The daemon is away: ${problem}. The page will carry on when it is back.`;
+  return model ? problem : "No model is registered yet. `colibrid pull` gets one.";
+}
+
+async function look() {
+  const [wanted, hasExperts] = [picker.value, view !== "dashboard"];
+  const state = await get("state", { model: wanted, ...(hasExperts && { experts: "" }) });
+  const { status, model, activity } = state;
+  if (wanted !== picker.value) return;
+  showNotice(noticeOf(state), !status);
+  showFigures(state);
+  if (!status) return;
+  fill(picker, status.models.map(({ name }) => el("option", { value: name }, name)));
+  if (picker.value !== model) picker.value = model;
+  const work = JSON.stringify([status.models, status.clients]);
+  if (work !== lastWork || state.turns.some((turn) => turn.is_running)) busyUntil = performance.now() + LINGER_MS;
+  lastWork = work;
+  if (!hasExperts) return;
+  const routed = updateExperts(model, activity);
+  if (activity?.atlas_saved_at && !experts.atlas) await loadAtlas();
+  if (view === "brain") showBrain(routed, status.vram.budget_bytes > 0);
+  if (view === "atlas") showAtlas();
+}
+
+async function keepLooking() {
+  for (;;) {
+    isWanted = false;
+    try {
+      if (!document.hidden) await look();
+    } catch (error) {
+      if (!(error instanceof Refusal)) reportError(error);
+      showNotice(error.message, true);
+    }
+    const isBusy = isAnswering() || performance.now() < busyUntil;
+    if (!isWanted) await new Promise((resolve) => setTimeout((wake = resolve), isBusy ? BUSY_MS : IDLE_MS));
+  }
+}
+
+for (const [index, name] of VIEWS.entries()) {
+  byId(`${name}-tab`).onclick = () => {
+    history.replaceState(null, "", `#/${name}`);
+    showView(name);
+  };
+  byId(`${name}-tab`).onkeydown = ({ key }) => {
+    const step = { ArrowLeft: -1, ArrowRight: 1 }[key];
+    const next = step && byId(`${VIEWS.at((index + step) % VIEWS.length)}-tab`);
+    next?.click();
+    next?.focus();
+  };
+}
+byId("theme").onclick = () => {
+  const theme = document.documentElement.dataset.theme || (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light");
+  localStorage.setItem("theme", (document.documentElement.dataset.theme = theme === "dark" ? "light" : "dark"));
+};
+document.documentElement.dataset.theme = localStorage.getItem("theme") ?? "";
+picker.onchange = document.onvisibilitychange = lookNow;
+onhashchange = () => showView(location.hash.slice(2));
+
+showView(location.hash.slice(2));
+startChat(() => picker.value, lookNow);
+keepLooking();

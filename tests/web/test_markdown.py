@@ -1,0 +1,69 @@
+import re
+from contextlib import closing
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.api import Server
+from tests.support.sandbox import Sandbox
+
+RENDER = """async text => {
+    const root = document.createElement("div");
+    root.append(...(await import("/dashboard/files/markdown.js")).markdown(text));
+    return [root.innerHTML, root.textContent];
+}"""
+
+
+@pytest.fixture(scope="module")
+def render(browser, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch, closing(Sandbox(tmp_path_factory.mktemp("web"))) as sandbox:
+        patch.setenv("COLIBRI_HOME", str(sandbox.home))
+        with closing(Server(sandbox)) as server, browser.new_page() as page:
+            page.goto(server.url)
+            yield lambda text: page.evaluate(RENDER, text)
+
+
+@pytest.mark.parametrize(
+    ("text", "html"),
+    [
+        ("a\r\nb\n\nc", "<p>a\nb</p><p>c</p>"),
+        ("*a* __b__ ***c*** ~~d~~", "<p><em>a</em> <strong>b</strong> <strong><em>c</em></strong> <del>d</del></p>"),
+        ("**a *b* c** *d **e** f*", "<p><strong>a <em>b</em> c</strong> <em>d <strong>e</strong> f</em></p>"),
+        ("**a *b***", "<p><strong>a <em>b</em></strong></p>"),
+        (r"snake_case_name 2 * 3 * 4 \*x\* **open", "<p>snake_case_name 2 * 3 * 4 *x* **open</p>"),
+        ("`a *b*` ``c ` d``", "<p><code>a *b*</code> <code>c ` d</code></p>"),
+        ("```py\n<b>\n\n# x\n```\ny", "<pre><code>&lt;b&gt;\n\n# x</code></pre><p>y</p>"),
+        ("```\nstill coming", "<pre><code>still coming</code></pre>"),
+        (
+            "## Two\n---\n> q\n> > r",
+            "<h4>Two</h4><hr><blockquote><p>q</p><blockquote><p>r</p></blockquote></blockquote>",
+        ),
+        ("3. a\n   - b\n\n4. c", '<ol start="3"><li><p>a</p><ul><li><p>b</p></li></ul></li><li><p>c</p></li></ol>'),
+        ("- a\n  ```\n  b\n  ```", "<ul><li><p>a</p><pre><code>b</code></pre></li></ul>"),
+        (
+            "a | b\n--|:-\n|1|`2`|",
+            "<div><table><tr><th>a</th><th>b</th></tr><tr><td>1</td><td><code>2</code></td></tr></table></div>",
+        ),
+        (
+            "[a](https://x.test/b_(c)) http://y.test.",
+            '<p><a href="https://x.test/b_(c)">a</a> <a href="http://y.test">http://y.test</a>.</p>',
+        ),
+    ],
+)
+def test_markdown_becomes_its_elements(render, text, html):
+    assert re.sub(r' (dir|class|title|target|rel)="[^"]*"', "", render(text)[0]) == html
+
+
+@given(st.lists(st.sampled_from([*"*_`~|-># \n\\", "word", "- ", "1. ", "```", "<i>", "\n  ", "**"]), max_size=60))
+def test_no_word_is_lost_and_no_tag_is_made(render, parts):
+    # A fence's first line names its language, and is not shown.
+    text = re.sub(r"(```|~~~).*", r"\1", "".join(parts))
+    html, shown = render(text)
+    assert shown.count("word") == text.count("word")
+    assert "<i>" not in html
+
+
+@pytest.mark.parametrize("unit", ["> ", "- ", "*a ", "[", "`a", "[a](", "http://", "|\n"])
+def test_a_runaway_answer_is_still_shown(render, unit):
+    assert render(unit * 20_000 + "end")[1].endswith("end")
