@@ -53,6 +53,7 @@ def test_own_texts_work_as_people_save_them_and_bad_ones_lose_nothing(sandbox, s
     assert atlas.topics[0].counts == atlas.topics[1].counts
     for name, content, cause in [
         ("bad.txt", b"\xff\xfe", "is not UTF-8"),
+        ("bad.txt", "text".encode("utf-16-le"), "is not UTF-8"),
         ("bad.txt", b" \n", "is empty"),
         ("bad.txt", b"short", "has 5 tokens"),
         ("clean.md", b"text", "would both be the topic 'clean'"),

@@ -34,6 +34,9 @@ def render(browser, tmp_path_factory):
         (r"snake_case_name 2 * 3 * 4 \*x\* **open", "<p>snake_case_name 2 * 3 * 4 *x* **open</p>"),
         ("`a *b*` ``c ` d``", "<p><code>a *b*</code> <code>c ` d</code></p>"),
         ("```py\n<b>\n\n# x\n```\ny", "<pre><code>&lt;b&gt;\n\n# x</code></pre><p>y</p>"),
+        *((text, f"<p>{text}</p>") for text in ("2*3*4, (a)*b*c", "x**2 + y**2", r"$a *b + c* d$ \[ _a_ \\ b \]")),
+        ("$$\n- a\n$$\n$5 or *$6*", "<pre>$$\n- a\n$$</pre><p>$5 or <em>$6</em></p>"),
+        ("*see `a*b`*\n\n    code", "<p><em>see <code>a*b</code></em></p><pre>code</pre>"),
         ("```\nstill coming", "<pre><code>still coming</code></pre>"),
         (
             "## Two\n---\n> q\n> > r",

@@ -1,5 +1,6 @@
 """The dashboard in a real browser, on a real server and daemon."""
 
+import os
 import re
 import signal
 
@@ -75,6 +76,23 @@ def test_a_slow_answer_shows_as_it_comes_and_can_be_stopped(sandbox, serve, tmp_
         assert 2 <= page.locator(".answer").last.inner_text().count("word") < 300
 
 
+def test_a_prompt_that_is_stopped_stays_unfinished_and_is_offered_again(sandbox, serve, tmp_path, visit):
+    folder = write_agent(tmp_path / "slow", **tiny.WIDE)
+    sandbox.serve_faulty("16M", {folder: {"rate": 20e6}})
+    server = serve(folder, "--prefill-chunk=32")
+    page = visit(server)
+    send(page, text := "A line.\n" * 120)
+    expect(page.locator("#prefill")).to_contain_text(re.compile(r"^[1-9]"))
+    page.get_by_role("tab", name="Brain").click()
+    page.keyboard.press("Escape")
+    expect(page.get_by_text("Stopped.")).to_be_in_viewport()
+    expect(page.locator("#prompt")).to_have_value(text)
+    server.wait_for(active=0)
+    [turn] = server.http.get("/dashboard/state").json()["turns"]
+    assert (turn["prompt_done"] < turn["prompt_tokens"], turn["sampled_tokens"]) == (True, 0)
+    assert all(turn["split"].values())
+
+
 def test_the_brain_lights_up_for_any_client_and_tells_of_each_cell(sandbox, serve, agent, visit):
     page = visit(serve(agent), "brain")
     expect(page.locator("#brain-title")).to_have_text("16 experts: 2 layers of 8")
@@ -129,8 +147,13 @@ def test_the_page_says_when_the_daemon_or_the_server_is_away_and_carries_on(sand
     server = serve(agent, "--max-tokens=4")
     page = visit(server, "brain")
     expect(page.locator("#brain-title")).to_contain_text("16 experts")
+    os.kill(pid := sandbox.status()["pid"], signal.SIGSTOP)
+    try:
+        expect(page.get_by_role("alert")).to_contain_text("The daemon is away: it has not answered")
+    finally:
+        os.kill(pid, signal.SIGCONT)
     sandbox.colibrid("stop")
-    expect(page.get_by_role("alert")).to_contain_text("The daemon is away")
+    expect(page.get_by_role("alert")).to_contain_text("The daemon is away: no daemon is running")
     page.wait_for_timeout(1500)
     sandbox.colibrid("status", code=1)  # looking starts none
     sandbox.serve()

@@ -18,15 +18,16 @@ class Turn:
     report: Report
     answer: Answer | None  # until it ends: it keeps its engine in memory
     first_token_seconds: float | None = None
+    prompt_done: int = 0  # as it ended
 
     def figures(self) -> dict[str, Any]:
         report = self.report
-        counts = ("prompt_tokens", "cached_tokens", "sampled_tokens", "expert_hits", "expert_misses", "bytes_read")
+        counts = ("prompt_tokens", "cached_tokens", "sampled_tokens")
         return {name: getattr(report, name) for name in counts} | {
             "number": self.number,
             "model": self.model,
             "is_running": self.answer is not None,
-            "prompt_done": self.answer.prompt_done if self.answer else report.prompt_tokens,
+            "prompt_done": self.answer.prompt_done if self.answer else self.prompt_done,
             "first_token_seconds": self.first_token_seconds,
             "tokens_per_second": report.decoded_tokens / report.decode_seconds if report.decode_seconds else None,
             "split": report.split,
@@ -50,7 +51,7 @@ class Turns:
     def end(self, turn: Turn) -> None:
         self._running.remove(turn)
         self._ended_tokens += turn.report.sampled_tokens
-        turn.answer = None
+        turn.prompt_done, turn.answer = turn.answer.prompt_done if turn.answer else 0, None
         if turn.report.forwards:
             self._ended.append(turn)
 

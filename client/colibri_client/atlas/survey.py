@@ -19,7 +19,7 @@ def read_topics(files: Sequence[Path], has_built_in: bool) -> dict[str, str]:
     """Each text, by its file's name. A user's replaces a built-in one of the same name."""
     texts: dict[str, str] = {}
     for path in files:
-        name = path.stem.encode(errors="replace").decode()[: protocol.MAX_TOPIC_NAME]
+        name = path.stem.encode(errors="replace").decode().strip()[: protocol.MAX_TOPIC_NAME] or "unnamed"
         if name in texts:
             raise ColibriError(f"two files would both be the topic {name!r}. Rename one, or join them")
         try:
@@ -27,6 +27,8 @@ def read_topics(files: Sequence[Path], has_built_in: bool) -> dict[str, str]:
                 texts[name] = file.read(_MOST_CHARACTERS)
         except UnicodeDecodeError as error:
             raise ColibriError(f"{path} is not UTF-8 text: {error.reason}") from error
+        if "\0" in texts[name]:
+            raise ColibriError(f"{path} is not UTF-8 text: it has zero bytes in it")
         if not texts[name].strip():
             raise ColibriError(f"{path} is empty")
     texts = (read_topics(BUILT_IN, False) if has_built_in else {}) | texts

@@ -91,8 +91,9 @@ class Answer:
             token, piece = self._sample(logits[0], end)
         self._settle([*chunk.tokens[1:], token])
         self.prompt_done = min(len(self.prompt), end)
+        started, self._started = self._started, time.perf_counter()
+        self.report.prefill_seconds += self._started - started
         if not self.prompt_left:
-            self.report.prefill_seconds += time.perf_counter() - self._started
             self._token, self._drafter = token, Drafter([*self._history, token], self._options.draft, self._head)
         return [piece] if piece else []
 

@@ -63,7 +63,7 @@ class Report(msgspec.Struct):
     @property
     def sampled_tokens(self) -> int:
         """With the one that ends the turn."""
-        return self.decoded_tokens + bool(self.prefill_seconds)
+        return self.decoded_tokens + bool(self.token_ids or self.finish_reason)
 
     @property
     def split(self) -> dict[str, float]:

@@ -21,6 +21,8 @@ from colibrid.machine import cpu_name, total_memory
 
 A = TypeVar("A", bound=protocol.Message)
 
+PATIENCE_SECONDS = 3
+_NOTHING: dict[str, Any] = dict.fromkeys(("status", "model", "activity", "problem"))
 _FILES = {path.name: path for path in Path(__file__).with_name("files").iterdir()}
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 # Should a model's text ever pass for markup, it could still run nothing and call nobody.
@@ -63,7 +65,7 @@ class Dashboard:
         return self._connection.ask(question, kind)
 
     def _look(self, wanted: str, has_experts: bool) -> dict[str, Any]:
-        found: dict[str, Any] = {"status": None, "model": None, "activity": None, "problem": None}
+        found = dict(_NOTHING)
         try:
             found["status"] = status = self._ask(protocol.GetStatus(), protocol.Status)
             names = [model.name for model in status.models]
@@ -76,7 +78,11 @@ class Dashboard:
 
     async def _state(self, request: Request) -> Response:
         query = request.query_params
-        found = await asyncio.wrap_future(self._thread.submit(self._look, query.get("model", ""), "experts" in query))
+        looking = asyncio.wrap_future(self._thread.submit(self._look, query.get("model", ""), "experts" in query))
+        try:
+            found = await asyncio.wait_for(looking, PATIENCE_SECONDS)
+        except TimeoutError:
+            found = _NOTHING | {"problem": f"it has not answered in {PATIENCE_SECONDS} s"}
         turns = self._desk.turns
         return _json(found | {"turns": turns.figures(), "tokens": turns.tokens, "hardware": self._hardware})
 

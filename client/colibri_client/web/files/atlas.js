@@ -4,7 +4,7 @@ import { animated, byId, count, el, swatch } from "./dom.js";
 import { experts, showExpert } from "./experts.js";
 import { layOut } from "./galaxy.js";
 
-const [EYE_DISTANCE, LABEL_REACH, PICK_PIXELS, MANY_STARS] = [5, 1.08, 14, 3000];
+const [EYE_DISTANCE, LABEL_REACH, LABEL_LETTERS, PICK_PIXELS, MANY_STARS] = [5, 1.08, 18, 14, 3000];
 const canvas = byId("galaxy");
 const camera = { yaw: 1.15, pitch: 0.35, zoom: 1 };
 
@@ -65,13 +65,14 @@ function drawTopics(context, project, width, height) {
   Object.assign(context, { textAlign: "center", textBaseline: "middle" });
   for (const [number, anchor] of anchors.entries()) {
     const { x, y, nearness } = project(anchor.map((value) => value * LABEL_REACH));
-    const { name, colour } = shown.topics[number];
+    const { name: whole, colour } = shown.topics[number];
+    const name = [...whole].length > LABEL_LETTERS ? `${[...whole].slice(0, LABEL_LETTERS - 1).join("")}…` : whole;
     Object.assign(context, { strokeStyle: colour, lineWidth: 1, fillStyle: colour, font: `600 ${Math.round(13 * nearness)}px Inter, system-ui` });
     context.globalAlpha = isLit(number) ? 0.14 : 0.04;
     context.stroke(new Path2D(`M${width / 2} ${height / 2}L${x} ${y}`));
     context.globalAlpha = isLit(number) ? Math.min(1, nearness ** 2) : 0.2;
-    Object.assign(context, { strokeStyle: "#080c16", lineWidth: 3, lineJoin: "round" }).strokeText(name, x, y, 140);
-    context.fillText(name, x, y, 140);
+    Object.assign(context, { strokeStyle: "#080c16", lineWidth: 3, lineJoin: "round" }).strokeText(name, x, y);
+    context.fillText(name, x, y);
   }
 }
 
@@ -167,7 +168,7 @@ export function showAtlas() {
     [shown, chosenTopic, pointed] = [atlas, undefined, undefined];
     ({ anchors, stars } = atlas ? layOut() : { anchors: [], stars: [] });
     byId("topics").replaceChildren(...(atlas?.topics.map(topicButton) ?? []));
-    byId("atlas-title").textContent = atlas ? `${count(stars.length)} experts: specialists lie far out, generalists in the core` : "Atlas";
+    byId("atlas-title").textContent = atlas ? `${count(stars.length)} experts, from the most even in the core to the most devoted outside` : "Atlas";
     showExpert();
     redraw();
   } else if (pointed) {

@@ -5,7 +5,7 @@ import { experts, showExpert } from "./experts.js";
 
 const [DISK, RAM, VRAM] = [[129, 140, 248], [45, 212, 191], [244, 114, 182]];
 const [COLOURS, FLASH, BACKGROUND] = [[DISK, RAM, RAM, VRAM], [255, 244, 200], "#080c16"];
-const [DIMMEST, FAINTEST, FADE_MS] = [0.16, 0.04, 260];
+const [DIMMEST, FAINTEST, FADE_MS] = [0.24, 0.04, 260];
 const [LEFT, TOP, LARGE_CELL] = [26, 16, 9]; // pixels
 const [canvas, tile] = [byId("cells"), new OffscreenCanvas(1, 1)];
 const isCalm = matchMedia("(prefers-reduced-motion: reduce)");

@@ -6,6 +6,7 @@ const DRAW_MS = 50; // the browser shares its cores with the model
 const [log, prompt] = [byId("messages"), byId("prompt")];
 
 let history = [];
+let lastModel;
 let answering; // the controller that stops the answer under way
 
 /** Follows new text, unless the reader has scrolled back. */
@@ -58,6 +59,8 @@ async function send(model, text) {
   const asked = el("div", { className: "message user", dir: "auto" }, text);
   let note;
   log.append(asked, reply.node);
+  if (turns.length && model !== lastModel) reply.node.before(el("small", {}, `Now with ${model}`));
+  lastModel = model;
   log.scrollTop = log.scrollHeight;
   setAnswering(controller);
   try {
@@ -69,13 +72,13 @@ async function send(model, text) {
     const cause = error instanceof Refusal ? error.message : "the server is not answering";
     note = controller.signal.aborted ? el("small", {}, "Stopped.") : el("p", { className: "error" }, `Failed: ${cause}`);
   }
+  reply.end(note ?? (reply.message.content ? undefined : el("small", {}, "The answer is empty.")));
   if (reply.message.content || !note) {
     turns.push(question, reply.message);
   } else if (turns === history) {
     asked.classList.add("failed"); // the model won't see it, so it is offered again
-    prompt.value ||= text;
+    changeLog(() => (prompt.value ||= text));
   }
-  reply.end(note);
   setAnswering(undefined);
 }
 
@@ -94,8 +97,8 @@ export function startChat(chosenModel, onSend) {
     byId("composer").requestSubmit();
   };
   byId("stop").onclick = () => answering?.abort();
-  byId("chat").onkeydown = (event) => {
-    if (event.key === "Escape" && !event.isComposing) answering?.abort();
+  document.onkeydown = (event) => {
+    if (event.key === "Escape" && !event.isComposing && !(event.target instanceof HTMLCanvasElement)) answering?.abort();
   };
   byId("clear").onclick = () => {
     history = [];

@@ -41,7 +41,7 @@ export const keyed = (colour, text) => el("span", {}, swatch(colour), text);
 export const fact = (name, value) => el("div", { className: "fact" }, el("span", { title: name }, name), el("span", {}, value));
 
 export const count = (number) => number.toLocaleString("en");
-export const percent = (fraction) => `${(100 * fraction).toFixed(fraction > 0 && fraction < 1 ? 1 : 0)}%`;
+export const percent = (fraction) => `${fraction > 0 && fraction < 1 ? Math.min(99.9, 100 * fraction).toFixed(1) : 100 * fraction}%`;
 export const rounded = (number) => number.toFixed(number < 10 ? 2 : number < 100 ? 1 : 0);
 
 export function size(bytes) {

@@ -5,7 +5,7 @@ import { byId, count, el, fact, fill, keyed, meter, percent, rounded, segments, 
 
 const SPLIT = { "disk wait": "var(--disk)", experts: "var(--ram)", attention: "var(--attention)", "the rest": "var(--rest)" };
 const WINDOW_MS = 2000; // over which a counter becomes a rate
-const SHOWN_TURNS = 3;
+const [SHOWN_TURNS, FEWEST_LIVE_TOKENS] = [3, 10];
 
 let samples = [];
 
@@ -18,14 +18,22 @@ function figure(id, value, unit, note) {
   if (note !== undefined) byId(`${id}-note`).textContent = note;
 }
 
-function showTurn(turn, clients) {
-  const speed = turn?.tokens_per_second;
-  figure("speed", speed && rounded(speed), "tokens/s", turn ? `${count(turn.sampled_tokens)} tokens${turn.is_running ? " so far" : ""}` : "no answer yet");
-  figure("first-token", turn?.first_token_seconds && rounded(turn.first_token_seconds), "s", turn ? `${count(turn.cached_tokens)} tokens were cached` : "");
-  const elsewhere = !turn?.is_running && clients.find((client) => client.prefill)?.prefill;
-  const [done, total] = elsewhere ? [elsewhere.done_tokens, elsewhere.total_tokens] : [turn?.prompt_done, turn?.prompt_tokens];
-  figure("prefill", total && count(done), total && `of ${count(total)}`);
-  fill(byId("prefill-bar"), total ? share(done, total, "var(--accent)") : []);
+const tokensIn = (number) => `${count(number)} token${number === 1 ? "" : "s"}`;
+
+/** While it runs, its speed is that of the last moments, unless it is too slow to have any in them. */
+function speedOf(turn, now) {
+  const { at, turns } = samples[0] ?? {};
+  const before = turns?.find(({ number }) => number === turn?.number)?.sampled_tokens;
+  const isLive = turn?.is_running && before > 0 && (turn.tokens_per_second * WINDOW_MS) / 1000 >= FEWEST_LIVE_TOKENS;
+  return isLive && now > at ? (1000 * (turn.sampled_tokens - before)) / (now - at) : turn?.tokens_per_second;
+}
+
+function showTurn(turn, now) {
+  const [speed, first, total] = [speedOf(turn, now), turn?.first_token_seconds, turn?.prompt_tokens];
+  figure("speed", speed == null ? null : rounded(speed), "tokens/s", turn ? `${tokensIn(turn.sampled_tokens)}${turn.is_running ? " so far" : ""}` : "no answer yet");
+  figure("first-token", first && rounded(first), "s", turn ? `${tokensIn(turn.cached_tokens)} cached` : "");
+  figure("prefill", total && count(turn.prompt_done), total && `of ${count(total)}`);
+  fill(byId("prefill-bar"), total ? share(turn.prompt_done, total, "var(--accent)") : []);
 }
 
 function showHits(model, earlier) {
@@ -48,7 +56,7 @@ function turnRow({ number, model, prompt_tokens, sampled_tokens, split }) {
   const parts = Object.entries(SPLIT).map(([name, colour]) => [split[name], colour, `${name} ${rounded(split[name])} s`]);
   const seconds = parts.reduce((sum, [amount]) => sum + amount, 0);
   const bar = el("div", { className: "bar", role: "img", ariaLabel: parts.map((part) => part[2]).join(", ") }, segments(parts));
-  const title = `${number}. ${model}: ${count(prompt_tokens)} tokens in, ${count(sampled_tokens)} out`;
+  const title = `${number}. ${model}: ${tokensIn(prompt_tokens)} in, ${count(sampled_tokens)} out`;
   return el("div", { className: "turn" }, fact(title, `${rounded(seconds)} s`), bar);
 }
 
@@ -72,7 +80,7 @@ function showDrives(drives, earlier, seconds) {
     const rate = seconds ? Math.max(0, total(drives, path) - total(earlier, path)) / seconds : 0;
     const pace = bytes_per_second ? `, at ${size(bytes_per_second)}/s when busy` : "";
     const bar = meter(rate, Math.max(rate, bytes_per_second, 1), "var(--disk)");
-    return [fact(path, `${size(rate)}/s`), bar, nothing(`${size(total(drives, path))} read${pace}`), problem(fault)];
+    return el("div", { className: "drive" }, fact(path, `${size(rate)}/s`), bar, nothing(`${size(total(drives, path))} read${pace}`), problem(fault));
   });
   fill(byId("drives"), rows.length ? rows : nothing("No model is loaded."));
 }
@@ -90,11 +98,11 @@ function showHardware({ cpu, threads, kernels, memory_bytes }, gpus) {
 
 export function showFigures({ status, model, turns, tokens, hardware }) {
   const now = performance.now();
-  showTurn(turns.find((turn) => turn.model === model || !status), status?.clients.filter((client) => client.model === model) ?? []);
+  showTurn(turns.find((turn) => turn.model === (model ?? byId("model").value)), now);
   showTurns(turns);
   showHardware(hardware, status?.vram.gpus ?? []);
   if (!status) return;
-  samples = [...samples.filter((each) => each.status.pid === status.pid && now - each.at < WINDOW_MS), { at: now, status, tokens }];
+  samples = [...samples.filter((each) => each.status.pid === status.pid && now - each.at < WINDOW_MS), { at: now, status, turns, tokens }];
   const [earlier] = samples;
   const [seconds, read] = [(now - earlier.at) / 1000, ({ drives }) => drives.reduce((sum, drive) => sum + drive.bytes_read, 0)];
   if (seconds) chart(now, ...[tokens - earlier.tokens, read(status) - read(earlier.status)].map((more) => Math.max(0, more) / seconds));

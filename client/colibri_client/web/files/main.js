@@ -35,13 +35,13 @@ function showView(name) {
 
 function showNotice(text, isStale) {
   byId("notice").hidden = !text;
-  fill(byId("notice"), text);
+  fill(byId("notice"), text?.split("`").map((part, index) => (index % 2 ? el("code", {}, part) : part)));
   document.body.classList.toggle("is-stale", isStale);
 }
 
 function noticeOf({ status, model, problem }) {
   if (!status) return `The daemon is away: ${problem}. The page will carry on when it is back.`;
-  return model ? problem : "No model is registered yet. `colibrid pull` gets one.";
+  return model ? problem : "No model is registered yet. `colibrid pull` gets one, and `colibrid add` serves files that you have.";
 }
 
 async function look() {
@@ -96,6 +96,7 @@ byId("theme").onclick = () => {
 };
 document.documentElement.dataset.theme = localStorage.getItem("theme") ?? "";
 picker.onchange = document.onvisibilitychange = lookNow;
+onscroll = () => showExpert();
 onhashchange = () => showView(location.hash.slice(2));
 
 showView(location.hash.slice(2));

@@ -1,10 +1,11 @@
-// The Markdown that models write, as nodes. It may be cut off anywhere. HTML stays text, and no image is fetched.
+// The Markdown that models write, as nodes. It may be cut off anywhere. HTML and TeX stay text, and no image is fetched.
 
 import { el } from "./dom.js";
 
 const DEEPEST = 12; // past this, lists, quotes and emphasis stay as they are written
 
 const FENCE = /^( *)(`{3,}(?=[^`]*$)|~{3,})/;
+const DISPLAY_MATHS = /^ *(\$\$|\\\[) *$/;
 const HEADING = /^ {0,3}(#{1,6}) +(.*)/;
 const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
 const QUOTE = /^ {0,3}> ?/;
@@ -13,12 +14,13 @@ const TABLE_RULE = /^(?=.*\|)(?=.*-)[ |:-]+$/;
 // Spans are bounded, or a text full of openers would take quadratic time.
 const SPAN = new RegExp(
   [
-    /\\(?<escaped>[\\`*_~|#>[\]])/,
+    /(?<maths>\$\$[^]{1,2000}?\$\$|\\\[[^]{1,2000}?\\\]|\\\(.{1,500}?\\\)|\$(?!\s)[^$\n]{1,300}(?<!\s)\$(?!\d))/,
+    /\\(?<escaped>[\\`*_~|#>.[\]])/,
     /(?<ticks>`{1,3})(?<code>[^`].{0,1000}?)\k<ticks>/,
-    /!?\[(?<label>[^\]\n]{0,300})\]\((?<target>(?:[^\s()]|\([^\s()]{0,200}\)){1,2000})\)/,
+    /!?\[(?<label>[^\]\n]{0,300})\]\((?<target>(?:[^\s()]|\([^\s()]{0,200}\)){1,2000})(?: "[^"\n]{0,200}")?\)/,
     /(?<bare>https?:\/\/[^\s<>()*`]{0,2000}[^\s<>()*`.,;:!?"'])/,
-    /\*(?<slanted>[^\s*](?:[^*\n]|\*\*[^*\n]{1,300}\*\*){0,1000})(?<!\s)\*/,
-    /(?<mark>\*{2,3}|~~|(?<![\p{L}\p{N}_])_{1,3})(?<inner>[^\s*_](?:.{0,1000}?[^\s*_])??(?:\*\*?(?=\k<mark>))?)\k<mark>(?!\*|(?<=_)[\p{L}\p{N}_])/u,
+    /(?<![\w)*])\*(?<slanted>[^\s*](?:[^*`\n]|`[^`\n]{1,300}`|\*\*[^*\n]{1,300}\*\*){0,1000})(?<!\s)\*/,
+    /(?<mark>(?<![\w)*])\*{2,3}|~~|(?<![\p{L}\p{N}_])_{1,3})(?<inner>[^\s*_](?:.{0,1000}?[^\s*_])??(?:\*\*?(?=\k<mark>))?)\k<mark>(?!\*|(?<=_)[\p{L}\p{N}_])/u,
   ].map((each) => each.source).join("|"),
   "gu",
 );
@@ -27,7 +29,8 @@ function link(target, children) {
   return el("a", { href: target, title: target, target: "_blank", rel: "noopener noreferrer" }, children);
 }
 
-function span({ 0: whole, groups: { escaped, code, label, target, bare, slanted, mark, inner } }, depth) {
+function span({ 0: whole, groups: { maths, escaped, code, label, target, bare, slanted, mark, inner } }, depth) {
+  if (maths) return maths;
   if (escaped) return escaped;
   if (code) return el("code", {}, code);
   if (bare) return link(bare, bare);
@@ -83,6 +86,11 @@ function fenced(lines) {
   return el("pre", {}, el("code", {}, code.map((line) => dedent(line, indent.length)).join("\n")));
 }
 
+function displayMaths(lines) {
+  const all = [lines.take(), ...lines.takeWhile((line) => !/\$\$|\\\]/.test(line)), lines.take() ?? ""];
+  return el("pre", {}, all.join("\n").trimEnd());
+}
+
 function list(lines, depth) {
   const [, indent, start] = ITEM.exec(lines.peek());
   const node = start ? el("ol", { start: Number(start) }) : el("ul");
@@ -96,7 +104,7 @@ function list(lines, depth) {
 
 function table(lines, depth) {
   const cellsOf = (line) => line.trim().replace(/^\||\|$/g, "").split(/(?<!\\)\|/);
-  const row = (line, tag) => el("tr", {}, cellsOf(line).map((cell) => el(tag, {}, inline(cell.trim(), depth))));
+  const row = (line, tag) => el("tr", {}, cellsOf(line).map((cell) => el(tag, {}, inline(cell.trim().replaceAll("\\|", "|"), depth))));
   const head = row(lines.take(), "th");
   lines.take();
   const body = lines.takeWhile((line) => line.includes("|")).map((line) => row(line, "td"));
@@ -106,6 +114,8 @@ function table(lines, depth) {
 function block(lines, depth) {
   const line = lines.peek();
   if (FENCE.test(line)) return fenced(lines);
+  if (DISPLAY_MATHS.test(line)) return displayMaths(lines);
+  if (indentOf(line) >= 4) return el("pre", {}, lines.takeWhile((each) => indentOf(each) >= 4).map((each) => each.slice(4)).join("\n"));
   if (RULE.test(line)) return lines.take() && el("hr");
   if (HEADING.test(line)) {
     const [, level, text] = HEADING.exec(lines.take());
@@ -117,7 +127,7 @@ function block(lines, depth) {
   }
   if (ITEM.test(line)) return list(lines, depth);
   if (lines.isAtTable) return table(lines, depth);
-  const goesOn = (next) => next.trim() && !lines.isAtTable && ![FENCE, RULE, HEADING, QUOTE, ITEM].some((x) => x.test(next));
+  const goesOn = (next) => next.trim() && !lines.isAtTable && ![FENCE, DISPLAY_MATHS, RULE, HEADING, QUOTE, ITEM].some((x) => x.test(next));
   return el("p", { dir: "auto" }, inline([lines.take(), ...lines.takeWhile(goesOn)].join("\n"), depth));
 }
 

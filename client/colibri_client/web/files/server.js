@@ -17,6 +17,7 @@ function askForKey(wasWrong) {
       byId("key").value = "";
       unlocking = undefined;
       byId("locked").close();
+      byId("prompt").focus();
       resolve();
     };
   });
