@@ -8,6 +8,7 @@ import huggingface_hub
 
 from benchmarks import (
     api,
+    clients,
     compression,
     dashboard,
     drafts,
@@ -15,8 +16,10 @@ from benchmarks import (
     glm_layers,
     in_ram,
     kv,
+    profile,
     quality,
     replay,
+    scaling,
     skeleton,
     streaming,
 )
@@ -27,6 +30,10 @@ from colibrid.machine import default_threads
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SUITES = {
     "in-ram": in_ram.run,
+    "long": in_ram.run_long,
+    "clients": clients.run,
+    "profile": profile.run,
+    "scaling": scaling.run,
     "gguf": in_ram.run_gguf,
     "quality": quality.run,
     "drafts": drafts.run,
@@ -37,6 +44,7 @@ SUITES = {
     "drives": drives.run,
     "compression": compression.run,
     "streaming": streaming.run,
+    "streaming-prefill": streaming.run_prefill,
     "skeleton": skeleton.run,
     "glm-layers": glm_layers.run,
 }

@@ -16,6 +16,7 @@ class Timing(NamedTuple):
     tokens_per_second: float
     last_logits: np.ndarray
     bytes_read: int
+    routing: Sequence[np.ndarray] = ()  # in every pass, the untimed ones too: the tokens that chose each expert
 
 
 class PeerSettings(NamedTuple):
@@ -35,16 +36,23 @@ def time_ours(model: str, threads: int, batches: list[list[int]], warm_up: Seque
     from colibri_client.batch import Chunk
 
     engine = _our_engine(model, threads)
-    sequence = engine.new_sequence()
-    for tokens in warm_up:
-        engine.forward([Chunk(sequence, tokens, 1)])
-    read, started = _read_by_daemon(), time.perf_counter()
-    for tokens in batches:
+    sequence, routing = engine.new_sequence(), []
+
+    def forward(tokens: list[int]) -> np.ndarray:
         logits = engine.forward([Chunk(sequence, tokens, 1)])
-    return Timing(sum(map(len, batches)) / (time.perf_counter() - started), logits[0], _read_by_daemon() - read)
+        routing.append(engine.experts.tally.counts.copy())
+        return logits
+
+    for tokens in warm_up:
+        forward(tokens)
+    read, started = read_by_daemon(), time.perf_counter()
+    for tokens in batches:
+        logits = forward(tokens)
+    rate = sum(map(len, batches)) / (time.perf_counter() - started)
+    return Timing(rate, logits[0], read_by_daemon() - read, routing)
 
 
-def _read_by_daemon() -> int:
+def read_by_daemon() -> int:
     """As the kernel counts it, so that cancelled and background reads are in it too."""
     import colibri_client
 
@@ -73,10 +81,10 @@ def _peer_model(path: Path, repack: bool) -> Any:
 
 
 @functools.cache
-def _peer_context(path: Path, threads: int, settings: PeerSettings) -> Any:
+def _peer_context(path: Path, threads: int, settings: PeerSettings, context: int) -> Any:
     llama = quiet_llama()
     parameters = llama.llama_context_default_params()
-    parameters.n_ctx, parameters.n_batch, parameters.n_ubatch = 1024, 512, settings.micro_batch
+    parameters.n_ctx, parameters.n_batch, parameters.n_ubatch = context, 512, settings.micro_batch
     parameters.n_threads = parameters.n_threads_batch = threads
     parameters.flash_attn_type = int(settings.flash_attention)
     return llama.llama_init_from_model(_peer_model(path, settings.repack), parameters)
@@ -86,7 +94,10 @@ def time_peer(
     path: Path, threads: int, settings: PeerSettings, batches: list[list[int]], warm_up: Sequence[list[int]] = ()
 ) -> Timing:
     """Through the C API, as llama-bench does it: the Python wrapper's sampling and copies are left out."""
-    llama, context = quiet_llama(), _peer_context(path, threads, settings)
+    llama, context = (
+        quiet_llama(),
+        _peer_context(path, threads, settings, max(1024, sum(map(len, [*warm_up, *batches])))),
+    )
     llama.llama_memory_clear(llama.llama_get_memory(context), False)
 
     def decode(some: Sequence[list[int]]) -> None:

@@ -1,6 +1,5 @@
 """An open page, on a model with as many experts as GLM-5.2: what it costs the server, and how smoothly it draws."""
 
-import json
 import math
 import os
 import shutil
@@ -10,38 +9,18 @@ from statistics import median
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import save_file
 
 import colibri_client
 from benchmarks.api import serving
 from benchmarks.browser import chromium
+from benchmarks.grid import write_grid
 from benchmarks.latency import command, seconds_to_first_byte
 from benchmarks.setting import Setting, colibrid, spread, verdict
 
 ROUNDS, SECONDS, TOKENS_PER_SECOND = 3, 10, 4
 CPU_TARGET, FRAMES_TARGET = 3, 30  # percent of one core, and frames a second
-LAYERS, EXPERTS, DIM = 76, 256, 32
+LAYERS, EXPERTS = 76, 256
 COUNT_FRAMES = "window.frames_ = 0; (function count() { frames_++; requestAnimationFrame(count); })()"
-
-
-def _write_model(folder: Path, checkpoint: Path) -> None:
-    """Granite's family and vocabulary, with GLM-5.2's grid of experts and tiny random weights."""
-    shutil.copytree(checkpoint, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
-    config = json.loads((folder / "config.json").read_text())
-    config |= {"num_hidden_layers": LAYERS, "num_local_experts": EXPERTS, "hidden_size": DIM, "intermediate_size": DIM}
-    (folder / "config.json").write_text(json.dumps(config | {"num_attention_heads": 1, "num_key_value_heads": 1}))
-    layer = {f"self_attn.{x}_proj": (DIM, DIM) for x in "qkvo"} | {
-        "input_layernorm": (DIM,),
-        "post_attention_layernorm": (DIM,),
-        "block_sparse_moe.router.layer": (EXPERTS, DIM),
-        "block_sparse_moe.input_linear": (EXPERTS, 2 * DIM, DIM),
-        "block_sparse_moe.output_linear": (EXPERTS, DIM, DIM),
-    }
-    shapes = {f"layers.{number}.{name}": shape for number in range(LAYERS) for name, shape in layer.items()}
-    shapes |= {"embed_tokens": (config["vocab_size"], DIM), "norm": (DIM,)}
-    random = np.random.default_rng(0)
-    tensors = {f"model.{name}.weight": random.standard_normal(x).astype(np.float16) / 2 for name, x in shapes.items()}
-    save_file(tensors, folder / "model.safetensors")
 
 
 def _cpu_seconds(*pids: int) -> float:
@@ -73,8 +52,7 @@ def _watch(page: Any, url: str, model: Any, pids: tuple[int, int]) -> tuple[floa
 
 def run(setting: Setting) -> bool:
     folder, results = setting.home / "grid", []
-    shutil.rmtree(folder, ignore_errors=True)
-    _write_model(folder, setting.checkpoint)
+    write_grid(folder, setting.checkpoint, LAYERS, EXPERTS)
     colibrid("add", folder, "--name=grid")
     seconds_to_first_byte(command("colibri-client", "atlas", "grid"))
     with (

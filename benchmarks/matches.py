@@ -1,37 +1,50 @@
 """Timing us and llama.cpp in turns, with everything in memory."""
 
+import functools
 import itertools
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from benchmarks import contenders
+from benchmarks.contenders import PeerSettings
 from benchmarks.setting import Setting, own_process, require_agreement, spread, verdict
 from colibrid.formats.folders import read_manifest
 from colibrid.terminal import say
 
-ROUNDS = 9
-PEER_SETTINGS = [contenders.PeerSettings(*each) for each in itertools.product((False, True), (False, True), (256, 512))]
+ROUNDS, CHUNK_TOKENS = 9, 512
+PEER_SETTINGS = [PeerSettings(*each) for each in itertools.product((False, True), (False, True), (256, 512))]
 
 
 class Case(NamedTuple):
     name: str
     tokens: int
     is_decode: bool
+    depth: int = 0  # tokens that are there before the timed ones
+
+    def batches(self, prose: list[int]) -> tuple[list[list[int]], list[list[int]]]:
+        """The timed ones, and those before them."""
+        size, end = 1 if self.is_decode else CHUNK_TOKENS, self.depth + self.tokens
+        assert len(prose) >= end
+        before = [prose[start : start + CHUNK_TOKENS] for start in range(0, self.depth, CHUNK_TOKENS)]
+        return [prose[start : start + size] for start in range(self.depth, end, size)], before
 
 
 DECODE, PREFILL = Case("decode of 128", 128, True), Case("prefill of 512", 512, False)
+DEEP_DECODE, LONG_PREFILL = Case("decode at a depth of 4,096", 64, True, 4096), Case("prefill of 4,096", 4096, False)
 
 
 class Match(NamedTuple):
     case: Case
     ours: str  # a quantisation
-    theirs: str
+    theirs: tuple[str, ...]  # llama.cpp gets the fastest of these
     target: float
+    bandwidth_target: float | None = None  # a share of the memory's rate, which would do instead
 
 
 def bytes_per_token(path: Path) -> int:
@@ -42,39 +55,57 @@ def bytes_per_token(path: Path) -> int:
     return dense + experts * manifest.top_k * len(manifest.layers) // len(manifest.experts)
 
 
+def _fastest(setting: Setting, case: Case, choices: list[tuple[str, PeerSettings]]) -> tuple[str, PeerSettings]:
+    say(f"Finding llama.cpp's best settings for a {case.name}")
+    batches = case.batches(setting.prose())
+    with ExitStack() as resources:
+        peer = own_process(resources)
+        timings = [peer(contenders.time_peer, setting.path(x), setting.threads, y, *batches) for x, y in choices]
+    return choices[np.argmax([timing.tokens_per_second for timing in timings])]
+
+
+@functools.cache
+def _best_of_peer(setting: Setting, case: Case, quants: tuple[str, ...]) -> tuple[str, PeerSettings]:
+    """A long case takes its file and repacking from the short one, since they don't touch attention."""
+    if case in (DECODE, PREFILL):
+        return _fastest(setting, case, list(itertools.product(quants, PEER_SETTINGS)) * 2)
+    quant, short = _best_of_peer(setting, DECODE if case.is_decode else PREFILL, quants)
+    rivals = [each for each in PEER_SETTINGS if each.repack == short.repack]
+    rivals = [each for each in rivals if not case.is_decode or each.micro_batch == short.micro_batch]
+    return _fastest(setting, case, [(quant, each) for each in rivals])
+
+
 def _play(setting: Setting, match: Match) -> bool:
-    (case, quant, peer_quant, target), threads, figures = match, setting.threads, defaultdict(list)
-    tokens, model, gguf = setting.prose()[: case.tokens], setting.model(quant), setting.path(peer_quant)
-    batches = [[token] for token in tokens] if case.is_decode else [tokens]
+    (case, quant, _, target, bandwidth_target), threads, figures = match, setting.threads, defaultdict(list)
+    (peer_quant, best), batches = _best_of_peer(setting, case, match.theirs), case.batches(setting.prose())
     with ExitStack() as resources:
         ours, peer, memory = (own_process(resources) for _ in range(3))
-        say(f"Finding llama.cpp's best settings for a {case.name} on {peer_quant}")
-        tries = [(each, peer(contenders.time_peer, gguf, threads, each, batches)) for each in PEER_SETTINGS * 2]
-        best, theirs = max(tries, key=lambda pair: pair[1].tokens_per_second)
-        require_agreement(ours(contenders.time_ours, model, threads, batches).last_logits, theirs.last_logits)
-        turns = [
-            ("ours", ours, (contenders.time_ours, model, threads, batches)),
-            ("peer", peer, (contenders.time_peer, gguf, threads, best, batches)),
+        turns: list[tuple[str, Callable[[], Any]]] = [
+            ("ours", functools.partial(ours, contenders.time_ours, setting.model(quant), threads, *batches)),
+            ("peer", functools.partial(peer, contenders.time_peer, setting.path(peer_quant), threads, best, *batches)),
         ]
+        require_agreement(*(turn().last_logits for _, turn in turns))
         for round_ in range(setting.rounds or ROUNDS):
-            if case.is_decode:
+            if case == DECODE:
                 figures["memory"].append(memory(contenders.memory_bytes_per_second, threads))
-            for who, call, arguments in turns[:: -1 if round_ % 2 else 1]:
-                figures[who].append(call(*arguments).tokens_per_second)
+            for who, turn in turns[:: -1 if round_ % 2 else 1]:
+                figures[who].append(turn().tokens_per_second)
     ratios = np.divide(figures["ours"], figures["peer"])
+    is_met = median(ratios) >= target
     print(
         f"{case.name}, {quant} against {peer_quant}: {median(figures['ours']):.1f} tokens/s, llama.cpp "
-        f"{median(figures['peer']):.1f}: {spread(ratios)}, target {target} {verdict(median(ratios) >= target)}\n"
+        f"{median(figures['peer']):.1f}: {spread(ratios)}, target {target} {verdict(is_met)}\n"
         f"    llama.cpp's best: {best}",
         flush=True,
     )
-    if case.is_decode:
+    if case == DECODE:
         streamed = np.multiply(figures["ours"], bytes_per_token(setting.path(quant)))
-        print(
-            f"    weights stream at {median(streamed) / 1e9:.1f} GB/s, {median(streamed / figures['memory']):.0%} of "
-            f"the memory's {median(figures['memory']) / 1e9:.1f}"
-        )
-    return median(ratios) >= target
+        share = median(streamed / figures["memory"])
+        instead = f", or else {bandwidth_target:.0%} {verdict(share >= bandwidth_target)}" if bandwidth_target else ""
+        rates = f"{median(streamed) / 1e9:.1f} GB/s, {share:.0%} of the memory's {median(figures['memory']) / 1e9:.1f}"
+        print(f"    weights stream at {rates}{instead}", flush=True)
+        is_met |= bool(bandwidth_target and share >= bandwidth_target)
+    return is_met
 
 
 def play(setting: Setting, matches: list[Match]) -> bool:

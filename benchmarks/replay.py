@@ -48,6 +48,11 @@ class Step(NamedTuple):
     counts: list[int]
 
 
+def steps_of(tokens: int, counts: np.ndarray) -> list[Step]:
+    layers = (numbers[counts[numbers] > 0] for numbers in np.arange(EXPERTS).reshape(LAYERS, -1))
+    return [Step(tokens, chosen.tolist(), counts[chosen].tolist()) for chosen in layers]
+
+
 def record(threads: int) -> Iterator[list[Step]]:
     with closing(Runner("granite", None, None, threads, None)) as runner:
         for seed, prompt in enumerate(PROMPTS):
@@ -57,15 +62,12 @@ def record(threads: int) -> Iterator[list[Step]]:
             )
             while len(steps) <= ANSWER_TOKENS * LAYERS and tokens[-1] not in runner.tokenizer.end_tokens:
                 logits = runner.engine.forward([Chunk(sequence, tokens, 1)])
-                counts = runner.engine.experts.tally.counts
-                for numbers in np.arange(EXPERTS).reshape(LAYERS, -1):
-                    chosen = numbers[counts[numbers] > 0]
-                    steps.append(Step(len(tokens), chosen.tolist(), counts[chosen].tolist()))
+                steps += steps_of(len(tokens), runner.engine.experts.tally.counts)
                 tokens = [sample(logits[0], options, len(sequence.tokens))]
             yield steps
 
 
-class _NoMemory:
+class NoMemory:
     def evict(self, shelf: Shelf, expert: int) -> None: ...
     def free(self, shelf: Shelf, offset: int, nbytes: int) -> None: ...
     def drop(self, shelf: Shelf) -> None: ...
@@ -74,7 +76,7 @@ class _NoMemory:
 def ours(steps: list[Step], slots: int, history: History | None = None) -> tuple[np.ndarray, History]:
     """Each step's misses under the daemon's own policy, without look-ahead, and what it learned."""
     placement, shelf = (
-        Placement((1 + slots) * HUGE_PAGE_BYTES, _NoMemory()),
+        Placement((1 + slots) * HUGE_PAGE_BYTES, NoMemory()),
         Shelf(1, [HUGE_PAGE_BYTES] * EXPERTS, LAYERS),
     )
     shelf.users = 1

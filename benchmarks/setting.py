@@ -35,7 +35,7 @@ class Setting(NamedTuple):
 
     def prose(self) -> list[int]:
         """Real text, so that routing is real."""
-        text = "\n".join(topics[name] for name in ("execmodel", "objects"))
+        text = "\n".join(topics[name] for name in ("execmodel", "objects", "types"))
         return tokenizers.Tokenizer.from_file(str(self.checkpoint / "tokenizer.json")).encode(text).ids
 
     def path(self, quant: str) -> Path:

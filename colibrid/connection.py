@@ -1,6 +1,7 @@
 """A client's end of the protocol. A connection belongs to one run of the daemon, and ends with it."""
 
 import os
+import select
 import socket
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -45,6 +46,8 @@ class Connection:
             self._poller = zmq.Poller()
             self._poller.register(self._requests, zmq.POLLIN)
             self._poller.register(self._line.fileno(), zmq.POLLERR)  # a hang-up, not a waiting descriptor
+            self._hang_up = select.poll()  # the same, at a fraction of the cost
+            self._hang_up.register(self._line, select.POLLHUP)
             self._resources = resources.pop_all()
 
     def _greet(self, resources: ExitStack) -> tuple[str, protocol.Welcome]:
@@ -137,7 +140,7 @@ class Connection:
 
     @property
     def has_ended(self) -> bool:
-        return self.is_closed or self._line.fileno() in dict(self._poller.poll(0))
+        return self.is_closed or bool(self._hang_up.poll(0))
 
     def check_alive(self) -> None:
         self._require_same_process()

@@ -7,7 +7,7 @@ import numpy as np
 
 from colibri_client.kv import Region, Sequence
 from colibri_kernels import ops
-from colibri_kernels.attention import KVPlace
+from colibri_kernels.attention import KVPlace, partials_for
 from colibri_kernels.layout import Floats2D, activation_width, padded, zeros
 from colibri_kernels.ops import Matrix
 from colibri_kernels.program import Program
@@ -33,7 +33,9 @@ class Outputs(NamedTuple):
 class Batch:
     """Chunks of any lengths lie end to end, one row for each token."""
 
-    def __init__(self, tokens: int, outputs: int) -> None:
+    def __init__(self, tokens: int, outputs: int, spans: int = 0) -> None:
+        """With `spans`, attention computes that many apart, and no token may be past them."""
+        self._spans = spans
         self.program = Program()
         self.size = tokens
         self.rows = np.arange(tokens)
@@ -57,6 +59,11 @@ class Batch:
             self._shared[key] = make()
         return cast("T", self._shared[key])
 
+    @property
+    def scratch_bytes(self) -> int:
+        parts = (part for each in self._shared.values() for part in getattr(each, "__dict__", {"": each}).values())
+        return sum(part.nbytes for part in parts if isinstance(part, np.ndarray))
+
     def buffer(self, name: str, width: int, rows_each: int = 1) -> Floats2D:
         return self.shared((name, width), lambda: zeros((self.size * rows_each, width)))
 
@@ -69,6 +76,9 @@ class Batch:
         products = self.buffer(name, sum(padded(matrix.rows) for matrix in matrices))
         ops.linear(self.program, matrices, activations, products)
         return products
+
+    def partials(self, heads: int, dim: int) -> Floats2D:
+        return self.shared(("partials", heads, dim), lambda: partials_for(self._spans, self.size * heads, dim))
 
     def place(self, region: Region) -> KVPlace:
         return KVPlace(region.encoding, self.tables, self.positions, region.offset)

@@ -1,5 +1,6 @@
 """Tokens in, logits out: one attached model, its threads and its recorded programs."""
 
+import functools
 import logging
 import threading
 import weakref
@@ -17,7 +18,7 @@ from colibri_client.kv import BlockLayout, KVSpace, Sequence
 from colibri_client.layers.parts import Parts
 from colibri_client.models import build_decoder
 from colibri_client.weights import Weights
-from colibri_kernels.layout import ATTENTION, EXPERTS, Floats2D
+from colibri_kernels.layout import ATTENTION, EXPERTS, SPAN, Floats2D, pieces_of
 from colibri_kernels.pool import Pool
 from colibrid import protocol
 from colibrid.connection import Connection
@@ -27,13 +28,21 @@ log = logging.getLogger(__name__)
 
 # Small batches recur, as in decoding, and their scratch is small. Of the larger ones only the latest is kept.
 SMALL_BATCH_TOKENS, KEPT_BATCHES = 16, 24
+FEW_TOKENS, MOST_SPANS_APART = 4, 512
 WATCH_SECONDS = 0.25
 
 
 class _Size(NamedTuple):
     tokens: int
     outputs: int
+    spans: int
     is_mtp: bool = False
+
+
+def _spans_apart(tokens: int, end: int) -> int:
+    """So few tokens have too few heads to share out. A power of two, so that a batch is seldom recorded again."""
+    spans = pieces_of(end, SPAN)
+    return 1 << (spans - 1).bit_length() if tokens <= FEW_TOKENS and 1 < spans <= MOST_SPANS_APART else 0
 
 
 class Spent(NamedTuple):
@@ -116,11 +125,17 @@ class Engine:
                     for key, kept in self._batches.items()
                     if key.tokens <= SMALL_BATCH_TOKENS or key.is_mtp != size.is_mtp
                 }
-            batch, decoder = Batch(size.tokens, size.outputs), self.decoder
+            batch, decoder = Batch(size.tokens, size.outputs, size.spans), self.decoder
             mtp = decoder.mtp if size.is_mtp else None
             outputs = mtp.record(batch, decoder.embedding, decoder.head) if mtp else decoder.record(batch)
             self._batches[size] = batch, outputs
         return self._batches[size]
+
+    @functools.cached_property
+    def scratch_bytes_per_token(self) -> int:
+        """At most."""
+        with self._lock:
+            return self._batch(_Size(1, 1, 0))[0].scratch_bytes
 
     def forget_batches(self) -> None:
         """Give their scratch back, but for that of one token."""
@@ -136,7 +151,8 @@ class Engine:
         """The chunks' output logits, in order. If this raises, as `check` may make it, no sequence has changed."""
         for chunk in chunks:
             self.check_tokens(chunk.tokens)
-        size = _Size(sum(len(each.tokens) for each in chunks), sum(each.outputs for each in chunks))
+        count, end = sum(len(x.tokens) for x in chunks), max(len(x.sequence.tokens) + len(x.tokens) for x in chunks)
+        size = _Size(count, sum(each.outputs for each in chunks), _spans_apart(count, end))
         with self._lock:
             batch, (logits, states) = self._batch(size)
             for chunk in chunks:
@@ -154,7 +170,8 @@ class Engine:
         """The MTP layer on the states from `position` on, each with the token after it. The sequence gains no token."""
         assert self.decoder.mtp
         with self._lock:
-            batch, outputs = self._batch(_Size(len(chunk.tokens), chunk.outputs, is_mtp=True))
+            spans = _spans_apart(len(chunk.tokens), position + len(chunk.tokens))
+            batch, outputs = self._batch(_Size(len(chunk.tokens), chunk.outputs, spans, is_mtp=True))
             chunk.sequence.reserve(position + len(chunk.tokens) - len(chunk.sequence.tokens))
             batch.fill([chunk])
             batch.positions[:] = batch.rows + position

@@ -59,8 +59,8 @@ def windows_of(text: TextIO, tokenizer: Tokenizer, size: int, advance: Callable[
 def _predictions(runner: Runner, window: list[int], vocabulary: int) -> Iterator[NDArray[np.float64]]:
     """Log-probabilities, a row at a time: all of a long window's would take gigabytes."""
     with runner.engine.new_sequence() as sequence:
-        for start in range(0, len(window) - 1, runner.prefill_chunk):
-            tokens = window[:-1][start : start + runner.prefill_chunk]
+        for start in range(0, len(window) - 1, runner.logits_chunk):
+            tokens = window[:-1][start : start + runner.logits_chunk]
             outputs = max(0, min(len(tokens), start + len(tokens) - len(window) // 2))
             for logits in runner.engine.forward([Chunk(sequence, tokens, outputs)]):
                 if not np.isfinite(logits).all():

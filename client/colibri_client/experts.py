@@ -93,6 +93,11 @@ class Experts:
         return ExpertLayer(slice(numbers[0], numbers[-1] + 1), described)
 
     @property
+    def share_in_memory(self) -> float:
+        count = len(self._placed)
+        return float(np.mean((self._arena.view(np.int64)[:count] != 0) | self.vram.holds(0, count)))
+
+    @property
     def _may_look(self) -> bool:
         return self._is_prompt or not self.throttle.is_resting
 

@@ -23,16 +23,20 @@ from colibri_client.generation.tokenizer import Tokenizer
 from colibri_client.generation.tools.choice import grammar_for
 from colibri_client.generation.tools.scanner import CallScanner
 from colibri_kernels import KernelError
+from colibri_kernels.layout import KV_BLOCK
 from colibrid import protocol
 from colibrid.connection import Connection
 from colibrid.errors import ColibriError, ContextFullError
 from colibrid.launch import connect_or_start, reconnect
 from colibrid.machine import default_threads
 from colibrid.naming import registered_name
+from colibrid.sizes import GIB
 
 log = logging.getLogger(__name__)
 
-DEFAULT_PREFILL_CHUNK = 512  # enough tokens to touch every expert, so that each is read once for all of them
+# A few hundred tokens touch every expert, so each chunk reads all that aren't in memory. Then chunks should be few.
+SHORT_CHUNK, LONG_CHUNK, LONG_CHUNK_SCRATCH_BYTES = 512, 4096, GIB
+NEARLY_ALL = 0.95  # of the experts
 MAX_PREFILL_CHUNK, MAX_THREADS = 1 << 16, 1024
 
 
@@ -55,7 +59,7 @@ class Runner:
         may_add: bool = True,
     ) -> None:
         self._threads = _within("threads", threads, default_threads(), MAX_THREADS)
-        self.prefill_chunk = _within("prefill_chunk", prefill_chunk, DEFAULT_PREFILL_CHUNK, MAX_PREFILL_CHUNK)
+        self._prefill_chunk = _within("prefill_chunk", prefill_chunk, 0, MAX_PREFILL_CHUNK)
         self._context, self._documents = context, dict[str, str]()
         self._attaching, self._is_closed = threading.Lock(), False
         with ExitStack() as on_failure:
@@ -81,6 +85,18 @@ class Runner:
             for derived in ("tokenizer", "template"):
                 self.__dict__.pop(derived, None)
         self.engine, self._documents, self._bytes_reported = engine, attached.documents, 0
+
+    @property
+    def prefill_chunk(self) -> int:
+        if self._prefill_chunk or self.engine.experts.share_in_memory >= NEARLY_ALL:
+            return self._prefill_chunk or SHORT_CHUNK
+        fitting = LONG_CHUNK_SCRATCH_BYTES // self.engine.scratch_bytes_per_token
+        return max(SHORT_CHUNK, min(LONG_CHUNK, fitting - fitting % KV_BLOCK))
+
+    @property
+    def logits_chunk(self) -> int:
+        """For tokens that all want logits, which are far larger than their other scratch."""
+        return self._prefill_chunk or SHORT_CHUNK
 
     def limit_context(self, tokens: int | None) -> None:
         if tokens and tokens < self.context:
@@ -112,8 +128,9 @@ class Runner:
         engine = self.engine
         logits = np.empty((len(tokens), engine.decoder.vocabulary), np.float32)
         with engine.new_sequence() as sequence:
-            for start in range(0, len(tokens), self.prefill_chunk):
-                chunk = tokens[start : start + self.prefill_chunk]
+            size = self.logits_chunk
+            for start in range(0, len(tokens), size):
+                chunk = tokens[start : start + size]
                 logits[start : start + len(chunk)] = engine.forward([Chunk(sequence, chunk, len(chunk))])
         return logits
 
@@ -142,7 +159,7 @@ class Runner:
             with closing(answer):
                 answer.begin(engine)
                 while not report.finish_reason:
-                    chunk = answer.chunk(self.prefill_chunk)
+                    chunk = answer.chunk(self.prefill_chunk if answer.prompt_left else 0)
                     for piece in answer.take(chunk, *forward(engine, {answer: chunk})):
                         yield Piece(piece.text, piece.token_ids, piece.finish_reason, piece.reasoning)
             self.settle(report)

@@ -5,11 +5,13 @@ the user, the weights and the arithmetic, so nothing is ever shared across those
 """
 
 import hashlib
+import itertools
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, KeysView
 from dataclasses import dataclass
 
 TOKEN_BYTES = 4
+_COMPARED_CHILDREN = 64  # it is only for the log, and a root has one for every conversation
 
 
 @dataclass(eq=False, slots=True)
@@ -37,24 +39,24 @@ class Prefixes:
 
     def __init__(self) -> None:
         self.blocks: dict[bytes, Block] = {}
-        self._children: dict[bytes, set[Block]] = {}
+        self._children: dict[bytes, dict[Block, None]] = {}  # the latest last
 
     def __contains__(self, block: Block) -> bool:
         return self.blocks.get(block.key) is block
 
     def add(self, block: Block) -> None:
         self.blocks[block.key] = block
-        self._children.setdefault(block.parent, set()).add(block)
+        self._children.setdefault(block.parent, {})[block] = None
 
     def remove(self, block: Block) -> None:
         if block in self:
             del self.blocks[block.key]
-            self._children[block.parent].remove(block)
+            del self._children[block.parent][block]
             if not self._children[block.parent]:
                 del self._children[block.parent]
 
-    def children(self, key: bytes) -> set[Block]:
-        return self._children.get(key, set())
+    def children(self, key: bytes) -> KeysView[Block]:
+        return self._children.get(key, {}).keys()
 
     def ancestry(self, block: Block) -> Iterator[Block]:
         """From the block itself towards the root."""
@@ -64,13 +66,14 @@ class Prefixes:
             found = self.blocks.get(found.parent)
 
     def agreement(self, parent: bytes, tokens: bytes) -> int | None:
-        """How many of these tokens some known continuation starts with. None if there is no continuation."""
+        """How many of these tokens one of the latest continuations starts with. None if there is no continuation."""
 
         def common(known: bytes) -> int:
             differing = (index for index, pair in enumerate(zip(known, tokens, strict=False)) if pair[0] != pair[1])
             return next(differing, min(len(known), len(tokens))) // TOKEN_BYTES
 
-        return max((common(child.tokens) for child in self.children(parent)), default=None)
+        latest = itertools.islice(reversed(self._children.get(parent, {})), _COMPARED_CHILDREN)
+        return max((common(child.tokens) for child in latest), default=None)
 
 
 def oldest_first(blocks: Iterable[Block]) -> list[Block]:

@@ -5,7 +5,17 @@ from typing import NamedTuple
 import numpy as np
 
 from colibri_kernels import ops
-from colibri_kernels.layout import LATENT_HEADS, TOKEN_BLOCK, Floats1D, Floats2D, Ints1D, Ints2D, pieces_of, zeros
+from colibri_kernels.layout import (
+    LATENT_HEADS,
+    TOKEN_BLOCK,
+    Floats1D,
+    Floats2D,
+    Ints1D,
+    Ints2D,
+    partial_values,
+    pieces_of,
+    zeros,
+)
 from colibri_kernels.ops import Matrix
 from colibri_kernels.program import Program
 
@@ -55,11 +65,28 @@ def append(
     program.add(f"{place.encoding}_append", heads.kv * len(qkv), qkv, turns, int(is_interleaved), *heads, *place[1:])
 
 
+def partials_for(spans: int, queries: int, dim: int) -> Floats2D:
+    """Scratch in which so many spans can be computed apart. With none, each query takes all its spans at once."""
+    return zeros((spans * queries, partial_values(dim)))
+
+
 def attend(
-    program: Program, qkv: Floats2D, heads: Heads, place: KVPlace, window: int, scale: float, out: Floats2D
+    program: Program,
+    qkv: Floats2D,
+    heads: Heads,
+    place: KVPlace,
+    window: int,
+    scale: float,
+    partials: Floats2D,
+    out: Floats2D,
 ) -> None:
     """Causally, over the latest `window` positions, into activations."""
-    program.add(f"{place.encoding}_attend", heads.kv * len(qkv), qkv, *heads, *place[1:], window, scale, out)
+    queries = len(qkv) * heads.queries
+    pieces = heads.kv * (len(partials) // queries or len(qkv))
+    program.add(f"{place.encoding}_attend", pieces, qkv, *heads, *place[1:], window, scale, partials, out)
+    if len(partials):
+        seen = (place.positions, window, NO_WINDOW)
+        program.add("merge_spans", queries, partials, heads.queries, heads.dim, *seen, heads.dim, out)
     ops.quantize(program, out, heads.queries * heads.dim)
 
 
@@ -89,12 +116,22 @@ def attend_latent(
     place: KVPlace,
     selected: Ints2D | None,
     scale: float,
+    partials: Floats2D,
     out: Floats2D,
 ) -> None:
     """`out` has a row of activations for each row of `absorbed`."""
-    pieces = len(place.positions) * pieces_of(heads.queries, LATENT_HEADS)
+    pieces = len(place.positions) * pieces_of(heads.queries, LATENT_HEADS) * max(1, len(partials) // len(absorbed))
     listed = np.zeros((0, 0), np.int64) if selected is None else selected
-    program.add(f"{place.encoding}_attend_latent", pieces, absorbed, heads.rank, *place[1:], listed, scale, out)
+    program.add(
+        f"{place.encoding}_attend_latent", pieces, absorbed, heads.rank, *place[1:], listed, scale, partials, out
+    )
+    if len(partials):
+        seen, by_token = (
+            (place.positions, NO_WINDOW, listed.shape[1] or NO_WINDOW),
+            out.reshape(len(place.positions), -1),
+        )
+        program.add("merge_spans", len(out), partials, heads.queries, heads.rank, *seen, out.shape[1], by_token)
+    ops.quantize(program, out, heads.rank)
 
 
 def expand(program: Program, up: Matrix, latents: Floats2D, heads: LatentHeads, out: Floats2D) -> None:

@@ -25,7 +25,7 @@ Signatures = dict[str, list[str]]
 LIBRARIES = {
     "core": (
         *("scheduler", "rows", "linear", "routing", "experts"),
-        *("floats", "int4", "int8", "attention", "latent", "indexer"),
+        *("floats", "int4", "int8", "softmax", "attention", "latent", "indexer"),
     ),
     "containers": ("packings",),
     "gguf": ("blocked",),

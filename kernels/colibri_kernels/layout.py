@@ -9,6 +9,7 @@ GROUP = 32  # columns that share a quantisation scale
 PANEL = 32  # rows of a matrix that are multiplied together: two vectors of results
 TOKEN_BLOCK = 64  # tokens that meet one panel while it stays in the L1 cache
 KV_BLOCK = 32  # positions in a block of the KV cache
+SPAN = 256  # positions that attention reduces on their own
 LATENT_HEADS = 4  # in one piece of latent attention
 MAX_HEAD_DIM = 512  # also of a latent, and of its rotary part
 MAX_EXPERTS = 4096
@@ -70,6 +71,11 @@ def activation_width(columns: int) -> int:
 def kv_head_values(head_dim: int) -> int:
     """One head of one layer in a KV block: keys as [head_dim, position], then values as [position, padded dim]."""
     return (head_dim + padded(head_dim)) * KV_BLOCK
+
+
+def partial_values(dim: int) -> int:
+    """What one query keeps of one span, until the spans are merged: its results, then its peak and its mass."""
+    return padded(dim) + LANES
 
 
 def latent_values(rank: int, rotary: int) -> int:

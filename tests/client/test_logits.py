@@ -101,7 +101,7 @@ def test_an_expert_overwritten_during_a_pause_is_computed_again(sandbox, tmp_pat
         victim = runner.engine
 
         def pause():
-            [mixture] = [each for each in victim._batches[1, 1, False][0]._shared.values() if hasattr(each, "ready")]
+            [mixture] = [each for each in victim._batches[1, 1, 0, False][0]._shared.values() if hasattr(each, "ready")]
             if mixture.ready[0] and not pauses:
                 pauses.append(step)
                 time.sleep(0 if is_resident else FIRST_HOLD_SECONDS * 1.5)  # a miss is held, until that expires
@@ -119,3 +119,22 @@ def test_an_expert_overwritten_during_a_pause_is_computed_again(sandbox, tmp_pat
         assert pauses
         assert victim.experts.retries > 0
         assert (victim.experts.tally.misses == 0) == is_resident
+
+
+@pytest.mark.parametrize("changes", [{}, tiny.GLM | {"index_topk": 300}])
+def test_attention_that_is_cut_by_spans_has_the_same_bits(sandbox, tmp_path, changes):
+    folder, tokens = tiny.write_model(tmp_path / "m", **changes), (tiny.TOKENS * 9)[:600]
+    logits = []
+    for chunk in (1, 3, 600):
+        with colibri_client.load(folder, prefill_chunk=chunk) as model:
+            logits.append(model.logits(tokens))
+    assert all(same_bits(each, logits[-1]) for each in logits)
+
+
+def test_a_long_prompt_reads_a_streamed_model_once(sandbox, wide):
+    sandbox.serve("8M")
+    answer = sandbox.answer(wide, "word " * 190, "--max-tokens=1")
+    assert (answer["forwards"], answer["expert_misses"]) == (1, 16)
+    sandbox.colibrid("stop")
+    sandbox.serve("64M")
+    assert [sandbox.answer(wide, f"{x}ord " * 190, "--max-tokens=1")["forwards"] for x in "lc"][-1] == 2

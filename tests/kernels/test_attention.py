@@ -32,16 +32,17 @@ def frequencies(dim):
     return (100.0 ** -(np.arange(0, dim, 2) / dim)).astype(np.float32)
 
 
-def attend(pool, encoding, heads, tokens, window):
+def attend(pool, encoding, heads, tokens, window, spans=0):
     """`tokens` lists a conversation and a position for each row."""
     parts = [np.array([getattr(each, name)[at].ravel() for each, at in tokens]) for name in "qkv"]
     qkv = np.hstack([np.pad(part, [(0, 0), (0, padded(part.shape[1]) - part.shape[1])]) for part in parts])
     positions, tables = np.array([at for _, at in tokens]), np.array([each.table.ctypes.data for each, _ in tokens])
     turns, out = zeros((len(tokens), heads.dim)), zeros((len(tokens), activation_width(heads.queries * heads.dim)))
     place = attention.KVPlace(encoding, tables, positions, 0)
+    (partials := attention.partials_for(spans, len(tokens) * heads.queries, heads.dim)).fill(np.nan)
     run(pool, attention.rotations, positions, frequencies(heads.dim), 1.0, turns)
     run(pool, attention.append, qkv, turns, heads, place)
-    run(pool, attention.attend, qkv, heads, place, window, 0.4, out)
+    run(pool, attention.attend, qkv, heads, place, window, 0.4, partials, out)
     return out[:, : heads.queries * heads.dim]
 
 
@@ -74,7 +75,7 @@ def test_attention_matches_float64(pool, encoding, stored_as, tolerance, heads, 
 @settings(max_examples=30)
 @given(heads=heads, random=randoms, window=windows)
 def test_ragged_batches_give_the_bits_of_one_whole_batch(pool, encoding, heads, random, window):
-    conversations = [Conversation(heads, length, random) for length in (290, 45)]
+    conversations = [Conversation(heads, length, random) for length in (530, 45)]
     whole = {
         each: attend(pool, encoding, heads, [(each, at) for at in range(len(each.q))], window) for each in conversations
     }
@@ -86,6 +87,8 @@ def test_ragged_batches_give_the_bits_of_one_whole_batch(pool, encoding, heads, 
         for each in conversations
         for at in range(done[each], min(len(each.q), done[each] + random.choice([1, 1, 7, 40])))
     ]:
-        for (each, at), result in zip(rows, attend(pool, encoding, heads, rows, window), strict=True):
+        for (each, at), result in zip(
+            rows, attend(pool, encoding, heads, rows, window, random.choice([0, 3, 4, 8])), strict=True
+        ):
             assert same_bits(result, whole[each][at])
             done[each] = at + 1

@@ -35,12 +35,13 @@ def rows_of(values):
     return pad(values)[: len(values)]
 
 
-def attend(pool, up, heads, place, queries, selected):
+def attend(pool, up, heads, place, queries, selected, spans=0):
     absorbed = zeros((len(queries) * heads.queries, latent_values(heads.rank, heads.rotary)))
     latents = zeros((len(absorbed), activation_width(heads.rank)))
     out = zeros((len(queries), activation_width(heads.queries * heads.value)))
+    (partials := attention.partials_for(spans, len(absorbed), heads.rank)).fill(np.nan)
     run(pool, attention.absorb, up, rows_of(queries.reshape(len(queries), -1)), heads, absorbed)
-    run(pool, attention.attend_latent, absorbed, heads, place, selected, 0.2, latents)
+    run(pool, attention.attend_latent, absorbed, heads, place, selected, 0.2, partials, latents)
     run(pool, attention.expand, up, latents, heads, out)
     return out[:, : heads.queries * heads.value]
 
@@ -72,8 +73,9 @@ def test_absorbed_attention_matches_float64_alone_and_in_a_batch(
     shares = np.exp(0.2 * queries.swapaxes(0, 1) @ keys.swapaxes(1, 2)) * is_seen
     expected = (shares / shares.sum(axis=2, keepdims=True) @ values).swapaxes(0, 1).reshape(length, -1)
     np.testing.assert_allclose(result, expected, atol=tolerance)
-    last = slice(length - 1, length)
-    assert same_bits(attend(pool, up, heads, cache.place(positions[last]), queries[last], selected[last]), result[last])
+    for last, spans in ((slice(-1, None), 0), (slice(-1, None), 2), (slice(-50, None), 4)):
+        apart = attend(pool, up, heads, cache.place(positions[last]), queries[last], selected[last], spans)
+        assert same_bits(apart, result[last])
 
 
 @pytest.mark.parametrize("cached", ["f32", "f16"])

@@ -159,9 +159,9 @@ class Batcher:
                     chunks[job] = job.answer.chunk(0, is_alone=len(self.active) == 1)
                 except ColibriError as error:  # its state can't grow, unless another answer ends
                     refused[job] = error
-        if not chunks or time.monotonic() >= self._decode_until:
-            prompts, tokens = [job for job in self.active if job.answer.prompt_left], self._runner.prefill_chunk
-            needs = [job.answer.prompt_left for job in prompts]
+        prompts = [job for job in self.active if job.answer.prompt_left]
+        if prompts and (not chunks or time.monotonic() >= self._decode_until):
+            needs, tokens = [job.answer.prompt_left for job in prompts], self._runner.prefill_chunk
             shares = share_out(min(tokens, SHARED_PREFILL_TOKENS) if chunks else tokens, needs)
             chunks |= {job: job.answer.chunk(share) for job, share in zip(prompts, shares, strict=True) if share}
         if refused and not chunks:

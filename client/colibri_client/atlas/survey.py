@@ -51,11 +51,12 @@ def tokenise(runner: Runner, texts: dict[str, str], most_tokens: int) -> dict[st
 def survey(runner: Runner, name: str, tokens: list[int], advance: Callable[[int], None]) -> protocol.Topic:
     engine, tally = runner.engine, runner.engine.experts.tally
     tally.is_survey, counts = True, np.zeros_like(tally.counts)
+    size = runner.prefill_chunk
     for start in range(0, len(tokens), runner.context):
         window = tokens[start : start + runner.context]
         with engine.new_sequence() as sequence:
-            for first in range(0, len(window), runner.prefill_chunk):
-                engine.forward([Chunk(sequence, chunk := window[first : first + runner.prefill_chunk], 0)])
+            for first in range(0, len(window), size):
+                engine.forward([Chunk(sequence, chunk := window[first : first + size], 0)])
                 counts += tally.counts
                 advance(len(chunk))
     return protocol.Topic(name, len(tokens), counts.astype("<u2").tobytes())

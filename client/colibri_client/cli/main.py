@@ -56,7 +56,7 @@ shared_options = _decorating(
     ),
     click.option("--context", type=_POSITIVE, envvar="COLIBRI_CONTEXT", help="[default: the model's limit]"),
     click.option("--threads", type=_POSITIVE, envvar="COLIBRI_THREADS", help="[default: the physical cores]"),
-    click.option("--prefill-chunk", type=_POSITIVE, help="Prompt tokens computed at a time. [default: 512]"),
+    click.option("--prefill-chunk", type=_POSITIVE, help="Prompt tokens computed at a time. [default: 512 to 4096]"),
     click.option("--verbose", is_flag=True, help="Show timings."),
     click.option("--yes", "-y", is_flag=True, help="Download a missing model without asking."),
     socket_option,

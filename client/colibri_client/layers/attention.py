@@ -65,7 +65,6 @@ class Attention:
     def record(self, batch: Batch, residual: Floats2D, scale: float, total: Floats2D) -> None:
         with batch.program.charging(ATTENTION):
             qkv, attended = self.remember(batch, residual), batch.activations("attended", self._output.columns)
-            attention.attend(
-                batch.program, qkv, self._heads, batch.place(self._kv), self._window, self._scale, attended
-            )
+            place, partials = batch.place(self._kv), batch.partials(self._heads.queries, self._heads.dim)
+            attention.attend(batch.program, qkv, self._heads, place, self._window, self._scale, partials, attended)
             ops.add_scaled(batch.program, batch.project("projected", [self._output], attended), scale, total)

@@ -83,6 +83,7 @@ class LatentAttention:
             attention.absorb_transposed(program, self._keys, queries, heads, parts, absorbed)
         else:
             attention.absorb(program, self._up, queries, heads, absorbed)
-        attention.attend_latent(program, absorbed, heads, batch.place(self._kv), selected, self._scale, latents)
+        place, partials = batch.place(self._kv), batch.partials(heads.queries, heads.rank)
+        attention.attend_latent(program, absorbed, heads, place, selected, self._scale, partials, latents)
         attention.expand(program, self._up, latents, heads, attended)
         ops.add_scaled(program, batch.project("projected", [self._output], attended), scale, total)

@@ -1,4 +1,5 @@
 """Causal grouped-query attention over a paged KV cache. A piece is one KV head of one token, head by head.
+Where spans are set aside, it is one KV head of all tokens, in one span at most.
 
 Keys lie with a position in each lane and values with a dimension in each lane, so every sum runs in plain order. The
 softmax is taken over spans at fixed positions, which are merged in order. A query's result therefore has the same bits
@@ -7,10 +8,10 @@ whichever other queries are computed beside it.
 
 from collections.abc import Callable
 
-from colibri_kernels.layout import KV_BLOCK, LANES, MAX_HEAD_DIM, Floats1D, Floats2D, Ints1D
+from colibri_kernels.layout import KV_BLOCK, LANES, MAX_HEAD_DIM, SPAN, Floats1D, Floats2D, Ints1D
 from colibri_kernels.native.language import BACKEND, Floats, helper, kernel
 from colibri_kernels.native.maths import padded, pieces_of
-from colibri_kernels.native.memory import at, float_scratch, floats_at, int_scratch, ints_at, store
+from colibri_kernels.native.memory import at, float_scratch, floats_at, i16s_at, i32s_at, int_scratch, ints_at, store
 from colibri_kernels.native.simd import (
     float_registers,
     fma,
@@ -22,7 +23,7 @@ from colibri_kernels.native.simd import (
     write_f16,
     write_f32,
 )
-from colibri_kernels.native.softmax import NO_SCORE, SPAN, STATE, begin, finish, merge, soften
+from colibri_kernels.native.softmax import NO_SCORE, STATE, begin, finish, merge, set_aside, soften
 
 ROWS = BACKEND.attention_rows  # queries that share each read of the cache
 _SCORES, _RESULTS, _STATES = ROWS * SPAN, ROWS * MAX_HEAD_DIM, ROWS * STATE
@@ -53,7 +54,7 @@ def _part_pairs(head: int, dim: int) -> None:
 def _define(
     prefix: str, item_bytes: int, read: Callable[[int, int], Floats], write: Callable[[int, int, Floats], None]
 ) -> None:
-    vector_bytes = LANES * item_bytes
+    vector_bytes, items_at = LANES * item_bytes, i16s_at if item_bytes == 2 else i32s_at
 
     @helper
     def head_bytes(dim: int) -> int:
@@ -72,9 +73,9 @@ def _define(
         positions: Ints1D,
         layer_offset: int,
     ) -> None:
-        group = heads // kv_heads
+        group, rounded = heads // kv_heads, at(float_scratch(MAX_HEAD_DIM), 0)
         for piece in range(start, stop):
-            head, token = piece // len(qkv), piece % len(qkv)
+            token, head = piece // kv_heads, piece % kv_heads
             key = at(qkv[token], padded(heads * dim) + head * dim)
             value = key + 4 * padded(kv_heads * dim)
             for member in range(group + 1):
@@ -85,10 +86,11 @@ def _define(
             block, slot = positions[token] // KV_BLOCK, positions[token] % KV_BLOCK
             keys = ints_at(tables[token], block + 1)[block] + layer_offset + head * head_bytes(dim)
             values = keys + (dim * KV_BLOCK + slot * padded(dim)) * item_bytes
-            for index in range(dim):
-                write(keys + (index * KV_BLOCK + slot) * item_bytes, 1, repeat_f32(key + 4 * index))
             for index in range(0, padded(dim), LANES):
+                write(rounded + index * item_bytes, LANES, read_f32(key + 4 * index, dim - index))
                 write(values + index * item_bytes, LANES, read_f32(value + 4 * index, dim - index))
+            for index in range(dim):
+                items_at(keys, dim * KV_BLOCK)[index * KV_BLOCK + slot] = items_at(rounded, dim)[index]
 
     @helper
     def score(rows: int, queries: Ints1D, keys: int, dim: int, scale: float, scores: Floats1D, start: int) -> None:
@@ -123,13 +125,20 @@ def _define(
         dim: int,
         window: int,
         scale: float,
+        part: int,
+        parts: int,
+        partials: Floats2D,
     ) -> None:
+        """With `parts`, `outs` lists the queries' numbers."""
         scores, results, states = float_scratch(_SCORES), float_scratch(_RESULTS), float_scratch(_STATES)
         sums, longest, stride = float_registers(), lengths[rows - 1], padded(dim) * item_bytes
         blocks, earliest = ints_at(table, pieces_of(longest, KV_BLOCK)), max(0, lengths[0] - window)
         for row in range(rows):
             begin(results, states, row, dim)
-        for span in range(earliest - earliest % SPAN, longest, SPAN):
+        first, spans = earliest // SPAN, pieces_of(longest, SPAN) - earliest // SPAN
+        if parts:
+            first, spans = first + part * spans // parts, (part + 1) * spans // parts - part * spans // parts
+        for span in range(first * SPAN, (first + spans) * SPAN, SPAN):
             skipped, length = max(0, earliest - earliest % KV_BLOCK - span), min(SPAN, longest - span)
             for start in range(skipped, length, KV_BLOCK):
                 score(rows, queries, blocks[(span + start) // KV_BLOCK] + offset, dim, scale, scores, start)
@@ -149,7 +158,10 @@ def _define(
                 for index in range(2 * rows):
                     merge(results, states, index // 2, column + index % 2 * LANES, sums[index])
         for row in range(rows):
-            finish(results, states, row, dim, outs[row])
+            if not parts:
+                finish(results, states, row, dim, outs[row])
+            elif spans:
+                set_aside(results, states, row, dim, partials[first * (len(partials) // parts) + outs[row]])
 
     def attend(
         start: int,
@@ -163,29 +175,33 @@ def _define(
         layer_offset: int,
         window: int,
         scale: float,
+        partials: Floats2D,
         out: Floats2D,
     ) -> None:
         queries, lengths, outs = int_scratch(ROWS), int_scratch(ROWS), int_scratch(ROWS)
         group, tokens = heads // kv_heads, len(qkv)
-        first = start * group
-        while first < stop * group:
+        parts = len(partials) // (tokens * heads)
+        size = tokens * group if parts else group  # queries in a piece
+        first = start * size
+        while first < stop * size:
             # Take the next queries that read the same head of the same sequence.
-            head, table, rows = first // group // tokens, tables[first // group % tokens], 0
-            for query in range(first, min(first + ROWS, stop * group, (head + 1) * tokens * group)):
-                token, column = query // group % tokens, (head * group + query % group) * dim
+            unit, table, rows = first // group // tokens, tables[first // group % tokens], 0
+            head, part = unit // max(1, parts), unit % max(1, parts)
+            for query in range(first, min(first + ROWS, stop * size, (unit + 1) * tokens * group)):
+                token, number = query // group % tokens, head * group + query % group
                 if tables[token] != table:
                     break
-                queries[rows], outs[rows] = at(qkv[token], column), at(out[token], column)
-                lengths[rows] = positions[token] + 1
+                queries[rows], lengths[rows] = at(qkv[token], number * dim), positions[token] + 1
+                outs[rows] = token * heads + number if parts else at(out[token], number * dim)
                 rows += 1
             offset = layer_offset + head * head_bytes(dim)
             if rows == ROWS:
-                attend_rows(ROWS, queries, lengths, outs, table, offset, dim, window, scale)
+                attend_rows(ROWS, queries, lengths, outs, table, offset, dim, window, scale, part, parts, partials)
             elif rows >= 2:
                 rows = 2
-                attend_rows(2, queries, lengths, outs, table, offset, dim, window, scale)
+                attend_rows(2, queries, lengths, outs, table, offset, dim, window, scale, part, parts, partials)
             else:
-                attend_rows(1, queries, lengths, outs, table, offset, dim, window, scale)
+                attend_rows(1, queries, lengths, outs, table, offset, dim, window, scale, part, parts, partials)
             first += rows
 
     kernel(append, prefix)

@@ -2,15 +2,10 @@
 
 from colibri_kernels.encodings import INT8_TILE_BYTES
 from colibri_kernels.native.bits import widener
-from colibri_kernels.native.language import Bytes, Floats, helper
+from colibri_kernels.native.language import Floats, helper
 from colibri_kernels.native.memory import i8s_at
-from colibri_kernels.native.simd import lane_max, larger, magnitude, read_bytes
-from colibri_kernels.native.tiles import Tiling, define
-
-
-@helper
-def _read_step(tile: int, step: int, strip: int) -> Bytes:
-    return read_bytes(tile + step * 128 + strip * 64)
+from colibri_kernels.native.simd import lane_max, larger, magnitude
+from colibri_kernels.native.tiles import Tiling, define, read_byte_step
 
 
 @helper
@@ -32,5 +27,7 @@ def _choose_scale(low: Floats, high: Floats) -> float:
 
 
 define(
-    Tiling("int8", INT8_TILE_BYTES, "byte", -127, 127, _read_step, _byte_at, _read_codes, _write_code, _choose_scale)
+    Tiling(
+        "int8", INT8_TILE_BYTES, "byte", -127, 127, read_byte_step, _byte_at, _read_codes, _write_code, _choose_scale
+    )
 )

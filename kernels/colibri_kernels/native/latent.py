@@ -14,6 +14,7 @@ from colibri_kernels.layout import (
     MAX_HEAD_DIM,
     PANEL,
     ROWS,
+    SPAN,
     TOKEN_BLOCK,
     Floats1D,
     Floats2D,
@@ -35,7 +36,7 @@ from colibri_kernels.native.simd import (
     write_f16,
     write_f32,
 )
-from colibri_kernels.native.softmax import SPAN, STATE, begin, finish, merge, soften
+from colibri_kernels.native.softmax import STATE, begin, finish, merge, set_aside, soften
 
 SIDE = 2 * BACKEND.product_strips  # heads that are computed together, against as many positions or vectors
 _DECODED_ROWS = 8
@@ -155,22 +156,27 @@ def _define(
         layer_offset: int,
         selected: Ints2D,
         scale: float,
+        partials: Floats2D,
         out: Floats2D,
     ) -> None:
-        """A piece is a few heads of one token. With no columns in `selected`, all positions so far are attended to."""
+        """A piece is a few heads of one token, in one span at most if spans are set aside.
+
+        With no columns in `selected`, all positions so far are attended to.
+        """
         scores, results, states = float_scratch(_SCORES), float_scratch(_RESULTS), float_scratch(_STATES)
         queries, entries, sums = int_scratch(SIDE), int_scratch(SPAN), float_registers()
         heads, width, limit = len(absorbed) // len(positions), absorbed.shape[1], selected.shape[1]
-        parts = pieces_of(heads, LATENT_HEADS)
+        parts, shares = pieces_of(heads, LATENT_HEADS), max(1, len(partials) // len(absorbed))
         for piece in range(start, stop):
-            token, part = piece // parts, piece % parts
+            token, share, part = piece // parts // shares, piece // parts % shares, piece % parts
             is_sparse, end = 0 < limit <= positions[token], token * heads + min(heads, (part + 1) * LATENT_HEADS)
             count = limit if is_sparse else positions[token] + 1
-            for first in range(token * heads + part * LATENT_HEADS, end, SIDE):
+            earliest, latest = share * pieces_of(count, SPAN) // shares, (share + 1) * pieces_of(count, SPAN) // shares
+            for first in range(token * heads + part * LATENT_HEADS, end if earliest < latest else 0, SIDE):
                 for row in range(SIDE):
                     queries[row] = at(absorbed, min(first + row, end - 1))
                     begin(results, states, row, rank)
-                for span in range(0, count, SPAN):
+                for span in range(earliest * SPAN, latest * SPAN, SPAN):
                     length = min(SPAN, count - span)
                     for slot in range(pieces_of(length, SIDE) * SIDE):
                         number = min(span + slot, count - 1)
@@ -185,8 +191,10 @@ def _define(
                         for index in range(SIDE * SIDE):
                             merge(results, states, index // SIDE, column + index % SIDE * LANES, sums[index])
                 for row in range(min(SIDE, end - first)):
-                    finish(results, states, row, rank, at(out, first + row))
-                    quantize_row(out[first + row], rank)
+                    if len(partials):
+                        set_aside(results, states, row, rank, partials[earliest * len(absorbed) + first + row])
+                    else:
+                        finish(results, states, row, rank, at(out, first + row))
 
     kernel(append_latent, prefix)
     kernel(attend_latent, prefix)

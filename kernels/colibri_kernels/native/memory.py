@@ -48,7 +48,7 @@ def _scratch(dtype: types.Type) -> Callable[[int], Any]:
 
 
 floats_at, ints_at = _view(types.float32), _view(types.int64)
-i32s_at, i8s_at, u8s_at = _view(types.int32), _view(types.int8), _view(types.uint8)
+i32s_at, i16s_at, i8s_at, u8s_at = _view(types.int32), _view(types.int16), _view(types.int8), _view(types.uint8)
 
 # Uninitialised, and of a size that is a constant by name.
 float_scratch, int_scratch = _scratch(types.float32), _scratch(types.int64)

@@ -130,6 +130,11 @@ def read_bytes(builder: Builder, address: int) -> Bytes:
 
 
 @primitive
+def write_bytes(builder: Builder, address: int, x: Bytes) -> None:
+    builder.store(x, pointer(builder, address, Bytes.llvm), align=1)
+
+
+@primitive
 def repeat_f32(builder: Builder, address: int) -> Floats:
     return _splat(builder, builder.load(pointer(builder, address, F32), align=1))
 

@@ -6,7 +6,7 @@ A strip is half a panel: 16 rows, one in each lane. A step is four columns.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from colibri_kernels.encodings import SCALE_BYTES
+from colibri_kernels.encodings import INT8_TILE_BYTES, SCALE_BYTES
 from colibri_kernels.layout import (
     ADDRESS,
     COLUMNS,
@@ -33,12 +33,15 @@ from colibri_kernels.native.simd import (
     larger,
     nearest,
     prefetch,
+    read_bytes,
     read_f16,
+    read_f32,
     repeat_f32,
     repeat_i32,
     splat,
     to_floats,
     where_less,
+    write_bytes,
     write_f16,
     write_f32,
     write_i8,
@@ -48,6 +51,11 @@ STEPS = GROUP // 4
 STRIPS, TOKENS = BACKEND.product_strips, BACKEND.product_tokens
 # Enough to carry the stream over a page boundary. Further ahead, what is fetched is often another thread's.
 PREFETCH_BYTES = 1152
+# For so many tokens, nibbles are first spread into bytes, for as many groups at a time as the L1 cache holds.
+WORTH_UNPACKING, STRETCH = 20, 16
+_UNPACKED_WORDS = STRETCH * INT8_TILE_BYTES // 8
+
+Stretch = tuple[int, int, int]  # where a row of activations has its codes, the groups already done, and those to do
 
 
 class Tiling(NamedTuple):
@@ -68,21 +76,29 @@ def define(tiling: Tiling) -> None:
     _define_conversions(tiling)
 
 
-def _define_product(tiling: Tiling) -> None:
-    tile_bytes, read_step = tiling.tile_bytes, tiling.read_step
-    begin, add, end = integer_dot(tiling.dot)
+def _block_of(tile_bytes: int, read_step: Callable[[int, int, int], Bytes], dot: str) -> Callable[..., None]:
+    begin, add, end = integer_dot(dot)
 
     @helper
     def block(
-        tile: int, columns: int, first: int, strips: int, inputs: Ints1D, tokens: int, ahead: int, out: int, stride: int
+        tile: int,
+        stretch: Stretch,
+        first: int,
+        strips: int,
+        inputs: Ints1D,
+        tokens: int,
+        ahead: int,
+        out: int,
+        stride: int,
     ) -> None:
-        totals, sums = float_registers(), int_registers()
+        (codes_at, done, groups), totals, sums = stretch, float_registers(), int_registers()
         for index in range(tokens * strips):
-            totals[index] = splat(0.0)
-        codes_at = 4 * padded(columns)
-        for group in range(codes_at, codes_at + pieces_of(columns, GROUP) * GROUP_BYTES, GROUP_BYTES):
+            target = out + index // strips * stride + (first + index % strips) * 4 * LANES
+            totals[index] = read_f32(target, LANES) if done else splat(0.0)
+        for number in range(done, done + groups):
+            group = codes_at + number * GROUP_BYTES
             for line in range(0, tile_bytes if tokens == 1 else 128, 64):
-                prefetch(tile + ahead + line)
+                prefetch(ahead + line)
             for index in range(tokens * strips):
                 sums[index] = begin(repeat_i32(inputs[index // strips] + group + GROUP_OFFSET_AT))
             for step in range(STEPS):
@@ -94,24 +110,59 @@ def _define_product(tiling: Tiling) -> None:
                 scales = read_f16(tile + tile_bytes - SCALE_BYTES + (first + index % strips) * 2 * LANES, LANES)
                 exact = to_floats(end(sums[index], repeat_i32(x_at + GROUP_OFFSET_AT)))
                 totals[index] = fma(exact, scales * repeat_f32(x_at + GROUP_SCALE_AT), totals[index])
-            tile += tile_bytes
+            tile, ahead = tile + tile_bytes, ahead + tile_bytes
         for index in range(tokens * strips):
             write_f32(out + index // strips * stride + (first + index % strips) * 4 * LANES, LANES, totals[index])
 
+    return block
+
+
+@helper
+def read_byte_step(tile: int, step: int, strip: int) -> Bytes:
+    return read_bytes(tile + step * 128 + strip * 64)
+
+
+def _define_product(tiling: Tiling) -> None:
+    tile_bytes, read_step, is_packed = tiling.tile_bytes, tiling.read_step, tiling.tile_bytes < INT8_TILE_BYTES
+    block, unpacked_block = (
+        _block_of(tile_bytes, read_step, tiling.dot),
+        _block_of(INT8_TILE_BYTES, read_byte_step, tiling.dot),
+    )
+
+    @helper
+    def unpack_and_multiply(
+        tiles: int, codes_at: int, groups: int, inputs: int, tokens: int, out: int, stride: int
+    ) -> None:
+        unpacked = at(int_scratch(_UNPACKED_WORDS), 0)
+        for done in range(0, groups, STRETCH):
+            stretch = (codes_at, done, min(STRETCH, groups - done))
+            for number in range(stretch[2]):
+                tile, target = tiles + (done + number) * tile_bytes, unpacked + number * INT8_TILE_BYTES
+                for index in range(2 * STEPS):
+                    write_bytes(target + 64 * index, read_step(tile, index // 2, index % 2))
+                write_bytes(target + INT8_TILE_BYTES - SCALE_BYTES, read_bytes(tile + tile_bytes - SCALE_BYTES))
+            for token in range(0, tokens, TOKENS):
+                ahead = tiles + (done + stretch[2]) * tile_bytes + token // TOKENS * 128 % INT8_TILE_BYTES
+                some = ints_at(inputs + 8 * token, TOKENS)
+                for first in range(0, 2, STRIPS):
+                    unpacked_block(unpacked, stretch, first, STRIPS, some, TOKENS, ahead, out + token * stride, stride)
+
     def product(matrix: int, base: int, panel: int, inputs: int, tokens: int, out: int, out_stride: int) -> None:
         words = ints_at(matrix, MATRIX_WORDS)
-        weights, columns = base + words[ADDRESS], words[COLUMNS]
-        panel_bytes = pieces_of(columns, GROUP) * tile_bytes
-        tiles, blocked = weights + panel * panel_bytes, tokens - tokens % TOKENS
+        codes_at, groups = 4 * padded(words[COLUMNS]), pieces_of(words[COLUMNS], GROUP)
+        tiles, blocked = base + words[ADDRESS] + panel * groups * tile_bytes, tokens - tokens % TOKENS
         for token in range(blocked, tokens):
             one, target = ints_at(inputs + 8 * token, 1), out + token * out_stride
-            block(tiles, columns, 0, 2, one, 1, PREFETCH_BYTES, target, out_stride)
+            block(tiles, (codes_at, 0, groups), 0, 2, one, 1, tiles + PREFETCH_BYTES, target, out_stride)
+        if is_packed and tokens >= WORTH_UNPACKING:
+            unpack_and_multiply(tiles, codes_at, groups, inputs, blocked, out, out_stride)
+            return
         for token in range(0, blocked, TOKENS):
             # Each pass over this panel fetches two more lines of each tile of the next.
-            ahead = panel_bytes + token // TOKENS * 128 % tile_bytes
+            ahead = tiles + groups * tile_bytes + token // TOKENS * 128 % tile_bytes
             some, target = ints_at(inputs + 8 * token, TOKENS), out + token * out_stride
             for first in range(0, 2, STRIPS):
-                block(tiles, columns, first, STRIPS, some, TOKENS, ahead, target, out_stride)
+                block(tiles, (codes_at, 0, groups), first, STRIPS, some, TOKENS, ahead, target, out_stride)
 
     routine(product, f"{tiling.name}_")
 
