@@ -44,6 +44,7 @@ _STRETCH_WORDS, _STRIP_BYTES = STRETCH // GROUP * UNPACKED_BYTES // 8, 4 * LANES
 # An encoding's form is passed as constants, which fold away: its dot, the eights in its bias, its run, and whether it
 # has minimums. So Numba types these loops once, and not for each encoding.
 Form = tuple[int, int, int, bool]
+Ahead = tuple[int, int]  # where to prefetch, and how many bytes with each group
 _DOTS = ("nibble", "unsigned", "byte")
 _NIBBLE, _UNSIGNED, _BYTE = range(3)
 (_begin_nibble, _add_nibble, _end_nibble), (_, _add_unsigned, _), (_begin_byte, _add_byte, _) = map(integer_dot, _DOTS)
@@ -94,12 +95,23 @@ def _add_run(
 
 @helper
 def _add_stretch(
-    form: Form, unpacked: int, groups: int, strips: int, inputs: Ints1D, tokens: int, first: int, out: int, stride: int
+    form: Form,
+    unpacked: int,
+    groups: int,
+    strips: int,
+    inputs: Ints1D,
+    tokens: int,
+    first: int,
+    out: int,
+    stride: int,
+    ahead: Ahead,
 ) -> None:
     totals = float_registers()
     for index in range(tokens * strips):
         totals[index] = read_f32(out + index // strips * stride + index % strips * _STRIP_BYTES, LANES)
     for group in range(groups):
+        for line in range(0, ahead[1], 64):
+            prefetch(ahead[0] + group * ahead[1] + line)
         for part in range(GROUP // form[2]):
             weights, x = unpacked + group * UNPACKED_BYTES, first + group * GROUP_BYTES
             _add_run(form, totals, weights, part * form[2], strips, inputs, tokens, x)
@@ -109,15 +121,17 @@ def _add_stretch(
 
 @helper
 def _add_for_all(
-    form: Form, unpacked: int, groups: int, inputs: int, tokens: int, first: int, out: int, stride: int
+    form: Form, unpacked: int, groups: int, inputs: int, tokens: int, first: int, out: int, stride: int, ahead: Ahead
 ) -> None:
     blocked = tokens - tokens % TOKENS
     for token in range(blocked, tokens):
-        _add_stretch(form, unpacked, groups, 2, ints_at(inputs + 8 * token, 1), 1, first, out + token * stride, stride)
+        _add_stretch(
+            form, unpacked, groups, 2, ints_at(inputs + 8 * token, 1), 1, first, out + token * stride, stride, ahead
+        )
     for token in range(0, blocked, TOKENS):
         for strip in range(0, 2 * _STRIP_BYTES, STRIPS * _STRIP_BYTES):
             some, target = ints_at(inputs + 8 * token, TOKENS), out + token * stride + strip
-            _add_stretch(form, unpacked + strip, groups, STRIPS, some, TOKENS, first, target, stride)
+            _add_stretch(form, unpacked + strip, groups, STRIPS, some, TOKENS, first, target, stride, (0, 0))
 
 
 @helper
@@ -150,6 +164,8 @@ def _form_of(block: Block) -> Form:
 
 def _define(name: str, block: Block) -> None:
     form, unpack, block_columns, block_bytes = _form_of(block), unpacker(block), block.columns, block.nbytes
+    # Half of the prefetches wait for the multiplying, or memory would stand idle meanwhile.
+    strip_share, group_share = LANES * block_bytes // 2, PANEL * block_bytes * GROUP // block_columns // 2
 
     def product(matrix: int, base: int, panel: int, inputs: int, tokens: int, out: int, out_stride: int) -> None:
         words, offsets, unpacked = ints_at(matrix, MATRIX_WORDS), int_scratch(PANEL), at(int_scratch(_STRETCH_WORDS), 0)
@@ -163,12 +179,13 @@ def _define(name: str, block: Block) -> None:
         for start in range(0, columns, STRETCH):
             groups, first = min(STRETCH, columns - start) // GROUP, 4 * columns + start // GROUP * GROUP_BYTES
             for strip in range(2 * groups // (block_columns // GROUP)):
-                for line in range(0, LANES * block_bytes, 64):
+                for line in range(0, strip_share, 64):
                     prefetch(ahead + line)
                 target = unpacked + strip // 2 * UNPACKED_BYTES + strip % 2 * _STRIP_BYTES
                 unpack(address, at(offsets, strip % 2 * LANES), target)
-                address, ahead = address + strip % 2 * block_bytes, ahead + LANES * block_bytes
-            _add_for_all(form, unpacked, groups, inputs, tokens, first, out, out_stride)
+                address, ahead = address + strip % 2 * block_bytes, ahead + strip_share
+            _add_for_all(form, unpacked, groups, inputs, tokens, first, out, out_stride, (ahead, group_share))
+            ahead += groups * group_share
         _clear_from(rows, tokens, out, out_stride)
 
     def row(matrix: int, index: int, out: int) -> None:
