@@ -21,7 +21,7 @@ from colibrid.home import Home
 from colibrid.machine import available_memory, default_threads, memory_nodes
 from colibrid.policy.placement import Placement
 from colibrid.settings import choose_budget, read_settings
-from colibrid.sizes import GIB, SizeOrAuto, format_flag, format_size, parse_size_or_auto
+from colibrid.sizes import GIB, SizeOrAuto, format_flag, format_size, parse_size, parse_size_or_auto
 from colibrid.tiers.copies import Copy
 from colibrid.tiers.resident import shelf_for
 from colibrid.tiers.sources import explain_read
@@ -130,7 +130,8 @@ def run_checks(home: Home, socket: Path | None) -> Iterator[Finding]:
     try:
         settings = read_settings(home.config)
         yield _gpus(parse_size_or_auto(os.environ.get("COLIBRI_VRAM") or str(settings.vram)))
-        budget, origin = choose_budget(None, settings, home.config)
+        ram = os.environ.get("COLIBRI_RAM")
+        budget, origin = choose_budget(parse_size(ram) if ram else None, settings, home.config)
         yield Finding("Settings", "ok", f"a new daemon's budget would be {format_size(budget)}: {origin}")
     except ColibriError as error:
         yield Finding("Settings", "failure", str(error))

@@ -10,12 +10,13 @@ from colibrid.convert.plan import plan_shards
 from colibrid.convert.presets import PRESETS
 from colibrid.formats.blocks import Blocks, block_bytes_for
 from colibrid.formats.manifest import Manifest
-from colibrid.gpu.budget import frame_bytes_for
+from colibrid.gpu.budget import bay_bytes_for
 from colibrid.gpu.slots import obstacle, slot_sizes
 from colibrid.policy.placement import Placement
 from colibrid.policy.slabs import HUGE_PAGE_BYTES, Shelf
 from colibrid.sizes import round_up
-from colibrid.tiers.copies import FRAME_BUFFERS
+from colibrid.tiers.arena import table_bytes
+from colibrid.tiers.copies import frame_buffer_bytes
 from colibrid.tiers.resident import shelf_for
 
 # From Granite; docs/performance.md sets the estimates beside measurements.
@@ -70,7 +71,7 @@ def shape_after_pull(checkpoint: Manifest, quant: str) -> Shape:
     dense, *layers = plan_shards(checkpoint, PRESETS[quant])
     count = len(checkpoint.experts) // len(layers)
     expert_bytes = [(layer.nbytes - len(layer.header)) // count for layer in layers for _ in range(count)]
-    fixed_bytes = 16 * len(expert_bytes) + dense.nbytes + FRAME_BUFFERS * block_bytes_for(max(expert_bytes))
+    fixed_bytes = table_bytes(len(expert_bytes)) + dense.nbytes + frame_buffer_bytes(block_bytes_for(max(expert_bytes)))
     sizes = {item.name: item.nbytes for item in dense.items}
     return Shape(
         Shelf(fixed_bytes, expert_bytes, len(layers), checkpoint.kv_token_bytes(is_quantised=True)),
@@ -81,9 +82,9 @@ def shape_after_pull(checkpoint: Manifest, quant: str) -> Shape:
 
 
 def _count_in_vram(sizes: list[int], vram_bytes: int) -> int:
-    frame_bytes = frame_bytes_for(vram_bytes)
-    frames = [1 / (frame_bytes // size) for size in sizes if 0 < size <= frame_bytes]
-    return min(len(frames), int(vram_bytes // frame_bytes / np.mean(frames) + 1e-6)) if frames else 0
+    bay_bytes = bay_bytes_for(vram_bytes)
+    bays = [1 / (bay_bytes // size) for size in sizes if 0 < size <= bay_bytes]
+    return min(len(bays), int(vram_bytes // bay_bytes / np.mean(bays) + 1e-6)) if bays else 0
 
 
 def forecast(shape: Shape, budget_bytes: int, memory_rate: float, drive_rate: float, vram_bytes: int = 0) -> Forecast:

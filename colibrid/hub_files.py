@@ -84,6 +84,8 @@ class HubFiles:
                 advance(copy.write(part))
             copy.flush()
             os.fsync(copy.fileno())
-        if path.stat().st_size != size or (self.has_digest(file) and not self.is_genuine(file, path)):
+        if path.stat().st_size < size:
+            raise ColibriError(f"the download of {file} from {self.name} ended early")
+        if path.stat().st_size > size or (self.has_digest(file) and not self.is_genuine(file, path)):
             path.unlink()
             raise ColibriError(f"the download of {file} from {self.name} is not the file that the hub described")

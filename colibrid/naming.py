@@ -6,7 +6,7 @@ from pathlib import Path
 from colibrid import protocol
 from colibrid.connection import Connection
 from colibrid.errors import UnknownModelError
-from colibrid.sources import hub_id, is_hub_id
+from colibrid.hub_ids import hub_id, is_hub_id
 
 
 def registered_name(connection: Connection, model: str | os.PathLike[str] | None, may_add: bool = True) -> str:

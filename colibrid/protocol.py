@@ -92,7 +92,7 @@ class Inspect(Message):
 
 
 class Watch(Message):
-    """-> Activity"""
+    """-> Glance"""
 
     model: Name
 
@@ -358,7 +358,7 @@ class Details(Message):
     has_lost_checksums: bool
 
 
-class Activity(Message):
+class Glance(Message):
     """Arrays with a little-endian number for each expert, cheap enough to ask for several times a second."""
 
     layers: list[int]  # those with experts
@@ -541,7 +541,7 @@ Question = (
 )
 Notice = Fetch | Release | Routed | Prefilling | LeaveVram
 StateAnswer = Slots | KVListing | KVCopy | Deleted | Found | Saved
-ModelAnswer = ModelInfo | Details | Activity | Atlas | Attached | ExpertCopy
+ModelAnswer = ModelInfo | Details | Glance | Atlas | Attached | ExpertCopy
 Answer = StateAnswer | ModelAnswer | Done | Landed | Expired | Failure | Usage | Status
 
 

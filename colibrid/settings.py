@@ -64,7 +64,7 @@ def read_settings(path: Path) -> Settings:
 def choose_budget(flag: int | None, settings: Settings, path: Path) -> tuple[int, str]:
     """The budget that a daemon started now would have, and where that number comes from."""
     if flag is not None:
-        return flag, "from --ram"
+        return flag, "from --ram or COLIBRI_RAM"
     return default_ram() if settings.ram_bytes is None else (settings.ram_bytes, f"from {path}")
 
 

@@ -4,8 +4,8 @@ import functools
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from colibri_client.batch import Batch, Chunk, Outputs
 from colibri_client.experts import Experts
-from colibri_client.gpu.vram import Vram
+from colibri_client.gpu.watch import closing_with_daemon
 from colibri_client.kv import BlockLayout, KVSpace, Sequence
 from colibri_client.layers.parts import Parts
 from colibri_client.models import build_decoder
@@ -26,10 +26,8 @@ from colibrid.errors import ColibriError
 
 log = logging.getLogger(__name__)
 
-# Small batches recur, as in decoding, and their scratch is small. Of the larger ones only the latest is kept.
-SMALL_BATCH_TOKENS, KEPT_BATCHES = 16, 24
-FEW_TOKENS, MOST_SPANS_APART = 4, 512
-WATCH_SECONDS = 0.25
+SMALL_BATCH_TOKENS, LARGEST_KEPT_TOKENS, KEPT_BATCHES = 16, 512, 24
+FEW_TOKENS, MOST_SPANS_APART = 4, 512  # the second for all of a batch's tokens together, since each takes scratch
 
 
 class _Size(NamedTuple):
@@ -38,11 +36,26 @@ class _Size(NamedTuple):
     spans: int
     is_mtp: bool = False
 
+    def stays_beside(self, latest: "_Size") -> bool:
+        """Small batches recur, though not at a depth that has been passed. Large ones are dear to keep."""
+        if self.tokens <= SMALL_BATCH_TOKENS:
+            return not 0 < self.spans < latest.spans // 2
+        if latest.tokens <= SMALL_BATCH_TOKENS:
+            return self.tokens <= LARGEST_KEPT_TOKENS
+        return self.is_mtp != latest.is_mtp
+
 
 def _spans_apart(tokens: int, end: int) -> int:
-    """So few tokens have too few heads to share out. A power of two, so that a batch is seldom recorded again."""
+    """How many spans attention computes apart, since few tokens make too few pieces for the threads.
+
+    It is 0 or a power of two, so that a batch is seldom recorded again.
+    """
     spans = pieces_of(end, SPAN)
-    return 1 << (spans - 1).bit_length() if tokens <= FEW_TOKENS and 1 < spans <= MOST_SPANS_APART else 0
+    return (
+        1 << (spans - 1).bit_length()
+        if tokens <= FEW_TOKENS and spans > 1 and spans * tokens <= MOST_SPANS_APART
+        else 0
+    )
 
 
 class Spent(NamedTuple):
@@ -53,26 +66,6 @@ class Spent(NamedTuple):
     attention: float
 
 
-@contextmanager
-def _closing_with_daemon(vram: Vram, connection: Connection, lock: "threading.RLock") -> Iterator[None]:
-    """While an idle client has the VRAM of a daemon that has ended, the next daemon can't have it."""
-    is_over = threading.Event()
-
-    def watch() -> None:
-        while not is_over.wait(WATCH_SECONDS):
-            with lock:
-                if not is_over.is_set() and connection.has_ended:
-                    is_over.set()
-                    vram.close()
-
-    threading.Thread(target=watch, name="colibri-vram", daemon=True).start()
-    try:
-        yield
-    finally:
-        with lock:
-            is_over.set()
-
-
 class Engine:
     """Threads may share one: forward passes take turns."""
 
@@ -81,6 +74,7 @@ class Engine:
         self._lock = threading.RLock()
         self._prefill: tuple[int, int] | None = None  # as the daemon last heard
         self._problems: set[str] = set()  # that the user has been told of
+        self._latest_size: _Size | None = None
         self._batches: dict[_Size, tuple[Batch, Outputs]] = {}
         with ExitStack() as resources:
             resources.enter_context(connection)
@@ -88,9 +82,10 @@ class Engine:
             self._pool = resources.enter_context(Pool(threads))
             layout = BlockLayout(weights.is_quantised)
             self.experts = Experts(attached, weights, connection, self._pool)
+            self.misses = self.experts.misses
             resources.callback(self.experts.close)
             if self.experts.vram:
-                resources.enter_context(_closing_with_daemon(self.experts.vram, connection, self._lock))
+                resources.enter_context(closing_with_daemon(self.experts.vram, connection, self._lock))
             config = attached.documents["config.json"]
             self.decoder = build_decoder(config, Parts(weights, self.experts, layout))
             self._exact_tokens = self.decoder.exact_tokens  # until the user has been warned
@@ -109,22 +104,22 @@ class Engine:
     @property
     def spent(self) -> Spent:
         experts, attention = (int(self._pool.spent_ns[account]) / 1e9 for account in (EXPERTS, ATTENTION))
-        return Spent(self.experts.waited_seconds, experts + self.experts.vram.seconds, attention)
+        return Spent(self.misses.waited_seconds, experts + self.experts.vram.seconds, attention)
 
-    def _batch(self, size: _Size) -> tuple[Batch, Outputs]:
+    def _require_open(self) -> None:
         if not self._finalizer.alive:
             raise ColibriError("this model is closed. Load it again")
+
+    def _batch(self, size: _Size) -> tuple[Batch, Outputs]:
+        self._require_open()
+        if size != self._latest_size:
+            self._latest_size = size
+            self._batches = {key: kept for key, kept in self._batches.items() if key == size or key.stays_beside(size)}
         if size in self._batches:
             self._batches[size] = self._batches.pop(size)  # the latest goes last
         else:
             if len(self._batches) >= KEPT_BATCHES:
                 del self._batches[next(iter(self._batches))]
-            if size.tokens > SMALL_BATCH_TOKENS:
-                self._batches = {
-                    key: kept
-                    for key, kept in self._batches.items()
-                    if key.tokens <= SMALL_BATCH_TOKENS or key.is_mtp != size.is_mtp
-                }
             batch, decoder = Batch(size.tokens, size.outputs, size.spans), self.decoder
             mtp = decoder.mtp if size.is_mtp else None
             outputs = mtp.record(batch, decoder.embedding, decoder.head) if mtp else decoder.record(batch)
@@ -133,14 +128,22 @@ class Engine:
 
     @functools.cached_property
     def scratch_bytes_per_token(self) -> int:
-        """At most."""
+        """Of a prompt, which an MTP head follows."""
         with self._lock:
-            return self._batch(_Size(1, 1, 0))[0].scratch_bytes
+            sizes = [_Size(1, 1, 0), *[_Size(1, 0, 0, is_mtp=True)] * bool(self.decoder.mtp)]
+            return sum(self._batch(size)[0].scratch_bytes for size in sizes)
+
+    @property
+    def share_in_memory(self) -> float:
+        """Of the experts."""
+        with self._lock:
+            self._require_open()
+            return self.experts.share_in_memory
 
     def forget_batches(self) -> None:
         """Give their scratch back, but for that of one token."""
         with self._lock:
-            self._batches = {size: kept for size, kept in self._batches.items() if size.tokens == 1}
+            self._batches = {size: kept for size, kept in self._batches.items() if (size.tokens, size.spans) == (1, 0)}
 
     def check_tokens(self, tokens: list[int]) -> None:
         vocabulary = self.decoder.vocabulary
@@ -159,7 +162,7 @@ class Engine:
                 chunk.sequence.reserve(len(chunk.tokens))
                 self._warn_if_inexact(len(chunk.sequence.tokens) + len(chunk.tokens))
             batch.fill(chunks)
-            self._run(batch, self.experts.end_forward, check)
+            self._run(batch, self.misses.end_forward, check)
             for sequence, tokens, _ in chunks:
                 sequence.tokens += tokens
                 if states is not None:
@@ -170,13 +173,13 @@ class Engine:
         """The MTP layer on the states from `position` on, each with the token after it. The sequence gains no token."""
         assert self.decoder.mtp
         with self._lock:
-            spans = _spans_apart(len(chunk.tokens), position + len(chunk.tokens))
+            spans = _spans_apart(len(chunk.tokens), position + len(chunk.tokens)) if chunk.outputs else 0
             batch, outputs = self._batch(_Size(len(chunk.tokens), chunk.outputs, spans, is_mtp=True))
             chunk.sequence.reserve(position + len(chunk.tokens) - len(chunk.sequence.tokens))
             batch.fill([chunk])
             batch.positions[:] = batch.rows + position
             self.decoder.mtp.inputs(batch)[:, : states.shape[1]] = states
-            self._run(batch, self.experts.end_draft)
+            self._run(batch, self.misses.end_draft)
             return Outputs(outputs.logits.copy(), None if outputs.states is None else outputs.states.copy())
 
     def _warn_if_inexact(self, tokens: int) -> None:
@@ -190,13 +193,13 @@ class Engine:
 
     def _run(self, batch: Batch, end: Callable[[], None], check: Callable[[], None] | None = None) -> None:
         try:
-            self.experts.begin_forward(batch.size)
+            self.misses.begin_forward(batch.size)
             self._pool.run(batch.program, check)
             # Dense weights have no version: they were whole only if the daemon still counts us as attached.
             self._connection.check_alive()
             end()
         finally:
-            self.experts.let_go()
+            self.misses.let_go()
             if self._connection.is_closed:
                 self.close()
 
@@ -210,7 +213,7 @@ class Engine:
     def bytes_read(self) -> int:
         """What the daemon has read from disk for us. It has also taken in our routing by the time this returns."""
         with self._lock:
-            self.experts.report()
+            self.misses.report()
             usage = self._connection.ask(protocol.GetUsage(), protocol.Usage)
             for problem in set(usage.problems) - self._problems:
                 log.warning("Warning: a copy of the model is dropped until it recovers: %s", problem)

@@ -44,7 +44,7 @@ def windows_of(text: TextIO, tokenizer: Tokenizer, size: int, advance: Callable[
     start, waiting, is_short = tokenizer.encode_raw(""), list[int](), True
     waiting += start
     while piece := text.read(_PIECE_CHARACTERS) + text.readline(_PIECE_CHARACTERS):
-        waiting += (tokens := tokenizer.encode_rendered(tokenizer.defuse(piece)))
+        waiting += (tokens := tokenizer.encode_plain(piece))
         window_bytes = len(piece.encode()) * size // max(size, len(tokens))
         while len(waiting) >= size:
             yield start + waiting[len(start) : size]

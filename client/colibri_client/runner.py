@@ -22,6 +22,7 @@ from colibri_client.generation.template import ChatTemplate
 from colibri_client.generation.tokenizer import Tokenizer
 from colibri_client.generation.tools.choice import grammar_for
 from colibri_client.generation.tools.scanner import CallScanner
+from colibri_client.limits import MAX_PREFILL_CHUNK, MAX_THREADS
 from colibri_kernels import KernelError
 from colibri_kernels.layout import KV_BLOCK
 from colibrid import protocol
@@ -37,7 +38,6 @@ log = logging.getLogger(__name__)
 # A few hundred tokens touch every expert, so each chunk reads all that aren't in memory. Then chunks should be few.
 SHORT_CHUNK, LONG_CHUNK, LONG_CHUNK_SCRATCH_BYTES = 512, 4096, GIB
 NEARLY_ALL = 0.95  # of the experts
-MAX_PREFILL_CHUNK, MAX_THREADS = 1 << 16, 1024
 
 
 def _within(name: str, value: int | None, default: int, limit: int) -> int:
@@ -88,7 +88,7 @@ class Runner:
 
     @property
     def prefill_chunk(self) -> int:
-        if self._prefill_chunk or self.engine.experts.share_in_memory >= NEARLY_ALL:
+        if self._prefill_chunk or self.engine.share_in_memory >= NEARLY_ALL:
             return self._prefill_chunk or SHORT_CHUNK
         fitting = LONG_CHUNK_SCRATCH_BYTES // self.engine.scratch_bytes_per_token
         return max(SHORT_CHUNK, min(LONG_CHUNK, fitting - fitting % KV_BLOCK))

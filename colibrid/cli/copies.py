@@ -59,6 +59,12 @@ def require_checksums(connection: Connection, details: protocol.Details, blocks:
         _record_checksums(connection, name, blocks)
 
 
+def _with_mirrors(info: protocol.ModelInfo, folders: list[Path]) -> list[str]:
+    if len(mirrors := list(dict.fromkeys([*info.mirrors, *map(str, folders)]))) > protocol.MAX_MIRRORS:
+        raise ColibriError(f"a model may have {protocol.MAX_MIRRORS} mirrors. `colibrid mirror --forget` removes one")
+    return mirrors
+
+
 def add_mirrors(connection: Connection, model: str, folders: list[Path]) -> None:
     """One that is of no use now is registered too, with a warning: it is used once it has been put right."""
     from colibrid.formats.mirrors import mirror_holding
@@ -68,9 +74,7 @@ def add_mirrors(connection: Connection, model: str, folders: list[Path]) -> None
     if Path(blocks.manifest.folder) in folders:
         raise ColibriError(f"{blocks.manifest.folder} is the model's own folder. A mirror is a copy on another drive")
     require_checksums(connection, details, blocks)
-    connection.ask(
-        protocol.SetMirrors(details.info.name, [*details.info.mirrors, *map(str, folders)]), protocol.ModelInfo
-    )
+    connection.ask(protocol.SetMirrors(details.info.name, _with_mirrors(details.info, folders)), protocol.ModelInfo)
     for folder in folders:
         try:
             copy = Copy(mirror_holding(folder, blocks), blocks)
@@ -95,7 +99,7 @@ def add_mirrors(connection: Connection, model: str, folders: list[Path]) -> None
 def mirror(model: str, folder: Path, budget: int | None, compress: bool, forget: bool, socket: Path | None) -> None:
     """Copy a model, or its hottest experts, to DIR. Reads are then shared between the drives by their speed.
 
-    A whole, uncompressed mirror of an uncompressed model is a model in its own right. Any other holds only experts.
+    Without --budget or --compress, an uncompressed model's mirror is a model too. Any other holds only experts.
     Run it again to refresh the mirror. For a copy that you already have, use `colibrid add --mirror`.
     """
     from colibrid.convert.mirroring import make_mirror
@@ -107,6 +111,7 @@ def mirror(model: str, folder: Path, budget: int | None, compress: bool, forget:
         if forget:
             return _forget(connection, model, folder)
         details, blocks = open_model(connection, model)
+        _with_mirrors(details.info, [folder])  # refused before the copying, not after
         require_checksums(connection, details, blocks)
         experts = make_mirror(blocks, details.heat, folder, budget, compress)
         if experts < blocks.dense and not details.heat_tokens:

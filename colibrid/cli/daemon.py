@@ -39,7 +39,11 @@ WATCH_SECONDS = 1.0
     callback=parsed_by(parse_size_or_auto),
     help="Memory of NVIDIA GPUs for the hottest experts. By default 0: this has not yet run on a real GPU.",
 )
-@click.option("--share-vram", is_flag=True, help="Let other users' clients map the VRAM too. They could overwrite it.")
+@click.option(
+    "--share-vram/--no-share-vram",
+    default=None,
+    help="Let other users' clients map the VRAM too. They could overwrite it.",
+)
 @click.option(
     "--kv-disk",
     metavar="SIZE",
@@ -63,7 +67,7 @@ WATCH_SECONDS = 1.0
 def serve(
     ram: int | None,
     vram: SizeOrAuto | None,
-    share_vram: bool,
+    share_vram: bool | None,
     kv_disk: int | None,
     group: int | None,
     idle_timeout: float | None,
@@ -80,7 +84,9 @@ def serve(
     if detach:
         given = {"ram": ram, "vram": vram, "kv-disk": kv_disk, "group": group}
         flags = [f"--{name}={value}" for name, value in given.items() if value is not None]
-        flags += ["--no-preload"] * no_preload + ["--share-vram"] * share_vram
+        flags += ["--no-preload"] * no_preload + {True: ["--share-vram"], False: ["--no-share-vram"], None: []}[
+            share_vram
+        ]
         _serve_detached(socket, flags + ([] if idle_timeout is None else [f"--idle-timeout={idle_timeout:f}"]))
     else:
         from colibrid import systemd
@@ -89,7 +95,10 @@ def serve(
         systemd.start_logging()
         idle_seconds = settings.idle_seconds if idle_timeout is None else idle_timeout
         shared = (choose_kv_disk(kv_disk, settings, home.state), settings.group_id if group is None else group)
-        gpus = (settings.vram_wanted if vram is None else vram, share_vram or settings.share_vram)
+        gpus = (
+            settings.vram_wanted if vram is None else vram,
+            settings.share_vram if share_vram is None else share_vram,
+        )
         server.serve(home, server.Options(budget, origin, *shared, idle_seconds, not no_preload, *gpus))
 
 

@@ -23,8 +23,8 @@ class Layer(Struct):
     encodings: list[str]
     size_bytes: int
     stored_bytes: int  # fewer, if it is compressed
-    vram: int
-    ram: int
+    experts_in_vram: int
+    experts_in_ram: int
     pinned: int
     heat: list[float]  # for each expert, the share of tokens that choose it
 
@@ -35,9 +35,9 @@ class Inspection(Struct):
     family: str
     quant: str
     experts_per_token: int
-    checksums: bool
+    has_checksums: bool
     mirrors: list[str]
-    dense_bytes: dict[str, int]  # by encoding
+    dense_bytes_by_encoding: dict[str, int]
     heat_tokens: int
     layers: list[Layer]
 
@@ -65,7 +65,9 @@ def _show(found: Inspection) -> None:
     from colibrid.cli.drawing import console, sparks, table
 
     facts = table("", "")
-    dense = ", ".join(f"{format_size(nbytes)} of {encoding}" for encoding, nbytes in found.dense_bytes.items())
+    dense = ", ".join(
+        f"{format_size(nbytes)} of {encoding}" for encoding, nbytes in found.dense_bytes_by_encoding.items()
+    )
     for title, text in [
         (
             "Model",
@@ -74,7 +76,7 @@ def _show(found: Inspection) -> None:
         ("Path", found.path),
         *(("Mirror", mirror) for mirror in found.mirrors),
         ("Dense", dense),
-        ("Checksums", "recorded" if found.checksums else "none yet: `colibrid verify` records them"),
+        ("Checksums", "recorded" if found.has_checksums else "none yet: `colibrid verify` records them"),
         ("Heat", f"from about {found.heat_tokens} tokens" if found.heat_tokens else "none yet: it is learned from use"),
     ]:
         facts.add_row(Text(title, "bold"), Text(text))
@@ -86,7 +88,7 @@ def _show(found: Inspection) -> None:
         ranked = sorted(range(layer.experts), key=lambda expert: -layer.heat[expert])
         curve = sparks([layer.heat[expert] for expert in ranked[:: -(-layer.experts // HEAT_CELLS)]], top)
         hottest = " ".join(str(expert) for expert in ranked[:HOTTEST_SHOWN] if layer.heat[expert])
-        places = (f"{layer.vram + layer.ram}/{layer.experts}", str(layer.pinned))
+        places = (f"{layer.experts_in_vram + layer.experts_in_ram}/{layer.experts}", str(layer.pinned))
         layers.add_row(str(layer.layer), Text(", ".join(layer.encodings)), size, *places, curve, hottest)
     console().print(facts, "", layers)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from colibrid import protocol
+from colibrid.hub_ids import hub_id
 from colibrid.launch import connect_or_start
 from colibrid.sizes import format_size
 from colibrid.terminal import json_option, print_json, say, socket_option
@@ -64,7 +65,7 @@ def list_(as_json: bool, socket: Path | None) -> None:
 def clear(model: str | None, socket: Path | None) -> None:
     """Delete your cached prompts, of MODEL or of all. Named conversations stay."""
     with connect_or_start(socket) as connection:
-        deleted = connection.ask(protocol.DeleteKV(model=model), protocol.Deleted)
+        deleted = connection.ask(protocol.DeleteKV(model=model and (hub_id(model) or model)), protocol.Deleted)
     say(f"Deleted {format_size(deleted.nbytes)} of KV state. Conversations stay: `colibrid kv rm NAME` deletes one.")
 
 

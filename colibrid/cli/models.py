@@ -13,9 +13,9 @@ from colibrid.documents import read_text
 from colibrid.errors import ColibriError, NameTakenError, UnknownModelError
 from colibrid.formats.manifest import UNFINISHED_FOLDER, Manifest
 from colibrid.home import find_home, make_private
+from colibrid.hub_ids import hub_id
 from colibrid.launch import connect_or_start
 from colibrid.sizes import format_flag, format_size
-from colibrid.sources import hub_id
 from colibrid.terminal import json_option, print_json, say, socket_option
 
 name_option = click.option("--name", help="What to call the model. By default, the last part of its id or path.")
@@ -152,7 +152,7 @@ def add(
     """Register a GGUF, a checkpoint, a converted folder or a colibri container, to be served where it lies."""
     from colibrid.formats.folders import read_documents, read_manifest
 
-    request = protocol.Add(str(path.absolute()), name, _read_template(chat_template) if chat_template else "")
+    request = protocol.Add(str(path.absolute()), name, _read_template(chat_template) if chat_template else None)
     with connect_or_start(socket) as connection:
         info = connection.ask(request, protocol.ModelInfo)
         _announce("Added", info)
@@ -191,7 +191,7 @@ def list_(as_json: bool, socket: Path | None) -> None:
 def rm(model: str, socket: Path | None) -> None:
     """Forget a model. Its files are deleted only if `pull` wrote them."""
     with connect_or_start(socket) as connection:
-        info = connection.ask(protocol.Find(model), protocol.ModelInfo)
+        info = connection.ask(protocol.Find(hub_id(model) or model), protocol.ModelInfo)
         sign = Path(info.path, "config.json") if Path(info.path).is_dir() else Path(info.path)
         was_there = sign.exists()
         connection.ask(protocol.Remove(info.name), protocol.Done)
@@ -207,7 +207,7 @@ def rm(model: str, socket: Path | None) -> None:
 def unload(model: str, socket: Path | None) -> None:
     """Give a model's memory back. It stays registered."""
     with connect_or_start(socket) as connection:
-        info = connection.ask(protocol.Find(model), protocol.ModelInfo)
+        info = connection.ask(protocol.Find(hub_id(model) or model), protocol.ModelInfo)
         connection.ask(protocol.Unload(info.name), protocol.Done)
     say(
         f"Unloaded {info.name}, which had {format_size(info.ram_bytes)}."

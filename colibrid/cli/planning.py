@@ -13,10 +13,10 @@ from colibrid.connection import connect
 from colibrid.convert.presets import DEFAULT_PRESET, PRESETS
 from colibrid.errors import ColibriError, NoDaemonError, UnknownModelError
 from colibrid.home import find_home
+from colibrid.hub_ids import hub_id, is_hub_id
 from colibrid.launch import connect_or_start
 from colibrid.settings import choose_budget, read_settings
 from colibrid.sizes import SizeOrAuto, format_flag, format_size, parse_size, parse_size_or_auto
-from colibrid.sources import hub_id, is_hub_id
 from colibrid.terminal import json_option, parsed_by, print_json, say, socket_option
 
 if TYPE_CHECKING:
@@ -89,6 +89,9 @@ def _find(model: str, quant: str | None, socket: Path | None) -> _Subject:
             return _of_files(Path(info.path), info.mirrors, quant)
     except (NoDaemonError, UnknownModelError):
         if is_name:
+            raise
+    except ColibriError:  # it has been pulled more than once, and --quant says which is meant
+        if not (quant and is_hub_id(model)):
             raise
     return _of_hub(model, quant) if is_hub_id(model) else _of_files(model_path(Path(model)), [], quant)
 

@@ -13,11 +13,11 @@ from colibrid.cli.drawing import bar, console, table
 from colibrid.sizes import format_size
 
 
-def _drives(status: protocol.Status, rates: dict[str, float]) -> RenderableType:
+def _drives(status: protocol.Status, rates: list[float]) -> RenderableType:
     drives, notes = table("DISK", "READ", "SPEED", *["NOW"] * bool(rates)), []
-    for drive in status.drives:
+    for number, drive in enumerate(status.drives):
         speed = f"{format_size(drive.bytes_per_second)}/s" if drive.bytes_per_second else "-"
-        now = [f"{format_size(int(rates[drive.path]))}/s"] if rates else []
+        now = [f"{format_size(int(rates[number]))}/s"] if rates else []
         drives.add_row(
             Text(drive.path), format_size(drive.bytes_read), Text("dropped", "red") if drive.problem else speed, *now
         )
@@ -63,7 +63,7 @@ def _tiers(status: protocol.Status) -> RenderableType:
     return Group(tiers, *[Text(f"VRAM is {'dropped' if gpus else 'not used'}: {problem}", "red")] * bool(problem))
 
 
-def _status(status: protocol.Status, rates: dict[str, float]) -> RenderableType:
+def _status(status: protocol.Status, rates: list[float]) -> RenderableType:
     clients = ", ".join(map(_client, status.clients))
     sections = [
         _tiers(status),
@@ -76,17 +76,15 @@ def _status(status: protocol.Status, rates: dict[str, float]) -> RenderableType:
 
 
 def show_status(status: protocol.Status) -> None:
-    console().print(_status(status, {}))
+    console().print(_status(status, []))
 
 
 def _with_rates(reports: Iterator[protocol.Status]) -> Iterator[RenderableType]:
-    before: dict[str, int] = {}
+    before: dict[tuple[int, str], int] = {}  # GGUF models may share a folder
     then = time.monotonic()
     for status in reports:
-        read, now = {drive.path: drive.bytes_read for drive in status.drives}, time.monotonic()
-        yield _status(
-            status, {path: max(0, count - before.get(path, count)) / (now - then) for path, count in read.items()}
-        )
+        read, now = {(x, drive.path): drive.bytes_read for x, drive in enumerate(status.drives)}, time.monotonic()
+        yield _status(status, [max(0, count - before.get(key, count)) / (now - then) for key, count in read.items()])
         before, then = read, now
 
 

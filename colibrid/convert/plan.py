@@ -7,7 +7,7 @@ import msgspec
 from colibri_kernels.encodings import ENCODINGS
 from colibrid.convert.presets import FLOAT32, MTP_PRESET, Preset, dense_encoding
 from colibrid.errors import ColibriError
-from colibrid.formats.converted import METADATA_KEY, Packed, expert_tensor_name
+from colibrid.formats.converted import METADATA_KEY, Quantised, expert_tensor_name
 from colibrid.formats.families import FAMILIES
 from colibrid.formats.fp8 import FP8
 from colibrid.formats.manifest import EXPERT_MATRICES, Manifest, Tensor
@@ -58,7 +58,7 @@ class Step(NamedTuple):
 
 
 def _shard(file: str, items: list[Item]) -> ShardPlan:
-    entries, packed, start = {}, {}, 0
+    entries, quantised, start = {}, {}, 0
     for item in items:
         end = start + item.nbytes + item.padding
         if item.encoding == FLOAT32:
@@ -66,10 +66,10 @@ def _shard(file: str, items: list[Item]) -> ShardPlan:
         else:
             rows, columns = item.source.shape
             entries[item.name] = Entry("U8", (end - start,), (start, end))
-            packed[item.name] = Packed(item.encoding, (rows, columns), item.nbytes)
+            quantised[item.name] = Quantised(item.encoding, (rows, columns), item.nbytes)
         start = end
     return ShardPlan(
-        file, encode_header(entries, {METADATA_KEY: msgspec.json.encode(packed).decode()}, PAGE_BYTES), items
+        file, encode_header(entries, {METADATA_KEY: msgspec.json.encode(quantised).decode()}, PAGE_BYTES), items
     )
 
 

@@ -72,7 +72,9 @@ class Registry:
     def set_mirrors(self, record: Record, mirrors: list[str]) -> Record:
         if relative := [mirror for mirror in mirrors if not Path(mirror).is_absolute() or "\0" in mirror]:
             raise ColibriError(f"a mirror needs an absolute path, not {relative[0]!r}")
-        return self._amend(record, mirrors=list(dict.fromkeys(mirrors)))
+        for name in self.names_of(record.identity):
+            self._amend(self.records[name], mirrors=list(dict.fromkeys(mirrors)))
+        return self.records[record.name]
 
     async def add_checksums(
         self, record: Record, request: protocol.SetChecksums, before_replacing: Callable[[Record], Awaitable[None]]
@@ -108,7 +110,12 @@ class Registry:
             return old
         size = sum(stamp.size for stamp in manifest.stamps.values())
         facts = (str(manifest.path), manifest.identity, manifest.family, manifest.quant, size, len(manifest.experts))
-        record = Record(name, *facts, *((old.chat_template, old.pulled_from, old.mirrors) if old else (None, None, [])))
+        said = (
+            (old.chat_template, old.pulled_from, old.mirrors)
+            if old
+            else (None, None, self.mirrors_of(manifest.identity))
+        )
+        record = Record(name, *facts, *said)
         record.warnings = manifest.warnings
         had_checksums = bool(old and (old.has_lost_checksums or self._indexed(name).checksums))
         record.has_lost_checksums = had_checksums and not manifest.checksums

@@ -44,7 +44,7 @@ class Reports:
             self._routings[manifest.identity] = np.zeros(len(manifest.experts), np.uint64)
         return self._routings[manifest.identity]
 
-    def activity(self, manifest: Manifest, history: History | None, atlas_saved_at: float) -> protocol.Activity:
+    def glance(self, manifest: Manifest, history: History | None, atlas_saved_at: float) -> protocol.Glance:
         places = np.full(len(manifest.experts), protocol.ON_DISK, np.uint8)
         if model := self._ram.models.get(manifest.identity):
             history = model.shelf.heat.history
@@ -55,7 +55,7 @@ class Reports:
         heat = np.ceil(history.rates.clip(0, 1) * 0xFFFF) if history else np.zeros(len(places))
         arrays = (places, heat.astype("<u2"), self._routings_of(manifest).astype("<u4"))
         places_bytes, heat_bytes, routings_bytes = (each.tobytes() for each in arrays)
-        return protocol.Activity(manifest.layers, places_bytes, heat_bytes, routings_bytes, atlas_saved_at)
+        return protocol.Glance(manifest.layers, places_bytes, heat_bytes, routings_bytes, atlas_saved_at)
 
     def describe(self, record: Record) -> protocol.ModelInfo:
         experts = protocol.ExpertCounts(record.expert_count)

@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import socket
+import stat
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple
@@ -72,6 +73,11 @@ def _share(path: Path, group: int | None, mode: int) -> None:
     if group is not None:
         os.chown(path, -1, group)
         path.chmod(mode)
+
+
+def _may_enter(folder: Path, group: int) -> bool:
+    found = folder.stat()
+    return bool(found.st_mode & (stat.S_IXGRP if found.st_gid == group else stat.S_IXOTH))
 
 
 def _listen(path: Path, group: int | None, resources: ExitStack) -> socket.socket:
@@ -142,6 +148,8 @@ def serve(home: Home, options: Options) -> None:
         home = home._replace(socket=Path(inherited.getsockname()))
     if not home.socket.parent.exists():
         _share(make_private(home.socket.parent), options.group, 0o710)
+    elif options.group is not None and not _may_enter(home.socket.parent, options.group):
+        log.warning("the group can't reach the socket until you `chgrp` and `chmod g+x` %s", home.socket.parent)
     with ExitStack() as resources:
         _lock(make_private(home.state) / "daemon.lock", home, resources)
         _lock(make_private(home.socket.parent) / f"{home.socket.name}.lock", home, resources)

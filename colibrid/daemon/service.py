@@ -152,10 +152,10 @@ class Service:
         history, warning = await asyncio.wrap_future(loading)
         return Stored(manifest, self._registry.mirrors_of(manifest.identity), history), warning
 
-    async def _watch(self, peer: Peer, record: Record) -> protocol.Activity:
+    async def _watch(self, peer: Peer, record: Record) -> protocol.Glance:
         model = self._ram.models.get(record.identity)
         stored = Stored(model.manifest, []) if model else (await self._stored(record))[0]
-        return self._reports.activity(stored.manifest, stored.history, self._atlases.read(peer, record).saved_at)
+        return self._reports.glance(stored.manifest, stored.history, self._atlases.read(peer, record).saved_at)
 
     def _drop_orphans(self) -> None:
         """When a model's files are replaced, no name leads to the old ones' cache any more."""

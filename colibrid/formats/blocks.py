@@ -32,7 +32,7 @@ class Block(NamedTuple):
     stored_bytes: int  # fewer than `nbytes` for a zstd frame
     target: int  # in the item's memory
     nbytes: int
-    is_packed: bool  # among frames, so it needn't start on a page
+    is_among_frames: bool  # so it needn't start on a page
 
 
 def block_bytes_for(item_bytes: int) -> int:

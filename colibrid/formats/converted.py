@@ -22,7 +22,7 @@ METADATA_KEY = "colibrid.tensors"
 class Label(Versioned):
     quant: str
     source: str  # a hub id, or a checkpoint's path
-    revision: str  # the hub's commit, or the checkpoint's identity
+    revision: str  # the hub's commit, or a digest of the checkpoint's files' sizes and times
     digest: str  # of the config, the shards' headers before any compression, and the checksums
     shards: list[str]
     documents: list[str]
@@ -33,7 +33,7 @@ class Label(Versioned):
         return [*self.shards, *self.documents, CHECKSUMS_FILE, LABEL_FILE]
 
 
-class Packed(msgspec.Struct, array_like=True):
+class Quantised(msgspec.Struct, array_like=True):
     """What a flat U8 tensor holds. Bytes past `nbytes` are padding."""
 
     encoding: str
@@ -56,15 +56,15 @@ def _read_tensors(path: Path) -> tuple[Stamp, dict[str, Tensor], dict[str, bytes
     tensors, frames = dict(shard.tensors), read_frames(shard, path)
     # In a pack, an expert is one tensor, and its matrices follow one another in what that unpacks to.
     ends: dict[str, int] = {}
-    for name, packed in parse_json(shard.metadata.get(METADATA_KEY, "{}"), dict[str, Packed], path).items():
+    for name, quantised in parse_json(shard.metadata.get(METADATA_KEY, "{}"), dict[str, Quantised], path).items():
         holder = name if name in shard.tensors else name.rpartition(".")[0]
         start = ends.get(holder, 0)
-        ends[holder] = start + packed.nbytes
+        ends[holder] = start + quantised.nbytes
         if holder not in shard.tensors or (holder not in frames and ends[holder] > shard.tensors[holder].nbytes):
             raise ColibriError(f"{path} is damaged: it lacks the bytes of {name}. Remove the model and pull it again")
         tensors.pop(holder, None)
         tensors[name] = Tensor(
-            packed.encoding, packed.shape, path.name, shard.tensors[holder].offset + start, packed.nbytes
+            quantised.encoding, quantised.shape, path.name, shard.tensors[holder].offset + start, quantised.nbytes
         )
     return shard.stamp, tensors, frames
 

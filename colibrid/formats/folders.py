@@ -4,6 +4,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
+
 from colibrid.documents import read_text
 from colibrid.errors import ColibriError
 from colibrid.formats import downloads
@@ -13,6 +15,8 @@ from colibrid.formats.gguf.files import SUFFIX, is_gguf, models_among, split_nam
 from colibrid.formats.gguf.model import read_gguf, read_gguf_documents
 from colibrid.formats.manifest import DOCUMENTS, UNFINISHED_FOLDER, Manifest
 
+# Raise this when the same files would give another manifest, so that registered models are indexed again.
+READER_VERSION = 1
 MAX_NAME_LENGTH = 100
 _NAME = re.compile(rf"\w[\w.:-]{{0,{MAX_NAME_LENGTH - 1}}}")
 
@@ -56,16 +60,16 @@ def _is_file(path: Path) -> bool:
 
 
 def read_manifest(path: Path) -> Manifest:
-    if _is_file(path):
-        return read_gguf(path)
-    return read_converted(path) if (path / LABEL_FILE).exists() else read_checkpoint(path)
+    read = read_gguf if _is_file(path) else read_converted if (path / LABEL_FILE).exists() else read_checkpoint
+    return msgspec.structs.replace(read(path), reader_version=READER_VERSION)
 
 
 def is_current(manifest: Manifest) -> bool:
     """Whether the folder has the same files still, and no new shard: a container's MTP head and indexer come apart."""
     is_fixed = manifest.first_file or LABEL_FILE in manifest.stamps
     try:
-        return manifest.is_current() and bool(is_fixed or {*shard_names(manifest.path)} <= {*manifest.stamps})
+        is_same = manifest.reader_version == READER_VERSION and manifest.has_same_stamps()
+        return is_same and bool(is_fixed or {*shard_names(manifest.path)} <= {*manifest.stamps})
     except (ColibriError, OSError):
         return False
 
@@ -79,10 +83,11 @@ def read_documents(path: Path) -> dict[str, str]:
 def delete_pulled(path: Path, source: str) -> None:
     """Only what `pull` wrote from `source`: anything else in the folder is the user's."""
     folder, files = path.parent if _is_file(path) else path, []
-    if (folder / LABEL_FILE).exists() and (converted := read_label(folder)).source == source:
-        files = converted.files
-    elif (folder / downloads.LABEL_FILE).exists() and (label := downloads.read_label(folder)).source == source:
-        files = [*label.files, downloads.LABEL_FILE]
+    with suppress(ColibriError):  # with a damaged label, nothing is known to be ours
+        if (folder / LABEL_FILE).exists() and (converted := read_label(folder)).source == source:
+            files = converted.files
+        elif (folder / downloads.LABEL_FILE).exists() and (label := downloads.read_label(folder)).source == source:
+            files = [*label.files, downloads.LABEL_FILE]
     for name in files:
         (folder / name).unlink(missing_ok=True)
     with suppress(OSError):  # it holds other files, or is a mount point

@@ -61,6 +61,7 @@ class Manifest(Struct):
     mtp_layer: int | None = None  # the last layer with experts, if it only drafts
     warnings: list[str] = []
     first_file: str = ""  # of a GGUF model, which may share its folder with anything
+    reader_version: int = 0
 
     @property
     def path(self) -> Path:
@@ -90,7 +91,7 @@ class Manifest(Struct):
         is_exact = self.quant in ("f32", "f16", "bf16") if is_quantised is None else not is_quantised
         return values * (4 if is_exact else 2)
 
-    def is_current(self) -> bool:
+    def has_same_stamps(self) -> bool:
         return are_current(Path(self.folder), self.stamps)
 
 

@@ -1,6 +1,6 @@
 """From `--vram` to a share of each card.
 
-Clients map a card's share as one allocation, which can't grow or shrink while they do. So it is cut into frames of one
+Clients map a card's share as one allocation, which can't grow or shrink while they do. So it is cut into bays of one
 size, any of which can hold any slab: memory then moves between models with no fragmentation.
 """
 
@@ -12,30 +12,30 @@ from colibrid.policy.slabs import HUGE_PAGE_BYTES
 from colibrid.sizes import GIB, MIB, SizeOrAuto, format_size
 
 HEADROOM_BYTES = GIB  # of each card, for clients' contexts and scratch
-_FEWEST_FRAMES, _LARGEST_FRAME_BYTES = 16, 512 * MIB
+_FEWEST_BAYS, _LARGEST_BAY_BYTES = 16, 512 * MIB
 
 
 class Budget(NamedTuple):
-    frame_bytes: int
-    frames: dict[Gpu, int]
+    bay_bytes: int
+    bays: dict[Gpu, int]
     problem: str | None = None  # why `auto` chose none
     allocations: tuple[tuple[int, bytes], ...] = ()  # on each card: its address, and its handle for IPC
 
     @property
     def nbytes(self) -> int:
-        return self.frame_bytes * sum(self.frames.values())
+        return self.bay_bytes * sum(self.bays.values())
 
     def describe(self) -> str:
-        shares = [f"{format_size(count * self.frame_bytes)} of {gpu.name}" for gpu, count in self.frames.items()]
+        shares = [f"{format_size(count * self.bay_bytes)} of {gpu.name}" for gpu, count in self.bays.items()]
         return ", ".join(shares) or f"none, since {self.problem or '--vram is 0'}"
 
 
 NO_VRAM = Budget(0, {})
 
 
-def frame_bytes_for(nbytes: int) -> int:
-    frames = max(_FEWEST_FRAMES, -(-nbytes // _LARGEST_FRAME_BYTES))
-    return max(1, nbytes // frames // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES
+def bay_bytes_for(nbytes: int) -> int:
+    bays = max(_FEWEST_BAYS, -(-nbytes // _LARGEST_BAY_BYTES))
+    return max(1, nbytes // bays // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES
 
 
 def _room_in(gpu: Gpu) -> int:
@@ -44,12 +44,12 @@ def _room_in(gpu: Gpu) -> int:
 
 
 def _deal(nbytes: int, rooms: dict[Gpu, int]) -> Budget:
-    """A frame for each card in turn, so that they share the work."""
-    frame_bytes, frames = frame_bytes_for(nbytes), dict.fromkeys(rooms, 0)
-    for _ in range(nbytes // frame_bytes):
-        if roomy := [gpu for gpu in rooms if (frames[gpu] + 1) * frame_bytes <= rooms[gpu]]:
-            frames[min(roomy, key=frames.__getitem__)] += 1
-    return Budget(frame_bytes, {gpu: count for gpu, count in frames.items() if count})
+    """A bay for each card in turn, so that they share the work."""
+    bay_bytes, bays = bay_bytes_for(nbytes), dict.fromkeys(rooms, 0)
+    for _ in range(nbytes // bay_bytes):
+        if roomy := [gpu for gpu in rooms if (bays[gpu] + 1) * bay_bytes <= rooms[gpu]]:
+            bays[min(roomy, key=bays.__getitem__)] += 1
+    return Budget(bay_bytes, {gpu: count for gpu, count in bays.items() if count})
 
 
 def _allocate(gpu: Gpu, nbytes: int) -> tuple[int, bytes]:
@@ -70,13 +70,13 @@ def choose_vram(wanted: SizeOrAuto, is_trial: bool = False) -> Budget:
         rooms = {gpu: _room_in(gpu) for gpu in gpus}
         room = sum(rooms.values())
         budget = _deal(room if wanted == "auto" else wanted, rooms)
-        for gpu in rooms.keys() - budget.frames.keys():
+        for gpu in rooms.keys() - budget.bays.keys():
             gpu.close()
-        if not budget.frames or (wanted != "auto" and wanted > room):
+        if not budget.bays or (wanted != "auto" and wanted > room):
             free = f"only {format_size(room)} is free on {' and '.join(gpu.name for gpu in rooms)}"
             raise GpuError(f"{free}, beside {format_size(HEADROOM_BYTES)} a card for clients")
-        shares = [] if is_trial else budget.frames.items()
-        return budget._replace(allocations=tuple(_allocate(gpu, count * budget.frame_bytes) for gpu, count in shares))
+        shares = [] if is_trial else budget.bays.items()
+        return budget._replace(allocations=tuple(_allocate(gpu, count * budget.bay_bytes) for gpu, count in shares))
     except GpuError as error:
         for gpu in gpus:
             gpu.close()

@@ -1,7 +1,7 @@
 """KV blocks on disk, written in the background and within the quota.
 
-One thread makes every change, in order. A file is on the drive before its row is in the index, and a row goes before
-its file does. So a crash leaves at worst a file with no row, which the next start deletes.
+One thread makes every change, in order. A file is written before its row is in the index, and a row goes before its
+file does. So a crash leaves a file with no row, which the next start deletes, or at worst a row whose read fails.
 """
 
 import asyncio

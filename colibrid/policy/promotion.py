@@ -19,9 +19,9 @@ MARGIN = 1.25  # times as hot as what it replaces
 class VramShelf(Shelf):
     """Follows a model's shelf in RAM, whose heat it shares. `slot_sizes` is 0 for experts that can't come."""
 
-    def __init__(self, home: Shelf, slot_sizes: Sequence[int], frame_bytes: int) -> None:
+    def __init__(self, home: Shelf, slot_sizes: Sequence[int], bay_bytes: int) -> None:
         largest = max(slot_sizes)
-        super().__init__(0, [size or largest for size in slot_sizes], 1, slab_bytes=frame_bytes)
+        super().__init__(0, [size or largest for size in slot_sizes], 1, slab_bytes=bay_bytes)
         self.home, self.heat, self.may_come = home, home.heat, np.array(slot_sizes) > 0
         self.is_paused = False  # while its drive is in trouble
 

@@ -18,6 +18,7 @@ from colibrid.machine import memory_nodes
 from colibrid.mapping import SLACK_BYTES, map_arena, punch_hole
 from colibrid.policy.slabs import HUGE_PAGE_BYTES
 from colibrid.protocol import PAGE_BYTES, VERSION_SHIFT
+from colibrid.sizes import round_up
 from colibrid.tiers import numa
 
 _MADV_COLLAPSE = 25
@@ -26,6 +27,11 @@ _LOCKS = 61  # threads that prepare different pages seldom meet
 # Called through ctypes because the mmap module would hold the GIL while the kernel clears pages.
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.madvise.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
+
+
+def table_bytes(experts: int) -> int:
+    """Of RAM's version table and VRAM's, in whole pages."""
+    return round_up(2 * 8 * experts, PAGE_BYTES)
 
 
 class VersionTable:
@@ -57,7 +63,7 @@ class Arena:
         os.fchmod(self._descriptor, 0o400)
         self.read_only_descriptor = os.open(f"/proc/self/fd/{self._descriptor}", os.O_RDONLY)
         self.bytes = map_arena(self._descriptor, mmap.PROT_READ | mmap.PROT_WRITE)
-        self.ram, self.vram = map(VersionTable, self.bytes[: 16 * experts].view(np.uint64).reshape(2, experts))
+        self.ram, self.vram = map(VersionTable, self.bytes.view(np.uint64)[: 2 * experts].reshape(2, experts))
         self._prepared: set[int] = set()
         self._preparing = [threading.Lock() for _ in range(_LOCKS)]
         nodes = memory_nodes()

@@ -33,6 +33,11 @@ def checksum(data: memoryview) -> int:
     return xxhash.xxh3_64_intdigest(data)
 
 
+def frame_buffer_bytes(block_bytes: int) -> int:
+    """A frame may start and end within a page."""
+    return FRAME_BUFFERS * (block_bytes + PAGE_BYTES)
+
+
 class FrameBuffers:
     """Where frames wait between the drive and their slot."""
 
@@ -44,8 +49,7 @@ class FrameBuffers:
 
     @staticmethod
     def bytes_for(blocks: Blocks) -> int:
-        """A frame may start and end within a page."""
-        return FRAME_BUFFERS * (blocks.largest_expert_block_bytes + PAGE_BYTES)
+        return frame_buffer_bytes(blocks.largest_expert_block_bytes)
 
     @contextmanager
     def borrow(self) -> Iterator[memoryview]:
@@ -79,7 +83,7 @@ class Copy:
 
     def read(self, blocks: list[Block], memory: memoryview, recheck: bool = False) -> None:
         """Fill each block's target in `memory`, which starts on a page and may be written to the end of one."""
-        if blocks[0].is_packed:
+        if blocks[0].is_among_frames:
             for block in blocks:
                 self._unpack(block, memory[block.target : block.target + block.nbytes])
         else:
@@ -87,7 +91,7 @@ class Copy:
                 self._read(first.file, first.offset, nbytes, memory[first.target :])
         for block in blocks if len(self._checksums) else ():
             # Checking every raw read would cost a tenth of the speed. A frame's check costs little beside its decoding.
-            if recheck or block.is_packed or not self._is_checked[block.number]:
+            if recheck or block.is_among_frames or not self._is_checked[block.number]:
                 found = checksum(memory[block.target : block.target + block.nbytes])
                 self._is_checked[block.number] = is_sound = found == self._checksums[block.number]
                 if not is_sound:

@@ -57,7 +57,7 @@ class RamTier:
         async with self._changing[identity]:
             warm = self.models.get(identity)
             model = warm or ResidentModel(
-                await asyncio.to_thread(Blocks, stored.manifest), self._readers, self.vram.frame_bytes
+                await asyncio.to_thread(Blocks, stored.manifest), self._readers, self.vram.bay_bytes
             )
             self.models[identity] = model
             model.shelf.users += 1

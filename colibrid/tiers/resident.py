@@ -15,7 +15,7 @@ from colibrid.formats.manifest import Manifest
 from colibrid.gpu.slots import slot_sizes
 from colibrid.policy.slabs import Shelf
 from colibrid.sizes import round_up
-from colibrid.tiers.arena import Arena
+from colibrid.tiers.arena import Arena, table_bytes
 from colibrid.tiers.copies import FrameBuffers
 from colibrid.tiers.readers import Readers, Ticket
 from colibrid.tiers.store import Store
@@ -27,7 +27,7 @@ class Reading(NamedTuple):
 
 
 def _dense_start(blocks: Blocks) -> int:
-    return round_up(16 * blocks.dense, protocol.PAGE_BYTES)
+    return table_bytes(blocks.dense)
 
 
 def _buffers_start(blocks: Blocks) -> int:
@@ -50,10 +50,10 @@ def shelf_for(blocks: Blocks, uses_vram: bool = False) -> Shelf:
 
 
 class ResidentModel:
-    def __init__(self, blocks: Blocks, readers: Readers, frame_bytes: int = 0) -> None:
+    def __init__(self, blocks: Blocks, readers: Readers, bay_bytes: int = 0) -> None:
         self.expert_count = len(blocks.manifest.experts)
         placed = (layout.placed for layout in blocks.layouts[:-1])
-        self.vram_sizes = [size * (size <= frame_bytes) for size in slot_sizes(placed)] if frame_bytes else []
+        self.vram_sizes = [size * (size <= bay_bytes) for size in slot_sizes(placed)] if bay_bytes else []
         self.shelf = shelf_for(blocks, any(self.vram_sizes))
         self.arena = Arena(self.shelf.end, self.expert_count)
         buffers = self.arena.bytes[_buffers_start(blocks) :][: FrameBuffers.bytes_for(blocks)]

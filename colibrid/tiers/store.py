@@ -75,7 +75,7 @@ class Store:
     async def update(self, manifest: Manifest, mirrors: list[str]) -> None:
         """`manifest` is of the same weights, which may have been moved, copied or given checksums."""
         known = self.blocks.manifest
-        if manifest is not known and (manifest.checksums != known.checksums or not known.is_current()):
+        if manifest is not known and (manifest.checksums != known.checksums or not known.has_same_stamps()):
             self.blocks = await asyncio.to_thread(Blocks, manifest)
             self.close()
             self.sources = [self._own_source()]
@@ -194,7 +194,7 @@ def _cut(read: _Read, source: Source, blocks: list[Block]) -> list[_Share]:
         copy.read(some, read.memory)
 
     largest = max(block.nbytes for block in blocks)
-    parts = len(blocks) if blocks[0].is_packed else -(-len(blocks) // (PART_BYTES // largest))
+    parts = len(blocks) if blocks[0].is_among_frames else -(-len(blocks) // (PART_BYTES // largest))
     edges = [len(blocks) * part // parts for part in range(parts + 1)]
     groups = [blocks[start:stop] for start, stop in itertools.pairwise(edges)]
     return [

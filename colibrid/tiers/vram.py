@@ -34,16 +34,16 @@ RETRY_SECONDS = 10  # for an expert that could not be read
 
 
 @dataclass(eq=False)
-class _Guest:
+class _Lodger:
     """A model with experts that may come to VRAM."""
 
     model: ResidentModel
     shelf: VramShelf
     staging: NDArray[np.uint8]
-    frames: dict[int, int] = field(default_factory=dict)  # by their slab's offset on the shelf
+    bays: dict[int, int] = field(default_factory=dict)  # by their slab's offset on the shelf
     ticket: Ticket | None = None  # of the read into `staging`
     staging_task: asyncio.Task[bool] | None = None
-    is_pinned: bool = False
+    is_page_locked: bool = False
 
 
 class VramTier:
@@ -52,40 +52,40 @@ class VramTier:
     def __init__(self, budget: Budget, readers: Readers, on_settled: Callable[[], None]) -> None:
         """`on_settled` is called after each spell of moves."""
         self._readers, self._on_settled = readers, on_settled
-        self.frame_bytes, self.problem = budget.frame_bytes, budget.problem
+        self.bay_bytes, self.problem = budget.bay_bytes, budget.problem
         self.promotion = Promotion(budget.nbytes, self)
         self._cards: list[protocol.Card] = []
-        self._frames: list[tuple[Gpu, int]] = []
-        for (gpu, count), (address, handle) in zip(budget.frames.items(), budget.allocations, strict=True):
-            self._cards.append(protocol.Card(gpu.uuid, handle, count * self.frame_bytes))
-            self._frames += [(gpu, address + number * self.frame_bytes) for number in range(count)]
-        self._names = [gpu.name for gpu in budget.frames]
-        turns = list(itertools.chain(*map(range, budget.frames.values())))
-        self._free_frames = sorted(range(len(turns)), key=turns.__getitem__, reverse=True)  # the cards take turns
-        self._guests: dict[Shelf, _Guest] = {}
+        self._bays: list[tuple[Gpu, int]] = []
+        for (gpu, count), (address, handle) in zip(budget.bays.items(), budget.allocations, strict=True):
+            self._cards.append(protocol.Card(gpu.uuid, handle, count * self.bay_bytes))
+            self._bays += [(gpu, address + number * self.bay_bytes) for number in range(count)]
+        self._names = [gpu.name for gpu in budget.bays]
+        turns = list(itertools.chain(*map(range, budget.bays.values())))
+        self._free_bays = sorted(range(len(turns)), key=turns.__getitem__, reverse=True)  # the cards take turns
+        self._lodgers: dict[Shelf, _Lodger] = {}
         self._thread = ThreadPoolExecutor(1, "colibrid-vram")  # the driver's calls block, and must keep their order
         self._stirred = asyncio.Event()
 
     def status(self) -> protocol.Vram:
-        used_bytes = sum(int(each.shelf.slot_bytes @ each.model.shelf.is_in_vram) for each in self._guests.values())
+        used_bytes = sum(int(each.shelf.slot_bytes @ each.model.shelf.is_in_vram) for each in self._lodgers.values())
         return protocol.Vram(self.promotion.budget_bytes, used_bytes, self._names, self.problem)
 
-    def _guest_of(self, model: ResidentModel) -> _Guest | None:
-        return next((guest for guest in self._guests.values() if guest.model is model), None)
+    def _lodger_of(self, model: ResidentModel) -> _Lodger | None:
+        return next((lodger for lodger in self._lodgers.values() if lodger.model is model), None)
 
     def cards_for(self, model: ResidentModel) -> list[protocol.Card]:
-        return self._cards if self._guest_of(model) else []
+        return self._cards if self._lodger_of(model) else []
 
     def add(self, model: ResidentModel) -> None:
-        if any(model.vram_sizes) and not self.problem and not self._guest_of(model):
-            shelf = VramShelf(model.shelf, model.vram_sizes, self.frame_bytes)
-            self._guests[shelf] = _Guest(model, shelf, model.staging)
+        if any(model.vram_sizes) and not self.problem and not self._lodger_of(model):
+            shelf = VramShelf(model.shelf, model.vram_sizes, self.bay_bytes)
+            self._lodgers[shelf] = _Lodger(model, shelf, model.staging)
             self.promotion.admit(shelf)
         self.stir()
 
     def remove(self, model: ResidentModel) -> None:
-        if guest := self._guest_of(model):
-            self.promotion.remove(guest.shelf)
+        if lodger := self._lodger_of(model):
+            self.promotion.remove(lodger.shelf)
 
     def stir(self) -> None:
         """Heat has moved, or a client has come or gone."""
@@ -97,57 +97,57 @@ class VramTier:
                 self._stirred.clear()
                 moves = 0
                 while chosen := self.promotion.promote():
-                    moves += await self._move(self._guests[chosen[0]], chosen[1])
+                    moves += await self._move(self._lodgers[chosen[0]], chosen[1])
                 if moves:
                     self._on_settled()
                 await asyncio.sleep(PAUSE_SECONDS)
         except GpuError as error:
             log.warning("the VRAM tier is dropped until the daemon restarts: %s", error)
             self.problem = str(error)
-            for shelf in list(self._guests):
+            for shelf in list(self._lodgers):
                 self.promotion.remove(shelf)
             self._on_settled()
 
-    async def _move(self, guest: _Guest, expert: int) -> bool:
-        shelf, size_class = guest.shelf, guest.shelf.class_of(expert)
-        within = (shelf.offset(expert) - size_class.start) % self.frame_bytes
-        if (slab := shelf.offset(expert) - within) not in guest.frames:
-            guest.frames[slab] = self._free_frames.pop()
-        frame, tensors = guest.frames[slab], guest.model.store.blocks.layouts[expert].placed
-        if is_staged := await self._stage(guest, expert):
-            gpu, address = self._frames[frame]
-            await asyncio.wrap_future(self._thread.submit(_upload, gpu, address + within, guest, tensors))
-        if shelf not in self._guests:  # its model has been unloaded meanwhile
+    async def _move(self, lodger: _Lodger, expert: int) -> bool:
+        shelf, size_class = lodger.shelf, lodger.shelf.class_of(expert)
+        within = (shelf.offset(expert) - size_class.start) % self.bay_bytes
+        if (slab := shelf.offset(expert) - within) not in lodger.bays:
+            lodger.bays[slab] = self._free_bays.pop()
+        bay, tensors = lodger.bays[slab], lodger.model.store.blocks.layouts[expert].placed
+        if is_staged := await self._stage(lodger, expert):
+            gpu, address = self._bays[bay]
+            await asyncio.wrap_future(self._thread.submit(_upload, gpu, address + within, lodger, tensors))
+        if shelf not in self._lodgers:  # its model has been unloaded meanwhile
             return False
         if is_staged:
-            guest.model.arena.vram.publish(expert, frame * self.frame_bytes + within)
-            guest.model.shelf.is_in_vram[expert] = True
+            lodger.model.arena.vram.publish(expert, bay * self.bay_bytes + within)
+            lodger.model.shelf.is_in_vram[expert] = True
         else:
             shelf.vacate(expert)
         return is_staged
 
-    async def _stage(self, guest: _Guest, expert: int) -> bool:
+    async def _stage(self, lodger: _Lodger, expert: int) -> bool:
         """A drive that hangs or fails holds up only its own model, and only while it does."""
-        guest.shelf.is_paused, guest.staging_task = True, asyncio.create_task(self._read(guest, expert))
-        done, _ = await asyncio.wait([guest.staging_task], timeout=sources.STALL_SECONDS)
-        return bool(done) and guest.staging_task.result() and guest.shelf in self._guests
+        lodger.shelf.is_paused, lodger.staging_task = True, asyncio.create_task(self._read(lodger, expert))
+        done, _ = await asyncio.wait([lodger.staging_task], timeout=sources.STALL_SECONDS)
+        return bool(done) and lodger.staging_task.result() and lodger.shelf in self._lodgers
 
-    async def _read(self, guest: _Guest, expert: int) -> bool:
-        guest.ticket = Ticket(Urgency.WARM_UP, may_stripe=False)
+    async def _read(self, lodger: _Lodger, expert: int) -> bool:
+        lodger.ticket = Ticket(Urgency.WARM_UP, may_stripe=False)
         try:
-            if guest.shelf in self._guests:
-                await guest.model.stage_expert(expert, guest.ticket)
+            if lodger.shelf in self._lodgers:
+                await lodger.model.stage_expert(expert, lodger.ticket)
                 return True
         except AbandonedError as abandoned:
             await asyncio.wait([abandoned.ended])
         except (ColibriError, OSError) as error:  # a client that needs this expert will be told the same
             log.warning("an expert is left out of VRAM for now: %s", sources.explain_read(error))
-            guest.shelf.may_come[expert] = False
-            asyncio.get_running_loop().call_later(RETRY_SECONDS, self._allow, guest.shelf, expert)
+            lodger.shelf.may_come[expert] = False
+            asyncio.get_running_loop().call_later(RETRY_SECONDS, self._allow, lodger.shelf, expert)
             await asyncio.sleep(sources.STALL_SECONDS)
         finally:
-            guest.ticket, guest.shelf.is_paused = None, False
-            if guest.shelf.home.users:
+            lodger.ticket, lodger.shelf.is_paused = None, False
+            if lodger.shelf.home.users:
                 self.stir()
         return False
 
@@ -158,45 +158,45 @@ class VramTier:
 
     def audit(self) -> None:
         self.promotion.audit()
-        taken = [frame for guest in self._guests.values() for frame in guest.frames.values()]
-        assert sorted(taken + self._free_frames) == list(range(len(self._frames))), "a frame is lost or doubled"
-        for shelf, guest in self._guests.items():
-            is_published = guest.model.arena.vram.residency
-            assert (is_published == guest.model.shelf.is_in_vram).all(), "RAM's policy is wrong about VRAM"
+        taken = [bay for lodger in self._lodgers.values() for bay in lodger.bays.values()]
+        assert sorted(taken + self._free_bays) == list(range(len(self._bays))), "a bay is lost or doubled"
+        for shelf, lodger in self._lodgers.items():
+            is_published = lodger.model.arena.vram.residency
+            assert (is_published == lodger.model.shelf.is_in_vram).all(), "RAM's policy is wrong about VRAM"
             assert (shelf.slots[is_published] >= 0).all(), "an expert in VRAM has no slot"
 
     # What the promotion decides.
 
     def evict(self, shelf: Shelf, expert: int) -> None:
-        model = self._guests[shelf].model
+        model = self._lodgers[shelf].model
         model.arena.vram.withdraw(expert)
         model.shelf.is_in_vram[expert] = False
 
     def free(self, shelf: Shelf, offset: int, nbytes: int) -> None:
-        self._free_frames.append(self._guests[shelf].frames.pop(offset))
+        self._free_bays.append(self._lodgers[shelf].bays.pop(offset))
 
     def drop(self, shelf: Shelf) -> None:
         for expert in np.flatnonzero(shelf.slots >= 0).tolist():
             self.evict(shelf, expert)
-        guest = self._guests.pop(shelf)
-        self._free_frames += guest.frames.values()
-        if guest.ticket:
-            self._readers.change(guest.ticket, Urgency.CANCELLED)
-        self._thread.submit(_unpin, self._frames[0][0], guest)
+        lodger = self._lodgers.pop(shelf)
+        self._free_bays += lodger.bays.values()
+        if lodger.ticket:
+            self._readers.change(lodger.ticket, Urgency.CANCELLED)
+        self._thread.submit(_unpin, self._bays[0][0], lodger)
 
 
-def _upload(gpu: Gpu, slot: int, guest: _Guest, tensors: dict[str, protocol.Placed]) -> None:
-    source = guest.staging.ctypes.data
+def _upload(gpu: Gpu, slot: int, lodger: _Lodger, tensors: dict[str, protocol.Placed]) -> None:
+    source = lodger.staging.ctypes.data
     with gpu:
-        if not guest.is_pinned:
-            gpu.pin(source, len(guest.staging))
-            guest.is_pinned = True
+        if not lodger.is_page_locked:
+            gpu.pin(source, len(lodger.staging))
+            lodger.is_page_locked = True
         for name, offset in slot_for(tensors).offsets.items():
             gpu.upload(slot + offset, source + tensors[name].offset, tensors[name].nbytes)
         gpu.wait()
 
 
-def _unpin(gpu: Gpu, guest: _Guest) -> None:
-    if guest.is_pinned:
+def _unpin(gpu: Gpu, lodger: _Lodger) -> None:
+    if lodger.is_page_locked:
         with suppress(GpuError), gpu:
-            gpu.unpin(guest.staging.ctypes.data)
+            gpu.unpin(lodger.staging.ctypes.data)

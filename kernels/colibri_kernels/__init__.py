@@ -4,7 +4,7 @@
 load the compiled code, record calls to it, and spread them over threads.
 """
 
-# Raise this with any change to docs/arithmetic.md: results of different versions differ in their last bits.
+# Raise this with any change to a result. Saved KV state of another version is then computed again.
 ARITHMETIC_VERSION = 1
 
 

@@ -44,5 +44,5 @@ def test_guesses_are_mostly_right_and_change_no_bit(sandbox, tmp_path):
     sandbox.serve("19M")
     with closing(Runner(folder, None, None, None, 1)) as runner:
         assert same_bits(runner.logits(tiny.TOKENS[:STINT]), expected)
-        guesses = runner.engine.experts.guesses
+        guesses = runner.engine.misses.guesses
         assert guesses.right > 3 * guesses.wrong + 10

@@ -117,8 +117,8 @@ def test_an_expert_overwritten_during_a_pause_is_computed_again(sandbox, tmp_pat
         monkeypatch.setattr(Program, "add", add_with_pause)
         assert same_bits(runner.logits([5]), expected)
         assert pauses
-        assert victim.experts.retries > 0
-        assert (victim.experts.tally.misses == 0) == is_resident
+        assert victim.misses.retries > 0
+        assert (victim.misses.tally.misses == 0) == is_resident
 
 
 @pytest.mark.parametrize("changes", [{}, tiny.GLM | {"index_topk": 300}])

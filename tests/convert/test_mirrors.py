@@ -169,3 +169,12 @@ def test_a_damaged_pack_is_refused_or_reads_true(tmp_path_factory, packed, at, j
         return
     true = Copy(own_holding(good), good)
     assert read == [bytes(true.read_alone(block)) for expert in range(8) for block in true.blocks_of(expert)]
+
+
+def test_names_for_the_same_weights_have_the_same_mirrors(sandbox, tmp_path, small):
+    sandbox.colibrid("add", small, "--name=a")
+    sandbox.colibrid("mirror", "a", tmp_path / "copy")
+    sandbox.colibrid("add", small, "--name=b")
+    assert [model["mirrors"] for model in sandbox.status()["models"]] == [[str(tmp_path / "copy")]] * 2
+    sandbox.colibrid("mirror", "b", tmp_path / "copy", "--forget")
+    assert [model["mirrors"] for model in sandbox.status()["models"]] == [[], []]

@@ -10,6 +10,8 @@ import pytest
 
 import colibri_client
 from colibri_client import ColibriError
+from colibrid.formats import folders
+from colibrid.formats.converted import LABEL_FILE
 from colibrid.formats.folders import read_manifest
 from colibrid.sizes import MIB
 from tests.support import tiny, worker
@@ -216,7 +218,11 @@ def test_a_template_can_be_given_for_a_model_without_one(sandbox, tmp_path):
     assert "no chat template" in sandbox.client("run", folder, "Hi", code=1).stderr
     (tmp_path / "mine.jinja").write_bytes(b"\xef\xbb\xbfQ:\r\n{{ messages[0].content }}\r\n")
     sandbox.colibrid("add", folder, "--chat-template", tmp_path / "mine.jinja")
+    sandbox.colibrid("add", folder)  # keeps it
     assert sandbox.answer(folder, "Hi", "--max-tokens=1")["prompt_tokens"] == len("Q:\nHi")
+    (tmp_path / "empty").touch()
+    sandbox.colibrid("add", folder, "--chat-template", tmp_path / "empty")
+    assert "no chat template" in sandbox.client("run", folder, "Hi", code=1).stderr
     (tmp_path / "mine.jinja").write_text("{% if")
     assert "line 1" in sandbox.colibrid("add", folder, "--chat-template", tmp_path / "mine.jinja", code=1).stderr
     (folder / "tokenizer.json").unlink()
@@ -234,3 +240,17 @@ def test_the_cache_of_replaced_files_is_given_back(sandbox, tmp_path):
 def test_a_file_name_that_is_not_utf8_is_an_error_and_no_hang(sandbox, tmp_path):
     (tiny.write_model(tmp_path / "m") / os.fsdecode(b"caf\xe9.safetensors")).touch()
     assert "name is not UTF-8" in sandbox.colibrid("add", tmp_path / "m", code=1).stderr
+
+
+def test_a_pulled_model_with_a_damaged_label_can_still_be_removed(sandbox, small):
+    sandbox.colibrid("pull", small)
+    (sandbox.home / "models/small" / LABEL_FILE).write_text("{")
+    assert "Its files stay in" in sandbox.colibrid("rm", "small").stderr
+    assert not sandbox.status()["models"]
+
+
+def test_another_version_of_the_readers_indexes_a_model_again(small, monkeypatch):
+    manifest = folders.read_manifest(small)
+    assert folders.is_current(manifest)
+    monkeypatch.setattr(folders, "READER_VERSION", folders.READER_VERSION + 1)
+    assert not folders.is_current(manifest)

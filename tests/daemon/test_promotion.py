@@ -15,11 +15,11 @@ from colibrid.policy.slabs import Shelf
 from colibrid.sizes import MIB
 from tests.daemon.test_placement import Ledger
 
-FRAME_BYTES, NO_GPU = 4 * MIB, {"CUDA_VISIBLE_DEVICES": ""}
+BAY_BYTES, NO_GPU = 4 * MIB, {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def shelf_in(promotion, sizes):
-    shelf = VramShelf(Shelf(1, [size or MIB for size in sizes], 1), sizes, FRAME_BYTES)
+    shelf = VramShelf(Shelf(1, [size or MIB for size in sizes], 1), sizes, BAY_BYTES)
     shelf.home.users = 1
     promotion.admit(shelf)
     return shelf
@@ -36,7 +36,7 @@ def settle(promotion):
 
 @given(st.data())
 def test_it_settles_on_the_hottest_whatever_the_sizes_and_the_history(data):
-    promotion, random = Promotion(3 * FRAME_BYTES, Ledger()), np.random.default_rng(data.draw(st.integers(0, 999)))
+    promotion, random = Promotion(3 * BAY_BYTES, Ledger()), np.random.default_rng(data.draw(st.integers(0, 999)))
     sizes = st.lists(st.sampled_from([0, MIB // 2, MIB, 3 * MIB]), min_size=4, max_size=24).filter(any)
     shelves = [shelf_in(promotion, each) for each in data.draw(st.lists(sizes, min_size=1, max_size=3))]
     for _ in range(4):
@@ -51,11 +51,11 @@ def test_it_settles_on_the_hottest_whatever_the_sizes_and_the_history(data):
                 is_out = (shelf.slot_bytes == size) & shelf.may_come & ~is_in
                 assert rates[is_out].max(initial=0) <= MARGIN * rates[(shelf.slot_bytes == size) & is_in].min(initial=9)
         if any(shelf.users and (shelf.may_come & (shelf.slots < 0)).any() for shelf in shelves):
-            assert promotion.used_bytes == sum(shelf.used_bytes for shelf in shelves if shelf.users) == 3 * FRAME_BYTES
+            assert promotion.used_bytes == sum(shelf.used_bytes for shelf in shelves if shelf.users) == 3 * BAY_BYTES
 
 
 def test_noise_moves_little_and_a_new_topic_moves_in():
-    promotion, random = Promotion(8 * FRAME_BYTES, Ledger()), np.random.default_rng(0)
+    promotion, random = Promotion(8 * BAY_BYTES, Ledger()), np.random.default_rng(0)
     shelf, moves = shelf_in(promotion, [MIB] * 128), []
     for rates, tokens in ((0.97 ** np.arange(128), 200), (0.97 ** np.arange(128), 200), (1.03 ** np.arange(128), 1200)):
         moves.append(0)
@@ -68,7 +68,7 @@ def test_noise_moves_little_and_a_new_topic_moves_in():
 
 def test_two_models_that_take_turns_share_it_without_swapping():
     promotion, placement, random = (
-        Promotion(16 * FRAME_BYTES, Ledger()),
+        Promotion(16 * BAY_BYTES, Ledger()),
         Placement(1 << 30, Ledger()),
         np.random.default_rng(0),
     )

@@ -70,7 +70,7 @@ def test_inspect_shows_each_layers_encoding_size_and_heat(sandbox, wide):
     assert "none yet: it is learned" in sandbox.colibrid("inspect", "q").stdout
     digest_of("q")
     found = report(sandbox, "inspect", "q")
-    assert (found["checksums"], list(found["dense_bytes"])) == (True, ["int8-tile-v1", "f32"])
+    assert (found["has_checksums"], list(found["dense_bytes_by_encoding"])) == (True, ["int8-tile-v1", "f32"])
     for layer in found["layers"]:
         assert (layer["encodings"], layer["size_bytes"]) == (["int8-tile-v1"], 8 * 261_120)
         assert layer["stored_bytes"] < layer["size_bytes"]

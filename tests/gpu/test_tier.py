@@ -21,7 +21,7 @@ from tests.support.gguf_files import Type, write_gguf
 from tests.support.sandbox import ROOT, wait_until
 from tests.support.worker import TOKENS, digest, digests_of, start_together
 
-# Sixteen experts of 1.1 MB in int4: one to a frame.
+# Sixteen experts of 1.1 MB in int4: one to a bay.
 LARGE = {"hidden_size": 256, "intermediate_size": 2560}
 
 

@@ -156,3 +156,13 @@ def test_long_lived_clients_reconnect(sandbox, dated, ending):
         assert daemon.status()["pid"] != pid
     assert (child.communicate("two\n")[0], child.returncode) == ("Sure.\nSure.\n", 0)
     assert len(conversation("a")["messages"]) == 4
+
+
+def test_the_library_deletes_a_conversation(sandbox):
+    sandbox.serve()
+    conversations.save(sandbox.socket, protocol.Conversation("notes", "small", datetime.now()))
+    with colibri_client.connect() as daemon:
+        assert daemon.read_conversation("notes")["model"] == "small"
+        daemon.delete_conversation("notes")
+        with pytest.raises(ColibriError, match="no conversation is named"):
+            daemon.read_conversation("notes")

@@ -39,9 +39,7 @@ def read_topics(files: Sequence[Path], has_built_in: bool) -> dict[str, str]:
 
 def tokenise(runner: Runner, texts: dict[str, str], most_tokens: int) -> dict[str, list[int]]:
     tokenizer, start = runner.tokenizer, runner.tokenizer.encode_raw("")
-    encoded = {
-        name: (start + tokenizer.encode_rendered(tokenizer.defuse(x)))[:most_tokens] for name, x in texts.items()
-    }
+    encoded = {name: (start + tokenizer.encode_plain(x))[:most_tokens] for name, x in texts.items()}
     for name, tokens in encoded.items():
         if len(tokens) < FEWEST_TOKENS:
             raise ColibriError(f"the topic {name!r} has {len(tokens)} tokens, and needs {FEWEST_TOKENS} or more")
@@ -49,7 +47,7 @@ def tokenise(runner: Runner, texts: dict[str, str], most_tokens: int) -> dict[st
 
 
 def survey(runner: Runner, name: str, tokens: list[int], advance: Callable[[int], None]) -> protocol.Topic:
-    engine, tally = runner.engine, runner.engine.experts.tally
+    engine, tally = runner.engine, runner.engine.misses.tally
     tally.is_survey, counts = True, np.zeros_like(tally.counts)
     size = runner.prefill_chunk
     for start in range(0, len(tokens), runner.context):

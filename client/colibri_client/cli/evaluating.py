@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from colibri_client.cli.opening import open_model
+from colibri_client.cli.opening import open_model, threads_option, yes_option
 from colibrid.errors import ColibriError
 from colibrid.terminal import json_option, print_json, progress_bar, socket_option
 
@@ -30,8 +30,8 @@ def _show(found: "Evaluation") -> None:
 @click.option("--against", metavar="MODEL", help="Also measure KL divergence from this one, and top-1 agreement.")
 @click.option("--context", type=click.IntRange(min=4), help="Tokens in a window. [default: 512]")
 @click.option("--windows", type=click.IntRange(min=1), help="Stop after so many. [default: all]")
-@click.option("--threads", type=click.IntRange(min=1), envvar="COLIBRI_THREADS", help="[default: the physical cores]")
-@click.option("--yes", "-y", is_flag=True, help="Download a missing model without asking.")
+@threads_option
+@yes_option
 @json_option
 @socket_option
 def eval_(

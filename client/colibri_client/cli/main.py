@@ -12,8 +12,9 @@ import click
 from click.core import ParameterSource
 
 from colibri_client.cli.evaluating import eval_
-from colibri_client.cli.opening import open_model
+from colibri_client.cli.opening import open_model, threads_option, yes_option
 from colibri_client.cli.surveying import atlas
+from colibri_client.limits import MAX_PREFILL_CHUNK
 from colibrid.errors import ColibriError
 from colibrid.protocol import check_conversation_name
 from colibrid.terminal import Commands, json_option, parsed_by, print_json, say, socket_option
@@ -55,10 +56,14 @@ shared_options = _decorating(
         help="Neither reuse nor save a prompt's state.",
     ),
     click.option("--context", type=_POSITIVE, envvar="COLIBRI_CONTEXT", help="[default: the model's limit]"),
-    click.option("--threads", type=_POSITIVE, envvar="COLIBRI_THREADS", help="[default: the physical cores]"),
-    click.option("--prefill-chunk", type=_POSITIVE, help="Prompt tokens computed at a time. [default: 512 to 4096]"),
+    threads_option,
+    click.option(
+        "--prefill-chunk",
+        type=click.IntRange(1, MAX_PREFILL_CHUNK),
+        help="Prompt tokens computed at a time. [default: 512 to 4096]",
+    ),
     click.option("--verbose", is_flag=True, help="Show timings."),
-    click.option("--yes", "-y", is_flag=True, help="Download a missing model without asking."),
+    yes_option,
     socket_option,
 )
 

@@ -7,13 +7,19 @@ from typing import TYPE_CHECKING
 
 import click
 
+from colibri_client.limits import MAX_THREADS
 from colibrid.errors import ColibriError, UnknownModelError
+from colibrid.hub_ids import hub_id
 from colibrid.launch import own_command
 from colibrid.sizes import format_size
-from colibrid.sources import hub_id
 
 if TYPE_CHECKING:
     from colibri_client.runner import Runner
+
+threads_option = click.option(
+    "--threads", type=click.IntRange(1, MAX_THREADS), envvar="COLIBRI_THREADS", help="[default: the physical cores]"
+)
+yes_option = click.option("--yes", "-y", is_flag=True, help="Download a missing model without asking.")
 
 
 def _pull(repository: str, socket: Path | None, yes: bool) -> None:

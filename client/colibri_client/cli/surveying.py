@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from colibri_client.cli.opening import open_model
+from colibri_client.cli.opening import open_model, threads_option, yes_option
 from colibrid import protocol
 from colibrid.launch import reconnect
 from colibrid.terminal import json_option, print_json, progress_bars, say, socket_option
@@ -55,8 +55,8 @@ def _show(summary: list[dict[str, Any]]) -> None:
     show_default=True,
     help="The most to take from each text.",
 )
-@click.option("--threads", type=click.IntRange(min=1), envvar="COLIBRI_THREADS", help="[default: the physical cores]")
-@click.option("--yes", "-y", is_flag=True, help="Download a missing model without asking.")
+@threads_option
+@yes_option
 @json_option
 @socket_option
 def atlas(
@@ -83,7 +83,7 @@ def atlas(
     with reconnect(runner.socket) as connection:
         for number, topic in enumerate(topics):
             connection.ask(protocol.SaveTopic(runner.name, topic, number, topic is topics[-1]), protocol.Done)
-        summary = _summary(topics, connection.ask(protocol.Watch(runner.name), protocol.Activity).layers)
+        summary = _summary(topics, connection.ask(protocol.Watch(runner.name), protocol.Glance).layers)
     if as_json:
         print_json({"model": runner.name, "topics": summary})
     else:

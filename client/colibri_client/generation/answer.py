@@ -25,7 +25,7 @@ _WORTH_WAITING_FOR = 2 * KV_BLOCK  # tokens
 class Answer:
     """After `begin`, ask for a `chunk`, have it computed, and `take` its logits, until it is finished. Then `close`.
 
-    A chunk that is never computed does no harm. The clocks leave out the time between `take` and the next `chunk`.
+    A chunk that is never computed does no harm. Decoding's clock stops between `take` and the next `chunk`.
     """
 
     def __init__(
@@ -146,7 +146,7 @@ def forward(
         if each.prompt_left
     ]
     engine.note_prefill((sum(done for done, _ in lengths), sum(total for _, total in lengths)) if lengths else None)
-    tally = engine.experts.tally
+    tally = engine.misses.tally
     hits, misses, before = tally.hits, tally.misses, engine.spent
     logits, parts = engine.forward(list(chunks.values()), check), []
     disk, experts, attention = (now - then for now, then in zip(engine.spent, before, strict=True))

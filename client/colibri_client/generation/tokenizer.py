@@ -93,6 +93,10 @@ class Tokenizer:
         check_text(text)
         return _encode(self._tokenizer, [text], add_special_tokens=True)[0]
 
+    def encode_plain(self, text: str) -> list[int]:
+        """With no control token at all."""
+        return self.encode_rendered(self.defuse(text))
+
     def defuse(self, text: str) -> str:
         """Hide whatever spells a control token, so that `encode_rendered` keeps it as plain text."""
         return self._any_defusable.sub(lambda match: self._stand_ins[match[0]], text)

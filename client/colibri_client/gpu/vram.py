@@ -30,7 +30,7 @@ CHECKED_EXPERTS = 3  # of each kind, on each card
 LANDING_BYTES = 64 * MIB  # for experts that are carried over, or one of them if that is more
 
 
-class Layer(NamedTuple):
+class Job(NamedTuple):
     """One layer of one batch."""
 
     first: int  # the number of its first expert in the model
@@ -109,82 +109,82 @@ class Vram:
             self._on_drop()
         self.seconds += time.perf_counter() - started
 
-    def holds(self, first: int, count: int) -> NDArray[np.bool_]:
-        return self._words[first : first + count].astype(bool) if self else np.zeros(count, bool)
+    def holds(self, numbers: slice) -> NDArray[np.bool_]:
+        return np.logical_and(self._words[numbers], bool(self))
 
-    def _task(self, layer: Layer, experts: Ints, addresses: Ints) -> Task:
-        mixture = layer.mixture
+    def _task(self, job: Job, experts: Ints, addresses: Ints) -> Task:
+        mixture = job.mixture
         seats, counts = mixture.seats_of(experts)
-        headings = self._headings[self._kinds[layer.first + experts]]
+        headings = self._headings[self._kinds[job.first + experts]]
         headings[:, cuda.SLOT] = addresses
-        inputs = (headings.repeat(counts, axis=0), layer.activations, mixture.seat_tokens[seats])
+        inputs = (headings.repeat(counts, axis=0), job.activations, mixture.seat_tokens[seats])
         return Task(cuda.Shape(*mixture.dims), mixture.activation, *inputs, mixture.outputs, seats)
 
     @contextmanager
-    def computing(self, layer: Layer) -> Iterator[None]:
+    def computing(self, job: Job) -> Iterator[None]:
         """The experts in VRAM aren't pending inside this. Those whose results don't count are, again, after it."""
         shares: list[_Share] = []
         with self._guarded():
-            shares = self._start(layer)
+            shares = self._start(job)
         for share in shares:
-            layer.mixture.set_pending(share.experts, False)
-            layer.mixture.set_pending(share.checked, True)
+            job.mixture.set_pending(share.experts, False)
+            job.mixture.set_pending(share.checked, True)
         yield
         for share in shares:
-            layer.mixture.set_pending(share.experts, True)
-            layer.mixture.set_pending(share.checked, False)
+            job.mixture.set_pending(share.experts, True)
+            job.mixture.set_pending(share.checked, False)
         with self._guarded():
             for share in shares if self else []:
-                self._finish(layer, share)
+                self._finish(job, share)
 
-    def _start(self, layer: Layer) -> list[_Share]:
-        [chosen] = layer.mixture.is_pending.nonzero()
-        words, shares = self._words[layer.first + chosen], []
+    def _start(self, job: Job) -> list[_Share]:
+        [chosen] = job.mixture.is_pending.nonzero()
+        words, shares = self._words[job.first + chosen], []
         offsets = (words & PAGE_MASK) * PAGE_BYTES
         for card, worker in enumerate(self._workers):
             is_here = (words != 0) & (self._starts[card] <= offsets) & (offsets < self._starts[card + 1])
             if is_here.any():
                 experts = chosen[is_here]
-                task = self._task(layer, experts, offsets[is_here] + self._shifts[card])
+                task = self._task(job, experts, offsets[is_here] + self._shifts[card])
                 worker.start(task)
-                shares.append(_Share(card, task, experts, words[is_here], self._to_check(card, layer, experts)))
+                shares.append(_Share(card, task, experts, words[is_here], self._to_check(card, job, experts)))
         return shares
 
-    def _to_check(self, card: int, layer: Layer, experts: Ints) -> list[int]:
-        kinds = self._kinds[layer.first + experts]
+    def _to_check(self, card: int, job: Job, experts: Ints) -> list[int]:
+        kinds = self._kinds[job.first + experts]
         lacking = {kind: CHECKED_EXPERTS - self._passed[card, kind] for kind in set(kinds.tolist())}
         return [
             each for kind, count in lacking.items() if count > 0 for each in experts[kinds == kind][:count].tolist()
         ]
 
-    def _finish(self, layer: Layer, share: _Share) -> None:
-        mixture, worker = layer.mixture, self._workers[share.card]
+    def _finish(self, job: Job, share: _Share) -> None:
+        mixture, worker = job.mixture, self._workers[share.card]
         seats = {expert: mixture.seats_of(np.array([expert]))[0] for expert in share.checked}
         expected = {expert: mixture.outputs[rows] for expert, rows in seats.items()}
         mixture.set_pending(share.checked, True)  # the CPU's results are about to be overwritten
         worker.finish(share.task)
-        is_whole = self._words[layer.first + share.experts] == share.words
+        is_whole = self._words[job.first + share.experts] == share.words
         whole = share.experts[is_whole]
         for expert, rows in seats.items():
             if expert not in whole:
                 return  # so the others of its kind may have had no check
             if not _agree(mixture.outputs[rows], expected[expert]):
-                raise GpuError(f"{worker.gpu.name} and the CPU disagree on expert {layer.first + expert}")
-            self._passed[share.card, self._kinds[layer.first + expert]] += 1
+                raise GpuError(f"{worker.gpu.name} and the CPU disagree on expert {job.first + expert}")
+            self._passed[share.card, self._kinds[job.first + expert]] += 1
         mixture.set_pending(whole, False)
         self.computed += len(whole)
         self.retries += len(is_whole) - len(whole)
 
-    def can_carry(self, layer: Layer) -> bool:
+    def can_carry(self, job: Job) -> bool:
         """Only kinds that have passed their check."""
-        kinds = self._kinds[layer.first : layer.first + len(layer.mixture.is_pending)] if self else None
+        kinds = self._kinds[job.first : job.first + len(job.mixture.is_pending)] if self else None
         return kinds is not None and all(self._passed[0, kind] >= CHECKED_EXPERTS for kind in set(kinds.tolist()))
 
-    def carry(self, layer: Layer, arena: int) -> bool:
+    def carry(self, job: Job, arena: int) -> bool:
         """Compute the experts that are claimed in RAM on the first card, in place of the CPU. False if that failed."""
         with self._guarded():
-            claims = layer.mixture.claimed
-            tensors = [self._placed[layer.first + expert].matrices for expert in claims[:, 0].tolist()]
+            claims = job.mixture.claimed
+            tensors = [self._placed[job.first + expert].matrices for expert in claims[:, 0].tolist()]
             slot_bytes = max(slot_for(each).nbytes for each in tensors)
             worker, landing, nbytes = self._carrier = self._carrier or self._new_carrier()
             for first in range(0, len(claims), nbytes // slot_bytes):
@@ -197,7 +197,7 @@ class Vram:
                     for source, target, each in zip(sources.tolist(), targets.tolist(), tensors[first:], strict=False):
                         for name, offset in slot_for(each).offsets.items():
                             gpu.upload(target + offset, source + each[name].offset, each[name].nbytes)
-                task = self._task(layer, experts, targets)
+                task = self._task(job, experts, targets)
                 worker.start(task)
                 worker.finish(task)
             self.carried += len(claims)

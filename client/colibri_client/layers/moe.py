@@ -1,10 +1,10 @@
 """A mixture of gated experts."""
 
 from colibri_client.batch import Batch
-from colibri_client.experts import LookAhead
 from colibri_client.layers.mlp import Mlp
 from colibri_client.layers.parts import Layer
 from colibri_client.layers.routers import Router
+from colibri_client.misses import LookAhead
 from colibri_kernels import ops
 from colibri_kernels.layout import Floats2D, padded
 from colibri_kernels.mixture import Choice, Mixture
@@ -52,4 +52,4 @@ class SparseMoe:
         choice = batch.shared((Choice, top_k), lambda: Choice(batch.size, top_k))
         ops.rms_norm(program, residual, batch.rows, *(self._router.norm or self._norm), x)
         self._route(batch, program, x, choice)
-        return LookAhead(program, choice.experts, self._layer)
+        return LookAhead(program, choice.experts, self._layer.numbers)

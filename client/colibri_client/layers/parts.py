@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from colibri_client.batch import Batch
-from colibri_client.experts import Experts, LookAhead
+from colibri_client.experts import Experts
 from colibri_client.kv import BlockLayout
 from colibri_client.layers.norm import RmsNorm
+from colibri_client.misses import LookAhead
 from colibri_client.weights import Weights
 from colibri_kernels.layout import Floats1D, Floats2D
 from colibri_kernels.ops import Matrix

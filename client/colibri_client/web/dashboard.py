@@ -22,7 +22,7 @@ from colibrid.machine import cpu_name, total_memory
 A = TypeVar("A", bound=protocol.Message)
 
 PATIENCE_SECONDS = 3
-_NOTHING: dict[str, Any] = dict.fromkeys(("status", "model", "activity", "problem"))
+_NOTHING: dict[str, Any] = dict.fromkeys(("status", "model", "glance", "problem"))
 _FILES = {path.name: path for path in Path(__file__).with_name("files").iterdir()}
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 # Should a model's text ever pass for markup, it could still run nothing and call nobody.
@@ -71,7 +71,7 @@ class Dashboard:
             names = [model.name for model in status.models]
             found["model"] = next((name for name in (wanted, self._desk.fleet.default, *names) if name in names), None)
             if found["model"] and has_experts:
-                found["activity"] = self._ask(protocol.Watch(found["model"]), protocol.Activity)
+                found["glance"] = self._ask(protocol.Watch(found["model"]), protocol.Glance)
         except ColibriError as error:
             found["problem"] = str(error)
         return found

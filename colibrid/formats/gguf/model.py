@@ -119,8 +119,8 @@ def _read_headers(path: Path) -> list[Header]:
 
 
 def read_gguf(path: Path) -> Manifest:
-    manifest = assemble(headers := _read_headers(path))
-    documents_of(headers)  # so that a tokenizer that we lack is refused now
+    manifest = assemble(_read_headers(path))
+    read_gguf_documents(path)  # so that a tokenizer that we lack is refused now
     return manifest
 
 

@@ -25,8 +25,8 @@ from colibri_kernels.native.simd import (
 )
 from colibri_kernels.native.softmax import NO_SCORE, STATE, begin, finish, merge, set_aside, soften
 
-ROWS = BACKEND.attention_rows  # queries that share each read of the cache
-_SCORES, _RESULTS, _STATES = ROWS * SPAN, ROWS * MAX_HEAD_DIM, ROWS * STATE
+QUERIES = BACKEND.attention_rows  # queries that share each read of the cache
+_SCORES, _RESULTS, _STATES = QUERIES * SPAN, QUERIES * MAX_HEAD_DIM, QUERIES * STATE
 
 
 @helper
@@ -178,7 +178,7 @@ def _define(
         partials: Floats2D,
         out: Floats2D,
     ) -> None:
-        queries, lengths, outs = int_scratch(ROWS), int_scratch(ROWS), int_scratch(ROWS)
+        queries, lengths, outs = int_scratch(QUERIES), int_scratch(QUERIES), int_scratch(QUERIES)
         group, tokens = heads // kv_heads, len(qkv)
         parts = len(partials) // (tokens * heads)
         size = tokens * group if parts else group  # queries in a piece
@@ -187,7 +187,7 @@ def _define(
             # Take the next queries that read the same head of the same sequence.
             unit, table, rows = first // group // tokens, tables[first // group % tokens], 0
             head, part = unit // max(1, parts), unit % max(1, parts)
-            for query in range(first, min(first + ROWS, stop * size, (unit + 1) * tokens * group)):
+            for query in range(first, min(first + QUERIES, stop * size, (unit + 1) * tokens * group)):
                 token, number = query // group % tokens, head * group + query % group
                 if tables[token] != table:
                     break
@@ -195,8 +195,8 @@ def _define(
                 outs[rows] = token * heads + number if parts else at(out[token], number * dim)
                 rows += 1
             offset = layer_offset + head * head_bytes(dim)
-            if rows == ROWS:
-                attend_rows(ROWS, queries, lengths, outs, table, offset, dim, window, scale, part, parts, partials)
+            if rows == QUERIES:
+                attend_rows(QUERIES, queries, lengths, outs, table, offset, dim, window, scale, part, parts, partials)
             elif rows >= 2:
                 rows = 2
                 attend_rows(2, queries, lengths, outs, table, offset, dim, window, scale, part, parts, partials)

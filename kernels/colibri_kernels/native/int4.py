@@ -5,7 +5,8 @@ from colibri_kernels.native.bits import nibbles, widener
 from colibri_kernels.native.language import Bytes, Floats, helper
 from colibri_kernels.native.memory import u8s_at
 from colibri_kernels.native.simd import lane_max, larger, read_bytes, splat
-from colibri_kernels.native.tiles import Tiling, define
+from colibri_kernels.native.tile_codes import define_conversions
+from colibri_kernels.native.tiles import Tiling, define_product
 
 
 @helper
@@ -35,4 +36,8 @@ def _choose_scale(low: Floats, high: Floats) -> float:
     return above / -8 if above >= below else below / 8
 
 
-define(Tiling("int4", INT4_TILE_BYTES, "nibble", -8, 7, _read_step, _byte_at, _read_codes, _write_code, _choose_scale))
+_TILING = Tiling(
+    "int4", INT4_TILE_BYTES, "nibble", -8, 7, _read_step, _byte_at, _read_codes, _write_code, _choose_scale
+)
+define_product(_TILING)
+define_conversions(_TILING)

@@ -5,7 +5,8 @@ from colibri_kernels.native.bits import widener
 from colibri_kernels.native.language import Floats, helper
 from colibri_kernels.native.memory import i8s_at
 from colibri_kernels.native.simd import lane_max, larger, magnitude
-from colibri_kernels.native.tiles import Tiling, define, read_byte_step
+from colibri_kernels.native.tile_codes import define_conversions
+from colibri_kernels.native.tiles import Tiling, define_product, read_byte_step
 
 
 @helper
@@ -26,8 +27,8 @@ def _choose_scale(low: Floats, high: Floats) -> float:
     return lane_max(larger(magnitude(low), magnitude(high))) / 127
 
 
-define(
-    Tiling(
-        "int8", INT8_TILE_BYTES, "byte", -127, 127, read_byte_step, _byte_at, _read_codes, _write_code, _choose_scale
-    )
+_TILING = Tiling(
+    "int8", INT8_TILE_BYTES, "byte", -127, 127, read_byte_step, _byte_at, _read_codes, _write_code, _choose_scale
 )
+define_product(_TILING)
+define_conversions(_TILING)

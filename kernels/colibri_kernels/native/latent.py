@@ -159,20 +159,20 @@ def _define(
         partials: Floats2D,
         out: Floats2D,
     ) -> None:
-        """A piece is a few heads of one token, in one span at most if spans are set aside.
+        """A piece is a team of heads of one token, in one span at most if spans are set aside.
 
         With no columns in `selected`, all positions so far are attended to.
         """
         scores, results, states = float_scratch(_SCORES), float_scratch(_RESULTS), float_scratch(_STATES)
         queries, entries, sums = int_scratch(SIDE), int_scratch(SPAN), float_registers()
         heads, width, limit = len(absorbed) // len(positions), absorbed.shape[1], selected.shape[1]
-        parts, shares = pieces_of(heads, LATENT_HEADS), max(1, len(partials) // len(absorbed))
+        teams, parts = pieces_of(heads, LATENT_HEADS), max(1, len(partials) // len(absorbed))
         for piece in range(start, stop):
-            token, share, part = piece // parts // shares, piece // parts % shares, piece % parts
-            is_sparse, end = 0 < limit <= positions[token], token * heads + min(heads, (part + 1) * LATENT_HEADS)
+            token, part, team = piece // teams // parts, piece // teams % parts, piece % teams
+            is_sparse, end = 0 < limit <= positions[token], token * heads + min(heads, (team + 1) * LATENT_HEADS)
             count = limit if is_sparse else positions[token] + 1
-            earliest, latest = share * pieces_of(count, SPAN) // shares, (share + 1) * pieces_of(count, SPAN) // shares
-            for first in range(token * heads + part * LATENT_HEADS, end if earliest < latest else 0, SIDE):
+            earliest, latest = part * pieces_of(count, SPAN) // parts, (part + 1) * pieces_of(count, SPAN) // parts
+            for first in range(token * heads + team * LATENT_HEADS, end if earliest < latest else 0, SIDE):
                 for row in range(SIDE):
                     queries[row] = at(absorbed, min(first + row, end - 1))
                     begin(results, states, row, rank)

@@ -1,4 +1,4 @@
-"""The loops that the tiled encodings share. `encodings.py` describes a tile.
+"""The products that the tiled encodings share. `encodings.py` describes a tile.
 
 A strip is half a panel: 16 rows, one in each lane. A step is four columns.
 """
@@ -16,22 +16,16 @@ from colibri_kernels.layout import (
     GROUP_SCALE_AT,
     LANES,
     MATRIX_WORDS,
-    PANEL,
-    Bytes1D,
-    Floats2D,
     Ints1D,
 )
-from colibri_kernels.native.language import BACKEND, Bytes, Floats, Ints, helper, kernel, routine
+from colibri_kernels.native.language import BACKEND, Bytes, Floats, Ints, helper, routine
 from colibri_kernels.native.maths import padded, pieces_of
-from colibri_kernels.native.memory import at, i8s_at, int_scratch, ints_at, load
+from colibri_kernels.native.memory import at, int_scratch, ints_at
 from colibri_kernels.native.simd import (
     float_registers,
     fma,
     int_registers,
     integer_dot,
-    lane,
-    larger,
-    nearest,
     prefetch,
     read_bytes,
     read_f16,
@@ -40,11 +34,8 @@ from colibri_kernels.native.simd import (
     repeat_i32,
     splat,
     to_floats,
-    where_less,
     write_bytes,
-    write_f16,
     write_f32,
-    write_i8,
 )
 
 STEPS = GROUP // 4
@@ -69,11 +60,6 @@ class Tiling(NamedTuple):
     read_codes: Callable[[int], Ints]  # 16 of a row, from the byte of the first
     write_code: Callable[[int, int, int, int], None]  # tile, row, column and code, in order of columns
     choose_scale: Callable[[Floats, Floats], float]
-
-
-def define(tiling: Tiling) -> None:
-    _define_product(tiling)
-    _define_conversions(tiling)
 
 
 def _block_of(tile_bytes: int, read_step: Callable[[int, int, int], Bytes], dot: str) -> Callable[..., None]:
@@ -122,7 +108,7 @@ def read_byte_step(tile: int, step: int, strip: int) -> Bytes:
     return read_bytes(tile + step * 128 + strip * 64)
 
 
-def _define_product(tiling: Tiling) -> None:
+def define_product(tiling: Tiling) -> None:
     tile_bytes, read_step, is_packed = tiling.tile_bytes, tiling.read_step, tiling.tile_bytes < INT8_TILE_BYTES
     block, unpacked_block = (
         _block_of(tile_bytes, read_step, tiling.dot),
@@ -165,40 +151,3 @@ def _define_product(tiling: Tiling) -> None:
                 block(tiles, (codes_at, 0, groups), first, STRIPS, some, TOKENS, ahead, target, out_stride)
 
     routine(product, f"{tiling.name}_")
-
-
-def _define_conversions(tiling: Tiling) -> None:
-    name, tile_bytes, _, lowest, highest, _, byte_at, read_codes, write_code, choose_scale = tiling
-
-    def row(matrix: int, index: int, out: int) -> None:
-        words = ints_at(matrix, MATRIX_WORDS)
-        groups = pieces_of(words[COLUMNS], GROUP)
-        for group in range(groups):
-            tile = words[ADDRESS] + (index // PANEL * groups + group) * tile_bytes
-            scale = splat(lane(read_f16(tile + tile_bytes - SCALE_BYTES + 2 * (index % PANEL), 1), 0))
-            for column in range(0, GROUP, LANES):
-                codes = read_codes(byte_at(tile, index % PANEL, column))
-                write_f32(out + 4 * (group * GROUP + column), LANES, to_floats(codes) * scale)
-
-    @helper
-    def write_codes(address: int, values: Floats, scale: Floats) -> None:
-        ratio = larger(where_less(splat(0.0), scale * scale, values / scale, splat(0.0)), splat(lowest))
-        write_i8(address, LANES, nearest(where_less(ratio, splat(highest), ratio, splat(highest))))
-
-    def encode(start: int, stop: int, values: Floats2D, out: Bytes1D) -> None:
-        """A piece is a panel. Codes are rounded against the scale as it is stored."""
-        groups, codes = values.shape[1] // GROUP, at(int_scratch(4), 0)
-        for index in range(start * PANEL, stop * PANEL):
-            for group in range(groups):
-                tile = at(out, (index // PANEL * groups + group) * tile_bytes)
-                scale_at = tile + tile_bytes - SCALE_BYTES + 2 * (index % PANEL)
-                low, high = load(values[index], group * GROUP), load(values[index], group * GROUP + LANES)
-                write_f16(scale_at, 1, splat(choose_scale(low, high)))
-                scale = splat(lane(read_f16(scale_at, 1), 0))
-                write_codes(codes, low, scale)
-                write_codes(codes + LANES, high, scale)
-                for column in range(GROUP):
-                    write_code(tile, index % PANEL, column, i8s_at(codes, GROUP)[column])
-
-    routine(row, f"{name}_")
-    kernel(encode, f"{name}_")

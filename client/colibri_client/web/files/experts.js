@@ -9,12 +9,12 @@ const SHOWN_TOPICS = 3;
 export const experts = { model: null, layers: [], width: 0, places: [], heat: [], routings: [], atlas: null };
 
 /** Returns how many tokens have chosen each expert since the last update, if that is known. */
-export function updateExperts(model, activity) {
+export function updateExperts(model, glance) {
   const [before, isSame] = [experts.routings, experts.model === model];
-  const { layers = [], places = "", heat = "", routings = "" } = activity ?? {};
+  const { layers = [], places = "", heat = "", routings = "" } = glance ?? {};
   Object.assign(experts, { model, layers, places: decoded(places, Uint8Array), heat: decoded(heat, Uint16Array), routings: decoded(routings, Uint32Array) });
   experts.width = experts.places.length / layers.length || 0;
-  if (experts.atlas?.model !== model || experts.atlas.saved_at !== activity?.atlas_saved_at) experts.atlas = null;
+  if (experts.atlas?.model !== model || experts.atlas.saved_at !== glance?.atlas_saved_at) experts.atlas = null;
   return isSame && before.length === experts.routings.length ? experts.routings.map((now, x) => Math.max(0, now - before[x])) : null;
 }
 

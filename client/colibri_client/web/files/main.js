@@ -47,7 +47,7 @@ function noticeOf({ status, model, problem }) {
 async function look() {
   const [wanted, hasExperts] = [picker.value, view !== "dashboard"];
   const state = await get("state", { model: wanted, ...(hasExperts && { experts: "" }) });
-  const { status, model, activity } = state;
+  const { status, model, glance } = state;
   if (wanted !== picker.value) return;
   showNotice(noticeOf(state), !status);
   showFigures(state);
@@ -58,8 +58,8 @@ async function look() {
   if (work !== lastWork || state.turns.some((turn) => turn.is_running)) busyUntil = performance.now() + LINGER_MS;
   lastWork = work;
   if (!hasExperts) return;
-  const routed = updateExperts(model, activity);
-  if (activity?.atlas_saved_at && !experts.atlas) await loadAtlas();
+  const routed = updateExperts(model, glance);
+  if (glance?.atlas_saved_at && !experts.atlas) await loadAtlas();
   if (view === "brain") showBrain(routed, status.vram.budget_bytes > 0);
   if (view === "atlas") showAtlas();
 }
