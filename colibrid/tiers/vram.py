@@ -133,7 +133,7 @@ class VramTier:
         return bool(done) and lodger.staging_task.result() and lodger.shelf in self._lodgers
 
     async def _read(self, lodger: _Lodger, expert: int) -> bool:
-        lodger.ticket = Ticket(Urgency.WARM_UP, may_stripe=False)
+        lodger.ticket, loop, pause_seconds = Ticket(Urgency.WARM_UP, may_stripe=False), asyncio.get_running_loop(), 0.0
         try:
             if lodger.shelf in self._lodgers:
                 await lodger.model.stage_expert(expert, lodger.ticket)
@@ -142,17 +142,25 @@ class VramTier:
             await asyncio.wait([abandoned.ended])
         except (ColibriError, OSError) as error:  # a client that needs this expert will be told the same
             log.warning("an expert is left out of VRAM for now: %s", sources.explain_read(error))
-            lodger.shelf.may_come[expert] = False
-            asyncio.get_running_loop().call_later(RETRY_SECONDS, self._allow, lodger.shelf, expert)
-            await asyncio.sleep(sources.STALL_SECONDS)
+            lodger.shelf.may_come[expert], pause_seconds = False, sources.STALL_SECONDS
+            loop.call_later(RETRY_SECONDS, self._allow, lodger.shelf, expert)
         finally:
-            lodger.ticket, lodger.shelf.is_paused = None, False
-            if lodger.shelf.home.users:
-                self.stir()
+            lodger.ticket = None
+            if pause_seconds:
+                loop.call_later(pause_seconds, self._resume, lodger.shelf)
+            else:
+                self._resume(lodger.shelf)
         return False
+
+    def _resume(self, shelf: VramShelf) -> None:
+        shelf.is_paused = False
+        self._stir_for(shelf)
 
     def _allow(self, shelf: VramShelf, expert: int) -> None:
         shelf.may_come[expert] = True
+        self._stir_for(shelf)
+
+    def _stir_for(self, shelf: VramShelf) -> None:
         if shelf.home.users:  # or a damaged expert would be tried for ever
             self.stir()
 

@@ -135,8 +135,8 @@ def test_the_daemon_status_and_the_thin_library_never_load_numba(sandbox, small)
         imports = subprocess.run(
             [sys.executable, "-X", "importtime", *arguments], capture_output=True, check=True
         ).stderr
-        assert b"zmq" in imports
-        assert not [name for name in (b"numba", b"llvmlite", b"tokenizers") if name in imports]
+        assert b"zmq" in imports.split()
+        assert not {b"numba", b"llvmlite", b"tokenizers"} & {*imports.split()}
     mapped = Path(f"/proc/{sandbox.status()['pid']}/maps").read_text()
     assert [name for name in ("uvloop", "lmdb", "numba", "llvmlite") if name in mapped] == ["uvloop", "lmdb"]
     assert sandbox.status() == json.loads(sandbox.colibrid("status", "--json").stdout)

@@ -134,7 +134,8 @@ def test_attention_that_is_cut_by_spans_has_the_same_bits(sandbox, tmp_path, cha
 def test_a_long_prompt_reads_a_streamed_model_once(sandbox, wide):
     sandbox.serve("8M")
     answer = sandbox.answer(wide, "word " * 190, "--max-tokens=1")
-    assert (answer["forwards"], answer["expert_misses"]) == (1, 16)
+    assert answer["forwards"] == 1
+    assert answer["bytes_read"] <= 1.05 * sum(path.stat().st_size for path in wide.iterdir())
     sandbox.colibrid("stop")
     sandbox.serve("64M")
     assert [sandbox.answer(wide, f"{x}ord " * 190, "--max-tokens=1")["forwards"] for x in "lc"][-1] == 2

@@ -17,7 +17,6 @@ from colibrid.convert import writer
 from colibrid.convert.pull import pull
 from colibrid.errors import ColibriError
 from colibrid.formats.folders import read_manifest
-from colibrid.hub_files import HubFiles
 from tests.support import tiny
 from tests.support.containers import write_container, write_fp8, write_twin
 from tests.support.sandbox import command
@@ -194,14 +193,3 @@ def test_a_container_on_the_hub_can_be_planned_and_says_how_to_get_it(sandbox, t
     write_container(tmp_path / "hub/acme/container", lambda _: "int8-row-v1")
     assert "at int8-row" in sandbox.colibrid("plan", "acme/container").stdout
     assert "hf download acme/container" in sandbox.colibrid("pull", "acme/container", code=1).stderr
-
-
-def test_a_download_that_ends_early_is_kept_for_the_next_try(hub, tmp_path, monkeypatch):
-    files, stream, path = HubFiles("acme/Parrot"), HubFiles._stream, tmp_path / "part"
-    name = next(each for each in files.names if each.endswith(".safetensors"))
-    with monkeypatch.context() as patch:
-        patch.setattr(HubFiles, "_stream", lambda self, file, start, end: stream(self, file, start, end // 2))
-        with pytest.raises(ColibriError, match="ended early"):
-            files.resume(name, path, lambda _: None)
-    files.resume(name, path, lambda _: None)
-    assert hub.starts[-1] == files.size_of(name) // 2

@@ -168,5 +168,5 @@ def test_an_idle_daemon_and_an_idle_client_sleep(sandbox, small):
     chat.stdout.read(1)
     assert wait_until(lambda: is_asleep(daemon) and is_asleep(chat.pid))
     assert json.loads(sandbox.colibrid("status", "--json").stdout)["clients"] == [
-        {"pid": chat.pid, "model": "small", "prefill": None}
+        {"pid": chat.pid, "model": "small", "prefill": None, "uses_vram": False}
     ]

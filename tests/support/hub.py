@@ -17,6 +17,7 @@ class Downloads(list):
 
     def __init__(self):
         self.before, self.starts = None, []  # of the ranges that were asked for
+        self.longest_range = None  # as a proxy may cut them
 
 
 @contextmanager
@@ -36,7 +37,7 @@ def serve_hub(root):
                 body = (root / repository / file).read_bytes()
                 if span := self.headers["Range"]:
                     start, _, last = span.removeprefix("bytes=").partition("-")
-                    body = body[int(start) : int(last) + 1]
+                    body = body[int(start) : int(last) + 1][: downloads.longest_range]
                     downloads.starts.append(int(start))
                 elif self.command == "GET":
                     downloads.append(file)
