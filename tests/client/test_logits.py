@@ -138,4 +138,6 @@ def test_a_long_prompt_reads_a_streamed_model_once(sandbox, wide):
     assert answer["bytes_read"] <= 1.05 * sum(path.stat().st_size for path in wide.iterdir())
     sandbox.colibrid("stop")
     sandbox.serve("64M")
-    assert [sandbox.answer(wide, f"{x}ord " * 190, "--max-tokens=1")["forwards"] for x in "lc"][-1] == 2
+    logits_of(wide)
+    assert sandbox.model_status("wide")["experts"]["ram"] == 16
+    assert sandbox.answer(wide, "lord " * 190, "--max-tokens=1")["forwards"] == 2
