@@ -37,9 +37,9 @@ class Model:
         state is reused or saved.
         """
         sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p, "seed": seed}
-        choices = {"max_tokens": max_tokens, "stop": stop, "prompt_cache": prompt_cache, **sampling}
+        options = {"max_tokens": max_tokens, "stop": stop, "prompt_cache": prompt_cache, **sampling}
         self._runner.stay_attached()
-        return self._runner.generate(self._runner.template.encode(messages, think), choices, Report())
+        return self._runner.generate(self._runner.template.encode(messages, think), options, Report())
 
     def logits(self, token_ids: Iterable[int]) -> NDArray[np.float32]:
         """The logits after each token, from an empty context: [tokens, vocabulary]."""

@@ -135,10 +135,10 @@ class Runner:
         return logits
 
     def answer(
-        self, prompt: list[int], choices: Mapping[str, object], report: Report, toolset: Toolset | None = None
+        self, prompt: list[int], given: Mapping[str, object], report: Report, toolset: Toolset | None = None
     ) -> Answer:
         """It is checked and ready to begin. This doesn't wait for the engine."""
-        options, calls = choose_options(model_defaults(self._documents), choices), None
+        options, calls = choose_options(model_defaults(self._documents), given), None
         self._require_fit(prompt)
         if not prompt:
             raise ColibriError("the prompt is empty")
@@ -148,12 +148,10 @@ class Runner:
             calls = None if toolset.choice == "none" else CallScanner(self.template.syntax, toolset)
         return Answer(self.tokenizer, prompt, options, self.context, report, calls)
 
-    def generate(
-        self, prompt: list[int], choices: Mapping[str, object], report: Report
-    ) -> Generator[Piece, None, None]:
+    def generate(self, prompt: list[int], given: Mapping[str, object], report: Report) -> Generator[Piece, None, None]:
         """A bad prompt or option is refused now, not at the first piece."""
         self.stay_attached()
-        answer, engine = self.answer(prompt, choices, report), self.engine
+        answer, engine = self.answer(prompt, given, report), self.engine
 
         def pieces() -> Generator[Piece, None, None]:
             with closing(answer):

@@ -92,3 +92,26 @@ def test_errors_have_its_shape(server):
         with pytest.raises(anthropic.APIStatusError, match=cause) as refusal:
             server.anthropic.messages.create(**{"model": "agent", "max_tokens": 1, "messages": user()} | changes)
         assert (refusal.value.body["type"], refusal.value.body["error"]["type"]) == ("error", kind)
+
+
+def test_messages_of_one_role_are_one_turn_and_a_failed_tool_says_so(server):
+    def tokens(messages, **more):
+        return server.anthropic.messages.count_tokens(model="agent", messages=messages, **more).input_tokens
+
+    said = [{"role": "assistant", "content": text} for text in ("c", "d", "c\nd")]
+    assert tokens([*user("a"), *user("b"), *said[:2]]) == tokens([*user("a\nb"), said[2]])
+    assert tokens(user(), system="x-anthropic-billing-header: cch=1;\nBe brief") == tokens(user(), system="Be brief")
+    results = [user([{"type": "tool_result", "tool_use_id": "1", "is_error": is_error}]) for is_error in (True, False)]
+    assert tokens(results[0]) - tokens(results[1]) == len("Error: ")
+
+
+def test_a_begun_answer_goes_on_as_text(server):
+    begun = [*user(), {"role": "assistant", "content": "{"}]
+    assert summary(both_ways(server, f"<think>a{END}", messages=begun)) == (["<think>a"], "end_turn")
+    with pytest.raises(anthropic.BadRequestError, match="can't be begun"):
+        both_ways(server, "", messages=begun, output_config={"format": {"type": "json_schema", "schema": {}}})
+
+
+def test_a_stop_string_after_a_call_is_not_the_reason(server):
+    message = both_ways(server, f"{CALLS}one, two", tools=TOOLS, stop_sequences=[","])
+    assert (message.stop_reason, message.stop_sequence) == ("tool_use", None)

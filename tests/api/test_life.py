@@ -26,6 +26,9 @@ def test_flags_are_defaults_for_requests(serve, small, tmp_path):
     server = serve(small, "--system=Be brief.", "--max-tokens=2", f"--grammar={grammar}", "--context=64", "--verbose")
     assert server.chat().choices[0].message.content == "é"
     assert server.chat(max_tokens=9, extra_body={"grammar": 'root ::= "abc"'}).choices[0].message.content == "abc"
+    free = server.chat(max_tokens=-1, temperature=0, response_format={"type": "text"}, extra_body={"ignore_eos": True})
+    assert free.usage.total_tokens >= 64
+    assert set(free.choices[0].message.content) != {"é"}
     assert "Be brief." in server.prompt(messages=user())["prompt"]
     assert "Be brief." not in server.prompt(messages=[{"role": "system", "content": ""}, *user()])["prompt"]
     with pytest.raises(openai.BadRequestError, match="holds 64"):

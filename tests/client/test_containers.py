@@ -84,7 +84,7 @@ def test_sizes_that_fit_both_int8_and_fp8_are_int8_unless_stamped(tmp_path, stam
         (777, 64, "int4-rans256-g0", "encoded as int4-rans256-g0, which is not supported"),
         (777, 64, None, r"777 bytes and 64 scales, which fit no encoding of the \(64, 40\)"),
         (64 * 20, 65, None, "65 scales, which fit no encoding"),
-        (64 * 20, 64, "int8-row", "nor its stamp of int8-row"),
+        (64 * 20, 64, "int8-row", "nor its declared int8-row"),
         (64 * 20, 0, None, "is U8, with no scales"),
     ],
 )

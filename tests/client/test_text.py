@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from colibri_client import ColibriError
 from colibri_client.generation import template
+from colibri_client.generation.messages import Message
 from colibri_client.generation.options import Options, choose_options, model_defaults
 from colibri_client.generation.sampling import sample
 from colibri_client.generation.stops import StopScanner
@@ -74,6 +75,17 @@ def test_bad_templates_and_messages_are_refused(source, messages, cause):
         prompt(messages, source)
 
 
+def test_a_message_with_another_key_is_refused():
+    with pytest.raises(ColibriError, match="tool_calls"):
+        prompt([{"role": "user", "content": "Hi", "tool_calls": []}])
+
+
+def test_a_begun_answer_comes_after_the_reasoning_that_a_template_opens():
+    chat = template.ChatTemplate({"chat_template.jinja": "<think>{{ '\\n' }}"}, TOKENIZER)
+    prompts = [chat.encode_with_tools([Message("user", "")], [], False, begun=begun) for begun in ("", "{")]
+    assert list(map(bytes, prompts)) == [b"<think>\n", b"<think>\n</think>{"]
+
+
 def test_end_tokens_come_from_all_three_files():
     documents = tiny.documents(eos_token_id=1) | {"generation_config.json": json.dumps({"eos_token_id": [2, 3]})}
     assert Tokenizer(documents).end_tokens == {1, 2, 3, tiny.END}
@@ -124,6 +136,7 @@ def test_the_callers_options_beat_the_models_which_beat_ours():
     defaults = model_defaults({"generation_config.json": '{"temperature": 0.3, "top_k": 5, "pad_token_id": 0}'})
     options = choose_options(defaults, {"top_k": np.int64(9), "temperature": None, "stop": "end"})
     assert (options.temperature, options.top_k, options.top_p, options.stop) == (0.3, 9, 0.95, ("end",))
+    assert choose_options(model_defaults({"generation_config.json": '{"top_k": -1}'}), {}).top_k == 0
 
 
 @pytest.mark.parametrize("choice", [{"temperature": float("nan")}, {"max_tokens": 0}, {"top_p": 2}, {"stop": [""]}])

@@ -82,8 +82,8 @@ class Family:
         self.tokenizer = Tokenizer(tiny.documents() | {"tokenizer.json": tokenizer_with(tags).to_str()})
         self.syntax, self.tokens = syntax_of(self.text, self.tokenizer.controls), self.tokenizer.encode_raw(self.text)
 
-    def scan(self, tokens, is_cut=False):
-        scanner, decode = CallScanner(self.syntax, Toolset(TOOLS)), self.tokenizer.text_stream()
+    def scan(self, tokens, is_cut=False, tools=TOOLS):
+        scanner, decode = CallScanner(self.syntax, Toolset(tools)), self.tokenizer.text_stream()
         found = [scanner.feed(token, decode(token)) for token in tokens]
         calls = [(call.name, call.arguments) for _, calls in found for call in calls]
         return "".join(text for text, _ in found) + scanner.flush(is_cut), calls
@@ -141,8 +141,27 @@ def _following(example, end):
     return [example[at] for at in range(len(example) - 1, 0, -1) if example[:at][-len(end) :] == end]
 
 
-def test_a_call_that_cannot_be_read_spoils_no_other():
-    qwen, bad = Family("qwen3"), '<tool_call>{"name": "ring", "arguments": {"a": 1e999}}</tool_call>'
+def test_a_schema_may_be_a_reference_or_name_no_properties(family):
+    described = SCHEMA["properties"] | {"zip": {"allOf": [{"$ref": "#/$defs/code"}], "description": "Where"}}
+    definitions = SCHEMA["$defs"] | {"code": {"type": "string"}}
+    inner = {"type": "object", "properties": described | {"via": {"$ref": "#/$defs/unit"}}}
+    for schema in ({"$ref": "#/$defs/all", "$defs": definitions | {"all": inner}}, {"type": "object"}):
+        tools = [Tool("weather", "", schema), TOOLS[1]]
+        assert allows(grammar_for(family.syntax, Toolset(tools, "required"), None), family.tokens, family.tokenizer)
+        assert "$ref" not in schema or family.scan(family.tokens, tools=tools) == ("", EXPECTED)
+
+
+def test_gemmas_names_may_have_spaces_and_its_objects_are_objects():
+    gemma, tools = Family("gemma"), [Tool("f", "", {"properties": {"a b": {"type": "object"}}})]
+    good, bad = (gemma.tokenizer.encode_raw(f"<|tool_call>call:f{{a b:{x}}}<tool_call|>") for x in ("{c:1}", "1"))
+    grammar = grammar_for(gemma.syntax, Toolset(tools, "required"), None)
+    assert [allows(grammar, each, gemma.tokenizer) for each in (good, bad)] == [True, False]
+    assert gemma.scan(good, tools=tools) == ("", [("f", {"a b": {"c": 1}})])
+
+
+@pytest.mark.parametrize("call", ['{"name": "ring", "arguments": {"a": 1e999}}', '{"name": "", "arguments": {}}'])
+def test_a_call_that_cannot_be_read_spoils_no_other(call):
+    qwen, bad = Family("qwen3"), f"<tool_call>{call}</tool_call>"
     assert qwen.scan([*qwen.tokenizer.encode_raw(bad), *qwen.tokens]) == (bad, EXPECTED)
 
 

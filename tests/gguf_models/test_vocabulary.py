@@ -34,6 +34,12 @@ def test_sentence_pieces_join_by_score_and_fall_back_to_bytes():
     assert (PIECES[0].end_tokens, PIECES[0].named_tokens) == ({2}, {"bos_token": "<s>"})
 
 
+def test_a_typed_control_token_is_not_merged_into_one():
+    tokens = ["<s>", "<", "s", ">", "<s"]
+    merging, _ = tokenizer(model="gemma4", tokens=tokens, merges=["< s", "<s >"], token_type=[3, 1, 1, 1, 1])
+    assert merging.encode_plain("<s>") == [4, 3]
+
+
 def test_gemma_always_has_its_start_token():
     gemma = tokenizer(
         model="gemma4", tokens=["<bos>", "a", "▁", "▁a"], merges=["▁ a"], bos_token_id=0, add_bos_token=False

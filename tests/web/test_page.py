@@ -42,12 +42,12 @@ def test_an_answer_streams_in_with_its_reasoning_folded_and_its_figures(sandbox,
     page.get_by_text("Reasoning").click()
     expect(page.get_by_text("Let me see.")).to_be_visible()
 
-    [turn] = server.http.get("/dashboard/state").json()["turns"]
-    expect(page.locator("#prefill")).to_have_text(f"{turn['prompt_tokens']}of {turn['prompt_tokens']}")
-    expect(page.locator("#speed-note")).to_have_text(f"{turn['sampled_tokens']} tokens")
-    expect(page.locator("#first-token")).to_have_text(f"{turn['first_token_seconds']:.2f}s")
-    assert all(turn["split"].values())
-    expect(page.locator("#turns .bar i")).to_have_count(4)
+    [answer] = server.http.get("/dashboard/state").json()["answers"]
+    expect(page.locator("#prefill")).to_have_text(f"{answer['prompt_tokens']}of {answer['prompt_tokens']}")
+    expect(page.locator("#speed-note")).to_have_text(f"{answer['sampled_tokens']} tokens")
+    expect(page.locator("#first-token")).to_have_text(f"{answer['first_token_seconds']:.2f}s")
+    assert all(answer["split"].values())
+    expect(page.locator("#answers .bar i")).to_have_count(4)
     expect(page.locator("#tiers-legend")).to_contain_text(f"RAM {sandbox.model_status('agent')['experts']['ram']}")
     expect(page.locator("#clients")).to_contain_text(f"pid {server.process.pid}")
     expect(page.locator("#drives")).to_contain_text(str(agent))
@@ -88,9 +88,9 @@ def test_a_prompt_that_is_stopped_stays_unfinished_and_is_offered_again(sandbox,
     expect(page.get_by_text("Stopped.")).to_be_in_viewport()
     expect(page.locator("#prompt")).to_have_value(text)
     server.wait_for(active=0)
-    [turn] = server.http.get("/dashboard/state").json()["turns"]
-    assert (turn["prompt_done"] < turn["prompt_tokens"], turn["sampled_tokens"]) == (True, 0)
-    assert all(turn["split"].values())
+    [answer] = server.http.get("/dashboard/state").json()["answers"]
+    assert (answer["prompt_done"] < answer["prompt_tokens"], answer["sampled_tokens"]) == (True, 0)
+    assert all(answer["split"].values())
 
 
 def test_the_brain_lights_up_for_any_client_and_tells_of_each_cell(sandbox, serve, agent, visit):

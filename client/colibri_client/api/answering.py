@@ -14,11 +14,11 @@ from starlette.types import Receive, Scope, Send
 from colibri_client.api.batcher import Batcher, Job
 from colibri_client.api.bodies import parse_body, read_body
 from colibri_client.api.fleet import Fleet
+from colibri_client.api.latest import Latest
 from colibri_client.api.metrics import Metrics
 from colibri_client.api.questions import Body, Defaults, Writer
 from colibri_client.api.refusals import RefusalError, refusal_for
 from colibri_client.api.reply import CHECK_SECONDS, PING_SECONDS, Reply
-from colibri_client.api.turns import Turns
 from colibri_client.generation.answer import Answer
 from colibri_client.generation.report import FullPiece, timings
 from colibri_client.runner import Runner
@@ -35,14 +35,14 @@ class Desk:
     """What all requests share. `places` counts those that are being answered too."""
 
     def __init__(self, fleet: Fleet, defaults: Defaults, places: int) -> None:
-        self.fleet, self.defaults, self.metrics, self.turns = fleet, defaults, Metrics(fleet), Turns()
+        self.fleet, self.defaults, self.metrics, self.latest = fleet, defaults, Metrics(fleet), Latest()
         self._places, self._taken = places, 0
         self._threads = ThreadPoolExecutor(PREPARING_THREADS, "colibri-requests")
 
     @contextmanager
     def place(self) -> Iterator[None]:
         if self._taken >= self._places:
-            raise RefusalError(429, f"the queue is full, with {self._taken} requests. Try again later")
+            raise RefusalError(429, f"the queue is full: --parallel and --queue allow {self._places}. Try again later")
         self._taken += 1
         try:
             yield
@@ -106,21 +106,21 @@ class Answering:
 
         async def pieces() -> AsyncIterator[FullPiece]:
             while not isinstance(piece := await queue.get(), RefusalError):
-                if turn.first_token_seconds is None:
-                    turn.first_token_seconds = time.monotonic() - started
-                    self._desk.metrics.first_piece.labels(model).observe(turn.first_token_seconds)
+                if tracked.first_token_seconds is None:
+                    tracked.first_token_seconds = time.monotonic() - started
+                    self._desk.metrics.first_piece.labels(model).observe(tracked.first_token_seconds)
                 yield piece
                 if piece.finish_reason:
                     return
             raise piece
 
         batcher.submit(job := Job(answer, deliver))
-        turn = self._desk.turns.begin(model, answer)
+        tracked = self._desk.latest.begin(model, answer)
         try:
             yield pieces()
         finally:
             batcher.cancel(job)
-            self._desk.turns.end(turn)
+            self._desk.latest.end(tracked)
             self._desk.metrics.count(model, report)
             counts = (report.prompt_tokens, report.cached_tokens, report.sampled_tokens, time.monotonic() - started)
             ending = report.finish_reason or "unfinished"

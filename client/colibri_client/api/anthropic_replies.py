@@ -37,7 +37,7 @@ class MessageWriter(Writer):
     def _ending(self, piece: FullPiece) -> Json:
         reason = "tool_use" if self._has_called else "stop_sequence" if piece.stop_string else "end_turn"
         reason = "max_tokens" if piece.finish_reason == "length" else reason
-        return {"stop_reason": reason, "stop_sequence": piece.stop_string}
+        return {"stop_reason": reason, "stop_sequence": piece.stop_string if reason == "stop_sequence" else None}
 
     def _close(self) -> Iterator[Json]:
         if self._open:

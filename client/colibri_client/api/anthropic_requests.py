@@ -1,5 +1,7 @@
 """Requests in Anthropic's protocol."""
 
+import itertools
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
@@ -14,8 +16,8 @@ from colibri_client.generation.report import Report
 from colibri_client.runner import Runner
 from colibrid.errors import ColibriError
 
-# Claude Code starts its system prompt with this block. It differs between requests, and would spoil every prefix.
-_ATTRIBUTION = "x-anthropic-billing-header:"
+# Claude Code starts its system prompt with this line. It differs between requests, and would spoil every prefix.
+_ATTRIBUTION = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)
 _NOT_TEXT = ("thinking", "redacted_thinking", "tool_use", "tool_result")
 
 
@@ -27,6 +29,7 @@ class _Block(Struct):
     name: str = ""
     input: dict[str, Any] = {}
     tool_use_id: str = ""
+    is_error: bool | None = None
     content: Any = None  # its shape depends on the type
 
 
@@ -51,7 +54,7 @@ class _Message(Struct):
         for result in results:
             content = result.content or ""
             text = content if isinstance(content, str) else _text(convert(content, list[_Block], "a tool_result"))
-            yield Message("tool", text, call_id=result.tool_use_id)
+            yield Message("tool", "Error: " * bool(result.is_error) + text, call_id=result.tool_use_id)
         if len(results) < len(blocks) or not results:
             yield Message(
                 self.role,
@@ -113,19 +116,26 @@ class MessageBody(Body, kw_only=True):
         kind = "required" if choice.type == "any" else choice.type
         return Toolset(tools, kind, None, not choice.disable_parallel_tool_use)
 
+    def _messages(self) -> Iterator[Message]:
+        """Those of one role in a row are one turn."""
+        for role, run in itertools.groupby(self.messages, lambda message: message.role):
+            yield from _Message(role, [block for message in run for block in _blocks(message.content)]).messages()
+
     def question(self) -> Question:
-        messages = [each for message in self.messages for each in message.messages()]
+        messages = list(self._messages())
         is_begun = messages and messages[-1].role == "assistant" and not messages[-1].calls
         begun = messages.pop().content if is_begun else ""
-        system = [each for each in _blocks(self.system) if "\n" in each.text or not each.text.startswith(_ATTRIBUTION)]
-        if messages and (text := _text(system)):
+        if begun and self.output_config.format:
+            raise ColibriError("an answer that is held to a format can't be begun. Leave out the last message")
+        if messages and (text := _ATTRIBUTION.sub("", _text(_blocks(self.system)))):
             messages.insert(0, Message("system", text))
-        choices = {name: getattr(self, name) for name in ("max_tokens", "temperature", "top_p", "top_k")} | {
+        options = {name: getattr(self, name) for name in ("max_tokens", "temperature", "top_p", "top_k")} | {
             "stop": self.stop_sequences,
+            "raw": bool(begun),
             "grammar": self.output_config.format and from_schema(self.output_config.format.schema),
         }
         think = self.thinking.type != "disabled" and not begun
-        return Question(choices, messages, checked_toolset(self._toolset()), think, begun)
+        return Question(options, messages, checked_toolset(self._toolset()), think, begun)
 
     def writer(self, runner: Runner, report: Report) -> Writer:
         return MessageWriter(runner.name, report)

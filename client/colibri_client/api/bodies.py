@@ -36,7 +36,7 @@ def parse_object(text: str | bytes, origin: str) -> dict[str, Any]:
 
 
 def parse_body(body: bytes, kind: type[T]) -> T:
-    """Fields that we don't know are passed over, and null is the same as leaving a field out."""
+    """Fields that we don't know are passed over, and null at the top level is the same as leaving one out."""
     if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
         raise RefusalError(413, f"the request is over the limit of {MAX_BRACKETS} opening brackets")
     fields = parse_object(body.removeprefix(codecs.BOM_UTF8), "the request")

@@ -35,7 +35,7 @@ class _Daemon(Collector):
         hits = CounterMetricFamily("colibri_expert_hits", "Experts that were there when chosen", labels=["model"])
         misses = CounterMetricFamily("colibri_expert_misses", "Experts that were waited for", labels=["model"])
         read = CounterMetricFamily("colibri_read_bytes", "Read from each folder", labels=["path"])
-        for model in status.models:
+        for model in (each for each in status.models if not each.same_as):
             counts = model.experts
             tiers = {"vram": counts.vram, "ram": counts.ram, "disk": counts.total - counts.ram - counts.vram}
             for tier, count in tiers.items():

@@ -1,5 +1,6 @@
 """Requests in OpenAI's protocol, with the extra fields that llama.cpp and vLLM have made common."""
 
+import sys
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
@@ -9,6 +10,7 @@ from colibri_client.api.openai_replies import ChatWriter, CompletionWriter
 from colibri_client.api.questions import Body, Question, Writer, checked_toolset, text_only
 from colibri_client.generation.grammars import from_schema
 from colibri_client.generation.messages import MAX_TOOLS, Call, Message, Schema, Tool, Toolset
+from colibri_client.generation.options import MAX_LOGPROBS
 from colibri_client.generation.report import Report
 from colibri_client.runner import Runner
 from colibrid.errors import ColibriError
@@ -18,8 +20,8 @@ DEFAULT_COMPLETION_TOKENS = 16  # the protocol's own
 
 class _Part(Struct):
     type: str
-    text: str = ""
-    refusal: str = ""
+    text: str | None = None
+    refusal: str | None = None
 
 
 class _Function(Struct):
@@ -34,7 +36,7 @@ class _Tool(Struct):
     """A declaration, a choice or a call."""
 
     function: _Function
-    type: Literal["function"] = "function"
+    type: Literal["function"] | None = None
     id: str | None = None
 
     def call(self) -> Call:
@@ -60,7 +62,7 @@ class _Message(Struct):
             raise text_only(others[0])
         return Message(
             "system" if self.role == "developer" else self.role,
-            "\n".join(part.text or part.refusal for part in parts),
+            "\n".join(part.text or part.refusal or "" for part in parts),
             self.reasoning_content or "",
             [each.call() for each in self.tool_calls or []],
             self.tool_call_id or "",
@@ -93,7 +95,7 @@ class _Sampling(Body, kw_only=True):
     top_k: int | None = None
     min_p: float | None = None
     seed: int | None = None
-    stop: str | list[str] = field(default_factory=list)
+    stop: str | list[str] | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     repetition_penalty: float | None = None
@@ -104,6 +106,7 @@ class _Sampling(Body, kw_only=True):
     cache_prompt: bool | None = None
 
     def _grammar(self) -> str | None:
+        """Empty where the request asks for plain text, whatever the server's default."""
         wanted = self.response_format or _Format("text")
         if self.grammar:
             from colibri_client.generation.gbnf import from_gbnf
@@ -115,17 +118,20 @@ class _Sampling(Body, kw_only=True):
             if not wanted.json_schema:
                 raise ColibriError("response_format has no json_schema")
             return from_schema(wanted.json_schema.schema)
-        return from_schema({"type": "object"}) if wanted.type == "json_object" else None
+        if wanted.type == "json_object":
+            return from_schema({"type": "object"})
+        return "" if self.response_format else None
 
-    def choices(self, max_tokens: int | None, logprobs: int | None, **unsupported: object) -> dict[str, object]:
+    def options(self, max_tokens: int | None, logprobs: int | None, **unsupported: object) -> dict[str, object]:
         if asked := [name for name, value in {"n above 1": self.n != 1, **unsupported}.items() if value]:
             raise ColibriError(f"{asked[0]} is not supported")
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
         same = ("temperature", "top_p", "min_p", "seed", "logit_bias", "ignore_eos")
         penalties = ("frequency_penalty", "presence_penalty", "repetition_penalty")
         return {name: getattr(self, name) for name in same + penalties} | {
-            "max_tokens": None if max_tokens == -1 else max_tokens,
+            "max_tokens": sys.maxsize if max_tokens == -1 else max_tokens,
             "top_k": 0 if self.top_k == -1 else self.top_k,
-            "stop": list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop)) or None,
+            "stop": None if stops is None else list(filter(None, stops)),
             "logprobs": logprobs,
             "grammar": self._grammar(),
             "prompt_cache": self.cache_prompt,
@@ -136,7 +142,7 @@ class ChatBody(_Sampling, kw_only=True):
     messages: list[_Message]
     max_completion_tokens: int | None = None
     logprobs: bool = False
-    top_logprobs: int = 0
+    top_logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] = 0
     tools: Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)] = field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
     parallel_tool_calls: bool = True
@@ -156,7 +162,7 @@ class ChatBody(_Sampling, kw_only=True):
         return Toolset(tools, self.tool_choice, None, self.parallel_tool_calls)
 
     def question(self) -> Question:
-        choices = self.choices(
+        options = self.options(
             self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             self.top_logprobs if self.logprobs else None,
             functions=self.functions,
@@ -164,7 +170,7 @@ class ChatBody(_Sampling, kw_only=True):
             web_search_options=self.web_search_options is not None,
         )
         think = self.reasoning_effort != "none" if self.reasoning_effort else self.chat_template_kwargs.enable_thinking
-        return Question(choices, [each.message() for each in self.messages], checked_toolset(self._toolset()), think)
+        return Question(options, [each.message() for each in self.messages], checked_toolset(self._toolset()), think)
 
     def writer(self, runner: Runner, report: Report) -> Writer:
         return ChatWriter(runner, report, self.logprobs, bool(self.stream_options.include_usage))
@@ -188,8 +194,8 @@ class CompletionBody(_Sampling, kw_only=True):
 
     def question(self) -> Question:
         max_tokens = DEFAULT_COMPLETION_TOKENS if self.max_tokens is None else self.max_tokens
-        choices = self.choices(max_tokens, self.logprobs, echo=self.echo, suffix=self.suffix, best_of=self.best_of != 1)
-        return Question(choices | {"raw": True}, raw_prompt=self._prompt())
+        options = self.options(max_tokens, self.logprobs, echo=self.echo, suffix=self.suffix, best_of=self.best_of != 1)
+        return Question(options | {"raw": True}, raw_prompt=self._prompt())
 
     def writer(self, runner: Runner, report: Report) -> Writer:
         return CompletionWriter(runner, report, self.logprobs is not None, bool(self.stream_options.include_usage))

@@ -22,12 +22,12 @@ class Defaults(NamedTuple):
 
     system: str | None
     think: bool | None
-    choices: Mapping[str, object]
+    options: Mapping[str, object]
 
 
 @dataclass
 class Question:
-    choices: dict[str, object]
+    options: dict[str, object]
     messages: list[Message] = field(default_factory=list)
     toolset: Toolset | None = None
     think: bool | None = None
@@ -49,8 +49,8 @@ class Question:
         )
 
     def answer(self, runner: Runner, defaults: Defaults) -> Answer:
-        choices = {**defaults.choices, **{key: value for key, value in self.choices.items() if value is not None}}
-        return runner.answer(self.prompt(runner, defaults), choices, Report(), self.toolset)
+        options = {**defaults.options, **{key: value for key, value in self.options.items() if value is not None}}
+        return runner.answer(self.prompt(runner, defaults), options, Report(), self.toolset)
 
 
 def checked_toolset(toolset: Toolset) -> Toolset | None:

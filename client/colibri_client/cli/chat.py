@@ -48,8 +48,8 @@ def _pipe_reader() -> Callable[[], str]:
 
 
 class Chat:
-    def __init__(self, runner: Runner, session: Session, choices: Mapping[str, object], verbose: bool) -> None:
-        self._runner, self._session, self._choices, self._verbose = runner, session, choices, verbose
+    def __init__(self, runner: Runner, session: Session, options: Mapping[str, object], verbose: bool) -> None:
+        self._runner, self._session, self._options, self._verbose = runner, session, options, verbose
         self._last: Report | None = None
 
     def run(self) -> None:
@@ -112,7 +112,7 @@ class Chat:
 
     def _stream(self, line: str, report: Report) -> None:
         prompt = self._session.prompt_for(line)
-        pieces = self._runner.generate(prompt, self._choices, report)
+        pieces = self._runner.generate(prompt, self._options, report)
         try:
             print_answer(pieces)
         except KeyboardInterrupt:

@@ -34,12 +34,14 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     grammar: str | None = None  # in Lark
     ignore_eos: bool = False
     prompt_cache: bool = True
-    raw: bool = False  # the prompt is no chat, so nothing in the answer is taken for reasoning
+    raw: bool = False  # the answer goes on from the prompt's own text, and nothing in it is taken for reasoning
     draft: Literal["auto"] | Annotated[int, Meta(ge=0, le=MAX_DRAFT_TOKENS)] = "auto"
 
 
 def model_defaults(documents: Mapping[str, str]) -> dict[str, object]:
     config = parse_json(documents.get("generation_config.json", "{}"), dict[str, object], "generation_config.json")
+    if config.get("top_k") == -1:  # how llama.cpp and vLLM turn it off
+        config["top_k"] = 0
     return {key: config[key] for key in _MODEL_MAY_SET if config.get(key) is not None}
 
 
@@ -54,7 +56,7 @@ def _checked(values: Mapping[str, object], origin: str) -> Options:
 
 
 def choose_options(defaults: Mapping[str, object], given: Mapping[str, object]) -> Options:
-    """The caller's choices, then the model's, then ours. None is no choice."""
+    """The caller's options, then the model's, then ours. None is the same as leaving one out."""
     chosen = {key: x.item() if isinstance(x, np.generic) else x for key, x in given.items() if x is not None}
     if isinstance(chosen.get("stop"), str):
         chosen["stop"] = [chosen["stop"]]

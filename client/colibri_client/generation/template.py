@@ -12,6 +12,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from colibri_client.generation import glm_template
 from colibri_client.generation.messages import Message, Tool
+from colibri_client.generation.reasoning import without_reasoning
 from colibri_client.generation.tokenizer import Tokenizer
 from colibri_client.generation.tools.choice import syntax_of
 from colibri_client.generation.tools.syntax import Syntax, Turn
@@ -21,6 +22,10 @@ from colibrid.errors import ColibriError
 
 # Families differ in what their templates call it.
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
+
+
+class _GivenTurn(protocol.Turn, forbid_unknown_fields=True):
+    """A key that was passed over could not be given a meaning later."""
 
 
 def now() -> datetime:
@@ -95,7 +100,7 @@ class ChatTemplate:
         if not isinstance(think, bool | None):
             raise ColibriError(f"think must be True, False or None, not {think!r:.100}")
         try:
-            turns = msgspec.convert(messages, list[protocol.Turn])
+            turns = msgspec.convert(messages, list[_GivenTurn])
         except msgspec.ValidationError as error:
             raise ColibriError(f"bad messages: {error}") from error
         return self.encode_with_tools([Message(turn.role, turn.content) for turn in turns], [], think, time)
@@ -122,7 +127,7 @@ class ChatTemplate:
             )
         except Exception as error:  # a template is a program, and can fail like any other
             raise ColibriError(f"the chat template refused these messages: {error}") from error
-        return self._tokenizer.encode_rendered(text + self._defused(begun))
+        return self._tokenizer.encode_rendered(without_reasoning(text) + self._defused(begun) if begun else text)
 
     def _defused(self, value: Any) -> Any:
         if isinstance(value, dict):

@@ -120,7 +120,9 @@ class Tokenizer:
     def _without_controls(self) -> tokenizers.Tokenizer:
         """Control tokens get names that nobody can guess. If they went, other added tokens would lose their ids."""
         source, secret = json.loads(self._source), secrets.token_hex(16)
-        vocabulary = source["model"]["vocab"]
+        model, vocabulary = source["model"], source["model"]["vocab"]
+        pairs = (each.split(" ") if isinstance(each, str) else each for each in model.get("merges", []))
+        model["merges"] = [pair for pair in pairs if self.controls.keys().isdisjoint([*pair, "".join(pair)])]
         for token in source["added_tokens"]:
             if token["content"] in self.controls:
                 hidden = f"{_OPEN}{secret}{token['id']}{_CLOSE}"

@@ -83,8 +83,8 @@ class Dashboard:
             found = await asyncio.wait_for(looking, PATIENCE_SECONDS)
         except TimeoutError:
             found = _NOTHING | {"problem": f"it has not answered in {PATIENCE_SECONDS} s"}
-        turns = self._desk.turns
-        return _json(found | {"turns": turns.figures(), "tokens": turns.tokens, "hardware": self._hardware})
+        latest = self._desk.latest
+        return _json(found | {"answers": latest.figures(), "tokens": latest.tokens, "hardware": self._hardware})
 
     async def _atlas(self, request: Request) -> Response:
         def read() -> dict[str, Any]:

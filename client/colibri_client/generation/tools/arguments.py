@@ -38,6 +38,8 @@ def branches_of(schema: object, root: Schema) -> list[Schema]:
         if "$ref" in each:
             waiting += [] if str(each["$ref"]) in followed else [_target(each["$ref"], root)]
             followed.add(str(each["$ref"]))
+        elif len(parts := _listed(each.get("allOf"))) == 1 and isinstance(parts[0], dict) and "$ref" in parts[0]:
+            waiting += parts  # how older generators put a description beside a reference
         elif choices := [each["const"]] if "const" in each else _listed(each.get("enum")):
             found += [{"type": _type_of(choice), "const": choice} for choice in choices]
         elif "type" in each:
@@ -73,9 +75,22 @@ def standing_alone(schema: Schema, root: Schema) -> Schema:
     return whole | {"$defs": definitions}
 
 
+def _resolved(schema: Schema) -> Schema:
+    """A tool's whole schema may be a reference."""
+    first, *others = branches_of(schema, schema)
+    return schema if others or "properties" in schema else first
+
+
+def free_values_of(schema: Schema) -> object | None:
+    """For an object that names no properties: the schema of its values, unless it may have none."""
+    values = (own := _resolved(schema)).get("additionalProperties", {})
+    return None if "properties" in own or values is False else values
+
+
 def properties_of(schema: Schema) -> list[tuple[str, object, bool]]:
     """Each one's name and schema, and whether it is required."""
-    properties, required = schema.get("properties"), _listed(schema.get("required"))
+    own = _resolved(schema)
+    properties, required = own.get("properties"), _listed(own.get("required"))
     return (
         [(name, value, name in required) for name, value in properties.items()] if isinstance(properties, dict) else []
     )

@@ -7,7 +7,7 @@ import xxhash
 
 from colibri_client.generation.grammars import json_value
 from colibri_client.generation.messages import Call, Schema, Tool
-from colibri_client.generation.tools.syntax import JSON, MARK, Rules, Syntax, Taken, Turn, call_from, decode_json
+from colibri_client.generation.tools.syntax import JSON, MARK, Rules, Syntax, Taken, Turn, call_from
 
 
 def _dumps(value: object) -> str:
@@ -30,9 +30,6 @@ class Hermes(Syntax):
 
     opening, closing, around = "<tool_call>", "</tool_call>", ("", "\n", "")
 
-    def read(self, body: str) -> Call:
-        return call_from(decode_json(body))
-
     def call_rule(self, rules: Rules, tool: Tool, schema: Schema) -> str:
         return f'{self.literal(self.opening)} "\\n" {_object_rule(tool, schema)} "\\n" {self.literal(self.closing)}'
 
@@ -48,9 +45,6 @@ class _Listed(Syntax):
         body = text[start.end() :].replace(MARK, "")
         length = JSON.raw_decode(body)[1]
         return Taken(self.read(body[:length]), body[length:], is_last=False)
-
-    def read(self, body: str) -> Call:
-        return call_from(decode_json(body))
 
     def call_rule(self, rules: Rules, tool: Tool, schema: Schema) -> str:
         return _object_rule(tool, schema)

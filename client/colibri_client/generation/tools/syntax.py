@@ -43,7 +43,7 @@ def decode_json(text: str) -> Any:
 
 def call_from(value: object) -> Call:
     match value:
-        case {"name": str(name), **rest}:
+        case {"name": str(name), **rest} if name:
             arguments = rest.get("arguments", rest.get("parameters")) or {}
             if isinstance(arguments := decode_json(arguments) if isinstance(arguments, str) else arguments, dict):
                 return Call(name, arguments)
@@ -89,9 +89,9 @@ class Syntax(ABC):
             return None
         return Taken(self.read(text[: end - len(closing)]), text[end:])
 
-    @abstractmethod
     def read(self, body: str) -> Call:
         """Raises ValueError if it is no call."""
+        return call_from(decode_json(body))
 
     @abstractmethod
     def call_rule(self, rules: Rules, tool: Tool, schema: Schema) -> str:

@@ -5,7 +5,7 @@ import { byId, count, el, fact, fill, keyed, meter, percent, rounded, segments, 
 
 const SPLIT = { "disk wait": "var(--disk)", experts: "var(--ram)", attention: "var(--attention)", "the rest": "var(--rest)" };
 const WINDOW_MS = 2000; // over which a counter becomes a rate
-const [SHOWN_TURNS, FEWEST_LIVE_TOKENS] = [3, 10];
+const [SHOWN_ANSWERS, FEWEST_LIVE_TOKENS] = [3, 10];
 
 let samples = [];
 
@@ -21,19 +21,19 @@ function figure(id, value, unit, note) {
 const tokensIn = (number) => `${count(number)} token${number === 1 ? "" : "s"}`;
 
 /** While it runs, its speed is that of the last moments, unless it is too slow to have any in them. */
-function speedOf(turn, now) {
-  const { at, turns } = samples[0] ?? {};
-  const before = turns?.find(({ number }) => number === turn?.number)?.sampled_tokens;
-  const isLive = turn?.is_running && before > 0 && (turn.tokens_per_second * WINDOW_MS) / 1000 >= FEWEST_LIVE_TOKENS;
-  return isLive && now > at ? (1000 * (turn.sampled_tokens - before)) / (now - at) : turn?.tokens_per_second;
+function speedOf(answer, now) {
+  const { at, answers } = samples[0] ?? {};
+  const before = answers?.find(({ number }) => number === answer?.number)?.sampled_tokens;
+  const isLive = answer?.is_running && before > 0 && (answer.tokens_per_second * WINDOW_MS) / 1000 >= FEWEST_LIVE_TOKENS;
+  return isLive && now > at ? (1000 * (answer.sampled_tokens - before)) / (now - at) : answer?.tokens_per_second;
 }
 
-function showTurn(turn, now) {
-  const [speed, first, total] = [speedOf(turn, now), turn?.first_token_seconds, turn?.prompt_tokens];
-  figure("speed", speed == null ? null : rounded(speed), "tokens/s", turn ? `${tokensIn(turn.sampled_tokens)}${turn.is_running ? " so far" : ""}` : "no answer yet");
-  figure("first-token", first && rounded(first), "s", turn ? `${tokensIn(turn.cached_tokens)} cached` : "");
-  figure("prefill", total && count(turn.prompt_done), total && `of ${count(total)}`);
-  fill(byId("prefill-bar"), total ? share(turn.prompt_done, total, "var(--accent)") : []);
+function showAnswer(answer, now) {
+  const [speed, first, total] = [speedOf(answer, now), answer?.first_token_seconds, answer?.prompt_tokens];
+  figure("speed", speed == null ? null : rounded(speed), "tokens/s", answer ? `${tokensIn(answer.sampled_tokens)}${answer.is_running ? " so far" : ""}` : "no answer yet");
+  figure("first-token", first && rounded(first), "s", answer ? `${tokensIn(answer.cached_tokens)} cached` : "");
+  figure("prefill", total && count(answer.prompt_done), total && `of ${count(total)}`);
+  fill(byId("prefill-bar"), total ? share(answer.prompt_done, total, "var(--accent)") : []);
 }
 
 function showHits(model, earlier) {
@@ -52,18 +52,18 @@ function showTiers(model, hasVram) {
   fill(byId("tiers-legend"), tiers.slice(hasVram ? 0 : 1).map(([amount, colour, name]) => keyed(colour, `${name} ${count(amount)}`)), facts);
 }
 
-function turnRow({ number, model, prompt_tokens, sampled_tokens, split }) {
+function answerRow({ number, model, prompt_tokens, sampled_tokens, split }) {
   const parts = Object.entries(SPLIT).map(([name, colour]) => [split[name], colour, `${name} ${rounded(split[name])} s`]);
   const seconds = parts.reduce((sum, [amount]) => sum + amount, 0);
   const bar = el("div", { className: "bar", role: "img", ariaLabel: parts.map((part) => part[2]).join(", ") }, segments(parts));
   const title = `${number}. ${model}: ${tokensIn(prompt_tokens)} in, ${count(sampled_tokens)} out`;
-  return el("div", { className: "turn" }, fact(title, `${rounded(seconds)} s`), bar);
+  return el("div", { className: "timing" }, fact(title, `${rounded(seconds)} s`), bar);
 }
 
-function showTurns(turns) {
-  const latest = ([name, colour]) => keyed(colour, `${name} ${rounded(turns[0].split[name])} s`);
-  fill(byId("turns"), turns.length ? turns.slice(0, SHOWN_TURNS).map(turnRow) : nothing("Answers from this server will appear here."));
-  fill(byId("turns-legend"), turns.length ? [el("span", {}, "Latest:"), ...Object.entries(SPLIT).map(latest)] : []);
+function showAnswers(answers) {
+  const latest = ([name, colour]) => keyed(colour, `${name} ${rounded(answers[0].split[name])} s`);
+  fill(byId("answers"), answers.length ? answers.slice(0, SHOWN_ANSWERS).map(answerRow) : nothing("Answers from this server will appear here."));
+  fill(byId("answers-legend"), answers.length ? [el("span", {}, "Latest:"), ...Object.entries(SPLIT).map(latest)] : []);
 }
 
 function showMemory({ vram, ram, kv }) {
@@ -96,13 +96,13 @@ function showHardware({ cpu, threads, kernels, memory_bytes }, gpus) {
   fill(byId("hardware"), fact("CPU", cpu), compute, fact("Memory", size(memory_bytes)), gpus.map((gpu) => fact("GPU", gpu)));
 }
 
-export function showFigures({ status, model, turns, tokens, hardware }) {
+export function showFigures({ status, model, answers, tokens, hardware }) {
   const now = performance.now();
-  showTurn(turns.find((turn) => turn.model === (model ?? byId("model").value)), now);
-  showTurns(turns);
+  showAnswer(answers.find((answer) => answer.model === (model ?? byId("model").value)), now);
+  showAnswers(answers);
   showHardware(hardware, status?.vram.gpus ?? []);
   if (!status) return;
-  samples = [...samples.filter((each) => each.status.pid === status.pid && now - each.at < WINDOW_MS), { at: now, status, turns, tokens }];
+  samples = [...samples.filter((each) => each.status.pid === status.pid && now - each.at < WINDOW_MS), { at: now, status, answers, tokens }];
   const [earlier] = samples;
   const [seconds, read] = [(now - earlier.at) / 1000, ({ drives }) => drives.reduce((sum, drive) => sum + drive.bytes_read, 0)];
   if (seconds) chart(now, ...[tokens - earlier.tokens, read(status) - read(earlier.status)].map((more) => Math.max(0, more) / seconds));

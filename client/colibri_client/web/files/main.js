@@ -55,7 +55,7 @@ async function look() {
   fill(picker, status.models.map(({ name }) => el("option", { value: name }, name)));
   if (picker.value !== model) picker.value = model;
   const work = JSON.stringify([status.models, status.clients]);
-  if (work !== lastWork || state.turns.some((turn) => turn.is_running)) busyUntil = performance.now() + LINGER_MS;
+  if (work !== lastWork || state.answers.some((answer) => answer.is_running)) busyUntil = performance.now() + LINGER_MS;
   lastWork = work;
   if (!hasExperts) return;
   const routed = updateExperts(model, glance);

@@ -8,11 +8,11 @@ from typing import Any
 from colibri_client.generation.answer import Answer
 from colibri_client.generation.report import Report
 
-KEPT_TURNS = 8  # beside those under way
+KEPT_ANSWERS = 8  # beside those under way
 
 
 @dataclass(eq=False)
-class Turn:
+class Tracked:
     number: int
     model: str
     report: Report
@@ -34,27 +34,33 @@ class Turn:
         }
 
 
-class Turns:
+class Latest:
     def __init__(self) -> None:
-        self._numbers, self._running, self._ended = itertools.count(1), list[Turn](), deque[Turn](maxlen=KEPT_TURNS)
+        self._numbers, self._running, self._ended = (
+            itertools.count(1),
+            list[Tracked](),
+            deque[Tracked](maxlen=KEPT_ANSWERS),
+        )
         self._ended_tokens = 0
 
     @property
     def tokens(self) -> int:
         """Of all answers so far."""
-        return self._ended_tokens + sum(turn.report.sampled_tokens for turn in self._running)
+        return self._ended_tokens + sum(tracked.report.sampled_tokens for tracked in self._running)
 
-    def begin(self, model: str, answer: Answer) -> Turn:
-        self._running.append(turn := Turn(next(self._numbers), model, answer.report, answer))
-        return turn
+    def begin(self, model: str, answer: Answer) -> Tracked:
+        self._running.append(tracked := Tracked(next(self._numbers), model, answer.report, answer))
+        return tracked
 
-    def end(self, turn: Turn) -> None:
-        self._running.remove(turn)
-        self._ended_tokens += turn.report.sampled_tokens
-        turn.prompt_done, turn.answer = turn.answer.prompt_done if turn.answer else 0, None
-        if turn.report.forwards:
-            self._ended.append(turn)
+    def end(self, tracked: Tracked) -> None:
+        self._running.remove(tracked)
+        self._ended_tokens += tracked.report.sampled_tokens
+        tracked.prompt_done, tracked.answer = tracked.answer.prompt_done if tracked.answer else 0, None
+        if tracked.report.forwards:
+            self._ended.append(tracked)
 
     def figures(self) -> list[dict[str, Any]]:
         """The latest first."""
-        return [turn.figures() for turn in sorted([*self._running, *self._ended], key=lambda turn: -turn.number)]
+        return [
+            tracked.figures() for tracked in sorted([*self._running, *self._ended], key=lambda tracked: -tracked.number)
+        ]
