@@ -66,7 +66,7 @@ def _measure(setting: Setting, folder: Path) -> bool:
         f"{model['size_bytes'] / 1e9:.1f} GB in {model['experts']['total']} experts, at --ram {RAM}\n"
         f"indexed in {indexing:.1f} s, target {INDEX_SECONDS} s {verdict(results[0])}\n"
         f"a new daemon starts and reopens it in {reopening:.1f} s, target {REOPEN_SECONDS} s {verdict(results[1])}\n"
-        f"plan says {planned / 1e9:.2f} GB and {plan['experts_in_ram']} experts; the daemon peaks at "
+        f"plan says {planned / 1e9:.2f} GB and {plan['experts']['ram']} experts; the daemon peaks at "
         f"{daemon_bytes / 1e9:.2f} GB and holds {model['experts']['ram']}: {error:.1%} off, "
         f"target {PLAN_ERROR:.0%} {verdict(results[2])}\n"
         f"{len(report['token_ids'])} tokens, {len(set(report['token_ids']))} of them different, with "

@@ -45,7 +45,9 @@ def widen_ours(source: Path, target: Path) -> None:
 
     target.mkdir(exist_ok=True)
     for shard in plan_shards(manifest, PRESETS[label.quant]):
-        write_durably(target / shard.file, [shard.header, *(part for item in shard.items for part in contents(item))])
+        write_durably(
+            target / shard.file, [shard.header, *(part for item in shard.contents for part in contents(item))]
+        )
     for name in label.documents:
         shutil.copy(source / name, target)
     config = json.loads((source / "config.json").read_text())

@@ -35,17 +35,18 @@ class Finding(Struct):
     check: str
     status: Status
     detail: str
+    model: str | None = None
 
 
 def _cpu() -> Finding:
     try:
         backend = choose_backend().name
     except KernelError as error:
-        return Finding("CPU", "failure", str(error))
+        return Finding("cpu", "failure", str(error))
     detail = f"{default_threads()} threads, {backend} kernels"
     if backend == "portable":
-        return Finding("CPU", "warning", f"{detail}. These are several times slower than the SIMD ones")
-    return Finding("CPU", "ok", detail)
+        return Finding("cpu", "warning", f"{detail}. These are several times slower than the SIMD ones")
+    return Finding("cpu", "ok", detail)
 
 
 def _memory() -> Iterator[Finding]:
@@ -53,11 +54,11 @@ def _memory() -> Iterator[Finding]:
     spread = f", interleaved over {nodes} nodes" * (nodes > 1)
     rate = format_size(int(probes.memory_bytes_per_second()))
     detail = f"{format_size(available)} available in {limit}, {rate}/s{spread}"
-    yield Finding("Memory", "ok" if available >= GIB else "warning", detail)
+    yield Finding("memory", "ok" if available >= GIB else "warning", detail)
     if probes.has_huge_pages():
-        yield Finding("Huge pages", "ok", "offered")
+        yield Finding("huge_pages", "ok", "offered")
     else:
-        yield Finding("Huge pages", "warning", "not offered, so new clients start slower. They need Linux 6.1 or later")
+        yield Finding("huge_pages", "warning", "not offered, so new clients start slower. They need Linux 6.1 or later")
 
 
 def _gpus(wanted: SizeOrAuto) -> Finding:
@@ -66,8 +67,8 @@ def _gpus(wanted: SizeOrAuto) -> Finding:
         names = " and ".join(gpu.name for gpu in find_gpus())
     except GpuError as error:
         status: Status = "ok" if not wanted else "warning" if wanted == "auto" else "failure"
-        return Finding("GPU", status, f"none is usable: {error}")
-    return Finding("GPU", "ok", f"{names}, which `colibrid serve --vram` can use")
+        return Finding("gpu", status, f"none is {'usable' if wanted else 'needed, and none is usable'}: {error}")
+    return Finding("gpu", "ok", f"{names}, which `colibrid serve --vram` can use")
 
 
 def _folder(check: str, folder: Path) -> Finding:
@@ -80,48 +81,48 @@ def _folder(check: str, folder: Path) -> Finding:
     return Finding(check, "ok" if free >= GIB else "warning", f"{folder}, {format_size(free)} free")
 
 
-def _copy(check: str, holding: Holding, blocks: Blocks) -> Finding:
+def _copy(check: str, model: str, holding: Holding, blocks: Blocks) -> Finding:
     Copy(holding, blocks).read_sample()
     rate, is_direct = probes.drive_speed(holding.shards)
     detail = f"{holding.folder} reads at {format_size(int(rate))}/s"
     if not is_direct:
-        return Finding(check, "warning", f"{detail}, and refuses direct reads, which costs CPU time")
+        return Finding(check, "warning", f"{detail}, and refuses direct reads, which costs CPU time", model)
     if rate < SLOW_DRIVE_BYTES_PER_SECOND and sum(stamp.size for stamp in holding.stamps.values()) > GIB // 8:
-        return Finding(check, "warning", f"{detail}. Misses will be slow: an NVMe drive gives 2 GiB/s or more")
-    return Finding(check, "ok", detail)
+        return Finding(check, "warning", f"{detail}. Misses will be slow: an NVMe drive gives 2 GiB/s or more", model)
+    return Finding(check, "ok", detail, model)
 
 
 def _model(info: protocol.ModelInfo, checksums: bytes, budget_bytes: int) -> Iterator[Finding]:
     blocks = Blocks(read_manifest(Path(info.path)))
     blocks.manifest.checksums, shelf = checksums, shelf_for(blocks)
-    yield _copy(info.name, own_holding(blocks), blocks)
+    yield _copy("model", info.name, own_holding(blocks), blocks)
     if (minimum := Placement.minimum_bytes([shelf])) > budget_bytes:
-        yield Finding(info.name, "warning", f"it needs --ram {format_flag(minimum)}, and the daemon has less")
+        yield Finding("fit", "warning", f"it needs --ram {format_flag(minimum)}, and the daemon has less", info.name)
     for mirror in info.mirrors:
         try:
-            yield _copy(info.name, mirror_holding(Path(mirror), blocks), blocks)
+            yield _copy("mirror", info.name, mirror_holding(Path(mirror), blocks), blocks)
         except ColibriError as error:
-            yield Finding(info.name, "warning", f"a mirror is unusable: {error}")
+            yield Finding("mirror", "warning", f"a mirror is unusable: {error}", info.name)
 
 
 def _daemon(socket: Path | None) -> Iterator[Finding]:
     with connect(socket) as connection:
         status = connection.ask(protocol.GetStatus(), protocol.Status)
         used = f"{format_size(status.ram.used_bytes)} of {format_size(status.ram.budget_bytes)}"
-        yield Finding("Daemon", "ok", f"pid {status.pid}, using {used}")
+        yield Finding("daemon", "ok", f"pid {status.pid}, using {used}")
         if (vram := status.vram).problem:
-            yield Finding("VRAM", "warning", f"not in use: {vram.problem}")
+            yield Finding("vram", "warning", f"not in use: {vram.problem}")
         elif vram.gpus:
-            yield Finding("VRAM", "ok", f"using {format_size(vram.used_bytes)} of {format_size(vram.budget_bytes)}")
+            yield Finding("vram", "ok", f"using {format_size(vram.used_bytes)} of {format_size(vram.budget_bytes)}")
         for drive in (drive for drive in status.drives if drive.problem):
             is_mirror = any(drive.path in info.mirrors for info in status.models)
-            yield Finding("Daemon", "warning" if is_mirror else "failure", f"dropped: {drive.problem}")
+            yield Finding("drive", "warning" if is_mirror else "failure", f"dropped: {drive.problem}")
         for info in status.models:
             try:
                 checksums = connection.ask(protocol.Inspect(info.name), protocol.Details).checksums
                 yield from _model(info, checksums, status.ram.budget_bytes)
             except (ColibriError, OSError) as error:
-                yield Finding(info.name, "failure", explain_read(error))
+                yield Finding("model", "failure", explain_read(error), info.name)
 
 
 def run_checks(home: Home, socket: Path | None) -> Iterator[Finding]:
@@ -132,13 +133,13 @@ def run_checks(home: Home, socket: Path | None) -> Iterator[Finding]:
         yield _gpus(parse_size_or_auto(os.environ.get("COLIBRI_VRAM") or str(settings.vram)))
         ram = os.environ.get("COLIBRI_RAM")
         budget, origin = choose_budget(parse_size(ram) if ram else None, settings, home.config)
-        yield Finding("Settings", "ok", f"a new daemon's budget would be {format_size(budget)}: {origin}")
+        yield Finding("settings", "ok", f"a new daemon's budget would be {format_size(budget)}: {origin}")
     except ColibriError as error:
-        yield Finding("Settings", "failure", str(error))
-    yield from (_folder("Models", home.models), _folder("State", home.state))
+        yield Finding("settings", "failure", str(error))
+    yield from (_folder("models_folder", home.models), _folder("state_folder", home.state))
     try:
         yield from _daemon(socket)
     except NoDaemonError:
-        yield Finding("Daemon", "ok", "not running, so models and their drives are not checked")
+        yield Finding("daemon", "ok", "not running, so models and their drives are not checked")
     except ColibriError as error:
-        yield Finding("Daemon", "failure", str(error))
+        yield Finding("daemon", "failure", str(error))

@@ -60,7 +60,9 @@ class Connection:
                 raise ConnectionResetError
             welcome = msgspec.msgpack.decode(greeting, type=protocol.Welcome)
         except (FileNotFoundError, ConnectionRefusedError, ConnectionResetError) as error:
-            raise NoDaemonError("no daemon is running. Start one with `colibrid serve --detach`") from error
+            raise NoDaemonError(
+                f"no daemon is running at {self.path}. Start one with `colibrid serve --detach`"
+            ) from error
         except TimeoutError as error:
             raise ColibriError(f"the daemon at {self.path} has not answered in {WELCOME_SECONDS} s") from error
         except PermissionError as error:

@@ -55,7 +55,14 @@ def read_json(path: Path, kind: type[T]) -> T:
     return parse_json(read_text(path), kind, path)
 
 
+def require_format(found: int, newest: int, origin: object) -> None:
+    """Whoever raises a format's version must go on reading the older ones."""
+    if found > newest:
+        raise ColibriError(f"{origin} has format {found}, and this colibrid reads {newest}. Upgrade colibrid")
+    if found < 1:
+        raise ColibriError(f"{origin} is damaged: there is no format {found}")
+
+
 def read_versioned(path: Path, kind: type[T], version: int) -> T:
-    if (found := read_json(path, Versioned).format) != version:
-        raise ColibriError(f"{path} has format {found}, and this colibrid reads {version}. Upgrade colibrid")
+    require_format(read_json(path, Versioned).format, version, path)
     return read_json(path, kind)

@@ -33,24 +33,27 @@ class Shape(NamedTuple):
     obstacle: str | None  # why some have to stay in RAM
 
 
+class Fitting(Struct):
+    total: int
+    vram: int
+    ram: int  # beside those
+
+
 class Forecast(Struct):
     fits: bool
-    budget_bytes: int
-    minimum_bytes: int
-    whole_bytes: int  # the budget at which nothing is read twice
+    ram_budget_bytes: int
+    min_ram_bytes: int
+    full_ram_bytes: int  # the budget at which nothing is read twice
     dense_bytes: int
     cache_bytes: int
     expert_bytes: int  # of one, on average
-    experts_total: int
-    vram_bytes: int
-    experts_in_vram: int
-    vram_obstacle: str | None
-    experts_in_ram: int  # beside those
-    share_in_ram: float
+    experts: Fitting
+    vram_budget_bytes: int
+    vram_problem: str | None
     read_bytes_per_token: int
     tokens_per_second: float
     kv_bytes_per_token: int
-    most_tokens: int  # of KV state, beside the least of the experts
+    max_kv_tokens: int  # beside the least of the experts
 
 
 def _read_by_each_token(manifest: Manifest, dense_sizes: dict[str, int]) -> tuple[int, int]:
@@ -72,7 +75,7 @@ def shape_after_pull(checkpoint: Manifest, quant: str) -> Shape:
     count = len(checkpoint.experts) // len(layers)
     expert_bytes = [(layer.nbytes - len(layer.header)) // count for layer in layers for _ in range(count)]
     fixed_bytes = table_bytes(len(expert_bytes)) + dense.nbytes + frame_buffer_bytes(block_bytes_for(max(expert_bytes)))
-    sizes = {item.name: item.nbytes for item in dense.items}
+    sizes = {each.name: each.nbytes for each in dense.contents}
     return Shape(
         Shelf(fixed_bytes, expert_bytes, len(layers), checkpoint.kv_token_bytes(is_quantised=True)),
         *_read_by_each_token(checkpoint, sizes),
@@ -110,26 +113,19 @@ def forecast(shape: Shape, budget_bytes: int, memory_rate: float, drive_rate: fl
     shorter, longer = sorted((computing, read_bytes / drive_rate))
     fits = budget_bytes >= minimum
     speed = 1 / (longer + UNHIDDEN_SHARE * shorter + SECONDS_PER_MISS * read_bytes / expert_bytes) if fits else 0.0
-    most_tokens = max(0, budget_bytes - Placement.weight_bytes([shelf])) // max(1, shelf.kv_token_bytes)
-    sizes = (
-        budget_bytes,
-        minimum,
-        shelf.fixed_bytes + kv_bytes + all_slabs,
-        shelf.fixed_bytes,
-        cache_bytes,
-        expert_bytes,
-    )
     return Forecast(
-        fits,
-        *sizes,
-        total,
-        vram_bytes,
-        in_vram,
-        shape.obstacle,
-        in_ram,
-        in_ram / total,
-        int(read_bytes),
-        float(f"{speed:.2g}"),
-        shelf.kv_token_bytes,
-        most_tokens,
+        fits=fits,
+        ram_budget_bytes=budget_bytes,
+        min_ram_bytes=minimum,
+        full_ram_bytes=shelf.fixed_bytes + kv_bytes + all_slabs,
+        dense_bytes=shelf.fixed_bytes,
+        cache_bytes=cache_bytes,
+        expert_bytes=expert_bytes,
+        experts=Fitting(total, in_vram, in_ram),
+        vram_budget_bytes=vram_bytes,
+        vram_problem=shape.obstacle,
+        read_bytes_per_token=int(read_bytes),
+        tokens_per_second=float(f"{speed:.2g}"),
+        kv_bytes_per_token=shelf.kv_token_bytes,
+        max_kv_tokens=max(0, budget_bytes - Placement.weight_bytes([shelf])) // max(1, shelf.kv_token_bytes),
     )

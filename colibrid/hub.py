@@ -76,7 +76,7 @@ class Repository:
         self._documents = [file for file in DOCUMENTS if file in hub.names]
         self._headers: dict[str, Shard] = {}
         self._downloaded: dict[str, Stamp] = {}
-        self.size_bytes = sum(self._sizes.values())
+        self.download_bytes = self.missing_bytes(self._sizes)
 
     def _fetch(self, file: str, folder: Path | None = None, advance: Callable[[int], None] = lambda _: None) -> Path:
         options: dict[str, Any] = {"revision": self.revision, "local_dir": folder, "tqdm_class": _reporting_to(advance)}

@@ -29,7 +29,7 @@ class GgufRepository:
         self.files = split_names(_choose(models_among(hub.names), repository, quant))
         if absent := [file for file in self.files if file not in hub.names]:
             raise ColibriError(f"{repository} lacks {absent[0]}")
-        self.size_bytes = sum(map(hub.size_of, self.files))
+        self.download_bytes = sum(map(hub.size_of, self.files))
 
     def _header(self, file: str) -> Header:
         stamp, shown = Stamp(0, 0, self.hub.size_of(file), 0), Path(self.hub.name, file)

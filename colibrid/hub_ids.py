@@ -15,3 +15,7 @@ def hub_id(text: str) -> str | None:
 
 def is_hub_id(text: str) -> bool:
     return hub_id(text) is not None
+
+
+def names_gguf(repository: str) -> bool:
+    return ":" in repository

@@ -4,17 +4,19 @@ Only the daemon opens it.
 """
 
 import struct
+from contextlib import ExitStack
 from pathlib import Path
 
 import lmdb
 import msgspec
 import numpy as np
 
+from colibrid.documents import require_format
 from colibrid.errors import ColibriError
 from colibrid.formats.manifest import Expert, Manifest
 from colibrid.policy.heat import History
 from colibrid.policy.prefixes import Block
-from colibrid.protocol import Atlas
+from colibrid.protocol import Atlas, Topic
 
 FORMAT_VERSION = 1
 # Address space, not disk. Resizing later would invalidate open transactions.
@@ -43,6 +45,11 @@ class _StoredHistory(msgspec.Struct):
     rates: bytes  # float32
 
 
+class _StoredAtlas(msgspec.Struct):
+    saved_at: float
+    topics: list[tuple[str, int, bytes]]
+
+
 # A block's parent, user, identity, number, tokens, size and time of last use.
 _KVRow = tuple[bytes, int, str, int, bytes, int, float]
 
@@ -59,21 +66,21 @@ def _delete_under(cursor: lmdb.Cursor, prefix: bytes) -> None:
 class Index:
     def __init__(self, folder: Path) -> None:
         try:
-            self._env = lmdb.open(str(folder), map_size=_MAP_BYTES, max_dbs=16, mode=0o700)
-            names = (b"meta", b"records", b"manifests", b"experts", b"heat", b"atlas", b"kv")
-            self._meta, self._records, self._manifests, self._experts, self._heat, self._atlas, self._kv = map(
-                self._env.open_db, names
-            )
+            with ExitStack() as on_failure:
+                self._env = on_failure.enter_context(lmdb.open(str(folder), _MAP_BYTES, max_dbs=16, mode=0o700))
+                self._meta = self._env.open_db(b"meta")
+                with self._env.begin(self._meta, write=True) as transaction:
+                    transaction.put(b"version", b"%d" % FORMAT_VERSION, overwrite=False)
+                    require_format(int(transaction.get(b"version") or 0), FORMAT_VERSION, folder)
+                names = (b"records", b"manifests", b"experts", b"heat", b"atlas", b"kv")
+                self._records, self._manifests, self._experts, self._heat, self._atlas, self._kv = map(
+                    self._env.open_db, names
+                )
+                on_failure.pop_all()
         except lmdb.Error as error:
             raise ColibriError(
                 f"can't open the index: {error}. Move it away, and `colibrid add` your models"
             ) from error
-        with self._env.begin(self._meta, write=True) as transaction:
-            transaction.put(b"version", b"%d" % FORMAT_VERSION, overwrite=False)
-            version = int(transaction.get(b"version") or 0)
-        if version != FORMAT_VERSION:
-            self.close()
-            raise ColibriError(f"the index in {folder} has format {version}, which is newer than this colibrid")
 
     def records(self) -> list[Record]:
         with self._env.begin(self._records) as transaction:
@@ -131,14 +138,17 @@ class Index:
 
     def atlas(self, name: str, uid: int) -> Atlas | None:
         with self._env.begin(self._atlas) as transaction:
-            value = transaction.get(_prefix(name) + b"%d" % uid)
-            return None if value is None else msgspec.msgpack.decode(value, type=Atlas)
+            if (value := transaction.get(_prefix(name) + b"%d" % uid)) is None:
+                return None
+            stored = msgspec.msgpack.decode(value, type=_StoredAtlas)
+        return Atlas([Topic(*topic) for topic in stored.topics], stored.saved_at)
 
     def put_atlas(self, names: list[str], uid: int, atlas: Atlas) -> None:
+        stored = _StoredAtlas(atlas.saved_at, [(each.name, each.tokens, each.counts) for each in atlas.topics])
         with self._env.begin(write=True) as transaction:
             for name in names:
                 if transaction.get(name.encode(), db=self._records):
-                    transaction.put(_prefix(name) + b"%d" % uid, msgspec.msgpack.encode(atlas), db=self._atlas)
+                    transaction.put(_prefix(name) + b"%d" % uid, msgspec.msgpack.encode(stored), db=self._atlas)
 
     def kv_blocks(self) -> list[Block]:
         with self._env.begin(self._kv) as transaction:

@@ -21,6 +21,7 @@ MAX_REQUEST_BYTES = 1 << 20
 MAX_TOKENS_PER_REPORT = 1 << 20
 MAX_MIRRORS = 16
 KV_BLOCK_TOKENS = 32
+KV_ENCODING = "kv-v1"  # of a block's state. Another layout needs another name, or old blocks would be misread
 SHORT_ID_DIGITS = 12  # of a cached prompt's id, which stand for the whole
 MAX_TOPICS, MAX_TOPIC_NAME, MAX_TOPIC_TOKENS = 48, 60, 16384
 MAX_CONVERSATION_BYTES, MAX_CONVERSATION_NAME = 64 << 20, 60
@@ -216,6 +217,8 @@ class Turn(Struct):
 
 
 class Conversation(Struct):
+    """Stored as it is, so its fields are part of a format."""
+
     name: str
     model: str
     started_at: datetime  # what its chat template is told is now, for ever
@@ -428,7 +431,7 @@ class Prefix(Struct):
 class ConversationInfo(Struct):
     name: str
     model: str
-    messages: int
+    message_count: int
     tokens: int
     saved_at: float
 

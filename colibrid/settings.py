@@ -29,6 +29,7 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True, rename="kebab"):
     kv_disk: str | int | None = None
     group: str | int | None = None
     idle_timeout: str | int = 0
+    preload: bool = True
 
     @property
     def ram_bytes(self) -> int | None:
@@ -57,7 +58,8 @@ def read_settings(path: Path) -> Settings:
         settings = msgspec.toml.decode(text, type=Settings)
         _ = settings.ram_bytes, settings.vram_wanted, settings.kv_disk_bytes, settings.group_id, settings.idle_seconds
     except (msgspec.DecodeError, ColibriError, RecursionError) as error:
-        raise ColibriError(f"{path}: {error}") from error
+        keys = f". The keys are {', '.join(Settings.__struct_encode_fields__)}" * ("unknown field" in str(error))
+        raise ColibriError(f"{path}: {error}{keys}") from error
     return settings
 
 

@@ -22,6 +22,7 @@ class KVBlock:
     """The state of 32 positions, in every layer. docs/formats.md describes its bytes."""
 
     token_ids: tuple[int, ...]
+    encoding: str
     data: bytes = field(repr=False)
 
 
@@ -74,7 +75,7 @@ class Daemon:
     def read_kv(self, prefix: str, block: int) -> KVBlock:
         """A copy of one block of the cached prompt with this id."""
         copy = self._ask(protocol.ReadKV(prefix, int(block)), protocol.KVCopy)
-        return KVBlock(tuple(copy.token_ids), copy.data)
+        return KVBlock(tuple(copy.token_ids), protocol.KV_ENCODING, copy.data)
 
     def delete_kv(self, prefix: str) -> None:
         """Delete what the cached prompt with this id shares with no other."""

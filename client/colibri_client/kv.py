@@ -68,9 +68,8 @@ class KVSpace:
         self._numbers, self._open = itertools.count(), dict[int, weakref.ref[Sequence]]()
         self.tail: _Tail | None = None
         # A converted model's identity is that of its weights, and its config can be edited.
-        fingerprint = (
-            f"arithmetic {ARITHMETIC_VERSION}, {layout.encoding}, {xxhash.xxh3_128_hexdigest(config.encode())}"
-        )
+        digest = xxhash.xxh3_128_hexdigest(config.encode())
+        fingerprint = f"arithmetic {ARITHMETIC_VERSION}, {protocol.KV_ENCODING}, {layout.encoding}, {digest}"
         connection.ask(protocol.OpenKV(fingerprint, self.slot_bytes, lookahead), protocol.Done)
         descriptor = connection.receive_descriptor()
         try:

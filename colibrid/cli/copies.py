@@ -14,6 +14,7 @@ from colibrid.sizes import format_size, parse_size
 from colibrid.terminal import json_option, parsed_by, print_json, say, socket_option
 
 if TYPE_CHECKING:
+    from colibrid.convert.scanning import Fault
     from colibrid.formats.blocks import Blocks
 
 SHOWN_FAULTS = 10
@@ -129,8 +130,8 @@ def _forget(connection: Connection, model: str, folder: Path) -> None:
     say(f"{info.name} is no longer read from {folder}. The files there stay.")
 
 
-def _faults_of(folder: Path, blocks: "Blocks") -> list[str]:
-    from colibrid.convert.scanning import find_faults
+def _faults_of(folder: Path, blocks: "Blocks") -> "list[Fault]":
+    from colibrid.convert.scanning import Fault, find_faults
     from colibrid.formats.mirrors import mirror_holding, own_holding
     from colibrid.tiers.copies import Copy
 
@@ -138,7 +139,7 @@ def _faults_of(folder: Path, blocks: "Blocks") -> list[str]:
         holding = own_holding(blocks) if str(folder) == blocks.manifest.folder else mirror_holding(folder, blocks)
         return find_faults(Copy(holding, blocks))
     except ColibriError as error:
-        return [str(error)]
+        return [Fault(str(folder), str(error))]
 
 
 @click.command(short_help="Check a model's files against their checksums.")
@@ -168,14 +169,15 @@ def verify(model: str, accept: bool, as_json: bool, socket: Path | None) -> None
     faults |= {folder: _faults_of(Path(folder), blocks) for folder in info.mirrors}
     if as_json:
         copies = [{"path": path, "faults": found} for path, found in faults.items()]
-        print_json({"name": info.name, "recorded": is_recorded, "copies": copies})
+        print_json({"model": info.name, "ok": not any(faults.values()), "recorded": is_recorded, "copies": copies})
     else:
         for path, found in faults.items():
             fine = "checksums recorded" if is_recorded and path == info.path else "ok"
             more = [f"and {len(found) - SHOWN_FAULTS} more"] if len(found) > SHOWN_FAULTS else []
-            print(f"{path}: {'FAILED' if found else fine}", *found[:SHOWN_FAULTS], *more, sep="\n  ")
+            shown = (fault.detail for fault in found[:SHOWN_FAULTS])
+            print(f"{path}: {'FAILED' if found else fine}", *shown, *more, sep="\n  ")
     if faults[info.path]:
-        files = ", ".join(sorted({fault.partition(" is damaged")[0] for fault in faults[info.path]})[:SHOWN_FAULTS])
+        files = ", ".join(sorted({fault.path for fault in faults[info.path]})[:SHOWN_FAULTS])
         other_way = (
             f"`colibrid rm {info.name}` and pull it again"
             if is_converted

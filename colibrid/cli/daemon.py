@@ -42,6 +42,8 @@ WATCH_SECONDS = 1.0
 @click.option(
     "--share-vram/--no-share-vram",
     default=None,
+    envvar="COLIBRI_SHARE_VRAM",
+    show_envvar=True,
     help="Let other users' clients map the VRAM too. They could overwrite it.",
 )
 @click.option(
@@ -52,7 +54,13 @@ WATCH_SECONDS = 1.0
     callback=parsed_by(parse_size),
     help="Disk for saved KV state; 0 saves none. By default 16G, or a tenth of a smaller drive.",
 )
-@click.option("--group", callback=parsed_by(parse_group), help="Let this group's members use the daemon too.")
+@click.option(
+    "--group",
+    envvar="COLIBRI_GROUP",
+    show_envvar=True,
+    callback=parsed_by(parse_group),
+    help="Let this group's members use the daemon too.",
+)
 @click.option(
     "--idle-timeout",
     metavar="TIME",
@@ -61,7 +69,13 @@ WATCH_SECONDS = 1.0
     callback=parsed_by(parse_duration),
     help="Give a model's memory back after this long without use, such as 30m. By default, never.",
 )
-@click.option("--no-preload", is_flag=True, help="Don't load the model that was last used until a client asks.")
+@click.option(
+    "--preload/--no-preload",
+    default=None,
+    envvar="COLIBRI_PRELOAD",
+    show_envvar=True,
+    help="Load the model that was last used before a client asks. On by default.",
+)
 @click.option("--detach", is_flag=True, help="Run in the background, and return once ready.")
 @socket_option
 def serve(
@@ -71,7 +85,7 @@ def serve(
     kv_disk: int | None,
     group: int | None,
     idle_timeout: float | None,
-    no_preload: bool,
+    preload: bool | None,
     detach: bool,
     socket: Path | None,
 ) -> None:
@@ -83,10 +97,9 @@ def serve(
         say(f"Warning: the budget is {format_size(budget)}, but only {format_size(available)} is available.")
     if detach:
         given = {"ram": ram, "vram": vram, "kv-disk": kv_disk, "group": group}
+        switches = {"preload": preload, "share-vram": share_vram}
         flags = [f"--{name}={value}" for name, value in given.items() if value is not None]
-        flags += ["--no-preload"] * no_preload + {True: ["--share-vram"], False: ["--no-share-vram"], None: []}[
-            share_vram
-        ]
+        flags += [f"--{'' if is_on else 'no-'}{name}" for name, is_on in switches.items() if is_on is not None]
         _serve_detached(socket, flags + ([] if idle_timeout is None else [f"--idle-timeout={idle_timeout:f}"]))
     else:
         from colibrid import systemd
@@ -99,7 +112,9 @@ def serve(
             settings.vram_wanted if vram is None else vram,
             settings.share_vram if share_vram is None else share_vram,
         )
-        server.serve(home, server.Options(budget, origin, *shared, idle_seconds, not no_preload, *gpus))
+        preload = settings.preload if preload is None else preload
+        if server.serve(home, server.Options(budget, origin, *shared, idle_seconds, preload, *gpus)):
+            raise click.exceptions.Exit(130)
 
 
 def _serve_detached(socket: Path | None, flags: list[str]) -> None:

@@ -8,6 +8,7 @@ from colibrid.home import find_home
 from colibrid.terminal import json_option, print_json, socket_option
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failure": "red"}
+_TITLES = {"cpu": "CPU", "gpu": "GPU", "vram": "VRAM", "models_folder": "Models", "state_folder": "State"}
 
 
 @click.command(short_help="Check this machine, and the models' drives.")
@@ -17,14 +18,14 @@ def doctor(as_json: bool, socket: Path | None) -> None:
     """Check the CPU, memory, folders, daemon and each model's drives. Changes nothing. Exits 1 on a failure."""
     from colibrid.checks import run_checks
 
-    findings = []
+    findings, failed = [], []
     for finding in run_checks(find_home(socket), socket):
+        title = finding.model or _TITLES.get(finding.check, finding.check.replace("_", " ").capitalize())
         findings.append(finding)
+        failed += [title] * (finding.status == "failure")
         if not as_json:
-            click.echo(
-                f"{click.style(f'{finding.status:8}', _COLOURS[finding.status])}{finding.check:11} {finding.detail}"
-            )
+            click.echo(f"{click.style(f'{finding.status:8}', _COLOURS[finding.status])}{title:11} {finding.detail}")
     if as_json:
-        print_json(findings)
-    if failed := [finding.check for finding in findings if finding.status == "failure"]:
+        print_json({"ok": not failed, "checks": findings})
+    if failed:
         raise click.ClickException(f"these checks failed: {', '.join(failed)}")

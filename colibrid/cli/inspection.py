@@ -19,18 +19,15 @@ HEAT_CELLS, HOTTEST_SHOWN = 16, 3
 
 class Layer(Struct):
     layer: int
-    experts: int
+    experts: protocol.ExpertCounts
     encodings: list[str]
     size_bytes: int
     stored_bytes: int  # fewer, if it is compressed
-    experts_in_vram: int
-    experts_in_ram: int
-    pinned: int
     heat: list[float]  # for each expert, the share of tokens that choose it
 
 
 class Inspection(Struct):
-    name: str
+    model: str
     path: str
     family: str
     quant: str
@@ -43,19 +40,15 @@ class Inspection(Struct):
 
 
 def _layers(manifest: Manifest, details: protocol.Details) -> list[Layer]:
-    layers, in_vram, in_ram, pinned = [], set(details.in_vram), set(details.in_ram), set(details.pinned)
+    layers, places = [], (set(details.in_vram), set(details.in_ram), set(details.pinned))
     for layer, members in itertools.groupby(enumerate(manifest.experts), lambda pair: pair[1].layer):
         numbers, experts = zip(*members, strict=True)
         sizes = [sum(matrix.nbytes for matrix in expert.matrices.values()) for expert in experts]
         stored = [sum(memoryview(each.frames).cast("I")) or size for each, size in zip(experts, sizes, strict=True)]
         encodings = sorted({expert.matrices[name].encoding for expert in experts for name in EXPERT_MATRICES})
-        places = (
-            len(in_vram.intersection(numbers)),
-            len(in_ram.intersection(numbers)),
-            len(pinned.intersection(numbers)),
-        )
+        counts = protocol.ExpertCounts(len(numbers), *(len(place.intersection(numbers)) for place in places))
         heat = [round(details.heat[number], 5) for number in numbers]
-        layers.append(Layer(layer, len(experts), encodings, sum(sizes), sum(stored), *places, heat))
+        layers.append(Layer(layer, counts, encodings, sum(sizes), sum(stored), heat))
     return layers
 
 
@@ -71,7 +64,7 @@ def _show(found: Inspection) -> None:
     for title, text in [
         (
             "Model",
-            f"{found.name}: {found.family}, {found.quant}, {found.experts_per_token} experts a token in each layer",
+            f"{found.model}: {found.family}, {found.quant}, {found.experts_per_token} experts a token in each layer",
         ),
         ("Path", found.path),
         *(("Mirror", mirror) for mirror in found.mirrors),
@@ -85,10 +78,11 @@ def _show(found: Inspection) -> None:
     for layer in found.layers:
         size = format_size(layer.size_bytes)
         size += f", zstd {layer.stored_bytes / layer.size_bytes:.0%}" * (layer.stored_bytes < layer.size_bytes)
-        ranked = sorted(range(layer.experts), key=lambda expert: -layer.heat[expert])
-        curve = sparks([layer.heat[expert] for expert in ranked[:: -(-layer.experts // HEAT_CELLS)]], top)
+        counts = layer.experts
+        ranked = sorted(range(counts.total), key=lambda expert: -layer.heat[expert])
+        curve = sparks([layer.heat[expert] for expert in ranked[:: -(-counts.total // HEAT_CELLS)]], top)
         hottest = " ".join(str(expert) for expert in ranked[:HOTTEST_SHOWN] if layer.heat[expert])
-        places = (f"{layer.experts_in_vram + layer.experts_in_ram}/{layer.experts}", str(layer.pinned))
+        places = (f"{counts.vram + counts.ram}/{counts.total}", str(counts.pinned))
         layers.add_row(str(layer.layer), Text(", ".join(layer.encodings)), size, *places, curve, hottest)
     console().print(facts, "", layers)
 

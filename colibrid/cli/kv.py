@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from colibrid import protocol
-from colibrid.hub_ids import hub_id
 from colibrid.launch import connect_or_start
+from colibrid.naming import find_registered
 from colibrid.sizes import format_size
 from colibrid.terminal import json_option, print_json, say, socket_option
 
@@ -32,7 +32,7 @@ def _show(listing: protocol.KVListing) -> None:
     conversations = table("CONVERSATION", "MODEL", "MESSAGES", "TOKENS", "SAVED")
     for each in listing.conversations:
         conversations.add_row(
-            Text(each.name), Text(each.model), str(each.messages), str(each.tokens), _when(each.saved_at)
+            Text(each.name), Text(each.model), str(each.message_count), str(each.tokens), _when(each.saved_at)
         )
     prefixes = table("PROMPT", "MODEL", "TOKENS", "SIZE", "USED")
     for prefix in listing.prefixes[:PREFIXES_SHOWN]:
@@ -65,7 +65,8 @@ def list_(as_json: bool, socket: Path | None) -> None:
 def clear(model: str | None, socket: Path | None) -> None:
     """Delete your cached prompts, of MODEL or of all. Named conversations stay."""
     with connect_or_start(socket) as connection:
-        deleted = connection.ask(protocol.DeleteKV(model=model and (hub_id(model) or model)), protocol.Deleted)
+        name = model and find_registered(connection, model).name
+        deleted = connection.ask(protocol.DeleteKV(model=name), protocol.Deleted)
     say(f"Deleted {format_size(deleted.nbytes)} of KV state. Conversations stay: `colibrid kv rm NAME` deletes one.")
 
 

@@ -13,8 +13,9 @@ from colibrid.documents import read_text
 from colibrid.errors import ColibriError, NameTakenError, UnknownModelError
 from colibrid.formats.manifest import UNFINISHED_FOLDER, Manifest
 from colibrid.home import find_home, make_private
-from colibrid.hub_ids import hub_id
+from colibrid.hub_ids import hub_id, names_gguf
 from colibrid.launch import connect_or_start
+from colibrid.naming import find_registered
 from colibrid.sizes import format_flag, format_size
 from colibrid.terminal import json_option, print_json, say, socket_option
 
@@ -93,11 +94,12 @@ def pull(
     """
     from colibrid.convert.downloading import download
     from colibrid.convert.pull import pull
-    from colibrid.formats.folders import check_name, model_path, suggested_name
+    from colibrid.formats.folders import model_path
+    from colibrid.model_names import check_name, suggested_name
 
     is_chosen, quant = quant is not None, quant or DEFAULT_PRESET
     origin = hub_id(source) or model_path(Path(source))
-    if (is_gguf := isinstance(origin, str) and ":" in origin) and (is_chosen or compress):
+    if (is_gguf := isinstance(origin, str) and names_gguf(origin)) and (is_chosen or compress):
         raise click.UsageError("a GGUF is kept as it is, so it takes neither --quant nor --compress")
     if name is None:
         named = Path(re.sub(":.*/", ":", str(origin)) if is_gguf else origin)
@@ -174,7 +176,7 @@ def list_(as_json: bool, socket: Path | None) -> None:
     with connect_or_start(socket) as connection:
         models = connection.ask(protocol.GetStatus(), protocol.Status).models
     if as_json:
-        print_json(protocol.plain(models))
+        print_json({"models": protocol.plain(models)})
     elif models:
         from colibrid.cli.views import show_models
 
@@ -191,7 +193,7 @@ def list_(as_json: bool, socket: Path | None) -> None:
 def rm(model: str, socket: Path | None) -> None:
     """Forget a model. Its files are deleted only if `pull` wrote them."""
     with connect_or_start(socket) as connection:
-        info = connection.ask(protocol.Find(hub_id(model) or model), protocol.ModelInfo)
+        info = find_registered(connection, model)
         sign = Path(info.path, "config.json") if Path(info.path).is_dir() else Path(info.path)
         was_there = sign.exists()
         connection.ask(protocol.Remove(info.name), protocol.Done)
@@ -207,7 +209,7 @@ def rm(model: str, socket: Path | None) -> None:
 def unload(model: str, socket: Path | None) -> None:
     """Give a model's memory back. It stays registered."""
     with connect_or_start(socket) as connection:
-        info = connection.ask(protocol.Find(hub_id(model) or model), protocol.ModelInfo)
+        info = find_registered(connection, model)
         connection.ask(protocol.Unload(info.name), protocol.Done)
     say(
         f"Unloaded {info.name}, which had {format_size(info.ram_bytes)}."

@@ -13,7 +13,7 @@ from colibrid.connection import connect
 from colibrid.convert.presets import DEFAULT_PRESET, PRESETS
 from colibrid.errors import ColibriError, NoDaemonError, UnknownModelError
 from colibrid.home import find_home
-from colibrid.hub_ids import hub_id, is_hub_id
+from colibrid.hub_ids import hub_id, is_hub_id, names_gguf
 from colibrid.launch import connect_or_start
 from colibrid.settings import choose_budget, read_settings
 from colibrid.sizes import SizeOrAuto, format_flag, format_size, parse_size, parse_size_or_auto
@@ -51,7 +51,7 @@ def _of_files(folder: Path, mirrors: list[str], quant: str | None) -> _Subject:
             rates[device] = probes.drive_speed(paths).bytes_per_second * len(each.places) / len(blocks.layouts)
     if quant in (None, manifest.quant):
         return _Subject(manifest.quant, forecast.shape_of_files(blocks), sum(rates.values()))
-    if LABEL_FILE in manifest.stamps or manifest.first_file:
+    if LABEL_FILE in manifest.stamps:
         raise ColibriError(f"{folder} is already converted to {manifest.quant}. For --quant, plan its source")
     assert quant
     return _Subject(quant, forecast.shape_after_pull(manifest, quant), sum(rates.values()))
@@ -64,7 +64,7 @@ def _of_hub(name: str, quant: str | None) -> _Subject:
     from colibrid.hub import Repository
     from colibrid.hub_gguf import GgufRepository
 
-    repository, models = GgufRepository(name) if ":" in name else Repository(name), find_home().models
+    repository, models = GgufRepository(name) if names_gguf(name) else Repository(name), find_home().models
     checkpoint = repository.manifest(models) if isinstance(repository, Repository) else assemble(repository.headers())
     if quant is None and (isinstance(repository, GgufRepository) or repository.is_container):
         quant, shape, largest = checkpoint.quant, forecast.shape_of_files(Blocks(checkpoint)), 0
@@ -73,7 +73,7 @@ def _of_hub(name: str, quant: str | None) -> _Subject:
         shape = forecast.shape_after_pull(checkpoint, quant)
     folder = next(each for each in (models, *models.parents) if each.is_dir())
     rate = probes.empty_drive_speed(folder).bytes_per_second
-    return _Subject(quant, shape, rate, repository.size_bytes, shutil.disk_usage(folder).free, largest)
+    return _Subject(quant, shape, rate, repository.download_bytes, shutil.disk_usage(folder).free, largest)
 
 
 def _find(model: str, quant: str | None, socket: Path | None) -> _Subject:
@@ -121,41 +121,38 @@ def _vram_bytes(wanted: SizeOrAuto | None, socket: Path | None) -> int:
 
 
 def _vram_line(found: "Forecast") -> str:
-    fit = f"{found.experts_in_vram} of {found.experts_total} experts fit in {format_size(found.vram_bytes)}"
-    if found.vram_obstacle:
-        return f"{fit}. {'Some' if found.experts_in_vram else 'All'} stay in RAM: {found.vram_obstacle}"
-    return fit if found.experts_in_vram else f"{fit}: it must be at least 16 times the size of one"
+    fit = f"{found.experts.vram} of {found.experts.total} experts fit in {format_size(found.vram_budget_bytes)}"
+    if found.vram_problem:
+        return f"{fit}. {'Some' if found.experts.vram else 'All'} stay in RAM: {found.vram_problem}"
+    return fit if found.experts.vram else f"{fit}: it must be at least 16 times the size of one"
+
+
+def _fits_on_disk(subject: _Subject, found: "Forecast") -> bool:
+    return subject.free_bytes is None or subject.shard_bytes + found.full_ram_bytes <= subject.free_bytes
 
 
 def _lines(subject: _Subject, found: "Forecast", origin: str, memory_rate: float) -> list[tuple[str, str]]:
-    lines = [("Budget", f"{format_size(found.budget_bytes)} ({origin})")]
+    lines = [("Budget", f"{format_size(found.ram_budget_bytes)} ({origin})")]
     lines += [("Dense", f"{format_size(found.dense_bytes)}, always in RAM")]
-    lines += [("VRAM", _vram_line(found))] if found.vram_bytes else []
+    lines += [("VRAM", _vram_line(found))] if found.vram_budget_bytes else []
     if found.fits:
-        share = f"{found.experts_in_ram} of {found.experts_total} fit in RAM ({found.share_in_ram:.0%})"
-        is_streamed = found.experts_in_ram + found.experts_in_vram < found.experts_total
-        rest = f". All would with --ram {format_flag(found.whole_bytes)}" * is_streamed
+        share = (
+            f"{found.experts.ram} of {found.experts.total} fit in RAM ({found.experts.ram / found.experts.total:.0%})"
+        )
+        is_streamed = found.experts.ram + found.experts.vram < found.experts.total
+        rest = f". All would fit there with --ram {format_flag(found.full_ram_bytes)}" * is_streamed
         reads = f", reading {format_size(found.read_bytes_per_token)} a token" * is_streamed
         lines += [("Experts", f"{share}, in {format_size(found.cache_bytes)}{rest}")]
-        lines += [
-            (
-                "KV state",
-                f"{format_size(found.kv_bytes_per_token)} a token, in place of experts; {found.most_tokens} would fit",
-            )
-        ]
+        kv = f"{format_size(found.kv_bytes_per_token)} a token, in place of experts; {found.max_kv_tokens} would fit"
+        lines += [("KV state", kv)]
         lines += [("Speed", f"about {found.tokens_per_second:g} tokens/s once warm{reads}. This is an estimate")]
     else:
-        lines += [("Experts", f"do not fit: the minimum is --ram {format_flag(found.minimum_bytes)}")]
+        lines += [("Experts", f"do not fit: the minimum is --ram {format_flag(found.min_ram_bytes)}")]
     lines += [("Measured", f"memory {format_size(int(memory_rate))}/s, disk {format_size(int(subject.drive_rate))}/s")]
     if subject.free_bytes is not None:
-        needed = subject.shard_bytes + found.whole_bytes
-        sizes = f"{format_size(subject.download_bytes)} to download, and {format_size(found.whole_bytes)} to keep"
-        lines += [
-            (
-                "Disk",
-                f"{sizes}. {format_size(subject.free_bytes)} is free{': too little' * (needed > subject.free_bytes)}",
-            )
-        ]
+        sizes = f"{format_size(subject.download_bytes)} to download, and {format_size(found.full_ram_bytes)} to keep"
+        verdict = ": too little" * (not _fits_on_disk(subject, found))
+        lines += [("Disk", f"{sizes}. {format_size(subject.free_bytes)} is free{verdict}")]
     return lines
 
 
@@ -183,7 +180,7 @@ def plan(
     if as_json:
         rates = {"memory_bytes_per_second": int(memory_rate), "drive_bytes_per_second": int(subject.drive_rate)}
         about = {"model": model, "quant": subject.quant, "download_bytes": subject.download_bytes}
-        print_json(about | msgspec.structs.asdict(found) | rates)
+        print_json(about | {"fits_on_disk": _fits_on_disk(subject, found)} | msgspec.structs.asdict(found) | rates)
     else:
         for title, text in [("Model", f"{model} at {subject.quant}"), *_lines(subject, found, origin, memory_rate)]:
             print(f"{title:9} {text}")

@@ -3,8 +3,8 @@
 from contextlib import suppress
 from pathlib import Path
 
-from colibrid.convert.pull import Review
-from colibrid.convert.storage import locked, require_space, write_label
+from colibrid.convert.pull import ELSEWHERE, Review
+from colibrid.convert.storage import locked, names_in, require_space, write_label
 from colibrid.errors import ColibriError
 from colibrid.formats import downloads
 from colibrid.formats.gguf.model import assemble, documents_of
@@ -16,10 +16,10 @@ from colibrid.terminal import progress_bar, say
 def _earlier(target: Path, source: str) -> downloads.Label | None:
     if (target / downloads.LABEL_FILE).exists():
         if (label := downloads.read_label(target)).source != source:
-            raise ColibriError(f"{target} already holds {label.source}. Choose another --name or --to")
+            raise ColibriError(f"{target} already holds {label.source}. {ELSEWHERE}")
         return label
-    if target.is_file() or {path.name for path in target.glob("*")} - {"lost+found"}:
-        raise ColibriError(f"{target} is in the way: a pull needs a new or empty folder. Choose another --name or --to")
+    if target.is_file() or names_in(target):
+        raise ColibriError(f"{target} is in the way: a pull needs a new or empty folder. {ELSEWHERE}")
     return None
 
 
@@ -43,20 +43,26 @@ def _fetch(repository: GgufRepository, label: downloads.Label, target: Path) -> 
     except BaseException:
         say(f"The download so far is in {target}. The same command resumes it.")
         raise
-    with suppress(OSError):
-        unfinished.rmdir()
 
 
 def download(source: str, target: Path, review: Review) -> tuple[Path, bool]:
     """The model's first file, and whether any was missing or short. If none is, the hub isn't asked."""
-    earlier = _earlier(target, source)
-    if earlier and all(_size(target / file) == size for file, size in earlier.files.items()):
-        return target / next(iter(earlier.files)), False
+    label = _earlier(target, source)
+    is_whole = label and all(_size(target / file) == size for file, size in label.files.items())
+    if not (label and is_whole):
+        label = _complete(source, label, target, review)
+    with suppress(OSError):
+        (target / UNFINISHED_FOLDER).rmdir()
+    return target / next(iter(label.files)), not is_whole
+
+
+def _complete(source: str, earlier: downloads.Label | None, target: Path, review: Review) -> downloads.Label:
     repository = GgufRepository(source, earlier.revision if earlier else None)
     if not earlier:
         review(assemble(headers := repository.headers()), documents_of(headers))
     sizes = {Path(file).name: repository.hub.size_of(file) for file in repository.files}
     target.mkdir(parents=True, exist_ok=True)
+    label = downloads.Label(downloads.FORMAT_VERSION, source, repository.hub.revision, sizes)
     with locked(target, "pull"):
-        _fetch(repository, downloads.Label(downloads.FORMAT_VERSION, source, repository.hub.revision, sizes), target)
-    return target / next(iter(sizes)), True
+        _fetch(repository, label, target)
+    return label

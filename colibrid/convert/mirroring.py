@@ -8,7 +8,7 @@ import numpy as np
 
 from colibrid.convert.packing import by_layer, write_pack
 from colibrid.convert.scanning import find_faults
-from colibrid.convert.storage import locked, require_space, write_label
+from colibrid.convert.storage import locked, names_in, require_space, write_label
 from colibrid.durable import durable_file
 from colibrid.errors import ColibriError
 from colibrid.formats import mirrors
@@ -46,7 +46,7 @@ def _claim(target: Path, blocks: Blocks) -> list[str]:
         if label.weights != mirrors.fingerprint(blocks.manifest.checksums):
             raise ColibriError(f"{target} holds a mirror of other weights. Delete it, or choose another folder")
         return label.files
-    if {path.name for path in target.iterdir()} - {"lost+found"}:
+    if names_in(target):
         raise ColibriError(
             f"{target} is not empty. Choose a new folder, or use `colibrid add --mirror` if it holds a copy already"
         )

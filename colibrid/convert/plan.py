@@ -10,14 +10,14 @@ from colibrid.errors import ColibriError
 from colibrid.formats.converted import METADATA_KEY, Quantised, expert_tensor_name
 from colibrid.formats.families import FAMILIES
 from colibrid.formats.fp8 import FP8
-from colibrid.formats.manifest import EXPERT_MATRICES, Manifest, Tensor
+from colibrid.formats.manifest import EXPERT_MATRICES, FLOATS, Manifest, Tensor
 from colibrid.formats.packs import layer_file
 from colibrid.formats.safetensors import Entry, encode_header
 from colibrid.protocol import PAGE_BYTES, SCALES
 from colibrid.sizes import round_up
 
 
-class Item(NamedTuple):
+class PlannedTensor(NamedTuple):
     name: str
     source: Tensor
     scales: Tensor | None  # of an FP8 source
@@ -32,15 +32,15 @@ class Item(NamedTuple):
 class ShardPlan(NamedTuple):
     file: str
     header: bytes
-    items: list[Item]
+    contents: list[PlannedTensor]
 
     @property
     def nbytes(self) -> int:
-        return len(self.header) + sum(item.nbytes + item.padding for item in self.items)
+        return len(self.header) + sum(planned.nbytes + planned.padding for planned in self.contents)
 
 
 class Task(NamedTuple):
-    item: Item
+    planned: PlannedTensor
     file: str  # in the converted folder
     offset: int
 
@@ -54,22 +54,22 @@ class Step(NamedTuple):
 
     @property
     def source_bytes(self) -> int:
-        return sum(task.item.source.nbytes for task in self.tasks)
+        return sum(task.planned.source.nbytes for task in self.tasks)
 
 
-def _shard(file: str, items: list[Item]) -> ShardPlan:
+def _shard(file: str, contents: list[PlannedTensor]) -> ShardPlan:
     entries, quantised, start = {}, {}, 0
-    for item in items:
-        end = start + item.nbytes + item.padding
-        if item.encoding == FLOAT32:
-            entries[item.name] = Entry("F32", item.source.shape, (start, end))
+    for planned in contents:
+        end = start + planned.nbytes + planned.padding
+        if planned.encoding == FLOAT32:
+            entries[planned.name] = Entry("F32", planned.source.shape, (start, end))
         else:
-            rows, columns = item.source.shape
-            entries[item.name] = Entry("U8", (end - start,), (start, end))
-            quantised[item.name] = Quantised(item.encoding, (rows, columns), item.nbytes)
+            rows, columns = planned.source.shape
+            entries[planned.name] = Entry("U8", (end - start,), (start, end))
+            quantised[planned.name] = Quantised(planned.encoding, (rows, columns), planned.nbytes)
         start = end
     return ShardPlan(
-        file, encode_header(entries, {METADATA_KEY: msgspec.json.encode(quantised).decode()}, PAGE_BYTES), items
+        file, encode_header(entries, {METADATA_KEY: msgspec.json.encode(quantised).decode()}, PAGE_BYTES), contents
     )
 
 
@@ -77,34 +77,34 @@ def plan_shards(source: Manifest, preset: Preset) -> list[ShardPlan]:
     """One shard of dense weights, and one for each layer's experts, each expert a run of whole pages."""
     router_suffix, mtp_prefix = FAMILIES[source.family].router_suffix, f"model.layers.{source.mtp_layer}."
 
-    def item(name: str, tensors: dict[str, Tensor], key: str, encoding: str) -> Item:
-        if tensors[key].encoding not in ("f32", "f16", "bf16", FP8):
+    def planned(name: str, tensors: dict[str, Tensor], key: str, encoding: str) -> PlannedTensor:
+        if source.first_file or tensors[key].encoding not in (*FLOATS, FP8):
             kind = "GGUF" if source.first_file else "colibri container"
             raise ColibriError(
                 f"{source.path} is a {kind}, and quantising it again would only lose more. "
                 "`colibrid add` serves it as it is"
             )
-        return Item(name, tensors[key], tensors.get(key + SCALES), encoding)
+        return PlannedTensor(name, tensors[key], tensors.get(key + SCALES), encoding)
 
-    def dense_item(name: str, tensor: Tensor) -> Item:
+    def dense_planned(name: str, tensor: Tensor) -> PlannedTensor:
         chosen = MTP_PRESET if name.startswith(mtp_prefix) else preset
-        return item(name, source.dense, name, dense_encoding(chosen, name, tensor.shape, router_suffix))
+        return planned(name, source.dense, name, dense_encoding(chosen, name, tensor.shape, router_suffix))
 
-    dense = [dense_item(name, tensor) for name, tensor in source.dense.items() if not name.endswith(SCALES)]
+    dense = [dense_planned(name, tensor) for name, tensor in source.dense.items() if not name.endswith(SCALES)]
     # Tiles are whole cache lines, so with the floats last every tile stays aligned.
-    dense.sort(key=lambda item: (item.encoding == FLOAT32, -len(item.source.shape), item.name))
-    layers: dict[int, list[Item]] = {}
+    dense.sort(key=lambda planned: (planned.encoding == FLOAT32, -len(planned.source.shape), planned.name))
+    layers: dict[int, list[PlannedTensor]] = {}
     for expert in source.experts:
         encoding = (MTP_PRESET if expert.layer == source.mtp_layer else preset).experts
-        *first, last = items = [
-            item(expert_tensor_name(expert.layer, expert.index, matrix), expert.matrices, matrix, encoding)
+        *first, last = contents = [
+            planned(expert_tensor_name(expert.layer, expert.index, matrix), expert.matrices, matrix, encoding)
             for matrix in EXPERT_MATRICES
         ]
-        nbytes = sum(item.nbytes for item in items)
+        nbytes = sum(planned.nbytes for planned in contents)
         layers.setdefault(expert.layer, []).extend(
             [*first, last._replace(padding=round_up(nbytes, PAGE_BYTES) - nbytes)]
         )
-    experts = [_shard(layer_file(layer), items) for layer, items in layers.items()]
+    experts = [_shard(layer_file(layer), contents) for layer, contents in layers.items()]
     return [_shard("dense.safetensors", dense), *experts]
 
 
@@ -114,10 +114,10 @@ def plan_steps(shards: list[ShardPlan]) -> list[Step]:
     last_uses: dict[str, str] = {}
     for shard in shards:
         offset = len(shard.header)
-        for item in shard.items:
-            files = [item.source.file, (item.scales or item.source).file]
-            tasks.setdefault(max(files), []).append(Task(item, shard.file, offset))
+        for planned in shard.contents:
+            files = [planned.source.file, (planned.scales or planned.source).file]
+            tasks.setdefault(max(files), []).append(Task(planned, shard.file, offset))
             last_uses |= {file: max(*files, last_uses.get(file, "")) for file in files}
-            offset += item.nbytes + item.padding
+            offset += planned.nbytes + planned.padding
     files = sorted(last_uses)
     return [Step(now, tasks.get(now, []), [file for file in files if file <= now <= last_uses[file]]) for now in files]

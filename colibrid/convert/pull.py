@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from colibrid.convert import workshop
 from colibrid.convert.conversion import Conversion
-from colibrid.convert.storage import locked
+from colibrid.convert.storage import locked, names_in
 from colibrid.convert.workshop import Progress, Workshop
 from colibrid.convert.writer import BadWeightsError
 from colibrid.errors import ColibriError
@@ -23,7 +23,7 @@ from colibrid.terminal import say
 
 # Sees the checkpoint's headers and documents before any weights are read, and may refuse.
 Review = Callable[[Manifest, dict[str, str]], None]
-_ELSEWHERE = "Choose another --name or --to"
+ELSEWHERE = "Choose another --name, and another --to if you gave one"
 
 
 def _revision_of(checkpoint: Manifest) -> str:
@@ -34,7 +34,7 @@ def _revision_of(checkpoint: Manifest) -> str:
 
 def _check_same(label: Label, source: Path | str, quant: str, compress: bool, target: Path) -> None:
     """The hub isn't asked, so that a model that is here works offline."""
-    advice = f"{_ELSEWHERE}, or `colibrid rm` the old one"
+    advice = f"{ELSEWHERE}, or `colibrid rm` the old one"
     if (label.source, label.quant) != (str(source), quant):
         raise ColibriError(f"{target} already holds {label.source} at {label.quant}. {advice}")
     if compress and not label.compressed:
@@ -51,7 +51,7 @@ def _earlier_try(shop: Workshop, source: str, quant: str, compress: bool) -> Pro
         flags = f"--quant {earlier.quant}{' --compress' * earlier.compress}"
         raise ColibriError(
             f"{shop.target} holds an unfinished pull of {earlier.source} with {flags}. Run that again to finish it, "
-            f"or delete {shop.folder}. Or else: {_ELSEWHERE.lower()}"
+            f"or delete {shop.folder}. Or else: {ELSEWHERE.lower()}"
         )
     return earlier
 
@@ -99,11 +99,11 @@ def _convert(shop: Workshop, source: Path | str, quant: str, compress: bool, rev
 
 def _require_vacant(shop: Workshop) -> None:
     target, label = shop.target, shop.finished_label()
-    ours = {UNFINISHED_FOLDER, "lost+found", *(label.files if label else ())}
+    ours = {UNFINISHED_FOLDER, *(label.files if label else ())}
     if target.exists() and not target.is_dir():
-        raise ColibriError(f"{target} is in the way: it is not a folder. {_ELSEWHERE}")
-    if strays := sorted({path.name for path in target.glob("*")} - ours):
-        advice = "Move it away, and the unfinished pull there can go on" if shop.has_work() else _ELSEWHERE
+        raise ColibriError(f"{target} is in the way: it is not a folder. {ELSEWHERE}")
+    if strays := sorted(names_in(target) - ours):
+        advice = "Move it away, and the unfinished pull there can go on" if shop.has_work() else ELSEWHERE
         raise ColibriError(f"{target / strays[0]} is in the way: a pull needs a new or empty folder. {advice}")
 
 

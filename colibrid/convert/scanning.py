@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
+from msgspec import Struct
 
 from colibrid.errors import ColibriError
 from colibrid.formats.blocks import Block
@@ -14,6 +15,11 @@ from colibrid.terminal import progress_bar
 from colibrid.tiers.copies import Copy, checksum
 
 T = TypeVar("T")
+
+
+class Fault(Struct, frozen=True):
+    path: str
+    detail: str
 
 
 def in_order(work: Callable[[Block], T], blocks: Iterable[Block]) -> Iterator[T]:
@@ -48,12 +54,12 @@ def compute_checksums(copy: Copy) -> bytes:
     ).tobytes()
 
 
-def find_faults(copy: Copy) -> list[str]:
-    def fault(block: Block) -> str | None:
+def find_faults(copy: Copy) -> list[Fault]:
+    def fault(block: Block) -> Fault | None:
         try:
             copy.read_alone(block)
         except ColibriError as error:
-            return str(error)
+            return Fault(str(copy.holding.folder / block.file), str(error))
         return None
 
     return list(dict.fromkeys(filter(None, _scan(copy, "Checking", fault))))

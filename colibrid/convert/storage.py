@@ -14,6 +14,11 @@ from colibrid.errors import ColibriError
 from colibrid.sizes import format_size
 
 
+def names_in(folder: Path) -> set[str]:
+    """The root of an empty file system has none."""
+    return {path.name for path in folder.glob("*")} - {"lost+found"}
+
+
 def require_space(target: Path, nbytes: int, purpose: str, other_way: str) -> None:
     if nbytes > (free := shutil.disk_usage(target).free):
         raise ColibriError(

@@ -13,7 +13,7 @@ from colibri_kernels.encodings import ENCODINGS
 from colibri_kernels.layout import FP8_BLOCK, Bytes1D, padded, zeros
 from colibri_kernels.pool import Pool
 from colibri_kernels.program import Program
-from colibrid.convert.plan import Item, ShardPlan, Task
+from colibrid.convert.plan import PlannedTensor, ShardPlan, Task
 from colibrid.convert.presets import FLOAT32
 from colibrid.durable import durable_file
 from colibrid.errors import ColibriError
@@ -43,16 +43,16 @@ def _read(source: Manifest, tensor: Tensor, start: int, nbytes: int) -> Bytes1D:
     return raw
 
 
-def _strips(source: Manifest, item: Item, pool: Pool) -> Iterator[tuple[memoryview, int]]:
-    """The item's converted bytes, each part with the number of source bytes that it came from."""
-    tensor, where = item.source, f"{item.name} in {Path(source.folder, item.source.file)}"
+def _strips(source: Manifest, planned: PlannedTensor, pool: Pool) -> Iterator[tuple[memoryview, int]]:
+    """The tensor's converted bytes, each part with the number of source bytes that it came from."""
+    tensor, where = planned.source, f"{planned.name} in {Path(source.folder, planned.source.file)}"
     rows, columns = math.prod(tensor.shape[:-1]), math.prod(tensor.shape[-1:])
     if not 0 < columns <= MAX_COLUMNS:
         raise BadWeightsError(f"{where} has {columns} columns; conversion takes 1 to {MAX_COLUMNS}")
     scales = np.zeros(0, np.float32)
-    if item.scales:
-        stored_scales = _read(source, item.scales, 0, item.scales.nbytes)
-        scales = ENCODINGS[item.scales.encoding].decode(stored_scales, item.scales.shape).ravel()
+    if planned.scales:
+        stored_scales = _read(source, planned.scales, 0, planned.scales.nbytes)
+        scales = ENCODINGS[planned.scales.encoding].decode(stored_scales, planned.scales.shape).ravel()
     step = max(1, STRIP_VALUES // padded(columns) // FP8_BLOCK) * FP8_BLOCK
     for first in range(0, rows, step):
         count, row_bytes = min(step, rows - first), tensor.nbytes // rows
@@ -64,14 +64,14 @@ def _strips(source: Manifest, item: Item, pool: Pool) -> Iterator[tuple[memoryvi
         stored = ops.Matrix(tensor.encoding, raw.ctypes.data, count, columns, scales.ctypes.data + skipped)
         ops.embed(decoding := Program(), stored, np.arange(count), 1.0, values[:count])
         pool.run(decoding)
-        if item.encoding == FLOAT32:
+        if planned.encoding == FLOAT32:
             yield np.ascontiguousarray(values[:count, :columns]).data, raw.size
             continue
-        has_fp8_nan = item.scales and (raw | 0x80).max() == 0xFF
+        has_fp8_nan = planned.scales and (raw | 0x80).max() == 0xFF
         if has_fp8_nan or not (values.min() >= -LARGEST_WEIGHT and values.max() <= LARGEST_WEIGHT):
             raise BadWeightsError(f"{where} holds NaN, infinite or huge weights, which can't be quantised")
-        tiles = zeros(ENCODINGS[item.encoding].nbytes((count, columns)), np.uint8)
-        ops.encode(encoding := Program(), item.encoding, values, tiles)
+        tiles = zeros(ENCODINGS[planned.encoding].nbytes((count, columns)), np.uint8)
+        ops.encode(encoding := Program(), planned.encoding, values, tiles)
         pool.run(encoding)
         yield tiles.data, raw.size
 
@@ -83,10 +83,10 @@ def write(source: Manifest, tasks: list[Task], folder: Path, pool: Pool, advance
             with (folder / name).open("r+b") as file:
                 for task in some:
                     file.seek(task.offset)
-                    for data, source_bytes in _strips(source, task.item, pool):
+                    for data, source_bytes in _strips(source, task.planned, pool):
                         file.write(data)
                         advance(source_bytes)
-                    file.write(bytes(task.item.padding))
+                    file.write(bytes(task.planned.padding))
                 file.flush()
                 os.fsync(file.fileno())
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # it will be read directly

@@ -11,9 +11,15 @@ from colibrid import protocol
 from colibrid.errors import ColibriError, NameTakenError, UnknownModelError
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.converted import CHECKSUMS_FILE
-from colibrid.formats.folders import check_name, delete_pulled, is_current, model_path, read_manifest, suggested_name
+from colibrid.formats.folders import is_current, model_path, read_manifest
 from colibrid.formats.manifest import Manifest
+from colibrid.formats.pulled import delete_pulled
 from colibrid.index import Index, Record
+from colibrid.model_names import check_name, suggested_name
+
+
+def _gone(records: list[Record]) -> list[str]:
+    return [record.name for record in records if not Path(record.path).exists()]
 
 
 class Registry:
@@ -47,10 +53,13 @@ class Registry:
     async def add(self, request: protocol.Add) -> Record:
         path = await asyncio.to_thread(model_path, Path(request.path))
         manifest = await self._read(path)
-        name = self._name_for(path) if request.name is None else check_name(request.name)
-        old = self.records.get(name)
-        if old and old.path != str(path):
-            raise NameTakenError(name, old.path)
+        moved = await asyncio.to_thread(_gone, [self.records[name] for name in self.names_of(manifest.identity)])
+        name = self._name_for(path, moved) if request.name is None else check_name(request.name)
+        if (old := self.records.get(name)) and old.path != str(path):
+            if name not in moved:
+                raise NameTakenError(name, old.path)
+            # It may be a copy, whose original is on a drive that is unplugged. So `rm` must not delete it.
+            self._amend(old, pulled_from=None, mirrors=[each for each in old.mirrors if each != manifest.folder])
         record = self._store(name, manifest)
         template = record.chat_template if request.chat_template is None else request.chat_template
         return self._amend(record, chat_template=template, pulled_from=request.pulled_from or record.pulled_from)
@@ -96,11 +105,11 @@ class Registry:
         for name in self.names_of(manifest.identity):
             self._store(name, msgspec.structs.replace(self._indexed(name), checksums=checksums))
 
-    def _name_for(self, path: Path) -> str:
+    def _name_for(self, path: Path, moved: list[str]) -> str:
         stem = suggested_name(path)
         known = (record.name for record in self.records.values() if record.path == str(path))
         numbered = (f"{stem}-{number}" if number > 1 else stem for number in itertools.count(1))
-        return next(itertools.chain(known, (name for name in numbered if name not in self.records)))
+        return next(itertools.chain(known, moved, (name for name in numbered if name not in self.records)))
 
     def _store(self, name: str, manifest: Manifest) -> Record:
         """What the user has said of a name stays when its files change."""

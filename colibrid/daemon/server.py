@@ -98,7 +98,7 @@ async def _keep_house(ram: RamTier, histories: Histories, state: StateService, i
             await state.rest(idle_seconds)
 
 
-async def _serve(home: Home, options: Options, inherited: socket.socket | None, resources: ExitStack) -> None:
+async def _serve(home: Home, options: Options, inherited: socket.socket | None, resources: ExitStack) -> bool:
     index = resources.enter_context(closing(Index(make_private(home.state / "index"))))
     registry = Registry(index)
     histories = resources.enter_context(closing(Histories(index, registry)))
@@ -110,8 +110,14 @@ async def _serve(home: Home, options: Options, inherited: socket.socket | None, 
         closing(StateService(home.state, options.kv_disk_bytes, index, registry, memory, ram))
     )
     service = Service(registry, ram, histories, Atlases(index, registry, histories.thread), state, options.shares_vram)
+    signals = set()
+
+    def stop(number: int) -> None:
+        signals.add(number)
+        service.stopping.set()
+
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, service.stopping.set)
+        asyncio.get_running_loop().add_signal_handler(number, stop, number)
 
     requests_path = home.socket.with_name(home.socket.name + protocol.REQUESTS_SUFFIX)
     router = resources.enter_context(closing(Router(_claim_socket_path(requests_path, resources))))
@@ -134,9 +140,11 @@ async def _serve(home: Home, options: Options, inherited: socket.socket | None, 
         histories.save(model)
     await state.finish()
     resources.close()
+    return signal.SIGINT in signals
 
 
-def serve(home: Home, options: Options) -> None:
+def serve(home: Home, options: Options) -> bool:
+    """Returns whether Ctrl-C ended it."""
     budget_bytes, budget_origin = options.budget_bytes, options.budget_origin
     if budget_bytes < SMALLEST_BUDGET_BYTES:
         raise ColibriError(
@@ -155,5 +163,6 @@ def serve(home: Home, options: Options) -> None:
         _lock(make_private(home.socket.parent) / f"{home.socket.name}.lock", home, resources)
         log.info("RAM budget %s: %s", format_size(budget_bytes), budget_origin)
         log.info("KV state may take %s of disk, in %s", format_size(options.kv_disk_bytes), home.state / "kv")
-        uvloop.run(_serve(home, options, inherited, resources))
+        is_interrupted = uvloop.run(_serve(home, options, inherited, resources))
     log.info("stopped")
+    return is_interrupted

@@ -19,10 +19,10 @@ from colibrid.formats.safetensors import Shard
 from colibrid.protocol import SCALES
 
 FAMILY, FIRST_SHARD = "glm_moe_dsa", "out-00000.safetensors"
-_SCALES_SUFFIX, _STAMPS_KEY = ".qs", "colibri.fmt"
+_SCALES_SUFFIX, _DECLARATIONS_KEY = ".qs", "colibri.fmt"
 _GROUPS = (16, 32, 48, 64, 96, 128, 192, 256)
-_LATTICE, _STAMPED_FP8 = "e8-iq3-lattice", "fp8-e4m3-b128"
-_SUPPORTED = ("int8-row", "int4-row", "int2-row", "int4-grouped", "int3-g64", _STAMPED_FP8)
+_LATTICE, _DECLARED_FP8 = "e8-iq3-lattice", "fp8-e4m3-b128"
+_SUPPORTED = ("int8-row", "int4-row", "int2-row", "int4-grouped", "int3-g64", _DECLARED_FP8)
 _NUMBERED = re.compile(r"^model\.(layers\.\d+\.)?|(?<=\.experts\.)\d+\.|\.weight$")
 
 
@@ -61,7 +61,7 @@ def _shapes(config: Config, origin: Path) -> dict[str, tuple[int, int]]:
 
 
 @functools.lru_cache(1024)
-def _infer(shape: tuple[int, int], nbytes: int, scales: int, stamp: str | None) -> tuple[str, str] | None:
+def _infer(shape: tuple[int, int], nbytes: int, scales: int, declared: str | None) -> tuple[str, str] | None:
     """colibri's name for the encoding, and ours. Where sizes fit more than one, colibri's own order decides."""
     rows, columns = shape
 
@@ -72,8 +72,8 @@ def _infer(shape: tuple[int, int], nbytes: int, scales: int, stamp: str | None) 
         return _LATTICE, ""
     is_blocks = scales == math.prod(block_counts(shape))
     if nbytes == count(1):
-        if is_blocks and (scales != rows or stamp == _STAMPED_FP8):
-            return _STAMPED_FP8, FP8
+        if is_blocks and (scales != rows or declared == _DECLARED_FP8):
+            return _DECLARED_FP8, FP8
         return ("int8-row", "int8-row-v1") if scales == rows else None
     if nbytes == count(2):
         grouped = (
@@ -91,21 +91,23 @@ def pair_scales(tensors: dict[str, Tensor], shards: dict[str, Shard], config: Co
         raise ColibriError(
             f"{folder} is a colibri container of {config['model_type']}. Only {FAMILY} ones are supported"
         )
-    shapes, stamps = _shapes(config, folder / "config.json"), dict[str, str]()
+    shapes, declarations = _shapes(config, folder / "config.json"), dict[str, str]()
     for file, shard in shards.items():
-        stamps |= parse_json(shard.metadata.get(_STAMPS_KEY, "{}"), dict[str, str], f"{_STAMPS_KEY} in {folder / file}")
-    for name in [name for name in tensors if name + _SCALES_SUFFIX in tensors or name in stamps]:
-        codes, scales, stamp = tensors[name], tensors.pop(name + _SCALES_SUFFIX, None), stamps.get(name)
+        declarations |= parse_json(
+            shard.metadata.get(_DECLARATIONS_KEY, "{}"), dict[str, str], f"{_DECLARATIONS_KEY} in {folder / file}"
+        )
+    for name in [name for name in tensors if name + _SCALES_SUFFIX in tensors or name in declarations]:
+        codes, scales, declared = tensors[name], tensors.pop(name + _SCALES_SUFFIX, None), declarations.get(name)
         shape = shapes.get(_NUMBERED.sub("", name))
         is_usable = shape and scales and scales.encoding == "f32"
-        found = _infer(shape, codes.nbytes, scales.nbytes // 4, stamp) if is_usable and scales else None
-        if unknown := [each for each in (stamp, found and found[0]) if each and each not in _SUPPORTED]:
+        found = _infer(shape, codes.nbytes, scales.nbytes // 4, declared) if is_usable and scales else None
+        if unknown := [each for each in (declared, found and found[0]) if each and each not in _SUPPORTED]:
             raise ColibriError(
                 f"{name} in {folder / codes.file} is encoded as {unknown[0][:100]}, which is not supported. "
                 f"Supported: {', '.join(_SUPPORTED)}"
             )
-        if not (shape and scales and found) or stamp not in (None, found[0]):
-            claim = f", nor its stamp of {stamp}" if stamp else ""
+        if not (shape and scales and found) or declared not in (None, found[0]):
+            claim = f", nor its declared {declared}" if declared else ""
             raise ColibriError(
                 f"{name} in {folder / codes.file} has {codes.nbytes} bytes and {scales.nbytes // 4 if scales else 0} "
                 f"scales, which fit no encoding of the {shape or 'shapes'} that config.json calls for{claim}"

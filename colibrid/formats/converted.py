@@ -7,9 +7,8 @@ import msgspec
 from colibrid.documents import Versioned, parse_json, read_json, read_versioned
 from colibrid.errors import ColibriError
 from colibrid.formats.blocks import Blocks
-from colibrid.formats.checkpoint import require_plain_names
 from colibrid.formats.grid import grid_of
-from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Manifest, Stamp, Tensor
+from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Manifest, Stamp, Tensor, require_plain_names
 from colibrid.formats.packs import expert_name, layer_file, read_frames
 from colibrid.formats.safetensors import Size, read_shard
 

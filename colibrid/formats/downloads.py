@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from colibrid.documents import Versioned, read_versioned
-from colibrid.formats.checkpoint import require_plain_names
+from colibrid.formats.manifest import require_plain_names
 
 LABEL_FILE = "colibrid-download.json"
 FORMAT_VERSION = 1

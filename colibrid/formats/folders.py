@@ -1,24 +1,19 @@
 """From a path that a user gave to the manifest of the model there."""
 
-import re
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from colibrid.documents import read_text
 from colibrid.errors import ColibriError
-from colibrid.formats import downloads
 from colibrid.formats.checkpoint import read_checkpoint, shard_names
-from colibrid.formats.converted import LABEL_FILE, read_converted, read_label
-from colibrid.formats.gguf.files import SUFFIX, is_gguf, models_among, split_names, stem_of
+from colibrid.formats.converted import LABEL_FILE, read_converted
+from colibrid.formats.gguf.files import is_gguf, models_among, split_names
 from colibrid.formats.gguf.model import read_gguf, read_gguf_documents
 from colibrid.formats.manifest import DOCUMENTS, UNFINISHED_FOLDER, Manifest
 
 # Raise this when the same files would give another manifest, so that registered models are indexed again.
 READER_VERSION = 1
-MAX_NAME_LENGTH = 100
-_NAME = re.compile(rf"\w[\w.:-]{{0,{MAX_NAME_LENGTH - 1}}}")
 
 
 def snapshot_of(folder: Path) -> Path:
@@ -54,13 +49,10 @@ def model_path(path: Path) -> Path:
     return path.resolve()
 
 
-def _is_file(path: Path) -> bool:
-    """A GGUF that has gone is still missed as one."""
-    return path.is_file() or (path.suffix == SUFFIX and not path.is_dir())
-
-
 def read_manifest(path: Path) -> Manifest:
-    read = read_gguf if _is_file(path) else read_converted if (path / LABEL_FILE).exists() else read_checkpoint
+    if not path.exists():  # perhaps the first file of a split GGUF
+        raise ColibriError(f"{path} is missing. Download or copy it again")
+    read = read_gguf if path.is_file() else read_converted if (path / LABEL_FILE).exists() else read_checkpoint
     return msgspec.structs.replace(read(path), reader_version=READER_VERSION)
 
 
@@ -75,34 +67,6 @@ def is_current(manifest: Manifest) -> bool:
 
 
 def read_documents(path: Path) -> dict[str, str]:
-    if _is_file(path):
+    if path.is_file():
         return read_gguf_documents(path)
     return {name: read_text(path / name) for name in DOCUMENTS if (path / name).exists()}
-
-
-def delete_pulled(path: Path, source: str) -> None:
-    """Only what `pull` wrote from `source`: anything else in the folder is the user's."""
-    folder, files = path.parent if _is_file(path) else path, []
-    with suppress(ColibriError):  # with a damaged label, nothing is known to be ours
-        if (folder / LABEL_FILE).exists() and (converted := read_label(folder)).source == source:
-            files = converted.files
-        elif (folder / downloads.LABEL_FILE).exists() and (label := downloads.read_label(folder)).source == source:
-            files = [*label.files, downloads.LABEL_FILE]
-    for name in files:
-        (folder / name).unlink(missing_ok=True)
-    with suppress(OSError):  # it holds other files, or is a mount point
-        if files:
-            folder.rmdir()
-
-
-def suggested_name(path: Path) -> str:
-    """The last part of a path or a repository's id."""
-    stem = path.parents[1].name.split("--")[-1] if path.parent.name == "snapshots" else stem_of(path.name)
-    plain = re.sub(r"[^\w.:]+", "-", stem.lower()).replace("-gguf:", ":")
-    return plain.strip("-.:")[: MAX_NAME_LENGTH - 10] or "model"
-
-
-def check_name(name: str) -> str:
-    if not _NAME.fullmatch(name):
-        raise ColibriError(f"{name!r} can't be a model's name. Use up to {MAX_NAME_LENGTH} letters, digits and _ . : -")
-    return name

@@ -5,11 +5,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from colibrid.errors import ColibriError
-from colibrid.formats.manifest import Tensor
+from colibrid.formats.manifest import FLOATS, Tensor
 from colibrid.protocol import SCALES
 
 FP8 = "fp8-e4m3-b128-v1"
-_BLOCK, _FLOATS = 128, ("f32", "f16", "bf16")
+_BLOCK = 128
 
 
 def block_counts(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -19,7 +19,7 @@ def block_counts(shape: tuple[int, ...]) -> tuple[int, ...]:
 def pair_scales(tensors: dict[str, Tensor], folder: Path) -> None:
     for name, tensor in [each for each in tensors.items() if each[1].encoding == "f8_e4m3"]:
         scales, expected = tensors.pop(f"{name}_scale_inv", None), block_counts(tensor.shape)
-        if scales is None or len(expected) != 2 or scales.shape != expected or scales.encoding not in _FLOATS:
+        if scales is None or len(expected) != 2 or scales.shape != expected or scales.encoding not in FLOATS:
             raise ColibriError(
                 f"{name} in {folder / tensor.file} is FP8, but no shard has a {name}_scale_inv of floats, shaped "
                 f"{expected}. Only FP8 matrices with a scale for each block of {_BLOCK} by {_BLOCK} are supported"

@@ -1,10 +1,13 @@
 """What the daemon knows of a model: which bytes of which files hold each tensor."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from msgspec import Struct
+from msgspec import Struct, structs
+
+from colibrid.errors import ColibriError
 
 # The text files that a client needs beside the weights. `pull` copies them.
 DOCUMENTS = (
@@ -17,6 +20,7 @@ DOCUMENTS = (
 )
 UNFINISHED_FOLDER = ".colibrid-partial"  # where `pull` works
 EXPERT_MATRICES = ("gate", "up", "down")
+FLOATS = ("f32", "f16", "bf16")
 
 
 class Stamp(Struct, frozen=True, array_like=True):
@@ -30,6 +34,13 @@ class Stamp(Struct, frozen=True, array_like=True):
     @classmethod
     def of(cls, stat: os.stat_result) -> Self:
         return cls(stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns)
+
+
+def lasting(stamp: Stamp, path: Path) -> Stamp:
+    """A device's number can change at a reboot. Most file systems have an id that doesn't."""
+    with suppress(OSError):
+        return structs.replace(stamp, device=os.statvfs(path).f_fsid or stamp.device)
+    return stamp
 
 
 class Tensor(Struct, frozen=True, array_like=True, gc=False):
@@ -88,11 +99,18 @@ class Manifest(Struct):
             for end, n in cached.items()
             if name.endswith(end) and x.shape
         )
-        is_exact = self.quant in ("f32", "f16", "bf16") if is_quantised is None else not is_quantised
+        is_exact = self.quant in FLOATS if is_quantised is None else not is_quantised
         return values * (4 if is_exact else 2)
 
     def has_same_stamps(self) -> bool:
         return are_current(Path(self.folder), self.stamps)
+
+
+def require_plain_names(names: list[str], origin: Path) -> list[str]:
+    for name in names:
+        if name in ("", ".", "..") or "/" in name or "\0" in name:
+            raise ColibriError(f"{origin} names {name!r}, which is not a file in its own folder")
+    return names
 
 
 def are_current(folder: Path, stamps: dict[str, Stamp]) -> bool:

@@ -9,9 +9,8 @@ from colibrid.documents import Versioned, read_versioned
 from colibrid.errors import ColibriError
 from colibrid.formats import converted
 from colibrid.formats.blocks import Blocks, Place
-from colibrid.formats.checkpoint import require_plain_names
 from colibrid.formats.folders import snapshot_of
-from colibrid.formats.manifest import Stamp
+from colibrid.formats.manifest import Stamp, require_plain_names
 from colibrid.formats.packs import expert_name, read_frames
 from colibrid.formats.safetensors import read_shard
 

@@ -65,10 +65,11 @@ def read_shard(path: Path) -> Shard:
 def parse_header(header: bytes, stamp: Stamp, path: Path) -> Shard:
     """A tensor's encoding is its type in lower case, whether or not we can use it."""
     entries = parse_json(header, dict[str, msgspec.Raw], f"the header of {path}")
-    metadata = parse_json(bytes(entries.pop("__metadata__", b"{}")), dict[str, str], f"the metadata of {path}")
+    raw = bytes(entries.pop("__metadata__", b"null"))
+    metadata = {} if raw == b"null" else parse_json(raw, dict[str, str], f"the metadata of {path}")
     tensors, file, where = {}, path.name, f" in {path}"
-    for name, raw in entries.items():
-        entry = parse_json(bytes(raw), Entry, name + where)
+    for name, described in entries.items():
+        entry = parse_json(bytes(described), Entry, name + where)
         start, end = entry.data_offsets
         if entry.dtype in ITEM_BYTES and end - start != math.prod(entry.shape) * ITEM_BYTES[entry.dtype]:
             raise ColibriError(f"{name}{where} has {end - start} bytes, which doesn't fit its shape {entry.shape}")

@@ -17,7 +17,7 @@ def _driver() -> Any:
     try:
         from cuda.bindings import driver
     except ImportError:
-        raise GpuError("the `cuda` extra is not installed (pip install 'colibrid[cuda]')") from None
+        raise GpuError("the `cuda` extra is not installed (in a clone: pip install '.[cuda]')") from None
     return driver
 
 

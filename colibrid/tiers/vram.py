@@ -39,7 +39,7 @@ class _Lodger:
 
     model: ResidentModel
     shelf: VramShelf
-    staging: NDArray[np.uint8]
+    staging: NDArray[np.uint8]  # keeps it mapped until it is unpinned, which may be after the model has closed
     bays: dict[int, int] = field(default_factory=dict)  # by their slab's offset on the shelf
     ticket: Ticket | None = None  # of the read into `staging`
     staging_task: asyncio.Task[bool] | None = None

@@ -44,10 +44,17 @@ def test_of_daemons_started_together_exactly_one_is_left(sandbox):
     assert winner.wait() == 0
 
 
+def test_ctrl_c_ends_it_cleanly(sandbox):
+    daemon = sandbox.spawn(command("colibrid", "serve", "--ram=8M"))
+    wait_until(sandbox.socket.exists)
+    daemon.send_signal(signal.SIGINT)
+    assert (daemon.wait(), sandbox.socket.exists()) == (130, False)
+
+
 def test_commands_that_race_to_start_the_daemon_all_succeed(sandbox):
     commands = [sandbox.spawn(command("colibrid", "list", "--json")) for _ in range(4)]
     outputs = [each.communicate() for each in commands]
-    assert [stdout for stdout, _ in outputs] == [b"[]\n"] * 4
+    assert [stdout for stdout, _ in outputs] == [b'{"models":[]}\n'] * 4
     assert sum(b"Started the daemon" in stderr for _, stderr in outputs) == 1
 
 

@@ -13,6 +13,7 @@ from colibri_client import ColibriError
 from colibrid.formats import folders
 from colibrid.formats.converted import LABEL_FILE
 from colibrid.formats.folders import read_manifest
+from colibrid.formats.safetensors import read_shard
 from colibrid.sizes import MIB
 from tests.support import tiny, worker
 
@@ -254,3 +255,21 @@ def test_another_version_of_the_readers_indexes_a_model_again(small, monkeypatch
     assert folders.is_current(manifest)
     monkeypatch.setattr(folders, "READER_VERSION", folders.READER_VERSION + 1)
     assert not folders.is_current(manifest)
+
+
+def test_a_moved_model_keeps_its_name_and_a_path_finds_it(sandbox, tmp_path, small):
+    sandbox.colibrid("pull", small, "--name=m", f"--to={tmp_path / 'old'}")
+    shutil.copytree(tmp_path / "old", new := tmp_path / "new")
+    sandbox.colibrid("add", new, "--name=m", code=1)
+    shutil.rmtree(tmp_path / "old")
+    sandbox.colibrid("add", small, "--name=m", code=1)
+    assert sandbox.colibrid("add", new).stdout == "m\n"
+    sandbox.colibrid("add", new, "--name=twin")
+    assert "m, twin" in sandbox.colibrid("unload", new, code=1).stderr
+    sandbox.colibrid("rm", "twin")
+    assert "Removed m. Its files stay" in sandbox.colibrid("rm", "new", cwd=tmp_path).stderr
+
+
+def test_a_header_may_have_null_for_its_metadata(tmp_path):
+    (shard := tmp_path / "a.safetensors").write_bytes((21).to_bytes(8, "little") + b'{"__metadata__":null}')
+    assert read_shard(shard).metadata == {}

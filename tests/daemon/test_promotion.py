@@ -128,7 +128,7 @@ def test_plan_counts_the_experts_that_vram_would_hold(sandbox, wide):
         in sandbox.colibrid(*arguments).stdout
     )
     plan = json.loads(sandbox.colibrid(*arguments, "--quant=int8", "--json").stdout)
-    assert (plan["experts_in_vram"], plan["experts_in_ram"]) == (
+    assert (plan["experts"]["vram"], plan["experts"]["ram"]) == (
         2 * MIB // plan["expert_bytes"],
-        16 - plan["experts_in_vram"],
+        16 - plan["experts"]["vram"],
     )

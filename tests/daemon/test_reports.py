@@ -24,10 +24,10 @@ def test_plan_says_what_the_daemon_then_holds(sandbox, wide, ram):
     assert not sandbox.home.exists()
     sandbox.serve(ram)
     digest_of(wide, tiny.TOKENS)
-    assert plan["experts_in_ram"] == sandbox.model_status("wide")["experts"]["ram"]
+    assert plan["experts"]["ram"] == sandbox.model_status("wide")["experts"]["ram"]
     assert plan["tokens_per_second"] > 0
-    assert (plan["read_bytes_per_token"] == 0) == (plan["share_in_ram"] == 1)
-    assert f"{plan['experts_in_ram']} of 16 fit" in sandbox.colibrid("plan", "wide").stdout
+    assert (plan["read_bytes_per_token"] == 0) == (plan["experts"]["ram"] == 16)
+    assert f"{plan['experts']['ram']} of 16 fit" in sandbox.colibrid("plan", "wide").stdout
 
 
 def test_plan_names_the_minimum_that_the_daemon_names(sandbox, tmp_path):
@@ -47,7 +47,7 @@ def test_a_plan_from_the_hub_downloads_no_weights_and_comes_true(sandbox, tmp_pa
     after = report(
         sandbox, "plan", sandbox.colibrid("pull", "acme/big", f"--quant={quant}").stdout.strip(), "--ram=14M"
     )
-    for key in ("dense_bytes", "expert_bytes", "experts_in_ram", "minimum_bytes"):
+    for key in ("dense_bytes", "expert_bytes", "experts", "min_ram_bytes"):
         assert before[key] == after[key], key
 
 
@@ -62,7 +62,8 @@ def test_doctor_changes_nothing_and_finds_what_is_broken(sandbox, tmp_path):
     (folder / "model.safetensors").write_bytes(b"")
     (sandbox.home / "config.toml").write_text('idle-timeout = "soon"')
     findings = report(sandbox, "doctor", code=1, env={"COLIBRI_SIMD": "abacus"})
-    assert [each["check"] for each in findings if each["status"] == "failure"] == ["CPU", "Settings", "m"]
+    failed = [(each["check"], each["model"]) for each in findings["checks"] if each["status"] == "failure"]
+    assert (findings["ok"], failed) == (False, [("cpu", None), ("settings", None), ("model", "m")])
 
 
 def test_inspect_shows_each_layers_encoding_size_and_heat(sandbox, wide):

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import colibri_client
 from colibri_client import ColibriError
 from colibrid.formats.gguf import header
+from colibrid.formats.gguf.files import models_among
 from colibrid.formats.gguf.model import assemble, documents_of
 from colibrid.formats.manifest import UNFINISHED_FOLDER, Stamp
 from tests.gguf_models.test_families import logits
@@ -182,3 +183,15 @@ def test_pull_resumes_within_a_file_and_checks_it(sandbox, repository, hub, tmp_
     hub.longest_range = None
     sandbox.colibrid(*pull)
     assert (last.read_bytes(), hub.starts, partial.parent.exists()) == (whole, [1000, 1500], False)
+    partial.parent.mkdir()  # as a kill just before the end leaves it
+    sandbox.colibrid(*pull)
+    assert not partial.parent.exists()
+    partial.parent.mkdir()
+    last.rename(partial)
+    sandbox.colibrid("rm", "parrot:q8_0")
+    assert not last.parent.exists()
+
+
+def test_a_model_made_with_an_imatrix_is_not_taken_for_one():
+    names = ["A-Q4_K_M-imatrix.gguf", "A-imatrix.gguf", "imatrix_a.gguf", "mmproj-Q8_0.gguf"]
+    assert models_among(names) == names[:1]

@@ -77,7 +77,7 @@ def test_vram_stays_warm_between_processes_and_spares_ram_and_disk(sandbox, expe
     assert sandbox.model_status("m")["experts"] == {"total": 16, "vram": 16, "ram": 0, "pinned": 0}
     assert "VRAM" in sandbox.colibrid("status").stdout
     findings = json.loads(sandbox.colibrid("doctor", "--json").stdout)
-    assert [each["status"] for each in findings if each["check"] in ("GPU", "VRAM")] == ["ok", "ok"]
+    assert [each["status"] for each in findings["checks"] if each["check"] in ("gpu", "vram")] == ["ok", "ok"]
 
 
 def write_k_quants(folder, monkeypatch):
@@ -101,11 +101,11 @@ def test_files_served_in_place_share_the_vram_and_other_encodings_stay_in_ram(sa
     restart(sandbox, "64M", "8M")
     for name in "abca":
         plan = json.loads(sandbox.colibrid("plan", name, "--json").stdout)
-        fill(sandbox, name, plan["experts_in_vram"])
+        fill(sandbox, name, plan["experts"]["vram"])
         logits, gpu = logits_of(name, prefill_chunk=5)
         assert same_bits(logits, expected[name])
         assert gpu.computed
-        assert (plan["experts_in_vram"] < plan["experts_total"]) == (name == "c")
+        assert (plan["experts"]["vram"] < plan["experts"]["total"]) == (name == "c")
     assert "stay in RAM: there is no GPU kernel for" in sandbox.colibrid("plan", "c").stdout
     sandbox.unload("a")
     assert sandbox.model_status("a")["experts"]["vram"] == 0

@@ -166,3 +166,11 @@ def test_the_library_deletes_a_conversation(sandbox):
         daemon.delete_conversation("notes")
         with pytest.raises(ColibriError, match="no conversation is named"):
             daemon.read_conversation("notes")
+
+
+def test_a_conversation_whose_model_is_gone_says_how_to_go_on(sandbox, small):
+    sandbox.colibrid("add", small, "--name=old")
+    chat(sandbox, ["Hi"], "old", "--session=a")
+    sandbox.colibrid("rm", "old")
+    assert "a was held with old, which is gone" in chat(sandbox, ["Hi"], "--session=a", code=1).stderr
+    assert "2 messages" in chat(sandbox, ["Hi"], small, "--session=a").stderr

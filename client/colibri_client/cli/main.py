@@ -15,7 +15,7 @@ from colibri_client.cli.evaluating import eval_
 from colibri_client.cli.opening import open_model, threads_option, yes_option
 from colibri_client.cli.surveying import atlas
 from colibri_client.limits import MAX_PREFILL_CHUNK
-from colibrid.errors import ColibriError
+from colibrid.errors import ColibriError, UnknownModelError
 from colibrid.protocol import check_conversation_name
 from colibrid.terminal import Commands, json_option, parsed_by, print_json, say, socket_option
 
@@ -55,7 +55,9 @@ shared_options = _decorating(
         default=True,
         help="Neither reuse nor save a prompt's state.",
     ),
-    click.option("--context", type=_POSITIVE, envvar="COLIBRI_CONTEXT", help="[default: the model's limit]"),
+    click.option(
+        "--context", type=_POSITIVE, envvar="COLIBRI_CONTEXT", show_envvar=True, help="[default: the model's limit]"
+    ),
     threads_option,
     click.option(
         "--prefill-chunk",
@@ -79,7 +81,7 @@ def _read_grammar(gbnf: Path | None, schema: Path | None) -> str | None:
 
 
 def _loading(options: dict[str, Any]) -> dict[str, Any]:
-    """Take out what `open_model` needs. What is left are the choices about answers, which are checked now."""
+    """Take out what `open_model` needs. What is left is about answers, and is checked now."""
     from colibri_client.generation.options import choose_options
 
     loading = {key: options.pop(key) for key in ("socket", "yes", "context", "threads", "prefill_chunk")}
@@ -139,8 +141,15 @@ def chat(
     loading = _loading(options)
     saved = find_saved(loading["socket"], session, system) if session else None
     if saved and click.get_current_context().get_parameter_source("model") != ParameterSource.COMMANDLINE:
-        model = saved.model
-    with closing(open_model(model, **loading)) as runner:
+        try:
+            runner = open_model(saved.model, **loading)
+        except UnknownModelError as error:
+            raise ColibriError(
+                f"{session} was held with {saved.model}, which is gone. Name a model to go on with"
+            ) from error
+    else:
+        runner = open_model(model, **loading)
+    with closing(runner):
         begun = Session.resume(runner, saved, think) if saved else Session.begin(runner, session, system, think)
         Chat(runner, begun, options, verbose).run()
 

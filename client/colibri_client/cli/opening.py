@@ -9,7 +9,7 @@ import click
 
 from colibri_client.limits import MAX_THREADS
 from colibrid.errors import ColibriError, UnknownModelError
-from colibrid.hub_ids import hub_id
+from colibrid.hub_ids import hub_id, names_gguf
 from colibrid.launch import own_command
 from colibrid.sizes import format_size
 
@@ -17,7 +17,11 @@ if TYPE_CHECKING:
     from colibri_client.runner import Runner
 
 threads_option = click.option(
-    "--threads", type=click.IntRange(1, MAX_THREADS), envvar="COLIBRI_THREADS", help="[default: the physical cores]"
+    "--threads",
+    type=click.IntRange(1, MAX_THREADS),
+    envvar="COLIBRI_THREADS",
+    show_envvar=True,
+    help="[default: the physical cores]",
 )
 yes_option = click.option("--yes", "-y", is_flag=True, help="Download a missing model without asking.")
 
@@ -27,8 +31,9 @@ def _pull(repository: str, socket: Path | None, yes: bool) -> None:
         from colibrid.hub import Repository
         from colibrid.hub_gguf import GgufRepository
 
-        size = (GgufRepository(repository) if ":" in repository else Repository(repository)).size_bytes
-        question = f"{repository} is not here yet, and is a download of {format_size(size)}"
+        size = (GgufRepository(repository) if names_gguf(repository) else Repository(repository)).download_bytes
+        cost = f"is a download of {format_size(size)}" if size else "can be converted from the Hugging Face cache"
+        question = f"{repository} is not here yet, and {cost}"
         if sys.stdin.closed or not sys.stdin.isatty():
             raise ColibriError(f"{question}. Add --yes to pull it")
         if not click.confirm(f"{question}. Pull it?", default=True, err=True):

@@ -10,8 +10,8 @@ SUFFIX = ".gguf"
 MAX_SPLITS = 1024
 
 _SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.ASCII | re.DOTALL)
-# Repositories keep these beside their models.
-_COMPANION = re.compile(r"^\.|mmproj|^imatrix|imatrix\.gguf$|^mtp-", re.IGNORECASE)
+# Repositories keep these beside their models. "imatrix" after a quantisation says how a model was made.
+_COMPANION = re.compile(r"^\.|mmproj|^imatrix|^(?!.*[-_.]I?Q\d).*imatrix\.gguf$|^mtp-", re.IGNORECASE)
 
 
 def is_gguf(path: Path) -> bool:

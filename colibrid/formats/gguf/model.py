@@ -8,15 +8,16 @@ import msgspec
 import xxhash
 
 from colibrid.errors import ColibriError
-from colibrid.formats.checkpoint import add_mtp, lasting, take_extra_layers
 from colibrid.formats.experts import MissingExpertError, split_stack
-from colibrid.formats.gguf.config import Keys, architecture_of, config_of
+from colibrid.formats.gguf.config import architecture_of, config_of
 from colibrid.formats.gguf.files import split_names
 from colibrid.formats.gguf.header import Header, read_header
+from colibrid.formats.gguf.keys import Keys
 from colibrid.formats.gguf.names import ARCHITECTURES
 from colibrid.formats.gguf.vocabulary import vocabulary_documents
 from colibrid.formats.grid import Config, Grid, grid_of
-from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Manifest, Stamp, Tensor
+from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Manifest, Stamp, Tensor, lasting
+from colibrid.formats.mtp import add_mtp, take_extra_layers
 
 # The mixtures that llama.cpp's quantiser names. Otherwise a model is known by its experts' encoding.
 _MIXTURES = {

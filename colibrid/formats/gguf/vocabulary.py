@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from colibrid.errors import ColibriError
-from colibrid.formats.gguf.config import Keys
 from colibrid.formats.gguf.header import Metadata
+from colibrid.formats.gguf.keys import Keys
 
 Json = dict[str, Any]
 

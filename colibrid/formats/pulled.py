@@ -1,0 +1,28 @@
+"""Deleting what `pull` wrote. Anything else in the folder is the user's."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from colibrid.errors import ColibriError
+from colibrid.formats import converted, downloads
+from colibrid.formats.gguf.files import SUFFIX
+from colibrid.formats.manifest import UNFINISHED_FOLDER
+
+
+def _files_from(folder: Path, source: str) -> list[str]:
+    with suppress(ColibriError):  # with a damaged label, nothing is known to be ours
+        if (folder / converted.LABEL_FILE).exists() and (label := converted.read_label(folder)).source == source:
+            return label.files
+        if (folder / downloads.LABEL_FILE).exists() and (listed := downloads.read_label(folder)).source == source:
+            return [*listed.files, *(f"{UNFINISHED_FOLDER}/{name}" for name in listed.files), downloads.LABEL_FILE]
+    return []
+
+
+def delete_pulled(path: Path, source: str) -> None:
+    folder = path.parent if path.suffix.lower() == SUFFIX and not path.is_dir() else path
+    if files := _files_from(folder, source):
+        for name in files:
+            (folder / name).unlink(missing_ok=True)
+        for each in (folder / UNFINISHED_FOLDER, folder):
+            with suppress(OSError):  # it holds other files, or is a mount point
+                each.rmdir()
