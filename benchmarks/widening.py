@@ -14,7 +14,7 @@ import numpy as np
 
 from colibri_kernels.encodings import INT4_TILE_BYTES, SCALE_BYTES
 from colibri_kernels.layout import PANEL
-from colibrid.convert.plan import Item, plan_shards
+from colibrid.convert.plan import PlannedTensor, plan_shards
 from colibrid.convert.presets import PRESETS
 from colibrid.convert.sealing import seal
 from colibrid.durable import write_durably
@@ -34,19 +34,19 @@ def widen_ours(source: Path, target: Path) -> None:
     # The plan takes only weights that could be quantised. Their bytes are copied here, as they are.
     manifest.dense = {name: msgspec.structs.replace(each, encoding="f32") for name, each in manifest.dense.items()}
 
-    def contents(item: Item) -> Iterator[bytes | memoryview]:
-        tensor = item.source
+    def bytes_of(planned: PlannedTensor) -> Iterator[bytes | memoryview]:
+        tensor = planned.source
         data = np.fromfile(source / tensor.file, np.uint8, tensor.nbytes, offset=tensor.offset)
-        if item.name.endswith(".down"):
+        if planned.name.endswith(".down"):
             data.reshape(-1, INT4_TILE_BYTES)[:, -SCALE_BYTES:].view(np.float16)[:] /= REPEATS
             data = data.reshape(tensor.shape[0] // PANEL, -1)
-        yield np.tile(data, item.nbytes // tensor.nbytes).data
-        yield bytes(item.padding)
+        yield np.tile(data, planned.nbytes // tensor.nbytes).data
+        yield bytes(planned.padding)
 
     target.mkdir(exist_ok=True)
     for shard in plan_shards(manifest, PRESETS[label.quant]):
         write_durably(
-            target / shard.file, [shard.header, *(part for item in shard.contents for part in contents(item))]
+            target / shard.file, [shard.header, *(part for each in shard.contents for part in bytes_of(each))]
         )
     for name in label.documents:
         shutil.copy(source / name, target)
