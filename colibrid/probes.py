@@ -19,9 +19,8 @@ from colibrid.sizes import MIB
 from colibrid.tiers import files
 from colibrid.tiers.arena import Arena
 from colibrid.tiers.readers import LANES
-from colibrid.tiers.store import PART_BYTES
 
-_SCRATCH_BYTES = 128 * MIB
+_SCRATCH_BYTES, _READ_BYTES = 128 * MIB, 4 * MIB
 
 
 class DriveSpeed(NamedTuple):
@@ -64,13 +63,13 @@ def has_huge_pages() -> bool:
 def drive_speed(paths: list[Path], seconds: float = 0.3) -> DriveSpeed:
     """Large reads at random places in these files, with the drive's queue full."""
     stamps = {path: Stamp.of(path.stat()) for path in paths}
-    parts = [(path, start) for path, stamp in stamps.items() for start in range(0, stamp.size, PART_BYTES)]
-    arena = Arena(LANES * PART_BYTES, 0)
-    arena.prepare(0, LANES * PART_BYTES)
+    parts = [(path, start) for path, stamp in stamps.items() for start in range(0, stamp.size, _READ_BYTES)]
+    arena = Arena(LANES * _READ_BYTES, 0)
+    arena.prepare(0, LANES * _READ_BYTES)
 
     def read(thread: int, direct: bool) -> int:
         path, start = random.choice(parts)
-        nbytes, target = min(PART_BYTES, stamps[path].size - start), arena.bytes.reshape(LANES, -1)[thread].data
+        nbytes, target = min(_READ_BYTES, stamps[path].size - start), arena.bytes.reshape(LANES, -1)[thread].data
         files.read_exactly(path, stamps[path], start, nbytes, target, direct)
         return nbytes
 
@@ -85,8 +84,8 @@ def drive_speed(paths: list[Path], seconds: float = 0.3) -> DriveSpeed:
 def empty_drive_speed(folder: Path) -> DriveSpeed:
     """Where there is no model yet, from a scratch file that never has a name."""
     with tempfile.TemporaryFile(dir=folder) as file:
-        noise = os.urandom(PART_BYTES)
-        file.writelines(noise for _ in range(_SCRATCH_BYTES // PART_BYTES))
+        noise = os.urandom(_READ_BYTES)
+        file.writelines(noise for _ in range(_SCRATCH_BYTES // _READ_BYTES))
         file.flush()
         os.fsync(file.fileno())
         return drive_speed([Path(f"/proc/self/fd/{file.fileno()}")])

@@ -1,9 +1,14 @@
-"""Sharing one expert's blocks between drives, so that they all finish together."""
+"""Sharing one expert's blocks between drives, so that they all finish together, and into parts for each."""
 
 from collections.abc import Sequence
 
+from colibrid.sizes import MIB
+
 # Of the clock, not of work: what a drive did before a pause says little about it now.
 _HALF_LIFE_SECONDS = 0.5
+# A thread may wait a millisecond or two for a core that clients keep busy, and each part must outlast that. But one
+# that has started can't be cancelled or overtaken.
+_PART_SECONDS, _SMALLEST_PART_BYTES, _LARGEST_PART_BYTES = 0.005, 4 * MIB, 12 * MIB
 
 
 class Pace:
@@ -21,6 +26,10 @@ class Pace:
         kept = 0.5 ** (max(0, now - self.measured_at) / _HALF_LIFE_SECONDS)
         self._bytes, self._seconds = self._bytes * kept + nbytes, self._seconds * kept + seconds
         self.measured_at = now
+
+
+def part_bytes_for(rate: float) -> int:
+    return min(max(int(rate * _PART_SECONDS), _SMALLEST_PART_BYTES), _LARGEST_PART_BYTES)
 
 
 def share_blocks(blocks: int, backlogs: Sequence[float], rates: Sequence[float]) -> list[int]:

@@ -7,18 +7,18 @@ import asyncio
 import queue
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
 
 from colibrid.policy.striping import Pace
+from colibrid.sizes import MIB
 
 MAX_THREADS = 32
 LANES = 8  # parts in flight on one drive
 # Parts that nobody waits for start only on a nearly idle device, so that a demand read finds little ahead of it.
-BACKGROUND_LANES = 4
+BACKGROUND_LANES, BACKGROUND_BYTES = 4, 16 * MIB
 
 
 class Urgency(IntEnum):
@@ -107,8 +107,11 @@ class Readers:
         with self._lock:
             return time.monotonic() - drive.running[0].started if drive.running else 0.0
 
+    def _is_nearly_idle(self, device: int) -> bool:
+        sizes = [part.nbytes for part in self._running if part.drive.device == device]
+        return len(sizes) < BACKGROUND_LANES and sum(sizes) < BACKGROUND_BYTES
+
     def _dispatch(self) -> None:
-        on_device = Counter(part.drive.device for part in self._running)
         waiting, self._waiting = sorted(self._waiting, key=lambda part: part.ticket.urgency), []
         for part in waiting:
             drive, urgency = part.drive, part.ticket.urgency
@@ -117,9 +120,8 @@ class Readers:
             elif (
                 len(drive.running) < LANES
                 and len(self._running) < MAX_THREADS
-                and (urgency == Urgency.DEMAND or on_device[drive.device] < BACKGROUND_LANES)
+                and (urgency == Urgency.DEMAND or self._is_nearly_idle(drive.device))
             ):
-                on_device[drive.device] += 1
                 self._start(part)
             else:
                 self._waiting.append(part)

@@ -13,15 +13,12 @@ from colibrid.formats.blocks import Block, Blocks
 from colibrid.formats.manifest import Manifest
 from colibrid.formats.mirrors import mirror_holding, own_holding
 from colibrid.machine import default_threads
-from colibrid.policy.striping import share_blocks
-from colibrid.sizes import MIB
+from colibrid.policy.striping import part_bytes_for, share_blocks
 from colibrid.tiers import sources
 from colibrid.tiers.copies import ChecksumError, Copy, FrameBuffers
 from colibrid.tiers.readers import Part, Readers, Ticket, Urgency
 from colibrid.tiers.sources import Source
 
-# Large enough that a thread's wake-up costs little beside it. Frames go singly, so that many cores decode one expert.
-PART_BYTES = 4 * MIB
 # A drive that is given nothing for this long gets one block, or we would never learn that it has sped up.
 EXPLORE_SECONDS = 1.0
 # Dense weights are read so many blocks at a time, so that other models' misses get their turn on the drive.
@@ -194,7 +191,9 @@ def _cut(read: _Read, source: Source, blocks: list[Block]) -> list[_Share]:
         copy.read(some, read.memory)
 
     largest = max(block.nbytes for block in blocks)
-    parts = len(blocks) if blocks[0].is_among_frames else -(-len(blocks) // (PART_BYTES // largest))
+    # Frames go singly, so that many cores decode one expert.
+    most_blocks = 1 if blocks[0].is_among_frames else part_bytes_for(source.drive.pace.rate) // largest
+    parts = -(-len(blocks) // most_blocks)
     edges = [len(blocks) * part // parts for part in range(parts + 1)]
     groups = [blocks[start:stop] for start, stop in itertools.pairwise(edges)]
     return [

@@ -15,6 +15,7 @@ from colibrid import protocol
 from colibrid.errors import ColibriError
 from colibrid.formats.folders import read_manifest
 from colibrid.machine import memory_nodes
+from colibrid.policy.striping import part_bytes_for
 from colibrid.sizes import MIB
 from colibrid.tiers import fetching, files, numa, readers
 from colibrid.tiers.arena import Arena
@@ -181,6 +182,21 @@ def test_misses_overtake_guesses_and_wrong_guesses_are_never_read(wide, monkeypa
         await settle(tier)
         assert gate.order == [0, 11, 12, 9, 1]
         assert client.tenant.model.arena.ram.residency.nonzero()[0].tolist() == [0, 1, 9, 11, 12]
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize(("rate", "guesses_started"), [(0, 4), (1e8, 4), (5e9, 2)])
+def test_guesses_keep_few_bytes_ahead_of_a_miss(rate, guesses_started):
+    async def main():
+        threads, drive, opened = readers.Readers(), readers.Drive(), threading.Event()
+        urgencies = [readers.Urgency.PREFETCH] * 6 + [readers.Urgency.DEMAND]
+        parts = [readers.Part(drive, readers.Ticket(each), part_bytes_for(rate), opened.wait) for each in urgencies]
+        ended = [threads.submit([part]) for part in parts]
+        started = [bool(part.started) for part in parts]
+        opened.set()
+        await asyncio.wait(ended)
+        assert (sum(started[:-1]), started[-1]) == (guesses_started, True)
 
     asyncio.run(main())
 
