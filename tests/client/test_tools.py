@@ -13,9 +13,11 @@ from colibri_client.generation.grammars import Constraint
 from colibri_client.generation.messages import Tool, Toolset
 from colibri_client.generation.reasoning import ReasoningScanner
 from colibri_client.generation.tokenizer import Tokenizer
+from colibri_client.generation.tools.arguments import branches_of, typed
 from colibri_client.generation.tools.choice import grammar_for, syntax_of
 from colibri_client.generation.tools.json_calls import DeepSeek
 from colibri_client.generation.tools.scanner import CallScanner
+from colibri_client.generation.tools.syntax import Text
 from tests.client.test_grammars import allows
 from tests.support import tiny
 from tests.support.api import tokenizer_with
@@ -145,10 +147,17 @@ def test_a_schema_may_be_a_reference_or_name_no_properties(family):
     described = SCHEMA["properties"] | {"zip": {"allOf": [{"$ref": "#/$defs/code"}], "description": "Where"}}
     definitions = SCHEMA["$defs"] | {"code": {"type": "string"}}
     inner = {"type": "object", "properties": described | {"via": {"$ref": "#/$defs/unit"}}}
-    for schema in ({"$ref": "#/$defs/all", "$defs": definitions | {"all": inner}}, {"type": "object"}):
+    free = ({"type": "object"}, {"properties": {}, "additionalProperties": True})
+    for schema in ({"$ref": "#/$defs/all", "$defs": definitions | {"all": inner}}, *free):
         tools = [Tool("weather", "", schema), TOOLS[1]]
         assert allows(grammar_for(family.syntax, Toolset(tools, "required"), None), family.tokens, family.tokenizer)
         assert "$ref" not in schema or family.scan(family.tokens, tools=tools) == ("", EXPECTED)
+
+
+def test_free_values_have_their_type_and_a_reference_hides_no_keyword_beside_it():
+    assert typed({"a": Text("1")}, {"additionalProperties": {"type": "string"}}) == {"a": "1"}
+    wider = {"type": "object", "allOf": [{"$ref": "#"}], "properties": {"a": {}}}
+    assert branches_of(wider, SCHEMA) == [wider]
 
 
 def test_gemmas_names_may_have_spaces_and_its_objects_are_objects():

@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from colibri_client.api.batcher import Batcher, Job
 from colibri_client.api.bodies import parse_body, read_body
 from colibri_client.api.fleet import Fleet
-from colibri_client.api.latest import Latest
+from colibri_client.api.latest import LatestAnswers
 from colibri_client.api.metrics import Metrics
 from colibri_client.api.questions import Body, Defaults, Writer
 from colibri_client.api.refusals import RefusalError, refusal_for
@@ -35,7 +35,7 @@ class Desk:
     """What all requests share. `places` counts those that are being answered too."""
 
     def __init__(self, fleet: Fleet, defaults: Defaults, places: int) -> None:
-        self.fleet, self.defaults, self.metrics, self.latest = fleet, defaults, Metrics(fleet), Latest()
+        self.fleet, self.defaults, self.metrics, self.latest = fleet, defaults, Metrics(fleet), LatestAnswers()
         self._places, self._taken = places, 0
         self._threads = ThreadPoolExecutor(PREPARING_THREADS, "colibri-requests")
 

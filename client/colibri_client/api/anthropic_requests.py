@@ -132,7 +132,7 @@ class MessageBody(Body, kw_only=True):
         options = {name: getattr(self, name) for name in ("max_tokens", "temperature", "top_p", "top_k")} | {
             "stop": self.stop_sequences,
             "raw": bool(begun),
-            "grammar": self.output_config.format and from_schema(self.output_config.format.schema),
+            "grammar": "" if begun else self.output_config.format and from_schema(self.output_config.format.schema),
         }
         think = self.thinking.type != "disabled" and not begun
         return Question(options, messages, checked_toolset(self._toolset()), think, begun)

@@ -12,7 +12,7 @@ KEPT_ANSWERS = 8  # beside those under way
 
 
 @dataclass(eq=False)
-class Tracked:
+class TrackedAnswer:
     number: int
     model: str
     report: Report
@@ -34,12 +34,12 @@ class Tracked:
         }
 
 
-class Latest:
+class LatestAnswers:
     def __init__(self) -> None:
         self._numbers, self._running, self._ended = (
             itertools.count(1),
-            list[Tracked](),
-            deque[Tracked](maxlen=KEPT_ANSWERS),
+            list[TrackedAnswer](),
+            deque[TrackedAnswer](maxlen=KEPT_ANSWERS),
         )
         self._ended_tokens = 0
 
@@ -48,11 +48,11 @@ class Latest:
         """Of all answers so far."""
         return self._ended_tokens + sum(tracked.report.sampled_tokens for tracked in self._running)
 
-    def begin(self, model: str, answer: Answer) -> Tracked:
-        self._running.append(tracked := Tracked(next(self._numbers), model, answer.report, answer))
+    def begin(self, model: str, answer: Answer) -> TrackedAnswer:
+        self._running.append(tracked := TrackedAnswer(next(self._numbers), model, answer.report, answer))
         return tracked
 
-    def end(self, tracked: Tracked) -> None:
+    def end(self, tracked: TrackedAnswer) -> None:
         self._running.remove(tracked)
         self._ended_tokens += tracked.report.sampled_tokens
         tracked.prompt_done, tracked.answer = tracked.answer.prompt_done if tracked.answer else 0, None

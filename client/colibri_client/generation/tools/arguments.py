@@ -30,6 +30,14 @@ def _target(reference: object, root: Schema) -> Schema:
     return found if isinstance(found, dict) else {}
 
 
+def _wrapped_reference(schema: Schema) -> Schema | None:
+    """How older generators put a description beside a reference."""
+    match schema.get("allOf"):
+        case [{"$ref": _} as only] if schema.keys().isdisjoint({"properties", "required", "enum", "const"}):
+            return dict(only)
+    return None
+
+
 def branches_of(schema: object, root: Schema) -> list[Schema]:
     """Its alternatives, each with one "type", or with none if it doesn't say."""
     found, followed, waiting = [], set[str](), [schema]
@@ -38,8 +46,8 @@ def branches_of(schema: object, root: Schema) -> list[Schema]:
         if "$ref" in each:
             waiting += [] if str(each["$ref"]) in followed else [_target(each["$ref"], root)]
             followed.add(str(each["$ref"]))
-        elif len(parts := _listed(each.get("allOf"))) == 1 and isinstance(parts[0], dict) and "$ref" in parts[0]:
-            waiting += parts  # how older generators put a description beside a reference
+        elif wrapped := _wrapped_reference(each):
+            waiting.append(wrapped)
         elif choices := [each["const"]] if "const" in each else _listed(each.get("enum")):
             found += [{"type": _type_of(choice), "const": choice} for choice in choices]
         elif "type" in each:
@@ -83,8 +91,9 @@ def _resolved(schema: Schema) -> Schema:
 
 def free_values_of(schema: Schema) -> object | None:
     """For an object that names no properties: the schema of its values, unless it may have none."""
-    values = (own := _resolved(schema)).get("additionalProperties", {})
-    return None if "properties" in own or values is False else values
+    own = _resolved(schema)
+    values = own.get("additionalProperties", False if "properties" in own else {})
+    return None if own.get("properties") or values is False else values
 
 
 def properties_of(schema: Schema) -> list[tuple[str, object, bool]]:
@@ -110,6 +119,7 @@ def _typed(value: object, types: set[str]) -> object:
 
 
 def typed(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]:
-    branches = {name: branches_of(value, schema) for name, value, _ in properties_of(schema) if name in arguments}
+    named, free = {name: value for name, value, _ in properties_of(schema)}, free_values_of(schema)
+    branches = {name: branches_of(named.get(name, free), schema) for name in arguments}
     types = {name: {x["type"] for x in each} for name, each in branches.items() if all("type" in x for x in each)}
     return {name: _typed(value, types.get(name, set())) for name, value in arguments.items()}
