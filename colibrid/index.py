@@ -38,6 +38,7 @@ class Record(msgspec.Struct):
     mirrors: list[str] = []
     warnings: list[str] = []
     has_lost_checksums: bool = False
+    owns_files: bool = False  # `pull` wrote them at this very path, so `rm` deletes them
 
 
 class _StoredHistory(msgspec.Struct):

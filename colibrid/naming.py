@@ -1,6 +1,7 @@
 """What MODEL means: a registered name, else a path, which is registered on the fly."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from colibrid import protocol
@@ -27,7 +28,14 @@ def find_registered(connection: Connection, model: str) -> protocol.ModelInfo:
     try:
         return connection.ask(protocol.Find(hub_id(model) or model), protocol.ModelInfo)
     except UnknownModelError:
-        models, path = connection.ask(protocol.GetStatus(), protocol.Status).models, Path(model).resolve()
+        if not model:  # which as a path would be the current folder
+            raise
+        from colibrid.formats.folders import model_path
+
+        models, path = connection.ask(protocol.GetStatus(), protocol.Status).models, Path(model)
+        with suppress(ColibriError):  # its files may be gone
+            path = model_path(path)
+        path = path.resolve()
         match [info for info in models if Path(info.path).resolve() == path]:
             case []:
                 raise

@@ -77,7 +77,7 @@ def plan_shards(source: Manifest, preset: Preset) -> list[ShardPlan]:
     """One shard of dense weights, and one for each layer's experts, each expert a run of whole pages."""
     router_suffix, mtp_prefix = FAMILIES[source.family].router_suffix, f"model.layers.{source.mtp_layer}."
 
-    def planned(name: str, tensors: dict[str, Tensor], key: str, encoding: str) -> PlannedTensor:
+    def plan_tensor(name: str, tensors: dict[str, Tensor], key: str, encoding: str) -> PlannedTensor:
         if source.first_file or tensors[key].encoding not in (*FLOATS, FP8):
             kind = "GGUF" if source.first_file else "colibri container"
             raise ColibriError(
@@ -86,18 +86,18 @@ def plan_shards(source: Manifest, preset: Preset) -> list[ShardPlan]:
             )
         return PlannedTensor(name, tensors[key], tensors.get(key + SCALES), encoding)
 
-    def dense_planned(name: str, tensor: Tensor) -> PlannedTensor:
+    def plan_dense(name: str, tensor: Tensor) -> PlannedTensor:
         chosen = MTP_PRESET if name.startswith(mtp_prefix) else preset
-        return planned(name, source.dense, name, dense_encoding(chosen, name, tensor.shape, router_suffix))
+        return plan_tensor(name, source.dense, name, dense_encoding(chosen, name, tensor.shape, router_suffix))
 
-    dense = [dense_planned(name, tensor) for name, tensor in source.dense.items() if not name.endswith(SCALES)]
+    dense = [plan_dense(name, tensor) for name, tensor in source.dense.items() if not name.endswith(SCALES)]
     # Tiles are whole cache lines, so with the floats last every tile stays aligned.
     dense.sort(key=lambda planned: (planned.encoding == FLOAT32, -len(planned.source.shape), planned.name))
     layers: dict[int, list[PlannedTensor]] = {}
     for expert in source.experts:
         encoding = (MTP_PRESET if expert.layer == source.mtp_layer else preset).experts
         *first, last = contents = [
-            planned(expert_tensor_name(expert.layer, expert.index, matrix), expert.matrices, matrix, encoding)
+            plan_tensor(expert_tensor_name(expert.layer, expert.index, matrix), expert.matrices, matrix, encoding)
             for matrix in EXPERT_MATRICES
         ]
         nbytes = sum(planned.nbytes for planned in contents)

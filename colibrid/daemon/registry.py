@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import stat
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
@@ -18,8 +19,14 @@ from colibrid.index import Index, Record
 from colibrid.model_names import check_name, suggested_name
 
 
-def _gone(records: list[Record]) -> list[str]:
-    return [record.name for record in records if not Path(record.path).exists()]
+def _is_gone(record: Record) -> bool:
+    """A mount point stays when its files are moved. Files that we can't reach may still be there."""
+    path = Path(record.path)
+    try:
+        (path / "config.json" if stat.S_ISDIR(path.stat().st_mode) else path).stat()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    return False
 
 
 class Registry:
@@ -53,16 +60,18 @@ class Registry:
     async def add(self, request: protocol.Add) -> Record:
         path = await asyncio.to_thread(model_path, Path(request.path))
         manifest = await self._read(path)
-        moved = await asyncio.to_thread(_gone, [self.records[name] for name in self.names_of(manifest.identity)])
+        alike = [self.records[name] for name in self.names_of(manifest.identity)]
+        moved = await asyncio.to_thread(lambda: [each.name for each in alike if _is_gone(each)])
         name = self._name_for(path, moved) if request.name is None else check_name(request.name)
         if (old := self.records.get(name)) and old.path != str(path):
             if name not in moved:
                 raise NameTakenError(name, old.path)
             # It may be a copy, whose original is on a drive that is unplugged. So `rm` must not delete it.
-            self._amend(old, pulled_from=None, mirrors=[each for each in old.mirrors if each != manifest.folder])
+            self._amend(old, owns_files=False, mirrors=[each for each in old.mirrors if each != manifest.folder])
         record = self._store(name, manifest)
         template = record.chat_template if request.chat_template is None else request.chat_template
-        return self._amend(record, chat_template=template, pulled_from=request.pulled_from or record.pulled_from)
+        origin = {"pulled_from": request.pulled_from, "owns_files": True} if request.pulled_from else {}
+        return self._amend(record, chat_template=template, **origin)
 
     async def _read(self, path: Path) -> Manifest:
         """A path is added each time that it is used, and the headers of a large model take seconds to read."""
@@ -125,7 +134,7 @@ class Registry:
             else (None, None, self.mirrors_of(manifest.identity))
         )
         record = Record(name, *facts, *said)
-        record.warnings = manifest.warnings
+        record.warnings, record.owns_files = manifest.warnings, bool(old and old.owns_files)
         had_checksums = bool(old and (old.has_lost_checksums or self._indexed(name).checksums))
         record.has_lost_checksums = had_checksums and not manifest.checksums
         self._index.put(record, manifest)
@@ -161,10 +170,10 @@ class Registry:
 
     async def remove(self, record: Record) -> None:
         """Pulled files go with their last name. The name goes last, so that a failure can be tried again."""
-        if record.pulled_from is not None:
+        if record.owns_files and record.pulled_from is not None:
             others = (each for each in self.records.values() if each.path == record.path and each.name != record.name)
             if heir := next(others, None):
-                self._amend(heir, pulled_from=record.pulled_from)
+                self._amend(heir, pulled_from=record.pulled_from, owns_files=True)
             else:
                 await asyncio.to_thread(delete_pulled, Path(record.path), record.pulled_from)
         self._index.delete(record.name)

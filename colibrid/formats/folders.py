@@ -50,8 +50,8 @@ def model_path(path: Path) -> Path:
 
 
 def read_manifest(path: Path) -> Manifest:
-    if not path.exists():  # perhaps the first file of a split GGUF
-        raise ColibriError(f"{path} is missing. Download or copy it again")
+    if not path.exists():
+        raise ColibriError(f"{path} is missing. Download or copy it again. If you moved it, `colibrid add` it there")
     read = read_gguf if path.is_file() else read_converted if (path / LABEL_FILE).exists() else read_checkpoint
     return msgspec.structs.replace(read(path), reader_version=READER_VERSION)
 

@@ -82,6 +82,6 @@ def load_ptx() -> dict[str, bytes]:
     try:
         compiler = metadata.version("numba-cuda")
     except metadata.PackageNotFoundError:
-        raise KernelError("numba-cuda is not installed: install colibrid[cuda]") from None
+        raise KernelError("numba-cuda is not installed (in a clone: pip install '.[cuda]')") from None
     names, code = load_compiled(cache_path("gpu", compiler), "GPU kernels", ["colibri_kernels.native.cuda.build"])
     return dict(zip(names, code.split(b"\0"), strict=True))

@@ -70,15 +70,15 @@ def test_an_fp8_checkpoint_is_served_as_it_is(sandbox, tmp_path):
     assert same_bits(logits_of("m", prefill_chunk=1), logits_of("m"))
 
 
-@pytest.mark.parametrize(("stamps", "expected"), [({}, "int8-row-v1"), ({"self_attn.indexer.wk": FP8[:-3]}, FP8)])
-def test_sizes_that_fit_both_int8_and_fp8_are_int8_unless_stamped(tmp_path, stamps, expected):
-    named = {f"model.layers.0.{name}.weight": stamp for name, stamp in stamps.items()}
-    write_container(tmp_path, lambda _: "int8-row-v1", stamps=named, hidden_size=256, index_head_dim=2)
+@pytest.mark.parametrize(("declarations", "expected"), [({}, "int8-row-v1"), ({"self_attn.indexer.wk": FP8[:-3]}, FP8)])
+def test_sizes_that_fit_both_int8_and_fp8_are_int8_unless_declared(tmp_path, declarations, expected):
+    named = {f"model.layers.0.{name}.weight": declared for name, declared in declarations.items()}
+    write_container(tmp_path, lambda _: "int8-row-v1", declarations=named, hidden_size=256, index_head_dim=2)
     assert read_manifest(tmp_path).dense["model.layers.0.self_attn.indexer.wk.weight"].encoding == expected
 
 
 @pytest.mark.parametrize(
-    ("nbytes", "scales", "stamp", "message"),
+    ("nbytes", "scales", "declared", "message"),
     [
         (64 * 98, 1, None, "encoded as e8-iq3-lattice, which is not supported"),
         (777, 64, "int4-rans256-g0", "encoded as int4-rans256-g0, which is not supported"),
@@ -88,12 +88,12 @@ def test_sizes_that_fit_both_int8_and_fp8_are_int8_unless_stamped(tmp_path, stam
         (64 * 20, 0, None, "is U8, with no scales"),
     ],
 )
-def test_other_encodings_are_refused_by_name(tmp_path, nbytes, scales, stamp, message):
+def test_other_encodings_are_refused_by_name(tmp_path, nbytes, scales, declared, message):
     write_container(tmp_path, g64)
     shard = next(path for path in tmp_path.glob("out-*") if DOWN in load_file(path))
     tensors = load_file(shard) | {DOWN: np.zeros(nbytes, np.uint8), f"{DOWN}.qs": np.ones(scales, np.float32)}
-    stamps = {"colibri.fmt": json.dumps({DOWN: stamp})} if stamp else None
-    save_file({name: values for name, values in tensors.items() if values.size}, shard, stamps)
+    declarations = {"colibri.fmt": json.dumps({DOWN: declared})} if declared else None
+    save_file({name: values for name, values in tensors.items() if values.size}, shard, declarations)
     with pytest.raises(ColibriError, match=f"{DOWN} in .*{message}"):
         read_manifest(tmp_path)
 

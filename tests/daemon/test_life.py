@@ -12,6 +12,7 @@ import pytest
 import colibri_client
 from colibri_client import ColibriError
 from colibrid import protocol
+from colibrid.cli.daemon import serve
 from colibrid.connection import Connection
 from tests.support import tiny, worker
 from tests.support.sandbox import command, is_running, wait_until
@@ -177,3 +178,11 @@ def test_an_idle_daemon_and_an_idle_client_sleep(sandbox, small):
     assert json.loads(sandbox.colibrid("status", "--json").stdout)["clients"] == [
         {"pid": chat.pid, "model": "small", "prefill": None, "uses_vram": False}
     ]
+
+
+@pytest.mark.parametrize(("text", "is_on"), [("false", False), ("0", False), ("true", True)])
+def test_a_variable_can_turn_a_switch_off(monkeypatch, text, is_on):
+    for name, value in {"SHARE_VRAM": text, "PRELOAD": text, "GROUP": "12"}.items():
+        monkeypatch.setenv(f"COLIBRI_{name}", value)
+    given = serve.make_context("serve", []).params
+    assert (given["share_vram"], given["preload"], given["group"]) == (is_on, is_on, 12)

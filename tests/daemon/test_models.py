@@ -262,9 +262,12 @@ def test_a_moved_model_keeps_its_name_and_a_path_finds_it(sandbox, tmp_path, sma
     shutil.copytree(tmp_path / "old", new := tmp_path / "new")
     sandbox.colibrid("add", new, "--name=m", code=1)
     shutil.rmtree(tmp_path / "old")
+    (tmp_path / "old").mkdir()  # as a mount point stays
     sandbox.colibrid("add", small, "--name=m", code=1)
     assert sandbox.colibrid("add", new).stdout == "m\n"
     sandbox.colibrid("add", new, "--name=twin")
+    assert "no model is named" in sandbox.colibrid("rm", "", cwd=new, code=1).stderr
+    assert sandbox.model_status("m")["pulled_from"] == str(small)
     assert "m, twin" in sandbox.colibrid("unload", new, code=1).stderr
     sandbox.colibrid("rm", "twin")
     assert "Removed m. Its files stay" in sandbox.colibrid("rm", "new", cwd=tmp_path).stderr

@@ -172,5 +172,5 @@ def test_a_conversation_whose_model_is_gone_says_how_to_go_on(sandbox, small):
     sandbox.colibrid("add", small, "--name=old")
     chat(sandbox, ["Hi"], "old", "--session=a")
     sandbox.colibrid("rm", "old")
-    assert "a was held with old, which is gone" in chat(sandbox, ["Hi"], "--session=a", code=1).stderr
+    assert "'a' used 'old', which is gone" in chat(sandbox, ["Hi"], "--session=a", code=1).stderr
     assert "2 messages" in chat(sandbox, ["Hi"], small, "--session=a").stderr

@@ -11,7 +11,8 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from tests.kv.helpers import answer_once, chat, conversation, prompt, saved_files
+from colibri_kernels import ARITHMETIC_VERSION
+from tests.kv.helpers import answer_once, chat, conversation, saved_files
 from tests.support import tiny
 from tests.support.gguf_files import Type, write_gguf
 from tests.support.hub import serve_hub
@@ -19,7 +20,7 @@ from tests.support.sandbox import ROOT, Sandbox
 from tests.support.worker import digest_of
 
 ARCHIVES = ROOT / "tests/data"
-PROMPT = prompt(70)
+PROMPT = list(b"Seventy bytes of a prompt, which is two whole blocks and a little more")
 # With a base that rounds to 1, RoPE takes no power that CPUs round differently.
 CONFIG = {"intermediate_size": 32, "num_local_experts": 4, "rope_theta": 1 + 1e-12}
 SETTINGS = 'ram = "64M"\nvram = 0\nshare-vram = false\nkv-disk = "1G"\nidle-timeout = "2h"\npreload = false\n'
@@ -46,6 +47,7 @@ def _store_everything(sandbox, scratch, stored):
     sandbox.client("atlas", "plain", "--tokens=16")
     chat(sandbox, ["Hé"], "plain", "--session=notes")
     expected = {"uid": os.getuid(), "answer": answer_once("plain", PROMPT, max_tokens=16).token_ids}
+    expected |= {"arithmetic": ARITHMETIC_VERSION, "prompt": PROMPT}
     expected |= {"logits": {name: digest_of(name) for name in ("plain", "packed")}}
     saved_files(sandbox)
     sandbox.colibrid("stop")
@@ -54,8 +56,8 @@ def _store_everything(sandbox, scratch, stored):
 
 
 def _plain(member):
-    is_kept = not member.name.endswith((".log", ".lock", "lock.mdb", "/run"))
-    return member.replace(uid=0, gid=0, uname="", gname="", deep=False) if is_kept else None
+    member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
+    return None if member.name.endswith((".log", ".lock", "lock.mdb", "/run")) else member
 
 
 def main():

@@ -2,24 +2,29 @@
 
 import json
 import os
-import shutil
+import tarfile
 from contextlib import closing
 
 import lmdb
 import pytest
 
+from colibri_kernels import ARITHMETIC_VERSION
 from colibrid import protocol
 from colibrid.errors import ColibriError
 from colibrid.formats import downloads
 from colibrid.index import FORMAT_VERSION, Index
+from colibrid.kv.files import read_block
+from colibrid.tiers.files import aligned_memory
 from tests.kv.helpers import answer_once, chat, conversation
-from tests.promises.record import ARCHIVES, PROMPT
+from tests.promises.record import ARCHIVES
 from tests.support.worker import digest_of
 
 
-@pytest.fixture(params=["0.1.0"])
+@pytest.fixture(params=sorted(ARCHIVES.glob("stored-by-*")), ids=lambda path: path.name)
 def stored(request, sandbox, tmp_path):
-    shutil.unpack_archive(ARCHIVES / f"stored-by-{request.param}.tar.xz", folder := tmp_path / "stored", filter="data")
+    with tarfile.open(request.param) as archive:
+        archive.extraction_filter = lambda member, _: member  # it is our own
+        archive.extractall(folder := tmp_path / "stored")
     (folder / "home").rename(sandbox.home)
     assert [model["name"] for model in json.loads(sandbox.colibrid("list", "--json").stdout)["models"]] == [
         "gguf",
@@ -38,7 +43,10 @@ def expected(stored):
 
 def test_models_give_the_same_bits_until_the_arithmetic_has_a_new_version(sandbox, stored, expected):
     assert downloads.read_label(stored / "gguf").source == "acme/tiny:Q4_0"
-    assert {name: digest_of(name) for name in ("plain", "packed")} == expected["logits"]
+    sandbox.colibrid("add", stored / "gguf", "--name=downloaded")
+    assert sandbox.answer("downloaded", "Hi", "--max-tokens=1", "--ignore-eos")["finish_reason"] == "length"
+    found = {name: digest_of(name) for name in ("plain", "packed")}
+    assert found == expected["logits"] or expected["arithmetic"] < ARITHMETIC_VERSION
     sandbox.colibrid("verify", "packed")
 
 
@@ -66,10 +74,20 @@ def test_a_conversation_and_an_atlas_stay(sandbox, expected):
     assert "code" in [topic.name for topic in topics]
 
 
+@pytest.mark.usefixtures("stored")
+def test_kv_files_match_their_rows(sandbox):
+    sandbox.colibrid("stop")
+    with closing(Index(sandbox.home / "state/index")) as index:
+        blocks = index.kv_blocks()
+    assert len(blocks) == len(list(sandbox.home.rglob("*.coli_kv"))) >= 2
+    for block in blocks:
+        read_block(sandbox.home / "state/kv", block, aligned_memory(block.nbytes))
+
+
 def test_kv_state_is_reused(expected):
-    if os.getuid() != expected["uid"]:
-        pytest.skip("a block's key holds its user, and these are another's")
-    report = answer_once("plain", PROMPT, max_tokens=16)
+    if (os.getuid(), ARITHMETIC_VERSION) != (expected["uid"], expected["arithmetic"]):
+        pytest.skip("a block's key holds its user and its arithmetic")
+    report = answer_once("plain", expected["prompt"], max_tokens=16)
     assert (report.cached_tokens, report.token_ids) == (2 * protocol.KV_BLOCK_TOKENS, expected["answer"])
 
 

@@ -56,7 +56,7 @@ def write_twin(folder, weights, **changes):
     return tiny.write_model(folder, edit=lambda made: (made.clear(), made.update(weights)), **changes)
 
 
-def write_container(folder, encoding_of, *, keep=lambda name: True, edit=None, stamps=None, **changes):
+def write_container(folder, encoding_of, *, keep=lambda name: True, edit=None, declarations=None, **changes):
     """Returns the values that it holds. Shards are cut without regard to experts, and MTP and indexers lie apart."""
     folder.mkdir(parents=True, exist_ok=True)
     config = tiny.GLM | {"quantization_config": {"quant_method": "fp8"}} | changes
@@ -75,7 +75,7 @@ def write_container(folder, encoding_of, *, keep=lambda name: True, edit=None, s
         kind = "mtp-" if is_mtp else "idx-" if ".indexer." in name else ""
         files.setdefault(f"out-{kind}{0 if kind else number // 70:05}.safetensors", {}).update(stored)
     for file, stored in files.items():
-        claims = {name: stamp for name, stamp in (stamps or {}).items() if name in stored}
+        claims = {name: declared for name, declared in (declarations or {}).items() if name in stored}
         save_file(stored, folder / file, {"colibri.fmt": json.dumps(claims)} if claims else None)
     return weights
 

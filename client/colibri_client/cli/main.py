@@ -145,7 +145,7 @@ def chat(
             runner = open_model(saved.model, **loading)
         except UnknownModelError as error:
             raise ColibriError(
-                f"{session} was held with {saved.model}, which is gone. Name a model to go on with"
+                f"the conversation {session!r} used {saved.model!r}, which is gone. Name a model to go on with"
             ) from error
     else:
         runner = open_model(model, **loading)
