@@ -65,25 +65,39 @@ def experts_hidden(
     activations: Floats2D,
     hidden: Floats2D,
 ) -> None:
-    """A piece is one panel of one claimed expert, which is also one group of the result."""
+    """A piece is one panel of one claimed expert, which is also one group of the result.
+
+    With few tokens, a run of the gate's panels goes before the same run of the up matrix. Memory is far slower to
+    serve the two in turns.
+    """
     inputs, gates, ups = int_scratch(TOKEN_BLOCK), float_scratch(_BLOCK_VALUES), float_scratch(_BLOCK_VALUES)
-    rows = matrices[0, GATE, ROWS]
+    rows, piece = matrices[0, GATE, ROWS], start
     panels = pieces_of(rows, PANEL)
-    for piece in range(start, stop):
+    while piece < stop:
         claimed, panel = piece // panels, piece % panels
         expert, slot = claims[claimed, 0], arena + (claims[claimed, 1] & PAGE_MASK) * PAGE_BYTES
+        seats = first_seats[expert + 1] - first_seats[expert]
+        run = min(stop - piece, panels - panel, max(1, TOKEN_BLOCK // max(1, seats)))
         for first in range(first_seats[expert], first_seats[expert + 1], TOKEN_BLOCK):
             tokens = min(TOKEN_BLOCK, first_seats[expert + 1] - first)
             for token in range(tokens):
                 inputs[token] = at(activations, seat_tokens[first + token])
-            multiply(matrices[expert, GATE], slot, panel, inputs, tokens, at(gates, 0), 4 * PANEL)
-            multiply(matrices[expert, UP], slot, panel, inputs, tokens, at(ups, 0), 4 * PANEL)
+            for step in range(run):
+                multiply(
+                    matrices[expert, GATE], slot, panel + step, inputs, tokens, at(gates, step * PANEL), 4 * run * PANEL
+                )
+            for step in range(run):
+                multiply(
+                    matrices[expert, UP], slot, panel + step, inputs, tokens, at(ups, step * PANEL), 4 * run * PANEL
+                )
             for token in range(tokens):
-                for row in range(0, PANEL, LANES):
-                    gate, up = load(gates, token * PANEL + row), load(ups, token * PANEL + row)
+                for row in range(0, run * PANEL, LANES):
+                    gate, up = load(gates, token * run * PANEL + row), load(ups, token * run * PANEL + row)
                     store(hidden[first + token], panel * PANEL + row, gated(gate, up, linear, cubic))
             for token in range(tokens):
-                quantize_group(hidden[first + token], rows, panel)
+                for step in range(run):
+                    quantize_group(hidden[first + token], rows, panel + step)
+        piece += run
 
 
 @kernel
