@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from colibrid import protocol
+from colibrid.cli.lookup import find_registered
 from colibrid.launch import connect_or_start
-from colibrid.naming import find_registered
 from colibrid.sizes import format_size
 from colibrid.terminal import json_option, print_json, say, socket_option
 

@@ -8,6 +8,7 @@ import click
 
 from colibrid import protocol
 from colibrid.cli.copies import add_mirrors
+from colibrid.cli.lookup import find_registered
 from colibrid.convert.presets import DEFAULT_PRESET, PRESETS
 from colibrid.documents import read_text
 from colibrid.errors import ColibriError, NameTakenError, UnknownModelError
@@ -15,7 +16,6 @@ from colibrid.formats.manifest import UNFINISHED_FOLDER, Manifest
 from colibrid.home import find_home, make_private
 from colibrid.hub_ids import hub_id, names_gguf
 from colibrid.launch import connect_or_start
-from colibrid.naming import find_registered
 from colibrid.sizes import format_flag, format_size
 from colibrid.terminal import json_option, print_json, say, socket_option
 
