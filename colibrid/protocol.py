@@ -15,7 +15,7 @@ from msgspec import Meta, Struct
 
 from colibrid.errors import ColibriError
 
-VERSION = 1
+VERSION = 2
 REQUESTS_SUFFIX = ".zmq"
 MAX_REQUEST_BYTES = 1 << 20
 MAX_TOKENS_PER_REPORT = 1 << 20
@@ -159,7 +159,7 @@ class ReadExpert(Message):
 
 
 class OpenKV(Message):
-    """-> Done, after the descriptor of the memory that this user's blocks of the attached model lie in."""
+    """-> KVLimit, after the descriptor of the memory that this user's blocks of the attached model lie in."""
 
     fingerprint: Name  # of all that decides a block's bytes, beside the weights and the tokens
     block_bytes: Annotated[int, Meta(ge=1, le=1 << 30)]
@@ -171,6 +171,7 @@ class MatchKV(Message):
 
     sequence: Count
     tokens: bytes
+    salt: Annotated[bytes, Meta(max_length=64)] = b""  # sequences share blocks only if they have the same one
 
 
 class GrowKV(Message):
@@ -413,6 +414,14 @@ class KVUsage(Struct):
     problem: str | None
 
 
+class KVLimit(Message):
+    """The most KV state that a client could hold if nothing else were running."""
+
+    max_bytes: int
+    budget_bytes: int
+    share: float  # of any further budget that would go to it
+
+
 class Slots(Message):
     slots: list[int]
     warning: str | None = None
@@ -543,7 +552,7 @@ Question = (
     | ReadExpert
 )
 Notice = Fetch | Release | Routed | Prefilling | LeaveVram
-StateAnswer = Slots | KVListing | KVCopy | Deleted | Found | Saved
+StateAnswer = KVLimit | Slots | KVListing | KVCopy | Deleted | Found | Saved
 ModelAnswer = ModelInfo | Details | Glance | Atlas | Attached | ExpertCopy
 Answer = StateAnswer | ModelAnswer | Done | Landed | Expired | Failure | Usage | Status
 

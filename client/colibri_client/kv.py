@@ -70,7 +70,7 @@ class KVSpace:
         # A converted model's identity is that of its weights, and its config can be edited.
         digest = xxhash.xxh3_128_hexdigest(config.encode())
         fingerprint = f"arithmetic {ARITHMETIC_VERSION}, {protocol.KV_ENCODING}, {layout.encoding}, {digest}"
-        connection.ask(protocol.OpenKV(fingerprint, self.slot_bytes, lookahead), protocol.Done)
+        self._limit = connection.ask(protocol.OpenKV(fingerprint, self.slot_bytes, lookahead), protocol.KVLimit)
         descriptor = connection.receive_descriptor()
         try:
             self.memory = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)

@@ -45,7 +45,7 @@ class StateService:
     async def answer(self, peer: Peer, question: protocol.StateQuestion) -> protocol.Answer:
         match question:
             case protocol.OpenKV():
-                self._open(peer, question)
+                return self._open(peer, question)
             case protocol.MatchKV():
                 return await self._sequences.match(_client_of(peer), question)
             case protocol.GrowKV():
@@ -73,11 +73,12 @@ class StateService:
     def usage(self, peer: Peer) -> protocol.KVUsage:
         return self._catalogue.usage(peer.uid)
 
-    def _open(self, peer: Peer, request: protocol.OpenKV) -> None:
+    def _open(self, peer: Peer, request: protocol.OpenKV) -> protocol.KVLimit:
         if not peer.tenant or peer.kv:
             raise ColibriError("a connection opens its KV state once, after it has attached to a model")
         peer.kv = self._sequences.join(peer.uid, peer.pid, peer.is_owner, peer.tenant.model.manifest.identity, request)
         socket.send_fds(peer.line, [b"k"], [peer.kv.space.descriptor])
+        return self._sequences.limit(peer.kv)
 
     async def _delete(self, uid: int, request: protocol.DeleteKV) -> int:
         if request.prefix is not None:

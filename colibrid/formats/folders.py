@@ -13,7 +13,7 @@ from colibrid.formats.gguf.model import read_gguf, read_gguf_documents
 from colibrid.formats.manifest import DOCUMENTS, UNFINISHED_FOLDER, Manifest
 
 # Raise this when the same files would give another manifest, so that registered models are indexed again.
-READER_VERSION = 1
+READER_VERSION = 2
 
 
 def snapshot_of(folder: Path) -> Path:

@@ -30,6 +30,7 @@ _BLOCK_BYTES = KV_BLOCK_TOKENS * TOKEN_BYTES
 class Sequence:
     blocks: list[Block] = field(default_factory=list)
     tail: list[int] = field(default_factory=list)
+    salt: bytes = b""
 
 
 @dataclass(eq=False)
@@ -46,9 +47,16 @@ class Client:
             raise ColibriError(f"a client may have {MAX_SEQUENCES} sequences at a time")
         return self.sequences.setdefault(number, Sequence())
 
+    def last_key(self, sequence: Sequence) -> bytes:
+        """The parent of the sequence's next block. Each salt has a tree of prefixes to itself."""
+        if sequence.blocks:
+            return sequence.blocks[-1].key
+        # The text keeps a salt from ever hashing as a block's tokens do: its length is no multiple of a token's.
+        return key_after(self.space.root, b"salt " + sequence.salt.hex().encode()) if sequence.salt else self.space.root
+
     def keys(self, sequence: Sequence, tokens: bytes, count: int) -> Iterator[tuple[bytes, bytes, bytes]]:
         """For each of the sequence's next blocks: its key, its parent's, and the tokens that it depends on."""
-        parent = sequence.blocks[-1].key if sequence.blocks else self.space.root
+        parent = self.last_key(sequence)
         for start in range(0, count * _BLOCK_BYTES, _BLOCK_BYTES):
             own = tokens[start : start + _BLOCK_BYTES + self.lookahead * TOKEN_BYTES]
             yield (key := key_after(parent, own)), parent, own
@@ -96,6 +104,11 @@ class Sequences:
         for client in self._clients:
             for sequence in client.sequences.values():
                 self._touch(sequence)
+
+    def limit(self, client: Client) -> protocol.KVLimit:
+        budget, share = self._ram.placement.budget_bytes, 1 if client.is_owner else GUEST_SHARE
+        weights = self._ram.placement.weight_bytes([self._ram.models[client.space.identity].shelf])
+        return protocol.KVLimit(int((budget - weights) * share), budget, share)
 
     def _room_bytes(self, client: Client) -> int:
         whole = self._ram.kv_limit_bytes
@@ -166,6 +179,7 @@ class Sequences:
         sequence, found, room = client.sequence(request.sequence), list[Block](), self._room_bytes(client)
         if sequence.tail:
             raise ColibriError("a sequence that has a tail can't take on more of a prefix")
+        sequence.salt = request.salt
         most = (len(request.tokens) - TOKEN_BYTES) // _BLOCK_BYTES
         for key, _, _ in client.keys(sequence, request.tokens, most):
             block = self._prefixes.blocks.get(key)
@@ -185,7 +199,7 @@ class Sequences:
         return self._answer(client, [self._memory.slots[block].number for block in found[:usable]], warning)
 
     def _log_difference(self, client: Client, sequence: Sequence, rest: bytes) -> None:
-        parent, reused = sequence.blocks[-1].key if sequence.blocks else client.space.root, len(sequence.blocks)
+        parent, reused = client.last_key(sequence), len(sequence.blocks)
         agreed = self._prefixes.agreement(parent, rest)
         if agreed is not None and agreed < min(len(rest) // TOKEN_BYTES, KV_BLOCK_TOKENS + client.lookahead):
             start = reused * KV_BLOCK_TOKENS

@@ -174,7 +174,7 @@ def test_members_cannot_change_the_daemon_or_its_cache_and_strangers_cannot_conn
     ):
         assert alice(attempt).startswith("error")
     assert alice("os.pread(arena, 1, 0).hex()") == "00"
-    alice("c.ask(protocol.OpenKV('greedy', 1 << 20, 0), protocol.Done)")
+    alice("c.ask(protocol.OpenKV('greedy', 1 << 20, 0), protocol.KVLimit)")
     assert "leaves 2.0 MiB" in alice("c.ask(protocol.GrowKV(0, 3), protocol.Slots)")
     assert alice("len(c.ask(protocol.GrowKV(0, 2), protocol.Slots).slots)") == 2
     assert guest(BOB, GROUP)("len(answer_once('small', prompt(200)).token_ids)") == 4

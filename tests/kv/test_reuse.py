@@ -263,7 +263,7 @@ def test_nonsense_is_refused_and_a_client_that_dies_frees_its_blocks(sandbox, sm
     sandbox.colibrid("add", small)
     with Connection(sandbox.socket) as connection:
         connection.ask(protocol.Attach("small"), protocol.Attached)
-        connection.ask(protocol.OpenKV("any", 5000, 0), protocol.Done)
+        connection.ask(protocol.OpenKV("any", 5000, 0), protocol.KVLimit)
         assert connection.ask(protocol.MatchKV(0, b"x"), protocol.Slots).slots == []
         assert len(connection.ask(protocol.GrowKV(1, 3), protocol.Slots).slots) == 3
         with pytest.raises(ColibriError, match=r"^(?!the daemon failed)"):

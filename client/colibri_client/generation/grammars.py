@@ -59,8 +59,8 @@ def json_value(schema: Schema, is_strict: bool = True) -> str:
     return f"%json {json.dumps(schema | {'x-guidance': _LAYOUT | ({} if is_strict else _LENIENT)})}"
 
 
-def from_schema(schema: Schema) -> str:
-    return f"start: {json_value(schema)}"
+def from_schema(schema: Schema, is_strict: bool = True) -> str:
+    return f"start: {json_value(schema, is_strict)}"
 
 
 def _described(problem: str) -> str:

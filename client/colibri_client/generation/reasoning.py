@@ -3,13 +3,13 @@
 from colibri_client.generation.tokenizer import Tokenizer
 
 # The opening token, the closing one, and the label that follows the first.
-_BRACKETS = (("<think>", "</think>", ""), ("<|channel>", "<channel|>", "thought"))
+BRACKETS = (("<think>", "</think>", ""), ("<|channel>", "<channel|>", "thought"))
 _OPENED_WITHIN = 3  # tokens from the prompt's end, where a template opens the reasoning for the model
 
 
 def without_reasoning(prompt: str) -> str:
     """Some templates open the reasoning even when told not to."""
-    ends = (closing for opening, closing, label in _BRACKETS if prompt.rstrip().endswith(opening + label))
+    ends = (closing for opening, closing, label in BRACKETS if prompt.rstrip().endswith(opening + label))
     return prompt + next(ends, "")
 
 
@@ -18,7 +18,7 @@ class ReasoningScanner:
         self.opening: int | None = None
         self.closing: int | None = None
         self._label = ""
-        for opening, closing, label in () if is_raw else _BRACKETS:
+        for opening, closing, label in () if is_raw else BRACKETS:
             if opening in tokenizer.controls and closing in tokenizer.controls:
                 self.opening, self.closing, self._label = (
                     tokenizer.controls[opening],
