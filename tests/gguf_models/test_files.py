@@ -178,9 +178,7 @@ def test_pull_resumes_within_a_file_and_checks_it(sandbox, repository, hub, tmp_
     assert "not the file that the hub described" in sandbox.colibrid(*pull, code=1).stderr
     partial.write_bytes(whole[:1000])
     hub.starts.clear()
-    hub.longest_range = 500
-    assert "ended early" in sandbox.colibrid(*pull, code=1).stderr
-    hub.longest_range = None
+    hub.drops = [None, 10**6, 0, 0, 500]  # the listing twice, the two files' sizes, and the bytes
     sandbox.colibrid(*pull)
     assert (last.read_bytes(), hub.starts, partial.parent.exists()) == (whole, [1000, 1500], False)
     partial.parent.mkdir()  # as a kill just before the end leaves it

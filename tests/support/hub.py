@@ -17,7 +17,8 @@ class Downloads(list):
 
     def __init__(self):
         self.before, self.starts = None, []  # of the ranges that were asked for
-        self.longest_range = None  # as a proxy may cut them
+        self.drops = []  # for each of the next requests, how many bytes it gets before a hang-up. None: not a header
+        self.ignores_ranges = False
 
 
 @contextmanager
@@ -31,13 +32,14 @@ def serve_hub(root):
             repository, _, rest = path.removeprefix("api/models/").partition("/revision/")[0].partition("/resolve/")
             commit, file = hashlib.sha1(repository.encode()).hexdigest(), rest.partition("/")[2]
             found = (root / repository / file).exists()
+            span = None if downloads.ignores_ranges else self.headers["Range"]
             if not found:
                 body = b"{}"
             elif file:
                 body = (root / repository / file).read_bytes()
-                if span := self.headers["Range"]:
+                if span:
                     start, _, last = span.removeprefix("bytes=").partition("-")
-                    body = body[int(start) : int(last) + 1][: downloads.longest_range]
+                    body = body[int(start) : int(last) + 1]
                     downloads.starts.append(int(start))
                 elif self.command == "GET":
                     downloads.append(file)
@@ -49,13 +51,16 @@ def serve_hub(root):
                     for x in (root / repository).rglob("*.*")
                 ]
                 body = json.dumps({"id": repository, "sha": commit, "siblings": files}).encode()
-            self.send_response(404 if not found else 206 if self.headers["Range"] else 200)
+            sent = downloads.drops.pop(0) if downloads.drops else len(body)
+            if sent is None:
+                return
+            self.send_response(404 if not found else 206 if span else 200)
             self.send_header(*(("X-Repo-Commit", commit) if found else ("X-Error-Code", "RepoNotFound")))
             self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
             self.send_header("Content-Length", str(len(body)))
             with suppress(ConnectionError):
                 self.end_headers()
-                self.wfile.write(body if self.command == "GET" else b"")
+                self.wfile.write(body[:sent] if self.command == "GET" else b"")
 
         do_GET = do_HEAD = respond  # noqa: N815
 
