@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from colibri_client import ColibriError
 from colibri_client.generation.gbnf import from_gbnf
-from colibri_client.generation.grammars import Constraint, from_schema
+from colibri_client.generation.grammars import Constraint, GrammarError, from_choices, from_regex, from_schema
 from colibri_client.generation.reasoning import ReasoningScanner
 from colibri_client.generation.tokenizer import Tokenizer
 from tests.support import tiny
@@ -69,6 +69,26 @@ def test_gbnf_has_escapes_and_recursion(source, good, bad):
 def test_bad_gbnf_is_named(source, cause):
     with pytest.raises(ColibriError, match=cause):
         from_gbnf(source)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "good", "bad"),
+    [(r"\d+/\d", "12/3", "\u0661/3"), ("^a|b$", "b", "ab"), ("a\nb*", "a\n", "a"), ("", "", "a"), ("a*", "", "b")],
+)
+def test_a_regular_expression_holds_the_whole_answer(pattern, good, bad):
+    assert [allows(from_regex(pattern), text.encode()) for text in (good, bad)] == [True, False]
+
+
+@given(choices=st.lists(st.text('a"\\\n\x7f🙂', max_size=3), min_size=1, max_size=4), other=st.text("ab", max_size=2))
+def test_choices_allow_themselves_alone(choices, other):
+    for text in (*choices, other):
+        assert allows(from_choices(choices), text.encode()) == (text in choices)
+
+
+def test_a_bad_pattern_or_no_choice_is_refused():
+    for grammar in (lambda: from_regex("(a"), lambda: from_regex("(?!a)b"), lambda: from_choices([])):
+        with pytest.raises(GrammarError, match="bad grammar"):
+            allows(grammar(), b"")
 
 
 def test_run_follows_a_schema_and_drafts_what_it_forces(sandbox, tmp_path, small):

@@ -8,8 +8,7 @@ import re
 
 from llguidance import gbnf_to_lark as ast
 
-from colibri_client.generation.grammars import check_chain, check_size
-from colibrid.errors import ColibriError
+from colibri_client.generation.grammars import GrammarError, check_chain, check_size
 
 # As its parser leaves them, which drops the leading zeros of \u and \U. So those are written out beforehand.
 _CHARACTER = re.compile(r"\\x..|\\.|.", re.DOTALL)
@@ -49,7 +48,7 @@ def _lark(node: ast.ASTNode, names: dict[str, str]) -> str:
             return _class(node.rx)
         case ast.RuleRefNode():
             if node.name not in names:
-                raise ColibriError(f"bad grammar: the rule {node.name} is not defined")
+                raise GrammarError(f"bad grammar: the rule {node.name} is not defined")
             return names[node.name]
         case ast.RepetitionNode():
             return f"({_lark(node.node, names)}){{{node.min_times},{'' if node.max_times is None else node.max_times}}}"
@@ -66,11 +65,11 @@ def from_gbnf(text: str) -> str:
     try:
         rules = ast.GrammarParser().parse(_UNICODE_ESCAPE.sub(_written_out, text).rstrip())
         if "root" not in rules:
-            raise ColibriError("bad grammar: it has no rule named root")
+            raise GrammarError("bad grammar: it has no rule named root")
         check_chain(sum(_depth(rule.alternatives) for rule in rules.values()))
         names = {name: f"rule_{number}" for number, name in enumerate(rules)} | {"root": "start"}
         return "\n".join(f"{names[name]}: {_lark(rule.alternatives, names)}" for name, rule in rules.items())
     except RecursionError as error:
-        raise ColibriError("bad grammar: it is nested too deeply") from error
+        raise GrammarError("bad grammar: it is nested too deeply") from error
     except (ast.GbnfToLarkError, ValueError, OverflowError) as error:
-        raise ColibriError(f"bad grammar: {error}") from error
+        raise GrammarError(f"bad grammar: {error}") from error

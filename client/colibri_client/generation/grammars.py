@@ -27,9 +27,13 @@ _LENIENT = {"lenient": True, "coerce_one_of": True}
 _MAX_STEP_ITEMS = 5_000_000
 
 
+class GrammarError(ColibriError):
+    """A grammar is bad, or can't go on. The request is at fault."""
+
+
 def check_chain(levels: int) -> None:
     if levels > MAX_CHAIN:
-        raise ColibriError(f"bad grammar: its references could nest {levels} deep, of {MAX_CHAIN} allowed")
+        raise GrammarError(f"bad grammar: its references could nest {levels} deep, of {MAX_CHAIN} allowed")
 
 
 def _longest_chain(schema: Schema) -> int:
@@ -63,6 +67,20 @@ def from_schema(schema: Schema, is_strict: bool = True) -> str:
     return f"start: {json_value(schema, is_strict)}"
 
 
+def from_regex(pattern: str) -> str:
+    """The whole answer must match."""
+    from llguidance import regex_to_lark
+
+    check_size(len(pattern))
+    return f"start: /{regex_to_lark(pattern, 'd')}/" if pattern else 'start: ""'
+
+
+def from_choices(choices: list[str]) -> str:
+    if not choices:
+        raise GrammarError("bad grammar: there is nothing to choose from")
+    return f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, choices))}"
+
+
 def _described(problem: str) -> str:
     """Its positions and excerpts are of our Lark, which the user never wrote."""
     lines = [line for line in problem.splitlines() if not line.lstrip().partition(" | ")[0].isdigit()]
@@ -72,7 +90,7 @@ def _described(problem: str) -> str:
 
 def check_size(characters: int) -> None:
     if characters > MAX_GRAMMAR_CHARACTERS:
-        raise ColibriError(f"bad grammar: it comes to {characters} characters, of {MAX_GRAMMAR_CHARACTERS} allowed")
+        raise GrammarError(f"bad grammar: it comes to {characters} characters, of {MAX_GRAMMAR_CHARACTERS} allowed")
 
 
 def check_grammar(grammar: str) -> str:
@@ -84,7 +102,7 @@ def check_grammar(grammar: str) -> str:
         lambda: LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(grammar))
     )
     if is_bad:
-        raise ColibriError(f"bad grammar: {_described(problems[0])}")
+        raise GrammarError(f"bad grammar: {_described(problems[0])}")
     return grammar
 
 
@@ -104,7 +122,7 @@ class Constraint:
         if not self._matcher.is_error():
             self._matcher.compute_bitmask()  # some faults show only now
         if self._matcher.is_error():
-            raise ColibriError(f"bad grammar: {_described(self._matcher.get_error())}")
+            raise GrammarError(f"bad grammar: {_described(self._matcher.get_error())}")
 
     def allowed(self) -> NDArray[np.bool_]:
         if self._is_reasoning:
@@ -129,7 +147,7 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise ColibriError(f"the grammar can't go on: {_described(self._matcher.get_error())}")
+            raise GrammarError(f"the grammar can't go on: {_described(self._matcher.get_error())}")
 
     def forced(self) -> list[int]:
         return [] if self._is_reasoning or self._preludes else self._matcher.compute_ff_tokens()
