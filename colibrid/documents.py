@@ -19,13 +19,20 @@ class Versioned(msgspec.Struct):
     format: int
 
 
+def require_no_nuls(text: str, origin: object) -> str:
+    """UTF-16 without a byte-order mark is valid UTF-8, with a NUL beside each letter."""
+    if "\0" in text:
+        raise ColibriError(f"{origin} is not UTF-8 text: it has NUL bytes, so it may be UTF-16. Save it as UTF-8")
+    return text
+
+
 def read_text(path: Path) -> str:
     try:
         if path.exists() and not path.is_file():
             raise ColibriError(f"{path} is not a file")
         if (size := path.stat().st_size) > MAX_DOCUMENT_BYTES:
             raise ColibriError(f"{path} is {format_size(size)}; the limit is {format_size(MAX_DOCUMENT_BYTES)}")
-        return path.read_text(encoding="utf-8-sig")
+        return require_no_nuls(path.read_text(encoding="utf-8-sig"), path)
     except OSError as error:
         raise ColibriError(describe(error)) from error
     except UnicodeDecodeError as error:

@@ -96,6 +96,9 @@ class Engine:
     def new_sequence(self) -> Sequence:
         return Sequence(self._kv)
 
+    def require_room(self, tokens: int) -> None:
+        self._kv.require_room(tokens)
+
     @property
     def is_attached(self) -> bool:
         with self._lock:

@@ -4,6 +4,7 @@ A sequence starts with the blocks that the daemon already has for its prompt. It
 block that fills: from then on that block is read-only, and any of this user's sequences may share it.
 """
 
+import hashlib
 import itertools
 import logging
 import mmap
@@ -14,13 +15,15 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import xxhash
+from msgspec.structs import astuple
 
 from colibri_kernels import ARITHMETIC_VERSION
 from colibri_kernels.layout import KV_BLOCK, Bytes1D, Floats2D, pieces_of
 from colibrid import protocol
 from colibrid.connection import Connection
+from colibrid.errors import ColibriError
 from colibrid.mapping import set_writable
-from colibrid.sizes import round_up
+from colibrid.sizes import format_flag, format_size, round_up
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +58,7 @@ class _Tail(NamedTuple):
     tokens: list[int]  # from the first of the sequence
     number: int
     state: Bytes1D
+    salt: bytes
 
 
 class KVSpace:
@@ -77,6 +81,25 @@ class KVSpace:
         finally:
             os.close(descriptor)
         set_writable(self.memory.ctypes.data, len(self.memory), False)
+
+    def require_room(self, tokens: int) -> None:
+        """Refuse a sequence that would not fit even if it were the only one. This doesn't wait for the daemon."""
+        needed, (most, budget, share) = pieces_of(tokens, KV_BLOCK) * self.slot_bytes, astuple(self._limit)
+        if needed > most and not self._has_daemon_ended():  # the next daemon may have a larger budget
+            enough = budget + int((needed - most) / share)
+            raise ColibriError(
+                f"the KV state of {tokens} tokens needs {format_size(needed)}, "
+                f"and the daemon's budget of {format_size(budget)} leaves {format_size(max(0, most))} for it. "
+                f"Shorten the conversation, or restart the daemon with --ram {format_flag(enough)} or more"
+            )
+
+    def _has_daemon_ended(self) -> bool:
+        if not self.lock.acquire(blocking=False):
+            return False  # a forward pass is using the daemon
+        try:
+            return self.connection.has_ended
+        finally:
+            self.lock.release()
 
     def open(self, sequence: "Sequence") -> int:
         with self.lock:
@@ -120,16 +143,21 @@ class Sequence:
         self._space, self._number = space, space.open(self)
         self._shared = 0  # blocks
         self._final = 0  # tokens that `commit` has vouched for
+        self._salt = b""
 
-    def resume(self, prompt: list[int]) -> int:
-        """Take on all that is known of the prompt, short of its last token, whose logits are wanted."""
+    def resume(self, prompt: list[int], salt: str = "") -> int:
+        """Take on all that is known of the prompt, short of its last token, whose logits are wanted.
+
+        It finds only what was computed with the same salt, and what it commits is found only with that salt.
+        """
         space, found = self._space, list[int]()
+        self._salt = hashlib.sha256(salt.encode()).digest() if salt else b""
         for start in range(0, len(prompt), _BLOCKS_PER_REQUEST * KV_BLOCK):
             if len(found) * KV_BLOCK == start:
                 part = prompt[start : start + _BLOCKS_PER_REQUEST * KV_BLOCK + 1]
-                found += space.addresses(protocol.MatchKV(self._number, _packed(part)))
+                found += space.addresses(protocol.MatchKV(self._number, _packed(part), self._salt))
         self.table, self._shared, self.tokens = np.array(found, np.int64), len(found), prompt[: len(found) * KV_BLOCK]
-        if (tail := space.tail) and tail.number == len(found):
+        if (tail := space.tail) and tail.number == len(found) and tail.salt == self._salt:
             kept = min(common_length(tail.tokens, prompt) - space.lookahead, len(prompt) - 1)
             if kept > len(self.tokens):
                 self.reserve(1)
@@ -161,7 +189,8 @@ class Sequence:
     def close(self) -> None:
         space, final, self._final = self._space, self._final, 0
         if final > self._shared * KV_BLOCK:
-            space.tail = _Tail(self.tokens[:final], self._shared, space.block_at(self.table[self._shared]).copy())
+            state = space.block_at(self.table[self._shared]).copy()
+            space.tail = _Tail(self.tokens[:final], self._shared, state, self._salt)
         for address in self.table[self._shared :].tolist():
             set_writable(address, space.slot_bytes, False)
         self.table = self.table[:0]

@@ -12,6 +12,7 @@ from colibri_client.engine import Engine
 from colibri_client.generation.drafts import MAX_DRAFT_TOKENS, Drafter
 from colibri_client.generation.mtp import HeadDrafts
 from colibri_client.generation.options import Options
+from colibri_client.generation.reasoning_budget import ReasoningBudget
 from colibri_client.generation.report import FinishReason, FullPiece, Report
 from colibri_client.generation.sampling import Sampler, logprobs_of
 from colibri_client.generation.tokenizer import Tokenizer
@@ -40,6 +41,8 @@ class Answer:
         self.prompt, self.report, self._options, self._vocabulary = prompt, report, options, tokenizer.size
         self._sampler = Sampler(tokenizer, prompt, options)
         self._transcript = Transcript(tokenizer, prompt, options, report, calls)
+        self._budget = ReasoningBudget(tokenizer, prompt, options)
+        self._forced: list[int] = []  # by the grammar, after `_token`
         self._last_position = min(context, len(prompt) + (options.max_tokens or context) - 1)
         self._resources = ExitStack()
         self._token: int | None = None  # sampled, and not yet computed
@@ -51,7 +54,7 @@ class Answer:
         self._started, self._engine = time.perf_counter(), engine
         self._sequence = sequence = self._resources.enter_context(engine.new_sequence())
         self._head = HeadDrafts(engine, sequence, self._options, self._vocabulary) if engine.decoder.mtp else None
-        cached = sequence.resume(self._history) if self._options.prompt_cache else 0
+        cached = sequence.resume(self._history, self._options.cache_salt) if self._options.prompt_cache else 0
         if self._token is None:
             self.report.cached_tokens = self.prompt_done = cached
         sequence.reserve(self.prompt_left)  # one that can't fit is refused now, not hours into it
@@ -61,10 +64,16 @@ class Answer:
     def prompt_left(self) -> int:
         return max(0, len(self._history) - len(self._sequence.tokens))
 
+    @property
+    def has_grammar(self) -> bool:
+        """Then `take` computes the grammar's masks, which can be slow. It may run in any thread."""
+        return bool(self._options.grammar)
+
     def would_repeat(self, other: "Answer") -> bool:
         """Whether the other, which has begun, is about to compute blocks that this one could then reuse."""
         end = len(other._sequence.tokens) + _WORTH_WAITING_FOR
         is_shared = self._options.prompt_cache and other._options.prompt_cache
+        is_shared = is_shared and self._options.cache_salt == other._options.cache_salt
         return is_shared and end <= len(other.prompt) and self.prompt[:end] == other.prompt[:end]
 
     def chunk(self, prompt_tokens: int, is_alone: bool = True) -> Chunk:
@@ -75,7 +84,7 @@ class Answer:
             return Chunk(sequence, self._history[done : done + prompt_tokens], int(is_sampled))
         assert self._token is not None
         self._started, room = time.perf_counter(), self._last_position - done - 1
-        draft = self._sampler.forced()[: min(room, MAX_DRAFT_TOKENS)] if self._options.draft else []
+        draft = self._forced[: min(room, MAX_DRAFT_TOKENS)]
         self._drafted = None
         if is_alone and not draft:
             draft, self._drafted = self._drafter.draft(room), time.perf_counter()
@@ -83,9 +92,17 @@ class Answer:
         return Chunk(sequence, [self._token, *draft], 1 + len(draft))
 
     def take(self, chunk: Chunk, logits: NDArray[np.float32]) -> list[FullPiece]:
-        logits, end = logits[:, : self._vocabulary], len(self._sequence.tokens)
-        if end > len(self._history):
-            return self._take_drafted(chunk.tokens[1:], logits)
+        logits = logits[:, : self._vocabulary]
+        if len(self._sequence.tokens) > len(self._history):
+            pieces = self._take_drafted(chunk.tokens[1:], logits)
+        else:
+            pieces = self._take_prompt(chunk, logits)
+        if self._options.draft and not self.prompt_left and not self.report.finish_reason:
+            self._forced = self._sampler.forced()
+        return pieces
+
+    def _take_prompt(self, chunk: Chunk, logits: NDArray[np.float32]) -> list[FullPiece]:
+        end = len(self._sequence.tokens)
         token, piece = self._history[end] if self.prompt_left else self._token, None
         if token is None:
             token, piece = self._sample(logits[0], end)
@@ -116,7 +133,8 @@ class Answer:
         return pieces
 
     def _sample(self, logits: NDArray[np.float32], position: int) -> tuple[int, FullPiece | None]:
-        token, count = self._sampler.choose(logits, position), self._options.logprobs
+        token, count = self._sampler.choose(self._budget.limited(logits), position), self._options.logprobs
+        self._budget.count(token)
         ending: FinishReason | None = "length" if position >= self._last_position else None
         logprobs = None if count is None else logprobs_of(logits, token, count)
         return token, self._transcript.add(token, logprobs, "stop" if self._sampler.is_complete else ending)

@@ -15,7 +15,11 @@ from colibrid.errors import ColibriError
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 MAX_STOPS, MAX_LOGPROBS = 64, 20
-_MODEL_MAY_SET = ("temperature", "top_p", "top_k", "min_p")
+RANDOM_SEED = -1  # as in llama.cpp
+_MODEL_MAY_SET = (
+    *("temperature", "top_p", "top_k", "min_p"),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
+)
 
 
 class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -33,7 +37,9 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None = None  # of so many rivals too
     grammar: str | None = None  # in Lark
     ignore_eos: bool = False
+    reasoning_budget: Annotated[int, Meta(ge=0)] | None = None  # tokens, after which the reasoning is closed
     prompt_cache: bool = True
+    cache_salt: str = ""  # answers share cached prompts only if they have the same one
     raw: bool = False  # the answer goes on from the prompt's own text, and nothing in it is taken for reasoning
     draft: Literal["auto"] | Annotated[int, Meta(ge=0, le=MAX_DRAFT_TOKENS)] = "auto"
 
@@ -42,6 +48,8 @@ def model_defaults(documents: Mapping[str, str]) -> dict[str, object]:
     config = parse_json(documents.get("generation_config.json", "{}"), dict[str, object], "generation_config.json")
     if config.get("top_k") == -1:  # how llama.cpp and vLLM turn it off
         config["top_k"] = 0
+    if config.get("do_sample") is False:
+        config["temperature"] = 0
     return {key: config[key] for key in _MODEL_MAY_SET if config.get(key) is not None}
 
 
@@ -60,5 +68,7 @@ def choose_options(defaults: Mapping[str, object], given: Mapping[str, object]) 
     chosen = {key: x.item() if isinstance(x, np.generic) else x for key, x in given.items() if x is not None}
     if isinstance(chosen.get("stop"), str):
         chosen["stop"] = [chosen["stop"]]
+    if chosen.get("seed") == RANDOM_SEED:
+        del chosen["seed"]
     _checked({key: value for key, value in defaults.items() if key not in chosen}, "generation_config.json: ")
     return _checked({**defaults, **chosen}, "")
