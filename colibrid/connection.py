@@ -2,7 +2,10 @@
 
 import os
 import select
+import shlex
+import signal
 import socket
+import struct
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self, TypeVar
@@ -20,6 +23,23 @@ A = TypeVar("A", bound=protocol.Message)
 WELCOME_SECONDS = 10
 _REPLIES = msgspec.msgpack.Decoder(protocol.Reply)
 _LOST = "lost the connection to the daemon: it was stopped or has died. Start it again with `colibrid serve --detach`"
+_CREDENTIALS = struct.Struct("iII")  # a pid, a uid and a gid
+
+
+class _AnyWelcome(msgspec.Struct):
+    """All that the greetings of every version have in common."""
+
+    version: int
+
+
+class OtherProtocolError(ColibriError):
+    def __init__(self, path: Path, version: int) -> None:
+        stop = "colibrid stop" if path in sockets_to_try(None) else f"colibrid stop --socket {shlex.quote(str(path))}"
+        super().__init__(
+            f"the running daemon speaks protocol {version}, and this program {protocol.VERSION}. "
+            f"End it with `{stop}`, and try again"
+        )
+        self.path = path
 
 
 def short_path(path: Path, resources: ExitStack) -> str:
@@ -58,6 +78,8 @@ class Connection:
             greeting = self._line.recv(4096)
             if not greeting:
                 raise ConnectionResetError
+            if (version := msgspec.msgpack.decode(greeting, type=_AnyWelcome).version) != protocol.VERSION:
+                raise OtherProtocolError(self.path, version)
             welcome = msgspec.msgpack.decode(greeting, type=protocol.Welcome)
         except (FileNotFoundError, ConnectionRefusedError, ConnectionResetError) as error:
             raise NoDaemonError(
@@ -70,11 +92,6 @@ class Connection:
             raise ColibriError(f"can't use the daemon's socket {denial}") from error
         except (OSError, msgspec.DecodeError) as error:
             raise ColibriError(f"can't use {self.path} as the daemon's socket: {error}") from error
-        if welcome.version != protocol.VERSION:
-            raise ColibriError(
-                f"the running daemon speaks protocol {welcome.version}, and this program {protocol.VERSION}. "
-                f"End it with `kill {welcome.pid}`, and try again"
-            )
         if welcome.refusal:
             raise ColibriError(welcome.refusal)
         return address, welcome
@@ -188,3 +205,26 @@ def connect(socket_path: Path | None = None) -> Connection:
         with suppress(NoDaemonError):
             return Connection(path)
     return Connection(last)
+
+
+def terminate_daemon(path: Path) -> int:
+    """End a daemon of any version with SIGTERM, on which each saves its state. Returns its pid, once it has ended."""
+    with ExitStack() as resources:
+        line = resources.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        # The kernel then names the greeting's sender. SO_PEERCRED names whoever made the socket, which may be systemd.
+        line.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        line.settimeout(WELCOME_SECONDS)
+        line.connect(short_path(path, resources))
+        _, ancillary, _, _ = line.recvmsg(4096, socket.CMSG_SPACE(_CREDENTIALS.size))
+        senders = [_CREDENTIALS.unpack(data)[0] for _, kind, data in ancillary if kind == socket.SCM_CREDENTIALS]
+        pid: int = senders[0] if senders else 0
+        if not pid:
+            raise ColibriError(f"the daemon at {path} runs in another container. Run `colibrid stop` there")
+        try:
+            os.kill(pid, signal.SIGTERM)
+        except PermissionError:
+            raise ColibriError(f"only its own user or root may stop the daemon (pid {pid})") from None
+        line.settimeout(None)
+        with suppress(ConnectionResetError):
+            line.recv(1)
+    return pid

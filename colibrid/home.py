@@ -23,6 +23,11 @@ class Home(NamedTuple):
     def log(self) -> Path:
         return self.state / "daemon.log"
 
+    @property
+    def lock(self) -> Path:
+        """The running daemon holds it."""
+        return self.state / "daemon.lock"
+
 
 def require_linux() -> None:
     if sys.platform != "linux":

@@ -1,6 +1,7 @@
 """Starting a daemon in the background."""
 
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -8,19 +9,22 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from colibrid import protocol
+from colibrid import protocol, remembered
 from colibrid.connection import Connection, connect
 from colibrid.errors import ColibriError, NoDaemonError
 from colibrid.home import SYSTEM_SOCKET, Home, find_home, make_private
 from colibrid.sizes import MIB, format_size
 
 ALREADY_RUNNING = "a daemon is already running"
+ON_DEMAND = "--on-demand"  # tells `serve` that a command needs a daemon, and no user asked for one
 START_SECONDS, RESTART_SECONDS = 60, 15
 # A daemon that holds the lock is listening well within this time, unless it serves another socket.
 RIVAL_SECONDS = 5
 MAX_LOG_BYTES = 8 * MIB
 # A client may be a service itself, and the daemon that it starts must not answer for it.
 _UNITS_OWN = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
+# The lines of a starting daemon's log that whoever started it should see.
+_NOTICES = re.compile(r"(?:Warning|Note): .*")
 
 
 def own_command(*arguments: str) -> list[str]:
@@ -28,13 +32,10 @@ def own_command(*arguments: str) -> list[str]:
     return [sys.executable, "-P", "-m", "colibrid", *arguments]
 
 
-def _spawn(home: Home, options: list[str]) -> tuple[subprocess.Popen[bytes], int]:
+def _spawn(home: Home, options: list[str], environment: dict[str, str]) -> tuple[subprocess.Popen[bytes], int]:
     make_private(home.state)
     if home.log.exists() and home.log.stat().st_size > MAX_LOG_BYTES:
         home.log.replace(home.log.with_suffix(".log.old"))
-    environment = {name: value for name, value in os.environ.items() if name not in _UNITS_OWN}
-    if environment.get("COLIBRI_HOME"):
-        environment["COLIBRI_HOME"] = str(home.config.parent)  # absolute, since the daemon leaves this folder
     with open(home.log, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as log:
         log_start = log.tell()
         # In a session of its own, the daemon outlives this terminal and doesn't see its Ctrl-C.
@@ -44,28 +45,38 @@ def _spawn(home: Home, options: list[str]) -> tuple[subprocess.Popen[bytes], int
             stdout=log,
             stderr=log,
             cwd="/",
-            env=environment,
+            env={name: value for name, value in environment.items() if name not in _UNITS_OWN},
             start_new_session=True,
         )
     threading.Thread(target=child.wait, daemon=True).start()
     return child, log_start
 
 
+def _logged_since(home: Home, start: int) -> str:
+    return home.log.read_bytes()[start:].decode(errors="replace")
+
+
 def start_daemon(socket: Path | None, options: list[str]) -> tuple[Connection, bool]:
     """A connection once a daemon is ready, and whether it is the one that we started."""
     home = find_home(socket)
-    child, log_start = _spawn(home, options)
+    environment = dict(os.environ) | remembered.current_environment(home)
+    if ON_DEMAND in options:
+        home, environment = remembered.for_restart(home, environment)
+    child, log_start = _spawn(home, options, environment)
     started = last_alive = time.monotonic()
     while time.monotonic() - started < START_SECONDS:
         exited = child.returncode is not None
         with suppress(NoDaemonError):
             connection = Connection(home.socket)
             is_ours = connection.daemon_pid == child.pid
-            if not is_ours:
+            if is_ours:
+                for notice in _NOTICES.findall(_logged_since(home, log_start)):
+                    print(notice, file=sys.stderr)
+            else:
                 child.kill()  # or it might get the lock later, when the winner is stopped
             return connection, is_ours
         if exited:
-            said = home.log.read_bytes()[log_start:].decode(errors="replace").strip().rpartition("Error: ")[2]
+            said = _logged_since(home, log_start).strip().rpartition("Error: ")[2]
             if ALREADY_RUNNING not in said or time.monotonic() - last_alive > RIVAL_SECONDS:
                 raise ColibriError(f"the daemon did not start: {said}")
         else:
@@ -84,7 +95,7 @@ def connect_or_start(socket: Path | None = None) -> Connection:
             "If you have just joined its group, run `colibrid stop` and log in again.",
             file=sys.stderr,
         )
-    connection, is_ours = start_daemon(socket, ["--no-preload"])  # the command may be about another model, or none
+    connection, is_ours = start_daemon(socket, [ON_DEMAND])
     if is_ours:
         budget = format_size(connection.ask(protocol.GetStatus(), protocol.Status).ram.budget_bytes)
         print(

@@ -13,6 +13,10 @@ _FIRST_DESCRIPTOR = 3
 _PRIORITIES = {logging.INFO: 6, logging.WARNING: 4}
 
 
+def is_service() -> bool:
+    return "NOTIFY_SOCKET" in os.environ or os.environ.get("LISTEN_PID") == str(os.getpid())
+
+
 def notify(message: str) -> None:
     if address := os.environ.get("NOTIFY_SOCKET"):
         with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as line:

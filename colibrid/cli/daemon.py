@@ -1,22 +1,24 @@
 """Commands that run, watch and stop the daemon."""
 
 import itertools
+import os
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import click
 
-from colibrid import protocol
-from colibrid.connection import Connection, connect
+from colibrid import protocol, remembered
+from colibrid.connection import Connection, OtherProtocolError, connect, terminate_daemon
 from colibrid.durations import parse_duration
 from colibrid.errors import ColibriError, NoDaemonError
-from colibrid.home import find_home
-from colibrid.launch import ALREADY_RUNNING, start_daemon
+from colibrid.home import Home, find_home
+from colibrid.launch import ALREADY_RUNNING, ON_DEMAND, start_daemon
 from colibrid.machine import available_memory
+from colibrid.remembered import Flags
 from colibrid.settings import choose_budget, choose_kv_disk, parse_group, read_settings
-from colibrid.sizes import SizeOrAuto, format_size, parse_size, parse_size_or_auto
+from colibrid.sizes import format_size, parse_size, parse_size_or_auto
 from colibrid.terminal import json_option, parsed_by, print_json, say, socket_option
 
 WATCH_SECONDS = 1.0
@@ -77,44 +79,58 @@ WATCH_SECONDS = 1.0
     help="Load the model that was last used before a client asks. On by default.",
 )
 @click.option("--detach", is_flag=True, help="Run in the background, and return once ready.")
+@click.option(ON_DEMAND, is_flag=True, hidden=True)
 @socket_option
-def serve(
-    ram: int | None,
-    vram: SizeOrAuto | None,
-    share_vram: bool | None,
-    kv_disk: int | None,
-    group: int | None,
-    idle_timeout: float | None,
-    preload: bool | None,
-    detach: bool,
-    socket: Path | None,
-) -> None:
-    """Run the daemon."""
-    home = find_home(socket)
-    settings = read_settings(home.config)
-    budget, origin = choose_budget(ram, settings, home.config)
+def serve(detach: bool, on_demand: bool, socket: Path | None, **options: Any) -> None:
+    """Run the daemon. After one that died, settings that are not given are as that one had them."""
+    given = Flags(**options)
+    if detach:
+        _serve_detached(socket, given.arguments())
+        return
+
+    from colibrid import systemd
+
+    systemd.start_logging()
+    home, inherited = find_home(socket), Flags()
+    # A unit gives its settings anew at each start, and one that was taken out of it must not linger.
+    if not systemd.is_service() and (last := remembered.recall(home)):
+        inherited = last.flags.without(given)
+        for name, value in last.variables().items():
+            os.environ.setdefault(name, value)
+        home = find_home(socket)
+    try:
+        is_interrupted = _serve_here(home, given, inherited, on_demand)
+    except ColibriError as error:
+        if not inherited.arguments() or ALREADY_RUNNING in str(error):
+            raise
+        kept = " ".join(inherited.arguments())
+        raise ColibriError(f"{error}. It kept {kept} from the last daemon: `colibrid stop` forgets them") from error
+    if is_interrupted:
+        raise click.exceptions.Exit(130)
+
+
+def _serve_here(home: Home, given: Flags, inherited: Flags, on_demand: bool) -> bool:
+    from colibrid.daemon import server
+
+    flags, settings = Flags(**inherited.values() | given.values()), read_settings(home.config)
+    budget, origin = choose_budget(flags.ram, settings, home.config)
     if budget > (available := available_memory()[0]):
         say(f"Warning: the budget is {format_size(budget)}, but only {format_size(available)} is available.")
-    if detach:
-        given = {"ram": ram, "vram": vram, "kv-disk": kv_disk, "group": group}
-        switches = {"preload": preload, "share-vram": share_vram}
-        flags = [f"--{name}={value}" for name, value in given.items() if value is not None]
-        flags += [f"--{'' if is_on else 'no-'}{name}" for name, is_on in switches.items() if is_on is not None]
-        _serve_detached(socket, flags + ([] if idle_timeout is None else [f"--idle-timeout={idle_timeout:f}"]))
-    else:
-        from colibrid import systemd
-        from colibrid.daemon import server
-
-        systemd.start_logging()
-        idle_seconds = settings.idle_seconds if idle_timeout is None else idle_timeout
-        shared = (choose_kv_disk(kv_disk, settings, home.state), settings.group_id if group is None else group)
-        gpus = (
-            settings.vram_wanted if vram is None else vram,
-            settings.share_vram if share_vram is None else share_vram,
-        )
-        preload = settings.preload if preload is None else preload
-        if server.serve(home, server.Options(budget, origin, *shared, idle_seconds, preload, *gpus)):
-            raise click.exceptions.Exit(130)
+    # A command that starts the daemon may be about another model than the last, or about none.
+    preloads_by_default = settings.preload and not on_demand
+    options = server.Options(
+        budget_bytes=budget,
+        budget_origin=origin,
+        kv_disk_bytes=choose_kv_disk(flags.kv_disk, settings, home.state),
+        group=settings.group_id if flags.group is None else flags.group,
+        idle_seconds=settings.idle_seconds if flags.idle_timeout is None else flags.idle_timeout,
+        preload=preloads_by_default if flags.preload is None else flags.preload,
+        vram=settings.vram_wanted if flags.vram is None else flags.vram,
+        shares_vram=settings.share_vram if flags.share_vram is None else flags.share_vram,
+        flags=flags,
+        inherited_flags=inherited,
+    )
+    return server.serve(home, options)
 
 
 def _serve_detached(socket: Path | None, flags: list[str]) -> None:
@@ -159,9 +175,15 @@ def status(watch: bool, as_json: bool, socket: Path | None) -> None:
 @click.command()
 @socket_option
 def stop(socket: Path | None) -> None:
-    """Stop the daemon, and give its memory back."""
-    with suppress(NoDaemonError), connect(socket) as connection:
-        connection.stop_daemon()
+    """Stop the daemon, give its memory back, and forget the settings that it was started with."""
+    home = find_home(socket)
+    try:
+        with connect(socket) as connection:
+            connection.stop_daemon()
         say(f"Stopped the daemon (pid {connection.daemon_pid}).")
-        return
-    say("No daemon is running.")
+    except OtherProtocolError as error:
+        say(f"Stopped the daemon (pid {terminate_daemon(error.path)}), which was of another version.")
+        remembered.forget_if_dead(home._replace(socket=error.path))
+    except NoDaemonError:
+        was_remembered = remembered.forget_if_dead(home)
+        say("No daemon is running." + (" The last one's settings are forgotten." if was_remembered else ""))

@@ -16,6 +16,7 @@ import uvloop
 from colibrid import protocol, systemd
 from colibrid.connection import short_path
 from colibrid.daemon.atlases import Atlases
+from colibrid.daemon.guarded_index import GuardedIndex
 from colibrid.daemon.histories import Histories
 from colibrid.daemon.peers import MAX_PEERS, Peers
 from colibrid.daemon.registry import Registry
@@ -25,10 +26,11 @@ from colibrid.daemon.state_service import StateService
 from colibrid.errors import ColibriError
 from colibrid.gpu.budget import choose_vram
 from colibrid.home import Home, make_private
-from colibrid.index import Index
 from colibrid.kv.memory import KVMemory
 from colibrid.launch import ALREADY_RUNNING
+from colibrid.oserrors import explain
 from colibrid.policy.slabs import HUGE_PAGE_BYTES
+from colibrid.remembered import Flags, forget, remember
 from colibrid.sizes import MIB, SizeOrAuto, format_flag, format_size
 from colibrid.tiers.ram import RamTier
 
@@ -47,6 +49,8 @@ class Options(NamedTuple):
     preload: bool = True
     vram: SizeOrAuto = 0
     shares_vram: bool = False
+    flags: Flags = Flags()  # what the next daemon must be told, if this one dies
+    inherited_flags: Flags = Flags()
 
 
 def _lock(path: Path, home: Home, resources: ExitStack) -> None:
@@ -99,7 +103,7 @@ async def _keep_house(ram: RamTier, histories: Histories, state: StateService, i
 
 
 async def _serve(home: Home, options: Options, inherited: socket.socket | None, resources: ExitStack) -> bool:
-    index = resources.enter_context(closing(Index(make_private(home.state / "index"))))
+    index = resources.enter_context(closing(GuardedIndex(home.state / "index", home.models)))
     registry = Registry(index)
     histories = resources.enter_context(closing(Histories(index, registry)))
     memory = KVMemory(options.budget_bytes)
@@ -119,6 +123,10 @@ async def _serve(home: Home, options: Options, inherited: socket.socket | None, 
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop, number)
 
+    try:
+        remember(home, options.flags)
+    except (ColibriError, OSError) as error:  # on a full drive, a daemon is still needed to remove a model
+        log.warning("Warning: if the daemon dies, it may come back without its settings: %s.", explain(error))
     requests_path = home.socket.with_name(home.socket.name + protocol.REQUESTS_SUFFIX)
     router = resources.enter_context(closing(Router(_claim_socket_path(requests_path, resources))))
     _share(requests_path, options.group, 0o660)
@@ -134,6 +142,8 @@ async def _serve(home: Home, options: Options, inherited: socket.socket | None, 
         systemd.notify("READY=1")
         await service.stopping.wait()
         systemd.notify("STOPPING=1")
+        if not signals:  # it was `stop`. A signal may come from a shutdown, or from a shortage of memory
+            forget(home)
         for task in running:
             task.cancel()
     for model in ram.models.values():
@@ -159,8 +169,11 @@ def serve(home: Home, options: Options) -> bool:
     elif options.group is not None and not _may_enter(home.socket.parent, options.group):
         log.warning("the group can't reach the socket until you `chgrp` and `chmod g+x` %s", home.socket.parent)
     with ExitStack() as resources:
-        _lock(make_private(home.state) / "daemon.lock", home, resources)
+        make_private(home.state)
+        _lock(home.lock, home, resources)
         _lock(make_private(home.socket.parent) / f"{home.socket.name}.lock", home, resources)
+        if kept := options.inherited_flags.arguments():
+            log.info("Note: it keeps %s from the last daemon. `colibrid stop` forgets them.", " ".join(kept))
         log.info("RAM budget %s: %s", format_size(budget_bytes), budget_origin)
         log.info("KV state may take %s of disk, in %s", format_size(options.kv_disk_bytes), home.state / "kv")
         is_interrupted = uvloop.run(_serve(home, options, inherited, resources))

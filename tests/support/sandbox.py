@@ -29,8 +29,10 @@ def wait_until(condition, seconds=30):
 
 
 def is_running(pid):
+    """Until its last thread has ended, a process that was killed still holds its sockets and locks."""
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+        is_zombie = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] == "Z"
+        return not is_zombie or len(list(Path(f"/proc/{pid}/task").iterdir())) > 1
     except (FileNotFoundError, ProcessLookupError):
         return False
 
