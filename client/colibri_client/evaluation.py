@@ -16,6 +16,7 @@ from colibri_client.batch import Chunk
 from colibri_client.generation.sampling import log_softmax
 from colibri_client.generation.tokenizer import Tokenizer
 from colibri_client.runner import Runner
+from colibrid.documents import require_no_nuls
 from colibrid.errors import ColibriError
 
 MIN_WINDOW = 4
@@ -41,10 +42,10 @@ class Evaluation(msgspec.Struct):
 
 def windows_of(text: TextIO, tokenizer: Tokenizer, size: int, advance: Callable[[int], None]) -> Iterator[list[int]]:
     """What is left at the end is dropped, unless it is all that there is."""
-    start, waiting, is_short = tokenizer.encode_raw(""), list[int](), True
+    start, waiting, is_short = tokenizer.start_tokens, list[int](), True
     waiting += start
     while piece := text.read(_PIECE_CHARACTERS) + text.readline(_PIECE_CHARACTERS):
-        waiting += (tokens := tokenizer.encode_plain(piece))
+        waiting += (tokens := tokenizer.encode_plain(require_no_nuls(piece, text.name)))
         window_bytes = len(piece.encode()) * size // max(size, len(tokens))
         while len(waiting) >= size:
             yield start + waiting[len(start) : size]

@@ -25,6 +25,7 @@ class Model:
         top_k: int | None = None,
         top_p: float | None = None,
         min_p: float | None = None,
+        repetition_penalty: float | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
         think: bool | None = None,
@@ -37,9 +38,11 @@ class Model:
         state is reused or saved.
         """
         sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p, "seed": seed}
+        sampling["repetition_penalty"] = repetition_penalty
         options = {"max_tokens": max_tokens, "stop": stop, "prompt_cache": prompt_cache, **sampling}
         self._runner.stay_attached()
-        return self._runner.generate(self._runner.template.encode(messages, think), options, Report())
+        prompt = self._runner.template.encode(messages, think, context=self._runner.context)
+        return self._runner.generate(prompt, options, Report())
 
     def logits(self, token_ids: Iterable[int]) -> NDArray[np.float32]:
         """The logits after each token, from an empty context: [tokens, vocabulary]."""

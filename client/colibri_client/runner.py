@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from colibri_client.batch import Chunk
 from colibri_client.engine import Engine
 from colibri_client.generation.answer import Answer, forward
+from colibri_client.generation.context import Context
 from colibri_client.generation.messages import Toolset
 from colibri_client.generation.options import choose_options, model_defaults
 from colibri_client.generation.report import Piece, Report
@@ -27,7 +28,7 @@ from colibri_kernels import KernelError
 from colibri_kernels.layout import KV_BLOCK
 from colibrid import protocol
 from colibrid.connection import Connection
-from colibrid.errors import ColibriError, ContextFullError
+from colibrid.errors import ColibriError
 from colibrid.launch import connect_or_start, reconnect
 from colibrid.machine import default_threads
 from colibrid.naming import registered_name
@@ -38,6 +39,10 @@ log = logging.getLogger(__name__)
 # A few hundred tokens touch every expert, so each chunk reads all that aren't in memory. Then chunks should be few.
 SHORT_CHUNK, LONG_CHUNK, LONG_CHUNK_SCRATCH_BYTES = 512, 4096, GIB
 NEARLY_ALL = 0.95  # of the experts
+_WITHOUT_INDEXER = (
+    "This model's files have no indexer, which it needs to attend past that. `colibrid add PATH --indexer SOURCE` "
+    "takes it from the original repository or folder. Or give a larger --context, for answers that may differ"
+)
 
 
 def _within(name: str, value: int | None, default: int, limit: int) -> int:
@@ -77,7 +82,7 @@ class Runner:
             except (ColibriError, KernelError) as error:
                 raise ColibriError(f"can't load {self.name}: {error}") from error
             on_failure.callback(engine.close)
-            self.context = _within("context", self._context, engine.decoder.context, engine.decoder.context)
+            _within("context", self._context, 0, engine.decoder.context)
             on_failure.pop_all()
         for warning in attached.warnings:
             log.warning("Warning: %s: %s.", self.name, warning)
@@ -98,9 +103,20 @@ class Runner:
         """For tokens that all want logits, which are far larger than their other scratch."""
         return self._prefill_chunk or SHORT_CHUNK
 
+    @property
+    def context(self) -> Context:
+        """By default, as far as the model's answers are its own."""
+        decoder = self.engine.decoder
+        if self._context:
+            return Context(self._context)
+        if decoder.exact_tokens and decoder.exact_tokens < decoder.context:
+            return Context(decoder.exact_tokens, _WITHOUT_INDEXER)
+        return Context(decoder.context)
+
     def limit_context(self, tokens: int | None) -> None:
-        if tokens and tokens < self.context:
-            self._context = self.context = tokens
+        """As the `context` that it was loaded with, but more than the model has is no error."""
+        if tokens:
+            self._context = min(tokens, self.engine.decoder.context)
 
     def stay_attached(self) -> None:
         with self._attaching:
@@ -118,13 +134,9 @@ class Runner:
     def template(self) -> ChatTemplate:
         return ChatTemplate(self._documents, self.tokenizer)
 
-    def _require_fit(self, tokens: list[int]) -> None:
-        if len(tokens) > self.context:
-            raise ContextFullError(f"the prompt has {len(tokens)} tokens, and the context holds {self.context}")
-
     def logits(self, tokens: list[int]) -> NDArray[np.float32]:
         self.stay_attached()
-        self._require_fit(tokens)
+        self.context.require_fit(len(tokens))
         engine = self.engine
         logits = np.empty((len(tokens), engine.decoder.vocabulary), np.float32)
         with engine.new_sequence() as sequence:
@@ -139,14 +151,15 @@ class Runner:
     ) -> Answer:
         """It is checked and ready to begin. This doesn't wait for the engine."""
         options, calls = choose_options(model_defaults(self._documents), given), None
-        self._require_fit(prompt)
+        self.context.require_fit(len(prompt))
+        self.engine.require_room(len(prompt))
         if not prompt:
             raise ColibriError("the prompt is empty")
         self.engine.check_tokens(prompt)
         if toolset:
             options = replace(options, grammar=grammar_for(self.template.syntax, toolset, options.grammar))
             calls = None if toolset.choice == "none" else CallScanner(self.template.syntax, toolset)
-        return Answer(self.tokenizer, prompt, options, self.context, report, calls)
+        return Answer(self.tokenizer, prompt, options, self.context.tokens, report, calls)
 
     def generate(self, prompt: list[int], given: Mapping[str, object], report: Report) -> Generator[Piece, None, None]:
         """A bad prompt or option is refused now, not at the first piece."""

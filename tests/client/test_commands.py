@@ -150,3 +150,10 @@ def test_a_terminal_gets_no_escape_sequence_from_a_model(sandbox, tmp_path):
     chat.send("Hi\r")
     assert chat.expect_exact(["<]0;x>", "<\x1b"]) == 0
     chat.close()
+
+
+def test_utf_16_without_its_mark_is_refused_wherever_text_comes_in(sandbox, small, tmp_path):
+    (text := tmp_path / "notes.txt").write_bytes("Hello there, and more.\n".encode("utf-16-le"))
+    for arguments in (["run", small], ["chat", small], ["eval", small, text], ["run", small, "Hi", "--grammar", text]):
+        piped = b"" if text in arguments else text.read_bytes()
+        assert "may be UTF-16" in sandbox.client(*arguments, stdin=piped, code=1).stderr

@@ -1,6 +1,7 @@
 """colibri's containers and FP8 checkpoints, served where they lie."""
 
 import json
+import re
 import zlib
 
 import numpy as np
@@ -98,16 +99,20 @@ def test_other_encodings_are_refused_by_name(tmp_path, nbytes, scales, declared,
         read_manifest(tmp_path)
 
 
-def test_without_an_indexer_it_attends_densely_and_warns_once(sandbox, tmp_path):
+def test_without_an_indexer_the_context_ends_where_the_answer_would_differ(sandbox, tmp_path):
     write_container(tmp_path / "whole", g64)
     write_container(tmp_path / "bare", g64, keep=lambda name: "indexer" not in name)
     write_container(tmp_path / "dense", g64, index_topk=1000)
-    whole, bare, dense = (logits_of(tmp_path / name) for name in ("whole", "bare", "dense"))
+    whole, bare, dense = (logits_of(tmp_path / name, context=300) for name in ("whole", "bare", "dense"))
     assert same_bits(bare, dense)
     assert same_bits(bare[:40], whole[:40])
     assert not np.allclose(bare[40:], whole[40:], atol=0.1)
-    for name, tokens, warnings in [("bare", 5, 0), ("bare", 60, 1), ("whole", 60, 0)]:
-        result = sandbox.client("run", name, "Hi", f"--max-tokens={tokens}", "--ignore-eos", "--json")
+    ways_on = r"colibrid add PATH --indexer SOURCE.*--context"
+    assert re.search(f"holds 40.*{ways_on}", sandbox.client("run", "bare", "x" * 50, code=1).stderr)
+    cut = sandbox.client("run", "bare", "Hi", "--max-tokens=60", "--ignore-eos", "--json")
+    assert re.search(f"40 tokens is full.*{ways_on}", cut.stderr)
+    for name, warnings in [("bare", 1), ("whole", 0)]:
+        result = sandbox.client("run", name, "Hi", "--max-tokens=60", "--context=99", "--ignore-eos", "--json")
         assert result.stderr.count("past 40 tokens it attends to every position") == warnings
 
 

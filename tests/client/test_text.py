@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from colibri_client import ColibriError
 from colibri_client.generation import template
-from colibri_client.generation.messages import Message
 from colibri_client.generation.options import Options, choose_options, model_defaults
 from colibri_client.generation.sampling import sample
 from colibri_client.generation.stops import StopScanner
@@ -78,12 +77,6 @@ def test_bad_templates_and_messages_are_refused(source, messages, cause):
 def test_a_message_with_another_key_is_refused():
     with pytest.raises(ColibriError, match="tool_calls"):
         prompt([{"role": "user", "content": "Hi", "tool_calls": []}])
-
-
-def test_a_begun_answer_comes_after_the_reasoning_that_a_template_opens():
-    chat = template.ChatTemplate({"chat_template.jinja": "<think>{{ '\\n' }}"}, TOKENIZER)
-    prompts = [chat.encode_with_tools([Message("user", "")], [], False, begun=begun) for begun in ("", "{")]
-    assert list(map(bytes, prompts)) == [b"<think>\n", b"<think>\n</think>{"]
 
 
 def test_end_tokens_come_from_all_three_files():

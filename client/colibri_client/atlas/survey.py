@@ -8,6 +8,7 @@ import numpy as np
 from colibri_client.batch import Chunk
 from colibri_client.runner import Runner
 from colibrid import protocol
+from colibrid.documents import require_no_nuls
 from colibrid.errors import ColibriError
 
 BUILT_IN = sorted(Path(__file__).with_name("topics").glob("*.txt"))
@@ -27,8 +28,7 @@ def read_topics(files: Sequence[Path], has_built_in: bool) -> dict[str, str]:
                 texts[name] = file.read(_MOST_CHARACTERS)
         except UnicodeDecodeError as error:
             raise ColibriError(f"{path} is not UTF-8 text: {error.reason}") from error
-        if "\0" in texts[name]:
-            raise ColibriError(f"{path} is not UTF-8 text: it has zero bytes in it")
+        require_no_nuls(texts[name], path)
         if not texts[name].strip():
             raise ColibriError(f"{path} is empty")
     texts = (read_topics(BUILT_IN, False) if has_built_in else {}) | texts
@@ -38,7 +38,7 @@ def read_topics(files: Sequence[Path], has_built_in: bool) -> dict[str, str]:
 
 
 def tokenise(runner: Runner, texts: dict[str, str], most_tokens: int) -> dict[str, list[int]]:
-    tokenizer, start = runner.tokenizer, runner.tokenizer.encode_raw("")
+    tokenizer, start = runner.tokenizer, runner.tokenizer.start_tokens
     encoded = {name: (start + tokenizer.encode_plain(x))[:most_tokens] for name, x in texts.items()}
     for name, tokens in encoded.items():
         if len(tokens) < FEWEST_TOKENS:
@@ -50,8 +50,8 @@ def survey(runner: Runner, name: str, tokens: list[int], advance: Callable[[int]
     engine, tally = runner.engine, runner.engine.misses.tally
     tally.is_survey, counts = True, np.zeros_like(tally.counts)
     size = runner.prefill_chunk
-    for start in range(0, len(tokens), runner.context):
-        window = tokens[start : start + runner.context]
+    for start in range(0, len(tokens), runner.context.tokens):
+        window = tokens[start : start + runner.context.tokens]
         with engine.new_sequence() as sequence:
             for first in range(0, len(window), size):
                 engine.forward([Chunk(sequence, chunk := window[first : first + size], 0)])

@@ -4,10 +4,11 @@ import io
 import sys
 from collections.abc import Callable, Mapping
 
-from colibri_client.cli.output import ending_notice, is_context_full, print_answer
+from colibri_client.cli.output import ending_notice, print_answer
 from colibri_client.cli.session import Session
 from colibri_client.generation.report import Report, timings
 from colibri_client.runner import Runner
+from colibrid.documents import require_no_nuls
 from colibrid.errors import ColibriError, ContextFullError
 from colibrid.home import find_home, make_private
 from colibrid.terminal import say
@@ -44,7 +45,7 @@ def _terminal_reader() -> Callable[[], str]:
 
 def _pipe_reader() -> Callable[[], str]:
     lines = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig", errors="surrogateescape")
-    return lambda: lines.readline() or "/bye"
+    return lambda: require_no_nuls(lines.readline(), "the piped input") or "/bye"
 
 
 class Chat:
@@ -98,13 +99,14 @@ class Chat:
         try:
             self._stream(line, report)
         except ColibriError as error:
-            advice = f"{error}. {_WHEN_FULL}" if isinstance(error, ContextFullError) else str(error)
+            lacks_advice = isinstance(error, ContextFullError) and not self._runner.context.advice
+            advice = f"{error}. {_WHEN_FULL}" if lacks_advice else str(error)
             if not sys.stdin.isatty() or not self._runner.engine.is_attached:
                 raise ColibriError(advice) from error
             say(f"{'Cut short' if report.token_ids else 'Not sent'}: {advice}. Up-arrow brings the message back.")
             return
-        if notice := ending_notice(report, self._runner.context):
-            say(f"{notice} {_WHEN_FULL}." if is_context_full(report, self._runner.context) else notice)
+        if notice := ending_notice(report, self._runner.context, _WHEN_FULL):
+            say(notice)
         if self._verbose:
             say(timings(report))
         if sys.stdin.isatty():

@@ -57,7 +57,7 @@ def eval_(
             for name in (model, against)
         )
         assert runner
-        size = context or min(512, runner.context, (other or runner).context)
+        size = context or min(512, runner.context.tokens, (other or runner).context.tokens)
         advance = resources.enter_context(progress_bar("Evaluating", text_file.stat().st_size))
         cut = windows_of(text, (other or runner).tokenizer, size, advance)
         try:

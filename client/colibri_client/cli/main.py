@@ -15,6 +15,7 @@ from colibri_client.cli.evaluating import eval_
 from colibri_client.cli.opening import open_model, threads_option, yes_option
 from colibri_client.cli.surveying import atlas
 from colibri_client.limits import MAX_PREFILL_CHUNK
+from colibrid.documents import require_no_nuls
 from colibrid.errors import ColibriError, UnknownModelError
 from colibrid.protocol import check_conversation_name
 from colibrid.terminal import Commands, json_option, parsed_by, print_json, say, socket_option
@@ -38,7 +39,8 @@ shared_options = _decorating(
     click.option("--top-k", type=click.IntRange(min=0), help="0 keeps every token. [default: the model's, or 40]"),
     click.option("--top-p", type=_FRACTION, help="[default: the model's, or 0.95]"),
     click.option("--min-p", type=_FRACTION, help="[default: the model's, or 0]"),
-    click.option("--seed", type=int, help="The same seed gives the same answer."),
+    click.option("--repetition-penalty", type=click.FloatRange(0.01, 100), help="[default: the model's, or 1: none]"),
+    click.option("--seed", type=int, help="The same seed gives the same answer. -1 is a new one each time."),
     click.option("--stop", multiple=True, help="End the answer before this text. May be repeated."),
     click.option("--grammar", type=_FILE, help="Hold the answer to the GBNF grammar in this file."),
     click.option("--json-schema", type=_FILE, help="Hold the answer to the JSON Schema in this file."),
@@ -106,7 +108,7 @@ def _piped_input() -> str:
         raise ColibriError(f"the piped input is not UTF-8 text: {error.reason}") from error
     if len(text) > MAX_PROMPT_CHARACTERS:
         raise ColibriError(f"the piped input is over the limit of {MAX_PROMPT_CHARACTERS} characters")
-    return text
+    return require_no_nuls(text, "the piped input")
 
 
 @click.group(cls=Commands)
@@ -174,13 +176,18 @@ def run(
     if not text:
         raise click.UsageError("give a PROMPT, or pipe one in")
     from colibri_client.cli.output import ending_notice, print_answer, print_text
+    from colibri_client.generation.context import CountingLimit
     from colibri_client.generation.report import Report, timings
 
     report = Report()
     with closing(open_model(model, **_loading(options))) as runner:
         turns = {"system": system, "user": text}
         messages = [{"role": role, "content": content} for role, content in turns.items() if content is not None]
-        tokens = runner.tokenizer.encode_raw(text) if raw else runner.template.encode(messages, think)
+        context = CountingLimit.beside(runner.context) if shows_prompt else runner.context
+        if raw:
+            tokens = runner.tokenizer.encode_raw(text, context)
+        else:
+            tokens = runner.template.encode(messages, think, context=context)
         if shows_prompt:
             spelled = runner.tokenizer.spell(tokens)
             return print_json({"prompt": spelled, "token_ids": tokens}) if as_json else print_text(spelled)
@@ -200,12 +207,22 @@ def run(
     return None
 
 
+class _Lines(click.types.StringParamType):
+    """In a variable, click would split a list at any space, and a key may have one."""
+
+    envvar_list_splitter = "\n"
+
+
 server_options = _decorating(
     click.argument("model", required=False, envvar=["COLIBRI_MODEL", "COLI_MODEL"]),
     click.option("--host", default="127.0.0.1", envvar="COLIBRI_HOST", show_default=True, help="Others need a key."),
     click.option("--port", type=click.IntRange(0, 65535), default=8000, envvar="COLIBRI_PORT", show_default=True),
     click.option(
-        "--api-key", envvar="COLIBRI_API_KEY", help="The key that requests must have. Prefer COLIBRI_API_KEY."
+        "--api-key",
+        type=_Lines(),
+        multiple=True,
+        envvar="COLIBRI_API_KEY",
+        help="A key that requests may have. Each has cached prompts of its own. Prefer COLIBRI_API_KEY, a key a line.",
     ),
     click.option(
         "--allow-host", multiple=True, envvar="COLIBRI_ALLOW_HOST", help="A name that this server is reached by."

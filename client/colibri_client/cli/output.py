@@ -6,6 +6,7 @@ from typing import TextIO
 
 import click
 
+from colibri_client.generation.context import Context
 from colibri_client.generation.report import Piece, Report
 
 # A model can be talked into writing escape sequences, and a terminal would obey them.
@@ -47,11 +48,12 @@ def print_text(text: str) -> None:
     _Stream(sys.stdout).write(text)
 
 
-def is_context_full(report: Report, context: int) -> bool:
-    return report.finish_reason == "length" and report.prompt_tokens + len(report.token_ids) > context
-
-
-def ending_notice(report: Report, context: int) -> str | None:
-    if is_context_full(report, context):
-        return f"The answer was cut off: the context of {context} tokens is full."
+def ending_notice(report: Report, context: Context, advice: str = "") -> str | None:
+    """`advice` is for a context that is full, if that has none of its own."""
+    if report.finish_reason == "length" and report.prompt_tokens + len(report.token_ids) > context.tokens:
+        notice, advice = (
+            f"The answer was cut off: the context of {context.tokens} tokens is full.",
+            context.advice or advice,
+        )
+        return f"{notice} {advice}." if advice else notice
     return "The model stopped before it had finished reasoning." if report.reasoning and not report.text else None

@@ -25,7 +25,7 @@ from colibrid.terminal import say
 class Flags(NamedTuple):
     host: str
     port: int
-    api_key: str | None
+    api_key: tuple[str, ...]
     allow_host: tuple[str, ...]
     allow_origin: tuple[str, ...]
     parallel: int
@@ -35,7 +35,8 @@ class Flags(NamedTuple):
     def access(self) -> Access:
         hosts = frozenset(name.lower() for name in (self.host, *self.allow_host))
         origins = frozenset(url.lower().rstrip("/") for url in self.allow_origin)
-        return Access(os.fsencode((self.api_key or "").strip()), hosts, origins)
+        keys = tuple(os.fsencode(key.strip()) for key in self.api_key if key.strip())
+        return Access(keys, hosts, origins)
 
 
 def _first_model(model: str | None, loading: dict[str, Any]) -> Runner | None:
@@ -60,7 +61,7 @@ def _open_page(url: str) -> None:
 
 def run_server(model: str | None, flags: Flags, loading: dict[str, Any], defaults: Defaults, opens_page: bool) -> None:
     access = flags.access()
-    with closing(listen(flags.host, flags.port, bool(access.key))) as listener:
+    with closing(listen(flags.host, flags.port, bool(access.keys))) as listener:
         unserved = [_first_model(model, loading)]  # so that no variable keeps it in memory once it is let go
         start_logging()
         logging.getLogger("colibri_client").setLevel(logging.DEBUG if flags.verbose else logging.INFO)

@@ -64,7 +64,7 @@ class Session:
     def prompt_for(self, line: str) -> list[int]:
         so_far = self._conversation
         messages = [asdict(turn) for turn in (*so_far.messages, Turn("user", line))]
-        tokens = self._runner.template.encode(messages, so_far.think, so_far.started_at)
+        tokens = self._runner.template.encode(messages, so_far.think, so_far.started_at, self._runner.context)
         return self._runner.tokenizer.as_before(tokens, so_far.token_ids)
 
     def add_turn(self, line: str, answer: str, token_ids: list[int]) -> None:

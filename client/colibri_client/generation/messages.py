@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-MAX_TOOLS = 1024
+MAX_TOOLS, MAX_MESSAGES = 1024, 16_384
 
 Schema = dict[str, Any]
 
@@ -22,6 +22,7 @@ class Message(Struct):
     reasoning: str = ""
     calls: list[Call] = []
     call_id: str = ""  # of the call that a tool's message answers
+    name: str = ""  # of the speaker, which few templates show
 
 
 class Tool(Struct):

@@ -12,20 +12,26 @@ import msgspec
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
+from colibri_client.generation.context import Context
 from colibrid.documents import parse_json
+from colibrid.end_tokens import END_TOKENS
 from colibrid.errors import ColibriError
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 MAX_PROMPT_CHARACTERS = 1 << 24  # several times the text of a million tokens
+# Encoding takes some 200 bytes of memory for each character, so a long text is first counted in pieces.
+_PIECE_CHARACTERS = 1 << 15
+_TOKENS_PER_CUT = 128  # more than a cut can add, even through a control token's name
 
 # Unicode keeps these two for a program's own use. They bracket the index of a control token that a user typed.
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 _DEFUSED = re.compile(f"{_OPEN}([0-9]+){_CLOSE}")
 
 
-class _Ends(msgspec.Struct):
+class _Config(msgspec.Struct):
+    model_type: str = ""
     eos_token_id: int | list[int] | None = None
 
 
@@ -38,9 +44,21 @@ def check_text(text: str) -> None:
         raise ColibriError("the prompt is not valid UTF-8") from error
 
 
-def _encode(tokenizer: tokenizers.Tokenizer, texts: list[str], add_special_tokens: bool = False) -> list[list[int]]:
+def _encode(tokenizer: tokenizers.Tokenizer, texts: list[str]) -> list[list[int]]:
     """Only a batch is encoded without the GIL, which a server needs meanwhile."""
-    return [each.ids for each in tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
+    return [each.ids for each in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+def _refuse_early(text: str, encode: Callable[[str], list[int]], context: Context | None) -> None:
+    """If a long text can't fit, find that out after encoding little more than would fit."""
+    if context is None or len(text) <= _PIECE_CHARACTERS:
+        return
+    at_least = 0
+    for start in range(0, len(text), _PIECE_CHARACTERS):
+        if at_least + 4 * (len(text) - start) <= context.tokens:  # the rest fits even at a token for each byte
+            return
+        at_least += len(encode(text[start : start + _PIECE_CHARACTERS])) - _TOKENS_PER_CUT
+        context.require_fit(at_least, is_exact=False)
 
 
 class Tokenizer:
@@ -63,12 +81,17 @@ class Tokenizer:
             if key.endswith("_token")
             and isinstance(text := value.get("content") if isinstance(value, dict) else value, str)
         }
+        # Tags such as <think> and [THINK] steer the model too, though they aren't always marked special.
+        is_tag = re.compile(r"<.+>|\[/?[A-Z_]+]").fullmatch
+        self.controls = {t.content: id for id, t in added.items() if t.special or is_tag(t.content)}
         self.end_tokens = self._find_end_tokens(documents)
-        # Tags such as <think> steer the model too, though they aren't marked special.
-        self.controls = {t.content: id for id, t in added.items() if t.special or re.fullmatch("<.+>", t.content)}
+        self.end_texts = tuple(text for text, token in self.controls.items() if token in self.end_tokens)
+        self.start_tokens = self._find_start_tokens(documents)
+        self._secret = secrets.token_hex(16)
         self._defusable = [_OPEN, *sorted(self.controls, key=len, reverse=True)]
         self._stand_ins = {text: f"{_OPEN}{index}{_CLOSE}" for index, text in enumerate(self._defusable)}
         self._any_defusable = re.compile("|".join(map(re.escape, self._defusable)))
+        self._any_control = re.compile("|".join(map(re.escape, self._defusable[1:])) or "(?!)")
 
     @staticmethod
     def _parse(source: str) -> tokenizers.Tokenizer:
@@ -81,17 +104,38 @@ class Tokenizer:
         return tokenizer
 
     def _find_end_tokens(self, documents: Mapping[str, str]) -> frozenset[int]:
-        """Three files name them, and any one may be the only one that is right."""
+        """Three files name them, and any one may be the only one that is right, or none."""
         ends = {self._tokenizer.token_to_id(self.named_tokens.get("eos_token", ""))}
+        ends.update(self.controls.get(text) for text in END_TOKENS)
         for name in ("config.json", "generation_config.json"):
-            given = parse_json(documents.get(name, "{}"), _Ends, name).eos_token_id
+            given = parse_json(documents.get(name, "{}"), _Config, name).eos_token_id
             ends.update(given if isinstance(given, list) else [given])
         return frozenset(end for end in ends if end is not None)
 
-    def encode_raw(self, text: str) -> list[int]:
-        """The caller writes the control tokens."""
+    def _find_start_tokens(self, documents: Mapping[str, str]) -> list[int]:
+        """What the model wants before every text: usually one token, or none."""
+        sample = self._tokenizer.encode("a")
+        if added := sample.ids[: len(list(itertools.takewhile(bool, sample.special_tokens_mask)))]:
+            return list(added)
+        # Gemma's tokenizer leaves it to the chat template, though the model is lost without it in any text.
+        family = parse_json(documents.get("config.json", "{}"), _Config, "config.json").model_type
+        is_wanted = self.settings.get("add_bos_token") is True or family.startswith("gemma")
+        start = self._tokenizer.token_to_id(self.named_tokens.get("bos_token", ""))
+        return [start] if is_wanted and start is not None else []
+
+    def with_start(self, tokens: list[int]) -> list[int]:
+        """With the start tokens exactly once, whether the text spelled them or not."""
+        start, skipped = self.start_tokens, 0
+        while start and tokens[skipped : skipped + len(start)] == start:
+            skipped += len(start)
+        return start + tokens[skipped:]
+
+    def encode_raw(self, text: str, context: Context | None = None, adds_start: bool = True) -> list[int]:
+        """The caller writes the control tokens. With a context, a text that is far too long for it is refused."""
         check_text(text)
-        return _encode(self._tokenizer, [text], add_special_tokens=True)[0]
+        _refuse_early(text, lambda piece: _encode(self._tokenizer, [piece])[0], context)
+        tokens = _encode(self._tokenizer, [text])[0]
+        return self.with_start(tokens) if adds_start else tokens
 
     def encode_plain(self, text: str) -> list[int]:
         """With no control token at all."""
@@ -101,31 +145,32 @@ class Tokenizer:
         """Hide whatever spells a control token, so that `encode_rendered` keeps it as plain text."""
         return self._any_defusable.sub(lambda match: self._stand_ins[match[0]], text)
 
-    def encode_rendered(self, text: str) -> list[int]:
+    def encode_rendered(self, text: str, context: Context | None = None) -> list[int]:
         """A chat template's output, in which the messages were defused."""
         check_text(text)
+        _refuse_early(text, self._encode_rendered, context)
+        return self._encode_rendered(text)
+
+    def _encode_rendered(self, text: str) -> list[int]:
         if _OPEN not in text:
             return _encode(self._tokenizer, [text])[0]
-        tokens = []
-        controls = "|".join(map(re.escape, self._defusable[1:])) or "(?!)"
-        for index, part in enumerate(re.split(f"({controls})", text)):
-            if index % 2:
-                tokens.append(self.controls[part])
-            else:
-                typed = _DEFUSED.sub(lambda match: self._defusable[int(match[1])], part)
-                tokens += _encode(self._without_controls, [typed])[0]
-        return tokens
+        # In one piece, since some tokenizers treat a text's start unlike the rest.
+        hidden = self._any_control.sub(lambda match: self._secret_name(self.controls[match[0]]), text)
+        return _encode(self._with_secret_names, [_DEFUSED.sub(lambda x: self._defusable[int(x[1])], hidden)])[0]
+
+    def _secret_name(self, token: int) -> str:
+        return f"{_OPEN}x{self._secret}{token}{_CLOSE}"
 
     @functools.cached_property
-    def _without_controls(self) -> tokenizers.Tokenizer:
-        """Control tokens get names that nobody can guess. If they went, other added tokens would lose their ids."""
-        source, secret = json.loads(self._source), secrets.token_hex(16)
+    def _with_secret_names(self) -> tokenizers.Tokenizer:
+        """Control tokens get names that nobody can guess, so that their usual ones are plain text."""
+        source = json.loads(self._source)
         model, vocabulary = source["model"], source["model"]["vocab"]
         pairs = (each.split(" ") if isinstance(each, str) else each for each in model.get("merges", []))
         model["merges"] = [pair for pair in pairs if self.controls.keys().isdisjoint([*pair, "".join(pair)])]
         for token in source["added_tokens"]:
             if token["content"] in self.controls:
-                hidden = f"{_OPEN}{secret}{token['id']}{_CLOSE}"
+                hidden = self._secret_name(self.controls[token["content"]])
                 if token["content"] in vocabulary:
                     vocabulary[hidden] = vocabulary.pop(token["content"])
                 token["content"] = hidden

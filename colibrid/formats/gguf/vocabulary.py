@@ -6,21 +6,27 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from colibrid.end_tokens import END_TOKENS
 from colibrid.errors import ColibriError
 from colibrid.formats.gguf.header import Metadata
 from colibrid.formats.gguf.keys import Keys
 
 Json = dict[str, Any]
 
-_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _SPACE = "\u2581"
 _NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
-_SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
-# Files name few of the tokens that end a turn.
-_ENDS = (
-    *("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|user|>", "<|observation|>"),
-    *("</s>", "<eos>", "<turn|>", "<|tool_response>"),
-)
+_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+_TEMPLATES = {
+    "chat_template": "chat_template.jinja",
+    "chat_template.tool_use": "additional_chat_templates/tool_use.jinja",
+}
 
 
 class _Cutting(NamedTuple):
@@ -117,19 +123,32 @@ def _starting_with(token: str, number: int) -> Json:
     return {"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": known}
 
 
-def _tokenizer(keys: Keys, tokens: list[str], kind: _Kind, start: int | None) -> Json:
+def _token_types(keys: Keys, tokens: list[str], roles: dict[str, int]) -> list[int]:
+    """Some files give a token that starts or ends a turn the normal type, which would make it text."""
+    types = list(keys.get("token_type", list[int], []))
+    types += [_NORMAL] * (len(tokens) - len(types))
+    named = {roles.get(role) for role in ("bos", "eos", "eot", "eom")}
+    for number, token in enumerate(tokens):
+        is_named_tag = number in named and token.startswith("<")  # some files name a comma as an unused start
+        if types[number] == _NORMAL and (is_named_tag or token in END_TOKENS):
+            types[number] = _CONTROL
+    return types
+
+
+def _tokenizer(keys: Keys, tokens: list[str], kind: _Kind, roles: dict[str, int]) -> Json:
     vocabulary: dict[str, int] = {}
     for number, token in enumerate(tokens):  # of twins, the first keeps its text
         vocabulary[f"{token}\ufdd0{number}" if token in vocabulary else token] = number
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     added = [
         {"id": number, "content": token, "special": category != _USER_DEFINED, **flags}
-        for (token, number), category in zip(vocabulary.items(), keys.get("token_type", list[int], []), strict=False)
+        for (token, number), category in zip(vocabulary.items(), _token_types(keys, tokens, roles), strict=False)
         if token and category in (_UNKNOWN, _CONTROL, _USER_DEFINED)
     ]
     merges = [pair for pair in kind.model["merges"] if all(each in vocabulary for each in (*pair, "".join(pair)))]
     tokenizer = {"version": "1.0", "added_tokens": added, **kind.steps}
     is_gemma = keys.get("model", str) == "gemma4"  # its first files wrongly say that it has no start token
+    start = roles.get("bos")
     if start is not None and (is_gemma or keys.get("add_bos_token", bool, kind.adds_start)):
         tokenizer["post_processor"] = _starting_with(tokens[start], start)
     return tokenizer | {"model": {"type": "BPE", "vocab": vocabulary, **kind.model, "merges": merges}}
@@ -144,15 +163,16 @@ def vocabulary_documents(metadata: Metadata, path: Path) -> dict[str, str]:
     tokens = keys.get("tokens", list[str])
     roles = {role: keys.get(f"{role}_token_id", int, -1) for role in (*_NAMED, "eot", "eom")}
     roles = {role: number for role, number in roles.items() if 0 <= number < len(tokens)}
-    tokenizer = _tokenizer(keys, tokens, _KINDS[name](keys), roles.get("bos"))
+    tokenizer = _tokenizer(keys, tokens, _KINDS[name](keys), roles)
     ends = [roles[role] for role in ("eos", "eot", "eom") if role in roles]
-    ends += [each["id"] for each in tokenizer["added_tokens"] if each["content"] in _ENDS]
+    # Where `</s>` has the normal type it is an HTML tag, and isn't among the added tokens.
+    ends += [each["id"] for each in tokenizer["added_tokens"] if each["content"] in {*END_TOKENS, "</s>"}]
     sampling = Keys(metadata, "general.sampling.", path).renamed(_SAMPLING)
     documents = {
         "tokenizer.json": tokenizer,
         "tokenizer_config.json": {ours: tokens[roles[role]] for role, ours in _NAMED.items() if role in roles},
         "generation_config.json": {"eos_token_id": ends, **sampling},
     }
-    template = Keys(metadata, "tokenizer.", path).get("chat_template", str, "")
+    templates = {file: Keys(metadata, "tokenizer.", path).get(key, str, "") for key, file in _TEMPLATES.items()}
     texts = {file: msgspec.json.encode(value).decode() for file, value in documents.items()}
-    return texts | ({"chat_template.jinja": template} if template else {})
+    return texts | {file: template for file, template in templates.items() if template}
