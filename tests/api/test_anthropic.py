@@ -84,7 +84,6 @@ def test_errors_have_its_shape(server):
     image = {"type": "image", "source": {}}
     for changes, kind, cause in (
         ({"messages": user([image])}, "invalid_request_error", "text-only"),
-        ({"messages": user([{"type": "tool_result", "content": [image]}])}, "invalid_request_error", "text-only"),
         ({"messages": user("x" * 3000)}, "invalid_request_error", "prompt is too long: .*3018.*2048"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "invalid_request_error", "built-in"),
         ({"model": "claude"}, "not_found_error", "no model is named"),

@@ -85,6 +85,9 @@ def test_those_whose_state_would_not_fit_together_take_turns(sandbox, serve, age
     sandbox.serve("5M")
     with pytest.raises(openai.BadRequestError, match="--ram 6M"):
         server.chat(user(text(1900)))
+    sandbox.colibrid("stop")
+    sandbox.serve("6M")  # the advice works, with the same server
+    assert server.chat(user(text(1900)), max_tokens=1).choices
 
 
 @pytest.mark.parametrize("family", [{}, tiny.GLM], ids=["granite", "glm"])
@@ -102,13 +105,15 @@ def test_answers_that_outgrow_the_memory_together_are_paused_and_end_the_same(sa
     assert "paused" in server.log.read_text()
 
 
-def test_one_that_waits_for_memory_holds_nobody_up(sandbox, serve, slowed):
-    server = serve(slowed)
-    with closing(server.begin(**ENDLESS)):
+def test_one_that_waits_for_memory_holds_nobody_up_and_one_that_never_fits_is_refused(sandbox, serve, slowed):
+    server = serve(slowed, "--prefill-chunk=8")
+    with closing(server.begin(prompt=text(3000), max_tokens=1)):
         server.wait_for(active=1)
-        with closing(server.begin(prompt=text(30000))):
+        with closing(server.begin(prompt=text(3000, seed=1))):
             server.wait_for(active=1, waiting=1)
             assert server.chat(max_tokens=1).choices
+            with pytest.raises(openai.BadRequestError, match="--ram"):
+                server.chat(user(text(30000)), stream=True)
             server.wait_for(active=1, waiting=1)
 
 
@@ -151,6 +156,8 @@ def test_pings_keep_a_stalled_request_alive_and_add_no_text(sandbox, serve, tmp_
 
     def anthropic_stream():
         with server.anthropic.messages.stream(**request) as stream:
+            deltas = [event.delta.text for event in stream if event.type == "content_block_delta"]
+            assert deltas[0] == ""  # Claude Code hangs up on a stream of pings alone
             return stream.get_final_text()
 
     calls = [
@@ -165,7 +172,7 @@ def test_pings_keep_a_stalled_request_alive_and_add_no_text(sandbox, serve, tmp_
     with ThreadPoolExecutor(4) as threads:
         answers = [threads.submit(call) for call in calls]
         wait_until(lambda: server.metric("colibri_requests_active") + server.metric("colibri_requests_waiting") == 4)
-        time.sleep(4)
+        time.sleep(5)
         assert [server.http.get(path).status_code for path in ("/health", "/v1/models")] == [200, 200]
         assert not any(answer.done() for answer in answers)
         sandbox.set_rules({})

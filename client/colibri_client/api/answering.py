@@ -12,14 +12,17 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from colibri_client.api.batcher import Batcher, Job
-from colibri_client.api.bodies import parse_body, read_body
+from colibri_client.api.bodies import Uploads
 from colibri_client.api.fleet import Fleet
+from colibri_client.api.guard import caller_of
 from colibri_client.api.latest import LatestAnswers
 from colibri_client.api.metrics import Metrics
-from colibri_client.api.questions import Body, Defaults, Writer
+from colibri_client.api.questions import Defaults, Writer
 from colibri_client.api.refusals import RefusalError, refusal_for
-from colibri_client.api.reply import CHECK_SECONDS, PING_SECONDS, Reply
+from colibri_client.api.reply import CHECK_SECONDS, Reply
+from colibri_client.api.requests import Body, parse_request
 from colibri_client.generation.answer import Answer
+from colibri_client.generation.context import CountingLimit
 from colibri_client.generation.report import FullPiece, timings
 from colibri_client.runner import Runner
 
@@ -36,7 +39,7 @@ class Desk:
 
     def __init__(self, fleet: Fleet, defaults: Defaults, places: int) -> None:
         self.fleet, self.defaults, self.metrics, self.latest = fleet, defaults, Metrics(fleet), LatestAnswers()
-        self._places, self._taken = places, 0
+        self.uploads, self._places, self._taken = Uploads(), places, 0
         self._threads = ThreadPoolExecutor(PREPARING_THREADS, "colibri-requests")
 
     @contextmanager
@@ -55,11 +58,12 @@ class Desk:
     @asynccontextmanager
     async def prompt(self, request: Request, kind: type[Body]) -> AsyncIterator[tuple[Runner, list[int]]]:
         """For a request that wants only its tokens."""
+        text = await self.uploads.read(request)
         with self.place():
-            text = await read_body(request)
-            body = await self.prepare(lambda: parse_body(text, kind))
+            body = await self.prepare(lambda: parse_request(text, kind))
             async with self.fleet.use(body.model) as (runner, _):
-                yield runner, await self.prepare(lambda: body.question().prompt(runner, self.defaults))
+                limit = CountingLimit.beside(runner.context)
+                yield runner, await self.prepare(lambda: body.question().prompt(runner, self.defaults, limit))
 
 
 class Answering:
@@ -71,9 +75,10 @@ class Answering:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reply = Reply(scope, receive, send)
         try:
+            text = await self._desk.uploads.read(Request(scope, receive))  # first, so a stalled one takes no place
             with self._desk.place():
-                text = await read_body(Request(scope, receive))
-                await _until_one_ends(self._answer(text, reply), reply.keep_alive(), reply.until_client_leaves())
+                answering = self._answer(text, caller_of(scope), reply)
+                await _until_one_ends(answering, reply.keep_alive(), reply.until_client_leaves())
         except (ClientDisconnect, TimeoutError):
             pass
         except Exception as error:
@@ -84,15 +89,15 @@ class Answering:
         finally:
             self._desk.metrics.requests.labels(scope["path"], reply.status).inc()
 
-    async def _answer(self, text: bytes, reply: Reply) -> None:
+    async def _answer(self, text: bytes, caller: str, reply: Reply) -> None:
         desk, started = self._desk, time.monotonic()
-        body = await asyncio.to_thread(parse_body, text, self._kind)
+        body = await asyncio.to_thread(parse_request, text, self._kind)
         reply.expect(body.stream, CHECK_SECONDS)
         question = await desk.prepare(body.question)
         async with desk.fleet.use(body.model) as (runner, batcher):
-            answer = await desk.prepare(lambda: question.answer(runner, desk.defaults))
+            answer = await desk.prepare(lambda: question.answer(runner, desk.defaults, caller))
             writer = await desk.prepare(lambda: body.writer(runner, answer.report))
-            reply.expect(body.stream, PING_SECONDS)
+            reply.expect_answer(writer)
             with self._job(runner.name, batcher, answer, started) as pieces:
                 await (self._stream if body.stream else self._collect)(pieces, writer, reply)
 

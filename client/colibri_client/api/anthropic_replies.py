@@ -8,6 +8,10 @@ from collections.abc import Iterator
 from colibri_client.api.questions import Json, Writer
 from colibri_client.generation.report import FullPiece, Report
 
+# Claude Code gives up on a stream that has had only pings for ten minutes, but an empty delta counts as progress.
+# That needs an open block, which may stay empty. So none is opened for a short wait.
+EMPTY_BLOCK_SECONDS = 3
+
 
 def _block(kind: str, text: str) -> Json:
     """Clients insist on a signature for reasoning, and only send it back."""
@@ -23,7 +27,7 @@ class MessageWriter(Writer):
     def __init__(self, model: str, report: Report) -> None:
         self._head = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant", "model": model}
         self._report, self._has_begun, self._has_called = report, False, False
-        self._index = -1
+        self._index, self._has_ended = -1, False
         self._open: str | None = None  # the type of the block at that index
 
     def _usage(self, output_tokens: int) -> Json:
@@ -59,14 +63,23 @@ class MessageWriter(Writer):
             self._has_called = True
             yield from self._close()
 
-    def events(self, piece: FullPiece) -> Iterator[Json]:
+    def _begin(self) -> Iterator[Json]:
         if not self._has_begun:
             self._has_begun = True
             unfinished: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
             yield {"type": "message_start", "message": self._head | unfinished | {"usage": self._usage(0)}}
+
+    def keep_alive(self, silent_seconds: float) -> Iterator[Json]:
+        if not self._has_ended and (self._open or silent_seconds >= EMPTY_BLOCK_SECONDS):
+            yield from self._begin()
+            yield from self._add(_block(self._open or "text", ""))
+
+    def events(self, piece: FullPiece) -> Iterator[Json]:
+        yield from self._begin()
         for block in _blocks(piece):
             yield from self._add(block)
         if piece.finish_reason:
+            self._has_ended = True
             yield from self._close()
             usage = self._usage(self._report.sampled_tokens)
             yield {"type": "message_delta", "delta": self._ending(piece), "usage": usage}

@@ -3,15 +3,16 @@
 import itertools
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
 from colibri_client.api.anthropic_replies import MessageWriter
 from colibri_client.api.bodies import convert
-from colibri_client.api.questions import Body, Question, Writer, checked_toolset, text_only
-from colibri_client.generation.grammars import from_schema
-from colibri_client.generation.messages import MAX_TOOLS, Call, Message, Schema, Tool, Toolset
+from colibri_client.api.questions import Json, Question, Writer, checked_toolset, left_out, text_only
+from colibri_client.api.requests import ConversationBody
+from colibri_client.generation.messages import MAX_MESSAGES, MAX_TOOLS, Call, Message, Schema, Tool, Toolset
 from colibri_client.generation.report import Report
 from colibri_client.runner import Runner
 from colibrid.errors import ColibriError
@@ -40,7 +41,16 @@ def _blocks(content: str | list[_Block]) -> list[_Block]:
 def _text(blocks: list[_Block]) -> str:
     if others := [block.type for block in blocks if block.type != "text"]:
         raise text_only(others[0])
-    return "\n".join(block.text for block in blocks)
+    return "\n".join(block.text for block in blocks if block.text)  # a stream may have had empty ones
+
+
+def _result_text(result: _Block) -> str:
+    content = result.content or ""
+    if not isinstance(content, str):
+        given = convert(content, list[Json], "a tool_result")
+        as_text = [each if each.get("type") == "text" else {"type": "text", "text": left_out(each)} for each in given]
+        content = _text(convert(as_text, list[_Block], "a tool_result"))
+    return f"Error: {content}" if result.is_error else content
 
 
 class _Message(Struct):
@@ -52,9 +62,7 @@ class _Message(Struct):
         blocks = _blocks(self.content)
         results = [block for block in blocks if block.type == "tool_result"]
         for result in results:
-            content = result.content or ""
-            text = content if isinstance(content, str) else _text(convert(content, list[_Block], "a tool_result"))
-            yield Message("tool", "Error: " * bool(result.is_error) + text, call_id=result.tool_use_id)
+            yield Message("tool", _result_text(result), call_id=result.tool_use_id)
         if len(results) < len(blocks) or not results:
             yield Message(
                 self.role,
@@ -83,31 +91,40 @@ class _ToolChoice(Struct):
     disable_parallel_tool_use: bool | None = None
 
 
-class _Thinking(Struct):
-    type: str = "disabled"
+class _Turns(Struct):
+    value: Annotated[int, Meta(ge=1)] = 1
+    type: str = "thinking_turns"
 
 
-class _Format(Struct):
-    type: Literal["json_schema"]
-    schema: Schema
+class _Edit(Struct):
+    type: str
+    keep: Json | Literal["all"] | None = None
+
+    def apply(self, messages: list[Message]) -> None:
+        """Clear the reasoning of all but the last few turns. A turn runs from one message of the user's to the next."""
+        if not self.type.startswith("clear_thinking"):
+            raise ColibriError(f"context_management: {self.type!r:.100} is not supported. Leave it out")
+        if self.keep == "all" or (keep := convert(self.keep or {}, _Turns, "context_management")).type == "all":
+            return
+        turns_seen, has_reasoned = 0, False
+        for message in reversed(messages):
+            if turns_seen >= keep.value:
+                message.reasoning = ""
+            has_reasoned |= bool(message.reasoning)
+            if message.role == "user" and has_reasoned:
+                turns_seen, has_reasoned = turns_seen + 1, False
 
 
-class _Output(Struct):
-    format: _Format | None = None
+class _ContextManagement(Struct):
+    edits: list[_Edit] = field(default_factory=list)
 
 
-class MessageBody(Body, kw_only=True):
-    messages: list[_Message]
+class MessageBody(ConversationBody, kw_only=True):
+    messages: Annotated[list[_Message], Meta(max_length=MAX_MESSAGES)]
     system: str | list[_Block] = field(default_factory=list)
-    max_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    stop_sequences: list[str] | None = None
     tools: Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)] = field(default_factory=list)
     tool_choice: _ToolChoice = field(default_factory=_ToolChoice)
-    thinking: _Thinking = field(default_factory=_Thinking)
-    output_config: _Output = field(default_factory=_Output)
+    context_management: _ContextManagement = field(default_factory=_ContextManagement)
 
     def _toolset(self) -> Toolset:
         tools, choice = [each.tool() for each in self.tools], self.tool_choice
@@ -123,19 +140,18 @@ class MessageBody(Body, kw_only=True):
 
     def question(self) -> Question:
         messages = list(self._messages())
-        is_begun = messages and messages[-1].role == "assistant" and not messages[-1].calls
-        begun = messages.pop().content if is_begun else ""
-        if begun and self.output_config.format:
-            raise ColibriError("an answer that is held to a format can't be begun. Leave out the last message")
+        for edit in self.context_management.edits:
+            edit.apply(messages)
+        rendering = self.rendering()
+        rendering = replace(rendering, think=bool(rendering.think))  # this protocol has it off unless asked for
+        if messages and messages[-1].role == "assistant" and not messages[-1].calls:
+            if messages[-1].content:
+                rendering = replace(rendering, think=False, ending="continued")
+            else:
+                messages.pop()
         if messages and (text := _ATTRIBUTION.sub("", _text(_blocks(self.system)))):
             messages.insert(0, Message("system", text))
-        options = {name: getattr(self, name) for name in ("max_tokens", "temperature", "top_p", "top_k")} | {
-            "stop": self.stop_sequences,
-            "raw": bool(begun),
-            "grammar": "" if begun else self.output_config.format and from_schema(self.output_config.format.schema),
-        }
-        think = self.thinking.type != "disabled" and not begun
-        return Question(options, messages, checked_toolset(self._toolset()), think, begun)
+        return Question(self.options(), messages, checked_toolset(self._toolset()), rendering)
 
     def writer(self, runner: Runner, report: Report) -> Writer:
         return MessageWriter(runner.name, report)

@@ -4,14 +4,18 @@ The arithmetic is the same for a token alone and in a batch, so the company that
 """
 
 import ctypes
+import functools
 import gc
 import logging
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
 
 from colibri_client.api.refusals import RefusalError, refusal_for, stopping
 from colibri_client.batch import Chunk
@@ -24,6 +28,7 @@ log = logging.getLogger(__name__)
 
 # While others decode, a pass takes this many prompt tokens at most. They then get part of its time to themselves.
 SHARED_PREFILL_TOKENS, DECODE_SHARE = 128, 0.5
+MASK_SECONDS = 0.01  # the next pass waits this long for a grammar's masks, and then goes on without that answer
 TIDY_SECONDS = 2  # of idleness
 OVERTAKING_SECONDS = 60  # a job that has waited longer for memory holds up those behind it
 
@@ -34,6 +39,8 @@ class Job:
     deliver: Callable[[FullPiece | RefusalError], None]  # called in the batcher's thread
     is_cancelled: bool = False
     is_blocked: bool = False  # there is no room for its KV state until another answer ends
+    sampling: Future[list[FullPiece]] | None = None  # while a worker thread has the answer
+    is_slow: bool = False  # its latest masks took longer than a pass waits
     arrived: float = field(default_factory=time.monotonic)
 
 
@@ -65,6 +72,7 @@ class Batcher:
         self._parallel, self._changed = parallel, threading.Condition()
         self._is_closing = False
         self._decode_until = 0.0
+        self._workers = ThreadPoolExecutor(parallel, "colibri-grammar")
         self._thread = threading.Thread(target=self._work, args=(load,), name="colibri-batcher", daemon=True)
         self._thread.start()
 
@@ -102,7 +110,7 @@ class Batcher:
             self.loaded.set_exception(refusal_for(error, 503))
             return
         self.loaded.set_result(self._runner)
-        with closing(self._runner):
+        with closing(self._runner), self._workers:
             while self._wait():
                 try:
                     self._step()
@@ -123,7 +131,10 @@ class Batcher:
             return bool(self.active) or not self._is_closing
 
     def _step(self) -> None:
-        for job in [job for job in self.active if job.is_cancelled]:
+        for job in list(self.active):
+            if job.sampling and job.sampling.done():
+                self._deliver(job, job.sampling.result)
+        for job in [job for job in self.active if job.is_cancelled and not job.sampling]:
             self._end(job)
         for job in list(self.waiting):
             if len(self.active) < self._parallel and not job.is_blocked and not job.is_cancelled:
@@ -132,6 +143,8 @@ class Batcher:
                 break
         if chunks := self._chunks():
             self._compute(chunks)
+        elif sampling := [job.sampling for job in self.active if job.sampling]:
+            wait(sampling, MASK_SECONDS, FIRST_COMPLETED)  # briefly, since a new request may come meanwhile
 
     def _begin(self, job: Job) -> None:
         if any(job.answer.would_repeat(other.answer) for other in self.active):
@@ -139,6 +152,11 @@ class Batcher:
         try:
             if not self.active:
                 self._runner.stay_attached()
+            self._runner.engine.require_room(len(job.answer.prompt))  # again: a new daemon may have less
+        except Exception as error:
+            self._fail([job], error, 400)
+            return
+        try:
             job.answer.begin(self._runner.engine)
         except Exception as error:
             if self.active and isinstance(error, ColibriError):
@@ -153,18 +171,19 @@ class Batcher:
 
     def _chunks(self) -> dict[Job, Chunk]:
         chunks, refused = {}, {}
-        for job in self.active:
+        ready = [job for job in self.active if not job.sampling]
+        for job in ready:
             if not job.answer.prompt_left:
                 try:
                     chunks[job] = job.answer.chunk(0, is_alone=len(self.active) == 1)
                 except ColibriError as error:  # its state can't grow, unless another answer ends
                     refused[job] = error
-        prompts = [job for job in self.active if job.answer.prompt_left]
+        prompts = [job for job in ready if job.answer.prompt_left]
         if prompts and (not chunks or time.monotonic() >= self._decode_until):
             needs, tokens = [job.answer.prompt_left for job in prompts], self._runner.prefill_chunk
             shares = share_out(min(tokens, SHARED_PREFILL_TOKENS) if chunks else tokens, needs)
             chunks |= {job: job.answer.chunk(share) for job, share in zip(prompts, shares, strict=True) if share}
-        if refused and not chunks:
+        if refused and not chunks and len(ready) == len(self.active):
             latest, reason = refused.popitem()
             if refused:
                 self._pause(latest)
@@ -192,24 +211,41 @@ class Batcher:
         except _AbandonedError:
             return
         for (job, chunk), logits in zip(chunks.items(), all_logits, strict=True):
-            try:
-                pieces = job.answer.take(chunk, logits)
-                if job.answer.report.finish_reason:
-                    self._runner.settle(job.answer.report)
-                    self._end(job)
-            except Exception as error:
-                self._fail([job], error, 500)
-                continue
-            for piece in pieces:
-                job.deliver(piece)
+            if job.answer.has_grammar:
+                job.sampling = self._workers.submit(self._take_timed, job, chunk, logits)
+            else:
+                self._deliver(job, functools.partial(job.answer.take, chunk, logits))
+        wait([job.sampling for job in chunks if job.sampling and not job.is_slow], MASK_SECONDS)
         if any(job.answer.prompt_left for job in prompts):
             self._decode_until = time.monotonic() + DECODE_SHARE * (time.monotonic() - started)
+
+    @staticmethod
+    def _take_timed(job: Job, chunk: Chunk, logits: NDArray[np.float32]) -> list[FullPiece]:
+        started = time.thread_time()
+        pieces = job.answer.take(chunk, logits)
+        job.is_slow = time.thread_time() - started > MASK_SECONDS
+        return pieces
+
+    def _deliver(self, job: Job, take: Callable[[], list[FullPiece]]) -> None:
+        job.sampling = None
+        try:
+            pieces = take()
+            if job.answer.report.finish_reason:
+                self._runner.settle(job.answer.report)
+                self._end(job)
+        except Exception as error:
+            self._fail([job], error, 500)
+            return
+        for piece in pieces:
+            job.deliver(piece)
 
     def _end(self, job: Job) -> None:
         self._dequeue(job)
         self.active = [each for each in self.active if each is not job]
         for waiting in self.waiting:
             waiting.is_blocked = False
+        if job.sampling:  # its state is in use until then
+            wait([job.sampling])
         job.answer.close()
 
     def _fail(self, jobs: list[Job], error: Exception, status: int) -> None:

@@ -14,33 +14,54 @@ from colibrid.sizes import MIB, format_size
 
 T = TypeVar("T")
 
-MAX_BODY_BYTES, MAX_BODY_SECONDS = 16 * MIB, 60
+MAX_BODY_BYTES, MAX_BODY_SECONDS, MAX_SILENT_SECONDS = 16 * MIB, 60, 10
 MAX_BRACKETS = 1_000_000  # decoding makes an object for each, and holds the GIL meanwhile
+MAX_ARRIVING_BYTES, SMALL_BODY_BYTES = 512 * MIB, MIB // 4
 
 
-async def read_body(request: Request) -> bytes:
-    body, announced = bytearray(), int(request.headers.get("content-length", 0))
-    try:
-        async with asyncio.timeout(MAX_BODY_SECONDS):
-            async for part in request.stream():
-                body += part
-                if max(announced, len(body)) > MAX_BODY_BYTES:
-                    raise RefusalError(413, f"the request is over the limit of {format_size(MAX_BODY_BYTES)}")
-    except TimeoutError as error:
-        raise RefusalError(408, f"the request did not arrive within {MAX_BODY_SECONDS} s") from error
-    return bytes(body)
+class Uploads:
+    """Bodies that are still arriving. They have no place in the queue yet, so their memory has a limit of its own."""
+
+    def __init__(self) -> None:
+        self._bytes = 0
+
+    async def read(self, request: Request) -> bytes:
+        body, announced = bytearray(), int(request.headers.get("content-length", 0))
+        loop = asyncio.get_running_loop()
+        end = loop.time() + MAX_BODY_SECONDS
+        try:
+            async with asyncio.timeout(MAX_SILENT_SECONDS) as deadline:
+                async for part in request.stream():
+                    body += part
+                    self._bytes += len(part)
+                    self._check(max(announced, len(body)))
+                    deadline.reschedule(min(end, loop.time() + MAX_SILENT_SECONDS))
+        except TimeoutError as error:
+            limits = f"within {MAX_BODY_SECONDS} s, with no pause of {MAX_SILENT_SECONDS} s"
+            raise RefusalError(408, f"the request did not arrive {limits}") from error
+        finally:
+            self._bytes -= len(body)
+        return bytes(body)
+
+    def _check(self, body_bytes: int) -> None:
+        if body_bytes > MAX_BODY_BYTES:
+            raise RefusalError(413, f"the request is over the limit of {format_size(MAX_BODY_BYTES)}")
+        if self._bytes > MAX_ARRIVING_BYTES and body_bytes > SMALL_BODY_BYTES:
+            raise RefusalError(429, "too many large requests are arriving at once. Try again later")
 
 
 def parse_object(text: str | bytes, origin: str) -> dict[str, Any]:
     return require_shallow(parse_json(text, dict[str, Any], origin), origin)
 
 
-def parse_body(body: bytes, kind: type[T]) -> T:
-    """Fields that we don't know are passed over, and null at the top level is the same as leaving one out."""
+def parse_fields(body: bytes) -> dict[str, Any]:
+    """Null at the top level is the same as leaving a field out."""
+    if b"\0" in body:
+        raise ColibriError("the request is not UTF-8 text: it has NUL bytes, so it may be UTF-16")
     if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
         raise RefusalError(413, f"the request is over the limit of {MAX_BRACKETS} opening brackets")
     fields = parse_object(body.removeprefix(codecs.BOM_UTF8), "the request")
-    return convert({key: value for key, value in fields.items() if value is not None}, kind, "the request")
+    return {key: value for key, value in fields.items() if value is not None}
 
 
 def convert(value: object, kind: type[T], origin: str) -> T:

@@ -1,7 +1,9 @@
 """Who may ask. A web page must not reach the server through a visitor's browser, by its origin or by its DNS."""
 
+import hashlib
 import hmac
 import ipaddress
+import logging
 import re
 from contextlib import suppress
 from typing import NamedTuple
@@ -11,14 +13,21 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from colibri_client.api.refusals import RefusalError
 
+log = logging.getLogger(__name__)
+
 # The dashboard's files are the same for everyone, and its page has to load before it can ask for the key.
 _OPEN_PATHS = re.compile(r"/|/health|/dashboard/files/[\w.-]+")
 
 
 class Access(NamedTuple):
-    key: bytes
+    keys: tuple[bytes, ...]  # with none, anyone may ask
     hosts: frozenset[str]  # in lower case; "*" is any
     origins: frozenset[str]
+
+
+def caller_of(scope: Scope) -> str:
+    """A digest of the request's API key. It is empty on a server that has no keys."""
+    return str(scope["colibri.caller"])
 
 
 def _is_address(name: str) -> bool:
@@ -32,10 +41,11 @@ class Guard:
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access = app, access
 
-    def _has_key(self, headers: Headers) -> bool:
+    def _caller(self, headers: Headers) -> str:
         scheme, _, token = headers.get("authorization", "").partition(" ")
         given = [headers.get("x-api-key", ""), token.strip() if scheme.lower() == "bearer" else ""]
-        return any(hmac.compare_digest(each.encode("latin-1"), self._access.key) for each in given)
+        keys = [key for each in given for key in self._access.keys if hmac.compare_digest(each.encode("latin-1"), key)]
+        return hashlib.sha256(keys[0]).hexdigest() if keys else ""
 
     def _refusal(self, headers: Headers, path: str) -> RefusalError | None:
         host, origin = headers.get("host", "").lower(), headers.get("origin", "").lower()
@@ -46,10 +56,14 @@ class Guard:
             return RefusalError(
                 403, f"pages from {origin!r:.100} are refused. Start the server with --allow-origin URL"
             )
-        if self._access.key and not _OPEN_PATHS.fullmatch(path) and not self._has_key(headers):
+        if self._access.keys and not _OPEN_PATHS.fullmatch(path) and not self._caller(headers):
             return RefusalError(401, "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`")
         return None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._refusal(Headers(scope=scope), scope["path"])
-        await (refusal.response(scope["path"]) if refusal else self._app)(scope, receive, send)
+        headers, path = Headers(scope=scope), scope["path"]
+        if refusal := self._refusal(headers, path):
+            log.info("%.100r: %d, %s", path, refusal.status, refusal)
+            await refusal.response(path)(scope, receive, send)
+        else:
+            await self._app({**scope, "colibri.caller": self._caller(headers)}, receive, send)

@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import msgspec
-
 from colibri_client.generation.answer import Answer
+from colibri_client.generation.context import Context
 from colibri_client.generation.messages import Message, Toolset
 from colibri_client.generation.report import FullPiece, Report
+from colibri_client.generation.template import Rendering
 from colibri_client.generation.tools.choice import declared
 from colibri_client.runner import Runner
 from colibrid.errors import ColibriError
@@ -30,27 +30,41 @@ class Question:
     options: dict[str, object]
     messages: list[Message] = field(default_factory=list)
     toolset: Toolset | None = None
-    think: bool | None = None
-    begun: str = ""  # the start of the answer
+    rendering: Rendering = field(default_factory=Rendering)
     raw_prompt: str | list[int] | None = None  # in place of messages
+    adds_start: bool = True  # to a raw prompt's text
 
-    def prompt(self, runner: Runner, defaults: Defaults) -> list[int]:
+    def __post_init__(self) -> None:
+        if self.rendering.ending != "continued":
+            return
+        if not self.messages or self.messages[-1].calls:
+            raise ColibriError("only a message that ends in text can be continued")
+        if self.options.get("grammar") or (self.toolset and self.toolset.choice == "required"):
+            raise ColibriError("an answer that is held to a format can't be begun. Leave out the last message")
+        self.options |= {"raw": True, "grammar": ""}
+
+    def prompt(self, runner: Runner, defaults: Defaults, context: Context) -> list[int]:
+        if isinstance(self.raw_prompt, str):
+            return runner.tokenizer.encode_raw(self.raw_prompt, context, self.adds_start)
         if self.raw_prompt is not None:
-            return runner.tokenizer.encode_raw(self.raw_prompt) if isinstance(self.raw_prompt, str) else self.raw_prompt
+            return self.raw_prompt
         # Most templates take one system message, at the start.
         count = next((index for index, each in enumerate(self.messages) if each.role != "system"), len(self.messages))
         system = "\n\n".join(each.content for each in self.messages[:count]) if count else defaults.system
         opening = [Message("system", system)] if system is not None and self.messages else []
-        return runner.template.encode_with_tools(
-            opening + self.messages[count:],
-            declared(runner.template.syntax, self.toolset) if self.toolset else [],
-            defaults.think if self.think is None else self.think,
-            begun=self.begun,
+        rendering = replace(
+            self.rendering,
+            tools=declared(runner.template.syntax, self.toolset) if self.toolset else [],
+            think=defaults.think if self.rendering.think is None else self.rendering.think,
         )
+        return runner.template.encode_messages(opening + self.messages[count:], rendering, context)
 
-    def answer(self, runner: Runner, defaults: Defaults) -> Answer:
+    def answer(self, runner: Runner, defaults: Defaults, caller: str) -> Answer:
+        """`caller` stands for the request's API key. No salt lets one caller find another's cached prompts."""
         options = {**defaults.options, **{key: value for key, value in self.options.items() if value is not None}}
-        return runner.answer(self.prompt(runner, defaults), options, Report(), self.toolset)
+        if caller or options.get("cache_salt"):
+            options["cache_salt"] = f"{caller}:{options.get('cache_salt', '')}"
+        return runner.answer(self.prompt(runner, defaults, runner.context), options, Report(), self.toolset)
 
 
 def checked_toolset(toolset: Toolset) -> Toolset | None:
@@ -68,6 +82,16 @@ def text_only(kind: str) -> ColibriError:
     return ColibriError(f"content of type {kind!r:.100} can't be used: the model is text-only")
 
 
+def left_out(block: Json) -> str:
+    """For what isn't text in a tool's result. An agent sends it with every turn, so a refusal would end its run."""
+    kind = str(block.get("type"))[:40]
+    if kind == "tool_reference":
+        return f"[The tool {block.get('tool_name')!s:.200} is available.]"
+    if "image" in kind:
+        return "[An image was left out: this model reads only text.]"
+    return f"[Content of type {kind} was left out: this model reads only text.]"
+
+
 class Writer(ABC):
     """One answer, in a protocol's shapes."""
 
@@ -78,15 +102,6 @@ class Writer(ABC):
     @abstractmethod
     def whole(self, pieces: list[FullPiece]) -> Json: ...
 
-
-class Body(msgspec.Struct, kw_only=True):
-    """A request, as its protocol spells it."""
-
-    model: str = ""
-    stream: bool = False
-
-    def question(self) -> Question:
-        raise NotImplementedError
-
-    def writer(self, runner: Runner, report: Report) -> Writer:
-        raise NotImplementedError
+    def keep_alive(self, silent_seconds: float) -> Iterator[Json]:
+        """Events that add nothing to a stream, for clients that don't count pings as progress."""
+        return iter(())

@@ -5,12 +5,17 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
+from colibri_client.generation.grammars import GrammarError
 from colibrid.errors import ColibriError, ContextFullError, UnknownModelError
 
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 5
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": str(RETRY_SECONDS)}}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": str(RETRY_SECONDS)},
+}
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = {404: "not_found_error", 413: "request_too_large"}
 _CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
@@ -51,6 +56,8 @@ def refusal_for(error: BaseException, status: int = 400) -> RefusalError:
             return RefusalError(404, str(error), "model_not_found")
         case ContextFullError():
             return RefusalError(400, str(error), _TOO_LONG)
+        case GrammarError():
+            return RefusalError(400, str(error))
         case ColibriError():
             return RefusalError(status, str(error))
     log.error("a request failed", exc_info=error)

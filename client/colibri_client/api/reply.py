@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import msgspec
 from starlette.types import Receive, Scope, Send
 
-from colibri_client.api.questions import Json
+from colibri_client.api.questions import Json, Writer
 from colibri_client.api.refusals import RefusalError, is_anthropic
 
 PING_SECONDS = 1
@@ -22,10 +22,17 @@ class Reply:
         self._scope, self._receive, self._send, self._path = scope, receive, send, scope["path"]
         self._is_streamed = self._has_begun = False
         self._ping_at, self._writing = float("inf"), asyncio.Lock()
+        self._writer: Writer | None = None
+        self._silent_since = time.monotonic()
 
     def expect(self, is_streamed: bool, seconds: float) -> None:
         """Pings begin if nothing has been written by then."""
         self._is_streamed, self._ping_at = is_streamed, min(self._ping_at, time.monotonic() + seconds)
+
+    def expect_answer(self, writer: Writer) -> None:
+        """The request has been checked."""
+        self._writer, self._silent_since = writer, time.monotonic()
+        self.expect(self._is_streamed, PING_SECONDS)
 
     def _framed(self, event: Json) -> bytes:
         name = f"event: {event['type']}\n" if is_anthropic(self._path) else ""
@@ -44,14 +51,22 @@ class Reply:
         while True:
             await asyncio.sleep(PING_SECONDS / 4)
             if time.monotonic() >= self._ping_at:
-                ping = self._framed({"type": "ping"}) if is_anthropic(self._path) else b": ping\n\n"
-                await self._write(ping if self._is_streamed else b" ")  # JSON may begin with white space
+                await self._write(self._ping())
+
+    def _ping(self) -> bytes:
+        if not self._is_streamed:
+            return b" "  # JSON may begin with white space
+        if not is_anthropic(self._path):
+            return b": ping\n\n"
+        events = self._writer.keep_alive(time.monotonic() - self._silent_since) if self._writer else []
+        return b"".join(map(self._framed, [{"type": "ping"}, *events]))
 
     async def until_client_leaves(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
 
     async def stream(self, events: Iterable[Json]) -> None:
+        self._silent_since = time.monotonic()
         await self._write(b"".join(map(self._framed, events)))
 
     async def end_stream(self) -> None:

@@ -1,5 +1,6 @@
 """Every route."""
 
+import logging
 from datetime import UTC, datetime
 
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -20,6 +21,8 @@ from colibri_client.api.refusals import RefusalError, refusal_for
 from colibri_client.web.dashboard import Dashboard
 from colibrid import protocol
 from colibrid.errors import ColibriError
+
+log = logging.getLogger(__name__)
 
 _ANSWERS = "It answers POST /v1/chat/completions, /v1/completions and /v1/messages"
 
@@ -64,7 +67,9 @@ async def _refuse(request: Request, error: Exception) -> Response:
         )
     elif isinstance(error, ClientDisconnect):
         error = RefusalError(400, "the request was cut short")
-    return refusal_for(error).response(request.scope["path"])
+    refusal, path = refusal_for(error), request.scope["path"]
+    log.info("%.100r: %d, %.500r", path, refusal.status, str(refusal))
+    return refusal.response(path)
 
 
 def build_app(desk: Desk, access: Access) -> ASGIApp:

@@ -10,6 +10,7 @@ from types import FrameType
 import uvicorn
 
 from colibri_client.api.answering import Desk
+from colibri_client.api.connections import TimedConnection
 from colibri_client.api.fleet import CLOSE_SECONDS, Fleet
 from colibri_client.api.guard import Access
 from colibri_client.api.routes import build_app
@@ -62,6 +63,7 @@ async def serve(listener: socket.socket, desk: Desk, access: Access) -> bool:
     """Until a signal. Returns whether that was Ctrl-C."""
     config = uvicorn.Config(
         build_app(desk, access),
+        http=TimedConnection,
         ws="none",
         lifespan="off",
         log_config=None,

@@ -1,0 +1,86 @@
+"""Fields of other servers' requests that we don't implement. One that would change the answer is never passed over."""
+
+import logging
+from collections.abc import Collection, Mapping
+
+from colibrid.errors import ColibriError
+
+log = logging.getLogger(__name__)
+
+MAX_LOGGED_FIELDS = 256
+
+# Each with the values at which it does nothing. Many clients send those with every request.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    # OpenAI and Anthropic
+    **dict.fromkeys(("n", "best_of"), (1,)),
+    **dict.fromkeys(("functions", "mcp_servers"), ([],)),
+    **dict.fromkeys(("audio", "web_search_options", "container", "previous_response_id"), ()),
+    "function_call": ("none", "auto"),
+    "modalities": (["text"], []),
+    "verbosity": ("medium",),
+    "echo": (False,),
+    "suffix": ("",),
+    # Samplers of llama.cpp, vLLM, SGLang and OpenRouter
+    **dict.fromkeys(("typical_p", "typ_p", "tfs_z", "tfs", "length_penalty", "encoder_repetition_penalty"), (1,)),
+    **dict.fromkeys(("mirostat", "mirostat_mode", "dry_multiplier", "xtc_probability", "dynatemp_range"), (0,)),
+    **dict.fromkeys(("top_a", "smoothing_factor", "epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size"), (0,)),
+    **dict.fromkeys(("min_tokens", "min_new_tokens", "n_probs", "n_indent"), (0,)),
+    **dict.fromkeys(("top_n_sigma", "t_max_predict_ms", "adaptive_target"), (-1, 0)),
+    **dict.fromkeys(("n_cmpl", "num_beams"), (1,)),
+    **dict.fromkeys(("use_beam_search", "post_sampling_probs", "grammar_lazy"), (False,)),
+    **dict.fromkeys(("samplers", "grammar_triggers", "bad_words", "banned_strings", "stop_token_ids"), ([],)),
+    **dict.fromkeys(("allowed_token_ids", "logits_processors", "stop_regex", "lora", "images", "image_data"), ([],)),
+    **dict.fromkeys(("custom_logit_processor", "lora_path", "prompt_logprobs", "prompt_embeds"), ()),
+    **dict.fromkeys(("structural_tag", "guided_whitespace_pattern"), ()),
+    "repeat_last_n": (-1,),  # our penalty looks at the whole context
+    "min_keep": (0, 1),
+    "do_sample": (True,),
+    # What the prompt and the answer are made of
+    **dict.fromkeys(("chat_template", "template", "truncate_prompt_tokens"), ("",)),
+    **dict.fromkeys(("include_stop_str_in_output", "no_stop_trim", "raw", "thinking_forced_open"), (False,)),
+    **dict.fromkeys(("skip_special_tokens", "separate_reasoning", "include_reasoning", "parse_tool_calls"), (True,)),
+    **dict.fromkeys(("options", "sampling_params", "extra_body", "vllm_xargs"), ({},)),
+    "reasoning_format": ("auto", "deepseek"),
+}
+# Without these, a field above is idle whatever its value.
+_IDLE_WITHOUT = {"repeat_last_n": ("repeat_penalty", "repetition_penalty")}
+_ADVICE = {
+    "n": "Send several requests: they are batched",
+    "functions": "Use tools",
+    "function_call": "Use tool_choice",
+    "stop_token_ids": "Use stop",
+    "chat_template": "`colibrid add PATH --chat-template FILE` sets one",
+    **dict.fromkeys(("options", "sampling_params", "extra_body"), "Give its fields at the top of the request"),
+}
+# These change no answer, or only tune a sampler that is refused above.
+_HARMLESS = {
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "cache_control", "keep_alive"),
+    *("prompt_cache_key", "prompt_cache_retention", "id_slot", "timings_per_token", "return_progress", "priority"),
+    *("mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold"),
+    *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
+}
+
+_logged: set[str] = set()
+
+
+def _is_idle(name: str, fields: Mapping[str, object]) -> bool:
+    if name in _IDLE_WITHOUT and all(fields.get(other, 1) == 1 for other in _IDLE_WITHOUT[name]):
+        return True
+    return fields[name] in _UNSUPPORTED[name]
+
+
+def check_other_fields(fields: Mapping[str, object], honoured: Collection[str], elsewhere: Collection[str]) -> None:
+    """`elsewhere` are the fields that our other routes honour."""
+    for name, value in fields.items():
+        if name in honoured or name in _HARMLESS:
+            continue
+        if name in _UNSUPPORTED:
+            if not _is_idle(name, fields):
+                shown = "n above 1" if name == "n" else name
+                raise ColibriError(f"{shown} is not supported. {_ADVICE.get(name, 'Leave it out')}")
+        elif name in elsewhere:
+            if value and value != "auto":
+                raise ColibriError(f"{name} is not supported on this route. Leave it out")
+        elif name[:100] not in _logged and len(_logged) < MAX_LOGGED_FIELDS:
+            _logged.add(name[:100])
+            log.warning("Requests have a field that we don't know, and pass over: %.100r", name)

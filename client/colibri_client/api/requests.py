@@ -1,0 +1,150 @@
+"""The fields that requests have in every protocol: those of OpenAI and Anthropic, and other servers' common extras."""
+
+import sys
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct, field
+
+from colibri_client.api.bodies import convert, parse_fields
+from colibri_client.api.constraints import ConstraintFields
+from colibri_client.api.fields import check_other_fields
+from colibri_client.api.questions import Question, Writer
+from colibri_client.generation.report import Report
+from colibri_client.generation.template import THINKING_SWITCHES, Rendering
+from colibri_client.runner import Runner
+
+
+def first_given(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)
+
+
+class Body(ConstraintFields, kw_only=True):
+    """A request, as its protocol spells it."""
+
+    model: str = ""
+    stream: bool = False
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    max_new_tokens: int | None = None
+    n_predict: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    stop_sequences: list[str] | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    repetition_penalty: float | None = None
+    repeat_penalty: float | None = None
+    logit_bias: dict[str, float] | list[tuple[int, float]] | None = None
+    ignore_eos: bool | None = None
+    cache_prompt: bool | None = None
+    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+
+    def options(self) -> dict[str, object]:
+        """None for what the request leaves out."""
+        max_tokens = first_given(self.max_completion_tokens, self.max_tokens, self.max_new_tokens, self.n_predict)
+        stops = first_given([self.stop] if isinstance(self.stop, str) else self.stop, self.stop_sequences)
+        if stops is not None:
+            stops = list(dict.fromkeys(filter(None, stops + (self.stop_sequences or []))))
+        same = ("temperature", "top_p", "min_p", "seed", "frequency_penalty", "presence_penalty", "ignore_eos")
+        return {name: getattr(self, name) for name in same} | {
+            "max_tokens": sys.maxsize if max_tokens == -1 else max_tokens,
+            "top_k": 0 if self.top_k == -1 else self.top_k,
+            "stop": stops,
+            "repetition_penalty": first_given(self.repetition_penalty, self.repeat_penalty),
+            "logit_bias": dict(self.logit_bias) if self.logit_bias else None,
+            "grammar": self.constraint(),
+            "prompt_cache": self.cache_prompt,
+            "cache_salt": self.cache_salt,
+        }
+
+    def question(self) -> Question:
+        raise NotImplementedError
+
+    def writer(self, runner: Runner, report: Report) -> Writer:
+        raise NotImplementedError
+
+
+class _Thinking(Struct):
+    """Anthropic's, which DeepSeek and Z.ai take in OpenAI's protocol too."""
+
+    type: str = "disabled"
+    budget_tokens: int | None = None
+    clear_thinking: bool | None = None
+
+
+class _Reasoning(Struct):
+    """OpenAI's Responses API has the effort, and OpenRouter adds the rest."""
+
+    effort: str | None = None
+    enabled: bool | None = None
+    max_tokens: int | None = None
+
+
+class ConversationBody(Body, kw_only=True):
+    """A request whose prompt comes from the chat template."""
+
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    documents: list[dict[str, Any]] | None = None
+    enable_thinking: bool | None = None
+    think: bool | str | None = None  # ollama's, which may be an effort
+    thinking: _Thinking | bool | None = None
+    reasoning: _Reasoning = field(default_factory=_Reasoning)
+    reasoning_effort: str | None = None
+    thinking_budget: int | None = None
+    thinking_budget_tokens: int | None = None
+    thinking_token_budget: int | None = None
+
+    def _thinking(self) -> _Thinking:
+        if isinstance(self.thinking, bool):
+            return _Thinking("enabled" if self.thinking else "disabled")
+        return self.thinking or _Thinking()
+
+    def _effort(self) -> str | None:
+        from_think = self.think if isinstance(self.think, str) else None
+        return self.reasoning_effort or self.reasoning.effort or from_think
+
+    def _budget(self) -> int | None:
+        spellings = (self.thinking_budget, self.thinking_budget_tokens, self.thinking_token_budget)
+        budget = first_given(self._thinking().budget_tokens, self.reasoning.max_tokens, *spellings)
+        return None if budget is None or budget < 0 else int(budget)
+
+    def _think(self) -> bool | None:
+        """A switch beats an effort, which only implies one."""
+        switches = [
+            *(self.chat_template_kwargs.get(name) for name in THINKING_SWITCHES),
+            self.enable_thinking,
+            self.think,
+            None if self.thinking is None else self._thinking().type != "disabled",
+            self.reasoning.enabled,
+            self._effort() and self._effort() != "none",
+        ]
+        return next((switch for switch in switches if isinstance(switch, bool)), None)
+
+    def options(self) -> dict[str, object]:
+        return super().options() | {"reasoning_budget": self._budget()}
+
+    def rendering(self) -> Rendering:
+        variables = {
+            "reasoning_effort": self._effort() or (self.output_config and self.output_config.effort),
+            "clear_thinking": self._thinking().clear_thinking,
+            "documents": self.documents,
+            **self.chat_template_kwargs,
+        }
+        given = {name: value for name, value in variables.items() if value is not None}
+        return Rendering(think=self._think(), variables=given)
+
+
+def parse_request(text: bytes, kind: type[Body]) -> Body:
+    fields = parse_fields(text)
+    # No server gives these a meaning on another route.
+    elsewhere = _fields_of_any_route(Body) - {"prompt", "messages", "stream_options"}
+    check_other_fields(fields, kind.__struct_fields__, elsewhere)
+    return convert(fields, kind, "the request")
+
+
+def _fields_of_any_route(kind: type[Body]) -> set[str]:
+    return set(kind.__struct_fields__).union(*map(_fields_of_any_route, kind.__subclasses__()))
