@@ -9,6 +9,7 @@ from colibrid.formats.manifest import FLOATS, Tensor
 from colibrid.protocol import SCALES
 
 FP8 = "fp8-e4m3-b128-v1"
+USE_THE_ORIGINAL = "Use the unquantised (BF16) model that it was made from, which `colibrid pull` quantises, or a GGUF"
 _BLOCK = 128
 
 
@@ -22,6 +23,7 @@ def pair_scales(tensors: dict[str, Tensor], folder: Path) -> None:
         if scales is None or len(expected) != 2 or scales.shape != expected or scales.encoding not in FLOATS:
             raise ColibriError(
                 f"{name} in {folder / tensor.file} is FP8, but no shard has a {name}_scale_inv of floats, shaped "
-                f"{expected}. Only FP8 matrices with a scale for each block of {_BLOCK} by {_BLOCK} are supported"
+                f"{expected}. Only FP8 matrices with a scale for each block of {_BLOCK} by {_BLOCK} are supported. "
+                + USE_THE_ORIGINAL
             )
         tensors[name], tensors[name + SCALES] = replace(tensor, encoding=FP8), scales

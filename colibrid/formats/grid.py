@@ -1,19 +1,12 @@
-"""What the daemon reads of config.json: which experts a model has, and whether we implement its options."""
+"""What the daemon reads of config.json: which experts a model has."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
-
-import msgspec
 
 from colibrid.errors import ColibriError
 from colibrid.formats.families import FAMILIES
+from colibrid.formats.options import check_options, shown, text_config
 
 MAX_LAYERS, MAX_EXPERTS, MAX_WIDTH = 1024, 4096, 1 << 24
-
-_ROPE_KEYS = (
-    *("type", "rope_type", "rope_theta", "partial_rotary_factor", "factor", "original_max_position_embeddings"),
-    *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
-)
 
 Config = dict[str, object]
 
@@ -26,31 +19,11 @@ class Grid(NamedTuple):
     top_k: int
 
 
-def _shown(value: object) -> str:
-    return msgspec.json.encode(value).decode()[:100]
-
-
-def text_config(config: Config) -> Config:
-    """A multimodal model nests its text model's config."""
-    nested = config.get("text_config")
-    return nested if isinstance(nested, dict) else config
-
-
 def count_in(config: Config, key: str, limit: int, origin: object, least: int = 1) -> int:
     value = config.get(key)
     if type(value) is not int or not least <= value <= limit:
-        raise ColibriError(f"{origin}: {key} must be a whole number from {least} to {limit}, not {_shown(value)}")
+        raise ColibriError(f"{origin}: {key} must be a whole number from {least} to {limit}, not {shown(value)}")
     return value
-
-
-def _options(config: Config, origin: object) -> Iterator[tuple[str, object]]:
-    """RoPE's are nested once, or twice where each type of layer has its own."""
-    yield from config.items()
-    outer = [each for key in ("rope_scaling", "rope_parameters") if isinstance(each := config.get(key), dict)]
-    for rope in [*outer, *(inner for each in outer for inner in each.values() if isinstance(inner, dict))]:
-        if unknown := [key for key, x in rope.items() if key not in _ROPE_KEYS and not isinstance(x, dict | None)]:
-            raise ColibriError(f"{origin} gives RoPE {unknown[0]:.100}, which is not supported")
-        yield from (("rope_type" if key == "type" else key, value) for key, value in rope.items())
 
 
 def _sparse_layers(config: Config, family: str, depth: int, origin: object) -> list[int]:
@@ -61,7 +34,7 @@ def _sparse_layers(config: Config, family: str, depth: int, origin: object) -> l
     if family == "qwen3_moe":
         step = count_in({"decoder_sparse_step": 1} | config, "decoder_sparse_step", MAX_LAYERS, origin)
         if not isinstance(dense := config.get("mlp_only_layers", []), list):
-            raise ColibriError(f"{origin}: mlp_only_layers must be a list, not {_shown(dense)}")
+            raise ColibriError(f"{origin}: mlp_only_layers must be a list, not {shown(dense)}")
         return [layer for layer in range(step - 1, depth, step) if layer not in dense]
     if "first_k_dense_replace" in FAMILIES[family].defaults:
         return list(range(count_in(config, "first_k_dense_replace", MAX_LAYERS, origin, least=0), depth))
@@ -72,17 +45,9 @@ def grid_of(whole: Config, origin: object) -> Grid:
     name = whole.get("model_type")
     if not isinstance(name, str) or name not in FAMILIES:
         listed = ", ".join(FAMILIES)
-        raise ColibriError(f"{origin}: model_type {_shown(name)} is not supported. Supported families: {listed}")
-    family = FAMILIES[name]
-    config = {**family.defaults, **{key: value for key, value in text_config(whole).items() if value is not None}}
-    for key, value in _options(config, origin):
-        if key in family.supported and value is not None and value not in family.supported[key]:
-            raise ColibriError(f"{origin} sets {key} to {_shown(value)}, which is not supported for {name}")
-    if isinstance(packing := whole.get("quantization_config"), dict) and packing.get("quant_method") != "fp8":
-        raise ColibriError(
-            f"{origin} is of a model quantised with {_shown(packing.get('quant_method'))}, which is not supported. "
-            "Use its BF16 or FP8 checkpoint"
-        )
+        raise ColibriError(f"{origin}: model_type {shown(name)} is not supported. Supported families: {listed}")
+    family, config = FAMILIES[name], text_config(whole, name)
+    check_options(whole, name, origin)
     # Families, and versions of transformers, differ in what they call these.
     usual = "n_routed_experts" if family.has_mtp else "num_experts"
     experts_key = next((key for key in ("num_local_experts", "num_experts") if key in config), usual)

@@ -1,11 +1,17 @@
 """Configs as older and current transformers write them, and the options that we refuse."""
 
 import json
+from contextlib import suppress
 
+import msgspec
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from colibri_client.models.config import MixtureConfig
 from colibrid.errors import ColibriError
+from colibrid.formats.families import FAMILIES, ROPE_KEYS
 from colibrid.formats.grid import grid_of
 from tests.client.test_logits import logits_of
 from tests.support import tiny
@@ -39,11 +45,81 @@ def config_of(name, **changes):
         ("gemma4", {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4", {"rope_parameters": {"full_attention": {"rope_type": "yarn"}}}, 'rope_type to "yarn"'),
+        ("f32", {"is_causal": False}, "is_causal to false"),
+        ("f32", {"sliding_window": 16}, "sliding_window"),
+        ("deepseek", {"attention_chunk_size": 16}, "attention_chunk_size"),
+        ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, 'layer_types to "sliding_attention"'),
+        ("mixtral-window", {"layer_types": ["full_attention", "sliding_attention"]}, 'layer_types to "full_attention"'),
+        ("glm", {"layer_types": ["full_attention"] * 4}, "layer_types"),
+        ("olmoe", {"per_layer_config": {"1": {"num_experts_per_tok": 1}}}, "num_experts_per_tok in per_layer_config"),
+        ("gemma4", {"per_layer_config": {"0": {"sliding_window": 5}}}, "sliding_window in per_layer_config"),
+        ("qwen3-yarn", {"original_max_position_embeddings": 64}, "original_max_position_embeddings"),
+        ("qwen3", {"rope_parameters": {"full_attention": {"rope_theta": 9.0}}}, "gives RoPE full_attention"),
+        ("gemma4", {"rope_scaling": {"full_attention": {"rope_theta": 9.0}}}, "rope_scaling"),
+        ("gemma4", {"rope_theta": 9.0, "rope_parameters": {"full_attention": {}}}, "rope_theta"),
+        ("gemma4", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("f32", {"text_config": {"num_hidden_layers": 1}}, "text_config"),
+        ("glm4", {"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 64]}}, "weight_block_size"),
+        ("glm4", {"quantization_config": {"quant_method": "fp8", "expert_dtype": "fp4"}}, "expert_dtype"),
     ],
 )
 def test_an_option_that_we_lack_is_refused_from_the_config_alone(name, changes, named):
     with pytest.raises(ColibriError, match=named):
         grid_of(config_of(name, **changes), "config.json")
+
+
+@pytest.mark.parametrize("where", ["outside", "inside"])
+@pytest.mark.parametrize("changes", [{"is_causal": False}, {"quantization_config": {"quant_method": "gptq"}}])
+def test_a_multimodal_config_is_checked_at_both_levels(changes, where):
+    whole = {"model_type": "gemma4", "text_config": config_of("gemma4")}
+    grid_of(whole, "config.json")
+    (whole if where == "outside" else whole["text_config"]).update(changes)
+    with pytest.raises(ColibriError, match="not supported"):
+        grid_of(whole, "config.json")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("qwen3", {"sliding_window": 32768, "use_sliding_window": False, "layer_types": ["full_attention"] * 2}),
+        ("qwen3-yarn", {"original_max_position_embeddings": 128, "max_window_layers": 48, "attention_dropout": 0.1}),
+        ("mixtral", {"sliding_window": None, "router_jitter_noise": 0.01, "is_causal": True, "per_layer_config": {}}),
+        ("deepseek", {"quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0"}}),
+        ("glm", {"layer_types": ["deepseek_sparse_attention"] * 4, "moe_router_dtype": "float32", "ep_size": 1}),
+    ],
+)
+def test_what_published_configs_say_and_changes_no_answer_is_accepted(name, changes):
+    assert grid_of(config_of(name) | changes, "config.json") == grid_of(config_of(name), "config.json")
+
+
+KEYS = st.sampled_from([*FAMILIES["gemma4"].supported, *ROPE_KEYS, "rope_parameters", "rope_scaling", "layer_types"])
+KEYS |= st.sampled_from(["per_layer_config", "quantization_config", "quant_method", "text_config"])
+VALUES = st.recursive(
+    st.sampled_from([None, True, 1, 0.5, "fp8", "yarn"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=2),
+    max_leaves=4,
+)
+
+
+@given(name=st.sampled_from(["qwen3", "mixtral", "glm", "gemma4"]), changes=st.dictionaries(KEYS, VALUES, max_size=2))
+def test_any_value_is_accepted_or_refused_by_name(name, changes):
+    config = {key: value for key, value in (tiny.CONFIG | tiny.REFERENCES[name]).items() if key != "dtype"}
+    with suppress(ColibriError):
+        assert grid_of(config | changes, "config.json") == grid_of(config, "config.json")
+
+
+def test_an_empty_rope_scaling_hides_no_yarn():
+    yarn = config_of("qwen3-yarn")
+    moved = yarn | {"rope_scaling": {}, "rope_parameters": yarn["rope_scaling"]}
+    assert msgspec.convert(moved, MixtureConfig).rope() == msgspec.convert(yarn, MixtureConfig).rope()
+
+
+def test_fp8_with_a_scale_for_each_row_is_not_told_to_use_fp8(sandbox, hub, tmp_path):
+    packing = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+    folder = tiny.write_model(tmp_path / "hub/acme/GLM-FP8", **tiny.REFERENCES["glm4"], quantization_config=packing)
+    for arguments in (("add", folder), ("pull", folder), ("pull", "acme/GLM-FP8")):
+        cause, advice = sandbox.colibrid(*arguments, code=1).stderr.split("which is not supported. ")
+        assert ("compressed-tensors" in cause, "BF16" in advice, "FP8" in advice) == (True, True, False)
 
 
 @pytest.mark.parametrize(

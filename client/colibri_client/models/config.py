@@ -74,7 +74,9 @@ class MixtureConfig(DecoderConfig):
 
     @property
     def _rope(self) -> RopeParameters:
-        return self.rope_scaling or self.rope_parameters or RopeParameters()
+        if self.rope_scaling and self.rope_scaling != RopeParameters():  # an empty one says nothing
+            return self.rope_scaling
+        return self.rope_parameters or RopeParameters()
 
     def _yarn(self) -> Yarn | None:
         given = self._rope

@@ -1,0 +1,109 @@
+"""Refusing the options in config.json that would change a model's answers, and that we don't implement."""
+
+from collections.abc import Mapping
+from typing import NoReturn
+
+import msgspec
+
+from colibrid.errors import ColibriError
+from colibrid.formats.families import COMMON_OPTIONS, FAMILIES, FP8_OPTIONS, ROPE_KEYS, Family
+from colibrid.formats.fp8 import USE_THE_ORIGINAL
+
+Config = dict[str, object]
+
+
+def shown(value: object) -> str:
+    return msgspec.json.encode(value).decode()[:100]
+
+
+def _without_nulls(config: Config) -> Config:
+    return {key: value for key, value in config.items() if value is not None}
+
+
+def text_config(whole: Config, name: str) -> Config:
+    """The text model's options, with the family's defaults. A multimodal model nests them."""
+    family, nested = FAMILIES[name], whole.get("text_config")
+    given = nested if family.is_multimodal and isinstance(nested, dict) else whole
+    return {**family.defaults, **_without_nulls(given)}
+
+
+class _Checker:
+    def __init__(self, name: str, origin: object) -> None:
+        self._name, self._origin = name, origin
+        self._family: Family = FAMILIES[name]
+
+    def _refuse(self, key: str, value: object) -> NoReturn:
+        raise ColibriError(f"{self._origin} sets {key} to {shown(value)}, which is not supported for {self._name}")
+
+    def check_values(self, options: Config, supported: Mapping[str, tuple[object, ...]]) -> None:
+        for key, value in _without_nulls(options).items():
+            if key in supported and value not in supported[key]:
+                self._refuse(key, value)
+
+    def check_quantisation(self, packing: object) -> None:
+        if packing is None:
+            return
+        if not isinstance(packing, dict):
+            self._refuse("quantization_config", packing)
+        if (method := packing.get("quant_method")) != "fp8":
+            raise ColibriError(
+                f"{self._origin} is of a model quantised with {shown(method)}, which is not supported. "
+                + USE_THE_ORIGINAL
+            )
+        try:
+            self.check_values(packing, FP8_OPTIONS)
+        except ColibriError as error:
+            raise ColibriError(f"{error}. {USE_THE_ORIGINAL}") from None
+
+    def check_layer_types(self, config: Config) -> None:
+        kinds, supported = config.get("layer_types", []), self._family.layer_types
+        if self._name == "mixtral" and "sliding_window" in config:
+            supported = ("sliding_attention",)  # its window holds in every layer
+        if not isinstance(kinds, list):
+            self._refuse("layer_types", kinds)
+        for kind in kinds:
+            if kind not in supported:
+                self._refuse("one of layer_types", kind)
+
+    def check_layer_overrides(self, config: Config) -> None:
+        layers = config.get("per_layer_config", {})
+        if not isinstance(layers, dict) or not all(isinstance(each, dict) for each in layers.values()):
+            self._refuse("per_layer_config", layers)
+        for overrides in layers.values():
+            for key, value in overrides.items():
+                if key not in self._family.per_layer_keys:
+                    self._refuse(f"{key:.100} in per_layer_config", value)
+
+    def check_rope(self, config: Config) -> None:
+        for key in ("rope_scaling", "rope_parameters"):
+            if not isinstance(given := config.get(key, {}), dict):
+                self._refuse(key, given)
+            for rope in given.values() if self._family.has_rope_by_layer_type else [given]:
+                if not isinstance(rope, dict):
+                    self._refuse(key, given)
+                self._check_one_rope(_without_nulls(rope), config)
+
+    def _check_one_rope(self, rope: Config, config: Config) -> None:
+        if unknown := [key for key in rope if key not in ROPE_KEYS]:
+            raise ColibriError(f"{self._origin} gives RoPE {unknown[0]:.100}, which is not supported")
+        self.check_values({"rope_type": rope.get("type")}, self._family.supported)
+        self.check_values(rope, self._family.supported)
+        # transformers looks for these beside RoPE's own parameters too, and our client does not.
+        if "yarn" in (rope.get("type"), rope.get("rope_type")):
+            key = "original_max_position_embeddings"
+            if key in config and config[key] != rope.get(key, config.get("max_position_embeddings")):
+                self._refuse(f"{key}, outside RoPE's parameters,", config[key])
+        if self._family.has_rope_by_layer_type and "rope_theta" in config and "rope_theta" not in rope:
+            self._refuse("rope_theta, outside RoPE's parameters,", config["rope_theta"])
+
+
+def check_options(whole: Config, name: str, origin: object) -> None:
+    family, config, checker = FAMILIES[name], text_config(whole, name), _Checker(name, origin)
+    checker.check_quantisation(whole.get("quantization_config"))
+    checker.check_quantisation(config.get("quantization_config"))
+    if family.is_multimodal:
+        checker.check_values(whole | {"text_config": None}, COMMON_OPTIONS)
+    checker.check_values(config, {**family.supported, **family.supported_outside_rope})
+    checker.check_layer_types(config)
+    checker.check_layer_overrides(config)
+    checker.check_rope(config)
