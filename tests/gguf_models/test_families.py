@@ -1,10 +1,14 @@
 """A GGUF of each family computes what its checkpoint does, and those are held to transformers."""
 
+import json
+
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
 import colibri_client
+from colibrid.errors import ColibriError
+from colibrid.formats.gguf.model import read_gguf, read_gguf_documents
 from tests.support import tiny
 from tests.support.gguf_files import write_gguf
 
@@ -39,6 +43,47 @@ def test_an_older_file_keeps_its_latent_matrix_whole(sandbox, tmp_path):
     metadata = {f"deepseek2.attention.{key}": size for key, size in sizes.items()}
     path = write_gguf(folder, tmp_path / "m.gguf", metadata=metadata, is_latent_split=False)
     np.testing.assert_allclose(logits(path), logits(folder), atol=1e-4)
+
+
+def without_groups(architecture):
+    return dict.fromkeys((f"{architecture}.expert_group_count", f"{architecture}.expert_group_used_count"))
+
+
+def test_an_older_deepseek_v3_routes_with_its_groups(sandbox, tmp_path):
+    v3 = {"n_routed_experts": 256, "n_group": 8, "topk_group": 4, "num_experts_per_tok": 8, "num_hidden_layers": 2}
+    folder = tiny.write_model(tmp_path / "checkpoint", **MODELS["deepseek"] | v3)
+    older = write_gguf(folder, tmp_path / "m.gguf", metadata=without_groups("deepseek2"))
+    assert logits(older).tobytes() == logits(write_gguf(folder, tmp_path / "newer.gguf")).tobytes()
+    assert not sandbox.model_status("m")["warnings"]
+
+
+@pytest.mark.parametrize(
+    ("name", "experts", "metadata"),
+    [("deepseek", 384, without_groups("deepseek2")), ("deepseek", 256, {}), ("glm", 256, without_groups("glm-dsa"))],
+    ids=["as Kimi K2", "one group is stated", "as GLM-5"],
+)
+def test_other_models_get_no_groups(tmp_path, name, experts, metadata):
+    changes = {"n_routed_experts": experts, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 2}
+    folder = tiny.write_model(tmp_path / "checkpoint", **MODELS[name] | changes)
+    config = json.loads(read_gguf_documents(write_gguf(folder, tmp_path / "m.gguf", metadata=metadata))["config.json"])
+    assert (config["n_group"], config["topk_group"]) == (1, 1)
+
+
+def test_an_older_mixtral_has_a_tensor_for_each_expert(sandbox, tmp_path):
+    def unstack(tensors):
+        for name in [name for name in tensors if "_exps" in name]:
+            tensors |= {name.replace("_exps", f".{index}"): each for index, each in enumerate(tensors.pop(name))}
+
+    def written(name, change=lambda _: None):
+        return write_gguf(folder, tmp_path / name, Type.Q4_0, edit=lambda tensors: (unstack(tensors), change(tensors)))
+
+    folder = tiny.write_model(tmp_path / "checkpoint", **MODELS["mixtral"])
+    stacked = write_gguf(folder, tmp_path / "stacked.gguf", Type.Q4_0)
+    assert logits(written("older.gguf")).tobytes() == logits(stacked).tobytes()
+    with pytest.raises(ColibriError, match=r"has no blk\.1\.ffn_up\.0\.weight"):
+        read_gguf(written("short.gguf", lambda tensors: tensors.pop("blk.1.ffn_up.0.weight")))
+    with pytest.raises(ColibriError, match="than its 8 experts need"):
+        read_gguf(written("long.gguf", lambda tensors: tensors.update({"blk.1.ffn_up.8.weight": np.ones((96, 64))})))
 
 
 @pytest.mark.parametrize("encoding", [Type.Q8_0, Type.F16, Type.BF16])

@@ -92,13 +92,6 @@ def test_what_we_cannot_run_is_refused_by_name(sandbox, tmp_path, small, options
     assert not sandbox.status()["models"]
 
 
-def test_a_deepseek_that_has_lost_its_groups_is_warned_of(sandbox, tmp_path):
-    folder = tiny.write_model(tmp_path / "c", **tiny.REFERENCES["deepseek"] | {"n_routed_experts": 256})
-    lost = dict.fromkeys(("deepseek2.expert_group_count", "deepseek2.expert_group_used_count"))
-    paths = [write_gguf(folder, tmp_path / f"{name}.gguf", metadata=keys) for name, keys in (("a", {}), ("b", lost))]
-    assert ["no groups" in sandbox.colibrid("add", path).stderr for path in paths] == [False, True]
-
-
 def test_short_missing_and_stray_files_are_refused(sandbox, tmp_path, small):
     def refusal(path):
         return sandbox.colibrid("add", path, code=1).stderr

@@ -38,6 +38,8 @@ _SUPPORTED = {
     "rope.scaling.type": ("none", "yarn"),
 }
 _SOFTMAX, _SIGMOID = 1, 2
+# DeepSeek V3's. Other models of its architecture that are as old, such as Kimi K2, have other numbers and no groups.
+_V3_EXPERTS, _V3_GROUPS, _V3_USED_GROUPS = 256, 8, 4
 
 
 def _rope(keys: Keys) -> Config:
@@ -58,6 +60,7 @@ def _head_dim(keys: Keys) -> int:
 
 def _softmax(keys: Keys, _: Collection[str]) -> Config:
     keys.require("expert_gating_func", (_SOFTMAX,))
+    keys.require("expert_group_count", (0, 1))
     keys.require("rope.dimension_count", (_head_dim(keys),))
     return {}
 
@@ -80,10 +83,13 @@ def _sigmoid(keys: Keys, tensors: Collection[str]) -> Config:
     keys.require("expert_gating_func", (_SIGMOID,))
     if not any(name.endswith("exp_probs_b.bias") for name in tensors):
         raise ColibriError(f"{keys.path} has no router bias. DeepSeek V2, with its softmax router, is not supported")
+    groups = keys.get("expert_group_count", int, 0) or 1
+    if groups > 1 and not keys.get("expert_group_used_count", int, 0):
+        raise ColibriError(f"{keys.path} has {groups} groups of experts, and no expert_group_used_count")
     return {
         "first_k_dense_replace": keys.get("leading_dense_block_count", int, 0),
         "n_shared_experts": keys.get("expert_shared_count", int, 0),
-        "n_group": keys.get("expert_group_count", int, 0) or 1,
+        "n_group": groups,
         "topk_group": keys.get("expert_group_used_count", int, 0) or 1,
         "norm_topk_prob": keys.get("expert_weights_norm", bool, False),
         "routed_scaling_factor": keys.get("expert_weights_scale", float, 0) or 1.0,
@@ -111,6 +117,14 @@ def _latent(keys: Keys, tensors: Collection[str]) -> Config:
         "qk_nope_head_dim": key - keys.get("rope.dimension_count", int),
         "v_head_dim": value,
     }
+
+
+def _deepseek(keys: Keys, tensors: Collection[str]) -> Config:
+    """Older converters left out the groups of experts. Newer ones state them, also where there is just one."""
+    config = _latent(keys, tensors)
+    if keys.get("expert_count", int) == _V3_EXPERTS and not keys.get("expert_group_count", int, 0):
+        config |= {"n_group": _V3_GROUPS, "topk_group": _V3_USED_GROUPS}
+    return config
 
 
 def _glm_dsa(keys: Keys, tensors: Collection[str]) -> Config:
@@ -156,7 +170,7 @@ _PARTICULARS: dict[str, Callable[[Keys, Collection[str]], Config]] = {
     "llama": _llama,
     "olmoe": _softmax,
     "qwen3moe": lambda keys, tensors: _softmax(keys, tensors) | {"norm_topk_prob": True},
-    "deepseek2": _latent,
+    "deepseek2": _deepseek,
     "glm4moe": _glm4,
     "glm-dsa": _glm_dsa,
     "gemma4": _gemma,

@@ -30,7 +30,6 @@ _MIXTURES = {
     16: "Q5_K_S",
     17: "Q5_K_M",
 }
-_GROUPED_EXPERTS = 256  # DeepSeek's. Other models of its architecture have other numbers, and no groups
 
 
 def _check_set(headers: list[Header]) -> None:
@@ -65,9 +64,19 @@ def _our_tensors(headers: list[Header]) -> dict[str, Tensor]:
 
 
 def _take_experts(tensors: dict[str, Tensor], grid: Grid, layer: int, path: Path) -> list[Expert]:
-    """An expert's matrices are ranges of its layer's stacks."""
+    """An expert's matrices are ranges of its layer's stacks, or in an older file tensors of their own."""
+
+    def single(kind: str, index: int) -> Tensor:
+        name = f"blk.{layer}.ffn_{kind}.{index}.weight"
+        if not (matrix := tensors.pop(f"model.layers.{layer}.experts.{kind}.{index}", None)):
+            raise MissingExpertError(f"{path} has no {name}. Download or copy the model again")
+        if len(matrix.shape) != 2:
+            raise ColibriError(f"{name} in {path} has the shape {matrix.shape}; it should be a matrix")
+        return matrix
 
     def unstack(kind: str, each: int = 1) -> list[Tensor]:
+        if any(f"model.layers.{layer}.experts.{kind}.{index}" in tensors for index in grid.experts):
+            return [single(kind, index) for index in grid.experts]
         name, count = f"blk.{layer}.ffn_{kind}_exps.weight", len(grid.experts)
         if not (stack := tensors.pop(f"model.layers.{layer}.experts.{kind}", None)):
             raise MissingExpertError(f"{path} has no {name}. Download or copy the model again")
@@ -78,7 +87,10 @@ def _take_experts(tensors: dict[str, Tensor], grid: Grid, layer: int, path: Path
     both = unstack("gate_up", 2) if f"model.layers.{layer}.experts.gate_up" in tensors else None
     stacks = (both[::2], both[1::2], unstack("down")) if both else map(unstack, EXPERT_MATRICES)
     matrices = (dict(zip(EXPERT_MATRICES, three, strict=True)) for three in zip(*stacks, strict=True))
-    return [Expert(layer, index, each) for index, each in enumerate(matrices)]
+    experts = [Expert(layer, index, each) for index, each in enumerate(matrices)]
+    if any(name.startswith(f"model.layers.{layer}.experts.") for name in tensors):
+        raise ColibriError(f"{path} has more experts' tensors in blk.{layer} than its {len(experts)} experts need")
+    return experts
 
 
 def _quant(header: Header, experts: list[Expert]) -> str:
@@ -100,11 +112,6 @@ def assemble(headers: list[Header]) -> Manifest:
     experts = [expert for layer in grid.layers for expert in _take_experts(tensors, grid, layer, path)]
     facts = (grid.family, _quant(headers[0], experts), grid.top_k, {each.path.name: each.stamp for each in headers})
     manifest = Manifest(str(path.parent), identity, *facts, tensors, experts, first_file=path.name)
-    if grid.family == "deepseek_v3" and len(grid.experts) == _GROUPED_EXPERTS and config["n_group"] == 1:
-        manifest.warnings.append(
-            "its file gives no groups of experts, so it routes without them, as llama.cpp does. DeepSeek V3 and R1 "
-            "were trained with groups: a newer conversion has them"
-        )
     if mtp:
         add_mtp(manifest, mtp, grid, _take_experts)
     return manifest

@@ -15,6 +15,7 @@ def _mlp(suffix: str, ours: str) -> dict[str, str]:
 
 OUTER = _weights(token_embd="model.embed_tokens", output_norm="model.norm", output="lm_head")
 EXPERTS = {f"ffn_{each}_exps.weight": f"experts.{each}" for each in ("gate", "up", "gate_up", "down")}
+_SINGLE_EXPERT = re.compile(r"ffn_(gate|up|down)\.(\d{1,9})\.weight", re.ASCII)
 
 _BASE = EXPERTS | _weights(attn_norm="input_layernorm", attn_output="self_attn.o_proj", attn_q="self_attn.q_proj")
 _PLAIN = _BASE | _weights(attn_k="self_attn.k_proj", attn_v="self_attn.v_proj")
@@ -65,10 +66,13 @@ class Architecture(NamedTuple):
     family: str
     layer: Mapping[str, str]  # what follows a layer's number
     outer: Mapping[str, str] = OUTER
+    may_split_experts: bool = False  # the first Mixtral files have a tensor for each matrix of each expert
 
     def our_name(self, name: str) -> str | None:
         if not (match := re.fullmatch(r"blk\.(\d{1,9})\.(.+)", name, re.ASCII)):
             return self.outer.get(name)
+        if self.may_split_experts and (single := _SINGLE_EXPERT.fullmatch(match[2])):
+            return f"model.layers.{int(match[1])}.experts.{single[1]}.{int(single[2])}"
         return f"model.layers.{int(match[1])}.{self.layer[match[2]]}" if match[2] in self.layer else None
 
 
@@ -76,7 +80,9 @@ ARCHITECTURES = {
     "granitemoe": Architecture(
         "granitemoe", _PLAIN | _MIXTURE | _weights(ffn_gate_inp="block_sparse_moe.router.layer")
     ),
-    "llama": Architecture("mixtral", _PLAIN | _MIXTURE | _weights(ffn_gate_inp="block_sparse_moe.gate")),
+    "llama": Architecture(
+        "mixtral", _PLAIN | _MIXTURE | _weights(ffn_gate_inp="block_sparse_moe.gate"), may_split_experts=True
+    ),
     "olmoe": Architecture("olmoe", _PLAIN | _HEAD_NORMS | _MIXTURE),
     "qwen3moe": Architecture("qwen3_moe", _PLAIN | _HEAD_NORMS | _MIXTURE),
     "deepseek2": Architecture("deepseek_v3", _LATENT),
