@@ -11,19 +11,32 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
+
+import colibri_client
 from colibri_kernels import ARITHMETIC_VERSION
 from tests.kv.helpers import answer_once, chat, conversation, saved_files
 from tests.support import tiny
 from tests.support.gguf_files import Type, write_gguf
 from tests.support.hub import serve_hub
 from tests.support.sandbox import ROOT, Sandbox
-from tests.support.worker import digest_of
+from tests.support.worker import TOKENS, digest_of
 
 ARCHIVES = ROOT / "tests/data"
 PROMPT = list(b"Seventy bytes of a prompt, which is two whole blocks and a little more")
 # With a base that rounds to 1, RoPE takes no power that CPUs round differently.
 CONFIG = {"intermediate_size": 32, "num_local_experts": 4, "rope_theta": 1 + 1e-12}
 SETTINGS = 'ram = "64M"\nvram = 0\nshare-vram = false\nkv-disk = "1G"\nidle-timeout = "2h"\npreload = false\n'
+
+
+def logits_beside(archive):
+    """The archive has only their digests, which say nothing once the arithmetic has changed."""
+    return archive.with_name(archive.name.replace("stored-by", "logits-of").replace(".tar.xz", ".npz"))
+
+
+def logits_of(name):
+    with colibri_client.load(name) as model:
+        return model.logits(TOKENS)
 
 
 def _pull_gguf(sandbox, scratch, target):
@@ -69,6 +82,8 @@ def main():
             (stored / "expected.json").write_text(json.dumps(_store_everything(sandbox, scratch, stored)))
         with tarfile.open(ARCHIVES / f"stored-by-{importlib.metadata.version('colibrid')}.tar.xz", "x:xz") as archive:
             archive.add(stored, ".", filter=_plain)
+        with closing(Sandbox(home)):
+            np.savez_compressed(logits_beside(Path(archive.name)), **{x: logits_of(x) for x in ("plain", "packed")})
 
 
 if __name__ == "__main__":

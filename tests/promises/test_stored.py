@@ -6,6 +6,7 @@ import tarfile
 from contextlib import closing
 
 import lmdb
+import numpy as np
 import pytest
 
 from colibri_kernels import ARITHMETIC_VERSION
@@ -16,15 +17,20 @@ from colibrid.index import FORMAT_VERSION, Index
 from colibrid.kv.files import read_block
 from colibrid.tiers.files import aligned_memory
 from tests.kv.helpers import answer_once, chat, conversation
-from tests.promises.record import ARCHIVES
-from tests.support.worker import digest_of
+from tests.promises.record import ARCHIVES, logits_beside, logits_of
+from tests.support.worker import digest
 
 
 @pytest.fixture(params=sorted(ARCHIVES.glob("stored-by-*")), ids=lambda path: path.name)
-def stored(request, sandbox, tmp_path):
-    with tarfile.open(request.param) as archive:
-        archive.extraction_filter = lambda member, _: member  # it is our own
-        archive.extractall(folder := tmp_path / "stored")
+def archive(request):
+    return request.param
+
+
+@pytest.fixture
+def stored(archive, sandbox, tmp_path):
+    with tarfile.open(archive) as files:
+        files.extraction_filter = lambda member, _: member  # it is our own
+        files.extractall(folder := tmp_path / "stored")
     (folder / "home").rename(sandbox.home)
     assert [model["name"] for model in json.loads(sandbox.colibrid("list", "--json").stdout)["models"]] == [
         "gguf",
@@ -41,12 +47,25 @@ def expected(stored):
     return json.loads((stored / "expected.json").read_text())
 
 
-def test_models_give_the_same_bits_until_the_arithmetic_has_a_new_version(sandbox, stored, expected):
+def assert_same_model(found, recorded):
+    """A new arithmetic may round otherwise, and so route a few tokens otherwise. It may not misread a weight."""
+    errors = np.abs(found - recorded).mean(axis=1) / recorded.std()
+    assert np.quantile(errors, 0.9) < 0.02
+    assert errors.max() < 0.5
+
+
+def test_models_give_the_same_bits_until_the_arithmetic_has_a_new_version(sandbox, archive, stored, expected):
     assert downloads.read_label(stored / "gguf").source == "acme/tiny:Q4_0"
     sandbox.colibrid("add", stored / "gguf", "--name=downloaded")
     assert sandbox.answer("downloaded", "Hi", "--max-tokens=1", "--ignore-eos")["finish_reason"] == "length"
-    found = {name: digest_of(name) for name in ("plain", "packed")}
-    assert found == expected["logits"] or expected["arithmetic"] < ARITHMETIC_VERSION
+    recorded = np.load(logits_beside(archive))
+    assert {name: digest(logits) for name, logits in recorded.items()} == expected["logits"]
+    for name, logits in recorded.items():
+        assert_same_model(found := logits_of(name), logits)
+        if expected["arithmetic"] >= ARITHMETIC_VERSION:
+            assert digest(found) == digest(logits)
+    with pytest.raises(AssertionError):  # the bounds tell even two quantisations of one model apart
+        assert_same_model(recorded["plain"], recorded["packed"])
     sandbox.colibrid("verify", "packed")
 
 
