@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import click
 import msgspec
 
-from colibrid import protocol
+from colibrid import protocol, remembered
 from colibrid.connection import connect
 from colibrid.convert.presets import DEFAULT_PRESET, PRESETS
 from colibrid.errors import ColibriError, NoDaemonError, UnknownModelError
@@ -100,8 +100,10 @@ def _budget(ram: int | None, socket: Path | None) -> tuple[int, str]:
     if ram is None:
         with suppress(NoDaemonError), connect(socket) as connection:
             return connection.ask(protocol.GetStatus(), protocol.Status).ram.budget_bytes, "the running daemon's"
-    config = find_home(socket).config
-    return choose_budget(ram, read_settings(config), config)
+    home = find_home(socket)
+    if ram is None and (last := remembered.recall(home)) and last.flags.ram is not None:
+        return last.flags.ram, "the last daemon's, which the next one keeps"
+    return choose_budget(ram, read_settings(home.config), home.config)
 
 
 def _vram_bytes(wanted: SizeOrAuto | None, socket: Path | None) -> int:
@@ -112,7 +114,9 @@ def _vram_bytes(wanted: SizeOrAuto | None, socket: Path | None) -> int:
         with suppress(NoDaemonError), connect(socket) as connection:
             vram = connection.ask(protocol.GetStatus(), protocol.Status).vram
             return 0 if vram.problem else vram.budget_bytes
-        wanted = read_settings(find_home(socket).config).vram_wanted
+        home = find_home(socket)
+        last = remembered.recall(home)
+        wanted = last.flags.vram if last and last.flags.vram is not None else read_settings(home.config).vram_wanted
     if wanted != "auto":
         return wanted
     budget = choose_vram(wanted, is_trial=True)
@@ -127,6 +131,16 @@ def _vram_line(found: "Forecast") -> str:
     return fit if found.experts.vram else f"{fit}: it must be at least 16 times the size of one"
 
 
+def _experts_line(found: "Forecast") -> str:
+    total, in_vram, in_ram = found.experts.total, found.experts.vram, found.experts.ram
+    if in_vram == total:
+        return f"all {total} fit in VRAM, so none needs RAM"
+    rest = total - in_vram
+    of_which = f"the other {rest}" if in_vram else str(total)
+    line = f"{in_ram} of {of_which} fit in RAM ({in_ram / rest:.0%}), in {format_size(found.cache_bytes)}"
+    return line if in_ram == rest else f"{line}. All would fit there with --ram {format_flag(found.full_ram_bytes)}"
+
+
 def _fits_on_disk(subject: _Subject, found: "Forecast") -> bool:
     return subject.free_bytes is None or subject.shard_bytes + found.full_ram_bytes <= subject.free_bytes
 
@@ -136,13 +150,9 @@ def _lines(subject: _Subject, found: "Forecast", origin: str, memory_rate: float
     lines += [("Dense", f"{format_size(found.dense_bytes)}, always in RAM")]
     lines += [("VRAM", _vram_line(found))] if found.vram_budget_bytes else []
     if found.fits:
-        share = (
-            f"{found.experts.ram} of {found.experts.total} fit in RAM ({found.experts.ram / found.experts.total:.0%})"
-        )
         is_streamed = found.experts.ram + found.experts.vram < found.experts.total
-        rest = f". All would fit there with --ram {format_flag(found.full_ram_bytes)}" * is_streamed
         reads = f", reading {format_size(found.read_bytes_per_token)} a token" * is_streamed
-        lines += [("Experts", f"{share}, in {format_size(found.cache_bytes)}{rest}")]
+        lines += [("Experts", _experts_line(found))]
         kv = f"{format_size(found.kv_bytes_per_token)} a token, in place of experts; {found.max_kv_tokens} would fit"
         lines += [("KV state", kv)]
         lines += [("Speed", f"about {found.tokens_per_second:g} tokens/s once warm{reads}. This is an estimate")]

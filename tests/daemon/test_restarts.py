@@ -125,3 +125,12 @@ def test_stop_ends_a_daemon_of_another_version_and_not_the_maker_of_its_socket(s
             Connection(path)
         assert f"Stopped the daemon (pid {daemon.pid})" in sandbox.colibrid("stop", "--socket", path).stderr
     assert (daemon.wait(), remembered.recall(find_home())) == (0, None)
+
+
+def test_plan_uses_the_settings_that_the_next_daemon_will_have(sandbox, small):
+    for folder in ("run", "state"):
+        (sandbox.home / folder).mkdir(parents=True)
+    remembered.remember(find_home(), Flags(ram=64 * MIB, vram=1024 * MIB))
+    plan = sandbox.colibrid("plan", small, "--quant=int8").stdout
+    assert "64.0 MiB (the last daemon's" in plan
+    assert ("all 16 fit in VRAM" in plan, "fit in RAM" in plan) == (True, False)
