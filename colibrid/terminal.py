@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import click
 import msgspec
 
+from colibrid import interrupts
 from colibrid.errors import ColibriError
 from colibrid.home import require_linux
 from colibrid.oserrors import describe
@@ -71,6 +72,7 @@ class Commands(click.Group):
         # We never call BLAS, and its threads would take time to start and then spin beside ours.
         os.environ["OPENBLAS_NUM_THREADS"] = "1"
         try:
+            interrupts.raise_on_ctrl_c()
             require_linux()
             if sys.stdout is None:
                 raise ColibriError("standard output is closed. To discard it, use >/dev/null")
@@ -83,4 +85,4 @@ class Commands(click.Group):
             raise click.ClickException(describe(error)) from error
         except (KeyboardInterrupt, click.Abort):
             say("")
-            ctx.exit(130)
+            ctx.exit(interrupts.EXIT_CODE)

@@ -1,25 +1,31 @@
 """Run Mixture-of-Experts models from the colibrid daemon's warm cache. Public is what `__all__` lists."""
 
 import os
-from pathlib import Path
-from typing import TYPE_CHECKING
 
-from colibri_client.daemon import Daemon
 from colibrid.errors import ColibriError
 
+# This file runs before the command can guard against Ctrl-C, so it puts off every import that takes time.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from pathlib import Path
+
+    from colibri_client.daemon import Daemon
     from colibri_client.model import Model
 
 __all__ = ["ColibriError", "connect", "load"]
 
 
-def _socket_path(socket: str | os.PathLike[str] | None) -> Path | None:
+def _socket_path(socket: str | os.PathLike[str] | None) -> "Path | None":
+    from pathlib import Path
+
     chosen = socket or os.environ.get("COLIBRI_SOCKET")
     return Path(chosen) if chosen else None
 
 
-def connect(*, socket: str | os.PathLike[str] | None = None) -> Daemon:
+def connect(*, socket: str | os.PathLike[str] | None = None) -> "Daemon":
     """Connect to the running daemon. This loads no kernels and no tokenizer."""
+    from colibri_client.daemon import Daemon
+
     return Daemon(_socket_path(socket))
 
 

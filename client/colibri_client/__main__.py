@@ -1,3 +1,15 @@
-from colibri_client.cli.main import main
+from colibrid.interrupts import exit_on_ctrl_c
 
-main()
+
+def main() -> None:
+    exit_on_ctrl_c()
+    from colibri_client.cli.main import main as run_command
+
+    try:
+        run_command()
+    finally:
+        exit_on_ctrl_c()
+
+
+if __name__ == "__main__":
+    main()

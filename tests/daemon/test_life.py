@@ -4,6 +4,8 @@ import json
 import os
 import signal
 import stat
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -50,6 +52,23 @@ def test_ctrl_c_ends_it_cleanly(sandbox):
     wait_until(sandbox.socket.exists)
     daemon.send_signal(signal.SIGINT)
     assert (daemon.wait(), sandbox.socket.exists()) == (130, False)
+
+
+INTERRUPTED_IMPORT = """
+import runpy, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.addaudithook(lambda event, details: event == "import" and details[0] == %r and signal.raise_signal(signal.SIGINT))
+runpy.run_module(%r, run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("package", ["colibrid", "colibri_client"])
+@pytest.mark.parametrize("module", ["click", "msgspec"])
+def test_ctrl_c_while_a_command_starts_prints_nothing(package, module):
+    ended = subprocess.run(
+        [sys.executable, "-c", INTERRUPTED_IMPORT % (module, package), "list"], capture_output=True, check=False
+    )
+    assert (ended.returncode, ended.stderr) == (130, b"")
 
 
 def test_commands_that_race_to_start_the_daemon_all_succeed(sandbox):
