@@ -19,6 +19,7 @@ from colibrid.convert.presets import PRESETS
 from colibrid.convert.sealing import seal
 from colibrid.durable import write_durably
 from colibrid.formats.converted import read_converted, read_label
+from colibrid.formats.folders import read_documents
 
 REPEATS = 24
 _Q4_0_BLOCK_BYTES = 18  # a float16 scale, and then the codes
@@ -53,7 +54,7 @@ def widen_ours(source: Path, target: Path) -> None:
     config = json.loads((source / "config.json").read_text())
     config["intermediate_size"] *= REPEATS
     (target / "config.json").write_text(json.dumps(config))
-    seal(target, label, f"{label.digest}x{REPEATS}".encode())
+    seal(target, label, read_documents(target))
 
 
 def widen_gguf(source: Path, target: Path) -> None:

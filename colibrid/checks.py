@@ -14,10 +14,12 @@ from colibrid import probes, protocol
 from colibrid.connection import connect
 from colibrid.errors import ColibriError, GpuError, NoDaemonError
 from colibrid.formats.blocks import Blocks
+from colibrid.formats.checksums import BlockChecksums
 from colibrid.formats.folders import read_manifest
 from colibrid.formats.mirrors import Holding, mirror_holding, own_holding
 from colibrid.gpu.driver import find_gpus
 from colibrid.home import Home
+from colibrid.index_recovery import find_damage
 from colibrid.machine import available_memory, default_threads, memory_nodes
 from colibrid.policy.placement import Placement
 from colibrid.settings import choose_budget, read_settings
@@ -81,6 +83,17 @@ def _folder(check: str, folder: Path) -> Finding:
     return Finding(check, "ok" if free >= GIB else "warning", f"{folder}, {format_size(free)} free")
 
 
+def _index(folder: Path) -> Finding:
+    try:
+        problem = find_damage(folder)
+    except OSError as error:
+        return Finding("index", "failure", explain_read(error))
+    if problem:
+        advice = "The daemon keeps that file aside and rebuilds the index at its next use: run `colibrid list`"
+        return Finding("index", "failure", f"{problem}. {advice}")
+    return Finding("index", "ok", str(folder) if folder.exists() else "there is none yet")
+
+
 def _copy(check: str, model: str, holding: Holding, blocks: Blocks) -> Finding:
     Copy(holding, blocks).read_sample()
     rate, is_direct = probes.drive_speed(holding.shards)
@@ -92,9 +105,11 @@ def _copy(check: str, model: str, holding: Holding, blocks: Blocks) -> Finding:
     return Finding(check, "ok", detail, model)
 
 
-def _model(info: protocol.ModelInfo, checksums: bytes, budget_bytes: int) -> Iterator[Finding]:
-    blocks = Blocks(read_manifest(Path(info.path)))
-    blocks.manifest.checksums, shelf = checksums, shelf_for(blocks)
+def _model(info: protocol.ModelInfo, details: protocol.Details, budget_bytes: int) -> Iterator[Finding]:
+    if details.faults:
+        raise ColibriError(f"{details.faults[0].detail}. `colibrid verify {info.name}` says more")
+    blocks = Blocks(read_manifest(Path(info.path), details.indexer), BlockChecksums(details.checksums))
+    shelf = shelf_for(blocks)
     yield _copy("model", info.name, own_holding(blocks), blocks)
     if (minimum := Placement.minimum_bytes([shelf])) > budget_bytes:
         yield Finding("fit", "warning", f"it needs --ram {format_flag(minimum)}, and the daemon has less", info.name)
@@ -119,8 +134,8 @@ def _daemon(socket: Path | None) -> Iterator[Finding]:
             yield Finding("drive", "warning" if is_mirror else "failure", f"dropped: {drive.problem}")
         for info in status.models:
             try:
-                checksums = connection.ask(protocol.Inspect(info.name), protocol.Details).checksums
-                yield from _model(info, checksums, status.ram.budget_bytes)
+                details = connection.ask(protocol.Inspect(info.name), protocol.Details)
+                yield from _model(info, details, status.ram.budget_bytes)
             except (ColibriError, OSError) as error:
                 yield Finding("model", "failure", explain_read(error), info.name)
 
@@ -137,6 +152,7 @@ def run_checks(home: Home, socket: Path | None) -> Iterator[Finding]:
     except ColibriError as error:
         yield Finding("settings", "failure", str(error))
     yield from (_folder("models_folder", home.models), _folder("state_folder", home.state))
+    yield _index(home.state / "index")
     try:
         yield from _daemon(socket)
     except NoDaemonError:

@@ -37,7 +37,6 @@ class Record(msgspec.Struct):
     pulled_from: str | None = None
     mirrors: list[str] = []
     warnings: list[str] = []
-    has_lost_checksums: bool = False
     owns_files: bool = False  # `pull` wrote them at this very path, so `rm` deletes them
 
 
@@ -66,6 +65,7 @@ def _delete_under(cursor: lmdb.Cursor, prefix: bytes) -> None:
 
 class Index:
     def __init__(self, folder: Path) -> None:
+        self.folder = folder
         try:
             with ExitStack() as on_failure:
                 self._env = on_failure.enter_context(lmdb.open(str(folder), _MAP_BYTES, max_dbs=16, mode=0o700))

@@ -68,6 +68,8 @@ class Add(Message):
     name: Name | None = None
     chat_template: str | None = None  # None keeps the one it has; "" goes back to the folder's
     pulled_from: Name | None = None  # set by `pull`, whose files `Remove` may delete
+    indexer: Name | None = None  # the file that `add --indexer` wrote. None keeps the one it has
+    must_be_sound: bool = False  # else a model that fails its checksums is registered, so that `verify` can reach it
 
 
 class SetMirrors(Message):
@@ -78,12 +80,13 @@ class SetMirrors(Message):
 
 
 class SetChecksums(Message):
-    """-> Done. Of files served in place. They come in order, in as many parts as it takes, and count once all have."""
+    """-> Done. Of all the blocks. They come in order, in as many parts as it takes, and count once all have."""
 
     model: Name
     identity: Name  # of the files that were read
     start: Count
     data: bytes
+    accept: bool = False  # the files have been changed on purpose, so these replace the recorded ones
 
 
 class Inspect(Message):
@@ -349,6 +352,11 @@ class ModelInfo(Message):
     warnings: list[str] = []  # about its files
 
 
+class Fault(Struct, frozen=True):
+    path: str
+    detail: str
+
+
 class Details(Message):
     info: ModelInfo
     identity: str
@@ -357,9 +365,10 @@ class Details(Message):
     in_vram: list[int]
     in_ram: list[int]  # and not in VRAM
     pinned: list[int]
-    checksums: bytes
+    checksums: bytes  # a uint64 for each block, which is 0 until it has been read. Empty if they are lost
     warning: str | None
-    has_lost_checksums: bool
+    faults: list[Fault]  # of its documents, its headers, and the record of their checksums
+    indexer: str
 
 
 class Glance(Message):

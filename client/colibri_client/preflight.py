@@ -1,16 +1,19 @@
-"""Whether a model would load, from its config and its tensors' shapes alone. `pull` asks before it downloads."""
+"""Whether a model would load, from its documents and its tensors' shapes alone. `pull` and `add` ask first."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
 from colibri_client.experts import ExpertLayer, Experts
+from colibri_client.generation.options import model_defaults
+from colibri_client.generation.tokenizer import Tokenizer
 from colibri_client.kv import BlockLayout
 from colibri_client.layers.parts import Parts
 from colibri_client.models import build_decoder
-from colibri_client.weights import Weights, check_shape, missing
+from colibri_client.weights import Weights, check_shape, find_matrix, missing
 from colibri_kernels.layout import Floats1D
 from colibri_kernels.ops import Matrix
+from colibrid.protocol import SCALES, Placed
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -48,6 +51,17 @@ class _NoExperts(Experts):
         return ExpertLayer(slice(0), np.zeros((0, 0, 0), np.int64))
 
 
-def check_loads(config: str, dense: Shapes, experts: Mapping[int, Shapes]) -> None:
+def check_loads(documents: Mapping[str, str], dense: Shapes, experts: Mapping[int, Shapes]) -> None:
     """`experts` has one of each layer."""
-    build_decoder(config, Parts(_NoWeights(dense), _NoExperts(experts), BlockLayout(is_quantised=True)))
+    parts = Parts(_NoWeights(dense), _NoExperts(experts), BlockLayout(is_quantised=True))
+    build_decoder(documents["config.json"], parts)
+    model_defaults(documents)
+    if "tokenizer.json" in documents:
+        Tokenizer(documents)
+
+
+def check_scales(tensors: Mapping[str, Placed]) -> None:
+    """For tensors that will be served as they are: a conversion can read more kinds of scales than the kernels can."""
+    for name, tensor in tensors.items():
+        if name + SCALES in tensors:
+            find_matrix(tensors, name, *tensor.shape)

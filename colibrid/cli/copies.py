@@ -14,50 +14,48 @@ from colibrid.sizes import format_size, parse_size
 from colibrid.terminal import json_option, parsed_by, print_json, say, socket_option
 
 if TYPE_CHECKING:
-    from colibrid.convert.scanning import Fault
     from colibrid.formats.blocks import Blocks
 
 SHOWN_FAULTS = 10
 _CHECKSUM_PART_BYTES = protocol.MAX_REQUEST_BYTES // 2
 
 
-def open_model(connection: Connection, model: str) -> tuple[protocol.Details, "Blocks"]:
+def blocks_of(details: protocol.Details) -> "Blocks":
+    """With the checksums that the daemon has so far."""
     from colibrid.formats.blocks import Blocks
+    from colibrid.formats.checksums import BlockChecksums
     from colibrid.formats.folders import read_manifest
 
-    details = connection.ask(protocol.Inspect(registered_name(connection, model)), protocol.Details)
-    manifest = read_manifest(Path(details.info.path))
+    manifest = read_manifest(Path(details.info.path), details.indexer)
     if manifest.identity != details.identity:
         raise ColibriError(f"the files in {manifest.folder} are changing. Try again")
-    manifest.checksums = details.checksums
-    return details, Blocks(manifest)
+    return Blocks(manifest, BlockChecksums(details.checksums) if details.checksums else None)
 
 
-def _record_checksums(connection: Connection, name: str, blocks: "Blocks") -> None:
-    from colibrid.convert.scanning import compute_checksums
-    from colibrid.formats.mirrors import own_holding
-    from colibrid.tiers.copies import Copy
-
-    manifest = blocks.manifest
-    manifest.checksums = b""
-    manifest.checksums = compute_checksums(Copy(own_holding(blocks), blocks))
-    for start in range(0, len(manifest.checksums), _CHECKSUM_PART_BYTES):
-        part = manifest.checksums[start : start + _CHECKSUM_PART_BYTES]
-        connection.ask(protocol.SetChecksums(name, manifest.identity, start, part), protocol.Done)
+def open_model(connection: Connection, model: str) -> tuple[protocol.Details, "Blocks"]:
+    details = connection.ask(protocol.Inspect(registered_name(connection, model)), protocol.Details)
+    return details, blocks_of(details)
 
 
-def _refuse_if_lost(details: protocol.Details) -> None:
-    """New checksums would pass any damage off as the model's own bytes."""
-    if details.has_lost_checksums:
-        raise ColibriError(f"{details.info.name}: {details.info.warnings[-1]}")
+def send_checksums(connection: Connection, name: str, blocks: "Blocks", accept: bool = False) -> None:
+    values = bytes(blocks.checksums)
+    for start in range(0, len(values), _CHECKSUM_PART_BYTES):
+        part = values[start : start + _CHECKSUM_PART_BYTES]
+        connection.ask(protocol.SetChecksums(name, blocks.manifest.identity, start, part, accept), protocol.Done)
 
 
 def require_checksums(connection: Connection, details: protocol.Details, blocks: "Blocks") -> None:
+    from colibrid.convert.scanning import read_all
+    from colibrid.formats.mirrors import own_holding
+    from colibrid.tiers.copies import Copy
+
     name = details.info.name
-    _refuse_if_lost(details)
-    if not blocks.manifest.checksums:
+    if details.faults:
+        raise ColibriError(f"{details.faults[0].detail}. Mend that first: `colibrid verify {name}` says how")
+    if not blocks.checksums.is_complete:
         say(f"Reading {name} once for its checksums: only they can tell that a mirror holds the same weights.")
-        _record_checksums(connection, name, blocks)
+        read_all(Copy(own_holding(blocks), blocks))
+        send_checksums(connection, name, blocks)
 
 
 def _with_mirrors(info: protocol.ModelInfo, folders: list[Path]) -> list[str]:
@@ -66,14 +64,18 @@ def _with_mirrors(info: protocol.ModelInfo, folders: list[Path]) -> list[str]:
     return mirrors
 
 
+def require_other_folders(own: Path, mirrors: list[Path]) -> None:
+    if own in mirrors:
+        raise ColibriError(f"{own} is the model's own folder. A mirror is a copy on another drive")
+
+
 def add_mirrors(connection: Connection, model: str, folders: list[Path]) -> None:
     """One that is of no use now is registered too, with a warning: it is used once it has been put right."""
     from colibrid.formats.mirrors import mirror_holding
     from colibrid.tiers.copies import Copy
 
     details, blocks = open_model(connection, model)
-    if Path(blocks.manifest.folder) in folders:
-        raise ColibriError(f"{blocks.manifest.folder} is the model's own folder. A mirror is a copy on another drive")
+    require_other_folders(Path(blocks.manifest.folder), folders)
     require_checksums(connection, details, blocks)
     connection.ask(protocol.SetMirrors(details.info.name, _with_mirrors(details.info, folders)), protocol.ModelInfo)
     for folder in folders:
@@ -130,16 +132,43 @@ def _forget(connection: Connection, model: str, folder: Path) -> None:
     say(f"{info.name} is no longer read from {folder}. The files there stay.")
 
 
-def _faults_of(folder: Path, blocks: "Blocks") -> "list[Fault]":
-    from colibrid.convert.scanning import Fault, find_faults
-    from colibrid.formats.mirrors import mirror_holding, own_holding
-    from colibrid.tiers.copies import Copy
+def _verify_own_files(
+    connection: Connection, details: protocol.Details, blocks: "Blocks", accept: bool
+) -> list[protocol.Fault]:
+    from colibrid.convert.verifying import own_faults, read_anew
 
-    try:
-        holding = own_holding(blocks) if str(folder) == blocks.manifest.folder else mirror_holding(folder, blocks)
-        return find_faults(Copy(holding, blocks))
-    except ColibriError as error:
-        return [Fault(str(folder), str(error))]
+    changed = [fault.path for fault in details.faults]
+    if accept and not blocks.manifest.checksums:
+        changed += read_anew(blocks)
+    # The weights that `pull` converted have no other source, so a change to those is never accepted.
+    elif faults := ([] if accept else details.faults) + own_faults(blocks):
+        return faults
+    send_checksums(connection, details.info.name, blocks, accept)
+    for path in dict.fromkeys(changed):
+        say(f"Accepted the changes to {path}")
+    return []
+
+
+def _print_faults(model: str, faults: dict[str, list[protocol.Fault]], is_recorded: bool, as_json: bool) -> None:
+    """`faults` has each copy's, the model's own first."""
+    if as_json:
+        copies = [{"path": path, "faults": found} for path, found in faults.items()]
+        print_json({"model": model, "ok": not any(faults.values()), "recorded": is_recorded, "copies": copies})
+        return
+    for number, (path, found) in enumerate(faults.items()):
+        fine = "checksums recorded" if is_recorded and number == 0 else "ok"
+        more = [f"and {len(found) - SHOWN_FAULTS} more"] if len(found) > SHOWN_FAULTS else []
+        shown = (fault.detail for fault in found[:SHOWN_FAULTS])
+        print(f"{path}: {'FAILED' if found else fine}", *shown, *more, sep="\n  ")
+
+
+def _damage_error(details: protocol.Details, faults: list[protocol.Fault], is_converted: bool) -> ColibriError:
+    name = details.info.name
+    files = ", ".join(sorted({fault.path for fault in faults})[:SHOWN_FAULTS])
+    other_way = f"`colibrid rm {name}` and pull it again" if is_converted else "download them again"
+    if not is_converted or faults == details.faults:
+        other_way += f". If they were changed on purpose, run `colibrid verify {name} --accept`"
+    return ColibriError(f"{name} is damaged in {files}. Copy those from a sound copy, or {other_way}")
 
 
 @click.command(short_help="Check a model's files against their checksums.")
@@ -148,41 +177,24 @@ def _faults_of(folder: Path, blocks: "Blocks") -> "list[Fault]":
 @json_option
 @socket_option
 def verify(model: str, accept: bool, as_json: bool, socket: Path | None) -> None:
-    """Read all of a model and its mirrors, and name what is damaged.
+    """Read all of a model and its mirrors, and name what is damaged: weights, headers, config, tokenizer or template.
 
-    Files that are served in place have no checksums until this first records them. From then on reads are checked.
+    Weights that are served in place get their checksums as they are first read. This reads all that are left.
     """
-    from colibrid.formats.converted import CHECKSUMS_FILE
+    from colibrid.convert.verifying import mirror_faults
 
     with connect_or_start(socket) as connection:
-        details, blocks = open_model(connection, model)
-        info, is_converted = details.info, CHECKSUMS_FILE in blocks.manifest.stamps
-        if accept and is_converted:
-            raise ColibriError(
-                f"{info.name} has the checksums that `pull` gave it. If they fail, remove it and pull it again"
-            )
-        if not accept:
-            _refuse_if_lost(details)
-        if is_recorded := accept or not details.checksums:
-            _record_checksums(connection, info.name, blocks)
-    faults = {info.path: [] if is_recorded else _faults_of(Path(blocks.manifest.folder), blocks)}
-    faults |= {folder: _faults_of(Path(folder), blocks) for folder in info.mirrors}
-    if as_json:
-        copies = [{"path": path, "faults": found} for path, found in faults.items()]
-        print_json({"model": info.name, "ok": not any(faults.values()), "recorded": is_recorded, "copies": copies})
-    else:
-        for path, found in faults.items():
-            fine = "checksums recorded" if is_recorded and path == info.path else "ok"
-            more = [f"and {len(found) - SHOWN_FAULTS} more"] if len(found) > SHOWN_FAULTS else []
-            shown = (fault.detail for fault in found[:SHOWN_FAULTS])
-            print(f"{path}: {'FAILED' if found else fine}", *shown, *more, sep="\n  ")
-    if faults[info.path]:
-        files = ", ".join(sorted({fault.path for fault in faults[info.path]})[:SHOWN_FAULTS])
-        other_way = (
-            f"`colibrid rm {info.name}` and pull it again"
-            if is_converted
-            else f"download them again. If they were changed on purpose, run `colibrid verify {info.name} --accept`"
-        )
-        raise ColibriError(f"{info.name} is damaged in {files}. Copy those from a sound copy, or {other_way}")
-    if failed := [path for path, found in faults.items() if found]:
+        info = connection.ask(protocol.Find(registered_name(connection, model)), protocol.ModelInfo)
+        try:
+            details, blocks = open_model(connection, info.name)
+        except ColibriError as error:  # too damaged to be read at all
+            _print_faults(info.name, {info.path: [protocol.Fault(info.path, str(error))]}, False, as_json)
+            raise
+        had_all = blocks.checksums.is_complete
+        own = _verify_own_files(connection, details, blocks, accept)
+    of_mirrors = {folder: mirror_faults(Path(folder), blocks) for folder in info.mirrors}
+    _print_faults(info.name, {info.path: own} | of_mirrors, not own and (accept or not had_all), as_json)
+    if own:
+        raise _damage_error(details, own, is_converted=bool(blocks.manifest.checksums))
+    if failed := [path for path, found in of_mirrors.items() if found]:
         raise ColibriError(f"the mirror in {failed[0]} is damaged. Copy it again, or use `colibrid mirror --forget`")

@@ -69,7 +69,7 @@ def _show(found: Inspection) -> None:
         ("Path", found.path),
         *(("Mirror", mirror) for mirror in found.mirrors),
         ("Dense", dense),
-        ("Checksums", "recorded" if found.has_checksums else "none yet: `colibrid verify` records them"),
+        ("Checksums", "recorded" if found.has_checksums else "of the blocks read so far: `colibrid verify` reads all"),
         ("Heat", f"from about {found.heat_tokens} tokens" if found.heat_tokens else "none yet: it is learned from use"),
     ]:
         facts.add_row(Text(title, "bold"), Text(text))
@@ -98,7 +98,8 @@ def inspect(model: str, as_json: bool, socket: Path | None) -> None:
     info, manifest, dense = details.info, blocks.manifest, Counter[str]()
     for tensor in manifest.dense.values():
         dense[tensor.encoding] += tensor.nbytes
-    facts = (info.name, info.path, info.family, info.quant, manifest.top_k, bool(details.checksums), info.mirrors)
+    has_checksums = blocks.checksums.is_complete
+    facts = (info.name, info.path, info.family, info.quant, manifest.top_k, has_checksums, info.mirrors)
     found = Inspection(*facts, dict(dense.most_common()), round(details.heat_tokens), _layers(manifest, details))
     if as_json:
         print_json(found)

@@ -1,13 +1,14 @@
 """Commands that get, list and remove models."""
 
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import click
 
 from colibrid import protocol
-from colibrid.cli.copies import add_mirrors
+from colibrid.cli.copies import add_mirrors, require_other_folders
 from colibrid.cli.lookup import find_registered
 from colibrid.convert.presets import DEFAULT_PRESET, PRESETS
 from colibrid.documents import read_text
@@ -34,19 +35,56 @@ def _announce(verb: str, info: protocol.ModelInfo) -> None:
 def _read_template(path: Path) -> str:
     import jinja2
 
+    from colibrid.chat_templates import environment
+
     source = read_text(path)
     try:
-        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(source)
+        environment().parse(source)
     except jinja2.TemplateSyntaxError as error:
         raise ColibriError(f"{path}, line {error.lineno}: {error.message}") from error
     return source
 
 
-def _require_loadable(manifest: Manifest, config: str) -> None:
+def _require_loadable(manifest: Manifest, documents: dict[str, str]) -> None:
     from colibri_client.preflight import check_loads
 
     experts = {each.layer: {name: x.shape for name, x in each.matrices.items()} for each in manifest.experts}
-    check_loads(config, {name: tensor.shape for name, tensor in manifest.dense.items()}, experts)
+    check_loads(documents, {name: tensor.shape for name, tensor in manifest.dense.items()}, experts)
+
+
+def _require_servable(manifest: Manifest) -> None:
+    from colibri_client.preflight import check_scales
+    from colibrid.formats.folders import documents_for
+    from colibrid.formats.runs import lay_out
+
+    _require_loadable(manifest, documents_for(manifest))
+    one_of_each_layer = {expert.layer: expert.matrices for expert in manifest.experts}
+    for tensors in (manifest.dense, *one_of_each_layer.values()):
+        check_scales(lay_out(tensors).placed)
+
+
+@contextmanager
+def _reviewed(path: Path, mirrors: tuple[Path, ...], indexer_source: str | None) -> Iterator[str | None]:
+    """Refuses a model that won't load. Yields the file of its new indexer, which stays only if the block succeeds."""
+    from colibrid.formats.folders import model_path, read_manifest
+    from colibrid.formats.indexer import with_indexer
+
+    manifest = read_manifest(model_path(path))
+    require_other_folders(Path(manifest.folder), list(mirrors))
+    with ExitStack() as on_failure:
+        if indexer_source is not None:
+            from colibrid.convert.indexer import take_indexer
+
+            file, is_new = take_indexer(manifest, indexer_source, find_home().models.with_name("indexers"))
+            if is_new:
+                on_failure.callback(file.unlink, missing_ok=True)
+            manifest = with_indexer(manifest, file)
+        try:
+            _require_servable(manifest)
+        except ColibriError as error:
+            raise ColibriError(f"{manifest.path} won't load, so it is not added: {error}") from error
+        yield manifest.indexer or None
+        on_failure.pop_all()
 
 
 def _warn_if_too_large(manifest: Manifest, budget: int) -> None:
@@ -118,7 +156,7 @@ def pull(
 
     def review(checkpoint: Manifest, documents: dict[str, str]) -> None:
         """A download may take days, so what won't work is said before it."""
-        _require_loadable(checkpoint, documents["config.json"])
+        _require_loadable(checkpoint, documents)
         if is_gguf:
             _warn_if_too_large(checkpoint, budget)
         else:
@@ -131,7 +169,8 @@ def pull(
     else:
         is_new = pull(origin, quant, target, compress, review)
     with connect_or_start(socket) as connection:
-        info = connection.ask(protocol.Add(str(target), name, pulled_from=str(origin)), protocol.ModelInfo)
+        request = protocol.Add(str(target), name, pulled_from=str(origin), must_be_sound=True)
+        info = connection.ask(request, protocol.ModelInfo)
     _announce("Pulled" if is_new else "Already have", info)
 
 
@@ -147,21 +186,27 @@ def pull(
     help="Also read from this copy on another drive. May be repeated.",
 )
 @click.option("--chat-template", type=click.Path(path_type=Path), metavar="FILE", help="Use this Jinja template.")
+@click.option(
+    "--indexer",
+    metavar="SOURCE",
+    help="For a GLM-5 model without an indexer: take it from this folder or hub repository of the original.",
+)
 @socket_option
 def add(
-    path: Path, name: str | None, mirrors: tuple[Path, ...], chat_template: Path | None, socket: Path | None
+    path: Path,
+    name: str | None,
+    mirrors: tuple[Path, ...],
+    chat_template: Path | None,
+    indexer: str | None,
+    socket: Path | None,
 ) -> None:
     """Register a GGUF, a checkpoint, a converted folder or a colibri container, to be served where it lies."""
-    from colibrid.formats.folders import read_documents, read_manifest
-
-    request = protocol.Add(str(path.absolute()), name, _read_template(chat_template) if chat_template else None)
+    template = _read_template(chat_template) if chat_template else None
     with connect_or_start(socket) as connection:
-        info = connection.ask(request, protocol.ModelInfo)
+        with _reviewed(path.absolute(), mirrors, indexer) as indexer_file:
+            request = protocol.Add(str(path.absolute()), name, template, indexer=indexer_file, must_be_sound=True)
+            info = connection.ask(request, protocol.ModelInfo)
         _announce("Added", info)
-        try:
-            _require_loadable(read_manifest(Path(info.path)), read_documents(Path(info.path))["config.json"])
-        except ColibriError as error:
-            raise ColibriError(f"{info.name} is registered, but won't load until this is mended: {error}") from error
         if warning := connection.ask(protocol.Inspect(info.name), protocol.Details).warning:
             say(f"Warning: {warning}.")
         if mirrors:

@@ -28,8 +28,8 @@ class Conversion:
         self._checkpoint, self._repository, self._workshop = checkpoint, repository, workshop
         self._shards = plan_shards(checkpoint, PRESETS[quant])
         self._steps = plan_steps(self._shards)
-        self._headers = xxhash.xxh3_128(b"".join(shard.header for shard in self._shards)).digest()
-        self.plan_digest = f"{self._headers.hex()}-{ARITHMETIC_VERSION}"
+        headers = xxhash.xxh3_128_hexdigest(b"".join(shard.header for shard in self._shards))
+        self.plan_digest = f"{headers}-{ARITHMETIC_VERSION}"
 
     def is_intact(self) -> bool:
         """Whether the files that an earlier try wrote to are whole. Once there are checksums, sizes may change."""
@@ -55,10 +55,11 @@ class Conversion:
         self._workshop.keep_downloads(set())
         documents = self._repository.documents() if self._repository else read_documents(Path(self._checkpoint.folder))
         for name, text in documents.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             write_durably(folder / name, [text.encode()])
         origin, files = (progress.quant, progress.source, progress.revision), [shard.file for shard in self._shards]
         label = Label(FORMAT_VERSION, *origin, "", files, list(documents), progress.compress)
-        return seal(folder, label, documents["config.json"].encode() + self._headers)
+        return seal(folder, label, documents)
 
     def _convert(self, progress: Progress) -> None:
         try:

@@ -1,14 +1,19 @@
 """`pull REPO:QUANT`: GGUF files as they are. The label comes first, and a file gets its name once it is whole."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from colibrid.convert.download_checksums import DownloadChecksums
 from colibrid.convert.pull import ELSEWHERE, Review
 from colibrid.convert.storage import locked, names_in, require_space, write_label
 from colibrid.errors import ColibriError
 from colibrid.formats import downloads
-from colibrid.formats.gguf.model import assemble, documents_of
-from colibrid.formats.manifest import UNFINISHED_FOLDER
+from colibrid.formats.file_checksums import checksums_of
+from colibrid.formats.gguf.model import documents_of
+from colibrid.formats.gguf.reading import manifest_of
+from colibrid.formats.manifest import UNFINISHED_FOLDER, Manifest
+from colibrid.hub_files import HubFiles
 from colibrid.hub_gguf import GgufRepository
 from colibrid.terminal import progress_bar, say
 
@@ -27,7 +32,18 @@ def _size(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
 
 
-def _fetch(repository: GgufRepository, label: downloads.Label, target: Path) -> None:
+def _fetch_file(
+    hub: HubFiles, file: str, path: Path, checksums: DownloadChecksums, advance: Callable[[int], None]
+) -> None:
+    def on_bytes(count: int) -> None:
+        checksums.catch_up(path)
+        advance(count)
+
+    hub.resume(file, path, on_bytes)
+    checksums.finish(path)
+
+
+def _fetch(repository: GgufRepository, manifest: Manifest, label: downloads.Label, target: Path) -> None:
     unfinished = target / UNFINISHED_FOLDER
     names = {file: Path(file).name for file in repository.files}
     wanted = {file: name for file, name in names.items() if _size(target / name) != label.files[name]}
@@ -35,10 +51,11 @@ def _fetch(repository: GgufRepository, label: downloads.Label, target: Path) -> 
     require_space(target, left, "the download", "choose another drive with --to")
     write_label(target / downloads.LABEL_FILE, label)
     unfinished.mkdir(exist_ok=True)
+    checksums = DownloadChecksums(manifest, target / downloads.CHECKSUMS_FILE)
     try:
         with progress_bar("Downloading", left) as advance:
             for file, name in wanted.items():
-                repository.hub.resume(file, unfinished / name, advance)
+                _fetch_file(repository.hub, file, unfinished / name, checksums, advance)
                 (unfinished / name).replace(target / name)
     except BaseException:
         say(f"The download so far is in {target}. The same command resumes it.")
@@ -58,11 +75,14 @@ def download(source: str, target: Path, review: Review) -> tuple[Path, bool]:
 
 def _complete(source: str, earlier: downloads.Label | None, target: Path, review: Review) -> downloads.Label:
     repository = GgufRepository(source, earlier.revision if earlier else None)
+    manifest = manifest_of(headers := repository.headers())
     if not earlier:
-        review(assemble(headers := repository.headers()), documents_of(headers))
+        review(manifest, documents_of(headers))
     sizes = {Path(file).name: repository.hub.size_of(file) for file in repository.files}
     target.mkdir(parents=True, exist_ok=True)
-    label = downloads.Label(downloads.FORMAT_VERSION, source, repository.hub.revision, sizes)
+    label = downloads.Label(
+        downloads.FORMAT_VERSION, source, repository.hub.revision, sizes, checksums_of(manifest, {})
+    )
     with locked(target, "pull"):
-        _fetch(repository, label, target)
+        _fetch(repository, manifest, label, target)
     return label

@@ -43,7 +43,7 @@ def _claim(target: Path, blocks: Blocks) -> list[str]:
     """The files of this model's earlier mirror there. Any other folder must be empty."""
     if (target / mirrors.LABEL_FILE).exists():
         label = mirrors.read_label(target)
-        if label.weights != mirrors.fingerprint(blocks.manifest.checksums):
+        if label.weights != mirrors.fingerprint(bytes(blocks.checksums)):
             raise ColibriError(f"{target} holds a mirror of other weights. Delete it, or choose another folder")
         return label.files
     if names_in(target):
@@ -54,6 +54,7 @@ def _claim(target: Path, blocks: Blocks) -> list[str]:
 
 
 def _copy_file(source: Path, target: Path, advance: Callable[[int], None]) -> None:
+    target.parent.mkdir(exist_ok=True)
     with source.open("rb") as original, durable_file(target) as copy:
         while count := os.sendfile(copy.fileno(), original.fileno(), None, _STEP_BYTES):
             advance(count)
@@ -71,9 +72,10 @@ def make_mirror(blocks: Blocks, heat: list[float], target: Path, budget_bytes: i
         files, nbytes = [layer_file(layer) for layer in layers], sum(blocks.layouts[each].end for each in experts)
     else:
         beside = [] if manifest.first_file else [*DOCUMENTS, SHARD_INDEX]
-        files = [name for name in dict.fromkeys([*beside, *manifest.stamps]) if (folder / name).exists()]
+        own = [name for name in manifest.stamps if name != manifest.indexer]
+        files = [name for name in dict.fromkeys([*beside, *own]) if (folder / name).exists()]
         nbytes = sum((folder / name).stat().st_size for name in files)
-    label = mirrors.Label(mirrors.FORMAT_VERSION, mirrors.fingerprint(manifest.checksums), files, is_packed)
+    label = mirrors.Label(mirrors.FORMAT_VERSION, mirrors.fingerprint(bytes(blocks.checksums)), files, is_packed)
     target.mkdir(parents=True, exist_ok=True)
     with locked(target, "mirror"):
         earlier = [target / name for name in _claim(target, blocks) if (target / name).exists()]

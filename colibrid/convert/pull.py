@@ -99,7 +99,7 @@ def _convert(shop: Workshop, source: Path | str, quant: str, compress: bool, rev
 
 def _require_vacant(shop: Workshop) -> None:
     target, label = shop.target, shop.finished_label()
-    ours = {UNFINISHED_FOLDER, *(label.files if label else ())}
+    ours = {UNFINISHED_FOLDER, *(Path(name).parts[0] for name in (label.files if label else ()))}
     if target.exists() and not target.is_dir():
         raise ColibriError(f"{target} is in the way: it is not a folder. {ELSEWHERE}")
     if strays := sorted(names_in(target) - ours):

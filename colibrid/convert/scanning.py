@@ -5,21 +5,14 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-import numpy as np
-from msgspec import Struct
-
 from colibrid.errors import ColibriError
 from colibrid.formats.blocks import Block
 from colibrid.machine import default_threads
+from colibrid.protocol import Fault
 from colibrid.terminal import progress_bar
-from colibrid.tiers.copies import Copy, checksum
+from colibrid.tiers.copies import Copy
 
 T = TypeVar("T")
-
-
-class Fault(Struct, frozen=True):
-    path: str
-    detail: str
 
 
 def in_order(work: Callable[[Block], T], blocks: Iterable[Block]) -> Iterator[T]:
@@ -47,11 +40,10 @@ def _scan(copy: Copy, title: str, work: Callable[[Block], T]) -> Iterator[T]:
             yield result
 
 
-def compute_checksums(copy: Copy) -> bytes:
-    """Of a copy that holds the whole model."""
-    return np.fromiter(
-        _scan(copy, "Recording checksums", lambda block: checksum(copy.read_alone(block))), "<u8"
-    ).tobytes()
+def read_all(copy: Copy) -> None:
+    """So that every block has a checksum."""
+    for _ in _scan(copy, "Recording checksums", copy.read_alone):
+        pass
 
 
 def find_faults(copy: Copy) -> list[Fault]:

@@ -2,15 +2,17 @@
 
 from pathlib import Path
 
-import xxhash
 from msgspec.structs import replace
 
 from colibrid.convert.packing import by_layer, write_pack
-from colibrid.convert.scanning import compute_checksums
+from colibrid.convert.scanning import read_all
 from colibrid.convert.storage import write_label
 from colibrid.durable import write_durably
 from colibrid.formats.blocks import Blocks
-from colibrid.formats.converted import CHECKSUMS_FILE, LABEL_FILE, Label, read_shards
+from colibrid.formats.checksums import BlockChecksums
+from colibrid.formats.converted import CHECKSUMS_FILE, LABEL_FILE, Label, digest_of, label_checksum, read_shards
+from colibrid.formats.file_checksums import checksums_of
+from colibrid.formats.manifest import HeaderChecksum
 from colibrid.formats.mirrors import own_holding
 from colibrid.formats.packs import FRAMES_KEY, layer_file
 from colibrid.formats.safetensors import read_shard
@@ -32,14 +34,20 @@ def _compress(folder: Path, blocks: Blocks) -> None:
     say(f"Compressed the experts from {format_size(before)} to {format_size(after)} ({after / before:.0%})")
 
 
-def seal(folder: Path, label: Label, layout: bytes) -> Label:
-    """Returns the label with its digest, which covers `layout` and the checksums."""
+def seal(folder: Path, label: Label, documents: dict[str, str]) -> Label:
+    """Returns the label with its digest and its checksums. `documents` are the texts that the folder was given."""
     blocks, path = Blocks(read_shards(folder, label)), folder / CHECKSUMS_FILE
     if not path.exists():
-        write_durably(path, [compute_checksums(Copy(own_holding(blocks), blocks))])
-    blocks.manifest.checksums = path.read_bytes()
+        read_all(Copy(own_holding(blocks), blocks))
+        write_durably(path, [bytes(blocks.checksums)])
+    checksums = path.read_bytes()
     if label.compressed:
+        blocks.checksums = BlockChecksums(checksums)
         _compress(folder, blocks)
-    label = replace(label, digest=xxhash.xxh3_128_hexdigest(layout + blocks.manifest.checksums))
+    manifest = read_shards(folder, label)  # compression has changed the headers
+    manifest.checksums, manifest.headers[CHECKSUMS_FILE] = checksums, HeaderChecksum.of(checksums)
+    digest = digest_of(manifest, label, documents["config.json"])
+    label = replace(label, digest=digest, file_checksums=checksums_of(manifest, documents))
+    label = replace(label, checksum=label_checksum(label))
     write_label(folder / LABEL_FILE, label)
     return label

@@ -63,6 +63,7 @@ class Workshop:
         """The label goes last. An earlier try may have moved some of the files."""
         for name in label.files:
             if (self.converted / name).exists():
+                (self.target / name).parent.mkdir(exist_ok=True)
                 (self.converted / name).rename(self.target / name)
         self.remove()
 

@@ -2,39 +2,28 @@
 
 import asyncio
 import itertools
-import stat
-from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 import msgspec
 
 from colibrid import protocol
+from colibrid.daemon.checksum_store import ChecksumStore, damage_error
 from colibrid.errors import ColibriError, NameTakenError, UnknownModelError
-from colibrid.formats.blocks import Blocks
 from colibrid.formats.converted import CHECKSUMS_FILE
-from colibrid.formats.folders import is_current, model_path, read_manifest
+from colibrid.formats.folders import is_current, is_gone, model_path, read_manifest
+from colibrid.formats.indexer import with_indexer
 from colibrid.formats.manifest import Manifest
 from colibrid.formats.pulled import delete_pulled
 from colibrid.index import Index, Record
 from colibrid.model_names import check_name, suggested_name
 
 
-def _is_gone(record: Record) -> bool:
-    """A mount point stays when its files are moved. Files that we can't reach may still be there."""
-    path = Path(record.path)
-    try:
-        (path / "config.json" if stat.S_ISDIR(path.stat().st_mode) else path).stat()
-    except OSError as error:
-        return isinstance(error, FileNotFoundError | NotADirectoryError)
-    return False
-
-
 class Registry:
     def __init__(self, index: Index) -> None:
         self.records = {record.name: record for record in index.records()}
+        self.checksums = ChecksumStore(index.folder.with_name("checksums"))
         self._index = index
         self._manifests: dict[str, Manifest] = {}
-        self._arriving: dict[str, bytes] = {}  # checksums, until their last part
 
     def find(self, model: str | None) -> Record:
         if model is None:
@@ -59,26 +48,52 @@ class Registry:
 
     async def add(self, request: protocol.Add) -> Record:
         path = await asyncio.to_thread(model_path, Path(request.path))
-        manifest = await self._read(path)
+        manifest = await self._read(path, request.indexer)
         alike = [self.records[name] for name in self.names_of(manifest.identity)]
-        moved = await asyncio.to_thread(lambda: [each.name for each in alike if _is_gone(each)])
-        name = self._name_for(path, moved) if request.name is None else check_name(request.name)
+        moved = await asyncio.to_thread(lambda: [each.name for each in alike if is_gone(Path(each.path))])
+        self._name_for(path, request.name, moved)  # a refusal comes before anything is recorded
+        for name in moved:
+            await self._migrate(name)
+        checked = await asyncio.to_thread(self.checksums.check, manifest)
+        if request.must_be_sound:
+            if checked.faults:
+                raise damage_error(checked.faults, str(path))
+            await asyncio.to_thread(self.checksums.record_files, manifest, checked)
+        name = self._name_for(path, request.name, moved)
         if (old := self.records.get(name)) and old.path != str(path):
-            if name not in moved:
-                raise NameTakenError(name, old.path)
             # It may be a copy, whose original is on a drive that is unplugged. So `rm` must not delete it.
             self._amend(old, owns_files=False, mirrors=[each for each in old.mirrors if each != manifest.folder])
         record = self._store(name, manifest)
         template = record.chat_template if request.chat_template is None else request.chat_template
         origin = {"pulled_from": request.pulled_from, "owns_files": True} if request.pulled_from else {}
-        return self._amend(record, chat_template=template, **origin)
+        record = self._amend(record, chat_template=template, **origin)
+        if old and not checked.faults:
+            await self._forget_if_unnamed(old.path)
+        return record
 
-    async def _read(self, path: Path) -> Manifest:
+    async def _read(self, path: Path, indexer: str | None = None) -> Manifest:
         """A path is added each time that it is used, and the headers of a large model take seconds to read."""
-        known = next((self._indexed(name) for name, each in self.records.items() if each.path == str(path)), None)
-        if known is not None and await asyncio.to_thread(is_current, known):
-            return known
-        return await asyncio.to_thread(read_manifest, path)
+        known = None
+        for name in self.names_at(str(path)):
+            known = self._indexed(name)
+            await self._migrate(name)
+
+        def read() -> Manifest:
+            if known and indexer is None and is_current(known) and known.indexer == self.checksums.indexer_of(known):
+                return known
+            manifest = read_manifest(model_path(path))
+            added = indexer or self.checksums.indexer_of(manifest) or (known.indexer if known else "")
+            return with_indexer(manifest, Path(added)) if added else manifest
+
+        return await asyncio.to_thread(read)
+
+    async def _migrate(self, name: str) -> None:
+        indexed = self._indexed(name)
+        if indexed.checksums and CHECKSUMS_FILE not in indexed.stamps:
+            await asyncio.to_thread(self.checksums.migrate, indexed)
+
+    def names_at(self, path: str) -> list[str]:
+        return [name for name, record in self.records.items() if record.path == path]
 
     def names_of(self, identity: str) -> list[str]:
         return [name for name, record in self.records.items() if record.identity == identity]
@@ -90,40 +105,26 @@ class Registry:
     def set_mirrors(self, record: Record, mirrors: list[str]) -> Record:
         if relative := [mirror for mirror in mirrors if not Path(mirror).is_absolute() or "\0" in mirror]:
             raise ColibriError(f"a mirror needs an absolute path, not {relative[0]!r}")
+        if record.path in self.mirrors_of(record.identity):  # it is never shown as its own mirror, but is another's
+            mirrors = [*mirrors, record.path]
         for name in self.names_of(record.identity):
             self._amend(self.records[name], mirrors=list(dict.fromkeys(mirrors)))
         return self.records[record.name]
 
-    async def add_checksums(
-        self, record: Record, request: protocol.SetChecksums, before_replacing: Callable[[Record], Awaitable[None]]
-    ) -> None:
-        manifest = await self.manifest(record)
-        if manifest.identity != request.identity:
-            raise ColibriError(f"the files in {record.path} changed while they were read. Try again")
-        if CHECKSUMS_FILE in manifest.stamps:
-            raise ColibriError(f"{record.name} has the checksums that `pull` gave it")
-        needed = (await asyncio.to_thread(Blocks, manifest)).checksum_bytes
-        earlier = self._arriving.pop(record.name, b"") if request.start else b""
-        if len(earlier) != request.start or len(checksums := earlier + request.data) > needed:
-            raise ColibriError(f"these are not the next of the checksums of {record.name}")
-        if len(checksums) < needed:
-            self._arriving[record.name] = checksums
-            return
-        if manifest.checksums not in (b"", checksums):  # what is cached may be the old weights, from a mirror
-            await before_replacing(record)
-        for name in self.names_of(manifest.identity):
-            self._store(name, msgspec.structs.replace(self._indexed(name), checksums=checksums))
-
-    def _name_for(self, path: Path, moved: list[str]) -> str:
-        stem = suggested_name(path)
-        known = (record.name for record in self.records.values() if record.path == str(path))
-        numbered = (f"{stem}-{number}" if number > 1 else stem for number in itertools.count(1))
-        return next(itertools.chain(known, moved, (name for name in numbered if name not in self.records)))
+    def _name_for(self, path: Path, wanted: str | None, moved: list[str]) -> str:
+        if wanted is None:
+            stem = suggested_name(path)
+            numbered = (f"{stem}-{number}" if number > 1 else stem for number in itertools.count(1))
+            free = (name for name in numbered if name not in self.records)
+            return next(itertools.chain(self.names_at(str(path)), moved, free))
+        old = self.records.get(check_name(wanted))
+        if old and old.path != str(path) and wanted not in moved:
+            raise NameTakenError(wanted, old.path)
+        return wanted
 
     def _store(self, name: str, manifest: Manifest) -> Record:
         """What the user has said of a name stays when its files change."""
         old = self.records.get(name)
-        manifest.checksums = manifest.checksums or self._inherited_checksums(name, manifest)
         if old and (self._indexed(name) is manifest or self._indexed(name) == manifest):
             return old
         size = sum(stamp.size for stamp in manifest.stamps.values())
@@ -135,18 +136,9 @@ class Registry:
         )
         record = Record(name, *facts, *said)
         record.warnings, record.owns_files = manifest.warnings, bool(old and old.owns_files)
-        had_checksums = bool(old and (old.has_lost_checksums or self._indexed(name).checksums))
-        record.has_lost_checksums = had_checksums and not manifest.checksums
         self._index.put(record, manifest)
         self.records[name], self._manifests[name] = record, manifest
         return record
-
-    def _inherited_checksums(self, name: str, manifest: Manifest) -> bytes:
-        """Files that keep their layout keep their checksums, or damage would pass for a new model."""
-        for known in map(self._indexed, [*self.names_of(manifest.identity), *({name} & self.records.keys())]):
-            if known.checksums and (known.dense, known.experts) == (manifest.dense, manifest.experts):
-                return known.checksums
-        return b""
 
     def _amend(self, record: Record, **changes: object) -> Record:
         if (amended := msgspec.structs.replace(record, **changes)) != record:
@@ -161,11 +153,9 @@ class Registry:
 
     async def manifest(self, record: Record) -> Manifest:
         """Indexed again if the files have changed, which also finds one that is missing or short."""
-        manifest = self._indexed(record.name)
-        if not await asyncio.to_thread(is_current, manifest):
-            manifest = await asyncio.to_thread(lambda: read_manifest(model_path(Path(record.path))))
-            if record.name in self.records and self.records[record.name].path == record.path:
-                self._store(record.name, manifest)
+        manifest = await self._read(Path(record.path))
+        for name in self.names_at(record.path):
+            self._store(name, manifest)
         return manifest
 
     async def remove(self, record: Record) -> None:
@@ -179,3 +169,8 @@ class Registry:
         self._index.delete(record.name)
         self.records.pop(record.name, None)
         self._manifests.pop(record.name, None)
+        await self._forget_if_unnamed(record.path)
+
+    async def _forget_if_unnamed(self, path: str) -> None:
+        if not self.names_at(path):
+            await asyncio.to_thread(self.checksums.forget, Path(path))

@@ -8,16 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibrid import protocol
+from colibrid.daemon.checksum_store import Checked
 from colibrid.formats.manifest import Manifest
 from colibrid.index import Record
 from colibrid.policy.heat import History
-from colibrid.tiers.ram import RamTier
+from colibrid.tiers.ram import RamTier, Stored
 from colibrid.tiers.resident import ResidentModel
-
-LOST_CHECKSUMS = (
-    "its shards have changed since their checksums were recorded, so damage would go unnoticed. If they are as they "
-    "should be, run `colibrid verify --accept`"
-)
 
 
 def _whereabouts(model: ResidentModel) -> list[NDArray[np.intp]]:
@@ -60,16 +56,17 @@ class Reports:
     def describe(self, record: Record) -> protocol.ModelInfo:
         experts = protocol.ExpertCounts(record.expert_count)
         facts = (record.name, record.path, record.family, record.quant, record.size_bytes, record.pulled_from, experts)
-        info = protocol.ModelInfo(*facts, record.mirrors, 0, self._hits[record.identity], self._misses[record.identity])
-        info.warnings = record.warnings + [LOST_CHECKSUMS] * record.has_lost_checksums
+        # Names for the same weights share their mirrors, and one of those names may be a mirror's.
+        mirrors = [folder for folder in record.mirrors if folder != record.path]
+        info = protocol.ModelInfo(*facts, mirrors, 0, self._hits[record.identity], self._misses[record.identity])
+        info.warnings = record.warnings
         if model := self._ram.models.get(record.identity):
             info.ram_bytes = model.arena.used_bytes
             experts.vram, experts.ram, experts.pinned = map(len, _whereabouts(model))
         return info
 
-    def details(
-        self, record: Record, history: History | None, checksums: bytes, warning: str | None
-    ) -> protocol.Details:
+    def details(self, record: Record, stored: Stored, checked: Checked, warning: str | None) -> protocol.Details:
+        history = stored.history
         numbers: Sequence[list[int]] = ([], [], [])
         if model := self._ram.models.get(record.identity):
             history, numbers = model.shelf.heat.history, [each.tolist() for each in _whereabouts(model)]
@@ -83,9 +80,10 @@ class Reports:
             in_vram,
             in_ram,
             pinned,
-            checksums,
+            bytes(checked.checksums or b""),
             warning,
-            record.has_lost_checksums,
+            checked.faults,
+            stored.manifest.indexer,
         )
 
     def status(

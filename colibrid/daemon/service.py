@@ -6,15 +6,19 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 
+import numpy as np
+
 from colibrid import protocol
 from colibrid.daemon.atlases import Atlases
+from colibrid.daemon.checksum_store import Checked, damage_error
 from colibrid.daemon.histories import Histories
 from colibrid.daemon.peers import Peer
 from colibrid.daemon.registry import Registry
 from colibrid.daemon.reports import Reports
 from colibrid.daemon.state_service import StateService
 from colibrid.errors import ColibriError, UnknownModelError
-from colibrid.formats.folders import read_documents
+from colibrid.formats.blocks import Blocks
+from colibrid.formats.manifest import TOOL_TEMPLATE, Manifest
 from colibrid.index import Record
 from colibrid.tiers.ram import RamTier, Stored
 from colibrid.tiers.tenants import Tenant
@@ -46,11 +50,16 @@ class Service:
         self._registry, self._ram, self._histories, self._state = registry, ram, histories, state
         self._reports, self._atlases = Reports(ram), atlases
         self._attached: list[Peer] = []
+        self._loading: dict[Peer, tuple[Manifest, Checked]] = {}  # what each was given, until it has built the model
         self._preloading = asyncio.Lock()
+        self._arriving: dict[str, bytes] = {}  # each model's checksums, until their last part
+        self._accepting: set[str] = set()  # the identities whose checksums are being replaced
 
     async def answer(self, peer: Peer, question: protocol.Question) -> protocol.Answer:
         if isinstance(question, OWNERS_ONLY) and not peer.is_owner:
             raise ColibriError("only the user who runs the daemon may add, change, remove, unload or stop")
+        if isinstance(question, protocol.OpenKV) and peer in self._loading:  # the client has built the model
+            await asyncio.to_thread(self._registry.checksums.record_files, *self._loading.pop(peer))
         if isinstance(question, protocol.StateQuestion):
             return await self._state.answer(peer, question)
         self._drop_orphans()
@@ -65,13 +74,12 @@ class Service:
                 await self._ram.update((await self._stored(record))[0])
                 return self._reports.describe(record)
             case protocol.SetChecksums():
-                record = self._registry.find(question.model)
-                await self._registry.add_checksums(record, question, before_replacing=self._unload)
-                await self._ram.update((await self._stored(record))[0])
+                await self._take_checksums(self._registry.find(question.model), question)
             case protocol.Inspect():
                 stored, warning = await self._stored(self._registry.find(question.model))
+                checked = await self._check(stored)
                 record = self._registry.find(question.model)  # it has been indexed again, if its files had changed
-                return self._reports.details(record, stored.history, stored.manifest.checksums, warning)
+                return self._reports.details(record, stored, checked, warning)
             case protocol.Watch():
                 return await self._watch(peer, self._registry.find(question.model))
             case protocol.ReadAtlas():
@@ -123,6 +131,7 @@ class Service:
 
     def forget(self, peer: Peer) -> None:
         self._state.forget(peer)
+        self._loading.pop(peer, None)
         if peer.tenant:
             self._attached.remove(peer)
             self._histories.save(peer.tenant.model)
@@ -135,8 +144,10 @@ class Service:
         """Start loading the model that was last used, hottest experts first, before any client asks."""
         try:
             async with self._preloading:
-                stored, _ = await self._stored(self._registry.find(None))
+                record = self._registry.find(None)
+                stored, _ = await self._stored(record)
                 if stored.history:
+                    stored, _ = await self._require_sound(record, stored)
                     self._ram.detach(await self._ram.attach(stored))
                     log.info("loading the hottest experts of %s", stored.manifest.folder)
         except UnknownModelError:
@@ -151,6 +162,50 @@ class Service:
         loading = self._histories.thread.submit(self._histories.load, names, manifest)
         history, warning = await asyncio.wrap_future(loading)
         return Stored(manifest, self._registry.mirrors_of(manifest.identity), history), warning
+
+    async def _check(self, stored: Stored) -> Checked:
+        return await asyncio.to_thread(self._registry.checksums.check, stored.manifest)
+
+    async def _require_sound(self, record: Record, stored: Stored) -> tuple[Stored, Checked]:
+        """Every way to a model's weights passes here."""
+        checked = await self._check(stored)
+        if checked.faults:
+            raise damage_error(checked.faults, record.name)
+        if stored.manifest.identity in self._accepting:
+            raise ColibriError(f"the checksums of {record.name} are being replaced. Try again")
+        return stored._replace(checksums=checked.checksums), checked
+
+    async def _take_checksums(self, record: Record, request: protocol.SetChecksums) -> None:
+        stored, _ = await self._stored(record)
+        if stored.manifest.identity != request.identity:
+            raise ColibriError(f"the files in {record.path} changed while they were read. Try again")
+        needed = (await asyncio.to_thread(Blocks, stored.manifest)).checksum_bytes
+        earlier = self._arriving.pop(record.name, b"") if request.start else b""
+        if len(earlier) != request.start or len(values := earlier + request.data) > needed:
+            raise ColibriError(f"these are not the next of the checksums of {record.name}")
+        if len(values) < needed:
+            self._arriving[record.name] = values
+            return
+        if stored.manifest.checksums not in (b"", values):
+            raise ColibriError(f"{record.name} has the checksums that `pull` gave it")
+        checked = await self._check(stored)
+        if checked.checksums and not checked.faults and not checked.checksums.contradicts(values):
+            await asyncio.to_thread(self._registry.checksums.record_files, stored.manifest, checked)
+            await asyncio.to_thread(checked.checksums.record, 0, np.frombuffer(values, "<u8"))
+        elif request.accept:
+            await self._accept(self._registry.find(record.name), stored, values)
+        else:
+            raise ColibriError(f"the files in {record.path} changed while they were read. Try again")
+
+    async def _accept(self, record: Record, stored: Stored, values: bytes) -> None:
+        """All that came from the old bytes goes first, so that a crash can't leave it beside the new checksums."""
+        self._accepting.add(record.identity)
+        try:
+            await self._unload(record)
+            await self._state.remove(record.identity)
+            await asyncio.to_thread(self._registry.checksums.accept, stored.manifest, values)
+        finally:
+            self._accepting.discard(record.identity)
 
     async def _watch(self, peer: Peer, record: Record) -> protocol.Glance:
         model = self._ram.models.get(record.identity)
@@ -168,9 +223,11 @@ class Service:
         if warning:
             log.warning("%s", warning)
         self._drop_orphans()
-        documents = await asyncio.to_thread(read_documents, stored.manifest.path)
+        stored, checked = await self._require_sound(record, stored)
+        documents = dict(checked.documents)
         if record.chat_template:
             documents["chat_template.jinja"] = record.chat_template
+            documents.pop(TOOL_TEMPLATE, None)
         self._registry.note_use(record)
         tenant = await self._join(stored)
         try:
@@ -180,6 +237,7 @@ class Service:
             raise ColibriError("the client left while its model was loading") from error
         peer.tenant, peer.model_name = tenant, record.name
         self._attached.append(peer)
+        self._loading[peer] = (stored.manifest, checked)
         log.info("process %d attached to %s", peer.pid, record.name)
         placed = (tenant.model.placed_dense(), tenant.model.placed_experts())
         warnings = self._reports.describe(self._registry.records.get(record.name, record)).warnings
@@ -200,7 +258,8 @@ class Service:
         pids = [
             str(peer.pid)
             for peer in self._attached
-            if peer.model_name == record.name or _tenant_of(peer).model.manifest.identity == record.identity
+            if peer.model_name in self._registry.names_at(record.path)
+            or _tenant_of(peer).model.manifest.identity == record.identity
         ]
         if pids or not await self._ram.unload(record.identity):
             user = f"process {', '.join(pids)}" if pids else "a client that has just started"
@@ -208,7 +267,8 @@ class Service:
         await self._state.unload(record.identity)
 
     async def _copy_expert(self, request: protocol.ReadExpert) -> protocol.ExpertCopy:
-        stored, _ = await self._stored(self._registry.find(request.model))
+        record = self._registry.find(request.model)
+        stored, _ = await self._require_sound(record, (await self._stored(record))[0])
         manifest = stored.manifest
         for number, expert in enumerate(manifest.experts):
             if (expert.layer, expert.index) == (request.layer, request.expert):

@@ -122,7 +122,9 @@ class StateService:
         await self._catalogue.unload(lambda block: block.identity == identity)
 
     async def remove(self, identity: str) -> None:
-        await self._catalogue.delete(lambda block: block.identity == identity)
+        """With the state of files that have since been replaced, which would be found again if their time came back."""
+        kept = {record.identity for record in self._registry.records.values()} - {identity}
+        await self._catalogue.delete(lambda block: block.identity not in kept)
 
     async def rest(self, idle_seconds: float) -> None:
         await self._catalogue.unload(lambda block: time.time() - block.used_at >= idle_seconds)

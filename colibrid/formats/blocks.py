@@ -7,14 +7,18 @@ Stored checksums and frames depend on where the cuts fall, so that is part of th
 import itertools
 from typing import NamedTuple
 
+import numpy as np
+
 from colibrid.errors import ColibriError
+from colibrid.formats.checksums import BlockChecksums, Words, checksum
 from colibrid.formats.manifest import Manifest
-from colibrid.formats.runs import Run, lay_out, split
+from colibrid.formats.runs import Run, is_added, lay_out, split
 from colibrid.protocol import PAGE_BYTES
 from colibrid.sizes import MIB, round_up
 
 # Enough blocks to share finely between drives, and none so small that reading it alone is slow.
 BLOCKS_PER_ITEM, SMALLEST_BLOCK_BYTES, LARGEST_BLOCK_BYTES = 16, MIB // 8, MIB
+INDEXER_BLOCK_BYTES = MIB
 
 
 class Place(NamedTuple):
@@ -40,16 +44,45 @@ def block_bytes_for(item_bytes: int) -> int:
     return min(max(even, SMALLEST_BLOCK_BYTES), LARGEST_BLOCK_BYTES)
 
 
+def _own_bytes(runs: list[Run]) -> int:
+    return sum(round_up(run.nbytes, PAGE_BYTES) for run in runs if not is_added(run.file))
+
+
 class Blocks:
-    def __init__(self, manifest: Manifest) -> None:
+    def __init__(self, manifest: Manifest, checksums: BlockChecksums | None = None) -> None:
+        """Without `checksums`, it has a converted model's own, or else none yet."""
         self.manifest = manifest
         self.dense = len(manifest.experts)
         self.layouts = [*(lay_out(expert.matrices) for expert in manifest.experts), lay_out(manifest.dense)]
-        counts = (sum(-(-run.nbytes // block_bytes_for(layout.end)) for run in layout.runs) for layout in self.layouts)
+        self._block_bytes = [block_bytes_for(layout.end) for layout in self.layouts[:-1]]
+        self.largest_expert_block_bytes = max(self._block_bytes)
+        self._block_bytes.append(block_bytes_for(_own_bytes(self.layouts[-1].runs)))
+        counts = (
+            sum(-(-run.nbytes // self._step(item, run)) for run in layout.runs)
+            for item, layout in enumerate(self.layouts)
+        )
         self._first_numbers = [0, *itertools.accumulate(counts)]
-        self.count = self._first_numbers[-1]
-        self.checksum_bytes = 8 * self.count
-        self.largest_expert_block_bytes = block_bytes_for(max(layout.end for layout in self.layouts[:-1]))
+        # An added indexer's blocks come after these, and its file brings their checksums.
+        self.own_count = self._first_numbers[-1] - len(manifest.indexer_checksums)
+        self.checksum_bytes = 8 * self.own_count
+        self.checksums = checksums or BlockChecksums(manifest.checksums or bytes(self.checksum_bytes))
+
+    def _step(self, item: int, run: Run) -> int:
+        return INDEXER_BLOCK_BYTES if is_added(run.file) else self._block_bytes[item]
+
+    def _cut(self, item: int, runs: list[Run]) -> list[Run]:
+        return [cut for run in runs for cut in split([run], self._step(item, run))]
+
+    def checksum_of(self, number: int) -> int:
+        if number >= self.own_count:
+            return self.manifest.indexer_checksums[number - self.own_count]
+        return self.checksums[number]
+
+    def keys(self) -> Words:
+        """For each of the model's own blocks, a hash of where it lies."""
+        cuts = (cut for item, layout in enumerate(self.layouts) for cut in self._cut(item, layout.runs))
+        places = (f"{cut.file} {cut.offset} {cut.nbytes}" for cut in cuts)
+        return np.fromiter((checksum(place.encode()) for place in places), "<u8", self.own_count)
 
     def first_number(self, item: int) -> int:
         return self._first_numbers[item]
@@ -72,7 +105,7 @@ class Blocks:
         return {item: self.place(item, layout.runs, frames[item]) for item, layout in enumerate(self.layouts)}
 
     def at(self, item: int, place: Place) -> list[Block]:
-        cuts = list(enumerate(split(place.runs, block_bytes_for(self.layouts[item].end)), self._first_numbers[item]))
+        cuts = list(enumerate(self._cut(item, place.runs), self._first_numbers[item]))
         if not place.frames:
             return [Block(item, n, cut.file, cut.offset, cut.nbytes, cut.target, cut.nbytes, False) for n, cut in cuts]
         sizes, start = memoryview(place.frames).cast("I"), place.runs[0]

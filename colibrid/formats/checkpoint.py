@@ -21,12 +21,12 @@ SHARD_INDEX = "model.safetensors.index.json"
 _NUMBERED = re.compile(r"(.+)-(\d{1,5})-of-(\d{1,5})\.safetensors")
 
 
-class _ShardIndex(msgspec.Struct):
+class ShardIndex(msgspec.Struct):
     weight_map: dict[str, str]
 
 
 def indexed_shards(index: Path) -> list[str]:
-    return require_plain_names(sorted(set(read_json(index, _ShardIndex).weight_map.values())), index)
+    return require_plain_names(sorted(set(read_json(index, ShardIndex).weight_map.values())), index)
 
 
 def shard_names(folder: Path) -> list[str]:
@@ -36,6 +36,8 @@ def shard_names(folder: Path) -> list[str]:
     names = {path.name for path in folder.glob("*.safetensors") if not path.name.startswith(".")}
     for stem, width, total in {(m[1], len(m[2]), m[3]) for m in map(_NUMBERED.fullmatch, names) if m}:
         names |= {f"{stem}-{number:0{width}}-of-{total}.safetensors" for number in range(1, int(total) + 1)}
+    if odd := [name for name in names if name.encode(errors="replace").decode() != name]:
+        raise ColibriError(f"a file's name is not UTF-8, in {str(folder / odd[0])!r}. Rename it")
     if not names:
         raise ColibriError(f"{folder} has no weights: model.safetensors is missing")
     return sorted(names)
@@ -77,6 +79,7 @@ def assemble(config: Config, shards: dict[str, Shard], folder: Path) -> Manifest
     [(encoding, _)] = Counter(expert.matrices["down"].encoding for expert in experts).most_common(1)
     quant = encoding.removesuffix("-v1")
     manifest = Manifest(str(folder), identity, grid.family, quant, grid.top_k, stamps, tensors, experts)
+    manifest.headers = {file: shard.header for file, shard in shards.items()}
     if mtp:
         add_mtp(manifest, mtp, grid, take_experts)
     return manifest

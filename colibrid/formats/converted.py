@@ -3,14 +3,17 @@
 from pathlib import Path
 
 import msgspec
+import xxhash
 
 from colibrid.documents import Versioned, parse_json, read_json, read_versioned
 from colibrid.errors import ColibriError
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.grid import grid_of
-from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Manifest, Stamp, Tensor, require_plain_names
-from colibrid.formats.packs import expert_name, layer_file, read_frames
-from colibrid.formats.safetensors import Size, read_shard
+from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Manifest, Stamp, Tensor, require_own_files
+from colibrid.formats.packs import FRAMES_KEY, expert_name, layer_file, read_frames
+from colibrid.formats.safetensors import Entry, Shard, Size, encode_header, read_shard
+from colibrid.protocol import PAGE_BYTES
+from colibrid.sizes import round_up
 
 LABEL_FILE = "colibrid.json"
 CHECKSUMS_FILE = "checksums.xxh3"
@@ -26,6 +29,9 @@ class Label(Versioned):
     shards: list[str]
     documents: list[str]
     compressed: bool = False  # whether that was asked for
+    # colibrid 0.1 wrote neither of these.
+    file_checksums: dict[str, str] = msgspec.field(default_factory=dict)  # of documents, headers and CHECKSUMS_FILE
+    checksum: str = ""  # of the rest of this label
 
     @property
     def files(self) -> list[str]:
@@ -46,11 +52,35 @@ def expert_tensor_name(layer: int, index: int, matrix: str) -> str:
 
 def read_label(folder: Path) -> Label:
     label = read_versioned(folder / LABEL_FILE, Label, FORMAT_VERSION)
-    require_plain_names(label.shards + label.documents, folder / LABEL_FILE)
+    require_own_files(label.shards + label.documents, folder / LABEL_FILE)
     return label
 
 
-def _read_tensors(path: Path) -> tuple[Stamp, dict[str, Tensor], dict[str, bytes]]:
+def label_checksum(label: Label) -> str:
+    return xxhash.xxh3_64_hexdigest(msgspec.json.encode(msgspec.structs.replace(label, checksum="")))
+
+
+def _header_before_compression(path: Path) -> bytes:
+    """A pack keeps the list of its matrices, from which the header of the shard that it replaced follows."""
+    shard = read_shard(path)
+    if FRAMES_KEY not in shard.metadata:
+        with path.open("rb") as file:
+            return file.read(shard.header.nbytes)
+    listed, entries, start = shard.metadata.get(METADATA_KEY, "{}"), {}, 0
+    for name, quantised in parse_json(listed, dict[str, Quantised], path).items():
+        end = start + quantised.nbytes
+        if name.endswith(EXPERT_MATRICES[-1]):
+            end = round_up(end, PAGE_BYTES)
+        entries[name], start = Entry("U8", (end - start,), (start, end)), end
+    return encode_header(entries, {METADATA_KEY: listed}, PAGE_BYTES)
+
+
+def digest_of(manifest: Manifest, label: Label, config: str) -> str:
+    headers = xxhash.xxh3_128(b"".join(_header_before_compression(manifest.path / file) for file in label.shards))
+    return xxhash.xxh3_128_hexdigest(config.encode() + headers.digest() + manifest.checksums)
+
+
+def _read_tensors(path: Path) -> tuple[Shard, dict[str, Tensor], dict[str, bytes]]:
     shard = read_shard(path)
     tensors, frames = dict(shard.tensors), read_frames(shard, path)
     # In a pack, an expert is one tensor, and its matrices follow one another in what that unpacks to.
@@ -65,7 +95,7 @@ def _read_tensors(path: Path) -> tuple[Stamp, dict[str, Tensor], dict[str, bytes
         tensors[name] = Tensor(
             quantised.encoding, quantised.shape, path.name, shard.tensors[holder].offset + start, quantised.nbytes
         )
-    return shard.stamp, tensors, frames
+    return shard, tensors, frames
 
 
 def read_shards(folder: Path, label: Label) -> Manifest:
@@ -74,10 +104,12 @@ def read_shards(folder: Path, label: Label) -> Manifest:
     stamps = {"config.json": Stamp.of((folder / "config.json").stat())}
     tensors: dict[str, Tensor] = {}
     frames: dict[str, bytes] = {}
+    headers = {}
     for file in label.shards:
         if not (folder / file).is_file():
             raise ColibriError(f"{folder / file} is missing. Copy it again, or remove the model and pull it again")
-        stamps[file], found, framed = _read_tensors(folder / file)
+        shard, found, framed = _read_tensors(folder / file)
+        stamps[file], headers[file] = shard.stamp, shard.header
         tensors |= found
         frames |= framed
 
@@ -93,7 +125,7 @@ def read_shards(folder: Path, label: Label) -> Manifest:
     has_mtp = layer_file(grid.depth) in label.shards
     experts = [take(layer, index) for layer in grid.layers + [grid.depth] * has_mtp for index in grid.experts]
     manifest = Manifest(str(folder), label.digest, grid.family, label.quant, grid.top_k, stamps, tensors, experts)
-    manifest.mtp_layer = grid.depth if has_mtp else None
+    manifest.mtp_layer, manifest.headers = grid.depth if has_mtp else None, headers
     return manifest
 
 

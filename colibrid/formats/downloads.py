@@ -2,10 +2,13 @@
 
 from pathlib import Path
 
+import msgspec
+
 from colibrid.documents import Versioned, read_versioned
 from colibrid.formats.manifest import require_plain_names
 
 LABEL_FILE = "colibrid-download.json"
+CHECKSUMS_FILE = "colibrid-download.blocks"
 FORMAT_VERSION = 1
 
 
@@ -13,6 +16,8 @@ class Label(Versioned):
     source: str
     revision: str
     files: dict[str, int]  # their sizes. The model's first file comes first
+    # colibrid 0.1 wrote neither these nor CHECKSUMS_FILE.
+    header_checksums: dict[str, str] = msgspec.field(default_factory=dict)
 
 
 def read_label(folder: Path) -> Label:

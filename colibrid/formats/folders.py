@@ -1,5 +1,6 @@
 """From a path that a user gave to the manifest of the model there."""
 
+import stat
 from pathlib import Path
 
 import msgspec
@@ -9,8 +10,9 @@ from colibrid.errors import ColibriError
 from colibrid.formats.checkpoint import read_checkpoint, shard_names
 from colibrid.formats.converted import LABEL_FILE, read_converted
 from colibrid.formats.gguf.files import is_gguf, models_among, split_names
-from colibrid.formats.gguf.model import read_gguf, read_gguf_documents
-from colibrid.formats.manifest import DOCUMENTS, UNFINISHED_FOLDER, Manifest
+from colibrid.formats.gguf.reading import read_gguf, read_gguf_documents
+from colibrid.formats.indexer import with_indexer
+from colibrid.formats.manifest import DOCUMENTS, UNFINISHED_FOLDER, HeaderChecksum, Manifest
 
 # Raise this when the same files would give another manifest, so that registered models are indexed again.
 READER_VERSION = 2
@@ -49,11 +51,23 @@ def model_path(path: Path) -> Path:
     return path.resolve()
 
 
-def read_manifest(path: Path) -> Manifest:
+def is_gone(path: Path) -> bool:
+    """A mount point stays when its files are moved. Files that we can't reach may still be there."""
+    try:
+        (path / "config.json" if stat.S_ISDIR(path.stat().st_mode) else path).stat()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    return False
+
+
+def read_manifest(path: Path, indexer: str = "") -> Manifest:
     if not path.exists():
         raise ColibriError(f"{path} is missing. Download or copy it again. If you moved it, `colibrid add` it there")
     read = read_gguf if path.is_file() else read_converted if (path / LABEL_FILE).exists() else read_checkpoint
-    return msgspec.structs.replace(read(path), reader_version=READER_VERSION)
+    manifest = msgspec.structs.replace(read(path), reader_version=READER_VERSION)
+    for name in manifest.stamps.keys() - manifest.headers.keys():  # the small files, which are read whole
+        manifest.headers[name] = HeaderChecksum.of(Path(manifest.folder, name).read_bytes())
+    return with_indexer(manifest, Path(indexer)) if indexer else manifest
 
 
 def is_current(manifest: Manifest) -> bool:
@@ -61,12 +75,15 @@ def is_current(manifest: Manifest) -> bool:
     is_fixed = manifest.first_file or LABEL_FILE in manifest.stamps
     try:
         is_same = manifest.reader_version == READER_VERSION and manifest.has_same_stamps()
-        return is_same and bool(is_fixed or {*shard_names(manifest.path)} <= {*manifest.stamps})
+        has_no_more = is_fixed or {*shard_names(manifest.path)} <= {*manifest.stamps}
+        return bool(is_same and has_no_more and manifest.has_same_headers())
     except (ColibriError, OSError):
         return False
 
 
-def read_documents(path: Path) -> dict[str, str]:
-    if path.is_file():
-        return read_gguf_documents(path)
-    return {name: read_text(path / name) for name in DOCUMENTS if (path / name).exists()}
+def read_documents(folder: Path) -> dict[str, str]:
+    return {name: read_text(folder / name) for name in DOCUMENTS if (folder / name).exists()}
+
+
+def documents_for(manifest: Manifest) -> dict[str, str]:
+    return read_gguf_documents(manifest) if manifest.first_file else read_documents(manifest.path)

@@ -8,7 +8,9 @@ from typing import Self
 from msgspec import Struct, structs
 
 from colibrid.errors import ColibriError
+from colibrid.formats.checksums import checksum
 
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 # The text files that a client needs beside the weights. `pull` copies them.
 DOCUMENTS = (
     "config.json",
@@ -17,6 +19,7 @@ DOCUMENTS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    TOOL_TEMPLATE,
 )
 UNFINISHED_FOLDER = ".colibrid-partial"  # where `pull` works
 EXPERT_MATRICES = ("gate", "up", "down")
@@ -43,10 +46,21 @@ def lasting(stamp: Stamp, path: Path) -> Stamp:
     return stamp
 
 
+class HeaderChecksum(Struct, frozen=True, array_like=True):
+    """Of a file's first bytes. It tells of decay, which leaves the stamp as it was."""
+
+    nbytes: int
+    value: int
+
+    @classmethod
+    def of(cls, data: bytes) -> Self:
+        return cls(len(data), checksum(data))
+
+
 class Tensor(Struct, frozen=True, array_like=True, gc=False):
     encoding: str
     shape: tuple[int, ...]
-    file: str  # within the model's folder
+    file: str  # within the model's folder, or the absolute path of its added indexer
     offset: int
     nbytes: int
 
@@ -68,11 +82,19 @@ class Manifest(Struct):
     stamps: dict[str, Stamp]  # of every file that the manifest was read from
     dense: dict[str, Tensor]
     experts: list[Expert]  # by layer, then index
-    checksums: bytes = b""  # a uint64 for each block, if they have been recorded
+    checksums: bytes = b""  # a uint64 for each block, if it is converted
     mtp_layer: int | None = None  # the last layer with experts, if it only drafts
     warnings: list[str] = []
     first_file: str = ""  # of a GGUF model, which may share its folder with anything
     reader_version: int = 0
+    headers: dict[str, HeaderChecksum] = {}  # of all the bytes that the manifest was read from, by file
+    indexer: str = ""  # the file that `add --indexer` wrote
+    indexer_checksums: list[int] = []
+
+    @property
+    def own_identity(self) -> str:
+        """That of its own files, without the indexer."""
+        return self.identity.partition("+")[0] if self.indexer else self.identity
 
     @property
     def path(self) -> Path:
@@ -105,12 +127,24 @@ class Manifest(Struct):
     def has_same_stamps(self) -> bool:
         return are_current(Path(self.folder), self.stamps)
 
+    def has_same_headers(self) -> bool:
+        for name, header in self.headers.items():
+            with Path(self.folder, name).open("rb") as file:
+                if HeaderChecksum.of(file.read(header.nbytes)) != header:
+                    return False
+        return True
+
 
 def require_plain_names(names: list[str], origin: Path) -> list[str]:
     for name in names:
         if name in ("", ".", "..") or "/" in name or "\0" in name:
             raise ColibriError(f"{origin} names {name!r}, which is not a file in its own folder")
     return names
+
+
+def require_own_files(names: list[str], origin: Path) -> None:
+    """Of all that we write for a model, only one document lies in a subfolder."""
+    require_plain_names([name for name in names if name != TOOL_TEMPLATE], origin)
 
 
 def are_current(folder: Path, stamps: dict[str, Stamp]) -> bool:

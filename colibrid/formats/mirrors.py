@@ -10,7 +10,7 @@ from colibrid.errors import ColibriError
 from colibrid.formats import converted
 from colibrid.formats.blocks import Blocks, Place
 from colibrid.formats.folders import snapshot_of
-from colibrid.formats.manifest import Stamp, require_plain_names
+from colibrid.formats.manifest import Stamp, require_own_files
 from colibrid.formats.packs import expert_name, read_frames
 from colibrid.formats.safetensors import read_shard
 
@@ -42,7 +42,7 @@ def fingerprint(checksums: bytes) -> str:
 
 def read_label(folder: Path) -> Label:
     label = read_versioned(folder / LABEL_FILE, Label, FORMAT_VERSION)
-    require_plain_names(label.files, folder / LABEL_FILE)
+    require_own_files(label.files, folder / LABEL_FILE)
     return label
 
 
@@ -76,9 +76,9 @@ def _in_copied_files(folder: Path, blocks: Blocks) -> Holding:
 
 
 def mirror_holding(folder: Path, blocks: Blocks) -> Holding:
-    checksums = blocks.manifest.checksums
-    if not checksums:
-        raise ColibriError(f"{folder} can't be compared with a model that has no checksums. Run `colibrid verify`")
+    checksums = bytes(blocks.checksums)
+    if not blocks.checksums.is_complete:
+        raise ColibriError(f"{folder} can't be compared with a model that lacks some checksums. Run `colibrid verify`")
     if not folder.is_dir():
         raise ColibriError(f"{folder} is missing")
     folder, different = snapshot_of(folder), ColibriError(f"{folder} holds different weights")

@@ -6,7 +6,7 @@ from pathlib import Path
 from colibrid.errors import ColibriError
 from colibrid.formats import converted, downloads
 from colibrid.formats.gguf.files import SUFFIX
-from colibrid.formats.manifest import UNFINISHED_FOLDER
+from colibrid.formats.manifest import TOOL_TEMPLATE, UNFINISHED_FOLDER
 
 
 def _files_from(folder: Path, source: str) -> list[str]:
@@ -14,7 +14,8 @@ def _files_from(folder: Path, source: str) -> list[str]:
         if (folder / converted.LABEL_FILE).exists() and (label := converted.read_label(folder)).source == source:
             return label.files
         if (folder / downloads.LABEL_FILE).exists() and (listed := downloads.read_label(folder)).source == source:
-            return [*listed.files, *(f"{UNFINISHED_FOLDER}/{name}" for name in listed.files), downloads.LABEL_FILE]
+            unfinished = [f"{UNFINISHED_FOLDER}/{name}" for name in listed.files]
+            return [*listed.files, *unfinished, downloads.CHECKSUMS_FILE, downloads.LABEL_FILE]
     return []
 
 
@@ -23,6 +24,6 @@ def delete_pulled(path: Path, source: str) -> None:
     if files := _files_from(folder, source):
         for name in files:
             (folder / name).unlink(missing_ok=True)
-        for each in (folder / UNFINISHED_FOLDER, folder):
+        for each in (folder / UNFINISHED_FOLDER, (folder / TOOL_TEMPLATE).parent, folder):
             with suppress(OSError):  # it holds other files, or is a mount point
                 each.rmdir()

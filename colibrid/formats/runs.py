@@ -20,10 +20,17 @@ class Layout(NamedTuple):
     end: int
 
 
+def is_added(file: str) -> bool:
+    """Whether it lies outside the model's folder."""
+    return file.startswith("/")
+
+
 def lay_out(tensors: dict[str, Tensor]) -> Layout:
     runs: list[Run] = []
     placed, end = {}, 0
-    for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].file, item[1].offset)):
+    # An added indexer comes last, so that the model's own blocks keep their numbers.
+    in_order = sorted(tensors.items(), key=lambda item: (is_added(item[1].file), item[1].file, item[1].offset))
+    for name, tensor in in_order:
         first_page = tensor.offset - tensor.offset % PAGE_BYTES
         last = runs[-1] if runs else None
         if last and last.file == tensor.file and first_page <= round_up(last.offset + last.nbytes, PAGE_BYTES):

@@ -9,7 +9,7 @@ import msgspec
 
 from colibrid.documents import parse_json
 from colibrid.errors import ColibriError
-from colibrid.formats.manifest import Stamp, Tensor
+from colibrid.formats.manifest import HeaderChecksum, Stamp, Tensor
 from colibrid.sizes import round_up
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -28,6 +28,7 @@ class Shard(NamedTuple):
     stamp: Stamp
     tensors: dict[str, Tensor]
     metadata: dict[str, str]
+    header: HeaderChecksum
 
 
 def require_not_a_pointer(start: bytes, size: int, path: Path) -> None:
@@ -75,7 +76,7 @@ def parse_header(header: bytes, stamp: Stamp, path: Path) -> Shard:
             raise ColibriError(f"{name}{where} has {end - start} bytes, which doesn't fit its shape {entry.shape}")
         tensors[name] = Tensor(entry.dtype.lower(), entry.shape, file, 8 + len(header) + start, end - start)
     require_size(path, max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0), stamp.size)
-    return Shard(stamp, tensors, metadata)
+    return Shard(stamp, tensors, metadata, HeaderChecksum.of(len(header).to_bytes(8, "little") + header))
 
 
 def encode_header(entries: dict[str, Entry], metadata: dict[str, str], alignment: int, at_least: int = 0) -> bytes:

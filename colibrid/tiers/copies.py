@@ -8,12 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
-import xxhash
 import zstandard
 
 from colibrid.errors import ColibriError
 from colibrid.formats.blocks import Block, Blocks
+from colibrid.formats.checksums import UNRECORDED, checksum
 from colibrid.formats.mirrors import Holding
 from colibrid.policy.striping import Pace
 from colibrid.protocol import PAGE_BYTES
@@ -27,10 +26,6 @@ FRAME_BUFFERS = 8
 
 class ChecksumError(ColibriError):
     """A block's bytes are not the recorded ones."""
-
-
-def checksum(data: memoryview) -> int:
-    return xxhash.xxh3_64_intdigest(data)
 
 
 def frame_buffer_bytes(block_bytes: int) -> int:
@@ -75,31 +70,38 @@ class Copy:
         self.decoding = Pace()  # of one core
         self._blocks, self._lock = blocks, threading.Lock()
         self._buffers = buffers or FrameBuffers(files.aligned_memory(FrameBuffers.bytes_for(blocks)))
-        self._checksums = np.frombuffer(blocks.manifest.checksums, "<u8")
-        self._is_checked = np.zeros(len(self._checksums), bool)
+        self._is_own = holding.folder == Path(blocks.manifest.folder)
 
     def blocks_of(self, item: int) -> list[Block]:
         return self._blocks.at(item, self.holding.places[item])
 
-    def read(self, blocks: list[Block], memory: memoryview, recheck: bool = False) -> None:
-        """Fill each block's target in `memory`, which starts on a page and may be written to the end of one."""
+    def read(self, blocks: list[Block], memory: memoryview) -> None:
+        """Fill consecutive blocks' targets in `memory`, which starts on a page and may be written to the end of one."""
         if blocks[0].is_among_frames:
             for block in blocks:
                 self._unpack(block, memory[block.target : block.target + block.nbytes])
         else:
             for first, nbytes in _joined(blocks):
                 self._read(first.file, first.offset, nbytes, memory[first.target :])
-        for block in blocks if len(self._checksums) else ():
-            # Checking every raw read would cost a tenth of the speed. A frame's check costs little beside its decoding.
-            if recheck or block.is_among_frames or not self._is_checked[block.number]:
-                found = checksum(memory[block.target : block.target + block.nbytes])
-                self._is_checked[block.number] = is_sound = found == self._checksums[block.number]
-                if not is_sound:
-                    raise self._damaged(block)
+        self._check(blocks, [checksum(memory[block.target : block.target + block.nbytes]) for block in blocks])
+
+    def _check(self, blocks: list[Block], found: list[int]) -> None:
+        """A block's first read from the model's own folder sets its checksum. A mirror's word is never taken."""
+        expected = [self._blocks.checksum_of(block.number) for block in blocks]
+        if expected == found:
+            return
+        for block, value, recorded in zip(blocks, found, expected, strict=True):
+            if value != recorded and not (recorded == UNRECORDED and self._is_own):
+                raise self._damaged(block)
+        first = blocks[0].number
+        self._blocks.checksums.record(first, found[: self._blocks.own_count - first])
+        for block, value in zip(blocks, found, strict=True):
+            if value != self._blocks.checksum_of(block.number):  # another thread's read came first
+                raise self._damaged(block)
 
     def read_alone(self, block: Block) -> memoryview:
         memory = files.aligned_memory(round_up(block.nbytes, PAGE_BYTES))
-        self.read([block._replace(target=0)], memory, recheck=True)
+        self.read([block._replace(target=0)], memory)
         return memory[: block.nbytes]
 
     def read_sample(self) -> None:
@@ -140,8 +142,13 @@ class Copy:
             with self._lock:
                 self.decoding.add(count, time.thread_time() - started, time.monotonic())
 
-    def _damaged(self, block: Block) -> ChecksumError:
+    def _damaged(self, block: Block) -> ColibriError:
         path = Path(self.holding.folder, block.file)
+        if block.file == self._blocks.manifest.indexer:
+            return ColibriError(
+                f"{path}, the model's indexer, is damaged: a checksum fails. "
+                f"`colibrid add {self._blocks.manifest.path} --indexer SOURCE` takes it again"
+            )
         return ChecksumError(f"{path} is damaged or different: the checksum of {self._blocks.name(block.item)} fails")
 
 

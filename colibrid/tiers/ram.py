@@ -11,6 +11,7 @@ from typing import NamedTuple
 from colibrid import protocol
 from colibrid.errors import ColibriError
 from colibrid.formats.blocks import Blocks
+from colibrid.formats.checksums import BlockChecksums
 from colibrid.formats.manifest import Manifest
 from colibrid.gpu.budget import NO_VRAM, Budget
 from colibrid.policy.heat import History
@@ -35,6 +36,7 @@ class Stored(NamedTuple):
     manifest: Manifest
     mirrors: list[str]
     history: History | None = None
+    checksums: BlockChecksums | None = None
 
 
 class RamTier:
@@ -64,7 +66,7 @@ class RamTier:
             ticket = Ticket()
             try:
                 self._require_room(model)
-                await model.store.update(stored.manifest, stored.mirrors)
+                await model.store.update(stored.manifest, stored.mirrors, stored.checksums)
                 if not warm:
                     if stored.history:
                         model.shelf.heat.recall(stored.history)
@@ -98,10 +100,10 @@ class RamTier:
         self.fetcher.serve()
 
     async def update(self, stored: Stored) -> None:
-        """A model that is in memory starts using new mirrors and checksums at once."""
+        """A model that is in memory starts using new mirrors at once."""
         async with self._changing[stored.manifest.identity]:
             if model := self.models.get(stored.manifest.identity):
-                await model.store.update(stored.manifest, stored.mirrors)
+                await model.store.update(stored.manifest, stored.mirrors, stored.checksums)
 
     def _wake(self, model: ResidentModel) -> None:
         model.used_at, model.is_resting = time.monotonic(), False
@@ -191,7 +193,9 @@ class RamTier:
             if model and model.arena.ram.is_published(expert):
                 memory = model.arena.bytes[model.shelf.offset(expert) :].data
             else:
-                await (self.update(stored) if model else store.update(stored.manifest, stored.mirrors))
+                await (
+                    self.update(stored) if model else store.update(stored.manifest, stored.mirrors, stored.checksums)
+                )
                 memory = await _read_apart(store, expert)
         finally:
             if not model:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from colibrid.errors import ColibriError
 from colibrid.formats.blocks import Block, Blocks
+from colibrid.formats.checksums import BlockChecksums
 from colibrid.formats.manifest import Manifest
 from colibrid.formats.mirrors import mirror_holding, own_holding
 from colibrid.machine import default_threads
@@ -69,11 +70,13 @@ class Store:
             folder, lambda: Copy(mirror_holding(folder, self.blocks), self.blocks, self._buffers), self._readers
         )
 
-    async def update(self, manifest: Manifest, mirrors: list[str]) -> None:
-        """`manifest` is of the same weights, which may have been moved, copied or given checksums."""
+    async def update(self, manifest: Manifest, mirrors: list[str], checksums: BlockChecksums | None = None) -> None:
+        """`manifest` is of the same weights, which may have been moved or copied."""
         known = self.blocks.manifest
-        if manifest is not known and (manifest.checksums != known.checksums or not known.has_same_stamps()):
-            self.blocks = await asyncio.to_thread(Blocks, manifest)
+        if checksums:
+            self.blocks.checksums = checksums
+        if manifest is not known and not known.has_same_stamps():
+            self.blocks = await asyncio.to_thread(Blocks, manifest, self.blocks.checksums)
             self.close()
             self.sources = [self._own_source()]
         old = {source.folder: source for source in self.sources[1:]}
@@ -168,9 +171,11 @@ class Store:
                 return
             errors.append(share.part.error)
             source.drop(sources.explain_read(share.part.error), block)
-        advice = (
-            ". `colibrid verify` checks the whole model" if any(isinstance(e, ChecksumError) for e in errors) else ""
-        )
+        advice = ""
+        if any(isinstance(error, ChecksumError) for error in errors):
+            advice = ". `colibrid verify` checks the whole model"
+            if not self.blocks.manifest.checksums:
+                advice += ". After a change on purpose, run `colibrid verify MODEL --accept`"
         raise ColibriError("; ".join(map(sources.explain_read, errors)) + advice)
 
     def close(self) -> None:

@@ -138,7 +138,7 @@ def test_checksums_are_not_lost_in_silence_when_a_shard_goes(sandbox, tmp_path):
     (tmp_path / "m/model.safetensors.index.json").write_text('{"weight_map": {"a": "model-1-of-141.safetensors"}}')
     sandbox.colibrid("verify", tmp_path / "m")
     (tmp_path / "m/out-mtp-00000.safetensors").unlink()
-    assert "damage would go unnoticed" in sandbox.client("run", "m", "Hi", "--max-tokens=1", "--json").stderr
+    assert "out-mtp-00000.safetensors is missing" in sandbox.client("run", "m", "Hi", code=1).stderr
     assert "--accept" in sandbox.colibrid("verify", "m", code=1).stderr
     sandbox.colibrid("verify", "m", "--accept")
     assert "Warning" not in sandbox.client("run", "m", "Hi", "--max-tokens=1", "--json").stderr

@@ -15,7 +15,7 @@ from safetensors import safe_open
 import colibri_client
 from colibrid.convert.mirroring import make_mirror
 from colibrid.convert.pull import pull
-from colibrid.convert.scanning import compute_checksums, find_faults
+from colibrid.convert.scanning import find_faults, read_all
 from colibrid.errors import ColibriError
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.folders import read_manifest
@@ -32,7 +32,7 @@ def size_of(folder):
 
 def checked(folder):
     blocks = Blocks(read_manifest(folder))
-    blocks.manifest.checksums = compute_checksums(Copy(own_holding(blocks), blocks))
+    read_all(Copy(own_holding(blocks), blocks))
     return blocks
 
 

@@ -16,6 +16,7 @@ from colibrid.formats.folders import read_manifest
 from colibrid.formats.safetensors import read_shard
 from colibrid.sizes import MIB
 from tests.support import tiny, worker
+from tests.support.containers import write_fp8
 
 SHARDS = [f"model-0000{number}-of-00003.safetensors" for number in (1, 2, 3)]
 
@@ -84,9 +85,32 @@ def test_a_config_that_we_cannot_follow_is_refused(sandbox, tmp_path):
         (folder / "config.json").write_text(text)
         with pytest.raises(ColibriError, match=cause):
             colibri_client.load(folder)
-    tiny.write_model(folder, edit=lambda weights: weights.pop("model.layers.1.self_attn.o_proj.weight"))
+    folder = tiny.write_model(tmp_path / "n", edit=lambda found: found.pop("model.layers.1.self_attn.o_proj.weight"))
     with pytest.raises(ColibriError, match=r"calls for model\.layers\.1\.self_attn\.o_proj\.weight, and none"):
         colibri_client.load(folder)
+
+
+def test_add_registers_nothing_that_will_not_load(sandbox, tmp_path, small):
+    sandbox.colibrid("add", small, "--name=m")
+    before = sandbox.status()["models"]
+    (tiny.write_model(tmp_path / "tokenizer") / "tokenizer.json").write_text("{}")
+    write_fp8(tmp_path / "scales", scale_type=np.float16, **tiny.QWEN3)
+    for arguments, cause in [
+        ([tiny.write_model(tmp_path / "heads", num_key_value_heads=3), "--name=n"], "not added: .*divide evenly"),
+        ([tmp_path / "tokenizer"], "not added: .*tokenizer.json"),
+        ([tmp_path / "scales"], "not added: .*f16 scales"),
+        ([small, "--name=n", "--mirror", small], "own folder"),
+    ]:
+        assert re.search(cause, sandbox.colibrid("add", *arguments, code=1).stderr)
+    assert sandbox.status()["models"] == before
+
+
+def test_a_mirror_that_is_added_as_a_model_is_not_its_own_mirror(sandbox, tmp_path, small):
+    sandbox.colibrid("pull", small, "--name=m")
+    sandbox.colibrid("mirror", "m", first := tmp_path / "first")
+    sandbox.colibrid("add", first, "--mirror", second := shutil.copytree(first, tmp_path / "second"))
+    assert sandbox.model_status("first")["mirrors"] == [str(second)]
+    assert sorted(sandbox.model_status("m")["mirrors"]) == [str(first), str(second)]
 
 
 def test_one_missing_expert_is_named_at_once(tmp_path):
@@ -151,7 +175,10 @@ def test_replaced_weights_are_never_mixed_with_cached_ones(sandbox, tmp_path):
         tiny.write_model(folder, seed=1)
         with pytest.raises(ColibriError, match="has changed since the model was loaded"):
             model.logits(tiny.TOKENS)
-        assert np.array_equal(warm_up("m"), warm_up(tiny.write_model(tmp_path / "fresh", seed=1)))
+        with pytest.raises(ColibriError, match=r"damaged or different.*verify MODEL --accept"):
+            warm_up("m")
+    sandbox.colibrid("verify", "m", "--accept")
+    assert np.array_equal(warm_up("m"), warm_up(tiny.write_model(tmp_path / "fresh", seed=1)))
 
 
 def test_a_shard_cut_short_while_serving_fails_that_request_alone(sandbox, tmp_path, small):
@@ -227,14 +254,15 @@ def test_a_template_can_be_given_for_a_model_without_one(sandbox, tmp_path):
     (tmp_path / "mine.jinja").write_text("{% if")
     assert "line 1" in sandbox.colibrid("add", folder, "--chat-template", tmp_path / "mine.jinja", code=1).stderr
     (folder / "tokenizer.json").unlink()
+    sandbox.colibrid("verify", "m", "--accept")
     assert "has no tokenizer.json" in sandbox.colibrid("add", folder).stderr
     shutil.rmtree(folder)
     assert "already gone" in sandbox.colibrid("rm", "m").stderr
 
 
 def test_the_cache_of_replaced_files_is_given_back(sandbox, tmp_path):
-    for seed in range(3):
-        warm_up(tiny.write_model(tmp_path / "m", seed=seed))
+    for _ in range(3):
+        warm_up(tiny.write_model(tmp_path / "m"))
     assert sandbox.status()["ram"]["used_bytes"] == sandbox.model_status("m")["ram_bytes"]
 
 

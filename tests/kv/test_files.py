@@ -79,6 +79,7 @@ def test_damage_costs_one_warning_and_a_recomputation(sandbox, small, damage):
 
 
 def test_a_full_disk_costs_one_warning_and_saving_recovers(sandbox, small, caplog):
+    sandbox.colibrid("add", small)
     sandbox.serve_faulty("256M", {"fsync": {"errno": 28}})
     assert len(answer_once(small, prompt(100), max_tokens=200).token_ids) == 200
     assert wait_until(lambda: sandbox.status()["kv"]["problem"]).endswith("again: No space left on device")

@@ -116,6 +116,7 @@ def test_an_edited_config_shares_nothing_with_the_old_one(sandbox, small):
     answer_once("m", prompt(100))
     config = sandbox.home / "models/m/config.json"
     config.write_text(config.read_text().replace("5000.0", "9.0"))
+    sandbox.colibrid("verify", "m", "--accept")
     assert answer_once("m", prompt(100)).cached_tokens == 0
 
 

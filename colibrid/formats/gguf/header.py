@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from colibrid.errors import ColibriError
-from colibrid.formats.manifest import Stamp, Tensor
+from colibrid.formats.manifest import HeaderChecksum, Stamp, Tensor
 from colibrid.formats.safetensors import require_not_a_pointer, require_size
 from colibrid.sizes import MIB, format_size, round_up
 
@@ -74,6 +74,7 @@ class Header(NamedTuple):
     stamp: Stamp
     metadata: Metadata
     entries: dict[str, Entry]
+    checksum: HeaderChecksum
 
     def tensor(self, name: str) -> Tensor:
         shape, number, offset = self.entries[name]
@@ -146,7 +147,8 @@ def _parse(data: bytes, stamp: Stamp, path: Path) -> Header:
     if len(entries) < tensor_count or type(alignment) is not int or alignment < 1:
         raise ValueError("it lists a tensor twice, or has a bad alignment")
     start = round_up(reader.position, alignment)
-    return Header(path, stamp, metadata, {name: x._replace(offset=start + x.offset) for name, x in entries.items()})
+    entries = {name: entry._replace(offset=start + entry.offset) for name, entry in entries.items()}
+    return Header(path, stamp, metadata, entries, HeaderChecksum.of(data[: reader.position]))
 
 
 def parse_header(first_bytes: Callable[[int], bytes], stamp: Stamp, path: Path) -> Header:

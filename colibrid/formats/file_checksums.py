@@ -1,0 +1,78 @@
+"""The checksums of all that changes an answer beside the weights: documents, headers and labels, by file name."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from colibrid.formats import converted, downloads
+from colibrid.formats.checksums import checksum
+from colibrid.formats.manifest import DOCUMENTS, Manifest
+from colibrid.protocol import Fault
+
+MISSING = "missing"
+_UNKNOWN = "unknown"  # what the checksum should be, though it is known to be wrong
+
+
+class Pulled(NamedTuple):
+    """What `pull` recorded in a model's folder."""
+
+    origin: str  # tells one pull from another that was made to the same path. Empty if the label can't tell
+    files: dict[str, str]
+    table: Path | None = None  # of a downloaded GGUF's blocks
+
+
+def checksums_of(manifest: Manifest, documents: dict[str, str]) -> dict[str, str]:
+    """A document counts as its text, so a byte-order mark or other line ends are no change."""
+    values = {name: header.value for name, header in manifest.headers.items() if name != manifest.indexer}
+    if not manifest.first_file:  # a GGUF's documents are made from its header
+        values |= {name: checksum(text.encode()) for name, text in documents.items()}
+    return {name: f"{value:016x}" for name, value in values.items()}
+
+
+def _converted(manifest: Manifest, config: str, found: dict[str, str]) -> Pulled:
+    label = converted.read_label(manifest.path)
+    if label.checksum or label.file_checksums:
+        if label.checksum != converted.label_checksum(label):
+            return Pulled("", {converted.LABEL_FILE: _UNKNOWN})
+        return Pulled(label.checksum, label.file_checksums | {converted.LABEL_FILE: found[converted.LABEL_FILE]})
+    # An older label names the documents, and has only its digest to check them with.
+    files = {name: _UNKNOWN for name in label.documents if name not in found}
+    if label.digest == converted.digest_of(manifest, label, config):
+        return Pulled("", files | {name: found[name] for name in ("config.json", converted.CHECKSUMS_FILE)})
+    return Pulled("", files | {"config.json": _UNKNOWN})
+
+
+def _downloaded(manifest: Manifest) -> Pulled:
+    folder = Path(manifest.folder)
+    if (folder / downloads.LABEL_FILE).exists():
+        label = downloads.read_label(folder)
+        if manifest.first_file in label.header_checksums:
+            return Pulled(f"{label.source} {label.revision}", label.header_checksums, folder / downloads.CHECKSUMS_FILE)
+    return Pulled("", {})
+
+
+def read_pulled(manifest: Manifest, documents: dict[str, str], found: dict[str, str]) -> Pulled:
+    if manifest.first_file:
+        return _downloaded(manifest)
+    return _converted(manifest, documents["config.json"], found) if manifest.checksums else Pulled("", {})
+
+
+def find_changes(folder: Path, found: dict[str, str], recorded: dict[str, str], pulled: Pulled) -> list[Fault]:
+    """A file is sound if it is as it was recorded or as it was pulled. One that is new has nothing to differ from."""
+    faults = []
+    for name in sorted(recorded.keys() | pulled.files.keys()):
+        if found.get(name, MISSING) in (recorded.get(name), pulled.files.get(name)):
+            continue
+        path = folder / name
+        if name not in found:
+            detail = f"{path} is missing"
+        elif name == "config.json" and pulled.files.get(name) == _UNKNOWN:
+            detail = (
+                f"{path}, a shard's header or {converted.CHECKSUMS_FILE} is damaged or different: "
+                f"the digest in {converted.LABEL_FILE} fails"
+            )
+        else:
+            is_whole = name in (*DOCUMENTS, converted.LABEL_FILE, converted.CHECKSUMS_FILE)
+            what = "its checksum" if is_whole else "the checksum of its header"
+            detail = f"{path} is damaged or different: {what} fails"
+        faults.append(Fault(str(path), detail))
+    return faults
