@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from colibri_client.generation.grammars import Constraint
+from colibri_client.generation.constraint import Constraint
 from colibri_client.generation.messages import Tool, Toolset
 from colibri_client.generation.reasoning import ReasoningScanner
 from colibri_client.generation.tokenizer import Tokenizer
@@ -87,8 +87,9 @@ class Family:
     def scan(self, tokens, is_cut=False, tools=TOOLS):
         scanner, decode = CallScanner(self.syntax, Toolset(tools)), self.tokenizer.text_stream()
         found = [scanner.feed(token, decode(token)) for token in tokens]
+        found.append(scanner.flush(is_cut))
         calls = [(call.name, call.arguments) for _, calls in found for call in calls]
-        return "".join(text for text, _ in found) + scanner.flush(is_cut), calls
+        return "".join(text for text, _ in found), calls
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -157,7 +158,8 @@ def test_a_schema_may_be_a_reference_or_name_no_properties(family):
 def test_free_values_have_their_type_and_a_reference_hides_no_keyword_beside_it():
     assert typed({"a": Text("1")}, {"additionalProperties": {"type": "string"}}) == {"a": "1"}
     wider = {"type": "object", "allOf": [{"$ref": "#"}], "properties": {"a": {}}}
-    assert branches_of(wider, SCHEMA) == [wider]
+    [branch] = branches_of(wider, SCHEMA)
+    assert list(branch["properties"]) == ["a", *SCHEMA["properties"]]
 
 
 def test_gemmas_names_may_have_spaces_and_its_objects_are_objects():

@@ -39,8 +39,8 @@ class Answer:
         calls: CallScanner | None,
     ) -> None:
         self.prompt, self.report, self._options, self._vocabulary = prompt, report, options, tokenizer.size
-        self._sampler = Sampler(tokenizer, prompt, options)
-        self._transcript = Transcript(tokenizer, prompt, options, report, calls)
+        self._sampler = Sampler(tokenizer, prompt, options, calls.markers if calls else ())
+        self._transcript = Transcript(tokenizer, prompt, options, report, calls, self._sampler.constraint)
         self._budget = ReasoningBudget(tokenizer, prompt, options)
         self._forced: list[int] = []  # by the grammar, after `_token`
         self._last_position = min(context, len(prompt) + (options.max_tokens or context) - 1)

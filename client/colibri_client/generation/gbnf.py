@@ -8,7 +8,7 @@ import re
 
 from llguidance import gbnf_to_lark as ast
 
-from colibri_client.generation.grammars import GrammarError, check_chain, check_size
+from colibri_client.generation.matcher import GrammarError, check_chain, check_size
 
 # As its parser leaves them, which drops the leading zeros of \u and \U. So those are written out beforehand.
 _CHARACTER = re.compile(r"\\x..|\\.|.", re.DOTALL)
@@ -56,6 +56,18 @@ def _lark(node: ast.ASTNode, names: dict[str, str]) -> str:
     return f"({joint.join(_lark(child, names) for child in node.children())})" if node.children() else '""'
 
 
+def _rule(name: str, body: ast.ASTNode, names: dict[str, str]) -> str:
+    """`x ::= a x | b` is written as `a* b`. With the recursion, each repeat would make every later mask slower."""
+    repeated, last = [], []
+    for alternative in body.children() if isinstance(body, ast.AlternativeNode) else [body]:
+        parts = alternative.children() if isinstance(alternative, ast.SequenceNode) else []
+        if len(parts) > 1 and isinstance(parts[-1], ast.RuleRefNode) and parts[-1].name == name:
+            repeated.append(" ".join(_lark(part, names) for part in parts[:-1]))
+        else:
+            last.append(_lark(alternative, names))
+    return f"({' | '.join(repeated)})* ({' | '.join(last)})" if repeated and last else _lark(body, names)
+
+
 def _depth(node: ast.ASTNode) -> int:
     return 1 + max(map(_depth, node.children()), default=0)
 
@@ -68,7 +80,7 @@ def from_gbnf(text: str) -> str:
             raise GrammarError("bad grammar: it has no rule named root")
         check_chain(sum(_depth(rule.alternatives) for rule in rules.values()))
         names = {name: f"rule_{number}" for number, name in enumerate(rules)} | {"root": "start"}
-        return "\n".join(f"{names[name]}: {_lark(rule.alternatives, names)}" for name, rule in rules.items())
+        return "\n".join(f"{names[name]}: {_rule(name, rule.alternatives, names)}" for name, rule in rules.items())
     except RecursionError as error:
         raise GrammarError("bad grammar: it is nested too deeply") from error
     except (ast.GbnfToLarkError, ValueError, OverflowError) as error:

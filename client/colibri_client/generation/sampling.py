@@ -1,10 +1,13 @@
 """Choosing the next token. It depends on the logits, the request and the tokens so far, and on nothing else."""
 
+from collections.abc import Collection
+from typing import Literal
+
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from colibri_client.generation.grammars import Constraint
+from colibri_client.generation.constraint import Constraint
 from colibri_client.generation.options import Options
 from colibri_client.generation.reasoning import ReasoningScanner
 from colibri_client.generation.report import Logprobs
@@ -12,17 +15,48 @@ from colibri_client.generation.tokenizer import Tokenizer
 from colibrid.errors import ColibriError
 
 _LOWEST = np.finfo(np.float32).min  # a token that is ruled out lies below it
+_TOKENS_PER_BIN = 64
+_NEGLIGIBLE_SCORE = -40.0  # tokens with lower ones share the last bin
 
 
 def _uniform(seed: int, position: int) -> float:
     return (xxhash.xxh3_64_intdigest(b"%d %d" % (seed, position)) >> 11) / (1 << 53)
 
 
-def _ranked(logits: NDArray[np.float32], top_k: int) -> NDArray[np.intp]:
-    """The best tokens, best first, and of equals the lowest id."""
+def _best(logits: NDArray[np.float32], top_k: int) -> NDArray[np.intp]:
+    """The best tokens, in the order of their ids. Of equals, the lowest ids are kept."""
     floor = np.partition(logits, -top_k)[-top_k] if 0 < top_k < len(logits) else -np.inf
-    candidates = np.flatnonzero(logits >= max(floor, _LOWEST))
-    return candidates[np.argsort(-logits[candidates], kind="stable")][: top_k or None]
+    tokens = np.flatnonzero(logits >= max(floor, _LOWEST))
+    if 0 < top_k < len(tokens):
+        tokens = np.delete(tokens, np.flatnonzero(logits[tokens] == floor)[top_k - len(tokens) :])
+    return tokens
+
+
+def _ranked(logits: NDArray[np.float32], tokens: NDArray[np.intp]) -> NDArray[np.intp]:
+    """Best first, and of equals the lowest id."""
+    return tokens[np.argsort(-logits[tokens], kind="stable")]
+
+
+class _RunningTotals:
+    """Of the tokens' weights, best first. A histogram tells where a total lies, so only that one bin is sorted."""
+
+    def __init__(self, logits: NDArray[np.float32], temperature: float) -> None:
+        self._logits = logits
+        with np.errstate(over="ignore"):
+            scores = (logits.astype(np.float64) - logits.max()) / temperature
+        self.weights = np.exp(scores)
+        lowest = min(max(scores.min(), _NEGLIGIBLE_SCORE), -1e-9)
+        self._bins = (np.maximum(scores, lowest) * (len(logits) // _TOKENS_PER_BIN / lowest)).astype(np.intp)
+        self._totals = np.bincount(self._bins, self.weights).cumsum()
+        self.total = float(self._totals[-1])
+
+    def find(self, total: float, side: Literal["left", "right"]) -> tuple[int, float]:
+        """The index of the logit at which the running total reaches `total`, and the running total there."""
+        found = min(int(self._totals.searchsorted(total, side)), len(self._totals) - 1)
+        members = _ranked(self._logits, np.flatnonzero(self._bins == found))
+        totals = self.weights[members].cumsum() + (self._totals[found - 1] if found else 0)
+        place = min(int(totals.searchsorted(total, side)), len(members) - 1)
+        return int(members[place]), float(totals[place])
 
 
 def sample(logits: NDArray[np.float32], options: Options, position: int) -> int:
@@ -32,13 +66,13 @@ def sample(logits: NDArray[np.float32], options: Options, position: int) -> int:
         raise ColibriError("the model computed logits that aren't numbers: its weights may be damaged")
     if options.temperature == 0:
         return best
-    tokens = _ranked(logits, options.top_k)
-    with np.errstate(over="ignore"):
-        weights = np.exp((logits[tokens].astype(np.float64) - logits[best]) / options.temperature)
-    totals = weights.cumsum()
-    kept = min(totals.searchsorted(options.top_p * totals[-1]) + 1, np.count_nonzero(weights >= options.min_p))
-    drawn = totals[:kept].searchsorted(_uniform(options.seed, position) * totals[kept - 1], side="right")
-    return int(tokens[min(drawn, kept - 1)])
+    tokens = _best(logits, options.top_k)
+    totals = _RunningTotals(logits[tokens], options.temperature)
+    _, kept = totals.find(options.top_p * totals.total, "left")
+    if options.min_p:
+        kept = min(kept, totals.weights[totals.weights >= options.min_p].sum())
+    drawn, _ = totals.find(_uniform(options.seed, position) * kept, "right")
+    return int(tokens[drawn])
 
 
 def log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
@@ -49,19 +83,23 @@ def log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
 
 def logprobs_of(logits: NDArray[np.float32], token: int, count: int) -> Logprobs:
     logprobs = log_softmax(logits)
-    best = _ranked(logits, count).tolist() if count else []
+    best = _ranked(logits, _best(logits, count)).tolist() if count else []
     return Logprobs(token, float(logprobs[token]), [(rival, float(logprobs[rival])) for rival in best])
 
 
 class Sampler:
     """Before `sample`: the repetition penalty, then the bias and the other penalties, then the grammar."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], options: Options) -> None:
-        self._options, self._constraint = options, None
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: list[int], options: Options, markers: Collection[int] = ()
+    ) -> None:
+        self._options = options
+        self.constraint: Constraint | None = None
         if (last := max(options.logit_bias, default=0)) >= tokenizer.size:
             raise ColibriError(f"logit_bias names token {last}, and the vocabulary has {tokenizer.size}")
         if options.grammar:
-            self._constraint = Constraint(options.grammar, tokenizer, ReasoningScanner(tokenizer, prompt, options.raw))
+            reasoning = ReasoningScanner(tokenizer, prompt, options.raw)
+            self.constraint = Constraint(options.grammar, tokenizer, reasoning, markers)
         self._offsets = dict(options.logit_bias)
         self._repeated = set(prompt) if options.repetition_penalty != 1 else set()
         self._chosen: set[int] = set()
@@ -73,8 +111,8 @@ class Sampler:
             logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
         if offsets := {token: offset for token, offset in self._offsets.items() if token < len(logits)}:
             logits[list(offsets)] += np.array(list(offsets.values()), np.float32)
-        if self._constraint:
-            logits[~self._constraint.allowed()[: len(logits)]] = -np.inf
+        if self.constraint:
+            logits[~self.constraint.allowed()[: len(logits)]] = -np.inf
         return logits
 
     def choose(self, logits: NDArray[np.float32], position: int) -> int:
@@ -83,14 +121,14 @@ class Sampler:
         if penalty := options.frequency_penalty + options.presence_penalty * (token not in self._chosen):
             self._offsets[token] = self._offsets.get(token, 0) - penalty
         self._chosen.add(token)
-        if self._constraint:
-            self._constraint.accept(token)
+        if self.constraint:
+            self.constraint.accept(token)
         return token
 
     def forced(self) -> list[int]:
         """The tokens that are sure to be chosen next."""
-        return self._constraint.forced() if self._constraint else []
+        return self.constraint.forced() if self.constraint else []
 
     @property
     def is_complete(self) -> bool:
-        return bool(self._constraint and self._constraint.is_complete)
+        return bool(self.constraint and self.constraint.is_complete)

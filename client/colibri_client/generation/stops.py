@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 def held_from(text: str, wanted: Sequence[str]) -> int:
     """Where the end of the text might be the start of one of these."""
-    starts = (start for start in range(len(text)) if any(each.startswith(text[start:]) for each in wanted))
+    first = max(0, len(text) - max(map(len, wanted), default=0))
+    starts = (start for start in range(first, len(text)) if any(each.startswith(text[start:]) for each in wanted))
     return next(starts, len(text))
 
 

@@ -1,39 +1,51 @@
 """From sampled tokens to pieces: whole characters, reasoning, tool calls and stop strings."""
 
+from colibri_client.generation.constraint import Constraint
 from colibri_client.generation.messages import Call
 from colibri_client.generation.options import Options
 from colibri_client.generation.reasoning import ReasoningScanner
 from colibri_client.generation.report import FinishReason, FullPiece, Logprobs, Report
 from colibri_client.generation.stops import StopScanner
 from colibri_client.generation.tokenizer import Tokenizer
+from colibri_client.generation.tools.in_reasoning import ReasoningCalls
 from colibri_client.generation.tools.scanner import CallScanner
+from colibri_client.generation.tools.syntax import without_marks
 
 
 class Transcript:
+    """A `constraint` must have accepted each token before it is added here."""
+
     def __init__(
-        self, tokenizer: Tokenizer, prompt: list[int], options: Options, report: Report, calls: CallScanner | None
+        self,
+        tokenizer: Tokenizer,
+        prompt: list[int],
+        options: Options,
+        report: Report,
+        calls: CallScanner | None,
+        constraint: Constraint | None = None,
     ) -> None:
-        self._report, self._calls, self._ignores_ends = report, calls, options.ignore_eos
-        self._ends, self._decode = tokenizer.end_tokens, tokenizer.text_stream(options.raw)
+        self._report, self._calls, self._constraint = report, calls, constraint
+        self._ends, self._ignores_ends = tokenizer.end_tokens, options.ignore_eos
+        self._decode = tokenizer.text_stream(options.raw)
         self._reasoning, self._stops = ReasoningScanner(tokenizer, prompt, options.raw), StopScanner(options.stop)
+        # A grammar follows only those calls in the reasoning that a marker token opens.
+        self._reasoning_calls = ReasoningCalls(calls.another(reads_spelled=not constraint)) if calls else None
+        self._has_answered = False
         self._tokens: list[int] = []
         self._logprobs: list[Logprobs] = []
 
     def add(self, token: int, logprobs: Logprobs | None, ending: FinishReason | None) -> FullPiece | None:
         """`ending` is why no token can follow this one. There is no piece until there is something to show."""
-        thought = text = ""
         if token in self._ends and not self._ignores_ends:
             ending = "stop"
         else:
             self._report.token_ids.append(token)
             self._tokens.append(token)
             self._logprobs += [logprobs] if logprobs else []
-            if token not in self._ends:
-                thought, text = self._reasoning.split(token, self._decode(token))
+        thought, text = self._split(token, is_last=ending is not None)
         calls: list[Call] = []
-        if self._calls and not self._reasoning.is_open:
-            text, calls = self._calls.feed(token, text)
-            text += self._calls.flush(is_cut=ending == "length") if ending else ""
+        if self._calls:
+            thought, text, calls = self._find_calls(token, thought, text, ending)
             ending = "stop" if self._calls.is_done else ending
         text = self._stops.feed(text)
         if self._stops.found:
@@ -41,6 +53,37 @@ class Transcript:
         elif ending or calls:
             text += self._stops.flush()
         return self._piece(text, thought, calls, ending) if text or thought or calls or ending else None
+
+    def _split(self, token: int, is_last: bool) -> tuple[str, str]:
+        thought = text = ""
+        if token not in self._ends:
+            decoded = without_marks(self._decode(token))
+            is_padding = self._constraint is not None and self._constraint.is_padding
+            thought, text = self._reasoning.split(token, "" if is_padding else decoded)
+        last_thought, last_text = self._reasoning.flush() if is_last else ("", "")
+        return thought + last_thought, text + last_text
+
+    def _find_calls(
+        self, token: int, thought: str, text: str, ending: FinishReason | None
+    ) -> tuple[str, str, list[Call]]:
+        assert self._calls
+        assert self._reasoning_calls
+        is_reasoning, calls = self._reasoning.is_open, list[Call]()
+        if is_reasoning or thought:
+            thought = self._reasoning_calls.feed(token, thought)
+        if not is_reasoning:
+            text, calls = self._calls.feed(token, text)
+        if ending:
+            last_text, last_calls = self._calls.flush(is_cut=ending == "length")
+            text, calls = text + last_text, calls + last_calls
+        self._has_answered |= bool(text.strip() or calls)
+        are_allowed = self._constraint is None or self._constraint.allows_calls_in_reasoning
+        if ending == "stop" and not self._has_answered and are_allowed:
+            last_thought, calls = self._reasoning_calls.as_calls()
+            thought += last_thought
+        elif ending or self._has_answered:
+            thought += self._reasoning_calls.as_reasoning()
+        return thought, text, calls
 
     def _piece(self, text: str, thought: str, calls: list[Call], ending: FinishReason | None) -> FullPiece:
         report, tokens, logprobs = self._report, tuple(self._tokens), tuple(self._logprobs)

@@ -3,17 +3,24 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
-from colibri_client.generation.grammars import check_grammar
+from msgspec.structs import replace
+
+from colibri_client.generation.grammars import GrammarError, check_grammar
 from colibri_client.generation.messages import Schema, Tool, Toolset
-from colibri_client.generation.tools.json_calls import DeepSeek, Granite, Hermes, Mistral
-from colibri_client.generation.tools.syntax import ANY_TEXT, Rules, Syntax
-from colibri_client.generation.tools.tagged_calls import Gemma, Glm, QwenCoder
+from colibri_client.generation.schemas import COMBINATORS, check_references, enforceable, standing_alone
+from colibri_client.generation.tools.arguments import free_values_of, objects_of, properties_of
+from colibri_client.generation.tools.gemma import Gemma
+from colibri_client.generation.tools.glm import Glm
+from colibri_client.generation.tools.json_calls import DeepSeek, Granite, Hermes, Mistral, MistralArgs
+from colibri_client.generation.tools.qwen_coder import QwenCoder
+from colibri_client.generation.tools.syntax import ANY_TEXT, GAP, Rules, Syntax
 from colibrid.errors import ColibriError
 
 # By what a chat template spells. The first that is found counts.
 _SIGNS: dict[str, type[Syntax]] = {
     "<arg_key>": Glm,
     "<function=": QwenCoder,
+    "[ARGS]": MistralArgs,
     **{syntax.opening: syntax for syntax in (Gemma, Granite, DeepSeek, Mistral, Hermes)},
 }
 
@@ -28,23 +35,38 @@ def syntax_of(template: str, controls: Mapping[str, int]) -> Syntax:
     )
 
 
-def _schema(tool: Tool) -> Schema:
-    closed = {"additionalProperties": False} if "properties" in tool.parameters or not tool.parameters else {}
-    return {"type": "object", **closed, **tool.parameters}
+def _closed(form: Schema) -> Schema:
+    """A tool that names its arguments takes no others, unless it says so."""
+    if free_values_of(form) is not None:
+        return form | {"type": "object"}
+    properties = {name: value for name, value, _ in properties_of(form)}
+    return {"additionalProperties": False, **form, "type": "object", "properties": properties}
+
+
+def _enforceable(tool: Tool) -> Tool:
+    schema = tool.parameters or {"properties": {}}
+    try:
+        check_references(schema)
+        if schema.keys().isdisjoint(("$ref", *COMBINATORS)):
+            schema = _closed(schema)
+        else:
+            schema = standing_alone({"anyOf": list(map(_closed, objects_of(schema)))}, schema)
+        return replace(tool, parameters=enforceable(schema, tool.is_strict))
+    except GrammarError as error:
+        raise GrammarError(f"the tool {tool.name!r:.100} has a {error}") from error
 
 
 def _grammar(syntax: Syntax, toolset: Toolset, answer: str | None) -> str:
-    rules, tools = Rules(), [tool for tool in toolset.tools if toolset.only in (None, tool.name)]
-    call = rules.add(" | ".join(rules.add(syntax.call_rule(rules, tool, _schema(tool))) for tool in tools))
-    before, between, after = map(syntax.literal, syntax.around)
-    calls = f"{call} {f'({between} {call})*' * toolset.is_parallel} {after}"
-    starts = [f"{before} {calls}"]
-    if toolset.choice == "auto" and answer:
-        starts.append(f"%lark {{\n{answer}\n}}")
-    elif toolset.choice == "auto":
-        rest = syntax.literal(syntax.around[0].removeprefix(syntax.opening))
-        spelled = [f"{syntax.text_until(rules, opening)} {rest} {calls}" for opening in syntax.spelled_openings]
-        starts = [f"{ANY_TEXT} ({starts[0]})?", *spelled]
+    rules, tools = Rules(), [_enforceable(tool) for tool in toolset.tools if toolset.only in (None, tool.name)]
+    call = rules.any_of([rules.add(syntax.call_rule(rules, tool)) for tool in tools])
+    calls = rules.add(syntax.calls_rule(call, toolset.is_parallel))
+    if toolset.choice == "required":
+        starts = [f"{GAP} {calls}"]
+    elif answer:
+        starts = [f"{GAP} {calls}", f"%lark {{\n{answer}\n}}"]
+    else:
+        starts = [f"{ANY_TEXT} ({calls} {ANY_TEXT * syntax.has_text_after_calls})?"]
+        starts += syntax.spelled_rules(rules, tools, call, toolset.is_parallel)
     return "\n".join([f"start: {' | '.join(starts)}", *rules.lines])
 
 
@@ -57,7 +79,7 @@ def grammar_for(syntax: Syntax, toolset: Toolset, answer: str | None) -> str | N
         return answer or f"start: {ANY_TEXT}"  # text holds no control token
     if toolset.choice == "required" or answer or any(tool.is_strict for tool in toolset.tools):
         return _grammar(syntax, toolset, answer)
-    with suppress(ColibriError):  # nobody asked for these schemas to be enforced
+    with suppress(GrammarError):  # nobody asked for these schemas to be enforced
         return check_grammar(_grammar(syntax, toolset, None)) if syntax.is_unreliable else None
     return None
 

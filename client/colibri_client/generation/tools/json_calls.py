@@ -5,18 +5,21 @@ import re
 
 import xxhash
 
-from colibri_client.generation.grammars import json_value
-from colibri_client.generation.messages import Call, Schema, Tool
-from colibri_client.generation.tools.syntax import JSON, MARK, Rules, Syntax, Taken, Turn, call_from
+from colibri_client.generation.messages import Tool
+from colibri_client.generation.schemas import json_value
+from colibri_client.generation.tools.literals import first_literal
+from colibri_client.generation.tools.syntax import Rules, Schemas, Syntax, Taken, Turn, call_from
+
+_MISTRAL_ID = "/[a-zA-Z0-9]{9}/"
 
 
 def _dumps(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _object_rule(tool: Tool, schema: Schema) -> str:
+def _object_rule(tool: Tool, other_members: str = "") -> str:
     start = f'{{"name": {_dumps(tool.name)}, "arguments": '
-    return f'{json.dumps(start)} {json_value(schema, tool.is_strict)} "}}"'
+    return f'{json.dumps(start)} {json_value(tool.parameters, tool.is_strict)} {other_members} "}}"'
 
 
 def _with_instructions(turns: list[Turn], text: str) -> list[Turn]:
@@ -28,30 +31,41 @@ def _with_instructions(turns: list[Turn], text: str) -> list[Turn]:
 class Hermes(Syntax):
     """Qwen3, and many fine-tunes."""
 
-    opening, closing, around = "<tool_call>", "</tool_call>", ("", "\n", "")
+    opening, closing = "<tool_call>", "</tool_call>"
 
-    def call_rule(self, rules: Rules, tool: Tool, schema: Schema) -> str:
-        return f'{self.literal(self.opening)} "\\n" {_object_rule(tool, schema)} "\\n" {self.literal(self.closing)}'
+    def call_rule(self, rules: Rules, tool: Tool) -> str:
+        return f'{self.literal(self.opening)} "\\n" {_object_rule(tool)} "\\n" {self.literal(self.closing)}'
 
 
 class _Listed(Syntax):
-    """One marker, and then a list of calls."""
+    """One marker, and then a list of calls. They are taken one at a time."""
 
-    def take(self, text: str) -> Taken | None:
-        if end := re.match(r"[\s\[]*]", text):
-            return Taken(None, text[end.end() :])
-        if not (start := re.match(r"[\s\[,]*(?={)", text)) or "}" not in text[-64:]:
-            return None
-        body = text[start.end() :].replace(MARK, "")
-        length = JSON.raw_decode(body)[1]
-        return Taken(self.read(body[:length]), body[length:], is_last=False)
+    other_endings = ("}", "]")
 
-    def call_rule(self, rules: Rules, tool: Tool, schema: Schema) -> str:
-        return _object_rule(tool, schema)
+    def take(self, text: str, schemas: Schemas, is_final: bool) -> Taken:
+        body = re.sub(rf"\A(?:{re.escape(self.marked(self.opening))}|[\s\[,}}])*", "", text)
+        if body.startswith("]"):
+            return Taken([], body[1:])
+        value, rest = first_literal(body)
+        return Taken([call_from(value)], rest, is_last=False)
+
+    def call_rule(self, rules: Rules, tool: Tool) -> str:
+        return _object_rule(tool)
+
+    def _list_rule(self, call: str, is_parallel: bool) -> str:
+        more = f'(", " {call})*' if is_parallel else ""
+        return f'"[" {call} {more} "]"'
+
+    def calls_rule(self, call: str, is_parallel: bool) -> str:
+        return f"{self.literal(self.opening)} {self._list_rule(call, is_parallel)}"
+
+    def spelled_rules(self, rules: Rules, tools: list[Tool], call: str, is_parallel: bool) -> list[str]:
+        calls = self._list_rule(call, is_parallel)
+        return [f"{self.text_until(rules, opening)} {calls}" for opening in self.spelled_openings]
 
 
 class Granite(_Listed):
-    opening, spelled_openings, around = "<|tool_call|>", ("<tool_call>",), ("<|tool_call|>[", ", ", "]")
+    opening, spelled_openings = "<|tool_call|>", ("<tool_call>",)
     is_unreliable = True
 
     def adapt(self, turns: list[Turn], declarations: list[Turn]) -> list[Turn]:
@@ -66,7 +80,13 @@ class Granite(_Listed):
 
 
 class Mistral(_Listed):
-    opening, around = "[TOOL_CALLS]", ("[TOOL_CALLS][", ", ", "]")
+    opening = "[TOOL_CALLS]"
+
+    def call_rule(self, rules: Rules, tool: Tool) -> str:
+        return _object_rule(tool, rf'(", \"id\": \"" {_MISTRAL_ID} "\"")?')
+
+    def calls_rule(self, call: str, is_parallel: bool) -> str:
+        return f'{self.literal(self.opening)} " "? {self._list_rule(call, is_parallel)}'
 
     def adapt(self, turns: list[Turn], declarations: list[Turn]) -> list[Turn]:
         """Its template refuses an id that isn't nine characters long."""
@@ -75,6 +95,30 @@ class Mistral(_Listed):
                 if key in holder:
                     holder[key] = xxhash.xxh64_hexdigest(holder[key].encode())[:9]
         return turns
+
+
+class MistralArgs(Mistral):
+    """Mistral's newer syntax: for each call a marker, the name, perhaps an id, and the arguments."""
+
+    inner = ("[CALL_ID]", "[ARGS]")
+
+    def take(self, text: str, schemas: Schemas, is_final: bool) -> Taken:
+        if self.trimmed(text).startswith(("[", "{", ",", "]")):  # the older syntax
+            return super().take(text, schemas, is_final)
+        head, brace, rest = text.partition("{")
+        name = self.without_markers(self.trimmed(head).partition(self.marked("[CALL_ID]"))[0]).strip()
+        if not brace and is_final and name in schemas:
+            brace = "{}"
+        arguments, rest = first_literal(brace + rest)
+        return Taken([call_from({"name": name, "arguments": arguments})], rest)
+
+    def call_rule(self, rules: Rules, tool: Tool) -> str:
+        identifier = f"({self.literal('[CALL_ID]')} {_MISTRAL_ID})?" if "[CALL_ID]" in self._template else ""
+        arguments = json_value(tool.parameters, tool.is_strict)
+        return f"{self.literal(self.opening + tool.name)} {identifier} {self.literal('[ARGS]')} {arguments}"
+
+    def calls_rule(self, call: str, is_parallel: bool) -> str:
+        return call + "+" * is_parallel
 
 
 def _deepseek(words: str) -> str:
@@ -86,22 +130,33 @@ class DeepSeek(Syntax):
 
     opening, closing = _deepseek("tool call begin"), _deepseek("tool call end")
     inner = (_deepseek("tool sep"), _deepseek("tool calls begin"), _deepseek("tool calls end"))
-    around = (inner[1], "", inner[2])
 
-    def read(self, body: str) -> Call:
-        name, _, arguments = body.partition(self.marked(self.inner[0]))
-        if fenced := re.fullmatch(r"(\S+)\s*```json(.*)```\s*", arguments, re.DOTALL):
-            name, arguments = fenced.groups()
-        return call_from({"name": name.strip(), "arguments": arguments})
+    def take(self, text: str, schemas: Schemas, is_final: bool) -> Taken:
+        head, brace, rest = text.partition("{")
+        words = self.without_markers(re.sub("```(json)?", " ", head), " ").split()
+        if len(words) > 1 and words[0] == "function":
+            del words[0]
+        if not words:  # the name is within the JSON
+            return super().take(text, schemas, is_final)
+        name = " ".join(words)
+        arguments, after = first_literal(brace + rest) if brace else ({}, "")
+        is_whole = brace or text.rstrip().endswith(self.marked(self.closing))
+        if not is_whole or self.without_markers(after).strip(" \r\n`}"):
+            raise ValueError(text)
+        return Taken([call_from({"name": name, "arguments": arguments})])
 
     def _around_arguments(self, name: str) -> tuple[str, str]:
         if "```json" in self._template:
             return f"{self.opening}function{self.inner[0]}{name}\n```json\n", f"\n```{self.closing}"
         return f"{self.opening}{name}{self.inner[0]}", self.closing
 
-    def call_rule(self, rules: Rules, tool: Tool, schema: Schema) -> str:
+    def call_rule(self, rules: Rules, tool: Tool) -> str:
         before, after = map(self.literal, self._around_arguments(tool.name))
-        return f"{before} {json_value(schema, tool.is_strict)} {after}"
+        return f"{before} {json_value(tool.parameters, tool.is_strict)} {after}"
+
+    def calls_rule(self, call: str, is_parallel: bool) -> str:
+        _, before, after = map(self.literal, self.inner)
+        return f"{before} {super().calls_rule(call, is_parallel)} {after}"
 
     def adapt(self, turns: list[Turn], declarations: list[Turn]) -> list[Turn]:
         """Its official templates declare no tools, and take arguments that are already JSON."""
@@ -113,7 +168,7 @@ class DeepSeek(Syntax):
                     turn["content"] = turn["content"] or None
         if not declarations or re.search(r"\bin tools\b|\btools ?\|", self._template):
             return turns
-        example = self.around[0] + "ARGUMENTS".join(self._around_arguments("NAME")) + self.around[2]
+        example = self.inner[1] + "ARGUMENTS".join(self._around_arguments("NAME")) + self.inner[2]
         listed = "\n".join(_dumps(each["function"]) for each in declarations)
         return _with_instructions(
             turns, f"You have these tools:\n{listed}\n\nCall them, with JSON arguments, as\n{example}"

@@ -1,0 +1,158 @@
+"""Schemas as generators write them: what can be enforced is, and only `strict` makes the rest an error."""
+
+import json
+
+import pytest
+
+from colibri_client.generation.grammars import GrammarError, from_schema
+from colibri_client.generation.messages import Tool
+from colibri_client.generation.tools.arguments import typed
+from colibri_client.generation.tools.syntax import Text
+from tests.client.test_grammars import allows
+from tests.support.turns import ForbiddenError, Turn, play
+
+ZIP = {"type": "object", "properties": {"zip": {"type": "string"}}, "required": ["zip"]}
+LAT = {"type": "object", "properties": {"lat": {"type": "number"}}, "required": ["lat"]}
+ROOTS = [
+    {"type": "object", "anyOf": [ZIP, LAT]},
+    {"oneOf": [ZIP, LAT]},
+    {"type": "object", "allOf": [ZIP, {"properties": {"lat": {"type": "number"}}}]},
+    {"type": "object", "$ref": "#/$defs/a", "$defs": {"a": {"oneOf": [{"$ref": "#/$defs/b"}, LAT]}, "b": ZIP}},
+    {"properties": ZIP["properties"] | LAT["properties"], "oneOf": [{"required": ["zip"]}, {"required": ["lat"]}]},
+    {"type": "object", "properties": {"unit": {"type": "string"}}, "anyOf": [ZIP, LAT]},
+]
+LOOKAHEAD = {"type": "string", "pattern": "^(?!-)[a-z-]+$", "maxLength": 3}
+
+
+def call(family, **arguments):
+    """Of the tool `find`."""
+    pairs = arguments.items()
+    if family == "coder":
+        body = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in pairs)
+        return f"<tool_call>\n<function=find>\n{body}</function>\n</tool_call>"
+    if family == "glm-5":
+        body = "".join(f"<arg_key>{key}</arg_key><arg_value>{value}</arg_value>" for key, value in pairs)
+        return f"<tool_call>find{body}</tool_call>"
+    if family == "gemma":
+        body = ",".join(f'{key}:<|"|>{x}<|"|>' if isinstance(x, str) else f"{key}:{x}" for key, x in pairs)
+        return f"<|tool_call>call:find{{{body}}}<tool_call|>"
+    return f"<tool_call>\n{json.dumps({'name': 'find', 'arguments': arguments})}\n</tool_call>"
+
+
+def holding(a):
+    return {"type": "object", "properties": {"a": a}, "required": ["a"]}
+
+
+every_family = pytest.mark.parametrize("family", ["coder", "glm-5", "gemma", "qwen3"])
+
+
+@every_family
+@pytest.mark.parametrize("root", ROOTS)
+def test_arguments_are_found_through_the_roots_combinators(family, root):
+    tools = [Tool("find", "", root)]
+    for mode in ("auto", "strict"):
+        assert play(family, call(family, zip="10115"), tools, mode) == Turn("", [("find", {"zip": "10115"})])
+    wrong = [{}, {"bogus": "1"}] + [{"lat": 1, "zip": "1"}, {"zip": "1", "lat": 1}] * ("allOf" not in root)
+    for arguments in wrong:
+        with pytest.raises(ForbiddenError):
+            play(family, call(family, **arguments), tools, "strict")
+
+
+def test_the_branch_that_fits_decides_a_type():
+    def kind(name, type_):
+        return {"properties": {"kind": {"const": name}, "id": {"type": type_}}}
+
+    schema = {"oneOf": [kind("user", "integer"), kind("zip", "string")]}
+    assert [typed({"kind": Text(each), "id": Text("7")}, schema)["id"] for each in ("user", "zip")] == [7, "7"]
+
+
+def test_a_schema_with_endless_combinations_types_nothing_and_is_refused():
+    root = {"allOf": [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(40)]}
+    assert typed({"a": Text("1")}, root) == {"a": 1}
+    with pytest.raises(GrammarError, match="too many combinations"):
+        play("coder", "", [Tool("find", "", root)], "required")
+
+
+@pytest.mark.parametrize(
+    ("schema", "keyword", "good", "bad"),
+    [
+        (LOOKAHEAD, "pattern", "-A", "long"),
+        ({"type": "string", "pattern": r"(a)\1\b"}, "pattern", "b", 1),
+        ({"type": "array", "items": LOOKAHEAD}, "pattern", ["-"], [1]),
+        ({"type": "array", "uniqueItems": True, "maxItems": 2}, "uniqueItems", [1, 1], [1, 2, 3]),
+        ({"type": "number", "minimum": 2, "maximum": 1.7976931348623157e308}, "maximum", 3, 1),
+        ({"type": "object", "patternProperties": {"(?!a)": {}}, "additionalProperties": False}, "pattern", {"b": 1}, 1),
+        ({"type": "string", "$ref": "#/$defs/absent"}, "ref", "a", 1),
+        ({"oneOf": [{"type": "string"}, {"type": "string", "maxLength": 1}]}, "oneOf", "ab", 1),
+    ],
+)
+def test_what_cannot_be_enforced_is_passed_over_unless_strict(schema, keyword, good, bad):
+    grammar = from_schema(holding(schema), is_strict=False)
+    assert [allows(grammar, json.dumps({"a": each}).encode()) for each in (good, bad)] == [True, False]
+    with pytest.raises(GrammarError, match=rf"property 'b\.a', \S*{keyword}"):
+        from_schema({"properties": {"c": {"type": "string"}, "b": holding(schema)}})
+
+
+@pytest.mark.parametrize(
+    ("schema", "good"),
+    [
+        ({"type": "string", "format": "file-path"}, "a"),
+        ({"type": "string", "format": "uri-reference"}, "a"),
+        (
+            {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"type": "string"}},
+            {"b": ""},
+        ),
+        ({"type": "array", "uniqueItems": False}, [1, 1]),
+        ({"const": {"format": "x", "uniqueItems": False}}, {"format": "x", "uniqueItems": False}),
+        ({"type": "object", "properties": {"format": {}}, "additionalProperties": False}, {"format": 1}),
+    ],
+)
+def test_what_forbids_nothing_is_no_error_even_when_strict(schema, good):
+    grammar = from_schema(holding(schema))
+    assert [allows(grammar, json.dumps({"a": each}).encode()) for each in (good, 1)] == [True, False]
+
+
+@every_family
+def test_only_a_strict_tools_schema_can_be_refused(family):
+    loose, strict = Tool("find", "", holding(LOOKAHEAD)), Tool("now", "", {}, is_strict=True)
+    for tools, mode in (([loose], "required"), ([loose, strict], "auto")):
+        assert play(family, call(family, a="-A"), tools, mode).calls == [("find", {"a": "-A"})]
+    with pytest.raises(GrammarError, match=r"tool 'find'.* property 'a', pattern"):
+        play(family, "", [loose], "strict")
+
+
+@every_family
+def test_a_strings_pattern_and_length_hold_in_every_family(family):
+    tools = [Tool("find", "", holding({"type": "string", "pattern": r"^\d+$|x[$|]", "minLength": 2, "maxLength": 4}))]
+    for good in ("12", "ax|b"):
+        assert play(family, call(family, a=good), tools, "strict").calls == [("find", {"a": good})]
+    for bad in ("1", "12345", "a12"):
+        with pytest.raises(ForbiddenError):
+            play(family, call(family, a=bad), tools, "strict")
+
+
+def test_a_recursive_reference_with_a_keyword_beside_it_holds_unless_strict():
+    node = {"type": "object", "properties": {"next": {"$ref": "#", "type": "object"}}, "additionalProperties": False}
+    grammar = from_schema(node, is_strict=False)
+    assert [allows(grammar, each) for each in (b'{"next": {"next": {}}}', b'{"next": 1}')] == [True, False]
+
+
+@every_family
+def test_500_optional_properties_work_and_too_many_are_refused_at_once(family):
+    def wide(count):
+        return {"type": "object", "properties": {f"p{n}": {"type": "integer"} for n in range(count)}}
+
+    assert play(family, call(family, p7=1), [Tool("find", "", wide(500))], "strict").calls == [("find", {"p7": 1})]
+    assert allows(from_schema(wide(500)), b'{"p7": 1}')
+    with pytest.raises(GrammarError, match="2001 optional properties, of 2000"):
+        from_schema(wide(2001), is_strict=False)
+
+
+@pytest.mark.parametrize("is_strict", [False, True])
+@pytest.mark.parametrize(
+    "schema",
+    [{"$ref": "#"}, {"type": "object", "allOf": [{"$ref": "#"}]}, holding({"$ref": "#/properties/a"})],
+)
+def test_a_schema_that_only_refers_to_itself_is_named(schema, is_strict):
+    with pytest.raises(GrammarError, match="leads back to itself"):
+        from_schema(schema, is_strict)
