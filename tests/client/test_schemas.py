@@ -82,7 +82,6 @@ def test_a_schema_with_endless_combinations_types_nothing_and_is_refused():
         ({"type": "array", "uniqueItems": True, "maxItems": 2}, "uniqueItems", [1, 1], [1, 2, 3]),
         ({"type": "number", "minimum": 2, "maximum": 1.7976931348623157e308}, "maximum", 3, 1),
         ({"type": "object", "patternProperties": {"(?!a)": {}}, "additionalProperties": False}, "pattern", {"b": 1}, 1),
-        ({"type": "string", "$ref": "#/$defs/absent"}, "ref", "a", 1),
         ({"oneOf": [{"type": "string"}, {"type": "string", "maxLength": 1}]}, "oneOf", "ab", 1),
     ],
 )
@@ -119,6 +118,15 @@ def test_only_a_strict_tools_schema_can_be_refused(family):
         assert play(family, call(family, a="-A"), tools, mode).calls == [("find", {"a": "-A"})]
     with pytest.raises(GrammarError, match=r"tool 'find'.* property 'a', pattern"):
         play(family, "", [loose], "strict")
+
+
+@every_family
+@pytest.mark.parametrize("mistake", [{"type": "str"}, {"$ref": "#/$defs/absent"}])
+def test_a_mistake_is_forgiven_in_a_tool_alone(family, mistake):
+    tools = [Tool("find", "", holding(mistake))]
+    assert play(family, call(family, a="b"), tools, "required").calls == [("find", {"a": "b"})]
+    with pytest.raises(GrammarError, match=r"property 'a', .* is wrong"):
+        from_schema(holding(mistake), is_strict=False)
 
 
 @every_family

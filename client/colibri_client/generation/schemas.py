@@ -104,7 +104,7 @@ def _subschemas(root: Schema) -> Iterator[tuple[str, Schema]]:
 
 
 def _refusal(path: str, problem: str) -> GrammarError:
-    return GrammarError(f"bad schema: {f'in the property {path!r}, ' if path else ''}{problem}")
+    return GrammarError(f"bad grammar: {f'in the property {path!r}, ' if path else ''}{problem}")
 
 
 def check_references(root: Schema) -> None:
@@ -182,9 +182,11 @@ def _refuse_strictly(root: Schema, problem: str) -> GrammarError:
     return _refusal("", problem)
 
 
-def _loosen(root: Schema) -> None:
-    for _, schema in _subschemas(root):
-        for keyword, _ in list(_unenforceable(schema, root, is_strict=False)):
+def _loosen(root: Schema, forgives_mistakes: bool) -> None:
+    for path, schema in _subschemas(root):
+        for keyword, reason in list(_unenforceable(schema, root, is_strict=False)):
+            if keyword in ("type", "$ref") and not forgives_mistakes:
+                raise _refusal(path, f"{keyword} is wrong ({reason})")
             del schema[keyword]
             if keyword == "patternProperties":  # or it would apply to the names that the patterns allowed
                 schema.pop("additionalProperties", None)
@@ -197,8 +199,11 @@ def _loosen(root: Schema) -> None:
                     schema["$ref"] = reference
 
 
-def enforceable(schema: Schema, is_strict: bool) -> Schema:
-    """A copy without the keywords that can't be enforced. If it is strict, one that forbids anything is an error."""
+def enforceable(schema: Schema, is_strict: bool, forgives_mistakes: bool = False) -> Schema:
+    """A copy without the keywords that can't be enforced. If it is strict, one that forbids anything is an error.
+
+    A type that doesn't exist, or a reference to nothing, is a mistake, and an error unless mistakes are forgiven.
+    """
     check_size(len(json.dumps(schema)))
     check_chain(_longest_chain(schema))
     check_references(root := copy.deepcopy(schema))
@@ -211,7 +216,7 @@ def enforceable(schema: Schema, is_strict: bool) -> Schema:
             return
         if is_strict:
             raise _refuse_strictly(root, problem)
-        _loosen(root)
+        _loosen(root, forgives_mistakes)
         if problem := _problem(root, is_strict):
             raise _refusal("", problem)
 

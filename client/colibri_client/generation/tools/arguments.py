@@ -89,7 +89,7 @@ class _Expansion:
     def _count(self, steps: int) -> None:
         self._steps += max(steps, 0)
         if self._steps > _MAX_STEPS:
-            raise GrammarError("bad schema: it has too many combinations of allOf, anyOf, oneOf and $ref")
+            raise GrammarError("bad grammar: it has too many combinations of allOf, anyOf, oneOf and $ref")
 
 
 def branches_of(schema: object, root: Schema) -> list[Schema]:

@@ -63,7 +63,7 @@ def _string(branch: Schema, tool: Tool) -> str:
                 demands.append(pattern)
             elif tool.is_strict:
                 raise GrammarError(
-                    f"the tool {tool.name!r:.100} has a bad schema: the pattern {each['pattern']!r:.100} can't be "
+                    f"the tool {tool.name!r:.100}: bad grammar: the pattern {each['pattern']!r:.100} can't be "
                     "enforced for this model. Move ^ and $ to its ends, or don't ask for strict"
                 )
     return f"({' & '.join(demands)})" if demands else ANY_TEXT

@@ -51,9 +51,10 @@ def _enforceable(tool: Tool) -> Tool:
             schema = _closed(schema)
         else:
             schema = standing_alone({"anyOf": list(map(_closed, objects_of(schema)))}, schema)
-        return replace(tool, parameters=enforceable(schema, tool.is_strict))
+        # An agent gathers its tools from others, and can't mend their schemas.
+        return replace(tool, parameters=enforceable(schema, tool.is_strict, forgives_mistakes=True))
     except GrammarError as error:
-        raise GrammarError(f"the tool {tool.name!r:.100} has a {error}") from error
+        raise GrammarError(f"the tool {tool.name!r:.100}: {error}") from error
 
 
 def _grammar(syntax: Syntax, toolset: Toolset, answer: str | None) -> str:
