@@ -8,6 +8,7 @@ import huggingface_hub
 
 from benchmarks import (
     api,
+    checksums,
     clients,
     compression,
     dashboard,
@@ -42,6 +43,7 @@ SUITES = {
     "dashboard": dashboard.run,
     "replay": replay.run,
     "drives": drives.run,
+    "checksums": checksums.run,
     "compression": compression.run,
     "streaming": streaming.run,
     "streaming-prefill": streaming.run_prefill,

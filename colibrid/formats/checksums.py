@@ -43,10 +43,8 @@ class ChecksumTable(NamedTuple):
 
     def values_for(self, keys: Words) -> Words:
         """Blocks keep their checksums when others come or go, as they do with a shard."""
-        _, wanted, known = np.intersect1d(keys, self.keys, return_indices=True)
-        values = np.full(len(keys), UNRECORDED, "<u8")
-        values[wanted] = self.values[known]
-        return values
+        known = dict(zip(self.keys.tolist(), self.values.tolist(), strict=True))
+        return np.array([known.get(key, UNRECORDED) for key in keys.tolist()], "<u8")
 
 
 def write_table(path: Path, table: ChecksumTable) -> None:
