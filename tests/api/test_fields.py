@@ -130,3 +130,13 @@ def test_an_empty_text_block_that_comes_back_changes_no_prompt(server):
         return server.anthropic.messages.count_tokens(model="agent", messages=[*user(), said, *user()]).input_tokens
 
     assert tokens("", "Hi") == tokens("Hi")
+
+
+def test_a_deferred_tool_is_declared_once_a_search_has_named_it(server):
+    def tokens(name, tools):
+        found = user([{"type": "tool_result", "content": [{"type": "tool_reference", "tool_name": name}]}])
+        return server.anthropic.messages.count_tokens(model="agent", messages=found, tools=tools).input_tokens
+
+    search, now = ({"name": name, "input_schema": {}} for name in ("search", "now"))
+    deferred = [search, now | {"defer_loading": True}]
+    assert (tokens("now", deferred), tokens("not", deferred)) == (tokens("now", [search, now]), tokens("not", [search]))

@@ -78,6 +78,7 @@ class _Tool(Struct):
     description: str | None = None
     input_schema: Schema = {}
     strict: bool | None = None
+    defer_loading: bool | None = None
 
     def tool(self) -> Tool:
         if self.type not in (None, "custom"):
@@ -126,8 +127,16 @@ class MessageBody(ConversationBody, kw_only=True):
     tool_choice: _ToolChoice = field(default_factory=_ToolChoice)
     context_management: _ContextManagement = field(default_factory=_ContextManagement)
 
+    def _loaded_tools(self) -> list[_Tool]:
+        """A deferred tool is left out until a tool search has named it. With no tool to search with, none is."""
+        blocks = [block for message in self.messages for block in _blocks(message.content)]
+        parts = [part for block in blocks if isinstance(block.content, list) for part in block.content]
+        named = {self.tool_choice.name, *(block.name for block in blocks)}
+        named |= {str(part.get("tool_name")) for part in parts if isinstance(part, dict)}
+        return [tool for tool in self.tools if not tool.defer_loading or tool.name in named] or self.tools
+
     def _toolset(self) -> Toolset:
-        tools, choice = [each.tool() for each in self.tools], self.tool_choice
+        tools, choice = [each.tool() for each in self._loaded_tools()], self.tool_choice
         if choice.type == "tool":
             return Toolset(tools, "required", choice.name, is_parallel=False)
         kind = "required" if choice.type == "any" else choice.type
