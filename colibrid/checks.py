@@ -22,6 +22,7 @@ from colibrid.home import Home
 from colibrid.index_recovery import find_damage
 from colibrid.machine import available_memory, default_threads, memory_nodes
 from colibrid.policy.placement import Placement
+from colibrid.remembered import recall
 from colibrid.settings import choose_budget, read_settings
 from colibrid.sizes import GIB, SizeOrAuto, format_flag, format_size, parse_size, parse_size_or_auto
 from colibrid.tiers.copies import Copy
@@ -148,6 +149,8 @@ def run_checks(home: Home, socket: Path | None) -> Iterator[Finding]:
         yield _gpus(parse_size_or_auto(os.environ.get("COLIBRI_VRAM") or str(settings.vram)))
         ram = os.environ.get("COLIBRI_RAM")
         budget, origin = choose_budget(parse_size(ram) if ram else None, settings, home.config)
+        if (last := recall(home)) and last.flags.ram is not None:
+            budget, origin = last.flags.ram, "the last daemon's, which is kept until `colibrid stop`"
         yield Finding("settings", "ok", f"a new daemon's budget would be {format_size(budget)}: {origin}")
     except ColibriError as error:
         yield Finding("settings", "failure", str(error))

@@ -63,13 +63,13 @@ def _read_block_header(path: Path) -> Block:
     """Its model's identity is left empty. The file is checked against all of this whenever it is read."""
     with path.open("rb") as file:
         header = file.read(files.HEADER_BYTES).ljust(files.HEADER_BYTES)
-    magic, version, number, nbytes, _, key, parent, token_count = files._FIELDS.unpack_from(header)
+    magic, version, number, nbytes, _, key, parent, token_count = files.FIELDS.unpack_from(header)
     found = path.stat()
     if (magic, version, key.hex()) != (files.MAGIC, files.FORMAT_VERSION, path.stem):
         raise ColibriError(f"{path} is damaged")
     if found.st_size != files.HEADER_BYTES + nbytes:
         raise ColibriError(f"{path} is cut short")
-    tokens = header[files._FIELDS.size :][: token_count * TOKEN_BYTES]
+    tokens = header[files.FIELDS.size :][: token_count * TOKEN_BYTES]
     return Block(key, parent, int(path.parent.name), "", number, tokens, nbytes, found.st_mtime)
 
 

@@ -84,11 +84,12 @@ class KVSpace:
 
     def require_room(self, tokens: int) -> None:
         """Refuse a sequence that would not fit even if it were the only one. This doesn't wait for the daemon."""
-        needed, (most, budget, share) = pieces_of(tokens, KV_BLOCK) * self.slot_bytes, astuple(self._limit)
+        blocks, (most, budget, share) = pieces_of(tokens, KV_BLOCK), astuple(self._limit)
+        needed = blocks * self.slot_bytes
         if needed > most and not self._has_daemon_ended():  # the next daemon may have a larger budget
             enough = budget + int((needed - most) / share)
             raise ColibriError(
-                f"the KV state of {tokens} tokens needs {format_size(needed)}, "
+                f"the KV state of {blocks * KV_BLOCK} tokens needs {format_size(needed)}, "
                 f"and the daemon's budget of {format_size(budget)} leaves {format_size(max(0, most))} for it. "
                 f"Shorten the conversation, or restart the daemon with --ram {format_flag(enough)} or more"
             )

@@ -16,7 +16,7 @@ from colibrid.tiers.files import DirectRefusedError, aligned_memory, read_exactl
 SUFFIX = ".coli_kv"
 MAGIC, FORMAT_VERSION = b"CLBRDKV\0", 1
 HEADER_BYTES = PAGE_BYTES
-_FIELDS = struct.Struct("<8sIIQQ16s16sI")
+FIELDS = struct.Struct("<8sIIQQ16s16sI")
 
 
 def path_of(folder: Path, block: Block) -> Path:
@@ -25,7 +25,7 @@ def path_of(folder: Path, block: Block) -> Path:
 
 def _header(block: Block, state: memoryview) -> bytes:
     sizes = (block.number, block.nbytes, xxhash.xxh3_64_intdigest(state))
-    fields = _FIELDS.pack(MAGIC, FORMAT_VERSION, *sizes, block.key, block.parent, len(block.tokens) // TOKEN_BYTES)
+    fields = FIELDS.pack(MAGIC, FORMAT_VERSION, *sizes, block.key, block.parent, len(block.tokens) // TOKEN_BYTES)
     return (fields + block.tokens).ljust(HEADER_BYTES, b"\0")
 
 

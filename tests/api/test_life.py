@@ -58,7 +58,7 @@ def test_it_starts_with_no_model_and_lets_an_idle_one_go(sandbox, serve, agent, 
 def test_a_killed_daemon_is_an_error_and_the_next_request_gets_another(serve, slow):
     server = serve(slow[0])
     chunks = server.chat(stream=True, **ENDLESS)
-    events = server.anthropic.messages.create(model="slow", messages=user(), max_tokens=2000, stream=True)
+    events = server.anthropic.messages.create(model="slow", messages=user(), stream=True, **ENDLESS)
     with server.http.stream(
         "POST", "/v1/completions", json={"prompt": "Hi", "max_tokens": 2000, "ignore_eos": True}
     ) as late:

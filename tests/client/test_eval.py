@@ -44,6 +44,7 @@ def test_the_figures_are_right(sandbox, tmp_path, small, context):
 
 def test_a_large_text_is_read_a_piece_at_a_time():
     text = io.StringIO("x" * (1 << 24))
+    text.name = "large.txt"
     assert len(next(windows_of(text, Tokenizer(tiny.documents()), 512, lambda _: None))) == 512
     assert text.tell() < 1 << 20
 

@@ -83,7 +83,8 @@ def test_colibris_usage_file_is_imported_and_left_alone(sandbox, tmp_path):
         ("0 1 4  -7 0 9\t9 0 9\n0 8 9\n1 2 2 end 1 3 9", {1: 1.0, 10: 0.5}),
         ("-2 2 0", "has format 2"),
         ("-2 1 3815245270", "another family"),
-        ("IKU1\2\0\0\0", "is not a list"),
+        ("IKU1\2", "is not a list"),
+        ("IKU1\2\0\0\0", "is not UTF-8 text"),
     ],
 )
 def test_usage_files(tmp_path, text, outcome):

@@ -8,7 +8,7 @@ from gguf import GGMLQuantizationType as Type
 
 import colibri_client
 from colibrid.errors import ColibriError
-from colibrid.formats.gguf.model import read_gguf, read_gguf_documents
+from colibrid.formats.gguf.reading import read_gguf, read_gguf_documents
 from tests.support import tiny
 from tests.support.gguf_files import write_gguf
 
@@ -65,7 +65,8 @@ def test_an_older_deepseek_v3_routes_with_its_groups(sandbox, tmp_path):
 def test_other_models_get_no_groups(tmp_path, name, experts, metadata):
     changes = {"n_routed_experts": experts, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 2}
     folder = tiny.write_model(tmp_path / "checkpoint", **MODELS[name] | changes)
-    config = json.loads(read_gguf_documents(write_gguf(folder, tmp_path / "m.gguf", metadata=metadata))["config.json"])
+    manifest = read_gguf(write_gguf(folder, tmp_path / "m.gguf", metadata=metadata))
+    config = json.loads(read_gguf_documents(manifest)["config.json"])
     assert (config["n_group"], config["topk_group"]) == (1, 1)
 
 

@@ -1,6 +1,5 @@
 """A GGUF model's manifest and documents."""
 
-import functools
 from collections import Counter
 from pathlib import Path
 
@@ -10,13 +9,12 @@ import xxhash
 from colibrid.errors import ColibriError
 from colibrid.formats.experts import MissingExpertError, split_stack
 from colibrid.formats.gguf.config import architecture_of, config_of
-from colibrid.formats.gguf.files import split_names
-from colibrid.formats.gguf.header import Header, read_header
+from colibrid.formats.gguf.header import Header
 from colibrid.formats.gguf.keys import Keys
 from colibrid.formats.gguf.names import ARCHITECTURES
 from colibrid.formats.gguf.vocabulary import vocabulary_documents
 from colibrid.formats.grid import Config, Grid, grid_of
-from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Manifest, Stamp, Tensor, lasting
+from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Manifest, Tensor, lasting
 from colibrid.formats.mtp import add_mtp, take_extra_layers
 
 # The mixtures that llama.cpp's quantiser names. Otherwise a model is known by its experts' encoding.
@@ -120,22 +118,3 @@ def assemble(headers: list[Header]) -> Manifest:
 def documents_of(headers: list[Header]) -> dict[str, str]:
     config = msgspec.json.encode(_config(headers)).decode()
     return {"config.json": config, **vocabulary_documents(headers[0].metadata, headers[0].path)}
-
-
-def _read_headers(path: Path) -> list[Header]:
-    return [read_header(path.with_name(name)) for name in split_names(path.name)]
-
-
-def read_gguf(path: Path) -> Manifest:
-    manifest = assemble(_read_headers(path))
-    read_gguf_documents(path)  # so that a tokenizer that we lack is refused now
-    return manifest
-
-
-@functools.lru_cache(maxsize=2)  # a large vocabulary takes most of a second, and every client needs it
-def _read_documents(path: Path, _: Stamp) -> dict[str, str]:
-    return documents_of(_read_headers(path))
-
-
-def read_gguf_documents(path: Path) -> dict[str, str]:
-    return dict(_read_documents(path, Stamp.of(path.stat())))
