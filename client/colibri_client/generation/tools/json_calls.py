@@ -113,9 +113,11 @@ class MistralArgs(Mistral):
         return Taken([call_from({"name": name, "arguments": arguments})], rest)
 
     def call_rule(self, rules: Rules, tool: Tool) -> str:
-        identifier = f"({self.literal('[CALL_ID]')} {_MISTRAL_ID})?" if "[CALL_ID]" in self._template else ""
+        # SentencePiece may put a space after a marker.
+        opening, before_id, before_arguments = (f'{self.literal(each)} " "?' for each in (self.opening, *self.inner))
+        identifier = f"({before_id} {_MISTRAL_ID})?" if "[CALL_ID]" in self._template else ""
         arguments = json_value(tool.parameters, tool.is_strict)
-        return f"{self.literal(self.opening + tool.name)} {identifier} {self.literal('[ARGS]')} {arguments}"
+        return f"{opening} {json.dumps(tool.name)} {identifier} {before_arguments} {arguments}"
 
     def calls_rule(self, call: str, is_parallel: bool) -> str:
         return call + "+" * is_parallel
