@@ -111,6 +111,8 @@ def test_a_bad_file_is_refused_before_the_model_loads(sandbox, tmp_path):
         ("--json-schema", '{"name": "a", "schema": {}}', 'only what is under "schema"'),
         ("--grammar", r'root ::= "\UFFFFFFFF"', "bad grammar"),
         ("--grammar", "root ::= [z-a]", "bad grammar"),
+        ("--grammar", 'root ::= "a"'.encode("utf-16-le").decode(), "UTF-16"),
+        ("--json-schema", '{"$ref": "#"}', "leads back to itself"),
     ):
         (path := tmp_path / "bad").write_text(text)
         said = sandbox.client("run", "absent", "Hi", flag, path, code=1).stderr

@@ -1,8 +1,11 @@
 """Schemas as generators write them: what can be enforced is, and only `strict` makes the rest an error."""
 
 import json
+from contextlib import suppress
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from colibri_client.generation.grammars import GrammarError, from_schema
 from colibri_client.generation.messages import Tool
@@ -139,6 +142,35 @@ def test_a_strings_pattern_and_length_hold_in_every_family(family):
             play(family, call(family, a=bad), tools, "strict")
 
 
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("date", "2024-02-29", "2024-02-30"),
+        ("date-time", "2000-12-31T23:59:01.5+02:00", "2000-11-31T23:59:01Z"),
+        ("duration", "P1Y2MT3H", "P"),
+        ("email", "a.b@example.org", "a b@example.org"),
+        ("hostname", "a-b.example", "-a"),
+        ("ipv4", "192.0.2.255", "192.0.2.256"),
+        ("ipv6", "2001:db8::1", "1::2::3"),
+        ("time", "01:02:03Z", "24:02:03Z"),
+        ("uri", "https://example.org/a?b=%20#c", "a b"),
+        ("uuid", "123e4567-e89b-12d3-a456-426614174000", "123"),
+    ],
+)
+def test_a_known_format_holds_with_and_without_quotes(name, good, bad):
+    tools = [Tool("find", "", holding({"type": "string", "format": name}))]
+    for family in ("qwen3", "coder"):
+        assert play(family, call(family, a=good), tools, "strict").calls == [("find", {"a": good})]
+        with pytest.raises(ForbiddenError):
+            play(family, call(family, a=bad), tools, "strict")
+
+
+@every_family
+def test_a_tool_may_refer_to_itself_many_times(family):
+    tools = [Tool("find", "", {"properties": {"a": {"type": "integer"}} | {f"p{n}": {"$ref": "#"} for n in range(30)}})]
+    assert play(family, call(family, a=1, p1={}), tools, "strict").calls == [("find", {"a": 1, "p1": {}})]
+
+
 def test_a_recursive_reference_with_a_keyword_beside_it_holds_unless_strict():
     node = {"type": "object", "properties": {"next": {"$ref": "#", "type": "object"}}, "additionalProperties": False}
     grammar = from_schema(node, is_strict=False)
@@ -164,3 +196,29 @@ def test_500_optional_properties_work_and_too_many_are_refused_at_once(family):
 def test_a_schema_that_only_refers_to_itself_is_named(schema, is_strict):
     with pytest.raises(GrammarError, match="leads back to itself"):
         from_schema(schema, is_strict)
+
+
+KEYWORDS = st.sampled_from(
+    [
+        *("type", "properties", "required", "additionalProperties", "items", "prefixItems", "enum", "const", "a"),
+        *("allOf", "anyOf", "oneOf", "$ref", "$defs", "propertyNames"),
+        *("pattern", "format", "minLength", "maxLength", "minItems", "maxItems", "minimum"),
+    ]
+)
+NONSENSE = st.recursive(
+    st.sampled_from(
+        ["string", "object", "array", "integer", "date", "a", "#", "#/$defs/a", 2, -1, 1.5, True, False, None]
+    ),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYWORDS, inner, max_size=4),
+    max_leaves=10,
+)
+
+
+@every_family
+@settings(max_examples=30)
+@given(schema=st.dictionaries(KEYWORDS, NONSENSE, max_size=4), is_root=st.booleans(), is_strict=st.booleans())
+def test_a_malformed_schema_is_at_worst_refused(family, schema, is_root, is_strict):
+    tools, text = [Tool("find", "", schema if is_root else holding(schema), is_strict)], call(family, a="b")
+    assert typed({"a": Text("b")}, tools[0].parameters) == {"a": "b"}
+    with suppress(GrammarError, ForbiddenError):
+        assert play(family, text, tools, "required").calls == [("find", {"a": "b"})]

@@ -1,7 +1,10 @@
 """What models really write: a slip with one plain reading is a call, however the text is cut into tokens."""
 
 import json
+import re
+from contextlib import suppress
 
+import jsonschema
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -10,7 +13,7 @@ from colibri_client.generation.messages import Tool, Toolset
 from colibri_client.generation.tools.choice import syntax_of
 from colibri_client.generation.tools.json_calls import DeepSeek
 from colibri_client.generation.tools.literals import literal
-from tests.support.turns import FAMILIES, ForbiddenError, Turn, play, play_tokens, tokenizer_of
+from tests.support.turns import FAMILIES, GREP, ForbiddenError, Turn, play, play_tokens, tokenizer_of
 
 NOW, TODO, FIVE = ("now", {}), ("grep", {"pattern": "TODO"}), ("grep", {"pattern": "TODO", "limit": 5})
 PATTERN = "<parameter=pattern>\nTODO\n</parameter>\n"
@@ -211,6 +214,31 @@ def test_a_call_in_the_reasoning_is_held_to_the_grammar():
     for text in (wrong, "<think>Hm.", f"<think>{HERMES_NOW}{wrong.removeprefix('<think>')}"):
         with pytest.raises(ForbiddenError, match="end"):
             play("qwen3", text, mode="required")
+
+
+@st.composite
+def garbled(draw, family):
+    """One of its turns, with a few tags or words dropped, and a few from other turns put in."""
+    turns = [re.findall(r"<[^<>]*>|\[[A-Z_]+]|\w+|.", text, re.DOTALL) for each, text, _ in CALLS if each == family]
+    parts = list(draw(st.sampled_from(turns)))
+    for _ in range(draw(st.integers(1, 3))):
+        at, other = draw(st.integers(0, len(parts))), draw(st.sampled_from(turns))
+        start = draw(st.integers(0, len(other)))
+        parts[at : at + draw(st.integers(0, 2))] = other[start : start + draw(st.integers(0, 4))]
+    return "".join(parts)
+
+
+@pytest.mark.parametrize("family", sorted({family for family, _, _ in CALLS}))
+@settings(max_examples=25)
+@given(data=st.data())
+def test_a_garbled_call_has_no_marker_in_a_name_and_breaks_no_strict_schema(family, data):
+    text, closed = data.draw(garbled(family)), GREP | {"required": ["pattern"], "additionalProperties": False}
+    for name, arguments in play(family, text).calls:
+        assert not any(marker in each for marker in FAMILIES[family][1] for each in (name, *arguments))
+    with suppress(ForbiddenError):
+        for name, arguments in play(family, text, [Tool("grep", "", closed)], "strict").calls:
+            assert name == "grep"
+            jsonschema.validate(arguments, closed)
 
 
 def test_mistral_brackets_its_reasoning():

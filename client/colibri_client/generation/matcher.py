@@ -28,7 +28,7 @@ MAX_CHAIN, _DEEP_STACK_BYTES, _SIZING_STACKS = 10_000, 1 << 28, threading.Lock()
 # What it earns is about ten times what llama.cpp's sample grammars need, which grows with the vocabulary.
 _ALLOWANCE_SECONDS, _EARNED_SECONDS, _EARNED_SECONDS_PER_ENTRY = 1.0, 0.005, 4e-7
 _COMPILE_SECONDS = 10.0
-_QUICK_MASK_SECONDS = 0.02
+_QUICK_MASK_SECONDS = 0.01  # after such a mask, a step that holds the GIL is too short to hold others up
 _TOO_SLOW = (
     "it takes too long to find which tokens it allows. It is probably ambiguous, as `x ::= x x` and `(a+)+` are: "
     "write it so that a text can match in only one way"
@@ -121,10 +121,7 @@ class Matcher:
     """A place in a grammar. Only a token that is `allowed` may be accepted."""
 
     def __init__(self, matcher: "LLMatcher", tokenizer: "LLTokenizer") -> None:
-        from llguidance import LLExecutor, LLMatcher
-
         self._matcher, self._tokenizer = matcher, tokenizer
-        self._executor, self._idle = LLExecutor(1), LLMatcher(tokenizer, 'start: ""', log_level=0)
         self._allowance, self._mask_seconds = _ALLOWANCE_SECONDS, 0.0
         self._mask: NDArray[np.bool_] | None = None
         self._problem = ""  # why there is no mask
@@ -140,7 +137,7 @@ class Matcher:
 
     def copy(self) -> "Matcher":
         copy = Matcher(self._matcher.deep_copy(), self._tokenizer)
-        copy._mask = self._mask
+        copy._mask, copy._mask_seconds = self._mask, self._mask_seconds
         return copy
 
     def allowed(self, failure: str = "the grammar can't go on") -> NDArray[np.bool_]:
@@ -168,8 +165,13 @@ class Matcher:
 
     def accept(self, token: int) -> None:
         """It costs no more than the mask did, which tried this token among the others."""
-        # llguidance gives up the GIL here only for a batch of at least two.
-        self._executor.consume_token_par([(self._matcher, token), (self._idle, self._tokenizer.eos_token)])
+        if self._mask_seconds < _QUICK_MASK_SECONDS:
+            self._matcher.consume_token(token)
+        else:  # llguidance gives up the GIL here only for a batch of at least two
+            from llguidance import LLExecutor, LLMatcher
+
+            idle = LLMatcher(self._tokenizer, 'start: ""', log_level=0)
+            LLExecutor(1).consume_token_par([(self._matcher, token), (idle, self._tokenizer.eos_token)])
         self._mask = None
         if self._matcher.is_error():
             raise GrammarError(f"the grammar can't go on: {_described(self._matcher.get_error())}")

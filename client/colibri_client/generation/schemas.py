@@ -9,13 +9,13 @@ from urllib.parse import unquote
 
 from colibri_client.generation.matcher import GrammarError, check_chain, check_size, compiling, problem_with
 from colibri_client.generation.messages import Schema
+from colibri_client.generation.string_formats import FORMATS
 
 MAX_OPTIONAL_PROPERTIES = 2000  # of one object. A mask's time grows with their square
 
 # With free white space a model can pad for ever, and little would be forced.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LENIENT = {"lenient": True, "coerce_one_of": True}
-_FORMATS = ("date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid")
 COMBINATORS = ("allOf", "anyOf", "oneOf")
 _DEFINITIONS = ("$defs", "definitions")
 _NAMING_SCHEMAS = ("properties", "patternProperties", *_DEFINITIONS)
@@ -137,7 +137,7 @@ def _drop_harmless(schema: Schema) -> None:
     for keyword, values in _HARMLESS.items():
         if schema.get(keyword) in values:
             del schema[keyword]
-    if schema.get("format") not in _FORMATS:  # the standard makes any other a note
+    if str(schema.get("format")) not in FORMATS:  # the standard makes any other a note
         schema.pop("format", None)
     if "//json-schema.org/" not in str(schema.get("$schema")):
         schema.pop("$schema", None)

@@ -2,11 +2,13 @@
 
 import json
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from colibri_client.generation.grammars import GrammarError
+from colibri_client.generation.matcher import GrammarError, compiling, problem_with
 from colibri_client.generation.messages import Schema, Tool
 from colibri_client.generation.schemas import json_value, standing_alone
+from colibri_client.generation.string_formats import FORMATS
 from colibri_client.generation.tools.arguments import branches_of, free_values_of, properties_of
 from colibri_client.generation.tools.syntax import ANY_TEXT, Rules
 
@@ -50,23 +52,35 @@ def _searching(pattern: str) -> str | None:
     return f"/(?:{regex_to_lark('|'.join(whole), 'dw')})/"
 
 
+def _demands(schema: Schema) -> Iterator[tuple[str, str | None]]:
+    """Its keywords about strings, each with a regular expression if there is one."""
+    if schema.keys() & {"minLength", "maxLength"}:
+        longest = int(schema["maxLength"]) if "maxLength" in schema else ""
+        yield "length", f"/(?s:.{{{int(schema.get('minLength', 0))},{longest}}})/"
+    if "pattern" in schema:
+        yield f"pattern {schema['pattern']!r:.100}", _searching(schema["pattern"])
+    if "format" in schema:
+        yield "format", _searching(f"^({FORMATS[schema['format']]})$")
+
+
+def _compiles(lexeme: str) -> bool:
+    return not compiling(lambda: problem_with(f"start: {lexeme}"))
+
+
 def _string(branch: Schema, tool: Tool) -> str:
     if "const" in branch:
         return json.dumps(branch["const"])
-    demands = []
-    for each in (branch, *branch.get("allOf", [])):
-        if each.keys() & {"minLength", "maxLength"}:
-            longest = int(each["maxLength"]) if "maxLength" in each else ""
-            demands.append(f"/(?s:.{{{int(each.get('minLength', 0))},{longest}}})/")
-        if "pattern" in each:
-            if pattern := _searching(each["pattern"]):
-                demands.append(pattern)
+    lexemes = []
+    for schema in (branch, *branch.get("allOf", [])):
+        for demand, lexeme in _demands(schema):
+            if lexeme and _compiles(lexeme):
+                lexemes.append(lexeme)
             elif tool.is_strict:
                 raise GrammarError(
-                    f"the tool {tool.name!r:.100}: bad grammar: the pattern {each['pattern']!r:.100} can't be "
-                    "enforced for this model. Move ^ and $ to its ends, or don't ask for strict"
+                    f"the tool {tool.name!r:.100}: bad grammar: a string's {demand} can't be enforced in this model's "
+                    "syntax. Remove it, or don't ask for strict"
                 )
-    return f"({' & '.join(demands)})" if demands else ANY_TEXT
+    return f"({' & '.join(lexemes)})" if lexemes else ANY_TEXT
 
 
 def string_rule(rules: Rules, tool: Tool, branches: list[Schema]) -> str | None:

@@ -37,7 +37,7 @@ def syntax_of(template: str, controls: Mapping[str, int]) -> Syntax:
 
 def _closed(form: Schema) -> Schema:
     """A tool that names its arguments takes no others, unless it says so."""
-    if free_values_of(form) is not None:
+    if "properties" not in form or free_values_of(form) is not None:
         return form | {"type": "object"}
     properties = {name: value for name, value, _ in properties_of(form)}
     return {"additionalProperties": False, **form, "type": "object", "properties": properties}

@@ -48,8 +48,11 @@ class Gemma(Syntax):
         return rules.recursive(rule)
 
     def _value(self, rules: Rules, tool: Tool, schema: object, depth: int) -> str:
-        branches = branches_of(schema if depth < _MAX_DEPTH else {}, tool.parameters)
-        return rules.any_of([self._branch(rules, tool, each, depth + 1) for each in branches])
+        def make() -> str:
+            branches = branches_of(schema if depth < _MAX_DEPTH else {}, tool.parameters)
+            return rules.any_of([self._branch(rules, tool, each, depth + 1) for each in branches])
+
+        return rules.once(json.dumps([tool.name, depth, schema]), make)
 
     def _branch(self, rules: Rules, tool: Tool, branch: Schema, depth: int) -> str:
         kind = branch.get("type")

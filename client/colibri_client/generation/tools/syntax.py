@@ -83,6 +83,12 @@ class Rules:
             self.lines.append(f"{name}: {expression_for(name)}")
         return self._names[key]
 
+    def once(self, key: str, make: Callable[[], str]) -> str:
+        """For a rule that is costly to make, and may be asked for again."""
+        if (key, "once") not in self._names:
+            self._names[key, "once"] = make()
+        return self._names[key, "once"]
+
     def any_of(self, expressions: list[str]) -> str:
         return self.add(" | ".join(expressions))
 
