@@ -8,7 +8,8 @@ from urllib.parse import urlsplit
 import pytest
 
 from colibri_client.api.batcher import Batcher, Job
-from colibri_client.generation.grammars import Constraint, from_regex
+from colibri_client.generation.constraint import Constraint
+from colibri_client.generation.grammars import from_regex
 from colibri_client.generation.report import Report
 from colibri_client.runner import Runner
 from tests.support.api import user

@@ -7,7 +7,8 @@ import pytest
 
 from colibri_client.generation import matcher
 from colibri_client.generation.gbnf import from_gbnf
-from colibri_client.generation.grammars import GrammarError, from_schema
+from colibri_client.generation.grammars import from_schema
+from colibri_client.generation.matcher import GrammarError
 from colibri_client.generation.messages import Tool
 from tests.client.test_grammars import TOKENIZER, allows
 from tests.client.test_slips import ALL_BEGIN, ALL_END, BEGIN, END, HERMES_NOW, NOW, NOW_OBJECT, SEPARATOR

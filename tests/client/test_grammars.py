@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from colibri_client import ColibriError
 from colibri_client.generation.constraint import Constraint
 from colibri_client.generation.gbnf import from_gbnf
-from colibri_client.generation.grammars import GrammarError, from_choices, from_regex, from_schema
+from colibri_client.generation.grammars import from_choices, from_regex, from_schema
+from colibri_client.generation.matcher import GrammarError
 from colibri_client.generation.reasoning import ReasoningScanner
 from colibri_client.generation.tokenizer import Tokenizer
 from tests.support import tiny

@@ -206,3 +206,11 @@ def test_a_seed_of_minus_one_is_new_each_time_and_the_models_penalty_applies():
     defaults = model_defaults({"generation_config.json": '{"repetition_penalty": 5.0, "do_sample": false}'})
     assert [choose_options(defaults, {"repetition_penalty": x}).repetition_penalty for x in (None, 1)] == [5, 1]
     assert choose_options(defaults, {}).temperature == 0
+
+
+def test_a_bracketed_tag_is_a_control_token_even_if_it_is_not_marked_special():
+    plain = tokenizers.Tokenizer.from_str(tiny.tokenizer_json())
+    plain.add_tokens(["[TOOL_CALLS]"])
+    tokenizer = Tokenizer({"tokenizer.json": plain.to_str()})
+    assert tokenizer.encode_plain("[TOOL_CALLS]") == list(b"[TOOL_CALLS]")
+    assert tokenizer.guidance.is_special_token(259)

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from colibri_client.generation.grammars import GrammarError, from_schema
+from colibri_client.generation.grammars import from_schema
+from colibri_client.generation.matcher import GrammarError
 from colibri_client.generation.messages import Tool
 from colibri_client.generation.tools.arguments import typed
 from colibri_client.generation.tools.syntax import Text

@@ -10,6 +10,7 @@ from typing import ClassVar
 from colibri_client.api.questions import Json, Writer
 from colibri_client.generation.messages import Call
 from colibri_client.generation.report import FullPiece, Logprobs, Report
+from colibri_client.generation.tools.syntax import without_marks
 from colibri_client.runner import Runner
 
 
@@ -30,7 +31,8 @@ class _Writer(Writer):
 
     def _bytes(self, token: int) -> bytes:
         assert self._spelling
-        return self._spelling.decode_bytes([token])
+        data = self._spelling.decode_bytes([token])
+        return without_marks(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
     def _text(self, token: int) -> str:
         return self._bytes(token).decode(errors="backslashreplace")

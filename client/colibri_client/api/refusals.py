@@ -5,7 +5,7 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
-from colibri_client.generation.grammars import GrammarError
+from colibri_client.generation.matcher import GrammarError
 from colibrid.errors import ColibriError, ContextFullError, UnknownModelError
 
 log = logging.getLogger(__name__)

@@ -2,12 +2,9 @@
 
 import json
 
-from colibri_client.generation.constraint import Constraint
 from colibri_client.generation.matcher import GrammarError, check_size, compiling, problem_with
 from colibri_client.generation.messages import Schema
 from colibri_client.generation.schemas import enforceable, json_value
-
-__all__ = ["Constraint", "GrammarError", "check_grammar", "from_choices", "from_regex", "from_schema"]
 
 
 def from_schema(schema: Schema, is_strict: bool = True) -> str:

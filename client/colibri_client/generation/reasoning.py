@@ -7,12 +7,6 @@ BRACKETS = (("[THINK]", "[/THINK]", ""), ("<think>", "</think>", ""), ("<|channe
 _OPENED_WITHIN = 16  # tokens from the prompt's end, where a template opens the reasoning for the model
 
 
-def without_reasoning(prompt: str) -> str:
-    """Some templates open the reasoning even when told not to."""
-    ends = (closing for opening, closing, label in BRACKETS if prompt.rstrip().endswith(opening + label))
-    return prompt + next(ends, "")
-
-
 class ReasoningScanner:
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], is_raw: bool) -> None:
         self.is_raw, controls = is_raw, tokenizer.controls

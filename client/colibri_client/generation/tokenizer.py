@@ -183,13 +183,19 @@ class Tokenizer:
 
         ends = sorted(token for token in self.end_tokens if token < self.size)
         try:
-            return LLTokenizer(self._source, n_vocab=self.size, eos_token=ends or None)
+            return LLTokenizer(self._source_with_special_controls(), n_vocab=self.size, eos_token=ends or None)
         except ValueError as error:
             raise ColibriError(f"grammars and logprobs can't be used with this tokenizer: {error}") from error
 
-    @functools.cached_property
-    def line_breaks(self) -> list[int]:
-        return [tokens[0] for tokens in _encode(self._tokenizer, ["\n", "\n\n"]) if len(tokens) == 1]
+    def _source_with_special_controls(self) -> str:
+        """llguidance takes any `<tag>` for a control token, but a `[TAG]` only if it is marked special."""
+        added = self._tokenizer.get_added_tokens_decoder()
+        if all(added[token].special or text.startswith("<") for text, token in self.controls.items()):
+            return self._source
+        source = json.loads(self._source)
+        for token in source["added_tokens"]:
+            token["special"] = token["content"] in self.controls
+        return json.dumps(source)
 
     def _stretches(self, tokens: list[int]) -> list[list[int]]:
         controls = set(self.controls.values())

@@ -5,7 +5,8 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from colibri_client.generation.grammars import GrammarError, check_grammar
+from colibri_client.generation.grammars import check_grammar
+from colibri_client.generation.matcher import GrammarError
 from colibri_client.generation.messages import Schema, Tool, Toolset
 from colibri_client.generation.schemas import COMBINATORS, check_references, enforceable, standing_alone
 from colibri_client.generation.tools.arguments import free_values_of, objects_of, properties_of

@@ -92,7 +92,7 @@ class Mistral(_Listed):
         """Its template refuses an id that isn't nine characters long."""
         for turn in turns:
             for holder, key in [(turn, "tool_call_id"), *((call, "id") for call in turn.get("tool_calls", []))]:
-                if key in holder:
+                if key in holder and not re.fullmatch("[A-Za-z0-9]{9}", holder[key]):
                     holder[key] = xxhash.xxh64_hexdigest(holder[key].encode())[:9]
         return turns
 
