@@ -6,9 +6,9 @@ from hypothesis import settings
 
 from colibri_kernels.compiled import LIBRARIES, load_library
 from colibri_kernels.pool import Pool
-from tests.support import tiny
+from tests.support import forkserver, tiny
 from tests.support.hub import serve_hub
-from tests.support.sandbox import Sandbox
+from tests.support.sandbox import ROOT, Sandbox
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -20,11 +20,24 @@ def _apart_from_the_user(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith(("COLIBRI_", "COLI_")) and name != "COLIBRI_SIMD"]:
             patch.delenv(name)
         patch.setenv("COLIBRI_HOME", str(tmp_path_factory.mktemp("unused")))
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each process would compile our source again
         # A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         for library in LIBRARIES:  # so that no test's output has the notice about compiling
             load_library(library)
         yield
+
+
+@pytest.fixture(scope="session")
+def _fork_server(_apart_from_the_user):
+    with forkserver.running(ROOT) as address:
+        yield address
+
+
+@pytest.fixture(autouse=True)
+def _forked_processes(request, monkeypatch):
+    if not request.node.get_closest_marker("installed"):
+        forkserver.use(monkeypatch, request.getfixturevalue("_fork_server"))
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from pathlib import Path
 import colibri_client
 from colibrid import protocol
 from colibrid.connection import Connection
+from tests.support import forkserver
 from tests.support.faulty import write_rules
 
 ROOT = Path(__file__).parents[2]
@@ -49,7 +50,7 @@ class Sandbox:
         return self.home / "run/colibrid.sock"
 
     def run(self, name, *arguments, code=0, stdin=b"", env=None, cwd=None):
-        result = subprocess.run(
+        result = (forkserver if forkserver.address else subprocess).run(
             command(name, *arguments),
             input=stdin,
             capture_output=True,
