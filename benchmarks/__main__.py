@@ -25,8 +25,8 @@ from benchmarks import (
     streaming,
 )
 from benchmarks.setting import Setting, colibrid
-from colibri_kernels.backends import choose_backend
-from colibrid.machine import default_threads
+from colibri_kernels.cpu.backends import choose_backend
+from colibrid.common.machine import default_threads
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SUITES = {

@@ -21,8 +21,8 @@ import colibri_client
 from benchmarks.latency import command
 from benchmarks.setting import Setting, colibrid, spread, verdict
 from colibri_client.api.batcher import TIDY_SECONDS
+from colibrid.common.sizes import MIB
 from colibrid.formats.converted import read_converted
-from colibrid.sizes import MIB
 
 ROUNDS, TOKENS, MIXED_REQUESTS = 5, 128, 1000
 SPEED_TARGET, BYTES_TARGET, HEALTH_TARGET, GROWTH_TARGET = 1.4, 1.15, 0.1, 16 * MIB

@@ -12,8 +12,8 @@ from colibrid.formats.blocks import Blocks
 from colibrid.formats.checksums import BlockChecksums, ChecksumTable, write_table
 from colibrid.formats.folders import read_manifest
 from colibrid.formats.mirrors import own_holding
-from colibrid.tiers.copies import Copy
-from colibrid.tiers.files import aligned_memory, read_exactly
+from colibrid.storage.copies import Copy
+from colibrid.storage.files import aligned_memory, read_exactly
 
 ROUNDS = 7
 CACHE_BYTES = 256 << 20  # the experts land in turn all over this much, as they do in a cache

@@ -10,9 +10,9 @@ import numpy as np
 from benchmarks.setting import Setting, colibrid, spread
 from benchmarks.throttled import decode
 from colibrid.cli.copies import open_model
-from colibrid.connection import connect
 from colibrid.formats.mirrors import mirror_holding
-from colibrid.tiers.copies import Copy
+from colibrid.ipc.connection import connect
+from colibrid.storage.copies import Copy
 
 DRIVES = {"a drive of 100 MB/s": 100e6, "a drive of 300 MB/s": 300e6, "this drive": 1e18}
 ROUNDS = 3

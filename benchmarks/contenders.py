@@ -27,13 +27,13 @@ class PeerSettings(NamedTuple):
 
 @functools.cache
 def _our_engine(model: str, threads: int) -> Any:
-    from colibri_client.runner import Runner
+    from colibri_client.engine.runner import Runner
 
     return Runner(model, None, None, threads, None).engine
 
 
 def time_ours(model: str, threads: int, batches: list[list[int]], warm_up: Sequence[list[int]] = ()) -> Timing:
-    from colibri_client.batch import Chunk
+    from colibri_client.runtime.batch import Chunk
 
     engine = _our_engine(model, threads)
     sequence, routing = engine.new_sequence(), []

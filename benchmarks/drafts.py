@@ -10,8 +10,8 @@ import click
 import numpy as np
 
 from benchmarks.setting import Setting, spread, verdict
+from colibri_client.engine.runner import Runner
 from colibri_client.generation.report import Report
-from colibri_client.runner import Runner
 from colibrid.formats.converted import read_converted
 
 ROUNDS, SPEED_TARGET, BYTES_TARGET = 7, 1.3, 1.05

@@ -14,10 +14,10 @@ import numpy as np
 from benchmarks import contenders, glm
 from benchmarks.latency import command
 from benchmarks.setting import Setting, colibrid, own_process, spread, verdict
-from colibrid.forecast import shape_of_files
+from colibrid.common.terminal import say
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.folders import read_manifest
-from colibrid.terminal import say
+from colibrid.planning.forecast import shape_of_files
 
 ROUNDS, DECODE_TOKENS, PREFILL_TOKENS, DEEP_TOKENS, TARGET = 9, 64, 512, 2048, 0.7
 # A small vocabulary keeps the head at about its share of a real token.

@@ -8,20 +8,21 @@ from statistics import median
 import click
 import numpy as np
 
-from colibri_client.gpu.worker import Task, Worker, heading_of
-from colibri_kernels import cuda, ops
-from colibri_kernels.encodings import ENCODINGS
-from colibri_kernels.layout import activation_width, zeros
-from colibrid.errors import GpuError
+from colibri_client.experts.gpu.worker import Task, Worker, heading_of
+from colibri_kernels import ops
+from colibri_kernels.common.layout import activation_width, zeros
+from colibri_kernels.cuda import abi
+from colibri_kernels.quant.encodings import ENCODINGS
+from colibrid.common.errors import GpuError
 from colibrid.gpu.driver import Gpu, find_gpus
 from colibrid.gpu.slots import slot_for
-from colibrid.protocol import SCALES, Placed
+from colibrid.ipc.protocol import SCALES, Placed
 
 TIMED = ("int4-tile-v1", "int8-tile-v1", "int4-g64-v1", "gguf-q4_k-v1", "gguf-q6_k-v1")
 EXPERTS, TARGET = 8, 0.5  # a token's experts in one layer, which together outgrow any GPU's cache
 
 
-def _tensors(encoding: str, shape: cuda.Shape) -> dict[str, Placed]:
+def _tensors(encoding: str, shape: abi.Shape) -> dict[str, Placed]:
     tensors = {}
     for name, size in {"gate": shape[::-1], "up": shape[::-1], "down": shape[:]}.items():
         apart = ENCODINGS[encoding].scale_bytes(size)
@@ -38,7 +39,7 @@ def _seconds(gpu: Gpu, action: Callable[[], None], repeats: int) -> float:
     return (time.perf_counter() - started) / repeats
 
 
-def _measure(worker: Worker, encoding: str, shape: cuda.Shape, rounds: int, repeats: int) -> bool:
+def _measure(worker: Worker, encoding: str, shape: abi.Shape, rounds: int, repeats: int) -> bool:
     gpu, tensors = worker.gpu, _tensors(encoding, shape)
     slot_bytes = slot_for(tensors).nbytes
     # No byte is above 63, so every scale is finite.
@@ -46,7 +47,7 @@ def _measure(worker: Worker, encoding: str, shape: cuda.Shape, rounds: int, repe
     slots, spare = gpu.allocate(len(weights)), gpu.allocate(len(weights))
     gpu.upload(slots, weights.ctypes.data, len(weights))
     headings, seats = np.array([heading_of(tensors)] * EXPERTS), np.arange(EXPERTS)
-    headings[:, cuda.SLOT] = slots + slot_bytes * seats
+    headings[:, abi.SLOT] = slots + slot_bytes * seats
     x, outputs = zeros((1, activation_width(shape.model_dim))), zeros((EXPERTS, shape.model_dim))
     x.view(np.uint8)[0] = weights[: x.nbytes]
     task = Task(shape, ops.SILU, headings, x, 0 * seats, outputs, seats)
@@ -80,7 +81,7 @@ def main(rounds: int, repeats: int, dims: tuple[int, int]) -> None:
             print(f"{gpu.name}, experts of {dims[0]} by {dims[1]}. Medians of alternated rounds")
             with gpu, ExitStack() as resources:
                 worker = Worker(gpu, resources)
-                results += [_measure(worker, encoding, cuda.Shape(*dims), rounds, repeats) for encoding in TIMED]
+                results += [_measure(worker, encoding, abi.Shape(*dims), rounds, repeats) for encoding in TIMED]
     except GpuError as error:
         raise click.ClickException(str(error)) from error
     raise SystemExit(0 if all(results) else 1)

@@ -14,8 +14,8 @@ import tokenizers
 import colibri_client
 from benchmarks.latency import command
 from benchmarks.setting import Setting, colibrid, spread, verdict
+from colibri_client.engine.runner import Runner
 from colibri_client.generation.report import Report
-from colibri_client.runner import Runner
 
 ROUNDS, PROMPT_TOKENS, DECODE_TOKENS = 5, 2000, 512
 CACHED_TARGET, SPEED_TARGET, CPU_TARGET = 1950, 20, 0.03

@@ -14,8 +14,8 @@ import numpy as np
 from benchmarks import contenders
 from benchmarks.contenders import PeerSettings
 from benchmarks.setting import Setting, own_process, require_agreement, spread, verdict
+from colibrid.common.terminal import say
 from colibrid.formats.folders import read_manifest
-from colibrid.terminal import say
 
 ROUNDS, CHUNK_TOKENS = 9, 512
 PEER_SETTINGS = [PeerSettings(*each) for each in itertools.product((False, True), (False, True), (256, 512))]

@@ -8,12 +8,12 @@ from contextlib import closing
 import numpy as np
 
 from benchmarks.setting import Setting
-from colibri_client.batch import Chunk
-from colibri_client.engine import Engine
-from colibri_client.kv import Sequence
-from colibri_client.runner import Runner
-from colibri_kernels.compiled import load_kernels
-from colibri_kernels.layout import ACCOUNT, KERNEL, PIECES
+from colibri_client.engine.engine import Engine
+from colibri_client.engine.runner import Runner
+from colibri_client.runtime.batch import Chunk
+from colibri_client.runtime.kv import Sequence
+from colibri_kernels.common.layout import ACCOUNT, KERNEL, PIECES
+from colibri_kernels.cpu.library import load_kernels
 
 CASES = {
     "decode": (64, 1, 64),

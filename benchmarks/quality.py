@@ -11,7 +11,7 @@ import colibri_client
 from benchmarks import contenders
 from benchmarks.latency import command
 from benchmarks.setting import Setting, own_process, verdict
-from colibrid.sizes import MIB
+from colibrid.common.sizes import MIB
 
 ROUNDS, WINDOWS = 5, 24
 QUANTS = ("int8", "int4-experts", "int4", "Q8_0", "Q4_K_M", "Q4_0")

@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.setting import Setting, verdict
-from colibri_client.batch import Chunk
+from colibri_client.engine.runner import Runner
 from colibri_client.generation.options import choose_options
 from colibri_client.generation.sampling import sample
-from colibri_client.runner import Runner
+from colibri_client.runtime.batch import Chunk
+from colibrid.common.terminal import say
 from colibrid.policy.heat import History
 from colibrid.policy.placement import Placement, Reach
 from colibrid.policy.slabs import HUGE_PAGE_BYTES, Shelf
-from colibrid.terminal import say
 
 PROMPTS = (
     "Write a Python class for a priority queue, with docstrings.",

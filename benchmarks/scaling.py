@@ -12,13 +12,13 @@ import numpy as np
 from benchmarks.grid import write_grid
 from benchmarks.replay import NoMemory
 from benchmarks.setting import Setting, colibrid, own_process, verdict
+from colibri_client.engine.runner import Runner
 from colibri_client.generation.report import Report
-from colibri_client.runner import Runner
-from colibrid import protocol
-from colibrid.connection import connect
+from colibrid.common.sizes import MIB
+from colibrid.ipc import protocol
+from colibrid.ipc.connection import connect
 from colibrid.policy.placement import Placement
 from colibrid.policy.slabs import Shelf
-from colibrid.sizes import MIB
 
 SLACK = 1.5  # over the growth that the work calls for
 Figures = dict[str, tuple[float, int]]  # each with the power of the size that it must grow by

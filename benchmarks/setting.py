@@ -17,7 +17,7 @@ import tokenizers
 
 from benchmarks import peer_weights
 from benchmarks.latency import command
-from colibrid.terminal import say
+from colibrid.common.terminal import say
 
 # Long enough for the last contender's threads to have gone to sleep.
 SETTLE_SECONDS = 0.3

@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks import glm
 from benchmarks.latency import command
 from benchmarks.setting import Setting, colibrid, verdict
-from colibrid.terminal import say
+from colibrid.common.terminal import say
 
 RAM, TOKENS = "17G", 8
 INDEX_SECONDS, REOPEN_SECONDS, PLAN_ERROR, MEMORY_BYTES = 20, 2, 0.05, 20e9

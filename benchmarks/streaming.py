@@ -16,13 +16,14 @@ import numpy as np
 from benchmarks import contenders, replay, widening
 from benchmarks.replay import steps_of
 from benchmarks.setting import Setting, colibrid, own_process, require_agreement, spread, verdict
-from colibrid import probes, protocol
-from colibrid.connection import connect
+from colibrid.common.machine import available_memory
+from colibrid.common.terminal import say
 from colibrid.formats.converted import LABEL_FILE
 from colibrid.formats.folders import read_manifest
-from colibrid.machine import available_memory
+from colibrid.ipc import protocol
+from colibrid.ipc.connection import connect
+from colibrid.planning import probes
 from colibrid.policy.heat import History
-from colibrid.terminal import say
 
 MEMORIES = (9_000_000_000, 5_000_000_000)
 BESIDE_THE_BUDGET_BYTES = 300_000_000  # for the daemon's and the client's own memory

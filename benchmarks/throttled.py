@@ -12,8 +12,8 @@ import numpy as np
 
 import colibri_client
 from benchmarks.setting import Setting
-from colibri_client.batch import Chunk
-from colibri_client.runner import Runner
+from colibri_client.engine.runner import Runner
+from colibri_client.runtime.batch import Chunk
 from tests.support.faulty import write_rules
 
 RAM, TOKENS = "180M", 10

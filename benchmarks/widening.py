@@ -12,12 +12,12 @@ import gguf
 import msgspec
 import numpy as np
 
-from colibri_kernels.encodings import INT4_TILE_BYTES, SCALE_BYTES
-from colibri_kernels.layout import PANEL
+from colibri_kernels.common.layout import PANEL
+from colibri_kernels.quant.encodings import INT4_TILE_BYTES, SCALE_BYTES
+from colibrid.common.durable import write_durably
 from colibrid.convert.plan import PlannedTensor, plan_shards
 from colibrid.convert.presets import PRESETS
 from colibrid.convert.sealing import seal
-from colibrid.durable import write_durably
 from colibrid.formats.converted import read_converted, read_label
 from colibrid.formats.folders import read_documents
 

@@ -1,4 +1,4 @@
-from colibrid.interrupts import exit_on_ctrl_c
+from colibrid.common.interrupts import exit_on_ctrl_c
 
 
 def main() -> None:

@@ -4,8 +4,8 @@ import signal
 import pytest
 from hypothesis import settings
 
-from colibri_kernels.compiled import LIBRARIES, load_library
-from colibri_kernels.pool import Pool
+from colibri_kernels.cpu.library import LIBRARIES, load_library
+from colibri_kernels.cpu.pool import Pool
 from tests.support import forkserver, tiny
 from tests.support.hub import serve_hub
 from tests.support.sandbox import ROOT, Sandbox

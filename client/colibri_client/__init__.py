@@ -2,15 +2,15 @@
 
 import os
 
-from colibrid.errors import ColibriError
+from colibrid.common.errors import ColibriError
 
 # This file runs before the command can guard against Ctrl-C, so it puts off every import that takes time.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from colibri_client.daemon import Daemon
-    from colibri_client.model import Model
+    from colibri_client.library.daemon import Daemon
+    from colibri_client.library.model import Model
 
 __all__ = ["ColibriError", "connect", "load"]
 
@@ -24,7 +24,7 @@ def _socket_path(socket: str | os.PathLike[str] | None) -> "Path | None":
 
 def connect(*, socket: str | os.PathLike[str] | None = None) -> "Daemon":
     """Connect to the running daemon. This loads no kernels and no tokenizer."""
-    from colibri_client.daemon import Daemon
+    from colibri_client.library.daemon import Daemon
 
     return Daemon(_socket_path(socket))
 
@@ -42,7 +42,7 @@ def load(
     `context` is the most tokens that a conversation may have: by default, the model's own limit. `threads` and
     `prefill_chunk`, the prompt tokens computed at a time, change speed and memory but never the result.
     """
-    from colibri_client.model import Model
-    from colibri_client.runner import Runner
+    from colibri_client.engine.runner import Runner
+    from colibri_client.library.model import Model
 
     return Model(Runner(model, _socket_path(socket), context, threads, prefill_chunk))

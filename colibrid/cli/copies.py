@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from colibrid import protocol
-from colibrid.connection import Connection
-from colibrid.errors import ColibriError
-from colibrid.launch import connect_or_start
-from colibrid.naming import registered_name
-from colibrid.sizes import format_size, parse_size
-from colibrid.terminal import json_option, parsed_by, print_json, say, socket_option
+from colibrid.common.errors import ColibriError
+from colibrid.common.sizes import format_size, parse_size
+from colibrid.common.terminal import json_option, parsed_by, print_json, say, socket_option
+from colibrid.ipc import protocol
+from colibrid.ipc.connection import Connection
+from colibrid.ipc.launch import connect_or_start
+from colibrid.ipc.model_lookup import registered_name
 
 if TYPE_CHECKING:
     from colibrid.formats.blocks import Blocks
@@ -47,7 +47,7 @@ def send_checksums(connection: Connection, name: str, blocks: "Blocks", accept: 
 def require_checksums(connection: Connection, details: protocol.Details, blocks: "Blocks") -> None:
     from colibrid.convert.scanning import read_all
     from colibrid.formats.mirrors import own_holding
-    from colibrid.tiers.copies import Copy
+    from colibrid.storage.copies import Copy
 
     name = details.info.name
     if details.faults:
@@ -72,7 +72,7 @@ def require_other_folders(own: Path, mirrors: list[Path]) -> None:
 def add_mirrors(connection: Connection, model: str, folders: list[Path]) -> None:
     """One that is of no use now is registered too, with a warning: it is used once it has been put right."""
     from colibrid.formats.mirrors import mirror_holding
-    from colibrid.tiers.copies import Copy
+    from colibrid.storage.copies import Copy
 
     details, blocks = open_model(connection, model)
     require_other_folders(Path(blocks.manifest.folder), folders)

@@ -9,17 +9,18 @@ from typing import Any
 
 import click
 
-from colibrid import protocol, remembered
-from colibrid.connection import Connection, OtherProtocolError, connect, terminate_daemon
-from colibrid.durations import parse_duration
-from colibrid.errors import ColibriError, NoDaemonError
-from colibrid.home import Home, find_home
-from colibrid.launch import ALREADY_RUNNING, ON_DEMAND, start_daemon
-from colibrid.machine import available_memory
-from colibrid.remembered import Flags
-from colibrid.settings import choose_budget, choose_kv_disk, parse_group, read_settings
-from colibrid.sizes import format_size, parse_size, parse_size_or_auto
-from colibrid.terminal import json_option, parsed_by, print_json, say, socket_option
+from colibrid.common import saved_settings
+from colibrid.common.durations import parse_duration
+from colibrid.common.errors import ColibriError, NoDaemonError
+from colibrid.common.home import Home, find_home
+from colibrid.common.machine import available_memory
+from colibrid.common.saved_settings import Flags
+from colibrid.common.settings import choose_budget, choose_kv_disk, parse_group, read_settings
+from colibrid.common.sizes import format_size, parse_size, parse_size_or_auto
+from colibrid.common.terminal import json_option, parsed_by, print_json, say, socket_option
+from colibrid.ipc import protocol
+from colibrid.ipc.connection import Connection, OtherProtocolError, connect, terminate_daemon
+from colibrid.ipc.launch import ALREADY_RUNNING, ON_DEMAND, start_daemon
 
 WATCH_SECONDS = 1.0
 
@@ -88,12 +89,12 @@ def serve(detach: bool, on_demand: bool, socket: Path | None, **options: Any) ->
         _serve_detached(socket, given.arguments())
         return
 
-    from colibrid import systemd
+    from colibrid.common import systemd
 
     systemd.start_logging()
     home, inherited = find_home(socket), Flags()
     # A unit gives its settings anew at each start, and one that was taken out of it must not linger.
-    if not systemd.is_service() and (last := remembered.recall(home)):
+    if not systemd.is_service() and (last := saved_settings.recall(home)):
         inherited = last.flags.without(given)
         for name, value in last.variables().items():
             os.environ.setdefault(name, value)
@@ -110,7 +111,7 @@ def serve(detach: bool, on_demand: bool, socket: Path | None, **options: Any) ->
 
 
 def _serve_here(home: Home, given: Flags, inherited: Flags, on_demand: bool) -> bool:
-    from colibrid.daemon import server
+    from colibrid.server import lifecycle
 
     flags, settings = Flags(**inherited.values() | given.values()), read_settings(home.config)
     budget, origin = choose_budget(flags.ram, settings, home.config)
@@ -118,7 +119,7 @@ def _serve_here(home: Home, given: Flags, inherited: Flags, on_demand: bool) -> 
         say(f"Warning: the budget is {format_size(budget)}, but only {format_size(available)} is available.")
     # A command that starts the daemon may be about another model than the last, or about none.
     preloads_by_default = settings.preload and not on_demand
-    options = server.Options(
+    options = lifecycle.Options(
         budget_bytes=budget,
         budget_origin=origin,
         kv_disk_bytes=choose_kv_disk(flags.kv_disk, settings, home.state),
@@ -130,7 +131,7 @@ def _serve_here(home: Home, given: Flags, inherited: Flags, on_demand: bool) -> 
         flags=flags,
         inherited_flags=inherited,
     )
-    return server.serve(home, options)
+    return lifecycle.serve(home, options)
 
 
 def _serve_detached(socket: Path | None, flags: list[str]) -> None:
@@ -183,7 +184,7 @@ def stop(socket: Path | None) -> None:
         say(f"Stopped the daemon (pid {connection.daemon_pid}).")
     except OtherProtocolError as error:
         say(f"Stopped the daemon (pid {terminate_daemon(error.path)}), which was of another version.")
-        remembered.forget_if_dead(home._replace(socket=error.path))
+        saved_settings.forget_if_dead(home._replace(socket=error.path))
     except NoDaemonError:
-        was_remembered = remembered.forget_if_dead(home)
+        was_remembered = saved_settings.forget_if_dead(home)
         say("No daemon is running." + (" The last one's settings are forgotten." if was_remembered else ""))

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from colibrid.home import find_home
-from colibrid.terminal import json_option, print_json, socket_option
+from colibrid.common.home import find_home
+from colibrid.common.terminal import json_option, print_json, socket_option
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failure": "red"}
 _TITLES = {"cpu": "CPU", "gpu": "GPU", "vram": "VRAM", "models_folder": "Models", "state_folder": "State"}
@@ -16,7 +16,7 @@ _TITLES = {"cpu": "CPU", "gpu": "GPU", "vram": "VRAM", "models_folder": "Models"
 @socket_option
 def doctor(as_json: bool, socket: Path | None) -> None:
     """Check the CPU, memory, folders, daemon and each model's drives. Changes nothing. Exits 1 on a failure."""
-    from colibrid.checks import run_checks
+    from colibrid.planning.checks import run_checks
 
     findings, failed = [], []
     for finding in run_checks(find_home(socket), socket):

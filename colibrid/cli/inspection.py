@@ -7,12 +7,12 @@ from pathlib import Path
 import click
 from msgspec import Struct
 
-from colibrid import protocol
 from colibrid.cli.copies import open_model
+from colibrid.common.sizes import format_size
+from colibrid.common.terminal import json_option, print_json, socket_option
 from colibrid.formats.manifest import EXPERT_MATRICES, Manifest
-from colibrid.launch import connect_or_start
-from colibrid.sizes import format_size
-from colibrid.terminal import json_option, print_json, socket_option
+from colibrid.ipc import protocol
+from colibrid.ipc.launch import connect_or_start
 
 HEAT_CELLS, HOTTEST_SHOWN = 16, 3
 

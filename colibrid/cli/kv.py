@@ -5,11 +5,11 @@ from pathlib import Path
 
 import click
 
-from colibrid import protocol
 from colibrid.cli.lookup import find_registered
-from colibrid.launch import connect_or_start
-from colibrid.sizes import format_size
-from colibrid.terminal import json_option, print_json, say, socket_option
+from colibrid.common.sizes import format_size
+from colibrid.common.terminal import json_option, print_json, say, socket_option
+from colibrid.ipc import protocol
+from colibrid.ipc.launch import connect_or_start
 
 PREFIXES_SHOWN = 20
 

@@ -3,10 +3,10 @@
 from contextlib import suppress
 from pathlib import Path
 
-from colibrid import protocol
-from colibrid.connection import Connection
-from colibrid.errors import ColibriError, UnknownModelError
-from colibrid.hub_ids import hub_id
+from colibrid.common.errors import ColibriError, UnknownModelError
+from colibrid.common.hub_ids import hub_id
+from colibrid.ipc import protocol
+from colibrid.ipc.connection import Connection
 
 
 def find_registered(connection: Connection, model: str) -> protocol.ModelInfo:

@@ -1,7 +1,7 @@
 import click
 
 from colibrid.cli import copies, daemon, doctor, inspection, kv, models, planning
-from colibrid.terminal import Commands
+from colibrid.common.terminal import Commands
 
 
 @click.group(

@@ -7,18 +7,20 @@ from pathlib import Path
 
 import click
 
-from colibrid import protocol
 from colibrid.cli.copies import add_mirrors, require_other_folders
 from colibrid.cli.lookup import find_registered
+from colibrid.common.documents import read_text
+from colibrid.common.errors import ColibriError, NameTakenError, UnknownModelError
+from colibrid.common.home import find_home, make_private
+from colibrid.common.hub_ids import hub_id, names_gguf
+from colibrid.common.sizes import format_flag, format_size
+from colibrid.common.terminal import json_option, print_json, say, socket_option
 from colibrid.convert.presets import DEFAULT_PRESET, PRESETS
-from colibrid.documents import read_text
-from colibrid.errors import ColibriError, NameTakenError, UnknownModelError
 from colibrid.formats.manifest import UNFINISHED_FOLDER, Manifest
-from colibrid.home import find_home, make_private
-from colibrid.hub_ids import hub_id, names_gguf
-from colibrid.launch import connect_or_start
-from colibrid.sizes import format_flag, format_size
-from colibrid.terminal import json_option, print_json, say, socket_option
+from colibrid.ipc import protocol
+from colibrid.ipc.connection import Connection
+from colibrid.ipc.launch import connect_or_start
+from colibrid.ipc.preflight import Preflight, require_loadable
 
 name_option = click.option("--name", help="What to call the model. By default, the last part of its id or path.")
 
@@ -35,7 +37,7 @@ def _announce(verb: str, info: protocol.ModelInfo) -> None:
 def _read_template(path: Path) -> str:
     import jinja2
 
-    from colibrid.chat_templates import environment
+    from colibrid.common.chat_templates import environment
 
     source = read_text(path)
     try:
@@ -45,26 +47,33 @@ def _read_template(path: Path) -> str:
     return source
 
 
-def _require_loadable(manifest: Manifest, documents: dict[str, str]) -> None:
-    from colibri_client.preflight import check_loads
-
+def _without_weights(manifest: Manifest, documents: dict[str, str]) -> Preflight:
     experts = {each.layer: {name: x.shape for name, x in each.matrices.items()} for each in manifest.experts}
-    check_loads(documents, {name: tensor.shape for name, tensor in manifest.dense.items()}, experts)
+    return Preflight(documents, {name: tensor.shape for name, tensor in manifest.dense.items()}, experts)
 
 
-def _require_servable(manifest: Manifest) -> None:
-    from colibri_client.preflight import check_scales
+def _require_servable(manifest: Manifest, checks_templates: bool) -> None:
     from colibrid.formats.folders import documents_for
     from colibrid.formats.runs import lay_out
 
-    _require_loadable(manifest, documents_for(manifest))
+    model = _without_weights(manifest, documents_for(manifest))
     one_of_each_layer = {expert.layer: expert.matrices for expert in manifest.experts}
-    for tensors in (manifest.dense, *one_of_each_layer.values()):
-        check_scales(lay_out(tensors).placed)
+    model.served = [lay_out(tensors).placed for tensors in (manifest.dense, *one_of_each_layer.values())]
+    model.checks_templates = checks_templates
+    require_loadable(model)
+
+
+def _is_registered(connection: Connection, path: Path) -> bool:
+    from colibrid.formats.folders import model_path
+
+    models = connection.ask(protocol.GetStatus(), protocol.Status).models
+    return str(model_path(path.absolute())) in {model.path for model in models}
 
 
 @contextmanager
-def _reviewed(path: Path, mirrors: tuple[Path, ...], indexer_source: str | None) -> Iterator[str | None]:
+def _reviewed(
+    path: Path, mirrors: tuple[Path, ...], indexer_source: str | None, checks_templates: bool
+) -> Iterator[str | None]:
     """Refuses a model that won't load. Yields the file of its new indexer, which stays only if the block succeeds."""
     from colibrid.formats.folders import model_path, read_manifest
     from colibrid.formats.indexer import with_indexer
@@ -80,7 +89,7 @@ def _reviewed(path: Path, mirrors: tuple[Path, ...], indexer_source: str | None)
                 on_failure.callback(file.unlink, missing_ok=True)
             manifest = with_indexer(manifest, file)
         try:
-            _require_servable(manifest)
+            _require_servable(manifest, checks_templates)
         except ColibriError as error:
             raise ColibriError(f"{manifest.path} won't load, so it is not added: {error}") from error
         yield manifest.indexer or None
@@ -88,8 +97,8 @@ def _reviewed(path: Path, mirrors: tuple[Path, ...], indexer_source: str | None)
 
 
 def _warn_if_too_large(manifest: Manifest, budget: int) -> None:
-    from colibrid.forecast import shape_of_files
     from colibrid.formats.blocks import Blocks
+    from colibrid.planning.forecast import shape_of_files
     from colibrid.policy.placement import Placement
 
     if (needed := Placement.minimum_bytes([shape_of_files(Blocks(manifest)).shelf])) > budget:
@@ -97,7 +106,7 @@ def _warn_if_too_large(manifest: Manifest, budget: int) -> None:
 
 
 def _check_fit(checkpoint: Manifest, quant: str, is_chosen: bool, budget: int) -> None:
-    from colibrid.forecast import shape_after_pull
+    from colibrid.planning.forecast import shape_after_pull
     from colibrid.policy.placement import Placement
 
     shelf = shape_after_pull(checkpoint, quant).shelf
@@ -133,7 +142,7 @@ def pull(
     from colibrid.convert.downloading import download
     from colibrid.convert.pull import pull
     from colibrid.formats.folders import model_path
-    from colibrid.model_names import check_name, suggested_name
+    from colibrid.formats.model_names import check_name, suggested_name
 
     is_chosen, quant = quant is not None, quant or DEFAULT_PRESET
     origin = hub_id(source) or model_path(Path(source))
@@ -156,7 +165,7 @@ def pull(
 
     def review(checkpoint: Manifest, documents: dict[str, str]) -> None:
         """A download may take days, so what won't work is said before it."""
-        _require_loadable(checkpoint, documents)
+        require_loadable(_without_weights(checkpoint, documents))
         if is_gguf:
             _warn_if_too_large(checkpoint, budget)
         else:
@@ -203,7 +212,9 @@ def add(
     """Register a GGUF, a checkpoint, a converted folder or a colibri container, to be served where it lies."""
     template = _read_template(chat_template) if chat_template else None
     with connect_or_start(socket) as connection:
-        with _reviewed(path.absolute(), mirrors, indexer) as indexer_file:
+        # A name that is added again may have been given a template in place of the folder's.
+        uses_folders_template = template == "" or (template is None and not _is_registered(connection, path))
+        with _reviewed(path.absolute(), mirrors, indexer, uses_folders_template) as indexer_file:
             request = protocol.Add(str(path.absolute()), name, template, indexer=indexer_file, must_be_sound=True)
             info = connection.ask(request, protocol.ModelInfo)
         _announce("Added", info)

@@ -8,19 +8,20 @@ from typing import TYPE_CHECKING, NamedTuple
 import click
 import msgspec
 
-from colibrid import protocol, remembered
-from colibrid.connection import connect
+from colibrid.common import saved_settings
+from colibrid.common.errors import ColibriError, NoDaemonError, UnknownModelError
+from colibrid.common.home import find_home
+from colibrid.common.hub_ids import hub_id, is_hub_id, names_gguf
+from colibrid.common.settings import choose_budget, read_settings
+from colibrid.common.sizes import SizeOrAuto, format_flag, format_size, parse_size, parse_size_or_auto
+from colibrid.common.terminal import json_option, parsed_by, print_json, say, socket_option
 from colibrid.convert.presets import DEFAULT_PRESET, PRESETS
-from colibrid.errors import ColibriError, NoDaemonError, UnknownModelError
-from colibrid.home import find_home
-from colibrid.hub_ids import hub_id, is_hub_id, names_gguf
-from colibrid.launch import connect_or_start
-from colibrid.settings import choose_budget, read_settings
-from colibrid.sizes import SizeOrAuto, format_flag, format_size, parse_size, parse_size_or_auto
-from colibrid.terminal import json_option, parsed_by, print_json, say, socket_option
+from colibrid.ipc import protocol
+from colibrid.ipc.connection import connect
+from colibrid.ipc.launch import connect_or_start
 
 if TYPE_CHECKING:
-    from colibrid.forecast import Forecast, Shape
+    from colibrid.planning.forecast import Forecast, Shape
 
 
 class _Subject(NamedTuple):
@@ -33,11 +34,11 @@ class _Subject(NamedTuple):
 
 
 def _of_files(folder: Path, mirrors: list[str], quant: str | None) -> _Subject:
-    from colibrid import forecast, probes
     from colibrid.formats.blocks import Blocks
     from colibrid.formats.converted import LABEL_FILE
     from colibrid.formats.folders import read_manifest
     from colibrid.formats.mirrors import mirror_holding, own_holding
+    from colibrid.planning import forecast, probes
 
     blocks = Blocks(manifest := read_manifest(folder))
     holdings = [own_holding(blocks)]
@@ -58,11 +59,11 @@ def _of_files(folder: Path, mirrors: list[str], quant: str | None) -> _Subject:
 
 
 def _of_hub(name: str, quant: str | None) -> _Subject:
-    from colibrid import forecast, probes
     from colibrid.formats.blocks import Blocks
     from colibrid.formats.gguf.model import assemble
-    from colibrid.hub import Repository
-    from colibrid.hub_gguf import GgufRepository
+    from colibrid.hub.checkpoint import Repository
+    from colibrid.hub.gguf import GgufRepository
+    from colibrid.planning import forecast, probes
 
     repository, models = GgufRepository(name) if names_gguf(name) else Repository(name), find_home().models
     checkpoint = repository.manifest(models) if isinstance(repository, Repository) else assemble(repository.headers())
@@ -101,21 +102,21 @@ def _budget(ram: int | None, socket: Path | None) -> tuple[int, str]:
         with suppress(NoDaemonError), connect(socket) as connection:
             return connection.ask(protocol.GetStatus(), protocol.Status).ram.budget_bytes, "the running daemon's"
     home = find_home(socket)
-    if ram is None and (last := remembered.recall(home)) and last.flags.ram is not None:
+    if ram is None and (last := saved_settings.recall(home)) and last.flags.ram is not None:
         return last.flags.ram, "the last daemon's, which the next one keeps"
     return choose_budget(ram, read_settings(home.config), home.config)
 
 
 def _vram_bytes(wanted: SizeOrAuto | None, socket: Path | None) -> int:
     """A size needs no GPU, so that one can plan for a card before buying it."""
-    from colibrid.gpu.budget import choose_vram
+    from colibrid.cache.vram_budget import choose_vram
 
     if wanted is None:
         with suppress(NoDaemonError), connect(socket) as connection:
             vram = connection.ask(protocol.GetStatus(), protocol.Status).vram
             return 0 if vram.problem else vram.budget_bytes
         home = find_home(socket)
-        last = remembered.recall(home)
+        last = saved_settings.recall(home)
         wanted = last.flags.vram if last and last.flags.vram is not None else read_settings(home.config).vram_wanted
     if wanted != "auto":
         return wanted
@@ -181,8 +182,8 @@ def plan(
     model: str, ram: int | None, vram: SizeOrAuto | None, quant: str | None, as_json: bool, socket: Path | None
 ) -> None:
     """Show how a model would share the budget, and estimate its speed. For a hub id, no weights are downloaded."""
-    from colibrid.forecast import forecast
-    from colibrid.probes import memory_bytes_per_second
+    from colibrid.planning.forecast import forecast
+    from colibrid.planning.probes import memory_bytes_per_second
 
     subject, (budget, origin) = _find(model, quant, socket), _budget(ram, socket)
     memory_rate = memory_bytes_per_second()

@@ -8,9 +8,9 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from colibrid import protocol
 from colibrid.cli.drawing import bar, console, table
-from colibrid.sizes import format_size
+from colibrid.common.sizes import format_size
+from colibrid.ipc import protocol
 
 
 def _drives(status: protocol.Status, rates: list[float]) -> RenderableType:

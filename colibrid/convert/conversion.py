@@ -5,22 +5,22 @@ from pathlib import Path
 import xxhash
 
 from colibri_kernels import ARITHMETIC_VERSION, KernelError
-from colibri_kernels.pool import Pool
+from colibri_kernels.cpu.pool import Pool
+from colibrid.common.durable import write_durably
+from colibrid.common.errors import ColibriError
+from colibrid.common.machine import default_threads
+from colibrid.common.sizes import format_size
+from colibrid.common.terminal import progress_bars, say
 from colibrid.convert import writer
 from colibrid.convert.plan import plan_shards, plan_steps
 from colibrid.convert.presets import PRESETS
 from colibrid.convert.sealing import seal
 from colibrid.convert.storage import require_space
 from colibrid.convert.workshop import Progress, Workshop
-from colibrid.durable import write_durably
-from colibrid.errors import ColibriError
 from colibrid.formats.converted import CHECKSUMS_FILE, FORMAT_VERSION, Label
 from colibrid.formats.folders import read_documents
 from colibrid.formats.manifest import Manifest
-from colibrid.hub import Repository
-from colibrid.machine import default_threads
-from colibrid.sizes import format_size
-from colibrid.terminal import progress_bars, say
+from colibrid.hub.checkpoint import Repository
 
 
 class Conversion:

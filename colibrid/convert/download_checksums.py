@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from colibrid.errors import ColibriError
+from colibrid.common.errors import ColibriError
 from colibrid.formats.blocks import Block, Blocks
 from colibrid.formats.checksums import UNRECORDED, ChecksumTable, checksum, read_table, write_table
 from colibrid.formats.manifest import Manifest

@@ -4,18 +4,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from colibrid.common.errors import ColibriError
+from colibrid.common.terminal import progress_bar, say
 from colibrid.convert.download_checksums import DownloadChecksums
 from colibrid.convert.pull import ELSEWHERE, Review
 from colibrid.convert.storage import locked, names_in, require_space, write_label
-from colibrid.errors import ColibriError
 from colibrid.formats import downloads
 from colibrid.formats.file_checksums import checksums_of
 from colibrid.formats.gguf.model import documents_of
 from colibrid.formats.gguf.reading import manifest_of
 from colibrid.formats.manifest import UNFINISHED_FOLDER, Manifest
-from colibrid.hub_files import HubFiles
-from colibrid.hub_gguf import GgufRepository
-from colibrid.terminal import progress_bar, say
+from colibrid.hub.files import HubFiles
+from colibrid.hub.gguf import GgufRepository
 
 
 def _earlier(target: Path, source: str) -> downloads.Label | None:

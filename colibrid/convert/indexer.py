@@ -12,11 +12,14 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_kernels.encodings import ENCODINGS
+from colibri_kernels.quant.encodings import ENCODINGS
+from colibrid.common.documents import parse_json
+from colibrid.common.durable import sync_folder, write_durably
+from colibrid.common.errors import ColibriError
+from colibrid.common.home import make_private
+from colibrid.common.hub_ids import hub_id
+from colibrid.common.terminal import progress_bar
 from colibrid.convert.storage import require_space
-from colibrid.documents import parse_json
-from colibrid.durable import sync_folder, write_durably
-from colibrid.errors import ColibriError
 from colibrid.formats import colibri, fp8, indexer
 from colibrid.formats.blocks import INDEXER_BLOCK_BYTES
 from colibrid.formats.checkpoint import SHARD_INDEX, ShardIndex
@@ -25,11 +28,8 @@ from colibrid.formats.folders import snapshot_of
 from colibrid.formats.grid import Config
 from colibrid.formats.manifest import FLOATS, HeaderChecksum, Manifest, Stamp, Tensor, require_plain_names
 from colibrid.formats.safetensors import Entry, Shard, encode_header, header_length, parse_header
-from colibrid.home import make_private
-from colibrid.hub_files import PARALLEL_REQUESTS, HubFiles
-from colibrid.hub_ids import hub_id
-from colibrid.protocol import PAGE_BYTES, SCALES
-from colibrid.terminal import progress_bar
+from colibrid.hub.files import PARALLEL_REQUESTS, HubFiles
+from colibrid.ipc.protocol import PAGE_BYTES, SCALES
 
 _INDEXER, _ROUTER = ".self_attn.indexer.", ".mlp.gate.weight"
 _BF16_ERROR = 2**-7  # one of the two models may keep its routers in 16 bits

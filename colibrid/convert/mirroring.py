@@ -6,20 +6,20 @@ from pathlib import Path
 
 import numpy as np
 
+from colibrid.common.durable import durable_file
+from colibrid.common.errors import ColibriError
+from colibrid.common.sizes import MIB, format_flag, format_size
+from colibrid.common.terminal import progress_bar
 from colibrid.convert.packing import by_layer, write_pack
 from colibrid.convert.scanning import find_faults
 from colibrid.convert.storage import locked, names_in, require_space, write_label
-from colibrid.durable import durable_file
-from colibrid.errors import ColibriError
 from colibrid.formats import mirrors
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.checkpoint import SHARD_INDEX
 from colibrid.formats.manifest import DOCUMENTS
 from colibrid.formats.packs import layer_file
-from colibrid.protocol import PAGE_BYTES
-from colibrid.sizes import MIB, format_flag, format_size
-from colibrid.terminal import progress_bar
-from colibrid.tiers.copies import Copy
+from colibrid.ipc.protocol import PAGE_BYTES
+from colibrid.storage.copies import Copy
 
 _OTHER_WAY = "copy only the hottest experts with --budget"
 _STEP_BYTES = 16 * MIB

@@ -7,14 +7,14 @@ from pathlib import Path
 import msgspec
 import zstandard
 
+from colibrid.common.durable import durable_file
+from colibrid.common.sizes import round_up
 from colibrid.convert.scanning import in_order
-from colibrid.durable import durable_file
 from colibrid.formats.blocks import Block, Blocks
 from colibrid.formats.packs import FRAMES_KEY, expert_name
 from colibrid.formats.safetensors import Entry, encode_header
-from colibrid.protocol import PAGE_BYTES
-from colibrid.sizes import round_up
-from colibrid.tiers.copies import Copy
+from colibrid.ipc.protocol import PAGE_BYTES
+from colibrid.storage.copies import Copy
 
 # Weights have no repeats to find, so all the gain is in entropy coding, which every level from 1 has.
 ZSTD_LEVEL = 1

@@ -4,17 +4,17 @@ from typing import NamedTuple
 
 import msgspec
 
-from colibri_kernels.encodings import ENCODINGS
+from colibri_kernels.quant.encodings import ENCODINGS
+from colibrid.common.errors import ColibriError
+from colibrid.common.sizes import round_up
 from colibrid.convert.presets import FLOAT32, MTP_PRESET, Preset, dense_encoding
-from colibrid.errors import ColibriError
 from colibrid.formats.converted import METADATA_KEY, Quantised, expert_tensor_name
 from colibrid.formats.families import FAMILIES
 from colibrid.formats.fp8 import FP8
 from colibrid.formats.manifest import EXPERT_MATRICES, FLOATS, Manifest, Tensor
 from colibrid.formats.packs import layer_file
 from colibrid.formats.safetensors import Entry, encode_header
-from colibrid.protocol import PAGE_BYTES, SCALES
-from colibrid.sizes import round_up
+from colibrid.ipc.protocol import PAGE_BYTES, SCALES
 
 
 class PlannedTensor(NamedTuple):

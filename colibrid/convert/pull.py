@@ -8,18 +8,18 @@ import msgspec
 import xxhash
 from msgspec.structs import replace
 
+from colibrid.common.errors import ColibriError
+from colibrid.common.terminal import say
 from colibrid.convert import workshop
 from colibrid.convert.conversion import Conversion
 from colibrid.convert.storage import locked, names_in
 from colibrid.convert.workshop import Progress, Workshop
 from colibrid.convert.writer import BadWeightsError
-from colibrid.errors import ColibriError
 from colibrid.formats.checkpoint import read_checkpoint
 from colibrid.formats.converted import LABEL_FILE, Label, read_label
 from colibrid.formats.folders import read_documents
 from colibrid.formats.manifest import UNFINISHED_FOLDER, Manifest
-from colibrid.hub import Repository
-from colibrid.terminal import say
+from colibrid.hub.checkpoint import Repository
 
 # Sees the checkpoint's headers and documents before any weights are read, and may refuse.
 Review = Callable[[Manifest, dict[str, str]], None]

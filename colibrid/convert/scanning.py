@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from colibrid.errors import ColibriError
+from colibrid.common.errors import ColibriError
+from colibrid.common.machine import default_threads
+from colibrid.common.terminal import progress_bar
 from colibrid.formats.blocks import Block
-from colibrid.machine import default_threads
-from colibrid.protocol import Fault
-from colibrid.terminal import progress_bar
-from colibrid.tiers.copies import Copy
+from colibrid.ipc.protocol import Fault
+from colibrid.storage.copies import Copy
 
 T = TypeVar("T")
 

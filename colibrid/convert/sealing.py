@@ -4,10 +4,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from colibrid.common.durable import write_durably
+from colibrid.common.sizes import format_size
+from colibrid.common.terminal import progress_bar, say
 from colibrid.convert.packing import by_layer, write_pack
 from colibrid.convert.scanning import read_all
 from colibrid.convert.storage import write_label
-from colibrid.durable import write_durably
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.checksums import BlockChecksums
 from colibrid.formats.converted import CHECKSUMS_FILE, LABEL_FILE, Label, digest_of, label_checksum, read_shards
@@ -16,9 +18,7 @@ from colibrid.formats.manifest import HeaderChecksum
 from colibrid.formats.mirrors import own_holding
 from colibrid.formats.packs import FRAMES_KEY, layer_file
 from colibrid.formats.safetensors import read_shard
-from colibrid.sizes import format_size
-from colibrid.terminal import progress_bar, say
-from colibrid.tiers.copies import Copy
+from colibrid.storage.copies import Copy
 
 
 def _compress(folder: Path, blocks: Blocks) -> None:

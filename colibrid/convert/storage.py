@@ -9,9 +9,9 @@ from pathlib import Path
 
 import msgspec
 
-from colibrid.durable import write_durably
-from colibrid.errors import ColibriError
-from colibrid.sizes import format_size
+from colibrid.common.durable import write_durably
+from colibrid.common.errors import ColibriError
+from colibrid.common.sizes import format_size
 
 
 def names_in(folder: Path) -> set[str]:

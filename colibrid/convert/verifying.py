@@ -4,15 +4,15 @@ from pathlib import Path
 
 import msgspec
 
+from colibrid.common.documents import read_json
+from colibrid.common.errors import ColibriError
 from colibrid.convert.scanning import find_faults, read_all
-from colibrid.documents import read_json
-from colibrid.errors import ColibriError
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.checksums import UNRECORDED, BlockChecksums
 from colibrid.formats.manifest import DOCUMENTS
 from colibrid.formats.mirrors import mirror_holding, own_holding
-from colibrid.protocol import Fault
-from colibrid.tiers.copies import Copy
+from colibrid.ipc.protocol import Fault
+from colibrid.storage.copies import Copy
 
 
 def _malformed_documents(folder: Path) -> list[Fault]:

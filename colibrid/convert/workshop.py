@@ -8,8 +8,8 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from colibrid.common.documents import Versioned, read_versioned
 from colibrid.convert.storage import write_label
-from colibrid.documents import Versioned, read_versioned
 from colibrid.formats.converted import LABEL_FILE, Label, read_label
 from colibrid.formats.manifest import UNFINISHED_FOLDER
 

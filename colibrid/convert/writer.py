@@ -9,16 +9,16 @@ from pathlib import Path
 import numpy as np
 
 from colibri_kernels import ops
-from colibri_kernels.encodings import ENCODINGS
-from colibri_kernels.layout import FP8_BLOCK, Bytes1D, padded, zeros
-from colibri_kernels.pool import Pool
-from colibri_kernels.program import Program
+from colibri_kernels.common.layout import FP8_BLOCK, Bytes1D, padded, zeros
+from colibri_kernels.cpu.pool import Pool
+from colibri_kernels.cpu.program import Program
+from colibri_kernels.quant.encodings import ENCODINGS
+from colibrid.common.durable import durable_file
+from colibrid.common.errors import ColibriError
 from colibrid.convert.plan import PlannedTensor, ShardPlan, Task
 from colibrid.convert.presets import FLOAT32
-from colibrid.durable import durable_file
-from colibrid.errors import ColibriError
 from colibrid.formats.manifest import Manifest, Tensor
-from colibrid.tiers.files import read_exactly
+from colibrid.storage.files import read_exactly
 
 STRIP_VALUES = 1 << 21
 MAX_COLUMNS = 1 << 18  # a strip is at least 128 whole rows; GLM-5.2's widest has 16,384

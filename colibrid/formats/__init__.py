@@ -1,1 +1,4 @@
-"""One reader for each way that a model lies on disk. Each gives the same `Manifest`."""
+"""One reader for each way that a model lies on disk. Each gives the same `Manifest`.
+
+It reads headers and documents, and no weights. It imports only `common` and `ipc`.
+"""

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from colibrid.errors import ColibriError
+from colibrid.common.errors import ColibriError
+from colibrid.common.sizes import MIB, round_up
 from colibrid.formats.checksums import BlockChecksums, Words, checksum
 from colibrid.formats.manifest import Manifest
 from colibrid.formats.runs import Run, is_added, lay_out, split
-from colibrid.protocol import PAGE_BYTES
-from colibrid.sizes import MIB, round_up
+from colibrid.ipc.protocol import PAGE_BYTES
 
 # Enough blocks to share finely between drives, and none so small that reading it alone is slow.
 BLOCKS_PER_ITEM, SMALLEST_BLOCK_BYTES, LARGEST_BLOCK_BYTES = 16, MIB // 8, MIB

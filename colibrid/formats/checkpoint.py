@@ -7,8 +7,8 @@ from pathlib import Path
 import msgspec
 import xxhash
 
-from colibrid.documents import read_json
-from colibrid.errors import ColibriError
+from colibrid.common.documents import read_json
+from colibrid.common.errors import ColibriError
 from colibrid.formats import colibri, fp8
 from colibrid.formats.experts import take_experts
 from colibrid.formats.families import FAMILIES, Family

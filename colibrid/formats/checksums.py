@@ -15,9 +15,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from colibrid.documents import require_format
-from colibrid.durable import sync_folder, write_durably
-from colibrid.errors import ColibriError
+from colibrid.common.documents import require_format
+from colibrid.common.durable import sync_folder, write_durably
+from colibrid.common.errors import ColibriError
 
 log = logging.getLogger(__name__)
 

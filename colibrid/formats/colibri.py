@@ -10,13 +10,13 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from colibrid.documents import parse_json
-from colibrid.errors import ColibriError
+from colibrid.common.documents import parse_json
+from colibrid.common.errors import ColibriError
 from colibrid.formats.fp8 import FP8, block_counts
 from colibrid.formats.grid import MAX_WIDTH, Config, count_in
 from colibrid.formats.manifest import Tensor
 from colibrid.formats.safetensors import Shard
-from colibrid.protocol import SCALES
+from colibrid.ipc.protocol import SCALES
 
 FAMILY, FIRST_SHARD = "glm_moe_dsa", "out-00000.safetensors"
 _SCALES_SUFFIX, _DECLARATIONS_KEY = ".qs", "colibri.fmt"

@@ -5,15 +5,15 @@ from pathlib import Path
 import msgspec
 import xxhash
 
-from colibrid.documents import Versioned, parse_json, read_json, read_versioned
-from colibrid.errors import ColibriError
+from colibrid.common.documents import Versioned, parse_json, read_json, read_versioned
+from colibrid.common.errors import ColibriError
+from colibrid.common.sizes import round_up
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.grid import grid_of
 from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Manifest, Stamp, Tensor, require_own_files
 from colibrid.formats.packs import FRAMES_KEY, expert_name, layer_file, read_frames
 from colibrid.formats.safetensors import Entry, Shard, Size, encode_header, read_shard
-from colibrid.protocol import PAGE_BYTES
-from colibrid.sizes import round_up
+from colibrid.ipc.protocol import PAGE_BYTES
 
 LABEL_FILE = "colibrid.json"
 CHECKSUMS_FILE = "checksums.xxh3"

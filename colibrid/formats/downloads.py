@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from colibrid.documents import Versioned, read_versioned
+from colibrid.common.documents import Versioned, read_versioned
 from colibrid.formats.manifest import require_plain_names
 
 LABEL_FILE = "colibrid-download.json"

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from colibrid.errors import ColibriError
+from colibrid.common.errors import ColibriError
 from colibrid.formats.families import FAMILIES
 from colibrid.formats.grid import Grid
 from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Tensor
-from colibrid.protocol import SCALES
+from colibrid.ipc.protocol import SCALES
 
 
 class MissingExpertError(ColibriError):

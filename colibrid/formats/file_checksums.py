@@ -6,7 +6,7 @@ from typing import NamedTuple
 from colibrid.formats import converted, downloads
 from colibrid.formats.checksums import checksum
 from colibrid.formats.manifest import DOCUMENTS, Manifest
-from colibrid.protocol import Fault
+from colibrid.ipc.protocol import Fault
 
 MISSING = "missing"
 _UNKNOWN = "unknown"  # what the checksum should be, though it is known to be wrong

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import msgspec
 
-from colibrid.documents import read_text
-from colibrid.errors import ColibriError
+from colibrid.common.documents import read_text
+from colibrid.common.errors import ColibriError
 from colibrid.formats.checkpoint import read_checkpoint, shard_names
 from colibrid.formats.converted import LABEL_FILE, read_converted
 from colibrid.formats.gguf.files import is_gguf, models_among, split_names

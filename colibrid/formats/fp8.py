@@ -4,9 +4,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from colibrid.errors import ColibriError
+from colibrid.common.errors import ColibriError
 from colibrid.formats.manifest import FLOATS, Tensor
-from colibrid.protocol import SCALES
+from colibrid.ipc.protocol import SCALES
 
 FP8 = "fp8-e4m3-b128-v1"
 USE_THE_ORIGINAL = "Use the unquantised (BF16) model that it was made from, which `colibrid pull` quantises, or a GGUF"

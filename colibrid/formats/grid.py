@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from colibrid.errors import ColibriError
+from colibrid.common.errors import ColibriError
 from colibrid.formats.families import FAMILIES
 from colibrid.formats.options import check_options, shown, text_config
 

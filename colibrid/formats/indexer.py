@@ -4,8 +4,8 @@ from pathlib import Path
 
 import msgspec
 
-from colibrid.documents import Versioned, parse_json, require_format
-from colibrid.errors import ColibriError
+from colibrid.common.documents import Versioned, parse_json, require_format
+from colibrid.common.errors import ColibriError
 from colibrid.formats.manifest import HeaderChecksum, Manifest, Tensor
 from colibrid.formats.safetensors import Size, read_shard
 

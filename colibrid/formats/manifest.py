@@ -7,7 +7,7 @@ from typing import Self
 
 from msgspec import Struct, structs
 
-from colibrid.errors import ColibriError
+from colibrid.common.errors import ColibriError
 from colibrid.formats.checksums import checksum
 
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"

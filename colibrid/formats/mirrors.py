@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import xxhash
 
-from colibrid.documents import Versioned, read_versioned
-from colibrid.errors import ColibriError
+from colibrid.common.documents import Versioned, read_versioned
+from colibrid.common.errors import ColibriError
 from colibrid.formats import converted
 from colibrid.formats.blocks import Blocks, Place
 from colibrid.formats.folders import snapshot_of

@@ -5,7 +5,7 @@ from typing import NoReturn
 
 import msgspec
 
-from colibrid.errors import ColibriError
+from colibrid.common.errors import ColibriError
 from colibrid.formats.families import COMMON_OPTIONS, FAMILIES, FP8_OPTIONS, ROPE_KEYS, Family
 from colibrid.formats.fp8 import USE_THE_ORIGINAL
 

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import msgspec
 
-from colibrid.documents import parse_json
-from colibrid.errors import ColibriError
+from colibrid.common.documents import parse_json
+from colibrid.common.errors import ColibriError
 from colibrid.formats.blocks import LARGEST_BLOCK_BYTES
 from colibrid.formats.safetensors import Shard
 

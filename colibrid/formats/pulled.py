@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from colibrid.errors import ColibriError
+from colibrid.common.errors import ColibriError
 from colibrid.formats import converted, downloads
 from colibrid.formats.gguf.files import SUFFIX
 from colibrid.formats.manifest import TOOL_TEMPLATE, UNFINISHED_FOLDER

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from colibrid.common.sizes import round_up
 from colibrid.formats.manifest import Tensor
-from colibrid.protocol import PAGE_BYTES, Placed
-from colibrid.sizes import round_up
+from colibrid.ipc.protocol import PAGE_BYTES, Placed
 
 
 class Run(NamedTuple):

@@ -7,10 +7,10 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from colibrid.documents import parse_json
-from colibrid.errors import ColibriError
+from colibrid.common.documents import parse_json
+from colibrid.common.errors import ColibriError
+from colibrid.common.sizes import round_up
 from colibrid.formats.manifest import HeaderChecksum, Stamp, Tensor
-from colibrid.sizes import round_up
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U8": 1, "F8_E4M3": 1}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Self
 
-from colibrid.errors import GpuError
+from colibrid.common.errors import GpuError
 
 OLDEST_CARD = (6, 1)  # the first that multiplies bytes
 _HANDLE_BYTES = 64

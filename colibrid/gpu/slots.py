@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from colibrid.protocol import PAGE_BYTES, SCALES, Placed
-from colibrid.sizes import round_up
+from colibrid.common.sizes import round_up
+from colibrid.ipc.protocol import PAGE_BYTES, SCALES, Placed
 
 _ENCODINGS = re.compile(r"(int[48]-tile|gguf-q[46]_k|(?P<rows>int4-(row|g\d+)))-v1")
 _ALIGNMENT = 256  # a GPU faults on a load that isn't aligned, and a file's tensors may start anywhere

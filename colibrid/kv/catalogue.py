@@ -3,13 +3,13 @@
 import os
 from collections.abc import Callable, Mapping
 
-from colibrid import protocol
-from colibrid.errors import ColibriError
+from colibrid.common.errors import ColibriError
+from colibrid.ipc import protocol
+from colibrid.ipc.protocol import KV_BLOCK_TOKENS
 from colibrid.kv.disk import KVDisk
 from colibrid.kv.memory import KVMemory
 from colibrid.policy.prefixes import TOKEN_BYTES, Block
-from colibrid.protocol import KV_BLOCK_TOKENS
-from colibrid.tiers.files import aligned_memory
+from colibrid.storage.files import aligned_memory
 
 
 class Catalogue:

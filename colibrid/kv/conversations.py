@@ -7,12 +7,12 @@ from pathlib import Path
 
 import msgspec
 
-from colibrid import protocol
-from colibrid.documents import Versioned, parse_json, read_versioned
-from colibrid.durable import sync_folder, write_durably
-from colibrid.errors import ColibriError
-from colibrid.home import make_private
-from colibrid.sizes import GIB, format_size
+from colibrid.common.documents import Versioned, parse_json, read_versioned
+from colibrid.common.durable import sync_folder, write_durably
+from colibrid.common.errors import ColibriError
+from colibrid.common.home import make_private
+from colibrid.common.sizes import GIB, format_size
+from colibrid.ipc import protocol
 
 log = logging.getLogger(__name__)
 

@@ -14,12 +14,12 @@ from pathlib import Path
 
 import lmdb
 
-from colibrid.errors import ColibriError
-from colibrid.index import Index
+from colibrid.common.errors import ColibriError
+from colibrid.common.os_errors import explain
 from colibrid.kv import files
 from colibrid.kv.memory import KVMemory, Slot
-from colibrid.oserrors import explain
 from colibrid.policy.prefixes import Block, Quota, oldest_first
+from colibrid.storage.index import Index
 
 log = logging.getLogger(__name__)
 

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import xxhash
 
-from colibrid.durable import write_durably
-from colibrid.errors import ColibriError
+from colibrid.common.durable import write_durably
+from colibrid.common.errors import ColibriError
+from colibrid.common.home import make_private
 from colibrid.formats.manifest import Stamp
-from colibrid.home import make_private
+from colibrid.ipc.protocol import PAGE_BYTES
 from colibrid.policy.prefixes import TOKEN_BYTES, Block
-from colibrid.protocol import PAGE_BYTES
-from colibrid.tiers.files import DirectRefusedError, aligned_memory, read_exactly
+from colibrid.storage.files import DirectRefusedError, aligned_memory, read_exactly
 
 SUFFIX = ".coli_kv"
 MAGIC, FORMAT_VERSION = b"CLBRDKV\0", 1

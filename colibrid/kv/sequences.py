@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
-from colibrid import protocol
-from colibrid.errors import ColibriError
+from colibrid.cache.ram import RamTier
+from colibrid.common.errors import ColibriError
+from colibrid.common.sizes import format_flag, format_size, round_up
+from colibrid.ipc import protocol
+from colibrid.ipc.protocol import KV_BLOCK_TOKENS
 from colibrid.kv.disk import KVDisk
 from colibrid.kv.memory import KVMemory, Slot
 from colibrid.kv.space import Space
 from colibrid.policy.prefixes import TOKEN_BYTES, Block, key_after
-from colibrid.protocol import KV_BLOCK_TOKENS
-from colibrid.sizes import format_flag, format_size, round_up
-from colibrid.tiers.ram import RamTier
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ import mmap
 import os
 from collections import deque
 
-from colibrid.mapping import punch_hole
+from colibrid.common.mapping import punch_hole
 
 
 class Space:

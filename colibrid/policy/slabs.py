@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from colibrid.common.sizes import MIB, round_up
 from colibrid.policy.heat import Heat
-from colibrid.sizes import MIB, round_up
 
 HUGE_PAGE_BYTES = 2 * MIB
 # A slot holds an expert's number, or one of these. A quarantined one may still be written by a read that hangs.

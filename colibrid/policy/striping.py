@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from colibrid.sizes import MIB
+from colibrid.common.sizes import MIB
 
 # Of the clock, not of work: what a drive did before a pause says little about it now.
 _HALF_LIFE_SECONDS = 0.5

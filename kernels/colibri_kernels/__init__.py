@@ -1,7 +1,7 @@
 """The arithmetic of colibrid: arrays in, arrays out.
 
-`native/` holds the Numba source and is imported only by the process that compiles it. The modules beside this one
-load the compiled code, record calls to it, and spread them over threads.
+The two `native/` folders hold the Numba source, and are imported only by the process that compiles them. Nothing
+here imports the daemon or the client.
 """
 
 # Raise this with any change to a result. Saved KV state of another version is then computed again.

@@ -8,10 +8,10 @@ from urllib.parse import urlsplit
 import pytest
 
 from colibri_client.api.batcher import Batcher, Job
+from colibri_client.engine.runner import Runner
 from colibri_client.generation.constraint import Constraint
-from colibri_client.generation.grammars import from_regex
 from colibri_client.generation.report import Report
-from colibri_client.runner import Runner
+from colibri_client.grammar.lark import from_regex
 from tests.support.api import user
 from tests.support.sandbox import wait_until
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from colibri_client.atlas.affinity import affinities, specialists
-from colibrid import protocol
-from colibrid.errors import ColibriError
+from colibrid.common.errors import ColibriError
+from colibrid.ipc import protocol
 from tests.daemon.test_service import ALICE, BOB, GROUP, as_root, guest  # noqa: F401  (a fixture)
 from tests.support.sandbox import command, wait_until
 

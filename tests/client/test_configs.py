@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from colibri_client.models.config import MixtureConfig
-from colibrid.errors import ColibriError
+from colibrid.common.errors import ColibriError
 from colibrid.formats.families import FAMILIES, ROPE_KEYS
 from colibrid.formats.grid import grid_of
 from tests.client.test_logits import logits_of

@@ -5,11 +5,11 @@ import time
 
 import pytest
 
-from colibri_client.generation import matcher
-from colibri_client.generation.gbnf import from_gbnf
-from colibri_client.generation.grammars import from_schema
-from colibri_client.generation.matcher import GrammarError
-from colibri_client.generation.messages import Tool
+from colibri_client.chat.messages import Tool
+from colibri_client.grammar import matcher
+from colibri_client.grammar.gbnf import from_gbnf
+from colibri_client.grammar.lark import from_schema
+from colibri_client.grammar.matcher import GrammarError
 from tests.client.test_grammars import TOKENIZER, allows
 from tests.client.test_slips import ALL_BEGIN, ALL_END, BEGIN, END, HERMES_NOW, NOW, NOW_OBJECT, SEPARATOR
 from tests.gguf_models.test_vocabulary import BYTES, tokenizer

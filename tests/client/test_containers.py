@@ -9,10 +9,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import colibri_client
-from colibrid.errors import ColibriError
+from colibrid.common.errors import ColibriError
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.folders import read_manifest
-from colibrid.formats.usage import engine_id, read_usage
+from colibrid.storage.usage_file import engine_id, read_usage
 from tests.client.test_logits import SMALLEST_RAM, logits_of
 from tests.kernels.helpers import same_bits
 from tests.support import tiny

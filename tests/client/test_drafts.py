@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from colibri_client.engine.runner import Runner
 from colibri_client.generation.drafts import Drafter, Lookup
 from colibri_client.generation.report import Report
-from colibri_client.runner import Runner
 from tests.support import tiny
 
 

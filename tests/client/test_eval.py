@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import colibri_client
-from colibri_client.evaluation import windows_of
-from colibri_client.generation.tokenizer import Tokenizer
+from colibri_client.chat.tokenizer import Tokenizer
+from colibri_client.evaluation.perplexity import windows_of
 from tests.support import tiny
 from tests.support.api import tokenizer_with
 

@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from colibri_client import ColibriError
+from colibri_client.chat.reasoning import ReasoningScanner
+from colibri_client.chat.tokenizer import Tokenizer
 from colibri_client.generation.constraint import Constraint
-from colibri_client.generation.gbnf import from_gbnf
-from colibri_client.generation.grammars import from_choices, from_regex, from_schema
-from colibri_client.generation.matcher import GrammarError
-from colibri_client.generation.reasoning import ReasoningScanner
-from colibri_client.generation.tokenizer import Tokenizer
+from colibri_client.grammar.gbnf import from_gbnf
+from colibri_client.grammar.lark import from_choices, from_regex, from_schema
+from colibri_client.grammar.matcher import GrammarError
 from tests.support import tiny
 
 TOKENIZER = Tokenizer(tiny.documents())

@@ -5,8 +5,8 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from colibri_client.guessing import REST, STINT, Costs, Guesses, Throttle
-from colibri_client.runner import Runner
+from colibri_client.engine.runner import Runner
+from colibri_client.experts.prefetch import REST, STINT, Costs, Guesses, Throttle
 from tests.kernels.helpers import same_bits
 from tests.support import tiny
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import colibri_client
-from colibri_client.batch import Chunk
-from colibri_client.runner import Runner
-from colibri_kernels.program import Program
-from colibrid.tiers.fetching import FIRST_HOLD_SECONDS
+from colibri_client.engine.runner import Runner
+from colibri_client.runtime.batch import Chunk
+from colibri_kernels.cpu.program import Program
+from colibrid.cache.fetching import FIRST_HOLD_SECONDS
 from tests.kernels.helpers import same_bits
 from tests.support import tiny, worker
 

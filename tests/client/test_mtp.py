@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from colibri_client.engine.runner import Runner
 from colibri_client.generation.drafts import Drafter
-from colibri_client.runner import Runner
 from tests.client.test_drafts import answer
 from tests.support import tiny
 from tests.support.glm_numpy import Glm

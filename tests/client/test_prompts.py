@@ -9,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from colibri_client import ColibriError
-from colibri_client.generation import tokenizer as tokenizer_module
-from colibri_client.generation.context import Context
-from colibri_client.generation.messages import Call, Message, Tool
+from colibri_client.chat import tokenizer as tokenizer_module
+from colibri_client.chat.context import Context
+from colibri_client.chat.messages import Call, Message, Tool
+from colibri_client.chat.template import ChatTemplate, Rendering
+from colibri_client.chat.tokenizer import Tokenizer
+from colibri_client.chat.turns import fold_system_messages, join_turns
 from colibri_client.generation.options import choose_options, model_defaults
-from colibri_client.generation.template import ChatTemplate, Rendering
-from colibri_client.generation.tokenizer import Tokenizer
-from colibri_client.generation.turns import fold_system_messages, join_turns
-from colibrid.errors import ContextFullError
+from colibrid.common.errors import ContextFullError
 from colibrid.formats.gguf.vocabulary import vocabulary_documents
 from tests.support import tiny
 from tests.support.api import TAGS, TEMPLATE, tokenizer_with

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from colibri_client.generation.grammars import from_schema
-from colibri_client.generation.matcher import GrammarError
-from colibri_client.generation.messages import Tool
-from colibri_client.generation.tools.arguments import typed
-from colibri_client.generation.tools.syntax import Text
+from colibri_client.chat.messages import Tool
+from colibri_client.chat.tools.arguments import typed
+from colibri_client.chat.tools.syntax import Text
+from colibri_client.grammar.lark import from_schema
+from colibri_client.grammar.matcher import GrammarError
 from tests.client.test_grammars import allows
 from tests.support.turns import ForbiddenError, Turn, play
 

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from colibri_client.generation.messages import Tool, Toolset
-from colibri_client.generation.tools.choice import syntax_of
-from colibri_client.generation.tools.json_calls import DeepSeek
-from colibri_client.generation.tools.literals import literal
+from colibri_client.chat.messages import Tool, Toolset
+from colibri_client.chat.tools.choice import syntax_of
+from colibri_client.chat.tools.json_calls import DeepSeek
+from colibri_client.chat.tools.literals import literal
 from tests.support.turns import FAMILIES, GREP, ForbiddenError, Turn, play, play_tokens, tokenizer_of
 
 NOW, TODO, FIVE = ("now", {}), ("grep", {"pattern": "TODO"}), ("grep", {"pattern": "TODO", "limit": 5})

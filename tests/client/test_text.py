@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from colibri_client import ColibriError
-from colibri_client.generation import template
+from colibri_client.chat import template
+from colibri_client.chat.stops import StopScanner
+from colibri_client.chat.tokenizer import Tokenizer
 from colibri_client.generation.options import Options, choose_options, model_defaults
 from colibri_client.generation.sampling import sample
-from colibri_client.generation.stops import StopScanner
-from colibri_client.generation.tokenizer import Tokenizer
 from tests.support import tiny
 
 TOKENIZER = Tokenizer(tiny.documents())

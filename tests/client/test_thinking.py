@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 
 import colibri_client
-from colibri_client.runner import Runner
+from colibri_client.engine.runner import Runner
 from tests.support import tiny
 
 ROLES = ["[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"]
@@ -58,7 +58,7 @@ def test_a_model_may_open_its_own_reasoning(sandbox, tmp_path):
     ("think", "start", "end"), [(None, "<|system|>Reasoning Effort: Max", "<think>"), (False, "", "<think></think>")]
 )
 def test_our_own_template_writes_glms_plain_turns(sandbox, tmp_path, monkeypatch, think, start, end):
-    monkeypatch.setattr("colibrid.hub.cached_document", lambda *_: None)
+    monkeypatch.setattr("colibrid.hub.checkpoint.cached_document", lambda *_: None)
     turns = zip(["system", "user", "assistant", "user"], ["Be brief.", "1\n", " 2 ", "3"], strict=True)
     with closing(Runner(write_glm(tmp_path / "m", []), None, None, None, None)) as runner:
         tokens = runner.template.encode([{"role": role, "content": text} for role, text in turns], think)

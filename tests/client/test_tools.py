@@ -9,15 +9,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from colibri_client.chat.messages import Tool, Toolset
+from colibri_client.chat.reasoning import ReasoningScanner
+from colibri_client.chat.tokenizer import Tokenizer
+from colibri_client.chat.tools.arguments import branches_of, typed
+from colibri_client.chat.tools.choice import grammar_for, syntax_of
+from colibri_client.chat.tools.json_calls import DeepSeek
+from colibri_client.chat.tools.scanner import CallScanner
+from colibri_client.chat.tools.syntax import Text
 from colibri_client.generation.constraint import Constraint
-from colibri_client.generation.messages import Tool, Toolset
-from colibri_client.generation.reasoning import ReasoningScanner
-from colibri_client.generation.tokenizer import Tokenizer
-from colibri_client.generation.tools.arguments import branches_of, typed
-from colibri_client.generation.tools.choice import grammar_for, syntax_of
-from colibri_client.generation.tools.json_calls import DeepSeek
-from colibri_client.generation.tools.scanner import CallScanner
-from colibri_client.generation.tools.syntax import Text
 from tests.client.test_grammars import allows
 from tests.support import tiny
 from tests.support.api import tokenizer_with

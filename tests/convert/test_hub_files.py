@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from colibrid import hub_files
-from colibrid.errors import ColibriError
+from colibrid.common.errors import ColibriError
+from colibrid.hub import files as hub_files
 from tests.support.hub import serve_hub
 
 DATA = random.Random(0).randbytes(5000)

@@ -13,14 +13,14 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 
 import colibri_client
+from colibrid.common.errors import ColibriError
 from colibrid.convert.mirroring import make_mirror
 from colibrid.convert.pull import pull
 from colibrid.convert.scanning import find_faults, read_all
-from colibrid.errors import ColibriError
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.folders import read_manifest
 from colibrid.formats.mirrors import mirror_holding, own_holding
-from colibrid.tiers.copies import Copy
+from colibrid.storage.copies import Copy
 from tests.support import tiny, worker
 from tests.support.sandbox import wait_until
 from tests.support.worker import digest_of

@@ -7,10 +7,10 @@ import pytest
 from safetensors import safe_open
 
 import colibri_client
-from colibri_kernels.encodings import ENCODINGS
+from colibri_kernels.quant.encodings import ENCODINGS
+from colibrid.common.errors import ColibriError
 from colibrid.convert import writer
 from colibrid.convert.pull import pull
-from colibrid.errors import ColibriError
 from colibrid.formats.folders import read_manifest
 from colibrid.formats.safetensors import Entry, encode_header
 from tests.support import tiny

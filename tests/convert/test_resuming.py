@@ -13,9 +13,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from colibrid.common.errors import ColibriError
 from colibrid.convert import writer
 from colibrid.convert.pull import pull
-from colibrid.errors import ColibriError
 from colibrid.formats.folders import read_manifest
 from tests.support import tiny
 from tests.support.containers import write_container, write_fp8, write_twin

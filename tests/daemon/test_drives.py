@@ -9,7 +9,7 @@ import pytest
 
 import colibri_client
 from colibri_client import ColibriError
-from colibrid import protocol
+from colibrid.ipc import protocol
 from tests.support import tiny, worker
 from tests.support.sandbox import wait_until
 from tests.support.worker import digest, digest_of

@@ -11,14 +11,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from colibrid.common.errors import ColibriError
 from colibrid.convert.pull import pull
 from colibrid.convert.verifying import own_faults
-from colibrid.daemon.checksum_store import ChecksumStore
-from colibrid.errors import ColibriError
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.folders import is_current, read_manifest
 from colibrid.formats.manifest import DOCUMENTS, TOOL_TEMPLATE
 from colibrid.formats.pulled import delete_pulled
+from colibrid.storage.checksum_store import ChecksumStore
 from tests.promises.record import ARCHIVES
 from tests.support import tiny
 from tests.support.containers import write_container

@@ -12,12 +12,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from colibrid import protocol
-from colibrid.daemon.guarded_index import GuardedIndex
 from colibrid.formats.folders import read_manifest
-from colibrid.index import Index, Record
-from colibrid.index_recovery import find_damage
+from colibrid.ipc import protocol
 from colibrid.policy.heat import History
+from colibrid.server.guarded_index import GuardedIndex
+from colibrid.storage.index import Index, Record
+from colibrid.storage.index_damage import find_damage
 from tests.kv.helpers import answer_once, prompt, saved_files
 from tests.support.sandbox import is_running, wait_until
 

@@ -12,14 +12,14 @@ import pytest
 
 import colibri_client
 from colibri_client import ColibriError
-from colibrid import protocol
 from colibrid.cli import copies
-from colibrid.connection import Connection
 from colibrid.convert.verifying import own_faults
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.folders import read_manifest
 from colibrid.formats.manifest import TOOL_TEMPLATE
-from colibrid.index import Index, Record
+from colibrid.ipc import protocol
+from colibrid.ipc.connection import Connection
+from colibrid.storage.index import Index, Record
 from tests.kv.helpers import answer_once, prompt, saved_files
 from tests.support import tiny
 from tests.support.gguf_files import write_gguf

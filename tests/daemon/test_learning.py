@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 import colibri_client
 from colibri_client import ColibriError
-from colibrid import protocol
+from colibrid.common.sizes import MIB
 from colibrid.formats.folders import read_manifest
-from colibrid.formats.usage import engine_id, read_usage
-from colibrid.sizes import MIB
+from colibrid.ipc import protocol
+from colibrid.storage.usage_file import engine_id, read_usage
 from tests.support import tiny
 from tests.support.sandbox import is_running, wait_until
 from tests.support.worker import digest_of

@@ -13,9 +13,9 @@ import pytest
 
 import colibri_client
 from colibri_client import ColibriError
-from colibrid import protocol
 from colibrid.cli.daemon import serve
-from colibrid.connection import Connection
+from colibrid.ipc import protocol
+from colibrid.ipc.connection import Connection
 from tests.support import tiny, worker
 from tests.support.sandbox import command, is_running, wait_until
 

@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from colibrid.durations import parse_duration
-from colibrid.errors import ColibriError
+from colibrid.common.durations import parse_duration
+from colibrid.common.errors import ColibriError
+from colibrid.common.home import find_home
+from colibrid.common.machine import available_memory, default_ram, default_threads, memory_nodes
+from colibrid.common.sizes import GIB, MIB, format_flag, parse_size
 from colibrid.formats.manifest import Tensor
 from colibrid.formats.runs import lay_out, split
 from colibrid.formats.safetensors import read_shard
-from colibrid.home import find_home
-from colibrid.machine import available_memory, default_ram, default_threads, memory_nodes
-from colibrid.sizes import GIB, MIB, format_flag, parse_size
 
 V2, V1 = "sys/fs/cgroup", "sys/fs/cgroup/memory"
 

@@ -10,11 +10,11 @@ import pytest
 
 import colibri_client
 from colibri_client import ColibriError
+from colibrid.common.sizes import MIB
 from colibrid.formats import folders
 from colibrid.formats.converted import LABEL_FILE
 from colibrid.formats.folders import read_manifest
 from colibrid.formats.safetensors import read_shard
-from colibrid.sizes import MIB
 from tests.support import tiny, worker
 from tests.support.containers import write_fp8
 

@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
+from colibrid.common.sizes import MIB
 from colibrid.policy.heat import History
 from colibrid.policy.placement import PINNED_SHARE, Placement, Reach
 from colibrid.policy.slabs import HUGE_PAGE_BYTES, Shelf, slab_bytes_for
 from colibrid.policy.striping import Pace, share_blocks
-from colibrid.sizes import MIB
 
 MODELS = [(1 * MIB, [900 * 1024] * 24), (5 * MIB, [3 * MIB] * 6 + [700 * 1024] * 6), (1, [4096] * 12)]
 

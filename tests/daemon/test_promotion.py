@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from colibri_client.gpu.race import RETRY_LAYERS, Race
+from colibri_client.experts.gpu.race import RETRY_LAYERS, Race
+from colibrid.common.sizes import MIB
 from colibrid.policy.heat import History
 from colibrid.policy.placement import Placement, Reach
 from colibrid.policy.promotion import MARGIN, Promotion, VramShelf
 from colibrid.policy.slabs import Shelf
-from colibrid.sizes import MIB
 from tests.daemon.test_placement import Ledger
 
 BAY_BYTES, NO_GPU = 4 * MIB, {"CUDA_VISIBLE_DEVICES": ""}

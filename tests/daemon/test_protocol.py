@@ -12,9 +12,9 @@ import msgspec
 import pytest
 import zmq
 
-from colibrid import protocol
-from colibrid.connection import Connection, short_path
-from colibrid.errors import ColibriError
+from colibrid.common.errors import ColibriError
+from colibrid.ipc import protocol
+from colibrid.ipc.connection import Connection, short_path
 from tests.support.sandbox import wait_until
 
 encode = msgspec.msgpack.encode

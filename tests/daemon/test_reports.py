@@ -8,7 +8,7 @@ import signal
 import pexpect
 import pytest
 
-from colibrid.sizes import MIB
+from colibrid.common.sizes import MIB
 from tests.support import tiny
 from tests.support.sandbox import command
 from tests.support.worker import digest_of

@@ -13,13 +13,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import colibri_client
-from colibrid import protocol, remembered
 from colibrid.cli.daemon import serve
-from colibrid.connection import Connection
-from colibrid.errors import ColibriError
-from colibrid.home import find_home
-from colibrid.launch import connect_or_start
-from colibrid.remembered import Flags
+from colibrid.common import saved_settings
+from colibrid.common.errors import ColibriError
+from colibrid.common.home import find_home
+from colibrid.common.saved_settings import Flags
+from colibrid.ipc import protocol
+from colibrid.ipc.connection import Connection
+from colibrid.ipc.launch import connect_or_start
 from tests.kv.helpers import prompt
 from tests.support.sandbox import is_running, wait_until
 
@@ -97,10 +98,10 @@ def test_a_client_that_knows_only_the_socket_restarts_the_right_daemon(sandbox, 
 def test_a_copy_of_a_home_does_not_lead_to_the_original(sandbox, tmp_path, monkeypatch):
     for folder in ("run", "state"):
         (sandbox.home / folder).mkdir(parents=True)
-    remembered.remember(find_home(), Flags(kv_disk=0))
+    saved_settings.remember(find_home(), Flags(kv_disk=0))
     copy = shutil.copytree(sandbox.home, tmp_path / "copy", symlinks=True)
     monkeypatch.setenv("COLIBRI_HOME", str(copy))
-    home, environment = remembered.for_restart(find_home(), dict(os.environ))
+    home, environment = saved_settings.for_restart(find_home(), dict(os.environ))
     assert (home.state, environment["COLIBRI_HOME"]) == (copy / "state", str(copy))
 
 
@@ -124,13 +125,13 @@ def test_stop_ends_a_daemon_of_another_version_and_not_the_maker_of_its_socket(s
         with pytest.raises(ColibriError, match=f"End it with `colibrid stop --socket {path}`"):
             Connection(path)
         assert f"Stopped the daemon (pid {daemon.pid})" in sandbox.colibrid("stop", "--socket", path).stderr
-    assert (daemon.wait(), remembered.recall(find_home())) == (0, None)
+    assert (daemon.wait(), saved_settings.recall(find_home())) == (0, None)
 
 
 def test_plan_uses_the_settings_that_the_next_daemon_will_have(sandbox, small):
     for folder in ("run", "state"):
         (sandbox.home / folder).mkdir(parents=True)
-    remembered.remember(find_home(), Flags(ram=64 * MIB, vram=1024 * MIB))
+    saved_settings.remember(find_home(), Flags(ram=64 * MIB, vram=1024 * MIB))
     plan = sandbox.colibrid("plan", small, "--quant=int8").stdout
     assert "64.0 MiB (the last daemon's" in plan
     assert ("all 16 fit in VRAM" in plan, "fit in RAM" in plan) == (True, False)

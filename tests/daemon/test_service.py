@@ -187,5 +187,5 @@ def test_members_cannot_change_the_daemon_or_its_cache_and_strangers_cannot_conn
 def test_a_folder_in_the_way_is_named_with_the_user(sandbox, guest):
     model = tiny.write_model(sandbox.home / "private/models/m")
     (sandbox.home / "private").chmod(0o700)
-    request = f"colibrid.documents.read_text(Path('{model}/config.json'))"
+    request = f"colibrid.common.documents.read_text(Path('{model}/config.json'))"
     assert f"the user {ALICE} can't enter {sandbox.home / 'private'}" in guest(ALICE)(request)

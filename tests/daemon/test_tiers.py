@@ -11,15 +11,16 @@ from pathlib import Path
 import pytest
 
 import colibri_client
-from colibrid import protocol
-from colibrid.errors import ColibriError
+from colibrid.cache import fetching, numa
+from colibrid.cache.arena import Arena
+from colibrid.cache.ram import RamTier, Stored
+from colibrid.common.errors import ColibriError
+from colibrid.common.machine import memory_nodes
+from colibrid.common.sizes import MIB
 from colibrid.formats.folders import read_manifest
-from colibrid.machine import memory_nodes
+from colibrid.ipc import protocol
 from colibrid.policy.striping import part_bytes_for
-from colibrid.sizes import MIB
-from colibrid.tiers import fetching, files, numa, readers
-from colibrid.tiers.arena import Arena
-from colibrid.tiers.ram import RamTier, Stored
+from colibrid.storage import files, readers
 from tests.support import tiny
 
 

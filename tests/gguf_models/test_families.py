@@ -7,7 +7,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 import colibri_client
-from colibrid.errors import ColibriError
+from colibrid.common.errors import ColibriError
 from colibrid.formats.gguf.reading import read_gguf, read_gguf_documents
 from tests.support import tiny
 from tests.support.gguf_files import write_gguf

@@ -5,7 +5,7 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from colibri_client.generation.tokenizer import Tokenizer
+from colibri_client.chat.tokenizer import Tokenizer
 from colibrid.formats.gguf.vocabulary import vocabulary_documents
 
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]

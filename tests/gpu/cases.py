@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from colibri_client.gpu.worker import Task, heading_of
-from colibri_kernels import cuda, ops
-from colibri_kernels.encodings import ENCODINGS
-from colibri_kernels.layout import activation_width, padded, zeros
+from colibri_client.experts.gpu.worker import Task, heading_of
+from colibri_kernels import ops
+from colibri_kernels.common.layout import activation_width, padded, zeros
+from colibri_kernels.cuda import abi
+from colibri_kernels.quant.encodings import ENCODINGS
 from colibrid.gpu.slots import slot_for
-from colibrid.protocol import SCALES, Placed
+from colibrid.ipc.protocol import SCALES, Placed
 from tests.kernels.helpers import activations, block_of, encode, matrix, run
 
 
@@ -19,7 +20,7 @@ class Case(NamedTuple):
     expected: np.ndarray
 
     def at(self, address):
-        self.task.headings[:, cuda.SLOT] = address
+        self.task.headings[:, abi.SLOT] = address
         return self.task
 
 
@@ -52,5 +53,5 @@ def make_case(pool, encodings, model_dim, hidden_dim, tokens, activation=ops.SIL
     run(pool, ops.gate, both, hidden_dim, activation, hidden)
     run(pool, ops.linear, matrices[2:], hidden, expected)
     assert np.isfinite(expected).all()
-    headings, shape = np.array([heading_of(placed)] * tokens), cuda.Shape(model_dim, hidden_dim)
+    headings, shape = np.array([heading_of(placed)] * tokens), abi.Shape(model_dim, hidden_dim)
     return Case(slot, Task(shape, activation, headings, x, order, np.full_like(expected, np.nan), order), expected)

@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from colibri_kernels.cuda import load_ptx
+from colibri_kernels.cuda.abi import load_ptx
 from colibrid.gpu.driver import find_gpus
 from tests.gpu.emulator import write_driver
 from tests.support.sandbox import ROOT

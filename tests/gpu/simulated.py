@@ -5,17 +5,17 @@ import sys
 
 import numpy as np
 
-from colibri_kernels import cuda as layout
-from colibri_kernels.layout import padded, zeros
+from colibri_kernels.common.layout import padded, zeros
+from colibri_kernels.cpu.pool import Pool
+from colibri_kernels.cuda import abi as layout
 from colibri_kernels.ops import GELU_TANH
-from colibri_kernels.pool import Pool
 from tests.gpu.cases import make_case
 
 os.environ["NUMBA_ENABLE_CUDASIM"] = "1"
 from numba import cuda
 
-from colibri_kernels.native.cuda.gating import activate
-from colibri_kernels.native.cuda.products import products
+from colibri_kernels.cuda.native.gating import activate
+from colibri_kernels.cuda.native.products import products
 
 with Pool(1) as pool:
     case = make_case(pool, sys.argv[3:], *map(int, sys.argv[1:3]), tokens=1, activation=GELU_TANH)

@@ -9,18 +9,19 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from colibri_client.gpu import worker as workers
-from colibri_kernels import cuda, ops
-from colibri_kernels.encodings import ENCODINGS
+from colibri_client.experts.gpu import worker as workers
+from colibri_kernels import ops
+from colibri_kernels.cuda import abi
+from colibri_kernels.quant.encodings import ENCODINGS
 from colibrid.gpu.driver import find_gpus
 from colibrid.gpu.slots import obstacle
-from colibrid.protocol import Placed
+from colibrid.ipc.protocol import Placed
 from tests.gpu.cases import fitting, make_case
 from tests.kernels.helpers import same_bits
 from tests.support.sandbox import ROOT
 
 INT4, INT8, Q4_K, Q6_K, G64 = "int4-tile-v1", "int8-tile-v1", "gguf-q4_k-v1", "gguf-q6_k-v1", "int4-g64-v1"
-FAMILIES = [[INT4, INT8], [Q4_K, Q6_K], [name for name, form in cuda.FORMS.items() if form == cuda.INT4_ROWS]]
+FAMILIES = [[INT4, INT8], [Q4_K, Q6_K], [name for name, form in abi.FORMS.items() if form == abi.INT4_ROWS]]
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +57,7 @@ def test_an_expert_has_the_cpus_bits(pool, compute, encodings, dims, tokens, act
     assert same_bits(compute(case), case.expected)
 
 
-@pytest.mark.parametrize("encoding", cuda.FORMS)
+@pytest.mark.parametrize("encoding", abi.FORMS)
 def test_every_encoding_has_them(pool, compute, encoding):
     case = make_case(pool, [encoding] * 3, fitting(400, encoding), fitting(150, encoding), 3)
     assert same_bits(compute(case), case.expected)
@@ -78,7 +79,7 @@ def test_a_torn_expert_faults_nothing(pool, compute, encoding):
 
 
 def test_the_daemon_sends_to_vram_just_what_has_a_kernel():
-    assert {name for name in ENCODINGS if not obstacle({"up": Placed(name, (256, 256), 0, 0)})} == cuda.FORMS.keys()
+    assert {name for name in ENCODINGS if not obstacle({"up": Placed(name, (256, 256), 0, 0)})} == abi.FORMS.keys()
     assert "multiple of 32" in obstacle({"up": Placed(G64, (256, 40), 0, 0)})
 
 
@@ -93,7 +94,7 @@ def test_the_source_has_the_cpus_bits_in_numbas_simulator(case):
 
 
 def test_the_ptx_rounds_as_the_cpu_does():
-    code = b"".join(cuda.load_ptx().values()).decode()
+    code = b"".join(abi.load_ptx().values()).decode()
     instructions = set(re.findall(r"^\s*(?:@\S+\s+)?([a-z]\w*\.[\w.]+)\s", code, re.MULTILINE))
     arithmetic = {each for each in instructions if "f32" in each and not each.startswith(("ld", "st", "mov", "selp"))}
     explicit = {f"{name}.rn.f32" for name in ("add", "sub", "mul", "div", "fma")}
@@ -107,7 +108,7 @@ def test_the_ptx_rounds_as_the_cpu_does():
 @pytest.mark.parametrize("card", ["sm_61", "sm_75", "sm_86", "sm_90", "sm_120"])
 def test_nvidias_assembler_takes_the_ptx_and_spills_nothing(card, tmp_path):
     [assembler] = [each.locate() for each in metadata.files("nvidia-cuda-nvcc-cu12") if each.name == "ptxas"]
-    for ptx in cuda.load_ptx().values():
+    for ptx in abi.load_ptx().values():
         (tmp_path / "kernel.ptx").write_bytes(ptx)
         command = [assembler, "-v", f"-arch={card}", "kernel.ptx"]
         said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr

@@ -9,9 +9,9 @@ import sys
 import pytest
 
 import colibri_client
-from colibri_client.gpu.worker import Worker
-from colibri_kernels.blocks import BLOCKS
-from colibrid import protocol
+from colibri_client.experts.gpu.worker import Worker
+from colibri_kernels.quant.blocks import BLOCKS
+from colibrid.ipc import protocol
 from tests.client.test_containers import g64
 from tests.daemon.test_service import ALICE, GROUP, as_root, guest  # noqa: F401  (a fixture)
 from tests.kernels.helpers import random_blocks, same_bits
@@ -147,7 +147,7 @@ def test_a_long_prompt_carries_the_other_experts_through_the_gpu(sandbox, tmp_pa
         "pull", tiny.write_model(tmp_path / "deep", num_hidden_layers=6, intermediate_size=4000), "--name=m"
     )
     expected, _ = logits_of("m", tiny.TOKENS[:140])
-    monkeypatch.setattr("colibri_client.gpu.vram.LANDING_BYTES", 1 << 20)
+    monkeypatch.setattr("colibri_client.experts.gpu.vram.LANDING_BYTES", 1 << 20)
     for ram in ("64M", "9M"):
         restart(sandbox, ram, "8M")
         fill(sandbox, "m", 16)

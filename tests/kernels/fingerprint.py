@@ -8,9 +8,9 @@ import numpy as np
 
 import colibri_client
 from colibri_kernels import ops
-from colibri_kernels.encodings import ENCODINGS
-from colibri_kernels.layout import zeros
-from colibri_kernels.pool import Pool
+from colibri_kernels.common.layout import zeros
+from colibri_kernels.cpu.pool import Pool
+from colibri_kernels.quant.encodings import ENCODINGS
 from tests.kernels.helpers import encode, fitted, multiply, run
 from tests.support import tiny
 

@@ -4,10 +4,10 @@ import ml_dtypes
 import numpy as np
 
 from colibri_kernels import ops
-from colibri_kernels.blocks import BLOCKS
-from colibri_kernels.encodings import ENCODINGS
-from colibri_kernels.layout import activation_width, padded, pieces_of, zeros
-from colibri_kernels.program import Program
+from colibri_kernels.common.layout import activation_width, padded, pieces_of, zeros
+from colibri_kernels.cpu.program import Program
+from colibri_kernels.quant.blocks import BLOCKS
+from colibri_kernels.quant.encodings import ENCODINGS
 from tests.support.containers import quantise
 
 FLOAT_TYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from colibri_kernels import attention
-from colibri_kernels.layout import KV_BLOCK, activation_width, kv_head_values, padded, zeros
+from colibri_kernels.common.layout import KV_BLOCK, activation_width, kv_head_values, padded, zeros
+from colibri_kernels.ops import attention
 from tests.kernels.helpers import run, same_bits
 
 heads = st.builds(

@@ -12,8 +12,9 @@ from pathlib import Path
 import pytest
 
 import colibri_kernels
-from colibri_kernels.backends import BACKENDS, choose_backend, runnable_backends
-from colibri_kernels.compiled import LIBRARIES, library_path, read_cached, write_cached
+from colibri_kernels.common.code_cache import read_cached, write_cached
+from colibri_kernels.cpu.backends import BACKENDS, choose_backend, runnable_backends
+from colibri_kernels.cpu.library import LIBRARIES, library_path
 from tests.support import tiny
 from tests.support.sandbox import ROOT
 
@@ -32,7 +33,7 @@ def listings():
     def listing(backend):
         for library in LIBRARIES:
             if not (path := library_path(backend, library)).with_suffix(".s").exists():
-                build = [sys.executable, "-m", "colibri_kernels.native.build"]
+                build = [sys.executable, "-m", "colibri_kernels.cpu.native.build"]
                 subprocess.run([*build, backend.name, library, path, "--listing"], check=True)
         return backend.name, "".join(library_path(backend, each).with_suffix(".s").read_text() for each in LIBRARIES)
 
@@ -82,13 +83,13 @@ def test_a_back_end_that_the_cpu_lacks_is_refused(sandbox, small):
 
 def test_editing_any_source_changes_the_cache_key(tmp_path):
     package = shutil.copytree(Path(colibri_kernels.__file__).parent, tmp_path / "colibri_kernels")
-    script = "from colibri_kernels import compiled; print(compiled.library_path(compiled.choose_backend()))"
+    script = "from colibri_kernels.cpu import library; print(library.library_path(library.choose_backend()))"
 
     def key():
         return subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).strip()
 
     keys = [key()]
-    for file in ("native/simd.py", "layout.py"):
+    for file in ("cpu/native/simd.py", "common/layout.py"):
         (package / file).write_text((package / file).read_text() + "\n")
         keys.append(key())
     assert keys[0] == str(library_path(choose_backend()))

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from colibri_kernels import attention
-from colibri_kernels.encodings import ENCODINGS
-from colibri_kernels.layout import KV_BLOCK, activation_width, latent_values, padded, zeros
+from colibri_kernels.common.layout import KV_BLOCK, activation_width, latent_values, padded, zeros
+from colibri_kernels.ops import attention
+from colibri_kernels.quant.encodings import ENCODINGS
 from tests.kernels.helpers import encode, matrix, pad, run, same_bits
 
 heads = st.builds(

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from colibri_kernels import ops
-from colibri_kernels.blocks import BLOCKS
-from colibri_kernels.encodings import ENCODINGS
-from colibri_kernels.layout import padded, zeros
+from colibri_kernels.common.layout import padded, zeros
+from colibri_kernels.quant.blocks import BLOCKS
+from colibri_kernels.quant.encodings import ENCODINGS
 from tests.kernels.helpers import encode, fitted, matrix, multiply, pad, run, same_bits
 from tests.support.containers import FP8, INTEGERS, quantise
 

@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from colibri_kernels import ops
-from colibri_kernels.layout import activation_width, zeros
-from colibri_kernels.mixture import Choice
-from colibri_kernels.pool import Pool
-from colibri_kernels.program import Program
+from colibri_kernels.common.layout import activation_width, zeros
+from colibri_kernels.cpu.pool import Pool
+from colibri_kernels.cpu.program import Program
+from colibri_kernels.ops.mixture import Choice
 from tests.kernels.helpers import pad, run
 
 

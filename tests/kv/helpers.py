@@ -3,9 +3,9 @@ from contextlib import closing, suppress
 import numpy as np
 
 import colibri_client
-from colibri_client.batch import Chunk
+from colibri_client.engine.runner import Runner
 from colibri_client.generation.report import Report
-from colibri_client.runner import Runner
+from colibri_client.runtime.batch import Chunk
 from tests.support.sandbox import wait_until
 
 BLOCK_BYTES = 24576  # of the small model

@@ -11,11 +11,11 @@ import pytest
 import tokenizers
 
 import colibri_client
-from colibri_client import conversations
-from colibri_client.generation.tokenizer import Tokenizer
-from colibrid import protocol
-from colibrid.connection import Connection
-from colibrid.errors import ColibriError
+from colibri_client.chat.tokenizer import Tokenizer
+from colibri_client.library import conversations
+from colibrid.common.errors import ColibriError
+from colibrid.ipc import protocol
+from colibrid.ipc.connection import Connection
 from tests.kernels.helpers import same_bits
 from tests.kv.helpers import chat, conversation, listing
 from tests.support import tiny

@@ -10,10 +10,10 @@ from contextlib import suppress
 
 import pytest
 
-from colibri_client import conversations
 from colibri_client.cli.session import Session
-from colibrid.connection import Connection
-from colibrid.errors import ColibriError
+from colibri_client.library import conversations
+from colibrid.common.errors import ColibriError
+from colibrid.ipc.connection import Connection
 from tests.kernels.helpers import same_bits
 from tests.kv.helpers import FILE_BYTES, answer, last_logits, listing, opened, saved_files
 
@@ -77,7 +77,7 @@ class Loop:
 @pytest.fixture
 def loop(sandbox, small, monkeypatch):
     """The clients may not start daemons of their own."""
-    monkeypatch.setattr("colibrid.launch.start_daemon", lambda socket, _: (Connection(sandbox.socket), False))
+    monkeypatch.setattr("colibrid.ipc.launch.start_daemon", lambda socket, _: (Connection(sandbox.socket), False))
     return Loop(sandbox, small)
 
 

@@ -9,13 +9,13 @@ import pytest
 from msgspec.structs import replace
 
 import colibri_client
-from colibri_client.batch import Chunk
 from colibri_client.generation.report import Report
-from colibrid import protocol
-from colibrid.connection import Connection
-from colibrid.errors import ColibriError
+from colibri_client.runtime.batch import Chunk
+from colibrid.common.errors import ColibriError
 from colibrid.formats.folders import read_manifest
 from colibrid.formats.manifest import Stamp
+from colibrid.ipc import protocol
+from colibrid.ipc.connection import Connection
 from tests.kernels.helpers import same_bits
 from tests.kv.helpers import (
     BLOCK_BYTES,
@@ -107,7 +107,7 @@ def test_other_weights_or_arithmetic_share_nothing(sandbox, tmp_path, monkeypatc
     assert answer_once(tiny.write_model(tmp_path / "tuned", seed=1), prompt(100)).cached_tokens == 0
     assert answer_once(tiny.write_model(tmp_path / "stretched", rope_theta=9.0), prompt(100)).cached_tokens == 0
     assert answer_once(small, prompt(100)).cached_tokens == 96
-    monkeypatch.setattr("colibri_client.kv.ARITHMETIC_VERSION", 0)
+    monkeypatch.setattr("colibri_client.runtime.kv.ARITHMETIC_VERSION", 0)
     assert answer_once(small, prompt(100)).cached_tokens == 0
 
 
@@ -152,7 +152,7 @@ def test_a_cancelled_prefill_keeps_its_finished_chunks(sandbox, small):
 
 
 def test_a_long_prompt_is_matched_and_committed_in_parts(sandbox, small, monkeypatch):
-    monkeypatch.setattr("colibri_client.kv._BLOCKS_PER_REQUEST", 2)
+    monkeypatch.setattr("colibri_client.runtime.kv._BLOCKS_PER_REQUEST", 2)
     for length, expected in [(300, 0), (300, 288), (129, 128), (128, 96)]:
         assert answer_once(small, prompt(300)[:length]).cached_tokens == expected
 

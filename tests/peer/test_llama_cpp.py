@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from benchmarks.peer_weights import write_quantised
-from colibri_client.runner import Runner
+from colibri_client.engine.runner import Runner
 from tests.gguf_models.test_families import MODELS, logits
 from tests.real.conftest import granite  # noqa: F401
 from tests.support import tiny

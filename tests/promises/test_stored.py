@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 from colibri_kernels import ARITHMETIC_VERSION
-from colibrid import protocol
-from colibrid.errors import ColibriError
+from colibrid.common.errors import ColibriError
 from colibrid.formats import downloads
-from colibrid.index import FORMAT_VERSION, Index
+from colibrid.ipc import protocol
 from colibrid.kv.files import read_block
-from colibrid.tiers.files import aligned_memory
+from colibrid.storage.files import aligned_memory
+from colibrid.storage.index import FORMAT_VERSION, Index
 from tests.kv.helpers import answer_once, chat, conversation
 from tests.promises.record import ARCHIVES, logits_beside, logits_of
 from tests.support.worker import digest

@@ -9,8 +9,8 @@ import pytest
 import transformers
 
 import colibri_client
-from colibri_client.generation import template
-from colibri_client.runner import Runner
+from colibri_client.chat import template
+from colibri_client.engine.runner import Runner
 from tests.real.measures import compare
 from tests.real.reference import reference_logits
 from tests.support import tiny

@@ -11,11 +11,11 @@ import sys
 import threading
 from pathlib import Path
 
-from colibrid import systemd
-from colibrid.daemon import server
-from colibrid.home import find_home
-from colibrid.index import Index
+from colibrid.common import systemd
+from colibrid.common.home import find_home
 from colibrid.kv import files
+from colibrid.server import lifecycle
+from colibrid.storage.index import Index
 
 
 def die_at(last):
@@ -42,7 +42,7 @@ def serve(last, disk_bytes):
             print(os.getpid(), flush=True)
 
     systemd.notify = notify
-    server.serve(find_home(), server.Options(64 << 20, "a test's", disk_bytes, preload=False))
+    lifecycle.serve(find_home(), lifecycle.Options(64 << 20, "a test's", disk_bytes, preload=False))
 
 
 if __name__ == "__main__":

@@ -24,9 +24,10 @@ DEVNULL = subprocess.DEVNULL
 ENTRY_POINTS = {
     "colibrid": "colibrid.__main__",
     "colibri-client": "colibri_client.__main__",
+    "colibri_client.engine.preflight": "colibri_client.engine.preflight",
 }
 # The modules that start our own commands.
-CALLERS = ("colibrid.launch",)
+CALLERS = ("colibrid.ipc.launch", "colibrid.ipc.preflight")
 
 address = None  # of the fork server, while one runs
 
@@ -39,7 +40,8 @@ def _preload():
             try:
                 importlib.import_module(module.name)
             except ModuleNotFoundError as error:
-                assert error.name.startswith("huggingface_hub"), error
+                if not error.name.startswith("huggingface_hub"):
+                    raise
     del sys.modules["huggingface_hub"]
     gc.freeze()
 

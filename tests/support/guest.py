@@ -9,9 +9,9 @@ from pathlib import Path
 
 import colibri_client
 import colibrid
-from colibri_kernels.compiled import load_kernels
-from colibrid import protocol
-from colibrid.connection import connect
+from colibri_kernels.cpu.library import load_kernels
+from colibrid.ipc import protocol
+from colibrid.ipc.connection import connect
 from tests.kv import helpers
 
 # The interpreter's own files may be closed to that user, so everything is loaded first.
@@ -32,7 +32,7 @@ scope = vars(helpers) | {
     "os": os,
     "colibrid": colibrid,
     "Path": Path,
-    "conversations": colibri_client.conversations,
+    "conversations": colibri_client.library.conversations,
 }
 for line in sys.stdin:
     try:

@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 
 import colibri_client
-from colibrid import protocol
-from colibrid.connection import Connection
+from colibrid.ipc import protocol
+from colibrid.ipc.connection import Connection
 from tests.support import forkserver
 from tests.support.faulty import write_rules
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from colibri_client.generation.messages import Tool, Toolset
+from colibri_client.chat.messages import Tool, Toolset
+from colibri_client.chat.tokenizer import Tokenizer
+from colibri_client.chat.tools.choice import grammar_for, syntax_of
+from colibri_client.chat.tools.json_calls import DeepSeek
+from colibri_client.chat.tools.scanner import CallScanner
 from colibri_client.generation.options import Options
 from colibri_client.generation.report import Report
 from colibri_client.generation.sampling import Sampler
-from colibri_client.generation.tokenizer import Tokenizer
-from colibri_client.generation.tools.choice import grammar_for, syntax_of
-from colibri_client.generation.tools.json_calls import DeepSeek
-from colibri_client.generation.tools.scanner import CallScanner
 from colibri_client.generation.transcript import Transcript
 from tests.support import tiny
 from tests.support.api import tokenizer_with

@@ -6,7 +6,7 @@ import signal
 import sys
 
 import colibri_client
-from colibrid.connection import Connection
+from colibrid.ipc.connection import Connection
 from tests.support import tiny
 
 TOKENS = tiny.TOKENS[:48]

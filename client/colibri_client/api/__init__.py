@@ -1,1 +1,4 @@
-"""The HTTP API: one more client of the daemon, which speaks OpenAI's and Anthropic's protocols."""
+"""The HTTP API: one more client of the daemon, which speaks OpenAI's and Anthropic's protocols.
+
+`routes.py` lists every route. It imports `engine` and what lies below that.
+"""

@@ -21,10 +21,10 @@ from colibri_client.api.questions import Defaults, Writer
 from colibri_client.api.refusals import RefusalError, refusal_for
 from colibri_client.api.reply import CHECK_SECONDS, Reply
 from colibri_client.api.requests import Body, parse_request
-from colibri_client.generation.answer import Answer
-from colibri_client.generation.context import CountingLimit
+from colibri_client.chat.context import CountingLimit
+from colibri_client.engine.answer import Answer
+from colibri_client.engine.runner import Runner
 from colibri_client.generation.report import FullPiece, timings
-from colibri_client.runner import Runner
 
 log = logging.getLogger(__name__)
 

@@ -12,10 +12,11 @@ from colibri_client.api.anthropic_replies import MessageWriter
 from colibri_client.api.bodies import convert
 from colibri_client.api.questions import Json, Question, Writer, checked_toolset, left_out, text_only
 from colibri_client.api.requests import ConversationBody
-from colibri_client.generation.messages import MAX_MESSAGES, MAX_TOOLS, Call, Message, Schema, Tool, Toolset
+from colibri_client.chat.messages import MAX_MESSAGES, MAX_TOOLS, Call, Message, Tool, Toolset
+from colibri_client.engine.runner import Runner
 from colibri_client.generation.report import Report
-from colibri_client.runner import Runner
-from colibrid.errors import ColibriError
+from colibri_client.grammar.json_types import Schema
+from colibrid.common.errors import ColibriError
 
 # Claude Code starts its system prompt with this line. It differs between requests, and would spoil every prefix.
 _ATTRIBUTION = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)

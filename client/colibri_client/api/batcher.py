@@ -18,11 +18,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibri_client.api.refusals import RefusalError, refusal_for, stopping
-from colibri_client.batch import Chunk
-from colibri_client.generation.answer import Answer, forward
+from colibri_client.engine.answer import Answer, forward
+from colibri_client.engine.runner import Runner
 from colibri_client.generation.report import FullPiece
-from colibri_client.runner import Runner
-from colibrid.errors import ColibriError
+from colibri_client.runtime.batch import Chunk
+from colibrid.common.errors import ColibriError
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ import msgspec
 from starlette.requests import Request
 
 from colibri_client.api.refusals import RefusalError
-from colibrid.documents import parse_json, require_shallow
-from colibrid.errors import ColibriError
-from colibrid.sizes import MIB, format_size
+from colibrid.common.documents import parse_json, require_shallow
+from colibrid.common.errors import ColibriError
+from colibrid.common.sizes import MIB, format_size
 
 T = TypeVar("T")
 

@@ -6,16 +6,16 @@ from typing import Literal
 from msgspec import Struct
 
 from colibri_client.api.bodies import parse_object
-from colibri_client.generation.grammars import from_choices, from_regex, from_schema
-from colibri_client.generation.messages import Schema
-from colibrid.errors import ColibriError
+from colibri_client.grammar.json_types import Schema
+from colibri_client.grammar.lark import from_choices, from_regex, from_schema
+from colibrid.common.errors import ColibriError
 
 # By each field's name: its value, and what makes a grammar of that.
 _Spellings = dict[str, tuple[object, Callable[..., str]]]
 
 
 def _from_gbnf(text: str) -> str:
-    from colibri_client.generation.gbnf import from_gbnf  # slow to import
+    from colibri_client.grammar.gbnf import from_gbnf  # slow to import
 
     return from_gbnf(text)
 

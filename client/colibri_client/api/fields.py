@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection, Mapping
 
-from colibrid.errors import ColibriError
+from colibrid.common.errors import ColibriError
 
 log = logging.getLogger(__name__)
 

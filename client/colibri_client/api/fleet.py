@@ -9,12 +9,12 @@ from typing import NamedTuple, TypeVar
 
 from colibri_client.api.batcher import Batcher
 from colibri_client.api.refusals import refusal_for, stopping
-from colibri_client.runner import Runner
-from colibrid import protocol
-from colibrid.connection import Connection
-from colibrid.errors import ColibriError
-from colibrid.launch import connect_or_start
-from colibrid.machine import default_threads
+from colibri_client.engine.runner import Runner
+from colibrid.common.errors import ColibriError
+from colibrid.common.machine import default_threads
+from colibrid.ipc import protocol
+from colibrid.ipc.connection import Connection
+from colibrid.ipc.launch import connect_or_start
 
 A = TypeVar("A", bound=protocol.Message)
 

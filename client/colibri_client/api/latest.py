@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from colibri_client.generation.answer import Answer
+from colibri_client.engine.answer import Answer
 from colibri_client.generation.report import Report
 
 KEPT_ANSWERS = 8  # beside those under way

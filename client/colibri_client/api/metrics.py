@@ -10,8 +10,8 @@ from prometheus_client.registry import Collector
 from colibri_client.api.fleet import Fleet
 from colibri_client.api.refusals import RefusalError
 from colibri_client.generation.report import Report
-from colibrid import protocol
-from colibrid.connection import connect
+from colibrid.ipc import protocol
+from colibrid.ipc.connection import connect
 
 _SECONDS = (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000)
 _TOKENS = {

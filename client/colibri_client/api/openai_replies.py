@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from colibri_client.api.questions import Json, Writer
-from colibri_client.generation.messages import Call
+from colibri_client.chat.messages import Call
+from colibri_client.chat.tools.syntax import without_marks
+from colibri_client.engine.runner import Runner
 from colibri_client.generation.report import FullPiece, Logprobs, Report
-from colibri_client.generation.tools.syntax import without_marks
-from colibri_client.runner import Runner
 
 
 class _Writer(Writer):

@@ -9,12 +9,13 @@ from colibri_client.api.bodies import convert, parse_object
 from colibri_client.api.openai_replies import ChatWriter, CompletionWriter
 from colibri_client.api.questions import Json, Question, Writer, checked_toolset, left_out, text_only
 from colibri_client.api.requests import Body, ConversationBody
-from colibri_client.generation.messages import MAX_MESSAGES, MAX_TOOLS, Call, Message, Schema, Tool, Toolset
+from colibri_client.chat.messages import MAX_MESSAGES, MAX_TOOLS, Call, Message, Tool, Toolset
+from colibri_client.chat.template import Rendering
+from colibri_client.engine.runner import Runner
 from colibri_client.generation.options import MAX_LOGPROBS
 from colibri_client.generation.report import Report
-from colibri_client.generation.template import Rendering
-from colibri_client.runner import Runner
-from colibrid.errors import ColibriError
+from colibri_client.grammar.json_types import Schema
+from colibrid.common.errors import ColibriError
 
 DEFAULT_COMPLETION_TOKENS = 16  # the protocol's own
 

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from colibri_client.generation.answer import Answer
-from colibri_client.generation.context import Context
-from colibri_client.generation.messages import Message, Toolset
+from colibri_client.chat.context import Context
+from colibri_client.chat.messages import Message, Toolset
+from colibri_client.chat.template import Rendering
+from colibri_client.chat.tools.choice import declared
+from colibri_client.engine.answer import Answer
+from colibri_client.engine.runner import Runner
 from colibri_client.generation.report import FullPiece, Report
-from colibri_client.generation.template import Rendering
-from colibri_client.generation.tools.choice import declared
-from colibri_client.runner import Runner
-from colibrid.errors import ColibriError
+from colibrid.common.errors import ColibriError
 
 Json = dict[str, Any]
 

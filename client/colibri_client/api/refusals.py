@@ -5,8 +5,8 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
-from colibri_client.generation.matcher import GrammarError
-from colibrid.errors import ColibriError, ContextFullError, UnknownModelError
+from colibri_client.grammar.matcher import GrammarError
+from colibrid.common.errors import ColibriError, ContextFullError, UnknownModelError
 
 log = logging.getLogger(__name__)
 

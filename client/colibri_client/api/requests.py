@@ -9,9 +9,9 @@ from colibri_client.api.bodies import convert, parse_fields
 from colibri_client.api.constraints import ConstraintFields
 from colibri_client.api.fields import check_other_fields
 from colibri_client.api.questions import Question, Writer
+from colibri_client.chat.template import THINKING_SWITCHES, Rendering
+from colibri_client.engine.runner import Runner
 from colibri_client.generation.report import Report
-from colibri_client.generation.template import THINKING_SWITCHES, Rendering
-from colibri_client.runner import Runner
 
 
 def first_given(*values: Any) -> Any:

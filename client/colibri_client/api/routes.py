@@ -18,9 +18,8 @@ from colibri_client.api.guard import Access, Guard
 from colibri_client.api.openai_requests import ChatBody, CompletionBody
 from colibri_client.api.questions import Json
 from colibri_client.api.refusals import RefusalError, refusal_for
-from colibri_client.web.dashboard import Dashboard
-from colibrid import protocol
-from colibrid.errors import ColibriError
+from colibrid.common.errors import ColibriError
+from colibrid.ipc import protocol
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +71,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return refusal.response(path)
 
 
-def build_app(desk: Desk, access: Access) -> ASGIApp:
+def build_app(desk: Desk, access: Access, more_routes: list[Route]) -> ASGIApp:
     pages = _Pages(desk)
     routes = [
         Route("/v1/chat/completions", Answering(desk, ChatBody), methods=["POST"]),
@@ -84,7 +83,7 @@ def build_app(desk: Desk, access: Access) -> ASGIApp:
         Route("/v1/models/{name:path}", pages.model),
         Route("/health", pages.health),
         Route("/metrics", pages.metrics),
-        *Dashboard(desk).routes(),
+        *more_routes,
     ]
     failures = (HTTPException, ClientDisconnect, RefusalError, ColibriError)
     guarded = Guard(Starlette(routes=routes, exception_handlers=dict.fromkeys(failures, _refuse)), access)

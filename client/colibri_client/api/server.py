@@ -8,14 +8,12 @@ import socket
 from types import FrameType
 
 import uvicorn
+from starlette.types import ASGIApp
 
-from colibri_client.api.answering import Desk
 from colibri_client.api.connections import TimedConnection
 from colibri_client.api.fleet import CLOSE_SECONDS, Fleet
-from colibri_client.api.guard import Access
-from colibri_client.api.routes import build_app
-from colibrid.errors import ColibriError
-from colibrid.systemd import feed_watchdog, notify
+from colibrid.common.errors import ColibriError
+from colibrid.common.systemd import feed_watchdog, notify
 
 log = logging.getLogger(__name__)
 
@@ -59,10 +57,10 @@ class _Server(uvicorn.Server):
         await asyncio.gather(self._fleet.close(), super().shutdown(sockets))
 
 
-async def serve(listener: socket.socket, desk: Desk, access: Access) -> bool:
+async def serve(listener: socket.socket, app: ASGIApp, fleet: Fleet) -> bool:
     """Until a signal. Returns whether that was Ctrl-C."""
     config = uvicorn.Config(
-        build_app(desk, access),
+        app,
         http=TimedConnection,
         ws="none",
         lifespan="off",
@@ -74,7 +72,7 @@ async def serve(listener: socket.socket, desk: Desk, access: Access) -> bool:
     )
     # We do that on purpose, to a client that has left or whose answer has failed.
     logging.getLogger("uvicorn.error").addFilter(lambda record: "returned without" not in record.getMessage())
-    server, watchdog = _Server(config, desk.fleet), asyncio.create_task(feed_watchdog())
+    server, watchdog = _Server(config, fleet), asyncio.create_task(feed_watchdog())
     await server.serve([listener])
     watchdog.cancel()
     return server.was_interrupted

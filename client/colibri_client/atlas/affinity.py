@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from colibrid.protocol import Topic
+from colibrid.ipc.protocol import Topic
 
 # A token of a topic of average length is added to each count, so that one stray choice makes no specialist.
 PRIOR_TOKENS = 1

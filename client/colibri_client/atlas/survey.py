@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from colibri_client.batch import Chunk
-from colibri_client.runner import Runner
-from colibrid import protocol
-from colibrid.documents import require_no_nuls
-from colibrid.errors import ColibriError
+from colibri_client.engine.runner import Runner
+from colibri_client.runtime.batch import Chunk
+from colibrid.common.documents import require_no_nuls
+from colibrid.common.errors import ColibriError
+from colibrid.ipc import protocol
 
 BUILT_IN = sorted(Path(__file__).with_name("topics").glob("*.txt"))
 FEWEST_TOKENS = 16

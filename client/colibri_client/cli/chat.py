@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 
 from colibri_client.cli.output import ending_notice, print_answer
 from colibri_client.cli.session import Session
+from colibri_client.engine.runner import Runner
 from colibri_client.generation.report import Report, timings
-from colibri_client.runner import Runner
-from colibrid.documents import require_no_nuls
-from colibrid.errors import ColibriError, ContextFullError
-from colibrid.home import find_home, make_private
-from colibrid.terminal import say
+from colibrid.common.documents import require_no_nuls
+from colibrid.common.errors import ColibriError, ContextFullError
+from colibrid.common.home import find_home, make_private
+from colibrid.common.terminal import say
 
 HELP = """\
 /clear      Start a new conversation

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 import click
 
 from colibri_client.cli.opening import open_model, threads_option, yes_option
-from colibrid.errors import ColibriError
-from colibrid.terminal import json_option, print_json, progress_bar, socket_option
+from colibrid.common.errors import ColibriError
+from colibrid.common.terminal import json_option, print_json, progress_bar, socket_option
 
 if TYPE_CHECKING:
-    from colibri_client.evaluation import Evaluation
+    from colibri_client.evaluation.perplexity import Evaluation
 
 
 def _show(found: "Evaluation") -> None:
@@ -46,7 +46,7 @@ def eval_(
     socket: Path | None,
 ) -> None:
     """Measure MODEL's perplexity on a UTF-8 text of any size. The second half of each window is scored."""
-    from colibri_client.evaluation import evaluate, windows_of
+    from colibri_client.evaluation.perplexity import evaluate, windows_of
 
     with ExitStack() as resources:
         text = resources.enter_context(text_file.open(encoding="utf-8-sig"))

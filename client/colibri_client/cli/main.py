@@ -14,11 +14,11 @@ from click.core import ParameterSource
 from colibri_client.cli.evaluating import eval_
 from colibri_client.cli.opening import open_model, threads_option, yes_option
 from colibri_client.cli.surveying import atlas
-from colibri_client.limits import MAX_PREFILL_CHUNK
-from colibrid.documents import require_no_nuls
-from colibrid.errors import ColibriError, UnknownModelError
-from colibrid.protocol import check_conversation_name
-from colibrid.terminal import Commands, json_option, parsed_by, print_json, say, socket_option
+from colibri_client.engine.limits import MAX_PREFILL_CHUNK
+from colibrid.common.documents import require_no_nuls
+from colibrid.common.errors import ColibriError, UnknownModelError
+from colibrid.common.terminal import Commands, json_option, parsed_by, print_json, say, socket_option
+from colibrid.ipc.protocol import check_conversation_name
 
 PATIENCE_SECONDS = 2
 
@@ -77,7 +77,7 @@ def _read_grammar(gbnf: Path | None, schema: Path | None) -> str | None:
         return None
     if gbnf and schema:
         raise click.UsageError("give --grammar or --json-schema, not both")
-    from colibri_client.generation.grammar_files import read_grammar
+    from colibri_client.grammar.files import read_grammar
 
     return read_grammar(path, is_schema=bool(schema))
 
@@ -96,7 +96,7 @@ def _loading(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _piped_input() -> str:
-    from colibri_client.generation.tokenizer import MAX_PROMPT_CHARACTERS
+    from colibri_client.chat.tokenizer import MAX_PROMPT_CHARACTERS
 
     if sys.stdin is None or sys.stdin.isatty():
         return ""
@@ -175,8 +175,8 @@ def run(
     text = piped + (prompt or "") if raw else "\n\n".join(filter(None, [piped.rstrip("\n"), prompt]))
     if not text:
         raise click.UsageError("give a PROMPT, or pipe one in")
+    from colibri_client.chat.context import CountingLimit
     from colibri_client.cli.output import ending_notice, print_answer, print_text
-    from colibri_client.generation.context import CountingLimit
     from colibri_client.generation.report import Report, timings
 
     report = Report()

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 
 import click
 
-from colibri_client.limits import MAX_THREADS
-from colibrid.errors import ColibriError, UnknownModelError
-from colibrid.hub_ids import hub_id, names_gguf
-from colibrid.launch import own_command
-from colibrid.sizes import format_size
+from colibri_client.engine.limits import MAX_THREADS
+from colibrid.common.errors import ColibriError, UnknownModelError
+from colibrid.common.hub_ids import hub_id, names_gguf
+from colibrid.common.sizes import format_size
+from colibrid.ipc.launch import own_command
 
 if TYPE_CHECKING:
-    from colibri_client.runner import Runner
+    from colibri_client.engine.runner import Runner
 
 threads_option = click.option(
     "--threads",
@@ -28,8 +28,8 @@ yes_option = click.option("--yes", "-y", is_flag=True, help="Download a missing 
 
 def _pull(repository: str, socket: Path | None, yes: bool) -> None:
     if not yes:
-        from colibrid.hub import Repository
-        from colibrid.hub_gguf import GgufRepository
+        from colibrid.hub.checkpoint import Repository
+        from colibrid.hub.gguf import GgufRepository
 
         size = (GgufRepository(repository) if names_gguf(repository) else Repository(repository)).download_bytes
         cost = f"is a download of {format_size(size)}" if size else "can be converted from the Hugging Face cache"
@@ -51,7 +51,7 @@ def open_model(
     threads: int | None,
     prefill_chunk: int | None,
 ) -> "Runner":
-    from colibri_client.runner import Runner
+    from colibri_client.engine.runner import Runner
 
     try:
         return Runner(model, socket, context, threads, prefill_chunk)

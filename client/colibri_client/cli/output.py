@@ -6,7 +6,7 @@ from typing import TextIO
 
 import click
 
-from colibri_client.generation.context import Context
+from colibri_client.chat.context import Context
 from colibri_client.generation.report import Piece, Report
 
 # A model can be talked into writing escape sequences, and a terminal would obey them.

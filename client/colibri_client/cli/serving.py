@@ -14,12 +14,14 @@ from colibri_client.api.answering import Desk
 from colibri_client.api.fleet import Fleet, Loading
 from colibri_client.api.guard import Access
 from colibri_client.api.questions import Defaults
+from colibri_client.api.routes import build_app
 from colibri_client.api.server import listen, serve, url_of
 from colibri_client.cli.opening import open_model
-from colibri_client.runner import Runner
-from colibrid.errors import UnknownModelError
-from colibrid.systemd import start_logging
-from colibrid.terminal import say
+from colibri_client.dashboard.routes import Dashboard
+from colibri_client.engine.runner import Runner
+from colibrid.common.errors import UnknownModelError
+from colibrid.common.systemd import start_logging
+from colibrid.common.terminal import say
 
 
 class Flags(NamedTuple):
@@ -72,7 +74,8 @@ def run_server(model: str | None, flags: Flags, loading: dict[str, Any], default
 
         async def main() -> bool:
             desk = Desk(Fleet(each, unserved.pop()), defaults, flags.parallel + flags.queue)
-            return await serve(listener, desk, access)
+            app = build_app(desk, access, Dashboard(desk).routes())
+            return await serve(listener, app, desk.fleet)
 
         if uvloop.run(main()):
             raise click.exceptions.Exit(130)

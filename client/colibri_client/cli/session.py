@@ -4,13 +4,13 @@ from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
-from colibri_client import conversations
-from colibri_client.generation import template
-from colibri_client.runner import Runner
-from colibrid.errors import ColibriError
-from colibrid.launch import connect_or_start
-from colibrid.protocol import Conversation, Turn
-from colibrid.terminal import say
+from colibri_client.chat import template
+from colibri_client.engine.runner import Runner
+from colibri_client.library import conversations
+from colibrid.common.errors import ColibriError
+from colibrid.common.terminal import say
+from colibrid.ipc.launch import connect_or_start
+from colibrid.ipc.protocol import Conversation, Turn
 
 
 def find_saved(socket: Path | None, name: str, system: str | None) -> Conversation | None:

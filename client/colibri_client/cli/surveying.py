@@ -7,9 +7,9 @@ from typing import Any
 import click
 
 from colibri_client.cli.opening import open_model, threads_option, yes_option
-from colibrid import protocol
-from colibrid.launch import reconnect
-from colibrid.terminal import json_option, print_json, progress_bars, say, socket_option
+from colibrid.common.terminal import json_option, print_json, progress_bars, say, socket_option
+from colibrid.ipc import protocol
+from colibrid.ipc.launch import reconnect
 
 SHOWN_EXPERTS = 3
 

@@ -1,1 +1,4 @@
-"""From messages to tokens, and from logits to text."""
+"""From logits to text: sampling, constraints, drafts, and the pieces of an answer.
+
+It imports `chat` and `grammar`. The engine gives it the logits.
+"""

@@ -5,9 +5,9 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_client.generation.matcher import Matcher
-from colibri_client.generation.reasoning import ReasoningScanner
-from colibri_client.generation.tokenizer import Tokenizer
+from colibri_client.chat.reasoning import ReasoningScanner
+from colibri_client.chat.tokenizer import Tokenizer
+from colibri_client.grammar.matcher import Matcher
 
 _MAX_LINE_BREAKS = 2  # tokens, on either side of the reasoning. With no limit a model could pad for ever
 

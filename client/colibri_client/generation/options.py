@@ -9,8 +9,8 @@ import numpy as np
 from msgspec import Meta
 
 from colibri_client.generation.drafts import MAX_DRAFT_TOKENS
-from colibrid.documents import parse_json
-from colibrid.errors import ColibriError
+from colibrid.common.documents import parse_json
+from colibrid.common.errors import ColibriError
 
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]

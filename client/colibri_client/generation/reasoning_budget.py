@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from colibri_client.chat.reasoning import ReasoningScanner
+from colibri_client.chat.tokenizer import Tokenizer
 from colibri_client.generation.options import Options
-from colibri_client.generation.reasoning import ReasoningScanner
-from colibri_client.generation.tokenizer import Tokenizer
 
 
 class ReasoningBudget:

@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from colibri_client.generation.messages import Call
-from colibrid.sizes import format_size
+from colibri_client.chat.messages import Call
+from colibrid.common.sizes import format_size
 
 FinishReason = Literal["stop", "length"]
 

@@ -7,12 +7,12 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from colibri_client.chat.reasoning import ReasoningScanner
+from colibri_client.chat.tokenizer import Tokenizer
 from colibri_client.generation.constraint import Constraint
 from colibri_client.generation.options import Options
-from colibri_client.generation.reasoning import ReasoningScanner
 from colibri_client.generation.report import Logprobs
-from colibri_client.generation.tokenizer import Tokenizer
-from colibrid.errors import ColibriError
+from colibrid.common.errors import ColibriError
 
 _LOWEST = np.finfo(np.float32).min  # a token that is ruled out lies below it
 _TOKENS_PER_BIN = 64

@@ -1,15 +1,15 @@
 """From sampled tokens to pieces: whole characters, reasoning, tool calls and stop strings."""
 
+from colibri_client.chat.messages import Call
+from colibri_client.chat.reasoning import ReasoningScanner
+from colibri_client.chat.stops import StopScanner
+from colibri_client.chat.tokenizer import Tokenizer
+from colibri_client.chat.tools.in_reasoning import ReasoningCalls
+from colibri_client.chat.tools.scanner import CallScanner
+from colibri_client.chat.tools.syntax import without_marks
 from colibri_client.generation.constraint import Constraint
-from colibri_client.generation.messages import Call
 from colibri_client.generation.options import Options
-from colibri_client.generation.reasoning import ReasoningScanner
 from colibri_client.generation.report import FinishReason, FullPiece, Logprobs, Report
-from colibri_client.generation.stops import StopScanner
-from colibri_client.generation.tokenizer import Tokenizer
-from colibri_client.generation.tools.in_reasoning import ReasoningCalls
-from colibri_client.generation.tools.scanner import CallScanner
-from colibri_client.generation.tools.syntax import without_marks
 
 
 class Transcript:

@@ -4,14 +4,15 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from colibri_client.batch import Batch
 from colibri_client.layers.norm import RmsNorm
 from colibri_client.layers.parts import Layer
 from colibri_client.layers.rope import Rope
-from colibri_kernels import attention, ops
-from colibri_kernels.attention import NO_WINDOW, Heads
-from colibri_kernels.layout import ATTENTION, MAX_HEAD_DIM, Floats2D, kv_head_values, padded
-from colibrid.errors import ColibriError
+from colibri_client.runtime.batch import Batch
+from colibri_kernels import ops
+from colibri_kernels.common.layout import ATTENTION, MAX_HEAD_DIM, Floats2D, kv_head_values, padded
+from colibri_kernels.ops import attention
+from colibri_kernels.ops.attention import NO_WINDOW, Heads
+from colibrid.common.errors import ColibriError
 
 
 def query_key_norms(layer: Layer, query_width: int, key_width: int) -> dict[str, RmsNorm]:

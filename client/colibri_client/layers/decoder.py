@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from colibri_client.batch import Batch, Outputs
 from colibri_client.layers.mtp import Mtp
 from colibri_client.layers.norm import RmsNorm
 from colibri_client.layers.parts import Block
+from colibri_client.runtime.batch import Batch, Outputs
 from colibri_kernels import ops
-from colibri_kernels.layout import Floats2D, padded, zeros
+from colibri_kernels.common.layout import Floats2D, padded, zeros
 from colibri_kernels.ops import Matrix
 
 

@@ -1,12 +1,13 @@
 """The indexer of sparse attention (DSA): it chooses the positions that a token attends to, for all heads."""
 
-from colibri_client.batch import Batch
 from colibri_client.layers.parts import Layer
 from colibri_client.layers.rope import Rope
-from colibri_kernels import attention, ops
-from colibri_kernels.attention import Heads, Selection
-from colibri_kernels.layout import KV_BLOCK, Floats2D, padded
-from colibrid.errors import ColibriError
+from colibri_client.runtime.batch import Batch
+from colibri_kernels import ops
+from colibri_kernels.common.layout import KV_BLOCK, Floats2D, padded
+from colibri_kernels.ops import attention
+from colibri_kernels.ops.attention import Heads, Selection
+from colibrid.common.errors import ColibriError
 
 _NORM_EPS = 1e-6
 

@@ -1,14 +1,14 @@
 """Multi-head latent attention (MLA): the cache holds one short latent for each position, and no keys or values."""
 
-from colibri_client.batch import Batch
 from colibri_client.layers.indexer import Indexer
 from colibri_client.layers.parts import Layer
 from colibri_client.layers.rope import Rope
-from colibri_kernels import attention, ops
-from colibri_kernels.attention import LatentHeads
-from colibri_kernels.layout import ATTENTION, KV_BLOCK, MAX_HEAD_DIM, Floats2D, activation_width, latent_values
-from colibri_kernels.ops import Matrix
-from colibrid.errors import ColibriError
+from colibri_client.runtime.batch import Batch
+from colibri_kernels import ops
+from colibri_kernels.common.layout import ATTENTION, KV_BLOCK, MAX_HEAD_DIM, Floats2D, activation_width, latent_values
+from colibri_kernels.ops import Matrix, attention
+from colibri_kernels.ops.attention import LatentHeads
+from colibrid.common.errors import ColibriError
 
 
 class LatentAttention:

@@ -1,9 +1,9 @@
 """A gated feed-forward block that every token takes: a dense layer's, or a mixture's shared experts."""
 
-from colibri_client.batch import Batch
 from colibri_client.layers.parts import Layer
+from colibri_client.runtime.batch import Batch
 from colibri_kernels import ops
-from colibri_kernels.layout import Floats2D
+from colibri_kernels.common.layout import Floats2D
 from colibri_kernels.ops import SILU, Activation
 
 

@@ -1,15 +1,15 @@
 """A mixture of gated experts."""
 
-from colibri_client.batch import Batch
+from colibri_client.experts.misses import LookAhead
 from colibri_client.layers.mlp import Mlp
 from colibri_client.layers.parts import Layer
 from colibri_client.layers.routers import Router
-from colibri_client.misses import LookAhead
+from colibri_client.runtime.batch import Batch
 from colibri_kernels import ops
-from colibri_kernels.layout import Floats2D, padded
-from colibri_kernels.mixture import Choice, Mixture
+from colibri_kernels.common.layout import Floats2D, padded
+from colibri_kernels.cpu.program import Program
 from colibri_kernels.ops import SILU, Activation
-from colibri_kernels.program import Program
+from colibri_kernels.ops.mixture import Choice, Mixture
 
 
 class SparseMoe:

@@ -3,12 +3,12 @@
 At position t it takes the model's final state there and the token at t + 1. It has KV state of its own.
 """
 
-from colibri_client.batch import Batch, Outputs
 from colibri_client.layers.attention import Attention
 from colibri_client.layers.latent import LatentAttention
 from colibri_client.layers.parts import Block, Layer
+from colibri_client.runtime.batch import Batch, Outputs
 from colibri_kernels import ops
-from colibri_kernels.layout import Floats2D, padded, zeros
+from colibri_kernels.common.layout import Floats2D, padded, zeros
 from colibri_kernels.ops import Matrix
 
 

@@ -1,8 +1,8 @@
 from typing import NamedTuple
 
-from colibri_client.batch import Batch
+from colibri_client.runtime.batch import Batch
 from colibri_kernels import ops
-from colibri_kernels.layout import Floats1D, Floats2D, Ints1D
+from colibri_kernels.common.layout import Floats1D, Floats2D, Ints1D
 
 
 class RmsNorm(NamedTuple):

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from colibri_client.batch import Batch
-from colibri_client.experts import Experts
-from colibri_client.kv import BlockLayout
+from colibri_client.experts.dispatch import Experts
+from colibri_client.experts.misses import LookAhead
 from colibri_client.layers.norm import RmsNorm
-from colibri_client.misses import LookAhead
-from colibri_client.weights import Weights
-from colibri_kernels.layout import Floats1D, Floats2D
+from colibri_client.runtime.batch import Batch
+from colibri_client.runtime.kv import BlockLayout
+from colibri_client.runtime.weights import Weights
+from colibri_kernels.common.layout import Floats1D, Floats2D
 from colibri_kernels.ops import Matrix
 
 

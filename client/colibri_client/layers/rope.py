@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from colibri_client.batch import Batch
-from colibri_kernels import attention
-from colibri_kernels.layout import Floats1D, Floats2D, zeros
+from colibri_client.runtime.batch import Batch
+from colibri_kernels.common.layout import Floats1D, Floats2D, zeros
+from colibri_kernels.ops import attention
 
 
 class Yarn(NamedTuple):

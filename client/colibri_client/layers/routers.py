@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from colibri_client.layers.norm import RmsNorm
-from colibri_kernels.layout import Floats1D, Floats2D
-from colibri_kernels.mixture import Choice
+from colibri_kernels.common.layout import Floats1D, Floats2D
+from colibri_kernels.cpu.program import Program
 from colibri_kernels.ops import Matrix
-from colibri_kernels.program import Program
+from colibri_kernels.ops.mixture import Choice
 
 
 class SoftmaxRouter(NamedTuple):

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from colibri_client.batch import Batch
 from colibri_client.layers.norm import RmsNorm
 from colibri_client.layers.parts import Block
+from colibri_client.runtime.batch import Batch
 from colibri_kernels import ops
-from colibri_kernels.layout import Floats2D
+from colibri_kernels.common.layout import Floats2D
 
 
 class Sandwich(NamedTuple):

@@ -1,4 +1,7 @@
-"""One short file for each family, named after its `model_type`."""
+"""One short file for each family, named after its `model_type`.
+
+Each composes the blocks in `layers`, and imports nothing above that.
+"""
 
 from collections.abc import Callable
 
@@ -7,7 +10,7 @@ import msgspec
 from colibri_client.layers.decoder import Decoder
 from colibri_client.layers.parts import Parts
 from colibri_client.models import deepseek_v3, gemma4, glm4_moe, glm_moe_dsa, granitemoe, mixtral, olmoe, qwen3_moe
-from colibrid.documents import parse_json
+from colibrid.common.documents import parse_json
 
 BUILDERS: dict[str, Callable[[str, Parts], Decoder]] = {
     "granitemoe": granitemoe.build,
@@ -26,10 +29,6 @@ class _Typed(msgspec.Struct):
     model_type: str
 
 
-def family_of(config: str) -> str:
-    return parse_json(config, _Typed, "config.json").model_type
-
-
 def build_decoder(config: str, parts: Parts) -> Decoder:
     """The daemon has refused any family that isn't listed, and any option that a family doesn't implement."""
-    return BUILDERS[family_of(config)](config, parts)
+    return BUILDERS[parse_json(config, _Typed, "config.json").model_type](config, parts)

@@ -6,7 +6,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from colibri_client.layers.rope import Rope, Yarn
-from colibri_kernels.attention import Heads
+from colibri_kernels.ops.attention import Heads
 
 Positive = Annotated[int, Meta(gt=0, le=1 << 31)]
 Scale = Annotated[float, Meta(gt=0)]

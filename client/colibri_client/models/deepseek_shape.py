@@ -12,8 +12,8 @@ from colibri_client.layers.moe import SparseMoe
 from colibri_client.layers.parts import Block, Layer
 from colibri_client.layers.routers import SigmoidRouter
 from colibri_client.models.config import MixtureConfig, Positive, Scale
-from colibri_kernels.attention import LatentHeads
-from colibrid.errors import ColibriError
+from colibri_kernels.ops.attention import LatentHeads
+from colibrid.common.errors import ColibriError
 
 
 class SigmoidConfig(MixtureConfig, kw_only=True):

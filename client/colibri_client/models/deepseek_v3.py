@@ -5,7 +5,7 @@ from colibri_client.layers.parts import Parts
 from colibri_client.models.config import Positive
 from colibri_client.models.deepseek_shape import LatentConfig
 from colibri_client.models.llama_shape import llama_shape
-from colibrid.documents import parse_json
+from colibrid.common.documents import parse_json
 
 
 class Config(LatentConfig, kw_only=True):

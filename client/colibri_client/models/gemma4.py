@@ -16,10 +16,10 @@ from colibri_client.layers.routers import SoftmaxRouter
 from colibri_client.layers.sandwich import Sandwich
 from colibri_client.models.config import DecoderConfig, Positive, RopeParameters, Scale
 from colibri_client.models.llama_shape import llama_shape
-from colibri_kernels.attention import Heads
 from colibri_kernels.ops import GELU_TANH
-from colibrid.documents import parse_json
-from colibrid.errors import ColibriError
+from colibri_kernels.ops.attention import Heads
+from colibrid.common.documents import parse_json
+from colibrid.common.errors import ColibriError
 
 Kind = Literal["sliding_attention", "full_attention"]
 _DIVISORS = "model.rope_divisors.weight"  # in a GGUF

@@ -6,7 +6,7 @@ from colibri_client.layers.parts import Block, Layer, Parts
 from colibri_client.models.config import Positive, Scale, Share
 from colibri_client.models.deepseek_shape import SigmoidConfig
 from colibri_client.models.llama_shape import llama_shape
-from colibrid.documents import parse_json
+from colibrid.common.documents import parse_json
 
 
 class Config(SigmoidConfig, kw_only=True):

@@ -10,9 +10,9 @@ from colibri_client.layers.parts import Block, Layer, Parts
 from colibri_client.models.config import Positive, Scale
 from colibri_client.models.deepseek_shape import LatentConfig
 from colibri_client.models.llama_shape import llama_shape
-from colibri_kernels.attention import Heads
-from colibrid.documents import parse_json
-from colibrid.errors import ColibriError
+from colibri_kernels.ops.attention import Heads
+from colibrid.common.documents import parse_json
+from colibrid.common.errors import ColibriError
 
 Kinds = list[Literal["full", "shared"]]
 

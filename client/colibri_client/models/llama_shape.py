@@ -8,7 +8,7 @@ from colibri_client.layers.mtp import Mtp
 from colibri_client.layers.norm import RmsNorm
 from colibri_client.layers.parts import Block, Layer, Parts
 from colibri_client.models.config import DecoderConfig
-from colibrid.errors import ColibriError
+from colibrid.common.errors import ColibriError
 
 log = logging.getLogger(__name__)
 

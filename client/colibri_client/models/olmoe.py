@@ -7,7 +7,7 @@ from colibri_client.layers.parts import Block, Layer, Parts
 from colibri_client.layers.routers import SoftmaxRouter
 from colibri_client.models.config import MixtureConfig, Positive, Scale
 from colibri_client.models.llama_shape import llama_shape
-from colibrid.documents import parse_json
+from colibrid.common.documents import parse_json
 
 
 class Config(MixtureConfig, kw_only=True):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from colibrid.errors import ColibriError
+from colibrid.common.errors import ColibriError
 from colibrid.formats.gguf.header import Metadata
 from colibrid.formats.gguf.keys import Keys
 from colibrid.formats.gguf.names import ARCHITECTURES

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from colibrid.errors import ColibriError
+from colibrid.common.errors import ColibriError
 from colibrid.formats.gguf.header import MAGIC
 
 SUFFIX = ".gguf"

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from colibrid.errors import ColibriError
+from colibrid.common.errors import ColibriError
+from colibrid.common.sizes import MIB, format_size, round_up
 from colibrid.formats.manifest import HeaderChecksum, Stamp, Tensor
 from colibrid.formats.safetensors import require_not_a_pointer, require_size
-from colibrid.sizes import MIB, format_size, round_up
 
 MAGIC = b"GGUF"
 MAX_HEADER_BYTES, MAX_ENTRIES, MAX_ARRAY_LENGTH = 128 * MIB, 1 << 17, 1 << 22

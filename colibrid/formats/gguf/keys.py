@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from colibrid.errors import ColibriError
+from colibrid.common.errors import ColibriError
 from colibrid.formats.gguf.header import Metadata
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 import xxhash
 
-from colibrid.errors import ColibriError
+from colibrid.common.errors import ColibriError
 from colibrid.formats.experts import MissingExpertError, split_stack
 from colibrid.formats.gguf.config import architecture_of, config_of
 from colibrid.formats.gguf.header import Header

@@ -3,7 +3,7 @@
 import functools
 from pathlib import Path
 
-from colibrid.errors import ColibriError
+from colibrid.common.errors import ColibriError
 from colibrid.formats.gguf.files import split_names
 from colibrid.formats.gguf.header import Header, read_header
 from colibrid.formats.gguf.model import assemble, documents_of

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from colibrid.end_tokens import END_TOKENS
-from colibrid.errors import ColibriError
+from colibrid.common.end_tokens import END_TOKENS
+from colibrid.common.errors import ColibriError
 from colibrid.formats.gguf.header import Metadata
 from colibrid.formats.gguf.keys import Keys
 

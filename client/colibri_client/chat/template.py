@@ -1,0 +1,229 @@
+"""From messages to a prompt, through the model's own chat template, as transformers would render it."""
+
+import functools
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal
+
+import jinja2
+import msgspec
+
+from colibri_client.chat import glm_template
+from colibri_client.chat.context import Context
+from colibri_client.chat.messages import Message, Tool
+from colibri_client.chat.reasoning import BRACKETS
+from colibri_client.chat.tokenizer import Tokenizer
+from colibri_client.chat.tools.choice import syntax_of
+from colibri_client.chat.tools.syntax import Syntax, Turn
+from colibri_client.chat.turns import as_declaration, as_turns, fold_system_messages, join_turns
+from colibrid.common.chat_templates import environment
+from colibrid.common.errors import ColibriError
+from colibrid.ipc import protocol
+
+# Families differ in what their templates call it.
+THINKING_SWITCHES = ("enable_thinking", "thinking")
+_OUR_VARIABLES = {
+    *("messages", "tools", "add_generation_prompt", "continue_final_message", "raise_exception", "strftime_now"),
+    *(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")),
+}
+_TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+# Gemma's template closes the turn after text, a call and its result. This is what llama.cpp then adds.
+_GEMMA_CLOSING, _GEMMA_OPENING = "<turn|>\n", "<|turn>model\n"
+
+
+@dataclass
+class Rendering:
+    """What a caller may choose, beside the messages."""
+
+    tools: list[Tool] = field(default_factory=list)
+    think: bool | None = None  # without it the template decides
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    time: datetime | None = None
+    # Whether the prompt ends by opening the assistant's turn, within the last message, or as the messages do.
+    ending: Literal["new turn", "continued", "closed"] = "new turn"
+
+
+class _GivenTurn(protocol.Turn, forbid_unknown_fields=True):
+    """A key that was passed over could not be given a meaning later."""
+
+
+def now() -> datetime:
+    return datetime.now()
+
+
+def _find_sources(documents: Mapping[str, str], tokenizer: Tokenizer) -> dict[str, str]:
+    """The default template, and the one for requests with tools if the model has one."""
+    given = tokenizer.settings.get("chat_template")
+    named: dict[Any, Any] = {"default": given}
+    if isinstance(given, list):
+        named = {each.get("name"): each.get("template") for each in given if isinstance(each, dict)}
+    files = {name: documents[file] for name, file in _TEMPLATE_FILES.items() if documents.get(file)}
+    named = files if "default" in files else named | files
+    return {name: named[name] for name in _TEMPLATE_FILES if isinstance(named.get(name), str)}
+
+
+def _compiled(sources: Mapping[str, str], tokenizer: Tokenizer) -> dict[str, jinja2.Template]:
+    try:
+        return {name: environment().from_string(source, tokenizer.named_tokens) for name, source in sources.items()}
+    except jinja2.TemplateSyntaxError as error:
+        raise ColibriError(
+            f"line {error.lineno} of the chat template: {error.message}. "
+            "`colibrid add PATH --chat-template FILE` sets another"
+        ) from error
+
+
+def check_templates(documents: Mapping[str, str], tokenizer: Tokenizer) -> None:
+    """A model needn't have one, but those that it has must compile."""
+    _compiled(_find_sources(documents, tokenizer), tokenizer)
+
+
+class ChatTemplate:
+    def __init__(self, documents: Mapping[str, str], tokenizer: Tokenizer) -> None:
+        self._tokenizer, sources = tokenizer, _find_sources(documents, tokenizer)
+        if "default" not in sources:
+            if tokenizer.family != glm_template.FAMILY:
+                raise ColibriError(
+                    "this model has no chat template. Use `run --raw`, or `colibrid add --chat-template FILE`"
+                )
+            sources["default"] = glm_template.find()
+        self._tools_source = sources.get("tool_use", sources["default"])
+        compiled = _compiled(sources, tokenizer)
+        self._default, self._for_tools = compiled["default"], compiled.get("tool_use", compiled["default"])
+
+    @functools.cached_property
+    def syntax(self) -> Syntax:
+        """Of its tool calls."""
+        return syntax_of(self._tools_source, self._tokenizer.controls)
+
+    def encode(
+        self,
+        messages: Sequence[Mapping[str, str]],
+        think: bool | None = None,
+        time: datetime | None = None,
+        context: Context | None = None,
+    ) -> list[int]:
+        """The prompt for the assistant's next turn, from messages that have only a role and a content."""
+        if not isinstance(think, bool | None):
+            raise ColibriError(f"think must be True, False or None, not {think!r:.100}")
+        try:
+            turns = msgspec.convert(messages, list[_GivenTurn])
+        except msgspec.ValidationError as error:
+            raise ColibriError(f"bad messages: {error}") from error
+        plain = [Message(turn.role, turn.content) for turn in turns]
+        return self.encode_messages(plain, Rendering(think=think, time=time), context)
+
+    def encode_messages(
+        self, messages: list[Message], rendering: Rendering, context: Context | None = None
+    ) -> list[int]:
+        if not messages:
+            raise ColibriError("there are no messages to answer")
+        if ours := sorted(rendering.variables.keys() & {*_OUR_VARIABLES, *self._tokenizer.named_tokens}):
+            raise ColibriError(f"chat_template_kwargs can't replace {ours[0]}")
+        if rendering.ending == "continued":
+            text = self._render_continued(messages, rendering)
+        else:
+            text = self._render_accepted(messages, rendering)
+        if rendering.ending == "new turn":
+            text += self._missing_opening(text, rendering)
+        return self._tokenizer.with_start(self._tokenizer.encode_rendered(text, context))
+
+    def _render_continued(self, messages: list[Message], rendering: Rendering) -> str:
+        """Only the template knows how a turn begins. So it renders the whole turn, which is cut where the text ends."""
+        last, mark = messages[-1], secrets.token_hex(16)
+        marked = msgspec.structs.replace(last, content=f"{last.content}{mark} ")
+        text, found, rest = self._render_accepted([*messages[:-1], marked], rendering).rpartition(mark)
+        if not found:
+            raise ColibriError("the chat template leaves out the last message's text, so it can't be continued")
+        is_trimmed = not rest.startswith(" ")
+        return text.rstrip() if is_trimmed else text
+
+    def _missing_opening(self, text: str, rendering: Rendering) -> str:
+        """A model can't answer after a closed turn. Some templates open a new one only after the user's."""
+        if text.endswith(_GEMMA_CLOSING):
+            return _GEMMA_OPENING
+        if not text.rstrip().endswith(self._tokenizer.end_texts):
+            return ""
+        greeting = [Message("user", "Hi")]
+        closed = self._render(greeting, Rendering([], rendering.think, rendering.variables, ending="closed"))
+        opened = self._render(greeting, Rendering([], rendering.think, rendering.variables))
+        return opened.removeprefix(closed) if opened.startswith(closed) else ""
+
+    def _render_accepted(self, messages: list[Message], rendering: Rendering) -> str:
+        """The first arrangement of the messages that the template takes."""
+        refusals = []
+        for arrangement in self._arrangements(messages):
+            try:
+                return self._render(arrangement, rendering)
+            except ColibriError as error:
+                refusals.append(error)
+        raise refusals[0]
+
+    def _arrangements(self, messages: list[Message]) -> Iterator[list[Message]]:
+        """From the messages as they are, to the form that the strictest template takes. None loses any text."""
+        drops_first, drops_late = self._drops_system_messages
+        has_first = messages[0].role == "system"
+        has_late = any(message.role == "system" for message in messages[1:])
+        if not (has_first and drops_first):
+            if not (has_late and drops_late):
+                yield messages
+            folded = fold_system_messages(messages, keep_first=True)
+            if has_late:
+                yield folded
+            if (joined := join_turns(folded)) != folded:
+                yield joined
+        if has_first:
+            yield join_turns(fold_system_messages(messages, keep_first=False))
+
+    @functools.cached_property
+    def _drops_system_messages(self) -> tuple[bool, bool]:
+        """A first one, and a later one. Some templates leave them out without a word."""
+        system = Message("system", secrets.token_hex(8))
+        user, assistant = Message("user", "Hi"), Message("assistant", "Hi")
+
+        def drops(messages: list[Message]) -> bool:
+            with suppress(ColibriError):
+                return system.content not in self._render(messages, Rendering())
+            return False
+
+        return drops([system, user]), drops([user, assistant, system, user])
+
+    def _render(self, messages: list[Message], rendering: Rendering) -> str:
+        turns = [self._defused_turn(turn) for turn in as_turns(messages)]
+        declarations = self._defused([as_declaration(tool) for tool in rendering.tools])
+        if declarations or any(message.calls for message in messages):
+            turns = self.syntax.adapt(turns, declarations)
+        variables: dict[str, Any] = {"documents": None}
+        if rendering.think is not None:
+            variables |= dict.fromkeys(THINKING_SWITCHES, rendering.think)
+        variables |= self._defused(dict(rendering.variables))
+        template = self._for_tools if declarations else self._default
+        try:
+            return template.render(
+                variables,
+                messages=turns,
+                tools=declarations or None,
+                add_generation_prompt=rendering.ending == "new turn",
+                strftime_now=(rendering.time or now()).strftime,
+            )
+        except Exception as error:  # a template is a program, and can fail like any other
+            raise ColibriError(f"the chat template refused these messages: {error}") from error
+
+    def _defused_turn(self, turn: Turn) -> Turn:
+        """A block of reasoning that begins an assistant's text keeps its markers, so that the template can find it."""
+        defused: Turn = self._defused(turn)
+        for opening, closing, *_ in BRACKETS if turn["role"] == "assistant" else ():
+            space, opened, rest = turn["content"].partition(opening)
+            reasoning, closed, answer = rest.partition(closing)
+            if opened and closed and not space.strip() and opening in self._tokenizer.controls:
+                defused["content"] = space + opening + self._defused(reasoning) + closing + self._defused(answer)
+        return defused
+
+    def _defused(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._defused(key): self._defused(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self._defused(each) for each in value]
+        return self._tokenizer.defuse(value) if isinstance(value, str) else value

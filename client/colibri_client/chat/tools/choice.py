@@ -1,0 +1,93 @@
+"""Which syntax a model uses, and the grammar that holds it to a request's choice of tools."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from colibri_client.chat.messages import Tool, Toolset
+from colibri_client.chat.tools.arguments import free_values_of, objects_of, properties_of
+from colibri_client.chat.tools.gemma import Gemma
+from colibri_client.chat.tools.glm import Glm
+from colibri_client.chat.tools.json_calls import DeepSeek, Granite, Hermes, Mistral, MistralArgs
+from colibri_client.chat.tools.qwen_coder import QwenCoder
+from colibri_client.chat.tools.syntax import ANY_TEXT, GAP, Rules, Syntax
+from colibri_client.grammar.json_types import Schema
+from colibri_client.grammar.lark import check_grammar
+from colibri_client.grammar.matcher import GrammarError
+from colibri_client.grammar.schemas import COMBINATORS, check_references, enforceable, standing_alone
+from colibrid.common.errors import ColibriError
+
+# By what a chat template spells. The first that is found counts.
+_SIGNS: dict[str, type[Syntax]] = {
+    "<arg_key>": Glm,
+    "<function=": QwenCoder,
+    "[ARGS]": MistralArgs,
+    **{syntax.opening: syntax for syntax in (Gemma, Granite, DeepSeek, Mistral, Hermes)},
+}
+
+
+def syntax_of(template: str, controls: Mapping[str, int]) -> Syntax:
+    for sign, syntax in _SIGNS.items():
+        if sign in template:
+            return syntax(template, controls)
+    raise ColibriError(
+        "this model's chat template has no syntax for tool calls that we know. Leave out the tools, or set another "
+        "template with `colibrid add PATH --chat-template FILE`"
+    )
+
+
+def _closed(form: Schema) -> Schema:
+    """A tool that names its arguments takes no others, unless it says so."""
+    if "properties" not in form or free_values_of(form) is not None:
+        return form | {"type": "object"}
+    properties = {name: value for name, value, _ in properties_of(form)}
+    return {"additionalProperties": False, **form, "type": "object", "properties": properties}
+
+
+def _enforceable(tool: Tool) -> Tool:
+    schema = tool.parameters or {"properties": {}}
+    try:
+        check_references(schema)
+        if schema.keys().isdisjoint(("$ref", *COMBINATORS)):
+            schema = _closed(schema)
+        else:
+            schema = standing_alone({"anyOf": list(map(_closed, objects_of(schema)))}, schema)
+        # An agent gathers its tools from others, and can't mend their schemas.
+        return replace(tool, parameters=enforceable(schema, tool.is_strict, forgives_mistakes=True))
+    except GrammarError as error:
+        raise GrammarError(f"the tool {tool.name!r:.100}: {error}") from error
+
+
+def _grammar(syntax: Syntax, toolset: Toolset, answer: str | None) -> str:
+    rules, tools = Rules(), [_enforceable(tool) for tool in toolset.tools if toolset.only in (None, tool.name)]
+    call = rules.any_of([rules.add(syntax.call_rule(rules, tool)) for tool in tools])
+    calls = rules.add(syntax.calls_rule(call, toolset.is_parallel))
+    if toolset.choice == "required":
+        starts = [f"{GAP} {calls}"]
+    elif answer:
+        starts = [f"{GAP} {calls}", f"%lark {{\n{answer}\n}}"]
+    else:
+        starts = [f"{ANY_TEXT} ({calls} {ANY_TEXT * syntax.has_text_after_calls})?"]
+        starts += syntax.spelled_rules(rules, tools, call, toolset.is_parallel)
+    return "\n".join([f"start: {' | '.join(starts)}", *rules.lines])
+
+
+def grammar_for(syntax: Syntax, toolset: Toolset, answer: str | None) -> str | None:
+    """`answer` is the grammar for an answer that calls nothing.
+
+    A grammar fixes the order of the arguments, so a model that can be trusted to write a call gets none unasked.
+    """
+    if toolset.choice == "none":
+        return answer or f"start: {ANY_TEXT}"  # text holds no control token
+    if toolset.choice == "required" or answer or any(tool.is_strict for tool in toolset.tools):
+        return _grammar(syntax, toolset, answer)
+    with suppress(GrammarError):  # nobody asked for these schemas to be enforced
+        return check_grammar(_grammar(syntax, toolset, None)) if syntax.is_unreliable else None
+    return None
+
+
+def declared(syntax: Syntax, toolset: Toolset) -> list[Tool]:
+    """Tools that may not be called stay in the prompt, to keep its prefix, unless only hiding them prevents a call."""
+    can_forbid = syntax.opening in syntax.tokens and not syntax.spelled_openings
+    return toolset.tools if can_forbid or toolset.choice != "none" else []

@@ -1,0 +1,41 @@
+"""Calls that a model writes before it has closed its reasoning. They are calls if no answer follows them."""
+
+from colibri_client.chat.messages import Call
+from colibri_client.chat.stops import held_from
+from colibri_client.chat.tools.scanner import CallScanner
+
+_NO_TOKEN = -1
+
+
+class ReasoningCalls:
+    """Holds the reasoning back from where a call opens, until the rest of the turn shows what it was."""
+
+    def __init__(self, scanner: CallScanner) -> None:
+        self._scanner = scanner
+        self._before = ""  # white space, and what may be the start of an opening
+        self._held: list[tuple[int, str]] = []  # tokens and their text, from the opening on
+
+    def feed(self, token: int, thought: str) -> str:
+        """The reasoning that can be shown now."""
+        if self._held or token in self._scanner.markers:
+            self._held.append((token, thought))
+            return ""
+        text, openings = self._before + thought, self._scanner.openings
+        starts = [text.find(each) for each in openings if each in text]
+        shown = text[: min(starts) if starts else held_from(text, openings)].rstrip()
+        self._before = text[len(shown) :]
+        if starts:
+            self._held.append((_NO_TOKEN, ""))
+        return shown
+
+    def as_reasoning(self) -> str:
+        text = self._before + "".join(text for _, text in self._held)
+        self._before, self._held = "", []
+        return text
+
+    def as_calls(self) -> tuple[str, list[Call]]:
+        """The calls, and the reasoning around them."""
+        found = [self._scanner.feed(token, text) for token, text in [(_NO_TOKEN, self._before), *self._held]]
+        found.append(self._scanner.flush(is_cut=False))
+        calls = [call for _, some in found for call in some]
+        return ("".join(text for text, _ in found).rstrip(), calls) if calls else (self.as_reasoning(), [])

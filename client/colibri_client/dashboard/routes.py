@@ -1,0 +1,96 @@
+"""What the page loads, and what it asks for several times a second. These routes are its own, and no API."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from colibri_client.api.answering import Desk
+from colibri_client.atlas.affinity import affinities
+from colibri_kernels.cpu.backends import choose_backend
+from colibrid.common.errors import ColibriError
+from colibrid.common.machine import cpu_name, total_memory
+from colibrid.ipc import protocol
+from colibrid.ipc.connection import Connection, connect
+
+A = TypeVar("A", bound=protocol.Message)
+
+PATIENCE_SECONDS = 3
+_NOTHING: dict[str, Any] = dict.fromkeys(("status", "model", "glance", "problem"))
+_FILES = {path.name: path for path in Path(__file__).with_name("files").iterdir()}
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+# Should a model's text ever pass for markup, it could still run nothing and call nobody.
+_POLICY = (
+    "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'"
+)
+_HEADERS = {"Content-Security-Policy": _POLICY, "X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
+
+
+def _json(value: object) -> Response:
+    return Response(msgspec.json.encode(value), headers=_HEADERS, media_type="application/json")
+
+
+class Dashboard:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        self._connection: Connection | None = None
+        self._thread = ThreadPoolExecutor(1, "colibri-dashboard")  # the connection's
+        cpu = {"cpu": cpu_name(), "threads": desk.fleet.threads, "kernels": choose_backend().name}
+        self._hardware = cpu | {"memory_bytes": total_memory()}
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("/", self._file),
+            Route("/dashboard/files/{name}", self._file),
+            Route("/dashboard/state", self._state),
+            Route("/dashboard/atlas", self._atlas),
+        ]
+
+    async def _file(self, request: Request) -> Response:
+        if not (path := _FILES.get(request.path_params.get("name", "index.html"))):
+            raise HTTPException(404)
+        return Response(path.read_bytes(), headers=_HEADERS, media_type=_TYPES.get(path.suffix))
+
+    def _ask(self, question: protocol.Question, kind: type[A]) -> A:
+        """Looking starts no daemon."""
+        if self._connection is None or not self._connection.is_alive:
+            self._connection = connect(self._desk.fleet.socket)
+        return self._connection.ask(question, kind)
+
+    def _look(self, wanted: str, has_experts: bool) -> dict[str, Any]:
+        found = dict(_NOTHING)
+        try:
+            found["status"] = status = self._ask(protocol.GetStatus(), protocol.Status)
+            names = [model.name for model in status.models]
+            found["model"] = next((name for name in (wanted, self._desk.fleet.default, *names) if name in names), None)
+            if found["model"] and has_experts:
+                found["glance"] = self._ask(protocol.Watch(found["model"]), protocol.Glance)
+        except ColibriError as error:
+            found["problem"] = str(error)
+        return found
+
+    async def _state(self, request: Request) -> Response:
+        query = request.query_params
+        looking = asyncio.wrap_future(self._thread.submit(self._look, query.get("model", ""), "experts" in query))
+        try:
+            found = await asyncio.wait_for(looking, PATIENCE_SECONDS)
+        except TimeoutError:
+            found = _NOTHING | {"problem": f"it has not answered in {PATIENCE_SECONDS} s"}
+        latest = self._desk.latest
+        return _json(found | {"answers": latest.figures(), "tokens": latest.tokens, "hardware": self._hardware})
+
+    async def _atlas(self, request: Request) -> Response:
+        def read() -> dict[str, Any]:
+            atlas = self._ask(protocol.ReadAtlas(request.query_params.get("model", "")[:200]), protocol.Atlas)
+            topics = [{"name": topic.name, "tokens": topic.tokens} for topic in atlas.topics]
+            shares = (affinities(atlas.topics).T * 255).round().astype("u1").tobytes() if topics else b""
+            return {"topics": topics, "saved_at": atlas.saved_at, "affinities": shares}
+
+        return _json(await asyncio.wrap_future(self._thread.submit(read)))

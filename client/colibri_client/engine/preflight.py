@@ -1,0 +1,86 @@
+"""Whether a model would load, from its documents and its tensors' shapes alone.
+
+`pull` and `add` run this module, with a `Preflight` as its input. If it fails, its message is the reason.
+"""
+
+import sys
+from collections.abc import Mapping
+
+import msgspec
+import numpy as np
+
+from colibri_client.chat.template import check_templates
+from colibri_client.chat.tokenizer import Tokenizer
+from colibri_client.experts.dispatch import ExpertLayer, Experts
+from colibri_client.generation.options import model_defaults
+from colibri_client.layers.parts import Parts
+from colibri_client.models import build_decoder
+from colibri_client.runtime.kv import BlockLayout
+from colibri_client.runtime.weights import Weights, check_shape, find_matrix, missing
+from colibri_kernels.common.layout import Floats1D
+from colibri_kernels.ops import Matrix
+from colibrid.common.errors import ColibriError
+from colibrid.ipc.preflight import Preflight, Shapes
+from colibrid.ipc.protocol import SCALES, Placed
+
+
+class _NoWeights(Weights):
+    def __init__(self, shapes: Shapes) -> None:
+        self._shapes = shapes
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._shapes
+
+    def _check(self, name: str, *shape: int) -> None:
+        if name not in self:
+            raise missing(name)
+        check_shape(name, self._shapes[name], shape)
+
+    def matrix(self, name: str, rows: int, columns: int) -> Matrix:
+        self._check(name, rows, columns)
+        return Matrix("f32", 0, rows, columns)
+
+    def vector(self, name: str, length: int) -> Floats1D:
+        self._check(name, length)
+        return np.ones(length, np.float32)
+
+
+class _NoExperts(Experts):
+    def __init__(self, shapes: Mapping[int, Shapes]) -> None:
+        self._shapes = shapes
+
+    def __contains__(self, layer: int) -> bool:
+        return layer in self._shapes
+
+    def layer(self, layer: int, count: int, model_dim: int, hidden_dim: int) -> ExpertLayer:
+        check_shape(f"an expert's down matrix in layer {layer}", self._shapes[layer]["down"], (model_dim, hidden_dim))
+        return ExpertLayer(slice(0), np.zeros((0, 0, 0), np.int64))
+
+
+def _check_scales(tensors: Mapping[str, Placed]) -> None:
+    for name, tensor in tensors.items():
+        if name + SCALES in tensors:
+            find_matrix(tensors, name, *tensor.shape)
+
+
+def check(model: Preflight) -> None:
+    parts = Parts(_NoWeights(model.dense), _NoExperts(model.experts), BlockLayout(is_quantised=True))
+    build_decoder(model.documents["config.json"], parts)
+    model_defaults(model.documents)
+    if "tokenizer.json" in model.documents:
+        tokenizer = Tokenizer(model.documents)
+        if model.checks_templates:
+            check_templates(model.documents, tokenizer)
+    for tensors in model.served:
+        _check_scales(tensors)
+
+
+def main() -> None:
+    try:
+        check(msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Preflight))
+    except ColibriError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,188 @@
+"""What the public `Model` and the commands are both built on."""
+
+import functools
+import logging
+import os
+import threading
+from collections.abc import Generator, Mapping
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from colibri_client.chat.context import Context
+from colibri_client.chat.messages import Toolset
+from colibri_client.chat.template import ChatTemplate
+from colibri_client.chat.tokenizer import Tokenizer
+from colibri_client.chat.tools.choice import grammar_for
+from colibri_client.chat.tools.scanner import CallScanner
+from colibri_client.engine.answer import Answer, forward
+from colibri_client.engine.engine import Engine
+from colibri_client.engine.limits import MAX_PREFILL_CHUNK, MAX_THREADS
+from colibri_client.generation.options import choose_options, model_defaults
+from colibri_client.generation.report import Piece, Report
+from colibri_client.runtime.batch import Chunk
+from colibri_kernels import KernelError
+from colibri_kernels.common.layout import KV_BLOCK
+from colibrid.common.errors import ColibriError
+from colibrid.common.machine import default_threads
+from colibrid.common.sizes import GIB
+from colibrid.ipc import protocol
+from colibrid.ipc.connection import Connection
+from colibrid.ipc.launch import connect_or_start, reconnect
+from colibrid.ipc.model_lookup import registered_name
+
+log = logging.getLogger(__name__)
+
+# A few hundred tokens touch every expert, so each chunk reads all that aren't in memory. Then chunks should be few.
+SHORT_CHUNK, LONG_CHUNK, LONG_CHUNK_SCRATCH_BYTES = 512, 4096, GIB
+NEARLY_ALL = 0.95  # of the experts
+_WITHOUT_INDEXER = (
+    "This model's files have no indexer, which it needs to attend past that. `colibrid add PATH --indexer SOURCE` "
+    "takes it from the original repository or folder. Or give a larger --context, for answers that may differ"
+)
+
+
+def _within(name: str, value: int | None, default: int, limit: int) -> int:
+    if value is not None and not (isinstance(value, int) and 0 < value <= limit):
+        raise ColibriError(f"{name} must be a whole number from 1 to {limit}, not {value!r}")
+    return value or default
+
+
+class Runner:
+    """An attached model and its tokenizer. If the daemon has been restarted, it attaches again before an answer."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | None,
+        socket: Path | None,
+        context: int | None,
+        threads: int | None,
+        prefill_chunk: int | None,
+        may_add: bool = True,
+    ) -> None:
+        self._threads = _within("threads", threads, default_threads(), MAX_THREADS)
+        self._prefill_chunk = _within("prefill_chunk", prefill_chunk, 0, MAX_PREFILL_CHUNK)
+        self._context, self._documents = context, dict[str, str]()
+        self._attaching, self._is_closed = threading.Lock(), False
+        with ExitStack() as on_failure:
+            connection = on_failure.enter_context(connect_or_start(socket))
+            self.name, self.socket = registered_name(connection, model, may_add), connection.path
+            self._attach(connection)
+            on_failure.pop_all()
+
+    def _attach(self, connection: Connection) -> None:
+        with ExitStack() as on_failure:
+            on_failure.enter_context(connection)
+            try:
+                attached = connection.ask(protocol.Attach(self.name), protocol.Attached)
+                engine = Engine(connection, attached, self._threads)
+            except (ColibriError, KernelError) as error:
+                raise ColibriError(f"can't load {self.name}: {error}") from error
+            on_failure.callback(engine.close)
+            _within("context", self._context, 0, engine.decoder.context)
+            on_failure.pop_all()
+        for warning in attached.warnings:
+            log.warning("Warning: %s: %s.", self.name, warning)
+        if attached.documents != self._documents:
+            for derived in ("tokenizer", "template"):
+                self.__dict__.pop(derived, None)
+        self.engine, self._documents, self._bytes_reported = engine, attached.documents, 0
+
+    @property
+    def prefill_chunk(self) -> int:
+        if self._prefill_chunk or self.engine.share_in_memory >= NEARLY_ALL:
+            return self._prefill_chunk or SHORT_CHUNK
+        fitting = LONG_CHUNK_SCRATCH_BYTES // self.engine.scratch_bytes_per_token
+        return max(SHORT_CHUNK, min(LONG_CHUNK, fitting - fitting % KV_BLOCK))
+
+    @property
+    def logits_chunk(self) -> int:
+        """For tokens that all want logits, which are far larger than their other scratch."""
+        return self._prefill_chunk or SHORT_CHUNK
+
+    @property
+    def context(self) -> Context:
+        """By default, as far as the model's answers are its own."""
+        decoder = self.engine.decoder
+        if self._context:
+            return Context(self._context)
+        if decoder.exact_tokens and decoder.exact_tokens < decoder.context:
+            return Context(decoder.exact_tokens, _WITHOUT_INDEXER)
+        return Context(decoder.context)
+
+    def limit_context(self, tokens: int | None) -> None:
+        """As the `context` that it was loaded with, but more than the model has is no error."""
+        if tokens:
+            self._context = min(tokens, self.engine.decoder.context)
+
+    def stay_attached(self) -> None:
+        with self._attaching:
+            if self._is_closed:
+                raise ColibriError("this model is closed. Load it again")
+            if not self.engine.is_attached:
+                self.engine.close()
+                self._attach(reconnect(self.socket))
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._documents)
+
+    @functools.cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self._documents, self.tokenizer)
+
+    def logits(self, tokens: list[int]) -> NDArray[np.float32]:
+        self.stay_attached()
+        self.context.require_fit(len(tokens))
+        engine = self.engine
+        logits = np.empty((len(tokens), engine.decoder.vocabulary), np.float32)
+        with engine.new_sequence() as sequence:
+            size = self.logits_chunk
+            for start in range(0, len(tokens), size):
+                chunk = tokens[start : start + size]
+                logits[start : start + len(chunk)] = engine.forward([Chunk(sequence, chunk, len(chunk))])
+        return logits
+
+    def answer(
+        self, prompt: list[int], given: Mapping[str, object], report: Report, toolset: Toolset | None = None
+    ) -> Answer:
+        """It is checked and ready to begin. This doesn't wait for the engine."""
+        options, calls = choose_options(model_defaults(self._documents), given), None
+        self.context.require_fit(len(prompt))
+        self.engine.require_room(len(prompt))
+        if not prompt:
+            raise ColibriError("the prompt is empty")
+        self.engine.check_tokens(prompt)
+        if toolset:
+            options = replace(options, grammar=grammar_for(self.template.syntax, toolset, options.grammar))
+            calls = None if toolset.choice == "none" else CallScanner(self.template.syntax, toolset)
+        return Answer(self.tokenizer, prompt, options, self.context.tokens, report, calls)
+
+    def generate(self, prompt: list[int], given: Mapping[str, object], report: Report) -> Generator[Piece, None, None]:
+        """A bad prompt or option is refused now, not at the first piece."""
+        self.stay_attached()
+        answer, engine = self.answer(prompt, given, report), self.engine
+
+        def pieces() -> Generator[Piece, None, None]:
+            with closing(answer):
+                answer.begin(engine)
+                while not report.finish_reason:
+                    chunk = answer.chunk(self.prefill_chunk if answer.prompt_left else 0)
+                    for piece in answer.take(chunk, *forward(engine, {answer: chunk})):
+                        yield Piece(piece.text, piece.token_ids, piece.finish_reason, piece.reasoning)
+            self.settle(report)
+
+        return pieces()
+
+    def settle(self, report: Report) -> None:
+        """Charge an answer with what has been read since the last. An interrupted one needs this called for it."""
+        total = self.engine.bytes_read()
+        report.bytes_read += total - self._bytes_reported
+        self._bytes_reported = total
+
+    def close(self) -> None:
+        self._is_closed = True
+        self.engine.close()

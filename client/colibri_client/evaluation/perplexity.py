@@ -1,0 +1,89 @@
+"""How well a model predicts a text, and how near it stays to another model.
+
+The text is cut into windows, each computed from an empty context. Only second halves are scored, so that every token
+has some context. llama.cpp's perplexity tool does the same, so the figures can be compared.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import TextIO
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from colibri_client.chat.tokenizer import Tokenizer
+from colibri_client.engine.runner import Runner
+from colibri_client.generation.sampling import log_softmax
+from colibri_client.runtime.batch import Chunk
+from colibrid.common.documents import require_no_nuls
+from colibrid.common.errors import ColibriError
+
+MIN_WINDOW = 4
+_PIECE_CHARACTERS = 1 << 18
+
+
+class Comparison(msgspec.Struct):
+    model: str
+    perplexity: float
+    kl_divergence: float  # the mean, in nats, of the evaluated model from this one
+    top_1_agreement: float
+
+
+class Evaluation(msgspec.Struct):
+    """What `eval --json` prints."""
+
+    model: str
+    context: int
+    scored_tokens: int
+    perplexity: float
+    against: Comparison | None
+
+
+def windows_of(text: TextIO, tokenizer: Tokenizer, size: int, advance: Callable[[int], None]) -> Iterator[list[int]]:
+    """What is left at the end is dropped, unless it is all that there is."""
+    start, waiting, is_short = tokenizer.start_tokens, list[int](), True
+    waiting += start
+    while piece := text.read(_PIECE_CHARACTERS) + text.readline(_PIECE_CHARACTERS):
+        waiting += (tokens := tokenizer.encode_plain(require_no_nuls(piece, text.name)))
+        window_bytes = len(piece.encode()) * size // max(size, len(tokens))
+        while len(waiting) >= size:
+            yield start + waiting[len(start) : size]
+            advance(window_bytes)
+            waiting, is_short = waiting[size:], False
+    if is_short and len(waiting) < MIN_WINDOW:
+        raise ColibriError(f"{text.name} has {len(waiting)} tokens, and at least {MIN_WINDOW} are needed")
+    if is_short:
+        yield waiting
+
+
+def _predictions(runner: Runner, window: list[int], vocabulary: int) -> Iterator[NDArray[np.float64]]:
+    """Log-probabilities, a row at a time: all of a long window's would take gigabytes."""
+    with runner.engine.new_sequence() as sequence:
+        for start in range(0, len(window) - 1, runner.logits_chunk):
+            tokens = window[:-1][start : start + runner.logits_chunk]
+            outputs = max(0, min(len(tokens), start + len(tokens) - len(window) // 2))
+            for logits in runner.engine.forward([Chunk(sequence, tokens, outputs)]):
+                if not np.isfinite(logits).all():
+                    raise ColibriError(f"{runner.name} computed logits that aren't numbers: its weights may be damaged")
+                yield log_softmax(logits[:vocabulary])
+
+
+def evaluate(runner: Runner, other: Runner | None, windows: Iterator[list[int]]) -> Evaluation:
+    runners = [runner, other] if other else [runner]
+    vocabulary = min(min(each.tokenizer.size, each.engine.decoder.vocabulary) for each in runners)
+    losses, divergence, agreed, scored, context = np.zeros(len(runners)), 0.0, 0, 0, 0
+    for window in windows:
+        if len({each.tokenizer.spell(window) for each in runners}) > 1 or max(window) >= vocabulary:
+            names = " and ".join(each.name for each in runners)
+            raise ColibriError(f"the tokens of {names} don't match. Only versions of one model can be compared")
+        rows = zip(*(_predictions(each, window, vocabulary) for each in runners), strict=True)
+        for token, both in zip(window[len(window) // 2 + 1 :], rows, strict=True):
+            ours, theirs = both[0], both[-1]
+            losses -= [each[token] for each in both]
+            divergence += float((np.exp(theirs) * (theirs - ours)).sum()) if other else 0
+            agreed, scored = agreed + int(ours.argmax() == theirs.argmax()), scored + 1
+        context = len(window)
+    perplexities = [math.exp(min(700, loss / scored)) for loss in losses]
+    against = Comparison(other.name, perplexities[1], divergence / scored, agreed / scored) if other else None
+    return Evaluation(runner.name, context, scored, perplexities[0], against)

@@ -1,0 +1,115 @@
+"""One GPU's buffers, and the launches that fill orders there."""
+
+import mmap
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from colibri_kernels.common.layout import padded
+from colibri_kernels.cuda import abi
+from colibri_kernels.ops import Activation
+from colibri_kernels.quant.encodings import encoding_named
+from colibrid.common.errors import GpuError
+from colibrid.common.sizes import MIB
+from colibrid.gpu.driver import Gpu
+from colibrid.gpu.slots import slot_for
+from colibrid.ipc.protocol import SCALES, Placed
+
+BUFFER_BYTES = 16 * MIB  # on the card, and pinned on the host: 300 orders of GLM-5.2, which fill any GPU
+
+Ints = NDArray[np.int64]
+
+
+class Task(NamedTuple):
+    """Order i takes row `tokens[i]` of the activations to row `seats[i]` of the outputs."""
+
+    shape: abi.Shape
+    activation: Activation
+    headings: Ints
+    activations: NDArray[np.float32]
+    tokens: Ints
+    outputs: NDArray[np.float32]
+    seats: Ints
+
+
+def heading_of(tensors: Mapping[str, Placed]) -> list[int]:
+    """The start of an order for an expert of these tensors, with 0 for the address of its slot."""
+    offsets, words = slot_for(tensors).offsets, []
+    for name in ("gate", "up", "down"):
+        encoding, (_, columns) = tensors[name].encoding, tensors[name].shape
+        scales = (offsets.get(name + SCALES, 0), encoding_named(encoding).group or columns)
+        words += [abi.FORMS[encoding], offsets[name], *scales]
+    return [*words, 0]
+
+
+class Worker:
+    """One task at a time. A task larger than the buffers goes through them in waves."""
+
+    def __init__(self, gpu: Gpu, resources: ExitStack) -> None:
+        """`resources` must be closed inside `with gpu`."""
+        self.gpu = gpu
+        self._host = np.frombuffer(mmap.mmap(-1, BUFFER_BYTES), np.uint8)
+        self._kernels: dict[str, object] = {}
+        with gpu:
+            for name, ptx in abi.load_ptx().items():
+                resources.callback(gpu.unload, module := gpu.load(ptx))
+                self._kernels[name] = gpu.kernel(module, name)
+            self._device = gpu.allocate(BUFFER_BYTES)
+            resources.callback(gpu.free, self._device)
+            gpu.pin(self._host.ctypes.data, BUFFER_BYTES)
+            resources.callback(lambda: gpu.unpin(self._host.ctypes.data))
+        self._is_busy = False
+
+    def start(self, task: Task) -> None:
+        """The first wave runs while the caller does other things."""
+        self._launch(task, 0)
+
+    def finish(self, task: Task) -> None:
+        capacity, _, outputs_at = _layout(task.shape)
+        for first in range(0, len(task.seats), capacity):
+            if first:
+                self._launch(task, first)
+            self._wait()
+            seats = task.seats[first : first + capacity]
+            results = self._host[outputs_at : outputs_at + len(seats) * task.shape.output_bytes]
+            task.outputs[seats] = results.view(np.float32).reshape(len(seats), -1)
+
+    def _wait(self) -> None:
+        with self.gpu:
+            self.gpu.wait()
+        self._is_busy = False
+
+    def _launch(self, task: Task, first: int) -> None:
+        if self._is_busy:  # with a task that was interrupted, which still reads the buffers
+            self._wait()
+        shape, host, device = task.shape, self._host.ctypes.data, self._device
+        capacity, _, outputs_at = _layout(shape)
+        tokens = task.tokens[first : first + capacity]
+        count, start, width = len(tokens), padded(shape.model_dim), shape.input_bytes // 4
+        orders = self._host[: 8 * count * shape.order_words].view(np.int64).reshape(count, -1)
+        orders[:, : abi.HEADING_WORDS] = task.headings[first : first + capacity]
+        inputs = task.activations.view(np.int32)[tokens, start : start + width]
+        orders.view(np.int32)[:, 2 * abi.HEADING_WORDS :][:, :width] = inputs
+        self._is_busy = True
+        with self.gpu as gpu:
+            gpu.upload(device, host, orders.nbytes)
+            self.run_kernels(task, count)
+            gpu.download(host + outputs_at, device + outputs_at, count * shape.output_bytes)
+
+    def run_kernels(self, task: Task, count: int) -> None:
+        """On the orders that are on the card."""
+        scratch, outputs = (self._device + offset for offset in _layout(task.shape)[1:])
+        for each in abi.launches(task.shape, task.activation, count, self._device, scratch, outputs):
+            self.gpu.launch(self._kernels[each.kernel], each.blocks, each.threads, each.arguments)
+
+
+def _layout(shape: abi.Shape) -> tuple[int, int, int]:
+    """How many orders the buffers hold, and where their scratch and their outputs start."""
+    capacity = BUFFER_BYTES // (8 * shape.order_words + shape.scratch_bytes + shape.output_bytes)
+    if not capacity:
+        raise GpuError(f"experts of {shape.model_dim} by {shape.hidden_dim} are too large for the GPU's buffers")
+    scratch_at = capacity * 8 * shape.order_words
+    return capacity, scratch_at, scratch_at + capacity * shape.scratch_bytes

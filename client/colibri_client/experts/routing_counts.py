@@ -1,0 +1,61 @@
+"""Counting the router's choices, for the daemon to learn from."""
+
+import time
+
+import numpy as np
+
+from colibrid.ipc import protocol
+
+# While nothing misses, the daemon has nothing to decide, and a report can wait this many tokens.
+# But someone may be watching the dashboard.
+REPORT_TOKENS, REPORT_SECONDS = 16, 0.2
+
+
+class Tally:
+    def __init__(self, experts: int) -> None:
+        self.hits = self.misses = 0
+        self.counts = np.zeros(experts, np.int64)  # of the forward pass that is running. The kernels add to it
+        self.missed = 0  # in that pass
+        self.is_survey = False  # the daemon is to learn nothing from it
+        self._reported_at = time.monotonic()
+        self._tokens = self._reported_experts = 0
+        self._earlier = np.zeros(experts, np.int64)  # of whole passes that are not yet reported
+        self._earlier_tokens = self._reported_hits = self._reported_misses = 0
+
+    @property
+    def is_due(self) -> bool:
+        return self._earlier_tokens >= REPORT_TOKENS or time.monotonic() - self._reported_at >= REPORT_SECONDS
+
+    def begin(self, tokens: int) -> None:
+        self.counts.fill(0)
+        self._tokens, self._reported_experts, self.missed = tokens, 0, 0
+
+    def end(self, is_draft: bool = False) -> protocol.Routed | None:
+        """A pass whose first layers have been reported is reported to its end. A draft's covers just the MTP layer."""
+        self.misses += self.missed
+        self.hits += int(np.count_nonzero(self.counts)) - self.missed
+        if self._reported_experts or is_draft:
+            return self.take_layers(len(self.counts))
+        self._earlier += self.counts
+        self._earlier_tokens += self._tokens
+        return None
+
+    def take_layers(self, stop: int) -> protocol.Routed:
+        """The running pass's choices, from where the last report ended up to this expert."""
+        start, self._reported_experts = self._reported_experts, stop
+        return self._report(self._tokens, self.counts[start:stop], start)
+
+    def take_earlier(self) -> protocol.Routed | None:
+        if not self._earlier_tokens:
+            return None
+        report, self._earlier_tokens = self._report(self._earlier_tokens, self._earlier, 0), 0
+        self._earlier.fill(0)
+        return report
+
+    def _report(
+        self, tokens: int, counts: np.ndarray[tuple[int, ...], np.dtype[np.int64]], first: int
+    ) -> protocol.Routed:
+        [chosen] = counts.nonzero()
+        outcome = (self.hits - self._reported_hits, self.misses - self._reported_misses)
+        self._reported_hits, self._reported_misses, self._reported_at = self.hits, self.misses, time.monotonic()
+        return protocol.Routed(tokens, (chosen + first).tolist(), counts[chosen].tolist(), *outcome, self.is_survey)

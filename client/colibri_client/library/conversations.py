@@ -1,0 +1,38 @@
+"""Named conversations, which the daemon keeps."""
+
+import time
+from pathlib import Path
+
+import msgspec
+
+from colibrid.common.errors import ColibriError
+from colibrid.ipc import protocol
+from colibrid.ipc.connection import Connection
+from colibrid.ipc.launch import reconnect
+
+_PART_BYTES = protocol.MAX_REQUEST_BYTES // 2
+
+
+def read(connection: Connection, name: str) -> protocol.Conversation | None:
+    return connection.ask(protocol.ReadConversation(name), protocol.Found).conversation
+
+
+def _send(connection: Connection, data: bytes) -> str:
+    *first, last = range(0, len(data), _PART_BYTES)
+    for start in first:
+        connection.ask(protocol.SaveConversation(start, data[start : start + _PART_BYTES], False), protocol.Done)
+    return connection.ask(protocol.SaveConversation(last, data[last:], True), protocol.Saved).name
+
+
+def save(socket: Path, conversation: protocol.Conversation) -> protocol.Conversation:
+    """Returns what is now on the drive. Its name is another if a second chat has added to this one meanwhile."""
+    dated = msgspec.structs.replace(conversation, saved_at=time.time())
+    data = msgspec.json.encode(dated)
+    with reconnect(socket) as connection:
+        try:
+            return msgspec.structs.replace(dated, name=_send(connection, data))
+        except ColibriError:
+            if connection.is_alive:
+                raise
+    with reconnect(socket) as connection:  # the daemon died on the way. Saving the same twice does no harm
+        return msgspec.structs.replace(dated, name=_send(connection, data))

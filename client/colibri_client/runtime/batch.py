@@ -1,0 +1,84 @@
+"""A forward pass of one size, recorded once and replayed with new tokens."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+
+from colibri_client.runtime.kv import Region, Sequence
+from colibri_kernels import ops
+from colibri_kernels.common.layout import Floats2D, activation_width, padded, zeros
+from colibri_kernels.cpu.program import Program
+from colibri_kernels.ops import Matrix
+from colibri_kernels.ops.attention import KVPlace, partials_for
+
+T = TypeVar("T")
+
+
+class Chunk(NamedTuple):
+    """Tokens to append to a sequence. Logits are computed for the last `outputs` of them."""
+
+    sequence: Sequence
+    tokens: list[int]
+    outputs: int
+
+
+class Outputs(NamedTuple):
+    """Where a recorded pass leaves its results."""
+
+    logits: Floats2D  # padded
+    states: Floats2D | None  # after the last norm, for an MTP head to go on from
+
+
+class Batch:
+    """Chunks of any lengths lie end to end, one row for each token."""
+
+    def __init__(self, tokens: int, outputs: int, spans: int = 0) -> None:
+        """With `spans`, attention computes that many apart, and no token may be past them."""
+        self._spans = spans
+        self.program = Program()
+        self.size = tokens
+        self.rows = np.arange(tokens)
+        self.token_ids, self.positions, self.tables = (np.zeros(tokens, np.int64) for _ in range(3))
+        self.output_rows = np.zeros(outputs, np.int64)
+        self._shared: dict[Hashable, Any] = {}
+
+    def fill(self, chunks: list[Chunk]) -> None:
+        row = output = 0
+        for sequence, tokens, outputs in chunks:
+            end = row + len(tokens)
+            self.token_ids[row:end] = tokens
+            self.positions[row:end] = self.rows[: len(tokens)] + len(sequence.tokens)
+            self.tables[row:end] = sequence.table.ctypes.data
+            self.output_rows[output : output + outputs] = self.rows[end - outputs : end]
+            row, output = end, output + outputs
+
+    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Layers run one after another, so one scratch, or one table of constants, serves them all."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return cast("T", self._shared[key])
+
+    @property
+    def scratch_bytes(self) -> int:
+        parts = (part for each in self._shared.values() for part in getattr(each, "__dict__", {"": each}).values())
+        return sum(part.nbytes for part in parts if isinstance(part, np.ndarray))
+
+    def buffer(self, name: str, width: int, rows_each: int = 1) -> Floats2D:
+        return self.shared((name, width), lambda: zeros((self.size * rows_each, width)))
+
+    def activations(self, name: str, columns: int) -> Floats2D:
+        """Rows that a matrix can be multiplied by."""
+        return self.buffer(f"{name} of {columns}", activation_width(columns))
+
+    def project(self, name: str, matrices: list[Matrix], activations: Floats2D) -> Floats2D:
+        """The products side by side, each padded to whole panels."""
+        products = self.buffer(name, sum(padded(matrix.rows) for matrix in matrices))
+        ops.linear(self.program, matrices, activations, products)
+        return products
+
+    def partials(self, heads: int, dim: int) -> Floats2D:
+        return self.shared(("partials", heads, dim), lambda: partials_for(self._spans, self.size * heads, dim))
+
+    def place(self, region: Region) -> KVPlace:
+        return KVPlace(region.encoding, self.tables, self.positions, region.offset)

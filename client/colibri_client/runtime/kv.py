@@ -1,0 +1,204 @@
+"""Conversation state: blocks of a fixed size in the daemon's memory, each holding every layer for its positions.
+
+A sequence starts with the blocks that the daemon already has for its prompt. It writes only its tail, and commits each
+block that fills: from then on that block is read-only, and any of this user's sequences may share it.
+"""
+
+import hashlib
+import itertools
+import logging
+import mmap
+import os
+import threading
+import weakref
+from typing import NamedTuple, Self
+
+import numpy as np
+import xxhash
+from msgspec.structs import astuple
+
+from colibri_kernels import ARITHMETIC_VERSION
+from colibri_kernels.common.layout import KV_BLOCK, Bytes1D, Floats2D, pieces_of
+from colibrid.common.errors import ColibriError
+from colibrid.common.mapping import set_writable
+from colibrid.common.sizes import format_flag, format_size, round_up
+from colibrid.ipc import protocol
+from colibrid.ipc.connection import Connection
+
+log = logging.getLogger(__name__)
+
+assert KV_BLOCK == protocol.KV_BLOCK_TOKENS
+_BLOCKS_PER_REQUEST = 2048
+
+
+class Region(NamedTuple):
+    """A layer's part of every block."""
+
+    encoding: str
+    offset: int
+
+
+class BlockLayout:
+    """Each attention layer reserves its part of a block while the model is built."""
+
+    def __init__(self, is_quantised: bool) -> None:
+        # Unquantised models are held to a float32 reference, which 16 bits would miss.
+        self.encoding, self._value_bytes = ("f16", 2) if is_quantised else ("f32", 4)
+        self.block_bytes = 0
+
+    def reserve(self, values: int) -> Region:
+        offset = self.block_bytes
+        self.block_bytes += values * self._value_bytes
+        return Region(self.encoding, offset)
+
+
+class _Tail(NamedTuple):
+    """The unfinished block that an answer ended in. Only whole ones are shared, so the next turn gets it from us."""
+
+    tokens: list[int]  # from the first of the sequence
+    number: int
+    state: Bytes1D
+    salt: bytes
+
+
+class KVSpace:
+    """This user's blocks of one model. `lock` is the one that guards the connection."""
+
+    def __init__(
+        self, connection: Connection, lock: threading.RLock, config: str, layout: BlockLayout, lookahead: int
+    ) -> None:
+        self.connection, self.lock, self.lookahead = connection, lock, lookahead
+        self.slot_bytes = round_up(layout.block_bytes, mmap.PAGESIZE)
+        self._numbers, self._open = itertools.count(), dict[int, weakref.ref[Sequence]]()
+        self.tail: _Tail | None = None
+        # A converted model's identity is that of its weights, and its config can be edited.
+        digest = xxhash.xxh3_128_hexdigest(config.encode())
+        fingerprint = f"arithmetic {ARITHMETIC_VERSION}, {protocol.KV_ENCODING}, {layout.encoding}, {digest}"
+        self._limit = connection.ask(protocol.OpenKV(fingerprint, self.slot_bytes, lookahead), protocol.KVLimit)
+        descriptor = connection.receive_descriptor()
+        try:
+            self.memory = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
+        finally:
+            os.close(descriptor)
+        set_writable(self.memory.ctypes.data, len(self.memory), False)
+
+    def require_room(self, tokens: int) -> None:
+        """Refuse a sequence that would not fit even if it were the only one. This doesn't wait for the daemon."""
+        blocks, (most, budget, share) = pieces_of(tokens, KV_BLOCK), astuple(self._limit)
+        needed = blocks * self.slot_bytes
+        if needed > most and not self._has_daemon_ended():  # the next daemon may have a larger budget
+            enough = budget + int((needed - most) / share)
+            raise ColibriError(
+                f"the KV state of {blocks * KV_BLOCK} tokens needs {format_size(needed)}, "
+                f"and the daemon's budget of {format_size(budget)} leaves {format_size(max(0, most))} for it. "
+                f"Shorten the conversation, or restart the daemon with --ram {format_flag(enough)} or more"
+            )
+
+    def _has_daemon_ended(self) -> bool:
+        if not self.lock.acquire(blocking=False):
+            return False  # a forward pass is using the daemon
+        try:
+            return self.connection.has_ended
+        finally:
+            self.lock.release()
+
+    def open(self, sequence: "Sequence") -> int:
+        with self.lock:
+            for number in [number for number, owner in self._open.items() if not owner()]:  # Ctrl-C cut in
+                self.close(number)
+            self._open[number := next(self._numbers)] = weakref.ref(sequence)
+            return number
+
+    def close(self, number: int) -> None:
+        with self.lock:
+            self.connection.tell(protocol.CloseKV(number))
+            self._open.pop(number, None)
+
+    def addresses(self, question: protocol.StateQuestion) -> list[int]:
+        with self.lock:
+            answer = self.connection.ask(question, protocol.Slots)
+        if answer.warning:
+            log.warning("Warning: %s", answer.warning)
+        return [self.memory.ctypes.data + slot * self.slot_bytes for slot in answer.slots]
+
+    def block_at(self, address: int) -> Bytes1D:
+        return self.memory[address - self.memory.ctypes.data :][: self.slot_bytes]
+
+
+def _packed(tokens: list[int]) -> bytes:
+    return np.array(tokens, "<u4").tobytes()
+
+
+def common_length(first: list[int], second: list[int]) -> int:
+    differing = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))
+
+
+class Sequence:
+    """The tokens that have been computed, and the blocks that hold their state. It holds them until it is closed."""
+
+    def __init__(self, space: KVSpace) -> None:
+        self.tokens: list[int] = []
+        self.table = np.zeros(0, np.int64)  # the blocks' addresses, for the kernels
+        self.states: Floats2D | None = None  # of the latest chunk's tokens, if the model has an MTP head
+        self._space, self._number = space, space.open(self)
+        self._shared = 0  # blocks
+        self._final = 0  # tokens that `commit` has vouched for
+        self._salt = b""
+
+    def resume(self, prompt: list[int], salt: str = "") -> int:
+        """Take on all that is known of the prompt, short of its last token, whose logits are wanted.
+
+        It finds only what was computed with the same salt, and what it commits is found only with that salt.
+        """
+        space, found = self._space, list[int]()
+        self._salt = hashlib.sha256(salt.encode()).digest() if salt else b""
+        for start in range(0, len(prompt), _BLOCKS_PER_REQUEST * KV_BLOCK):
+            if len(found) * KV_BLOCK == start:
+                part = prompt[start : start + _BLOCKS_PER_REQUEST * KV_BLOCK + 1]
+                found += space.addresses(protocol.MatchKV(self._number, _packed(part), self._salt))
+        self.table, self._shared, self.tokens = np.array(found, np.int64), len(found), prompt[: len(found) * KV_BLOCK]
+        if (tail := space.tail) and tail.number == len(found) and tail.salt == self._salt:
+            kept = min(common_length(tail.tokens, prompt) - space.lookahead, len(prompt) - 1)
+            if kept > len(self.tokens):
+                self.reserve(1)
+                space.block_at(self.table[-1])[:], self.tokens = tail.state, prompt[:kept]
+        return len(self.tokens)
+
+    def reserve(self, tokens: int) -> None:
+        """Make room for this many more."""
+        if (missing := pieces_of(len(self.tokens) + tokens, KV_BLOCK) - len(self.table)) > 0:
+            added = self._space.addresses(protocol.GrowKV(self._number, missing))
+            for address in added:
+                set_writable(address, self._space.slot_bytes, True)
+            self.table = np.append(self.table, added)
+
+    def commit(self) -> None:
+        """The state of all its tokens is final."""
+        space, self._final = self._space, 0  # if this is interrupted, we can't know where the blocks are
+        while (count := min(_BLOCKS_PER_REQUEST, (len(self.tokens) - space.lookahead) // KV_BLOCK - self._shared)) > 0:
+            first, last = self._shared, self._shared + count
+            for address in self.table[first:last].tolist():
+                set_writable(address, space.slot_bytes, False)
+            tokens = self.tokens[first * KV_BLOCK : last * KV_BLOCK + space.lookahead]
+            self.table[first:last], self._shared = (
+                space.addresses(protocol.CommitKV(self._number, _packed(tokens))),
+                last,
+            )
+        self._final = len(self.tokens)
+
+    def close(self) -> None:
+        space, final, self._final = self._space, self._final, 0
+        if final > self._shared * KV_BLOCK:
+            state = space.block_at(self.table[self._shared]).copy()
+            space.tail = _Tail(self.tokens[:final], self._shared, state, self._salt)
+        for address in self.table[self._shared :].tolist():
+            set_writable(address, space.slot_bytes, False)
+        self.table = self.table[:0]
+        space.close(self._number)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

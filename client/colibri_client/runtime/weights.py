@@ -1,0 +1,70 @@
+"""A model's weights, in the daemon's arena. Kernels trust shapes, so each is checked here against the config."""
+
+import mmap
+import os
+from collections.abc import Mapping
+
+from colibri_kernels.common.layout import MAX_PACKED_COLUMNS, Floats1D
+from colibri_kernels.ops import Matrix
+from colibri_kernels.quant.encodings import encoding_named
+from colibrid.common.errors import ColibriError
+from colibrid.common.mapping import map_arena
+from colibrid.ipc import protocol
+
+
+def missing(name: str) -> ColibriError:
+    return ColibriError(f"config.json calls for {name}, and none of the shards holds it. Is one of them missing?")
+
+
+def check_shape(name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> None:
+    if found != expected:
+        raise ColibriError(f"{name} has the shape {found}, but config.json calls for {expected}")
+
+
+def find_matrix(placed: Mapping[str, protocol.Placed], name: str, rows: int, columns: int, base: int = 0) -> Matrix:
+    found, scales = placed[name], placed.get(name + protocol.SCALES)
+    if scales and scales.encoding != "f32":
+        raise ColibriError(
+            f"{name} has {scales.encoding} scales, which only `colibrid pull` can read. Convert it with that"
+        )
+    _check(name, found, (rows, columns), scales.nbytes if scales else 0)
+    if scales and columns > MAX_PACKED_COLUMNS:
+        raise ColibriError(f"{name} has {columns} columns; the limit for {found.encoding} is {MAX_PACKED_COLUMNS}")
+    return Matrix(found.encoding, base + found.offset, rows, columns, base + scales.offset if scales else 0)
+
+
+def _check(name: str, placed: protocol.Placed, shape: tuple[int, ...], scale_bytes: int = 0) -> None:
+    check_shape(name, placed.shape, shape)
+    encoding = encoding_named(placed.encoding)
+    if (placed.nbytes + scale_bytes, scale_bytes) != (encoding.nbytes(shape), encoding.scale_bytes(shape)):
+        raise ColibriError(f"{name} has {placed.nbytes} bytes, which doesn't fit {shape} in {placed.encoding}")
+
+
+class Weights:
+    """Matrices are bare addresses: they are good for as long as someone keeps `arena`."""
+
+    def __init__(self, attached: protocol.Attached, descriptor: int) -> None:
+        try:
+            self.arena = map_arena(descriptor, mmap.PROT_READ)
+        finally:
+            os.close(descriptor)
+        self.is_quantised = encoding_named(attached.experts[0].matrices["down"].encoding).quantised
+        self._dense = attached.dense
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._dense
+
+    def _require(self, name: str) -> None:
+        if name not in self._dense:
+            raise missing(name)
+
+    def matrix(self, name: str, rows: int, columns: int) -> Matrix:
+        self._require(name)
+        return find_matrix(self._dense, name, rows, columns, self.arena.ctypes.data)
+
+    def vector(self, name: str, length: int) -> Floats1D:
+        """A float32 copy: vectors are too small to be worth a kernel for each encoding."""
+        self._require(name)
+        _check(name, placed := self._dense[name], (length,))
+        stored = self.arena[placed.offset : placed.offset + placed.nbytes]
+        return encoding_named(placed.encoding).decode(stored, placed.shape).reshape(length)

@@ -1,1 +1,0 @@
-"""The dashboard. Its page is plain files, with no build step and nothing from other hosts."""

@@ -1,1 +1,0 @@
-"""The serving process: its sockets, its requests and its life."""

@@ -1,0 +1,230 @@
+"""A client's end of the protocol. A connection belongs to one run of the daemon, and ends with it."""
+
+import os
+import select
+import shlex
+import signal
+import socket
+import struct
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Self, TypeVar
+
+import msgspec
+import zmq
+
+from colibrid.common.errors import ColibriError, NoDaemonError, UnknownModelError
+from colibrid.common.home import sockets_to_try
+from colibrid.common.os_errors import describe
+from colibrid.ipc import protocol
+
+A = TypeVar("A", bound=protocol.Message)
+
+WELCOME_SECONDS = 10
+_REPLIES = msgspec.msgpack.Decoder(protocol.Reply)
+_LOST = "lost the connection to the daemon: it was stopped or has died. Start it again with `colibrid serve --detach`"
+_CREDENTIALS = struct.Struct("iII")  # a pid, a uid and a gid
+
+
+class _AnyWelcome(msgspec.Struct):
+    """All that the greetings of every version have in common."""
+
+    version: int
+
+
+class OtherProtocolError(ColibriError):
+    def __init__(self, path: Path, version: int) -> None:
+        stop = "colibrid stop" if path in sockets_to_try(None) else f"colibrid stop --socket {shlex.quote(str(path))}"
+        super().__init__(
+            f"the running daemon speaks protocol {version}, and this program {protocol.VERSION}. "
+            f"End it with `{stop}`, and try again"
+        )
+        self.path = path
+
+
+def short_path(path: Path, resources: ExitStack) -> str:
+    """A socket's address may have 107 bytes. Through its folder's descriptor, any path fits."""
+    folder = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
+    resources.callback(os.close, folder)
+    return f"/proc/self/fd/{folder}/{path.name}"
+
+
+class Connection:
+    """For one thread at a time."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._last_id, self._process = 0, os.getpid()
+        with ExitStack() as resources:
+            self._line = resources.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+            address, welcome = self._greet(resources)
+            self.daemon_pid = welcome.pid
+            self._requests: zmq.Socket[bytes] = resources.enter_context(zmq.Context.instance().socket(zmq.DEALER))
+            self._requests.linger, self._requests.routing_id = 0, welcome.token
+            self._requests.sndhwm = 0  # sending never blocks, so only receiving has to watch for the daemon's death
+            self._requests.connect(f"ipc://{address}{protocol.REQUESTS_SUFFIX}")
+            self._poller = zmq.Poller()
+            self._poller.register(self._requests, zmq.POLLIN)
+            self._poller.register(self._line.fileno(), zmq.POLLERR)  # a hang-up, not a waiting descriptor
+            self._hang_up = select.poll()  # the same, at a fraction of the cost
+            self._hang_up.register(self._line, select.POLLHUP)
+            self._resources = resources.pop_all()
+
+    def _greet(self, resources: ExitStack) -> tuple[str, protocol.Welcome]:
+        self._line.settimeout(WELCOME_SECONDS)
+        try:
+            address = short_path(self.path, resources)
+            self._line.connect(address)
+            greeting = self._line.recv(4096)
+            if not greeting:
+                raise ConnectionResetError
+            if (version := msgspec.msgpack.decode(greeting, type=_AnyWelcome).version) != protocol.VERSION:
+                raise OtherProtocolError(self.path, version)
+            welcome = msgspec.msgpack.decode(greeting, type=protocol.Welcome)
+        except (FileNotFoundError, ConnectionRefusedError, ConnectionResetError) as error:
+            raise NoDaemonError(
+                f"no daemon is running at {self.path}. Start one with `colibrid serve --detach`"
+            ) from error
+        except TimeoutError as error:
+            raise ColibriError(f"the daemon at {self.path} has not answered in {WELCOME_SECONDS} s") from error
+        except PermissionError as error:
+            denial = describe(PermissionError(error.errno, error.strerror, str(self.path)))
+            raise ColibriError(f"can't use the daemon's socket {denial}") from error
+        except (OSError, msgspec.DecodeError) as error:
+            raise ColibriError(f"can't use {self.path} as the daemon's socket: {error}") from error
+        if welcome.refusal:
+            raise ColibriError(welcome.refusal)
+        return address, welcome
+
+    def send(self, body: protocol.Question | protocol.Notice) -> int:
+        self._require_same_process()
+        if self.is_closed:
+            raise ColibriError("this connection to the daemon is closed")
+        self._last_id += 1
+        try:
+            message = msgspec.msgpack.encode(protocol.Request(self._last_id, body))
+        except UnicodeEncodeError as error:
+            raise ColibriError(f"{error.object!r} is not valid UTF-8") from error
+        except OverflowError as error:
+            raise ColibriError(f"a number is too large in {body!r}") from error
+        protocol.check_request_size(len(message))
+        self._requests.send(message)
+        return self._last_id
+
+    def receive(self, request_id: int) -> protocol.Answer:
+        """The next reply to this request. Replies to requests that were given up are dropped."""
+        while True:
+            if self._requests not in dict(self._poller.poll()):
+                raise self._lost()
+            reply = _REPLIES.decode(self._requests.recv())
+            if reply.id not in (request_id, 0):
+                continue
+            if isinstance(reply.body, protocol.Failure):
+                self.check_alive()  # ZeroMQ reconnects silently, and the next daemon refuses our token
+                raise (UnknownModelError if reply.body.unknown_model else ColibriError)(reply.body.message)
+            return reply.body
+
+    def tell(self, question: protocol.Question | protocol.Notice) -> None:
+        """Nobody waits for the answer, and a daemon that is gone needs none."""
+        with suppress(ColibriError):
+            self.send(question)
+
+    def discard_replies(self) -> None:
+        """The daemon drops a client whose replies pile up."""
+        with suppress(zmq.Again):
+            while True:
+                self._requests.recv(zmq.DONTWAIT)
+
+    def ask(self, question: protocol.Question, kind: type[A]) -> A:
+        answer = self.receive(self.send(question))
+        if not isinstance(answer, kind):
+            raise ColibriError(f"the daemon answered {type(question).__name__} with {type(answer).__name__}")
+        return answer
+
+    def receive_descriptor(self) -> int:
+        _, descriptors, _, _ = socket.recv_fds(self._line, 1, 1)
+        if not descriptors:
+            raise self._lost()
+        return descriptors[0]
+
+    @property
+    def is_closed(self) -> bool:
+        return self._requests.closed
+
+    def _require_same_process(self) -> None:
+        if os.getpid() != self._process:  # ZeroMQ's threads stayed behind
+            raise ColibriError(
+                "a connection to the daemon doesn't survive a fork: load or connect in the child process"
+            )
+
+    @property
+    def has_ended(self) -> bool:
+        return self.is_closed or bool(self._hang_up.poll(0))
+
+    def check_alive(self) -> None:
+        self._require_same_process()
+        if self.has_ended:
+            raise self._lost()
+
+    @property
+    def is_alive(self) -> bool:
+        self._require_same_process()
+        with suppress(ColibriError):
+            self.check_alive()
+        return not self.is_closed
+
+    def stop_daemon(self) -> None:
+        """Returns once its process has ended."""
+        try:
+            self.ask(protocol.Stop(), protocol.Done)
+        except ColibriError:
+            if self.is_closed:
+                return  # its end overtook its reply
+            raise
+        self._line.settimeout(None)
+        with suppress(ConnectionResetError):
+            self._line.recv(1)
+
+    def _lost(self) -> ColibriError:
+        self.close()
+        return ColibriError(_LOST)
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def connect(socket_path: Path | None = None) -> Connection:
+    *first, last = sockets_to_try(socket_path)
+    for path in first:
+        with suppress(NoDaemonError):
+            return Connection(path)
+    return Connection(last)
+
+
+def terminate_daemon(path: Path) -> int:
+    """End a daemon of any version with SIGTERM, on which each saves its state. Returns its pid, once it has ended."""
+    with ExitStack() as resources:
+        line = resources.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        # The kernel then names the greeting's sender. SO_PEERCRED names whoever made the socket, which may be systemd.
+        line.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        line.settimeout(WELCOME_SECONDS)
+        line.connect(short_path(path, resources))
+        _, ancillary, _, _ = line.recvmsg(4096, socket.CMSG_SPACE(_CREDENTIALS.size))
+        senders = [_CREDENTIALS.unpack(data)[0] for _, kind, data in ancillary if kind == socket.SCM_CREDENTIALS]
+        pid: int = senders[0] if senders else 0
+        if not pid:
+            raise ColibriError(f"the daemon at {path} runs in another container. Run `colibrid stop` there")
+        try:
+            os.kill(pid, signal.SIGTERM)
+        except PermissionError:
+            raise ColibriError(f"only its own user or root may stop the daemon (pid {pid})") from None
+        line.settimeout(None)
+        with suppress(ConnectionResetError):
+            line.recv(1)
+    return pid

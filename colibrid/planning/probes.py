@@ -1,0 +1,91 @@
+"""Quick measurements of this machine, for `plan`, `doctor` and the benchmarks."""
+
+import itertools
+import os
+import random
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from colibrid.cache.arena import Arena
+from colibrid.common.machine import available_memory, default_threads
+from colibrid.common.sizes import MIB
+from colibrid.formats.manifest import Stamp
+from colibrid.policy.slabs import HUGE_PAGE_BYTES
+from colibrid.storage import files
+from colibrid.storage.readers import LANES
+
+_SCRATCH_BYTES, _READ_BYTES = 128 * MIB, 4 * MIB
+
+
+class DriveSpeed(NamedTuple):
+    bytes_per_second: float
+    is_direct: bool
+
+
+def _rate(threads: int, seconds: float, step: Callable[[int], int]) -> float:
+    """`step` is given its thread's number, and returns the bytes that it got through."""
+
+    def repeat(thread: int) -> int:
+        steps = itertools.takewhile(lambda _: time.perf_counter() < started + seconds, itertools.count())
+        return step(thread) + sum(step(thread) for _ in steps)
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(step, range(threads)))  # the first touch of memory is slow
+        started = time.perf_counter()
+        return sum(pool.map(repeat, range(threads))) / (time.perf_counter() - started)
+
+
+def memory_bytes_per_second(seconds: float = 0.2) -> float:
+    threads = default_threads()
+    words = np.ones((threads, min(512 * MIB, available_memory()[0] // 4) // 8 // threads), np.uint64)
+
+    def read(thread: int) -> int:
+        words[thread].max()
+        return int(words[thread].nbytes)
+
+    return _rate(threads, seconds, read)
+
+
+def has_huge_pages() -> bool:
+    arena = Arena(HUGE_PAGE_BYTES, 0)
+    try:
+        return arena.prepare(0, HUGE_PAGE_BYTES)
+    finally:
+        arena.close()
+
+
+def drive_speed(paths: list[Path], seconds: float = 0.3) -> DriveSpeed:
+    """Large reads at random places in these files, with the drive's queue full."""
+    stamps = {path: Stamp.of(path.stat()) for path in paths}
+    parts = [(path, start) for path, stamp in stamps.items() for start in range(0, stamp.size, _READ_BYTES)]
+    arena = Arena(LANES * _READ_BYTES, 0)
+    arena.prepare(0, LANES * _READ_BYTES)
+
+    def read(thread: int, direct: bool) -> int:
+        path, start = random.choice(parts)
+        nbytes, target = min(_READ_BYTES, stamps[path].size - start), arena.bytes.reshape(LANES, -1)[thread].data
+        files.read_exactly(path, stamps[path], start, nbytes, target, direct)
+        return nbytes
+
+    try:
+        return DriveSpeed(_rate(LANES, seconds, lambda thread: read(thread, True)), True)
+    except files.DirectRefusedError:
+        return DriveSpeed(_rate(LANES, seconds, lambda thread: read(thread, False)), False)
+    finally:
+        arena.close()
+
+
+def empty_drive_speed(folder: Path) -> DriveSpeed:
+    """Where there is no model yet, from a scratch file that never has a name."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        noise = os.urandom(_READ_BYTES)
+        file.writelines(noise for _ in range(_SCRATCH_BYTES // _READ_BYTES))
+        file.flush()
+        os.fsync(file.fileno())
+        return drive_speed([Path(f"/proc/self/fd/{file.fileno()}")])

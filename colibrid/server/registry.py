@@ -1,0 +1,176 @@
+"""The models that the daemon knows by name."""
+
+import asyncio
+import itertools
+from pathlib import Path
+
+import msgspec
+
+from colibrid.common.errors import ColibriError, NameTakenError, UnknownModelError
+from colibrid.formats.converted import CHECKSUMS_FILE
+from colibrid.formats.folders import is_current, is_gone, model_path, read_manifest
+from colibrid.formats.indexer import with_indexer
+from colibrid.formats.manifest import Manifest
+from colibrid.formats.model_names import check_name, suggested_name
+from colibrid.formats.pulled import delete_pulled
+from colibrid.ipc import protocol
+from colibrid.storage.checksum_store import ChecksumStore, damage_error
+from colibrid.storage.index import Index, Record
+
+
+class Registry:
+    def __init__(self, index: Index) -> None:
+        self.records = {record.name: record for record in index.records()}
+        self.checksums = ChecksumStore(index.folder.with_name("checksums"))
+        self._index = index
+        self._manifests: dict[str, Manifest] = {}
+
+    def find(self, model: str | None) -> Record:
+        if model is None:
+            only = next(iter(self.records)) if len(self.records) == 1 else None
+            last = self._index.last_used()
+            model = last if last in self.records else only
+            if model is None:
+                raise UnknownModelError("name a model. `colibrid list` shows yours, and `colibrid pull` gets one")
+        # A checkpoint's path means the checkpoint, never a rounded copy of it.
+        pulled = [name for name, each in self.records.items() if each.pulled_from == model and model[0] != "/"]
+        if len(pulled) > 1:
+            raise ColibriError(f"{model} was pulled more than once. Name one of: {', '.join(sorted(pulled))}")
+        record = self.records.get(pulled[0] if pulled else model)
+        if record is None:
+            known = f"Registered: {', '.join(self.records)}" if self.records else "`colibrid pull` gets one"
+            raise UnknownModelError(f"no model is named {model!r}. {known}")
+        return record
+
+    def note_use(self, record: Record) -> None:
+        if self._index.last_used() != record.name:
+            self._index.set_last_used(record.name)
+
+    async def add(self, request: protocol.Add) -> Record:
+        path = await asyncio.to_thread(model_path, Path(request.path))
+        manifest = await self._read(path, request.indexer)
+        alike = [self.records[name] for name in self.names_of(manifest.identity)]
+        moved = await asyncio.to_thread(lambda: [each.name for each in alike if is_gone(Path(each.path))])
+        self._name_for(path, request.name, moved)  # a refusal comes before anything is recorded
+        for name in moved:
+            await self._migrate(name)
+        checked = await asyncio.to_thread(self.checksums.check, manifest)
+        if request.must_be_sound:
+            if checked.faults:
+                raise damage_error(checked.faults, str(path))
+            await asyncio.to_thread(self.checksums.record_files, manifest, checked)
+        name = self._name_for(path, request.name, moved)
+        if (old := self.records.get(name)) and old.path != str(path):
+            # It may be a copy, whose original is on a drive that is unplugged. So `rm` must not delete it.
+            self._amend(old, owns_files=False, mirrors=[each for each in old.mirrors if each != manifest.folder])
+        record = self._store(name, manifest)
+        template = record.chat_template if request.chat_template is None else request.chat_template
+        origin = {"pulled_from": request.pulled_from, "owns_files": True} if request.pulled_from else {}
+        record = self._amend(record, chat_template=template, **origin)
+        if old and not checked.faults:
+            await self._forget_if_unnamed(old.path)
+        return record
+
+    async def _read(self, path: Path, indexer: str | None = None) -> Manifest:
+        """A path is added each time that it is used, and the headers of a large model take seconds to read."""
+        known = None
+        for name in self.names_at(str(path)):
+            known = self._indexed(name)
+            await self._migrate(name)
+
+        def read() -> Manifest:
+            if known and indexer is None and is_current(known) and known.indexer == self.checksums.indexer_of(known):
+                return known
+            manifest = read_manifest(model_path(path))
+            added = indexer or self.checksums.indexer_of(manifest) or (known.indexer if known else "")
+            return with_indexer(manifest, Path(added)) if added else manifest
+
+        return await asyncio.to_thread(read)
+
+    async def _migrate(self, name: str) -> None:
+        indexed = self._indexed(name)
+        if indexed.checksums and CHECKSUMS_FILE not in indexed.stamps:
+            await asyncio.to_thread(self.checksums.migrate, indexed)
+
+    def names_at(self, path: str) -> list[str]:
+        return [name for name, record in self.records.items() if record.path == path]
+
+    def names_of(self, identity: str) -> list[str]:
+        return [name for name, record in self.records.items() if record.identity == identity]
+
+    def mirrors_of(self, identity: str) -> list[str]:
+        """Names for the same weights share one cache, and so their mirrors."""
+        return list(dict.fromkeys(each for name in self.names_of(identity) for each in self.records[name].mirrors))
+
+    def set_mirrors(self, record: Record, mirrors: list[str]) -> Record:
+        if relative := [mirror for mirror in mirrors if not Path(mirror).is_absolute() or "\0" in mirror]:
+            raise ColibriError(f"a mirror needs an absolute path, not {relative[0]!r}")
+        if record.path in self.mirrors_of(record.identity):  # it is never shown as its own mirror, but is another's
+            mirrors = [*mirrors, record.path]
+        for name in self.names_of(record.identity):
+            self._amend(self.records[name], mirrors=list(dict.fromkeys(mirrors)))
+        return self.records[record.name]
+
+    def _name_for(self, path: Path, wanted: str | None, moved: list[str]) -> str:
+        if wanted is None:
+            stem = suggested_name(path)
+            numbered = (f"{stem}-{number}" if number > 1 else stem for number in itertools.count(1))
+            free = (name for name in numbered if name not in self.records)
+            return next(itertools.chain(self.names_at(str(path)), moved, free))
+        old = self.records.get(check_name(wanted))
+        if old and old.path != str(path) and wanted not in moved:
+            raise NameTakenError(wanted, old.path)
+        return wanted
+
+    def _store(self, name: str, manifest: Manifest) -> Record:
+        """What the user has said of a name stays when its files change."""
+        old = self.records.get(name)
+        if old and (self._indexed(name) is manifest or self._indexed(name) == manifest):
+            return old
+        size = sum(stamp.size for stamp in manifest.stamps.values())
+        facts = (str(manifest.path), manifest.identity, manifest.family, manifest.quant, size, len(manifest.experts))
+        said = (
+            (old.chat_template, old.pulled_from, old.mirrors)
+            if old
+            else (None, None, self.mirrors_of(manifest.identity))
+        )
+        record = Record(name, *facts, *said)
+        record.warnings, record.owns_files = manifest.warnings, bool(old and old.owns_files)
+        self._index.put(record, manifest)
+        self.records[name], self._manifests[name] = record, manifest
+        return record
+
+    def _amend(self, record: Record, **changes: object) -> Record:
+        if (amended := msgspec.structs.replace(record, **changes)) != record:
+            self._index.put_record(amended)
+            self.records[record.name] = amended
+        return amended
+
+    def _indexed(self, name: str) -> Manifest:
+        if name not in self._manifests:
+            self._manifests[name] = self._index.manifest(name)
+        return self._manifests[name]
+
+    async def manifest(self, record: Record) -> Manifest:
+        """Indexed again if the files have changed, which also finds one that is missing or short."""
+        manifest = await self._read(Path(record.path))
+        for name in self.names_at(record.path):
+            self._store(name, manifest)
+        return manifest
+
+    async def remove(self, record: Record) -> None:
+        """Pulled files go with their last name. The name goes last, so that a failure can be tried again."""
+        if record.owns_files and record.pulled_from is not None:
+            others = (each for each in self.records.values() if each.path == record.path and each.name != record.name)
+            if heir := next(others, None):
+                self._amend(heir, pulled_from=record.pulled_from, owns_files=True)
+            else:
+                await asyncio.to_thread(delete_pulled, Path(record.path), record.pulled_from)
+        self._index.delete(record.name)
+        self.records.pop(record.name, None)
+        self._manifests.pop(record.name, None)
+        await self._forget_if_unnamed(record.path)
+
+    async def _forget_if_unnamed(self, path: str) -> None:
+        if not self.names_at(path):
+            await asyncio.to_thread(self.checksums.forget, Path(path))

@@ -1,0 +1,139 @@
+"""The ZeroMQ socket. Whatever a client sends, and whether or not it reads its replies, the others are served."""
+
+import asyncio
+import logging
+from functools import partial
+from typing import cast
+
+import lmdb
+import msgspec
+import zmq
+
+from colibrid.common.errors import ColibriError, UnknownModelError
+from colibrid.common.os_errors import describe
+from colibrid.ipc import protocol
+from colibrid.server.peers import Peer, Peers
+from colibrid.server.service import Service
+
+log = logging.getLogger(__name__)
+
+# Between the protocol's limit and this one a client gets an error. Past it ZeroMQ hangs up, without buffering it.
+HANG_UP_BYTES = 16 * protocol.MAX_REQUEST_BYTES
+MAX_OPEN_QUESTIONS = 16
+_LARGE_REPLY_BYTES = 1 << 16
+# As plain numbers, since the enums' operators are slow.
+_READABLE, _FIRST_FRAME, _LAST_FRAME = int(zmq.POLLIN), int(zmq.DONTWAIT | zmq.SNDMORE), int(zmq.DONTWAIT)
+_REQUESTS = msgspec.msgpack.Decoder(protocol.Request)
+
+
+def _decode(frames: list[bytes]) -> protocol.Request:
+    protocol.check_request_size(sum(map(len, frames)))
+    if len(frames) != 1:
+        raise ColibriError(f"a request is one frame, not {len(frames)}")
+    try:
+        return _REQUESTS.decode(frames[0])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ColibriError(f"malformed request: {error}") from error
+
+
+def _failure(error: Exception) -> protocol.Failure:
+    if isinstance(error, ColibriError):
+        return protocol.Failure(str(error), unknown_model=isinstance(error, UnknownModelError))
+    if isinstance(error, UnicodeEncodeError):
+        return protocol.Failure(f"a file's name is not UTF-8, in {error.object!r}. Rename it")
+    if isinstance(error, OSError):
+        return protocol.Failure(describe(error))
+    if isinstance(error, lmdb.Error):
+        return protocol.Failure(f"the daemon's index failed: {error}")
+    log.error("a request failed", exc_info=error)
+    return protocol.Failure(f"the daemon failed: {error!r}. Its log has the details")
+
+
+class Router:
+    """A plain socket, watched by the loop: pyzmq's asyncio layer would cost more than all else that a miss does."""
+
+    def __init__(self, address: str) -> None:
+        self._context = zmq.Context()
+        self._socket: zmq.Socket[bytes] = self._context.socket(zmq.ROUTER)
+        self._socket.maxmsgsize, self._socket.rcvhwm = HANG_UP_BYTES, 8
+        self._socket.router_mandatory = True  # or a reply that doesn't fit would vanish, and its client wait forever
+        try:
+            self._socket.bind(f"ipc://{address}")
+        except zmq.ZMQError as error:
+            raise ColibriError(f"can't make a socket: {error.strerror}. Choose another place with --socket") from error
+        self._loop = asyncio.get_running_loop()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._next_look: asyncio.Handle | None = None
+
+    def start(self, peers: Peers, service: Service) -> None:
+        self._peers, self._service = peers, service
+        self._loop.add_reader(self._socket.fileno(), self._look)
+        self._look_soon()
+
+    def _look_soon(self) -> None:
+        """The socket's descriptor signals only changes, and any use of the socket may swallow one."""
+        self._next_look = self._next_look or self._loop.call_soon(self._look)
+
+    def _look(self) -> None:
+        """One request at a time: a flood must not keep the loop from its other work."""
+        self._next_look = None
+        if self._socket.closed or not cast("int", self._socket.get(zmq.EVENTS)) & _READABLE:
+            return
+        self._look_soon()
+        token, *frames = self._socket.recv_multipart()
+        request_id = 0
+        try:
+            request = _decode(frames)
+            request_id = request.id
+            self._dispatch(token, request)
+        except Exception as error:
+            self._send(token, request_id, _failure(error))
+
+    def _dispatch(self, token: bytes, request: protocol.Request) -> None:
+        peer = self._peers.by_token.get(token)
+        if peer is None:
+            raise ColibriError("unknown client: use the token from the daemon's welcome as the routing id")
+        if isinstance(request.body, protocol.Notice):
+            self._service.take_notice(peer, request.body, partial(self._send, token, request.id))
+        elif peer.open_questions >= MAX_OPEN_QUESTIONS:
+            raise ColibriError(f"a client may have {MAX_OPEN_QUESTIONS} questions open at a time")
+        else:
+            peer.open_questions += 1
+            task = asyncio.create_task(self._answer(peer, request.id, request.body))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+
+    async def _answer(self, peer: Peer, request_id: int, question: protocol.Question) -> None:
+        async with peer.turn:
+            # A client that doesn't read can keep one large reply in our memory, not a queue of them.
+            while peer.last_reply and not peer.last_reply.done and not peer.is_gone:
+                await asyncio.sleep(0.001)
+            if peer.is_gone:
+                return
+            try:
+                answer = await self._service.answer(peer, question)
+            except Exception as error:
+                answer = _failure(error)
+            peer.last_reply = self._send(peer.token, request_id, answer)
+            peer.open_questions -= 1
+
+    def _send(self, token: bytes, request_id: int, answer: protocol.Answer) -> zmq.MessageTracker | None:
+        try:
+            message = msgspec.msgpack.encode(protocol.Reply(request_id, answer))
+        except UnicodeEncodeError as error:
+            return self._send(token, request_id, _failure(error))
+        self._look_soon()
+        try:
+            self._socket.send(token, _FIRST_FRAME)
+            is_large = len(message) > _LARGE_REPLY_BYTES
+            return self._socket.send(message, _LAST_FRAME, copy=not is_large, track=is_large)
+        except zmq.ZMQError:
+            if not self._socket.closed and (peer := self._peers.by_token.get(token)):
+                self._loop.call_soon(self._peers.dismiss, peer)
+            return None
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        self._loop.remove_reader(self._socket.fileno())
+        self._context.destroy(linger=200)

@@ -1,0 +1,145 @@
+"""What each request about KV state or conversations does. Every one acts for the user that the kernel says sent it."""
+
+import asyncio
+import socket
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from colibrid.cache.ram import RamTier
+from colibrid.common.errors import ColibriError
+from colibrid.common.sizes import format_size
+from colibrid.ipc import protocol
+from colibrid.kv.catalogue import Catalogue
+from colibrid.kv.conversations import Conversations
+from colibrid.kv.disk import KVDisk
+from colibrid.kv.memory import KVMemory
+from colibrid.kv.sequences import Client, Sequences
+from colibrid.server.peers import Peer
+from colibrid.server.registry import Registry
+from colibrid.storage.index import Index
+
+T = TypeVar("T")
+
+LAST_SAVE_SECONDS = 4
+
+
+class StateService:
+    def __init__(
+        self, folder: Path, disk_bytes: int, index: Index, registry: Registry, memory: KVMemory, ram: RamTier
+    ) -> None:
+        self._disk = KVDisk(folder / "kv", disk_bytes, index, memory)
+        self._sequences = Sequences(memory, self._disk, ram)
+        self._catalogue = Catalogue(memory, self._disk)
+        self._conversations, self._registry = Conversations(folder / "conversations"), registry
+        self._thread = ThreadPoolExecutor(1, "colibrid-conversations")
+        self._uploads: dict[Peer, bytearray] = {}  # the parts so far of a conversation
+        self._leaving: set[asyncio.Task[None]] = set()
+
+    async def _in_turn(self, work: Callable[..., T], *arguments: object) -> T:
+        return await asyncio.wrap_future(self._thread.submit(work, *arguments))
+
+    async def answer(self, peer: Peer, question: protocol.StateQuestion) -> protocol.Answer:
+        match question:
+            case protocol.OpenKV():
+                return self._open(peer, question)
+            case protocol.MatchKV():
+                return await self._sequences.match(_client_of(peer), question)
+            case protocol.GrowKV():
+                return await self._sequences.grow(_client_of(peer), question)
+            case protocol.CommitKV():
+                return self._sequences.commit(_client_of(peer), question)
+            case protocol.CloseKV():
+                self._sequences.close(_client_of(peer), question.sequence)
+            case protocol.ListKV():
+                names = {each.identity: name for name, each in sorted(self._registry.records.items(), reverse=True)}
+                conversations = await self._in_turn(self._conversations.summaries, peer.uid)
+                return protocol.KVListing(self.usage(peer), self._catalogue.prefixes(peer.uid, names), conversations)
+            case protocol.ReadKV():
+                return await self._catalogue.copy(peer.uid, question)
+            case protocol.DeleteKV():
+                return protocol.Deleted(await self._delete(peer.uid, question))
+            case protocol.ReadConversation():
+                return protocol.Found(await self._in_turn(self._conversations.read, peer.uid, question.name))
+            case protocol.SaveConversation():
+                return await self._save(peer, question)
+            case protocol.DeleteConversation():
+                await self._in_turn(self._conversations.delete, peer.uid, question.name)
+        return protocol.Done()
+
+    def usage(self, peer: Peer) -> protocol.KVUsage:
+        return self._catalogue.usage(peer.uid)
+
+    def _open(self, peer: Peer, request: protocol.OpenKV) -> protocol.KVLimit:
+        if not peer.tenant or peer.kv:
+            raise ColibriError("a connection opens its KV state once, after it has attached to a model")
+        peer.kv = self._sequences.join(peer.uid, peer.pid, peer.is_owner, peer.tenant.model.manifest.identity, request)
+        socket.send_fds(peer.line, [b"k"], [peer.kv.space.descriptor])
+        return self._sequences.limit(peer.kv)
+
+    async def _delete(self, uid: int, request: protocol.DeleteKV) -> int:
+        if request.prefix is not None:
+            return await self._catalogue.delete_prefix(uid, request.prefix)
+        identity = None if request.model is None else self._registry.find(request.model).identity
+        return await self._catalogue.delete(lambda block: block.uid == uid and identity in (None, block.identity))
+
+    async def _save(self, peer: Peer, request: protocol.SaveConversation) -> protocol.Answer:
+        upload = self._uploads.pop(peer, bytearray())
+        del upload[request.start :]
+        if len(upload) != request.start:
+            raise ColibriError("this is not the next part of the conversation")
+        upload += request.data
+        others = sum(len(parts) for sender, parts in self._uploads.items() if sender.uid == peer.uid)
+        if len(upload) + others > protocol.MAX_CONVERSATION_BYTES:
+            beside = ", together with those that your other chats are saving" * bool(others)
+            raise ColibriError(f"a conversation may take {format_size(protocol.MAX_CONVERSATION_BYTES)}{beside}")
+        if peer.is_gone:
+            raise ColibriError("the client left while it was saving")
+        self._uploads[peer] = upload
+        if not request.is_last:
+            return protocol.Done()
+        try:
+            return protocol.Saved(await self._in_turn(self._conversations.save, peer.uid, bytes(upload)))
+        finally:
+            del self._uploads[peer]
+
+    def forget(self, peer: Peer) -> None:
+        async def leave() -> None:
+            async with peer.turn:  # a read may still be filling its slots
+                self._uploads.pop(peer, None)
+                if peer.kv:
+                    self._sequences.leave(peer.kv)
+                    self._sequences.audit()
+
+        if peer.kv or peer in self._uploads:
+            self._leaving.add(task := asyncio.create_task(leave()))
+            task.add_done_callback(self._leaving.discard)
+
+    async def unload(self, identity: str) -> None:
+        await self._catalogue.unload(lambda block: block.identity == identity)
+
+    async def remove(self, identity: str) -> None:
+        """With the state of files that have since been replaced, which would be found again if their time came back."""
+        kept = {record.identity for record in self._registry.records.values()} - {identity}
+        await self._catalogue.delete(lambda block: block.identity not in kept)
+
+    async def rest(self, idle_seconds: float) -> None:
+        await self._catalogue.unload(lambda block: time.time() - block.used_at >= idle_seconds)
+
+    async def finish(self) -> None:
+        self._sequences.leave_all()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._disk.flush(), LAST_SAVE_SECONDS)
+
+    def close(self) -> None:
+        self._disk.close()
+        self._thread.shutdown()
+
+
+def _client_of(peer: Peer) -> Client:
+    if peer.kv is None:
+        raise ColibriError("this connection has not opened its KV state")
+    return peer.kv

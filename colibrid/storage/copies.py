@@ -1,0 +1,163 @@
+"""One folder that holds a model, or some of its experts: reading blocks from it, unpacked and checked."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import zstandard
+
+from colibrid.common.errors import ColibriError
+from colibrid.common.sizes import round_up
+from colibrid.formats.blocks import Block, Blocks
+from colibrid.formats.checksums import UNRECORDED, checksum
+from colibrid.formats.mirrors import Holding
+from colibrid.ipc.protocol import PAGE_BYTES
+from colibrid.policy.striping import Pace
+from colibrid.storage import files
+
+log = logging.getLogger(__name__)
+
+FRAME_BUFFERS = 8
+
+
+class ChecksumError(ColibriError):
+    """A block's bytes are not the recorded ones."""
+
+
+def frame_buffer_bytes(block_bytes: int) -> int:
+    """A frame may start and end within a page."""
+    return FRAME_BUFFERS * (block_bytes + PAGE_BYTES)
+
+
+class FrameBuffers:
+    """Where frames wait between the drive and their slot."""
+
+    def __init__(self, memory: memoryview) -> None:
+        self._nbytes = len(memory) // FRAME_BUFFERS
+        self._free: queue.LifoQueue[memoryview] = queue.LifoQueue()
+        for start in range(0, len(memory), self._nbytes):
+            self._free.put(memory[start : start + self._nbytes])
+
+    @staticmethod
+    def bytes_for(blocks: Blocks) -> int:
+        return frame_buffer_bytes(blocks.largest_expert_block_bytes)
+
+    @contextmanager
+    def borrow(self) -> Iterator[memoryview]:
+        try:
+            buffer = self._free.get(timeout=1)
+        except queue.Empty:  # reads that hang on one drive must not stop the others
+            yield files.aligned_memory(self._nbytes)
+            return
+        try:
+            yield buffer
+        finally:
+            self._free.put(buffer)
+
+
+class Copy:
+    """Any number of threads may read at once."""
+
+    _threads = threading.local()
+
+    def __init__(self, holding: Holding, blocks: Blocks, buffers: FrameBuffers | None = None) -> None:
+        self.holding = holding
+        self.is_direct = True
+        self.decoding = Pace()  # of one core
+        self._blocks, self._lock = blocks, threading.Lock()
+        self._buffers = buffers or FrameBuffers(files.aligned_memory(FrameBuffers.bytes_for(blocks)))
+        self._is_own = holding.folder == Path(blocks.manifest.folder)
+
+    def blocks_of(self, item: int) -> list[Block]:
+        return self._blocks.at(item, self.holding.places[item])
+
+    def read(self, blocks: list[Block], memory: memoryview) -> None:
+        """Fill consecutive blocks' targets in `memory`, which starts on a page and may be written to the end of one."""
+        if blocks[0].is_among_frames:
+            for block in blocks:
+                self._unpack(block, memory[block.target : block.target + block.nbytes])
+        else:
+            for first, nbytes in _joined(blocks):
+                self._read(first.file, first.offset, nbytes, memory[first.target :])
+        self._check(blocks, [checksum(memory[block.target : block.target + block.nbytes]) for block in blocks])
+
+    def _check(self, blocks: list[Block], found: list[int]) -> None:
+        """A block's first read from the model's own folder sets its checksum. A mirror's word is never taken."""
+        expected = [self._blocks.checksum_of(block.number) for block in blocks]
+        if expected == found:
+            return
+        for block, value, recorded in zip(blocks, found, expected, strict=True):
+            if value != recorded and not (recorded == UNRECORDED and self._is_own):
+                raise self._damaged(block)
+        first = blocks[0].number
+        self._blocks.checksums.record(first, found[: self._blocks.own_count - first])
+        for block, value in zip(blocks, found, strict=True):
+            if value != self._blocks.checksum_of(block.number):  # another thread's read came first
+                raise self._damaged(block)
+
+    def read_alone(self, block: Block) -> memoryview:
+        memory = files.aligned_memory(round_up(block.nbytes, PAGE_BYTES))
+        self.read([block._replace(target=0)], memory)
+        return memory[: block.nbytes]
+
+    def read_sample(self) -> None:
+        """Most copies of other weights differ from their very first block."""
+        self.read_alone(self.blocks_of(min(self.holding.places))[0])
+
+    def _read(self, file: str, offset: int, nbytes: int, memory: memoryview) -> None:
+        path, stamp = self.holding.folder / file, self.holding.stamps[file]
+        if self.is_direct:
+            try:
+                return files.read_exactly(path, stamp, offset, nbytes, memory[: round_up(nbytes, PAGE_BYTES)], True)
+            except files.DirectRefusedError:
+                with self._lock:
+                    if self.is_direct:
+                        log.warning("%s refuses direct reads, so it is read through the page cache", path.parent)
+                    self.is_direct = False
+        return files.read_exactly(path, stamp, offset, nbytes, memory[:nbytes], False)
+
+    def _unpack(self, block: Block, target: memoryview) -> None:
+        if block.stored_bytes > block.nbytes:
+            raise self._damaged(block)
+        with self._buffers.borrow() as buffer:
+            skipped = block.offset % PAGE_BYTES
+            self._read(block.file, block.offset - skipped, skipped + block.stored_bytes, buffer)
+            stored = buffer[skipped : skipped + block.stored_bytes]
+            if block.stored_bytes == block.nbytes:
+                target[:] = stored
+                return
+            if not hasattr(self._threads, "decompressor"):  # one can't be shared between threads
+                self._threads.decompressor = zstandard.ZstdDecompressor()
+            started = time.thread_time()
+            try:
+                count = self._threads.decompressor.stream_reader(stored, len(stored)).readinto(target)
+            except zstandard.ZstdError as error:
+                raise self._damaged(block) from error
+            if count != block.nbytes:
+                raise self._damaged(block)
+            with self._lock:
+                self.decoding.add(count, time.thread_time() - started, time.monotonic())
+
+    def _damaged(self, block: Block) -> ColibriError:
+        path = Path(self.holding.folder, block.file)
+        if block.file == self._blocks.manifest.indexer:
+            return ColibriError(
+                f"{path}, the model's indexer, is damaged: a checksum fails. "
+                f"`colibrid add {self._blocks.manifest.path} --indexer SOURCE` takes it again"
+            )
+        return ChecksumError(f"{path} is damaged or different: the checksum of {self._blocks.name(block.item)} fails")
+
+
+def _joined(blocks: list[Block]) -> Iterator[tuple[Block, int]]:
+    """The first block and the length of each stretch that one read can fill."""
+    first, nbytes = blocks[0], 0
+    for block in blocks:
+        if (block.file, block.offset, block.target) != (first.file, first.offset + nbytes, first.target + nbytes):
+            yield first, nbytes
+            first, nbytes = block, 0
+        nbytes += block.nbytes
+    yield first, nbytes

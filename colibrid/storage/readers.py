@@ -1,0 +1,162 @@
+"""The threads that read. They keep each drive's queue full, and take what a client is waiting for first.
+
+A thread that ends one part starts the next itself, so no drive waits for the event loop.
+"""
+
+import asyncio
+import queue
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from colibrid.common.sizes import MIB
+from colibrid.policy.striping import Pace
+
+MAX_THREADS = 32
+LANES = 8  # parts in flight on one drive
+# Parts that nobody waits for start only on a nearly idle device, so that a demand read finds little ahead of it.
+BACKGROUND_LANES, BACKGROUND_BYTES = 4, 16 * MIB
+
+
+class Urgency(IntEnum):
+    CANCELLED = 0
+    DEMAND = 1
+    PREFETCH = 2
+    WARM_UP = 3
+
+
+@dataclass
+class Ticket:
+    """Shared by the parts of one read."""
+
+    urgency: Urgency = Urgency.DEMAND
+    may_stripe: bool = True
+    bytes_read: int = 0
+
+
+@dataclass(eq=False)
+class Drive:
+    """One folder's share of a device."""
+
+    device: int = -1
+    pace: Pace = field(default_factory=Pace)
+    running: list["Part"] = field(default_factory=list)
+    counted_until: float = 0.0  # its busy time up to here is in the pace
+
+
+@dataclass(eq=False)
+class Part:
+    drive: Drive
+    ticket: Ticket
+    nbytes: int
+    work: Callable[[], object]
+    started: float = 0.0  # stays 0 if it is cancelled first
+    seconds: float = 0.0
+    error: Exception | None = None
+    on_end: Callable[[], None] = lambda: None
+
+
+class Readers:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._waiting: list[Part] = []
+        self._running: list[Part] = []
+        self._handed_over: queue.SimpleQueue[Part] = queue.SimpleQueue()
+        self._threads = 0
+        self._add_thread()
+
+    def submit(self, parts: list[Part]) -> asyncio.Future[None]:
+        """The future is done when no part will touch memory again, whether or not they succeeded.
+
+        Wait for it with `asyncio.wait`, which doesn't cancel it.
+        """
+        loop, left = asyncio.get_running_loop(), len(parts)
+        ended: asyncio.Future[None] = loop.create_future()
+
+        def count_down() -> None:
+            nonlocal left
+            left -= 1
+            if not left:
+                with suppress(RuntimeError):  # the daemon is stopping
+                    loop.call_soon_threadsafe(ended.set_result, None)
+
+        for part in parts:
+            part.on_end = count_down
+        with self._lock:
+            self._waiting += parts
+            self._dispatch()
+        return ended
+
+    def change(self, ticket: Ticket, urgency: Urgency) -> None:
+        """Cancelling is final, and spares parts that have started."""
+        with self._lock:
+            if ticket.urgency not in (urgency, Urgency.CANCELLED):
+                ticket.urgency = urgency
+                self._dispatch()
+
+    def backlog_bytes(self, drive: Drive, urgency: Urgency) -> int:
+        """What a new part would wait for."""
+        with self._lock:
+            ahead = [part for part in self._waiting if part.drive is drive and part.ticket.urgency <= urgency]
+            return sum(part.nbytes for part in (*drive.running, *ahead))
+
+    def longest_wait(self, drive: Drive) -> float:
+        with self._lock:
+            return time.monotonic() - drive.running[0].started if drive.running else 0.0
+
+    def _is_nearly_idle(self, device: int) -> bool:
+        sizes = [part.nbytes for part in self._running if part.drive.device == device]
+        return len(sizes) < BACKGROUND_LANES and sum(sizes) < BACKGROUND_BYTES
+
+    def _dispatch(self) -> None:
+        waiting, self._waiting = sorted(self._waiting, key=lambda part: part.ticket.urgency), []
+        for part in waiting:
+            drive, urgency = part.drive, part.ticket.urgency
+            if urgency == Urgency.CANCELLED:
+                part.on_end()
+            elif (
+                len(drive.running) < LANES
+                and len(self._running) < MAX_THREADS
+                and (urgency == Urgency.DEMAND or self._is_nearly_idle(drive.device))
+            ):
+                self._start(part)
+            else:
+                self._waiting.append(part)
+
+    def _start(self, part: Part) -> None:
+        part.started = time.monotonic()
+        if not part.drive.running:
+            part.drive.counted_until = part.started
+        part.drive.running.append(part)
+        self._running.append(part)
+        self._handed_over.put(part)
+        if len(self._running) > self._threads:
+            with suppress(RuntimeError):  # at a limit on tasks, the part waits for a thread that we have
+                self._add_thread()
+
+    def _add_thread(self) -> None:
+        # Not an executor's, which are joined at exit: a drive that hangs must not keep the daemon from stopping.
+        threading.Thread(target=self._serve, name="colibrid-read", daemon=True).start()
+        self._threads += 1
+
+    def _serve(self) -> None:
+        while True:
+            self._run(self._handed_over.get())
+
+    def _run(self, part: Part) -> None:
+        try:
+            part.work()
+        except Exception as error:
+            part.error = error
+        with self._lock:
+            drive, now = part.drive, time.monotonic()
+            if part.nbytes and not part.error:
+                drive.pace.add(part.nbytes, now - drive.counted_until, now)
+            part.seconds, drive.counted_until = now - part.started, now
+            drive.running.remove(part)
+            self._running.remove(part)
+            self._dispatch()
+            part.on_end()

@@ -1,1 +1,0 @@
-"""Where the bytes live, and how they move."""

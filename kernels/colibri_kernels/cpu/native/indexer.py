@@ -1,0 +1,132 @@
+"""Choosing the positions that a token attends to, by a cheap score over short keys of their own.
+
+A candidate is one integer, which orders by score and then by lowest position. So the best of them are the same however
+the positions are shared between threads, and they fit a heap of fixed size however long the context is.
+"""
+
+from collections.abc import Callable
+
+from colibri_kernels.common.layout import KV_BLOCK, LANES, Floats1D, Floats2D, Ints1D, Ints2D
+from colibri_kernels.cpu.native.language import BACKEND, Floats, helper, kernel
+from colibri_kernels.cpu.native.maths import pieces_of
+from colibri_kernels.cpu.native.memory import at, float_scratch, i32s_at, ints_at, store
+from colibri_kernels.cpu.native.simd import (
+    float_registers,
+    fma,
+    larger,
+    read_f16,
+    read_f32,
+    repeat_f32,
+    splat,
+    write_f16,
+    write_f32,
+)
+
+HEADS = BACKEND.attention_rows  # that share each read of the keys
+_NOBODY, _LOW_HALF = -(1 << 63), (1 << 32) - 1
+
+
+@helper
+def _sink(heap: Ints1D, size: int, index: int, value: int) -> None:
+    """Put `value` at `index` or below it. The least is on top."""
+    while 2 * index + 1 < size:
+        child = 2 * index + 1
+        child += child + 1 < size and heap[child + 1] < heap[child]
+        if heap[child] >= value:
+            break
+        heap[index], index = heap[child], child
+    heap[index] = value
+
+
+@helper
+def _offer(heap: Ints1D, candidate: int) -> None:
+    if candidate > heap[0]:
+        _sink(heap, len(heap), 0, candidate)
+
+
+@helper
+def _candidate(score_bits: int, position: int) -> int:
+    return (score_bits if score_bits >= 0 else score_bits ^ 0x7FFFFFFF) << 32 | _LOW_HALF - position
+
+
+@kernel
+def select_positions(start: int, stop: int, heaps: Ints2D, positions: Ints1D, selected: Ints2D) -> None:
+    """Merge each token's heaps, and list the winners' positions in order."""
+    parts, count = len(heaps) // len(positions), selected.shape[1]
+    for token in range(start, stop):
+        if positions[token] >= count:
+            best = heaps[token * parts]
+            for part in range(1, parts):
+                for candidate in heaps[token * parts + part]:
+                    _offer(best, candidate)
+            for index in range(count - 1, -1, -1):
+                _sink(best, count, index, _LOW_HALF - (best[index] & _LOW_HALF))
+            for index in range(count):
+                selected[token, index] = best[0]
+                _sink(best, count - index - 1, 0, best[count - index - 1])
+
+
+def _define(
+    prefix: str, item_bytes: int, read: Callable[[int, int], Floats], write: Callable[[int, int, Floats], None]
+) -> None:
+    def append_index(
+        start: int, stop: int, keys: Floats2D, dim: int, tables: Ints1D, positions: Ints1D, layer_offset: int
+    ) -> None:
+        """In a block, keys lie as [dimension, position]."""
+        for token in range(start, stop):
+            block, slot = positions[token] // KV_BLOCK, positions[token] % KV_BLOCK
+            target = ints_at(tables[token], block + 1)[block] + layer_offset + slot * item_bytes
+            for column in range(dim):
+                write(target + column * KV_BLOCK * item_bytes, 1, splat(keys[token, column]))
+
+    @helper
+    def score(queries: int, weights: Floats1D, heads: int, dim: int, keys: int, scores: Floats1D) -> None:
+        totals, sums = float_registers(), float_registers()
+        totals[0] = totals[1] = splat(0.0)
+        for first in range(0, heads, HEADS):
+            for index in range(2 * HEADS):
+                sums[index] = splat(0.0)
+            for column in range(dim):
+                for index in range(2 * HEADS):
+                    query = repeat_f32(queries + 4 * (min(first + index // 2, heads - 1) * dim + column))
+                    key = read(keys + (column * KV_BLOCK + index % 2 * LANES) * item_bytes, LANES)
+                    sums[index] = fma(query, key, sums[index])
+            for index in range(2 * HEADS):
+                if first + index // 2 < heads:
+                    weight = splat(weights[first + index // 2])
+                    totals[index % 2] = fma(weight, larger(sums[index], splat(0.0)), totals[index % 2])
+        store(scores, 0, totals[0])
+        store(scores, LANES, totals[1])
+
+    def score_positions(
+        start: int,
+        stop: int,
+        queries: Floats2D,
+        weights: Floats2D,
+        heads: int,
+        dim: int,
+        tables: Ints1D,
+        positions: Ints1D,
+        layer_offset: int,
+        heaps: Ints2D,
+    ) -> None:
+        """A piece is one part of one token's positions, and fills one heap."""
+        scores, parts = float_scratch(KV_BLOCK), len(heaps) // len(positions)
+        for piece in range(start, stop):
+            token, part, heap = piece // parts, piece % parts, heaps[piece]
+            count = positions[token] + 1
+            if count > len(heap):
+                blocks, bits = ints_at(tables[token], pieces_of(count, KV_BLOCK)), i32s_at(at(scores, 0), KV_BLOCK)
+                for index in range(len(heap)):
+                    heap[index] = _NOBODY
+                for block in range(len(blocks) * part // parts, len(blocks) * (part + 1) // parts):
+                    score(at(queries, token), weights[token], heads, dim, blocks[block] + layer_offset, scores)
+                    for slot in range(min(KV_BLOCK, count - block * KV_BLOCK)):
+                        _offer(heap, _candidate(bits[slot], block * KV_BLOCK + slot))
+
+    kernel(append_index, prefix)
+    kernel(score_positions, prefix)
+
+
+_define("f16_", 2, read_f16, write_f16)
+_define("f32_", 4, read_f32, write_f32)

@@ -1,0 +1,43 @@
+"""int4 tiles: a weight is (nibble - 8) times its group's scale."""
+
+from colibri_kernels.cpu.native.bits import nibbles, widener
+from colibri_kernels.cpu.native.language import Bytes, Floats, helper
+from colibri_kernels.cpu.native.memory import u8s_at
+from colibri_kernels.cpu.native.simd import lane_max, larger, read_bytes, splat
+from colibri_kernels.cpu.native.tile_codes import define_conversions
+from colibri_kernels.cpu.native.tiles import Tiling, define_product
+from colibri_kernels.quant.encodings import INT4_TILE_BYTES
+
+
+@helper
+def _read_step(tile: int, step: int, strip: int) -> Bytes:
+    return nibbles(read_bytes(tile + step // 2 * 128 + strip * 64), step % 2)
+
+
+@helper
+def _byte_at(tile: int, row: int, column: int) -> int:
+    return tile + column // 8 * 128 + row * 4 + column % 4
+
+
+# A nibble less 8 is that nibble with its top bit flipped, read as signed.
+_read_codes = widener(128, [0, 8, 16, 24, 4, 12, 20, 28], bits=4, flip=0x88888888)
+
+
+@helper
+def _write_code(tile: int, row: int, column: int, code: int) -> None:
+    byte = u8s_at(_byte_at(tile, row, column), 1)
+    byte[0] = byte[0] | (code + 8) << 4 if column & 4 else code + 8
+
+
+@helper
+def _choose_scale(low: Floats, high: Floats) -> float:
+    """The weight of largest magnitude becomes -8, which has no positive twin: so the scale takes its sign."""
+    above, below = lane_max(larger(low, high)), lane_max(larger(splat(0.0) - low, splat(0.0) - high))
+    return above / -8 if above >= below else below / 8
+
+
+_TILING = Tiling(
+    "int4", INT4_TILE_BYTES, "nibble", -8, 7, _read_step, _byte_at, _read_codes, _write_code, _choose_scale
+)
+define_product(_TILING)
+define_conversions(_TILING)

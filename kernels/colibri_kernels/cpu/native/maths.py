@@ -1,0 +1,73 @@
+"""Arithmetic that several kernels share."""
+
+from colibri_kernels.common import layout
+from colibri_kernels.common.constants import EXP_CEILING, EXP_FLOOR, LN2_HIGH, LN2_LOW, LOG2_E, SMALLEST_PEAK
+from colibri_kernels.common.layout import (
+    GROUP,
+    GROUP_BYTES,
+    GROUP_HALF_OFFSET_AT,
+    GROUP_OFFSET_AT,
+    GROUP_SCALE_AT,
+    LANES,
+    Floats1D,
+)
+from colibri_kernels.cpu.native.language import Floats, helper
+from colibri_kernels.cpu.native.memory import at, i32s_at, load
+from colibri_kernels.cpu.native.simd import (
+    fma,
+    integer_sum,
+    lane_max,
+    larger,
+    magnitude,
+    nearest,
+    power_of_two,
+    splat,
+    to_floats,
+    where_less,
+    write_f32,
+    write_i8,
+)
+
+padded, pieces_of = helper(layout.padded), helper(layout.pieces_of)
+
+
+@helper
+def exp(x: Floats) -> Floats:
+    """Exactly 0 below the floor, which keeps slow subnormals out of the sums that follow."""
+    clamped = where_less(x, splat(EXP_CEILING), larger(x, splat(EXP_FLOOR)), splat(EXP_CEILING))
+    exponent = nearest(clamped * splat(LOG2_E))
+    whole = to_floats(exponent)
+    rest = fma(whole, splat(-LN2_LOW), fma(whole, splat(-LN2_HIGH), clamped))
+    series = fma(splat(1 / 720), rest, splat(1 / 120))
+    series = fma(fma(fma(series, rest, splat(1 / 24)), rest, splat(1 / 6)), rest, splat(1 / 2))
+    series = fma(fma(series, rest, splat(1.0)), rest, splat(1.0))
+    return where_less(x, splat(EXP_FLOOR), splat(0.0), series * power_of_two(exponent))
+
+
+@helper
+def gated(gate: Floats, up: Floats, linear: float, cubic: float) -> Floats:
+    """Both SiLU and GELU are the gate times a sigmoid of `linear * gate + cubic * gate ** 3`."""
+    slope = fma(splat(cubic) * gate, gate, splat(linear))
+    return gate / (splat(1.0) + exp(splat(0.0) - gate * slope)) * up
+
+
+@helper
+def quantize_group(row: Floats1D, columns: int, group: int) -> None:
+    """Quantise one group of a row of activations, from its float32 values."""
+    low, high = load(row, group * GROUP), load(row, group * GROUP + LANES)
+    peak = larger(splat(lane_max(larger(magnitude(low), magnitude(high)))), splat(SMALLEST_PEAK))
+    inverse = splat(127.0) / peak
+    low_codes, high_codes = nearest(low * inverse), nearest(high * inverse)
+    target = at(row, padded(columns)) + group * GROUP_BYTES
+    write_i8(target, LANES, low_codes)
+    write_i8(target + LANES, LANES, high_codes)
+    write_f32(target + GROUP_SCALE_AT, 1, peak / splat(127.0))
+    half = -8 * integer_sum(low_codes)
+    i32s_at(target + GROUP_HALF_OFFSET_AT, 1)[0] = half
+    i32s_at(target + GROUP_OFFSET_AT, 1)[0] = half - 8 * integer_sum(high_codes)
+
+
+@helper
+def quantize_row(row: Floats1D, columns: int) -> None:
+    for group in range(pieces_of(columns, GROUP)):
+        quantize_group(row, columns, group)

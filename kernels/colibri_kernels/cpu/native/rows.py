@@ -1,0 +1,149 @@
+"""Kernels that work on one token's row at a time. A piece is a token."""
+
+import math
+
+import numpy as np
+
+from colibri_kernels.common.layout import COLUMNS, GROUP, LANES, Floats1D, Floats2D, Ints1D
+from colibri_kernels.cpu.native.language import kernel
+from colibri_kernels.cpu.native.linear import read_row
+from colibri_kernels.cpu.native.maths import exp, gated, quantize_group, quantize_row
+from colibri_kernels.cpu.native.memory import at, load, store
+from colibri_kernels.cpu.native.simd import fma, keep_first, lane_sum, read_f32, splat, square_root, write_f32
+
+
+@kernel
+def embed(start: int, stop: int, table: Ints1D, token_ids: Ints1D, scale: float, out: Floats2D) -> None:
+    for token in range(start, stop):
+        read_row(table, token_ids[token], at(out, token))
+        row = out[token]
+        for column in range(0, table[COLUMNS], LANES):
+            store(row, column, load(row, column) * splat(scale))
+
+
+@kernel
+def rms_norm(start: int, stop: int, x: Floats2D, picks: Ints1D, weight: Floats1D, eps: float, out: Floats2D) -> None:
+    columns = len(weight)
+    for token in range(start, stop):
+        source, target = x[picks[token]], out[token]
+        squares = splat(0.0)
+        for column in range(0, columns, LANES):
+            squares = fma(load(source, column), load(source, column), squares)
+        inverse = splat(1.0) / square_root(splat(lane_sum(squares)) / splat(columns) + splat(eps))
+        for column in range(0, columns, LANES):
+            store(target, column, load(source, column) * inverse * read_f32(at(weight, column), columns - column))
+        quantize_row(target, columns)
+
+
+@kernel
+def norm_slices(start: int, stop: int, x: Floats2D, first: int, slices: int, weight: Floats1D, eps: float) -> None:
+    """An RMS norm in place, of each of the slices that follow one another from column `first`."""
+    width = len(weight)
+    for token in range(start, stop):
+        for number in range(slices):
+            origin, squares = first + number * width, splat(0.0)
+            for column in range(0, width, LANES):
+                values = read_f32(at(x[token], origin + column), width - column)
+                squares = fma(values, values, squares)
+            inverse = splat(1.0) / square_root(splat(lane_sum(squares)) / splat(width) + splat(eps))
+            for column in range(0, width, LANES):
+                address, count = at(x[token], origin + column), width - column
+                write_f32(address, count, read_f32(address, count) * inverse * read_f32(at(weight, column), count))
+
+
+@kernel
+def layer_norm(start: int, stop: int, x: Floats2D, weight: Floats1D, bias: Floats1D, eps: float) -> None:
+    """In place."""
+    columns = len(weight)
+    for token in range(start, stop):
+        row, sums, squares = x[token], splat(0.0), splat(0.0)
+        for column in range(0, columns, LANES):
+            sums = sums + load(row, column)
+        mean = splat(lane_sum(sums)) / splat(columns)
+        for column in range(0, columns, LANES):
+            store(row, column, keep_first(load(row, column) - mean, columns - column, splat(0.0)))
+            squares = fma(load(row, column), load(row, column), squares)
+        inverse = splat(1.0) / square_root(splat(lane_sum(squares)) / splat(columns) + splat(eps))
+        for column in range(0, columns, LANES):
+            gain, shift = read_f32(at(weight, column), columns - column), read_f32(at(bias, column), columns - column)
+            store(row, column, fma(load(row, column) * inverse, gain, shift))
+
+
+@kernel
+def gate_rows(start: int, stop: int, both: Floats2D, columns: int, linear: float, cubic: float, out: Floats2D) -> None:
+    """From gates and ups side by side, to activations."""
+    half = both.shape[1] // 2
+    for token in range(start, stop):
+        for column in range(0, half, LANES):
+            store(out[token], column, gated(load(both[token], column), load(both[token], half + column), linear, cubic))
+        for group in range(half // GROUP):
+            quantize_group(out[token], columns, group)
+
+
+@kernel
+def soft_cap(start: int, stop: int, x: Floats2D, cap: float) -> None:
+    for token in range(start, stop):
+        for column in range(0, x.shape[1], LANES):
+            tanh = splat(1.0) - splat(2.0) / (exp(load(x[token], column) * (splat(2.0) / splat(cap))) + splat(1.0))
+            store(x[token], column, tanh * splat(cap))
+
+
+@kernel
+def copy_columns(start: int, stop: int, x: Floats2D, columns: int, scale: float, out: Floats2D, first: int) -> None:
+    for token in range(start, stop):
+        for column in range(0, columns, LANES):
+            write_f32(at(out[token], first + column), columns - column, load(x[token], column) * splat(scale))
+
+
+@kernel
+def clear(start: int, stop: int, x: Floats2D) -> None:
+    for token in range(start, stop):
+        for column in range(0, x.shape[1], LANES):
+            store(x[token], column, splat(0.0))
+
+
+@kernel
+def add_bias(start: int, stop: int, bias: Floats1D, x: Floats2D) -> None:
+    for token in range(start, stop):
+        for column in range(0, len(bias), LANES):
+            store(x[token], column, load(x[token], column) + load(bias, column))
+
+
+@kernel
+def quantize_rows(start: int, stop: int, activations: Floats2D, columns: int) -> None:
+    for token in range(start, stop):
+        quantize_row(activations[token], columns)
+
+
+@kernel
+def add_scaled(start: int, stop: int, x: Floats2D, scale: float, total: Floats2D) -> None:
+    for token in range(start, stop):
+        source, target = x[token], total[token]
+        for column in range(0, len(target), LANES):
+            store(target, column, fma(load(source, column), splat(scale), load(target, column)))
+
+
+@kernel
+def rotations(start: int, stop: int, positions: Ints1D, frequencies: Floats1D, gain: float, out: Floats2D) -> None:
+    pairs = len(frequencies)
+    for token in range(start, stop):
+        for pair in range(pairs):
+            # The angle is rounded to float32, as it was when the models were trained.
+            angle = np.float64(np.float32(positions[token]) * frequencies[pair])
+            cos, sin = np.float32(math.cos(angle)), np.float32(math.sin(angle))
+            out[token, pair], out[token, pairs + pair] = cos * gain, sin * gain
+
+
+@kernel
+def rotate(
+    start: int, stop: int, x: Floats2D, first: int, heads: int, stride: int, turns: Floats2D, is_interleaved: int
+) -> None:
+    """RoPE in place, from column `first` of each head. A value pairs with its neighbour, or with one half a turn on."""
+    pairs = turns.shape[1] // 2
+    step, gap = (2, 1) if is_interleaved else (1, pairs)
+    for token in range(start, stop):
+        for head in range(heads):
+            for pair in range(pairs):
+                index, cos, sin = first + head * stride + pair * step, turns[token, pair], turns[token, pairs + pair]
+                a, b = x[token, index], x[token, index + gap]
+                x[token, index], x[token, index + gap] = a * cos - b * sin, b * cos + a * sin

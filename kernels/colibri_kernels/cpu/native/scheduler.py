@@ -1,0 +1,153 @@
+"""Spread each step of a program over a pool's threads.
+
+Threads claim ranges of pieces, large ones first. A step ends when its pieces are done, not when every thread has
+turned up, so a thread that sleeps, or that another process has pushed off its core, delays nobody.
+"""
+
+from llvmlite import ir
+
+from colibri_kernels.common.layout import (
+    ACCOUNT,
+    ALARM,
+    ARGUMENTS,
+    CLOSED,
+    KERNEL,
+    PAUSE,
+    PIECES,
+    SLEEPERS,
+    STEP,
+    STEP_WORDS,
+    THREADS,
+    UNCLAIMED,
+    UNFINISHED,
+    Ints1D,
+    Ints2D,
+)
+from colibri_kernels.cpu.native.language import BACKEND, I32, I64, helper, kernel, primitive
+from colibri_kernels.cpu.native.memory import (
+    at,
+    atomic_add,
+    atomic_load,
+    atomic_store,
+    compare_and_swap,
+    int_scratch,
+    ints_at,
+    invoke,
+)
+from colibri_kernels.cpu.native.simd import Builder, call
+
+# Waking a thread takes longer than the gap between two steps, or two tokens, so an idle thread stays awake this long.
+AWAKE_NS = 300_000
+# While it waits it offers its core this often, or two clients on the same cores would spin in each other's way.
+SPINS_PER_YIELD = 256
+# Python handles signals only when it runs.
+SLICE_NS = 50_000_000
+
+_SYS_FUTEX = 202 if BACKEND.machine == "x86_64" else 98
+_FUTEX_WAIT, _FUTEX_WAKE, _EVERYONE, _CLOCK_MONOTONIC = 128, 129, 1 << 30, 1
+
+
+@primitive
+def _futex(builder: Builder, address: int, operation: int, value: int) -> None:
+    call(builder, "syscall", I64, I64(_SYS_FUTEX), address, operation, value, I64(0))
+
+
+@primitive
+def _read_clock(builder: Builder, address: int) -> None:
+    call(builder, "clock_gettime", I32, I32(_CLOCK_MONOTONIC), address)
+
+
+@primitive
+def _offer_core(builder: Builder) -> None:
+    call(builder, "sched_yield", I32)
+
+
+@primitive
+def _relax(builder: Builder) -> None:
+    call(builder, "simd.relax", ir.VoidType())
+
+
+@helper
+def _now_ns() -> int:
+    time = int_scratch(2)
+    _read_clock(at(time, 0))
+    return time[0] * 1_000_000_000 + time[1]
+
+
+@helper
+def _spin_until(address: int, nonzero: bool) -> bool:
+    for _ in range(SPINS_PER_YIELD):
+        if (atomic_load(address) != 0) == nonzero:
+            return True
+        _relax()
+    _offer_core()
+    return False
+
+
+@helper
+def _wake_all(shared: Ints1D) -> None:
+    atomic_add(at(shared, ALARM), 1)
+    _futex(at(shared, ALARM), _FUTEX_WAKE, _EVERYONE)
+
+
+@helper
+def _take_pieces(shared: Ints1D) -> None:
+    while True:
+        left = atomic_load(at(shared, UNCLAIMED))
+        if left == 0:
+            return
+        taken = max(1, left // (2 * shared[THREADS]))
+        if compare_and_swap(at(shared, UNCLAIMED), left, left - taken) == left:
+            # Only now is it safe to look at the step: it can't change while we hold some of its pieces.
+            step = ints_at(atomic_load(at(shared, STEP)), STEP_WORDS)
+            start = ints_at(step[PIECES], 1)[0] - left
+            invoke(step[KERNEL], (step[ARGUMENTS], start, start + taken))
+            atomic_add(at(shared, UNFINISHED), -taken)
+
+
+@kernel
+def run_steps(start: int, stop: int, shared: Ints1D, steps: Ints2D, progress: Ints1D, spent_ns: Ints1D) -> None:
+    """Leaves in `progress` the number of steps done, and whether the last one asked for a pause."""
+    began = then = _now_ns()
+    for index in range(start, stop):
+        step = steps[index]
+        pieces = ints_at(step[PIECES], 1)[0]
+        if pieces <= 1 or shared[THREADS] == 1:
+            invoke(step[KERNEL], (step[ARGUMENTS], 0, pieces))
+        else:
+            shared[STEP], shared[UNFINISHED] = at(steps, index), pieces
+            atomic_store(at(shared, UNCLAIMED), pieces)
+            if atomic_load(at(shared, SLEEPERS)) > 0:
+                _wake_all(shared)
+            _take_pieces(shared)
+            while not _spin_until(at(shared, UNFINISHED), False):
+                pass
+        progress[0] = index + 1
+        progress[1] = step[PAUSE] != 0 and ints_at(step[PAUSE], 1)[0] != 0
+        now = _now_ns()
+        spent_ns[step[ACCOUNT]], then = spent_ns[step[ACCOUNT]] + now - then, now
+        if progress[1] or now > began + SLICE_NS:
+            return
+
+
+@kernel
+def work(start: int, stop: int, shared: Ints1D) -> None:
+    """A worker thread's whole life."""
+    bedtime = 0
+    while not atomic_load(at(shared, CLOSED)):
+        if _spin_until(at(shared, UNCLAIMED), True):
+            _take_pieces(shared)
+            bedtime = _now_ns() + AWAKE_NS
+        elif _now_ns() > bedtime:
+            alarm = atomic_load(at(shared, ALARM))
+            atomic_add(at(shared, SLEEPERS), 1)
+            if atomic_load(at(shared, UNCLAIMED)) == 0 and not atomic_load(at(shared, CLOSED)):
+                _futex(at(shared, ALARM), _FUTEX_WAIT, alarm)
+            atomic_add(at(shared, SLEEPERS), -1)
+            bedtime = _now_ns() + AWAKE_NS
+
+
+@kernel
+def dismiss(start: int, stop: int, shared: Ints1D) -> None:
+    atomic_store(at(shared, CLOSED), 1)
+    _wake_all(shared)

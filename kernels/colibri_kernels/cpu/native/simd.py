@@ -1,0 +1,310 @@
+"""The SIMD vocabulary. Every word rounds exactly as IEEE 754 says, and nothing is fused unless it is `fma`.
+
+Words that differ between instruction sets are only declared here; `targets.py` defines them.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import overload
+
+from colibri_kernels.common.layout import LANES
+from colibri_kernels.cpu.native.language import (
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    OPTIONS,
+    Bytes,
+    Floats,
+    Ints,
+    numba_type,
+    primitive,
+)
+
+Builder: TypeAlias = ir.IRBuilder
+HALVES = ir.VectorType(I16, LANES)
+REGISTERS = 16  # the longest list of vectors
+
+
+def call(builder: Builder, name: str, result: ir.Type, *arguments: Any) -> Any:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def pointer(builder: Builder, address: int, element: ir.Type) -> Any:
+    return builder.inttoptr(address, element.as_pointer())
+
+
+def pick_lanes(builder: Builder, first: Any, second: Any, lanes: Sequence[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(list(lanes)))
+
+
+def _splat(builder: Builder, scalar: Any) -> Any:
+    empty = ir.VectorType(scalar.type, LANES)(None)
+    return builder.shuffle_vector(builder.insert_element(empty, scalar, I32(0)), empty, Ints.llvm(None))
+
+
+def _first_lanes(builder: Builder, count: int) -> Any:
+    return builder.icmp_signed("<", Ints.llvm(list(range(LANES))), _splat(builder, builder.trunc(count, I32)))
+
+
+def _read(builder: Builder, address: int, count: int, vector: ir.VectorType) -> Any:
+    name = f"llvm.masked.load.v{LANES}{vector.element.intrinsic_name}.p0"
+    return call(
+        builder, name, vector, pointer(builder, address, I8), I32(1), _first_lanes(builder, count), vector(None)
+    )
+
+
+def _write(builder: Builder, address: int, count: int, value: Any) -> None:
+    name = f"llvm.masked.store.v{LANES}{value.type.element.intrinsic_name}.p0"
+    call(builder, name, ir.VoidType(), value, pointer(builder, address, I8), I32(1), _first_lanes(builder, count))
+
+
+def _fold(builder: Builder, x: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    """Lane i with lane i + 8, then i + 4, i + 2 and i + 1."""
+    while (half := x.type.count // 2) > 0:
+        x = combine(pick_lanes(builder, x, x, range(half)), pick_lanes(builder, x, x, range(half, 2 * half)))
+    return builder.extract_element(x, I32(0))
+
+
+def _larger(builder: Builder, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+# Memory. Only the first `count` lanes are touched; the others read as 0.
+
+
+@primitive
+def read_f32(builder: Builder, address: int, count: int) -> Floats:
+    return _read(builder, address, count, Floats.llvm)
+
+
+@primitive
+def read_f16(builder: Builder, address: int, count: int) -> Floats:
+    return call(builder, "simd.from_halves", Floats.llvm, _read(builder, address, count, HALVES))
+
+
+@primitive
+def read_bf16(builder: Builder, address: int, count: int) -> Floats:
+    bits = builder.zext(_read(builder, address, count, HALVES), Ints.llvm)
+    return builder.bitcast(builder.shl(bits, Ints.llvm(16)), Floats.llvm)
+
+
+@primitive
+def read_e4m3(builder: Builder, address: int, count: int) -> Floats:
+    """As a float16 with a smaller exponent, subnormals too. The two NaNs read as 480."""
+    bits = builder.shl(builder.sext(_read(builder, address, count, ir.VectorType(I8, LANES)), HALVES), HALVES(7))
+    halves = builder.and_(bits, HALVES(~0x4000))
+    return builder.fmul(call(builder, "simd.from_halves", Floats.llvm, halves), Floats.llvm(256.0))
+
+
+@primitive
+def read_i8(builder: Builder, address: int) -> Ints:
+    return builder.sext(builder.load(pointer(builder, address, ir.VectorType(I8, LANES)), align=1), Ints.llvm)
+
+
+@primitive
+def read_i32(builder: Builder, address: int) -> Ints:
+    return builder.load(pointer(builder, address, Ints.llvm), align=1)
+
+
+@primitive
+def write_i32(builder: Builder, address: int, x: Ints) -> None:
+    builder.store(x, pointer(builder, address, Ints.llvm), align=1)
+
+
+@primitive
+def write_f32(builder: Builder, address: int, count: int, x: Floats) -> None:
+    _write(builder, address, count, x)
+
+
+@primitive
+def write_f16(builder: Builder, address: int, count: int, x: Floats) -> None:
+    """Saturates at the largest finite value."""
+    x = _larger(builder, x, Floats.llvm(-65504.0))
+    x = builder.select(builder.fcmp_ordered("<", x, Floats.llvm(65504.0)), x, Floats.llvm(65504.0))
+    _write(builder, address, count, call(builder, "simd.to_halves", HALVES, x))
+
+
+@primitive
+def write_i8(builder: Builder, address: int, count: int, x: Ints) -> None:
+    _write(builder, address, count, builder.trunc(x, ir.VectorType(I8, LANES)))
+
+
+@primitive
+def read_bytes(builder: Builder, address: int) -> Bytes:
+    return builder.load(pointer(builder, address, Bytes.llvm), align=1)
+
+
+@primitive
+def write_bytes(builder: Builder, address: int, x: Bytes) -> None:
+    builder.store(x, pointer(builder, address, Bytes.llvm), align=1)
+
+
+@primitive
+def repeat_f32(builder: Builder, address: int) -> Floats:
+    return _splat(builder, builder.load(pointer(builder, address, F32), align=1))
+
+
+@primitive
+def repeat_i32(builder: Builder, address: int) -> Ints:
+    return _splat(builder, builder.load(pointer(builder, address, I32), align=1))
+
+
+@primitive
+def prefetch(builder: Builder, address: int) -> None:
+    """Into the L2 cache. On Zen 4, prefetching into L1 measures slower than not prefetching at all."""
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, address, I8), I32(0), I32(2), I32(1))
+
+
+@primitive
+def float_registers(builder: Builder) -> list[Floats]:
+    return cgutils.alloca_once(builder, Floats.llvm, size=REGISTERS)
+
+
+@primitive
+def int_registers(builder: Builder) -> list[Ints]:
+    return cgutils.alloca_once(builder, Ints.llvm, size=REGISTERS)
+
+
+# Floats
+
+
+def _define_operator(symbol: Any, instruction: str) -> None:
+    @primitive
+    def word(builder: Builder, a: Floats, b: Floats) -> Floats:
+        return getattr(builder, instruction)(a, b)
+
+    def apply(a: Any, b: Any) -> Any:
+        return word(a, b)
+
+    def choose(a: Any, b: Any) -> Any:
+        return apply if a == b == numba_type(Floats) else None
+
+    overload(symbol, jit_options=OPTIONS)(choose)
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+
+@primitive
+def splat(builder: Builder, x: float) -> Floats:
+    return _splat(builder, x)
+
+
+@primitive
+def fma(builder: Builder, a: Floats, b: Floats, c: Floats) -> Floats:
+    return call(builder, f"llvm.fma.v{LANES}f32", Floats.llvm, a, b, c)
+
+
+@primitive
+def square_root(builder: Builder, x: Floats) -> Floats:
+    return call(builder, f"llvm.sqrt.v{LANES}f32", Floats.llvm, x)
+
+
+@primitive
+def magnitude(builder: Builder, x: Floats) -> Floats:
+    return call(builder, f"llvm.fabs.v{LANES}f32", Floats.llvm, x)
+
+
+@primitive
+def larger(builder: Builder, a: Floats, b: Floats) -> Floats:
+    return _larger(builder, a, b)
+
+
+@primitive
+def where_less(builder: Builder, a: Floats, b: Floats, then: Floats, otherwise: Floats) -> Floats:
+    return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
+
+
+@primitive
+def keep_first(builder: Builder, x: Floats, count: int, filler: Floats) -> Floats:
+    return builder.select(_first_lanes(builder, count), x, filler)
+
+
+@primitive
+def lane(builder: Builder, x: Floats, index: int) -> float:
+    return builder.extract_element(x, index)
+
+
+@primitive
+def lane_sum(builder: Builder, x: Floats) -> float:
+    return _fold(builder, x, builder.fadd)
+
+
+@primitive
+def lane_max(builder: Builder, x: Floats) -> float:
+    return _fold(builder, x, lambda a, b: _larger(builder, a, b))
+
+
+# Integers
+
+# Adding this leaves a small number's nearest integer, ties to even, in the low bits of the sum.
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+
+
+@primitive
+def nearest(builder: Builder, x: Floats) -> Ints:
+    """Exact below 2^22 in magnitude, and defined for any bits."""
+    return builder.sub(builder.bitcast(builder.fadd(x, Floats.llvm(_ROUNDER)), Ints.llvm), Ints.llvm(_ROUNDER_BITS))
+
+
+@primitive
+def to_floats(builder: Builder, x: Ints) -> Floats:
+    return builder.sitofp(x, Floats.llvm)
+
+
+@primitive
+def power_of_two(builder: Builder, exponent: Ints) -> Floats:
+    return builder.bitcast(builder.shl(builder.add(exponent, Ints.llvm(127)), Ints.llvm(23)), Floats.llvm)
+
+
+@primitive
+def integer_sum(builder: Builder, x: Ints) -> int:
+    return builder.sext(_fold(builder, x, builder.add), I64)
+
+
+@primitive
+def repeat_int(builder: Builder, x: int) -> Ints:
+    return _splat(builder, builder.trunc(x, I32))
+
+
+@primitive
+def subtract(builder: Builder, a: Ints, b: Ints) -> Ints:
+    return builder.sub(a, b)
+
+
+@primitive
+def times(builder: Builder, x: Ints, factor: int) -> Ints:
+    return builder.mul(x, _splat(builder, builder.trunc(factor, I32)))
+
+
+def integer_dot(weights: str) -> tuple[Callable[..., Ints], Callable[..., Ints], Callable[..., Ints]]:
+    """The exact dot products of one group, for "nibble" weights (stored plus 8) or signed "byte" weights.
+
+    `begin(offset)`, eight times `add(sums, weights, activations)`, then `end(sums, offset)`. Each lane takes four
+    weights and four activations a step; `offset` is -8 times the sum of the group's activations. What the sums hold
+    in between is the back end's business. "unsigned" weights, below 128, have only `add`, and its sums are plain.
+    """
+
+    @primitive
+    def begin(builder: Builder, offset: Ints) -> Ints:
+        return call(builder, f"simd.{weights}_begin", Ints.llvm, offset)
+
+    @primitive
+    def add(builder: Builder, sums: Ints, codes: Bytes, activations: Ints) -> Ints:
+        return call(builder, f"simd.{weights}_add", Ints.llvm, sums, codes, builder.bitcast(activations, Bytes.llvm))
+
+    @primitive
+    def end(builder: Builder, sums: Ints, offset: Ints) -> Ints:
+        return call(builder, f"simd.{weights}_end", Ints.llvm, sums, offset)
+
+    return begin, add, end

@@ -1,0 +1,188 @@
+"""What each back end makes of the few words that differ between instruction sets."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+
+from colibri_kernels.common.layout import LANES
+from colibri_kernels.cpu.backends import Backend
+from colibri_kernels.cpu.native.language import I16, I32, Bytes, Floats, Ints
+from colibri_kernels.cpu.native.simd import HALVES, Builder, call, pick_lanes
+
+Rules = dict[str, Callable[..., Any]]
+
+_INTS, _BYTES, _FLOATS = Ints.llvm, Bytes.llvm, Floats.llvm
+_SHORTS, _F16 = ir.VectorType(I16, 2 * LANES), ir.VectorType(ir.HalfType(), LANES)
+
+SIGNATURES = {
+    "nibble_begin": ir.FunctionType(_INTS, [_INTS]),
+    "nibble_add": ir.FunctionType(_INTS, [_INTS, _BYTES, _BYTES]),
+    "nibble_end": ir.FunctionType(_INTS, [_INTS, _INTS]),
+    "byte_begin": ir.FunctionType(_INTS, [_INTS]),
+    "byte_add": ir.FunctionType(_INTS, [_INTS, _BYTES, _BYTES]),
+    "byte_end": ir.FunctionType(_INTS, [_INTS, _INTS]),
+    "unsigned_add": ir.FunctionType(_INTS, [_INTS, _BYTES, _BYTES]),
+    "look_up": ir.FunctionType(_BYTES, [_BYTES, _BYTES]),  # 16 entries, repeated in each 128 bits, and the indices
+    "from_halves": ir.FunctionType(_FLOATS, [HALVES]),
+    "to_halves": ir.FunctionType(HALVES, [_FLOATS]),
+    "relax": ir.FunctionType(ir.VoidType(), []),
+}
+
+
+def _by_register(builder: Builder, instruction: str, registers: int, result: ir.VectorType, *operands: Any) -> Any:
+    """Apply an instruction to each register's worth of the operands, and join the results."""
+    parts = []
+    for index in range(registers):
+        widths = ((operand, operand.type.count // registers) for operand in operands)
+        slices = [pick_lanes(builder, x, x, range(index * width, (index + 1) * width)) for x, width in widths]
+        parts.append(call(builder, instruction, ir.VectorType(result.element, result.count // registers), *slices))
+    while len(parts) > 1:
+        both = range(2 * parts[0].type.count)
+        parts = [pick_lanes(builder, low, high, both) for low, high in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
+
+
+def _portable_dot(builder: Builder, sums: Any, weights: Any, activations: Any) -> Any:
+    wide = ir.VectorType(I16, 4 * LANES)
+    products = builder.mul(builder.sext(weights, wide), builder.sext(activations, wide))
+    for column in range(4):
+        sums = builder.add(sums, builder.sext(pick_lanes(builder, products, products, range(column, 64, 4)), _INTS))
+    return sums
+
+
+def _portable_look_up(builder: Builder, table: Any, indices: Any) -> Any:
+    found = _BYTES(0)
+    for index in range(16):
+        entry = pick_lanes(builder, table, table, [index] * _BYTES.count)
+        found = builder.select(builder.icmp_signed("==", indices, _BYTES(index)), entry, found)
+    return found
+
+
+def _look_up(instruction: str, registers: int) -> Callable[..., Any]:
+    return lambda builder, table, indices: _by_register(builder, instruction, registers, _BYTES, table, indices)
+
+
+def _portable_from_halves(builder: Builder, halves: Any) -> Any:
+    """Move the bits into place, and let a multiplication mend the exponent, of subnormals too."""
+    bits = builder.zext(halves, _INTS)
+    moved = builder.shl(builder.and_(bits, _INTS(0x7FFF)), _INTS(13))
+    finite = builder.bitcast(builder.fmul(builder.bitcast(moved, _FLOATS), _FLOATS(2.0**112)), _INTS)
+    is_finite = builder.icmp_signed("<", moved, _INTS(0x7C00 << 13))
+    size = builder.select(is_finite, finite, builder.or_(moved, _INTS(0x7F800000)))
+    return builder.bitcast(builder.or_(size, builder.shl(builder.and_(bits, _INTS(0x8000)), _INTS(16))), _FLOATS)
+
+
+def _portable_to_halves(builder: Builder, x: Any) -> Any:
+    """For values in range. Below 2^-14, adding 0.5 rounds to a subnormal's steps; above, we round the bits."""
+    bits = builder.bitcast(x, _INTS)
+    size = builder.and_(bits, _INTS(0x7FFFFFFF))
+    lifted = builder.bitcast(builder.fadd(builder.bitcast(size, _FLOATS), _FLOATS(0.5)), _INTS)
+    to_even = builder.and_(builder.lshr(size, _INTS(13)), _INTS(1))
+    normal = builder.lshr(builder.add(builder.add(size, _INTS(0xFFF - (112 << 23))), to_even), _INTS(13))
+    is_small = builder.icmp_signed("<", size, _INTS(113 << 23))
+    half = builder.select(is_small, builder.sub(lifted, _INTS(0x3F000000)), normal)
+    return builder.trunc(builder.or_(half, builder.and_(builder.lshr(bits, _INTS(16)), _INTS(0x8000))), HALVES)
+
+
+_PORTABLE: Rules = {
+    "nibble_begin": lambda builder, offset: offset,
+    "nibble_add": _portable_dot,
+    "nibble_end": lambda builder, sums, offset: sums,
+    "byte_begin": lambda builder, offset: _INTS(0),
+    "byte_add": _portable_dot,
+    "byte_end": lambda builder, sums, offset: sums,
+    "unsigned_add": _portable_dot,
+    "look_up": _portable_look_up,
+    "from_halves": _portable_from_halves,
+    "to_halves": _portable_to_halves,
+    "relax": lambda builder: None,
+}
+
+_HARDWARE_HALVES: Rules = _PORTABLE | {
+    "from_halves": lambda builder, halves: builder.fpext(builder.bitcast(halves, _F16), _FLOATS),
+    "to_halves": lambda builder, x: builder.bitcast(builder.fptrunc(x, _F16), HALVES),
+}
+
+_X86: Rules = _HARDWARE_HALVES | {
+    "look_up": _look_up("llvm.x86.avx2.pshuf.b", 2),
+    "relax": lambda builder: call(builder, "llvm.x86.sse2.pause", ir.VoidType()),
+}
+
+
+def _byte_pairs(builder: Builder, unsigned: Any, signed: Any) -> Any:
+    return _by_register(builder, "llvm.x86.avx2.pmadd.ub.sw", 2, _SHORTS, unsigned, signed)
+
+
+def _short_pairs(builder: Builder, shorts: Any) -> Any:
+    return _by_register(builder, "llvm.x86.avx2.pmadd.wd", 2, _INTS, shorts, _SHORTS(1))
+
+
+def _avx2_nibble_add(builder: Builder, sums: Any, weights: Any, activations: Any) -> Any:
+    """A whole group fits 16 bits: 8 steps of 2 products of at most 15 x 127."""
+    return builder.bitcast(
+        builder.add(builder.bitcast(sums, _SHORTS), _byte_pairs(builder, weights, activations)), _INTS
+    )
+
+
+def _avx2_byte_add(builder: Builder, sums: Any, weights: Any, activations: Any) -> Any:
+    """The instruction wants one side unsigned, and would saturate at 255: move the weights' signs over instead."""
+    sizes, signed = (
+        _by_register(builder, "llvm.x86.avx2.psign.b", 2, _BYTES, x, weights) for x in (weights, activations)
+    )
+    return builder.add(sums, _short_pairs(builder, _byte_pairs(builder, sizes, signed)))
+
+
+_AVX2: Rules = _X86 | {
+    "nibble_begin": lambda builder, offset: _INTS(0),
+    "nibble_add": _avx2_nibble_add,
+    "nibble_end": lambda builder, sums, offset: builder.add(
+        _short_pairs(builder, builder.bitcast(sums, _SHORTS)), offset
+    ),
+    "byte_add": _avx2_byte_add,
+    "unsigned_add": lambda builder, sums, *both: builder.add(sums, _short_pairs(builder, _byte_pairs(builder, *both))),
+}
+
+
+def _vnni(bits: int) -> Rules:
+    def dot(builder: Builder, sums: Any, unsigned: Any, signed: Any) -> Any:
+        return _by_register(builder, f"llvm.x86.avx512.vpdpbusd.{bits}", 512 // bits, _INTS, sums, unsigned, signed)
+
+    return _X86 | {
+        "nibble_add": dot,
+        "unsigned_add": dot,
+        "look_up": _look_up("llvm.x86.avx512.pshuf.b.512", 1) if bits == 512 else _X86["look_up"],
+        # Flipping the top bit adds 128 to each weight, which 16 times the offset takes back.
+        "byte_begin": lambda builder, offset: builder.shl(offset, _INTS(4)),
+        "byte_add": lambda builder, sums, weights, x: dot(builder, sums, builder.xor(weights, _BYTES(-128)), x),
+    }
+
+
+def _arm_dot(builder: Builder, sums: Any, weights: Any, activations: Any) -> Any:
+    return _by_register(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", 4, _INTS, sums, weights, activations)
+
+
+_ARM: Rules = _HARDWARE_HALVES | {
+    "nibble_add": _arm_dot,
+    "byte_add": _arm_dot,
+    "unsigned_add": _arm_dot,
+    "look_up": _look_up("llvm.aarch64.neon.tbl1.v16i8", 4),
+    "relax": lambda builder: call(builder, "llvm.aarch64.hint", ir.VoidType(), I32(1)),
+}
+
+_RULES = {"avx512-vnni": _vnni(512), "avx-vnni": _vnni(256), "avx2": _AVX2, "arm-dotprod": _ARM, "portable": _PORTABLE}
+
+
+def definitions(backend: Backend) -> str:
+    """An LLVM module that defines every word in SIGNATURES."""
+    module = ir.Module()
+    for name, signature in SIGNATURES.items():
+        function = ir.Function(module, signature, f"simd.{name}")
+        function.attributes.add("alwaysinline")
+        builder = ir.IRBuilder(function.append_basic_block())
+        result = _RULES[backend.name][name](builder, *function.args)
+        if signature.return_type == ir.VoidType():
+            builder.ret_void()
+        else:
+            builder.ret(result)
+    return str(module)

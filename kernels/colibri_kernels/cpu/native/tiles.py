@@ -1,0 +1,153 @@
+"""The products that the tiled encodings share. `encodings.py` describes a tile.
+
+A strip is half a panel: 16 rows, one in each lane. A step is four columns.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from colibri_kernels.common.layout import (
+    ADDRESS,
+    COLUMNS,
+    GROUP,
+    GROUP_BYTES,
+    GROUP_OFFSET_AT,
+    GROUP_SCALE_AT,
+    LANES,
+    MATRIX_WORDS,
+    Ints1D,
+)
+from colibri_kernels.cpu.native.language import BACKEND, Bytes, Floats, Ints, helper, routine
+from colibri_kernels.cpu.native.maths import padded, pieces_of
+from colibri_kernels.cpu.native.memory import at, int_scratch, ints_at
+from colibri_kernels.cpu.native.simd import (
+    float_registers,
+    fma,
+    int_registers,
+    integer_dot,
+    prefetch,
+    read_bytes,
+    read_f16,
+    read_f32,
+    repeat_f32,
+    repeat_i32,
+    splat,
+    to_floats,
+    write_bytes,
+    write_f32,
+)
+from colibri_kernels.quant.encodings import INT8_TILE_BYTES, SCALE_BYTES
+
+STEPS = GROUP // 4
+STRIPS, TOKENS = BACKEND.product_strips, BACKEND.product_tokens
+# Enough to carry the stream over a page boundary. Further ahead, what is fetched is often another thread's.
+PREFETCH_BYTES = 1152
+# For so many tokens, nibbles are first spread into bytes, for as many groups at a time as the L1 cache holds.
+WORTH_UNPACKING, STRETCH = 20, 16
+_UNPACKED_WORDS = STRETCH * INT8_TILE_BYTES // 8
+
+Stretch = tuple[int, int, int]  # where a row of activations has its codes, the groups already done, and those to do
+
+
+class Tiling(NamedTuple):
+    name: str
+    tile_bytes: int
+    dot: str  # see integer_dot
+    lowest_code: int
+    highest_code: int
+    read_step: Callable[[int, int, int], Bytes]  # tile, step, strip
+    byte_at: Callable[[int, int, int], int]  # tile, row, column
+    read_codes: Callable[[int], Ints]  # 16 of a row, from the byte of the first
+    write_code: Callable[[int, int, int, int], None]  # tile, row, column and code, in order of columns
+    choose_scale: Callable[[Floats, Floats], float]
+
+
+def _block_of(tile_bytes: int, read_step: Callable[[int, int, int], Bytes], dot: str) -> Callable[..., None]:
+    begin, add, end = integer_dot(dot)
+
+    @helper
+    def block(
+        tile: int,
+        stretch: Stretch,
+        first: int,
+        strips: int,
+        inputs: Ints1D,
+        tokens: int,
+        ahead: int,
+        out: int,
+        stride: int,
+    ) -> None:
+        (codes_at, done, groups), totals, sums = stretch, float_registers(), int_registers()
+        for index in range(tokens * strips):
+            target = out + index // strips * stride + (first + index % strips) * 4 * LANES
+            totals[index] = read_f32(target, LANES) if done else splat(0.0)
+        for number in range(done, done + groups):
+            group = codes_at + number * GROUP_BYTES
+            for line in range(0, tile_bytes if tokens == 1 else 128, 64):
+                prefetch(ahead + line)
+            for index in range(tokens * strips):
+                sums[index] = begin(repeat_i32(inputs[index // strips] + group + GROUP_OFFSET_AT))
+            for step in range(STEPS):
+                for index in range(tokens * strips):
+                    x = repeat_i32(inputs[index // strips] + group + 4 * step)
+                    sums[index] = add(sums[index], read_step(tile, step, first + index % strips), x)
+            for index in range(tokens * strips):
+                x_at = inputs[index // strips] + group
+                scales = read_f16(tile + tile_bytes - SCALE_BYTES + (first + index % strips) * 2 * LANES, LANES)
+                exact = to_floats(end(sums[index], repeat_i32(x_at + GROUP_OFFSET_AT)))
+                totals[index] = fma(exact, scales * repeat_f32(x_at + GROUP_SCALE_AT), totals[index])
+            tile, ahead = tile + tile_bytes, ahead + tile_bytes
+        for index in range(tokens * strips):
+            write_f32(out + index // strips * stride + (first + index % strips) * 4 * LANES, LANES, totals[index])
+
+    return block
+
+
+@helper
+def read_byte_step(tile: int, step: int, strip: int) -> Bytes:
+    return read_bytes(tile + step * 128 + strip * 64)
+
+
+def define_product(tiling: Tiling) -> None:
+    tile_bytes, read_step, is_packed = tiling.tile_bytes, tiling.read_step, tiling.tile_bytes < INT8_TILE_BYTES
+    block, unpacked_block = (
+        _block_of(tile_bytes, read_step, tiling.dot),
+        _block_of(INT8_TILE_BYTES, read_byte_step, tiling.dot),
+    )
+
+    @helper
+    def unpack_and_multiply(
+        tiles: int, codes_at: int, groups: int, inputs: int, tokens: int, out: int, stride: int
+    ) -> None:
+        unpacked = at(int_scratch(_UNPACKED_WORDS), 0)
+        for done in range(0, groups, STRETCH):
+            stretch = (codes_at, done, min(STRETCH, groups - done))
+            for number in range(stretch[2]):
+                tile, target = tiles + (done + number) * tile_bytes, unpacked + number * INT8_TILE_BYTES
+                for index in range(2 * STEPS):
+                    write_bytes(target + 64 * index, read_step(tile, index // 2, index % 2))
+                write_bytes(target + INT8_TILE_BYTES - SCALE_BYTES, read_bytes(tile + tile_bytes - SCALE_BYTES))
+            for token in range(0, tokens, TOKENS):
+                ahead = tiles + (done + stretch[2]) * tile_bytes + token // TOKENS * 128 % INT8_TILE_BYTES
+                some = ints_at(inputs + 8 * token, TOKENS)
+                for first in range(0, 2, STRIPS):
+                    unpacked_block(unpacked, stretch, first, STRIPS, some, TOKENS, ahead, out + token * stride, stride)
+
+    def product(matrix: int, base: int, panel: int, inputs: int, tokens: int, out: int, out_stride: int) -> None:
+        words = ints_at(matrix, MATRIX_WORDS)
+        codes_at, groups = 4 * padded(words[COLUMNS]), pieces_of(words[COLUMNS], GROUP)
+        tiles, blocked = base + words[ADDRESS] + panel * groups * tile_bytes, tokens - tokens % TOKENS
+        for token in range(blocked, tokens):
+            one, target = ints_at(inputs + 8 * token, 1), out + token * out_stride
+            block(tiles, (codes_at, 0, groups), 0, 2, one, 1, tiles + PREFETCH_BYTES, target, out_stride)
+        if is_packed and tokens >= WORTH_UNPACKING:
+            unpack_and_multiply(tiles, codes_at, groups, inputs, blocked, out, out_stride)
+            return
+        for token in range(0, blocked, TOKENS):
+            # Each pass over this panel fetches two more lines of each tile of the next.
+            ahead = tiles + groups * tile_bytes + token // TOKENS * 128 % tile_bytes
+            some, target = ints_at(inputs + 8 * token, TOKENS), out + token * out_stride
+            for first in range(0, 2, STRIPS):
+                block(tiles, (codes_at, 0, groups), first, STRIPS, some, TOKENS, ahead, target, out_stride)
+
+    routine(product, f"{tiling.name}_")

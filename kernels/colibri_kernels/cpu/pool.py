@@ -1,0 +1,58 @@
+"""The threads that run programs. They stay in compiled code, without the GIL, and sleep when there is no work."""
+
+import ctypes
+import threading
+from collections.abc import Callable
+from typing import Self
+
+import numpy as np
+
+from colibri_kernels.common.layout import ACCOUNTS, POOL_WORDS, THREADS, zeros
+from colibri_kernels.cpu.library import load_kernels
+from colibri_kernels.cpu.program import Argument, Program, pack_arguments
+
+_KERNEL_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+
+
+def _call(kernel: str, start: int, stop: int, *arguments: Argument) -> None:
+    words = pack_arguments(kernel, *arguments)
+    _KERNEL_TYPE(load_kernels().addresses[kernel])(words.ctypes.data, start, stop)
+
+
+class Pool:
+    """`threads` counts the caller, which works too. One caller at a time."""
+
+    def __init__(self, threads: int) -> None:
+        load_kernels()  # compile now, not once in each thread
+        self._shared = zeros(POOL_WORDS, np.int64)
+        self._shared[THREADS] = threads
+        self.spent_ns = zeros(ACCOUNTS, np.int64)
+        self._workers = [
+            threading.Thread(target=_call, args=("work", 0, 0, self._shared), name="colibri-kernels", daemon=True)
+            for _ in range(threads - 1)
+        ]
+        for worker in self._workers:
+            worker.start()
+
+    def run(self, program: Program, check: Callable[[], None] | None = None) -> None:
+        """Compiled code returns here between steps several times a second, for Ctrl-C and for `check` to raise."""
+        table, progress = program.table, np.zeros(2, np.int64)
+        done = 0
+        while done < len(table):
+            _call("run_steps", done, len(table), self._shared, table, progress, self.spent_ns)
+            done, paused = progress.tolist()
+            if check:
+                check()
+            if paused:
+                program.handlers[done]()
+
+    def close(self) -> None:
+        _call("dismiss", 0, 0, self._shared)
+        for worker in self._workers:
+            worker.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,4 @@
+"""The kernels for NVIDIA GPUs, and what their callers must know to launch them.
+
+`native/` is the Numba source. It imports `quant` and `common`.
+"""

@@ -1,0 +1,4 @@
+"""The weight encodings: their sizes, and where their bits lie.
+
+It is plain NumPy, and imports only `common`.
+"""
