@@ -165,7 +165,7 @@ def _print_faults(model: str, faults: dict[str, list[protocol.Fault]], is_record
 def _damage_error(details: protocol.Details, faults: list[protocol.Fault], is_converted: bool) -> ColibriError:
     name = details.info.name
     files = ", ".join(sorted({fault.path for fault in faults})[:SHOWN_FAULTS])
-    other_way = f"`colibrid rm {name}` and pull it again" if is_converted else "download them again"
+    other_way = f"`colibrid rm {name}` and pull it again" if is_converted else "delete and download them"
     if not is_converted or faults == details.faults:
         other_way += f". If they were changed on purpose, run `colibrid verify {name} --accept`"
     return ColibriError(f"{name} is damaged in {files}. Copy those from a sound copy, or {other_way}")

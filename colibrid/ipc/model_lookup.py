@@ -9,14 +9,20 @@ from colibrid.ipc import protocol
 from colibrid.ipc.connection import Connection
 
 
-def registered_name(connection: Connection, model: str | os.PathLike[str] | None, may_add: bool = True) -> str:
-    """None is the model last used."""
+def registered_name(connection: Connection, model: str | os.PathLike[str] | None) -> str:
+    return find_or_add(connection, model)[0]
+
+
+def find_or_add(connection: Connection, model: str | os.PathLike[str] | None, may_add: bool = True) -> tuple[str, bool]:
+    """Its name, and whether that is new. None is the model last used."""
     if model is None or isinstance(model, str):
         try:
-            return connection.ask(protocol.Find(model and (hub_id(model) or model)), protocol.ModelInfo).name
+            return connection.ask(protocol.Find(model and (hub_id(model) or model)), protocol.ModelInfo).name, False
         except UnknownModelError:
             if model and is_hub_id(model):
                 raise UnknownModelError(f"{model} is not here yet. Run `colibrid pull {model}`") from None
             if not model or not may_add or not ("/" in model or Path(model).exists()):
                 raise
-    return connection.ask(protocol.Add(str(Path(model).absolute())), protocol.ModelInfo).name
+    known = {each.name for each in connection.ask(protocol.GetStatus(), protocol.Status).models}
+    name = connection.ask(protocol.Add(str(Path(model).absolute())), protocol.ModelInfo).name
+    return name, name not in known

@@ -45,6 +45,8 @@ def test_what_we_lack_is_refused_by_name_unless_it_is_idle(server, route):
     for name, value in {"typical_p": 0.5, "mirostat": 2, "min_tokens": 3, "options": {"seed": 1}, "regex": "("}.items():
         reply = server.http.post(route, json={"messages": user(), name: value})
         assert (reply.status_code, name in reply.json()["error"]["message"]) == (400, True)
+    for name, value in {"structured_outputs": {"ebnf": "a"}, "text": {"format": {"type": "json_object"}}}.items():
+        assert name in server.http.post(route, json={"messages": user(), name: value}).json()["error"]["message"]
     both = server.http.post(route, json={"messages": user(), "regex": "a", "format": "json"})
     assert "regex or format, not both" in both.text
     server.script(f"Hi{END}")

@@ -124,6 +124,7 @@ def test_read_expert_returns_the_stored_weights(sandbox, small, is_warm):
         assert 0.05 < np.linalg.norm(rounded[name].to_float32() - weights) / np.linalg.norm(weights) < 0.1
 
 
+@pytest.mark.installed
 def test_the_daemon_status_and_the_thin_library_never_load_numba(sandbox, small):
     sandbox.colibrid("add", small)
     sandbox.answer("small", "Hi", "--max-tokens=2")

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tokenizers
 from hypothesis import given
@@ -14,8 +15,9 @@ from colibri_client.chat.context import Context
 from colibri_client.chat.messages import Call, Message, Tool
 from colibri_client.chat.template import ChatTemplate, Rendering
 from colibri_client.chat.tokenizer import Tokenizer
-from colibri_client.chat.turns import fold_system_messages, join_turns
+from colibri_client.chat.turns import alternating, fold_system_messages
 from colibri_client.generation.options import choose_options, model_defaults
+from colibri_client.generation.sampling import Sampler
 from colibrid.common.errors import ContextFullError
 from colibrid.formats.gguf.vocabulary import vocabulary_documents
 from tests.support import tiny
@@ -107,6 +109,9 @@ def test_reasoning_at_the_start_of_an_assistants_text_is_the_templates_to_strip(
     files = documents("{% for m in messages %}[{{ m.content.split('</think>')[-1] }}]{% endfor %}")
     block = "<think>secret</think>"
     assert bytes(tokens_of(files, said(f"a\n{block}Hello {block}"))).decode() == f"[Hello {block}]"
+    assert bytes(tokens_of(files, said("asecret\n</think>Hello"))).decode() == "[Hello]"
+    assert bytes(tokens_of(files, said("aUse `</think>`"))).decode() == "[Use `</think>`]"
+    assert tokens_of(files, said("a<think>So"), ending="continued") == [*b"[", 259, *b"So"]
     for role in "ut":
         assert bytes(tokens_of(files, said(f"{role}{block}Hi"))).decode() == f"[{block}Hi]"
 
@@ -116,7 +121,7 @@ def test_reasoning_at_the_start_of_an_assistants_text_is_the_templates_to_strip(
     [
         (IN_PLACE, ["uHi", "aHello", "sFrench", "uBye"], "u[Hi]a[Hello]s[French]u[Bye]"),
         (SYSTEM_FIRST, ["sA", "uHi", "aHello", "sFrench", "uBye"], "s[A]u[Hi]a[Hello]u[French\n\nBye]"),
-        (SYSTEM_FIRST, ["uHi", "aHello", "t12", "sFrench"], "u[Hi]a[Hello]t[12\n\nFrench]"),
+        (SYSTEM_FIRST, ["uHi", "aHello", "t1", "sFrench", "t2"], "u[Hi]a[Hello]t[1]t[2]u[French]"),
         (DROPPING_SYSTEM, ["sA", "uHi", "sFrench"], "u[A\n\nHi\n\nFrench]"),
         (ALTERNATING, ["sA", "uHi", "aHello", "sFrench"], "[A\n\nHi][Hello][French]"),
         (ALTERNATING, ["uHi", "uthere"], "[Hi\n\nthere]"),
@@ -127,10 +132,11 @@ def test_messages_are_rearranged_only_for_a_template_that_needs_it(source, turns
 
 
 @given(roles=st.lists(st.sampled_from("suat"), max_size=8))
-def test_rearranging_keeps_every_text_in_its_order(roles):
+def test_rearranging_keeps_every_text(roles):
     messages = said(*(f"{role}{number}" for number, role in enumerate(roles)))
-    joined = join_turns(fold_system_messages(messages, keep_first=False))
-    assert " ".join(each.content for each in joined).split() == [each.content for each in messages]
+    joined = alternating(fold_system_messages(messages, keep_first=False))
+    assert sorted(" ".join(each.content for each in joined).split()) == [each.content for each in messages]
+    assert [each for each in joined if each.role == "tool"] == [each for each in messages if each.role == "tool"]
     assert not any(pair in "".join(each.role[0] for each in joined) for pair in ("s", "uu", "aa", "tu"))
 
 
@@ -214,3 +220,9 @@ def test_a_bracketed_tag_is_a_control_token_even_if_it_is_not_marked_special():
     tokenizer = Tokenizer({"tokenizer.json": plain.to_str()})
     assert tokenizer.encode_plain("[TOOL_CALLS]") == list(b"[TOOL_CALLS]")
     assert tokenizer.guidance.is_special_token(259)
+
+
+def test_tokens_that_a_model_suppresses_are_never_sampled():
+    files = gguf_documents(model="gemma4", tokens=BYTES, suppress_tokens=[255, 999])
+    sampler = Sampler(Tokenizer(files), [0], choose_options(model_defaults(files), {"temperature": 0}))
+    assert sampler.choose(np.arange(256, dtype=np.float32), 1) == 254

@@ -56,7 +56,7 @@ CALLS = [
     *(("coder", text, calls) for text, calls in CODER_SLIPS),
     *(
         ("coder", coder(f"<parameter=pattern>\n{value}\n</parameter>\n"), [grep(value)])
-        for value in ("a </tool_call> b", "<parameter=x>y</parameter>", "a</parameter><parameter=limit>b", " a\n\n")
+        for value in ("a </tool_call> b", "<parameter=x>y</parameter>", "a</parameter><parameter=x>b", " a\n\n")
     ),
     ("coder", "<function=grep>\n<parameter=pattern>\nTODO\n</function>", [TODO]),
     ("coder", f"<function=grep>\n<parameter=pattern>\na\n</function>\n{FUNCTION}", [grep("a"), TODO]),
@@ -66,7 +66,11 @@ CALLS = [
     ("coder", coder("<parameter=pattern>TODO</parameter><parameter=limit>5</parameter>"), [FIVE]),
     ("coder", coder("<parameter=limit>\n5\n<parameter=pattern>\nTODO\n"), [FIVE]),
     ("coder", '<function=grep>{"pattern": "TODO"}</function>', [TODO]),
+    ("coder", coder("<parameter=pattern>\nTODO</parameter><parameter=limit>\n5</parameter>\n"), [FIVE]),
+    ("coder", coder("<parameter=pattern>\nTODO\n  <parameter=limit>\n5\n</parameter>\n"), [FIVE]),
+    ("coder", f"<function=grep>\n{PATTERN}{FUNCTION}", [TODO, TODO]),
     ("coder", HERMES_NOW, [NOW]),
+    ("glm-5", "<tool_call>grep<arg_key>pattern</arg_key><arg_value>TODO</arg_key></tool_call>", [TODO]),
     ("glm-5", "<tool_call>now</arg_value></tool_call>", [NOW]),
     ("glm-5", "<tool_call>now</arg_key></tool_call>", [NOW]),
     ("glm-5", "<tool_call>now<arg_key></arg_key><arg_value></arg_value></tool_call>", [NOW]),
@@ -205,6 +209,7 @@ def test_a_call_that_is_only_drafted_is_reasoning(family, start, call, end):
     reasoning = play(family, drafted, tools=[]).reasoning
     assert play(family, drafted + "Noon.") == Turn("Noon.", [], reasoning)
     assert play(family, drafted + call, mode="required") == Turn("", [NOW], reasoning)
+    assert play(family, drafted) == Turn("", [], reasoning)
     assert play(family, drafted, is_cut=True) == Turn("", [], reasoning)
 
 
@@ -273,3 +278,8 @@ VALUES = st.recursive(
 def test_json_and_pythons_spelling_are_both_read(value):
     assert literal(json.dumps(value)) == literal(json.dumps(value, ensure_ascii=False, indent=1)) == value
     assert literal(repr(value)) == value
+
+
+def test_an_argument_that_only_a_pattern_names_has_its_type():
+    tool = Tool("grep", "", {"type": "object", "patternProperties": {"^x": {"type": "string"}}})
+    assert play("coder", coder("<parameter=x1>\n123\n</parameter>\n"), [tool]).calls == [("grep", {"x1": "123"})]

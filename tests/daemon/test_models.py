@@ -304,3 +304,15 @@ def test_a_moved_model_keeps_its_name_and_a_path_finds_it(sandbox, tmp_path, sma
 def test_a_header_may_have_null_for_its_metadata(tmp_path):
     (shard := tmp_path / "a.safetensors").write_bytes((21).to_bytes(8, "little") + b'{"__metadata__":null}')
     assert read_shard(shard).metadata == {}
+
+
+def test_a_model_that_will_not_load_is_not_left_registered(sandbox, tmp_path):
+    config = tiny.write_model(tmp_path / "wrong") / "config.json"
+    config.write_text(config.read_text().replace('"hidden_size": 64', '"hidden_size": 32'))
+    assert "can't load wrong" in sandbox.client("run", config.parent, "Hi", code=1).stderr
+    (template := tiny.write_model(tmp_path / "m") / "chat_template.jinja").write_text("{% if %}")
+    assert "line 1 of the chat template" in sandbox.colibrid("add", template.parent, code=1).stderr
+    assert sandbox.status()["models"] == []
+    (tmp_path / "own.jinja").write_text(tiny.TEMPLATE)
+    for flags in (["--chat-template", tmp_path / "own.jinja"], []):
+        assert sandbox.colibrid("add", template.parent, *flags).stdout == "m\n"

@@ -51,6 +51,7 @@ def test_every_option_of_serve_is_remembered_exactly(flags):
     assert Flags(**{name: options[name] for name in options.keys() - {"detach", "on_demand", "socket"}}) == flags
 
 
+@pytest.mark.installed
 def test_an_attached_client_brings_back_the_daemons_settings_and_not_its_own(sandbox, small, monkeypatch):
     variables = {"COLIBRI_KV_DISK": "0", "CUDA_VISIBLE_DEVICES": "3"}
     sandbox.colibrid("serve", "--detach", "--ram=64M", env=variables)

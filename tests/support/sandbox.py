@@ -50,7 +50,8 @@ class Sandbox:
         return self.home / "run/colibrid.sock"
 
     def run(self, name, *arguments, code=0, stdin=b"", env=None, cwd=None):
-        result = (forkserver if forkserver.address else subprocess).run(
+        is_forked = forkserver.address and name in forkserver.ENTRY_POINTS
+        result = (forkserver if is_forked else subprocess).run(
             command(name, *arguments),
             input=stdin,
             capture_output=True,

@@ -52,7 +52,7 @@ class Format(Struct):
         return _any_object() if self.type == "json_object" else ""
 
 
-class _StructuredOutputs(Struct):
+class _StructuredOutputs(Struct, forbid_unknown_fields=True):
     """vLLM's."""
 
     json: Schema | str | None = None
@@ -62,10 +62,14 @@ class _StructuredOutputs(Struct):
     grammar: str | None = None
     structural_tag: object = None
     whitespace_pattern: object = None
+    disable_additional_properties: bool | None = None
+    disable_any_whitespace: bool | None = None  # ours has none anyway
+    disable_fallback: bool | None = None
 
     def as_grammar(self) -> str:
-        if self.structural_tag is not None or self.whitespace_pattern is not None:
-            raise ColibriError("structural_tag and whitespace_pattern are not supported")
+        for name in ("structural_tag", "whitespace_pattern", "disable_additional_properties"):
+            if getattr(self, name):
+                raise ColibriError(f"{name} is not supported")
         given: _Spellings = {
             "json": (self.json, _from_json),
             "json_object": (self.json_object or None, _any_object),

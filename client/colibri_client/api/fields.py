@@ -15,6 +15,8 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("n", "best_of"), (1,)),
     **dict.fromkeys(("functions", "mcp_servers"), ([],)),
     **dict.fromkeys(("audio", "web_search_options", "container", "previous_response_id"), ()),
+    "text": ({}, {"format": {"type": "text"}}),
+    "instructions": ("",),
     "function_call": ("none", "auto"),
     "modalities": (["text"], []),
     "verbosity": ("medium",),
@@ -39,18 +41,20 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("chat_template", "template", "truncate_prompt_tokens"), ("",)),
     **dict.fromkeys(("include_stop_str_in_output", "no_stop_trim", "raw", "thinking_forced_open"), (False,)),
     **dict.fromkeys(("skip_special_tokens", "separate_reasoning", "include_reasoning", "parse_tool_calls"), (True,)),
-    **dict.fromkeys(("options", "sampling_params", "extra_body", "vllm_xargs"), ({},)),
+    **dict.fromkeys(("options", "sampling_params", "extra_body", "vllm_xargs", "nvext"), ({},)),
     "reasoning_format": ("auto", "deepseek"),
 }
 # Without these, a field above is idle whatever its value.
 _IDLE_WITHOUT = {"repeat_last_n": ("repeat_penalty", "repetition_penalty")}
 _ADVICE = {
     "n": "Send several requests: they are batched",
+    "text": "Use response_format",
+    "instructions": "Use a system message",
     "functions": "Use tools",
     "function_call": "Use tool_choice",
     "stop_token_ids": "Use stop",
     "chat_template": "`colibrid add PATH --chat-template FILE` sets one",
-    **dict.fromkeys(("options", "sampling_params", "extra_body"), "Give its fields at the top of the request"),
+    **dict.fromkeys(("options", "sampling_params", "extra_body", "nvext"), "Give its fields at the top of the request"),
 }
 # These change no answer, or only tune a sampler that is refused above.
 _HARMLESS = {

@@ -26,7 +26,9 @@ class Body(ConstraintFields, kw_only=True):
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     max_new_tokens: int | None = None
+    max_output_tokens: int | None = None
     n_predict: int | None = None
+    num_predict: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -45,7 +47,8 @@ class Body(ConstraintFields, kw_only=True):
 
     def options(self) -> dict[str, object]:
         """None for what the request leaves out."""
-        max_tokens = first_given(self.max_completion_tokens, self.max_tokens, self.max_new_tokens, self.n_predict)
+        others = (self.max_new_tokens, self.max_output_tokens, self.n_predict, self.num_predict)
+        max_tokens = first_given(self.max_completion_tokens, self.max_tokens, *others)
         stops = first_given([self.stop] if isinstance(self.stop, str) else self.stop, self.stop_sequences)
         if stops is not None:
             stops = list(dict.fromkeys(filter(None, stops + (self.stop_sequences or []))))
@@ -94,6 +97,8 @@ class ConversationBody(Body, kw_only=True):
     thinking: _Thinking | bool | None = None
     reasoning: _Reasoning = field(default_factory=_Reasoning)
     reasoning_effort: str | None = None
+    reasoning_budget: int | None = None
+    reasoning_budget_tokens: int | None = None
     thinking_budget: int | None = None
     thinking_budget_tokens: int | None = None
     thinking_token_budget: int | None = None
@@ -108,8 +113,11 @@ class ConversationBody(Body, kw_only=True):
         return self.reasoning_effort or self.reasoning.effort or from_think
 
     def _budget(self) -> int | None:
-        spellings = (self.thinking_budget, self.thinking_budget_tokens, self.thinking_token_budget)
-        budget = first_given(self._thinking().budget_tokens, self.reasoning.max_tokens, *spellings)
+        budget = first_given(
+            *(self._thinking().budget_tokens, self.reasoning.max_tokens),
+            *(self.reasoning_budget, self.reasoning_budget_tokens),
+            *(self.thinking_budget, self.thinking_budget_tokens, self.thinking_token_budget),
+        )
         return None if budget is None or budget < 0 else int(budget)
 
     def _think(self) -> bool | None:

@@ -18,7 +18,7 @@ from colibri_client.chat.reasoning import BRACKETS
 from colibri_client.chat.tokenizer import Tokenizer
 from colibri_client.chat.tools.choice import syntax_of
 from colibri_client.chat.tools.syntax import Syntax, Turn
-from colibri_client.chat.turns import as_declaration, as_turns, fold_system_messages, join_turns
+from colibri_client.chat.turns import alternating, as_declaration, as_turns, fold_system_messages
 from colibrid.common.chat_templates import environment
 from colibrid.common.errors import ColibriError
 from colibrid.ipc import protocol
@@ -172,10 +172,10 @@ class ChatTemplate:
             folded = fold_system_messages(messages, keep_first=True)
             if has_late:
                 yield folded
-            if (joined := join_turns(folded)) != folded:
+            if (joined := alternating(folded)) != folded:
                 yield joined
         if has_first:
-            yield join_turns(fold_system_messages(messages, keep_first=False))
+            yield alternating(fold_system_messages(messages, keep_first=False))
 
     @functools.cached_property
     def _drops_system_messages(self) -> tuple[bool, bool]:
@@ -191,7 +191,7 @@ class ChatTemplate:
         return drops([system, user]), drops([user, assistant, system, user])
 
     def _render(self, messages: list[Message], rendering: Rendering) -> str:
-        turns = [self._defused_turn(turn) for turn in as_turns(messages)]
+        turns = [self._defused_turn(turn, rendering.think is not False) for turn in as_turns(messages)]
         declarations = self._defused([as_declaration(tool) for tool in rendering.tools])
         if declarations or any(message.calls for message in messages):
             turns = self.syntax.adapt(turns, declarations)
@@ -211,14 +211,21 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and can fail like any other
             raise ColibriError(f"the chat template refused these messages: {error}") from error
 
-    def _defused_turn(self, turn: Turn) -> Turn:
-        """A block of reasoning that begins an assistant's text keeps its markers, so that the template can find it."""
+    def _defused_turn(self, turn: Turn, may_reason: bool) -> Turn:
+        """Reasoning that begins an assistant's text keeps its markers, so that the template can find it."""
         defused: Turn = self._defused(turn)
-        for opening, closing, *_ in BRACKETS if turn["role"] == "assistant" else ():
-            space, opened, rest = turn["content"].partition(opening)
-            reasoning, closed, answer = rest.partition(closing)
-            if opened and closed and not space.strip() and opening in self._tokenizer.controls:
-                defused["content"] = space + opening + self._defused(reasoning) + closing + self._defused(answer)
+        for opening, closing, _ in BRACKETS if turn["role"] == "assistant" else ():
+            if opening not in self._tokenizer.controls:
+                continue
+            start, rest = "", turn["content"]
+            if rest.lstrip().startswith(opening):
+                space, _, rest = rest.partition(opening)
+                start = space + opening
+            reasoning, end, answer = rest.partition(closing)
+            # Where a template opens the reasoning, the model writes only the closing marker. But text may quote one.
+            is_quoted = opening in reasoning or reasoning.endswith((" ", "`", '"', "'"))
+            if (start and (end or may_reason)) or (end and not is_quoted):
+                defused["content"] = start + self._defused(reasoning) + end + self._defused(answer)
         return defused
 
     def _defused(self, value: Any) -> Any:

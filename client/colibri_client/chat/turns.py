@@ -5,7 +5,8 @@ from msgspec.structs import replace
 from colibri_client.chat.messages import Message, Tool
 from colibri_client.chat.tools.syntax import Turn
 
-_FROM_THE_USER = ("user", "tool")
+# Some templates want the assistant to speak between a tool's result and the user, and refuse an empty turn.
+_FILLER = Message("assistant", " ")
 
 
 def as_declaration(tool: Tool) -> Turn:
@@ -37,38 +38,40 @@ def _joined(*texts: str) -> str:
 
 
 def fold_system_messages(messages: list[Message], keep_first: bool) -> list[Message]:
-    """Each goes into the user's message or tool result beside it. At the top it would spoil the cached prefix."""
+    """Each joins the user's message beside it, or becomes one. At the top it would spoil the cached prefix."""
     folded: list[Message] = []
-    waiting = ""  # for the next message
+    waiting = ""  # for the next message that isn't a tool's result
     for index, message in enumerate(messages):
         if message.role == "system" and not (keep_first and index == 0):
-            if folded and folded[-1].role in _FROM_THE_USER:
+            if folded and folded[-1].role == "user":
                 folded[-1] = replace(folded[-1], content=_joined(folded[-1].content, message.content))
             else:
                 waiting = _joined(waiting, message.content)
-            continue
-        if message.role in _FROM_THE_USER:
+        elif message.role == "tool" or not waiting:
+            folded.append(message)
+        elif message.role == "user":
             folded.append(replace(message, content=_joined(waiting, message.content)))
+            waiting = ""
         else:
-            folded += [Message("user", waiting), message] if waiting else [message]
-        waiting = ""
+            folded += [Message("user", waiting), message]
+            waiting = ""
     return [*folded, Message("user", waiting)] if waiting else folded
 
 
-def join_turns(messages: list[Message]) -> list[Message]:
-    """For a template that wants the user and the assistant to alternate."""
+def alternating(messages: list[Message]) -> list[Message]:
+    """For a template that wants the user and the assistant to take turns."""
     joined: list[Message] = []
     for message in messages:
         last = joined[-1] if joined else Message("", "")
-        is_user_again = message.role == "user" and last.role in _FROM_THE_USER
-        is_assistant_again = message.role == last.role == "assistant"
-        if is_user_again or is_assistant_again:
+        if message.role == last.role and last.role in ("user", "assistant"):
             joined[-1] = replace(
                 last,
                 content=_joined(last.content, message.content),
                 reasoning=_joined(last.reasoning, message.reasoning),
                 calls=last.calls + message.calls,
             )
+        elif (last.role, message.role) == ("tool", "user"):
+            joined += [_FILLER, message]
         else:
             joined.append(message)
     return joined

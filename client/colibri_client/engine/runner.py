@@ -5,7 +5,7 @@ import logging
 import os
 import threading
 from collections.abc import Generator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +32,7 @@ from colibrid.common.sizes import GIB
 from colibrid.ipc import protocol
 from colibrid.ipc.connection import Connection
 from colibrid.ipc.launch import connect_or_start, reconnect
-from colibrid.ipc.model_lookup import registered_name
+from colibrid.ipc.model_lookup import find_or_add
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +43,10 @@ _WITHOUT_INDEXER = (
     "This model's files have no indexer, which it needs to attend past that. `colibrid add PATH --indexer SOURCE` "
     "takes it from the original repository or folder. Or give a larger --context, for answers that may differ"
 )
+
+
+class _UnloadableError(ColibriError):
+    """The daemon has the model's files, but they make no model that we can run."""
 
 
 def _within(name: str, value: int | None, default: int, limit: int) -> int:
@@ -69,18 +73,31 @@ class Runner:
         self._attaching, self._is_closed = threading.Lock(), False
         with ExitStack() as on_failure:
             connection = on_failure.enter_context(connect_or_start(socket))
-            self.name, self.socket = registered_name(connection, model, may_add), connection.path
-            self._attach(connection)
+            self.socket = connection.path
+            self.name, is_new = find_or_add(connection, model, may_add)
+            try:
+                self._attach(connection)
+            except _UnloadableError:
+                if is_new:
+                    self._unregister()
+                raise
             on_failure.pop_all()
+
+    def _unregister(self) -> None:
+        with suppress(ColibriError), Connection(self.socket) as connection:
+            connection.ask(protocol.Remove(self.name), protocol.Done)
 
     def _attach(self, connection: Connection) -> None:
         with ExitStack() as on_failure:
             on_failure.enter_context(connection)
             try:
                 attached = connection.ask(protocol.Attach(self.name), protocol.Attached)
+            except ColibriError as error:
+                raise ColibriError(f"can't load {self.name}: {error}") from error
+            try:
                 engine = Engine(connection, attached, self._threads)
             except (ColibriError, KernelError) as error:
-                raise ColibriError(f"can't load {self.name}: {error}") from error
+                raise _UnloadableError(f"can't load {self.name}: {error}") from error
             on_failure.callback(engine.close)
             _within("context", self._context, 0, engine.decoder.context)
             on_failure.pop_all()

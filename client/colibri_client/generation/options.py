@@ -18,7 +18,7 @@ MAX_STOPS, MAX_LOGPROBS = 64, 20
 RANDOM_SEED = -1  # as in llama.cpp
 _MODEL_MAY_SET = (
     *("temperature", "top_p", "top_k", "min_p"),
-    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty", "suppress_tokens"),
 )
 
 
@@ -34,6 +34,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     presence_penalty: Penalty = 0.0
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
     logit_bias: dict[Annotated[int, Meta(ge=0)], Annotated[float, Meta(ge=-100, le=100)]] = {}
+    suppress_tokens: tuple[Annotated[int, Meta(ge=0)], ...] = ()  # which are never sampled
     logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None = None  # of so many rivals too
     grammar: str | None = None  # in Lark
     ignore_eos: bool = False

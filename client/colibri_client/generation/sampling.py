@@ -111,6 +111,8 @@ class Sampler:
             logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
         if offsets := {token: offset for token, offset in self._offsets.items() if token < len(logits)}:
             logits[list(offsets)] += np.array(list(offsets.values()), np.float32)
+        if suppressed := [token for token in self._options.suppress_tokens if token < len(logits)]:
+            logits[suppressed] = -np.inf
         if self.constraint:
             logits[~self.constraint.allowed()[: len(logits)]] = -np.inf
         return logits

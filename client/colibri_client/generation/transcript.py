@@ -79,7 +79,8 @@ class Transcript:
         self._has_answered |= bool(text.strip() or calls)
         are_allowed = self._constraint is None or self._constraint.allows_calls_in_reasoning
         if ending == "stop" and not self._has_answered and are_allowed:
-            last_thought, calls = self._reasoning_calls.as_calls()
+            # A grammar may have let the turn end only because of these calls.
+            last_thought, calls = self._reasoning_calls.as_calls(may_be_drafts=self._constraint is None)
             thought += last_thought
         elif ending or self._has_answered:
             thought += self._reasoning_calls.as_reasoning()

@@ -168,6 +168,8 @@ def vocabulary_documents(metadata: Metadata, path: Path) -> dict[str, str]:
     # Where `</s>` has the normal type it is an HTML tag, and isn't among the added tokens.
     ends += [each["id"] for each in tokenizer["added_tokens"] if each["content"] in {*END_TOKENS, "</s>"}]
     sampling = Keys(metadata, "general.sampling.", path).renamed(_SAMPLING)
+    if suppressed := keys.get("suppress_tokens", list[int], []):
+        sampling["suppress_tokens"] = list(suppressed)
     documents = {
         "tokenizer.json": tokenizer,
         "tokenizer_config.json": {ours: tokens[roles[role]] for role, ours in _NAMED.items() if role in roles},

@@ -153,10 +153,18 @@ def _fits(arguments: dict[str, Any], form: Schema, root: Schema) -> bool:
     return arguments.keys() >= set(_required(form))
 
 
+def _for_unnamed(form: Schema) -> list[object]:
+    """The schemas that an unnamed argument may have. A client's patterns are not run: one could take for ever."""
+    additional, by_pattern = form.get("additionalProperties"), form.get("patternProperties")
+    if not isinstance(by_pattern, dict) or not by_pattern:
+        return [additional]
+    return [*by_pattern.values(), additional] if isinstance(additional, dict) else list(by_pattern.values())
+
+
 def _types_of(name: str, forms: list[Schema], root: Schema) -> set[str]:
     """Empty if any would do."""
     schemas = [_named(each)[name] for each in forms if name in _named(each)]
-    schemas = schemas or [each.get("additionalProperties") for each in forms]
+    schemas = schemas or [schema for each in forms for schema in _for_unnamed(each)]
     branches = [branch for each in schemas for branch in branches_of(each, root)]
     return {each["type"] for each in branches} if all("type" in each for each in branches) else set()
 

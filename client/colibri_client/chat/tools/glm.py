@@ -17,8 +17,8 @@ class Glm(Syntax):
 
     def __init__(self, template: str, controls: Mapping[str, int]) -> None:
         super().__init__(template, controls)
-        self._key, key_end, value, self._value_end = map(self.marked, self.inner)
-        key, key_end, value, value_end = map(re.escape, (self._key, key_end, value, self._value_end))
+        self._key, self._key_end, value, self._value_end = map(self.marked, self.inner)
+        key, key_end, value, value_end = map(re.escape, (self._key, self._key_end, value, self._value_end))
         # Either of the two markers before a value may be missing or doubled.
         self._value_start = re.compile(rf"(?:{key_end}\s*)*(?:{value})+|(?:{key_end})+\n?")
         # A value ends at its own marker, or else where the next argument opens.
@@ -55,6 +55,7 @@ class Glm(Syntax):
                 value, searched = body[start.end() : end.start()], end.end()
             elif may_end_open and self._value_end not in body[start.end() :]:
                 value, searched = body[start.end() :].removesuffix("\n"), len(body)
+                value = value.removesuffix(self._key_end)  # written in place of the value's own marker
             else:
                 raise ValueError(body)
             labels.append(body[position : start.start()])

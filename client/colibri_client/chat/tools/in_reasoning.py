@@ -1,5 +1,8 @@
 """Calls that a model writes before it has closed its reasoning. They are calls if no answer follows them."""
 
+import itertools
+import re
+
 from colibri_client.chat.messages import Call
 from colibri_client.chat.stops import held_from
 from colibri_client.chat.tools.scanner import CallScanner
@@ -33,9 +36,16 @@ class ReasoningCalls:
         self._before, self._held = "", []
         return text
 
-    def as_calls(self) -> tuple[str, list[Call]]:
-        """The calls, and the reasoning around them."""
-        found = [self._scanner.feed(token, text) for token, text in [(_NO_TOKEN, self._before), *self._held]]
+    def as_calls(self, may_be_drafts: bool) -> tuple[str, list[Call]]:
+        """The calls, and the reasoning around them. Calls that the model went on to reason about may be drafts."""
+        found = []
+        for token, text in [(_NO_TOKEN, self._before), *self._held]:
+            # Cut after whatever may end a call, so that text that follows one is found after it.
+            parts = [text] if token in self._scanner.markers else re.split(r"(?<=[>}\]])", text)
+            found += [self._scanner.feed(token, part) for part in parts]
         found.append(self._scanner.flush(is_cut=False))
         calls = [call for _, some in found for call in some]
-        return ("".join(text for text, _ in found).rstrip(), calls) if calls else (self.as_reasoning(), [])
+        after_calls = itertools.takewhile(lambda each: not each[1], reversed(found))
+        if not calls or (may_be_drafts and any(text.strip() for text, _ in after_calls)):
+            return self.as_reasoning(), []
+        return "".join(text for text, _ in found).rstrip(), calls

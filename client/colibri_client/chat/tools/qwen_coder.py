@@ -10,18 +10,22 @@ from colibri_client.chat.tools.literals import first_literal
 from colibri_client.chat.tools.syntax import ANY_TEXT, GAP, Rules, Schemas, Syntax, Taken, Text
 from colibri_client.grammar.json_types import Schema
 
-_FUNCTION, _FUNCTION_END = re.compile(r"<function=([^>\n]*)>"), re.compile(r"(?:\s*</parameter>)*\s*</function>")
+_FUNCTION = re.compile(r"<function=([^>\n]*)>")
+_FUNCTION_END = re.compile(r"(?:\s*</parameter>)*\s*(?:</function>|(?=<function=))")
 _PARAMETER = re.compile(r"\s*<parameter=([^>\n]*)>")
 
 # Where a value may end. Within a line these tags are the value's own, unless the value began on its tag's line too.
-_CLOSED_IN_LINES = r"\n</parameter>(?=\s*(?:<parameter=|</function>))|</parameter>(?=\n\s*(?:<parameter=|</function>))"
+_CLOSED_IN_LINES = (
+    r"\n</parameter>(?=\s*(?:<parameter=|</?function[=>]))|</parameter>(?=\n\s*(?:<parameter=|</function>))"
+)
 _CLOSED_INLINE = r"\n?</parameter>(?=\s*(?:<parameter=|</function>))"
-_LEFT_OPEN = r"\n(?=<parameter=(?P<next>[^>\n]*)>)|\n(?P<last>(?=</function>))"
-_ENDS_IN_LINES, _ENDS_INLINE = (re.compile(f"{each}|{_LEFT_OPEN}") for each in (_CLOSED_IN_LINES, _CLOSED_INLINE))
+# These end a value only if the parameter is one that may come next, or if the function really is over.
+_DOUBTFUL = r"(?:\n|</parameter>)[ \t]*(?=<parameter=(?P<next>[^>\n]*)>)|\n(?P<last>(?=</function>))"
+_ENDS_IN_LINES, _ENDS_INLINE = (re.compile(f"{each}|{_DOUBTFUL}") for each in (_CLOSED_IN_LINES, _CLOSED_INLINE))
 
 # The same for a grammar: text that has gone past a place where it would have been read as ending.
 _PAST_AN_END = (
-    r"/(?s:.*(\n<parameter=.|<\/parameter>\s*\n\s*<parameter=.|\n<\/parameter>\s*<parameter=.|"
+    r"/(?s:.*(\n[ \t]*<parameter=.|<\/parameter>\s*<parameter=.|\n<\/parameter>\s*<function=|"
     r"\n<\/function>\s*<function=|<\/parameter>\s*<\/function>(\n.|[^\n])).*)/"
 )
 _ENDS_FUNCTION = r"/(?s:.*<\/parameter>\s*<\/function>.*)/"
