@@ -10,6 +10,8 @@ from tests.support import forkserver, tiny
 from tests.support.hub import serve_hub
 from tests.support.sandbox import ROOT, Sandbox
 
+INSTALLED_SUITES = ("real", "peer", "web", "gpu")  # whose commands start as a user's do
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
@@ -36,7 +38,7 @@ def _fork_server(_apart_from_the_user):
 
 @pytest.fixture(autouse=True)
 def _forked_processes(request, monkeypatch):
-    if not request.node.get_closest_marker("installed"):
+    if not request.node.get_closest_marker("installed") and request.path.parent.name not in INSTALLED_SUITES:
         forkserver.use(monkeypatch, request.getfixturevalue("_fork_server"))
 
 

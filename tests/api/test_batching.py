@@ -55,6 +55,7 @@ def test_each_gets_what_it_would_get_alone(serve, tmp_path, family):
     assert together(ask, range(8)) == list(map(ask, range(8)))
 
 
+@pytest.mark.slow
 def test_they_share_reads_and_a_common_prompt(sandbox, serve, slowed):
     server = serve(slowed)
 
@@ -90,6 +91,7 @@ def test_those_whose_state_would_not_fit_together_take_turns(sandbox, serve, age
     assert server.chat(user(text(1900)), max_tokens=1).choices
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [{}, tiny.GLM], ids=["granite", "glm"])
 @pytest.mark.parametrize("cache", [False, True])
 def test_answers_that_outgrow_the_memory_together_are_paused_and_end_the_same(sandbox, serve, tmp_path, family, cache):
@@ -133,6 +135,7 @@ def test_the_queue_is_bounded_and_leaving_frees_a_place(serve, slowed):
     assert server.metric("colibri_sampled_tokens_total") < 2000
 
 
+@pytest.mark.slow
 def test_leaving_stops_a_pass_and_keeps_the_finished_chunks(sandbox, serve, tmp_path):
     folder = write_agent(tmp_path / "deep", **tiny.WIDE, num_hidden_layers=8)
     sandbox.serve_faulty("12M", {folder: {"rate": 5e7}})
@@ -148,6 +151,7 @@ def test_leaving_stops_a_pass_and_keeps_the_finished_chunks(sandbox, serve, tmp_
     assert again.usage.prompt_tokens_details.cached_tokens == 64
 
 
+@pytest.mark.slow
 def test_pings_keep_a_stalled_request_alive_and_add_no_text(sandbox, serve, tmp_path):
     folder = write_agent(tmp_path / "stalled", **tiny.WIDE)
     sandbox.serve_faulty("8M", {})

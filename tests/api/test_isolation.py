@@ -38,6 +38,7 @@ def test_each_key_and_each_salt_has_its_own_cached_prompts(serve, agent):
     assert [cached("first"), cached("second key"), cached("first", cache_salt="a")] == [160] * 3
 
 
+@pytest.mark.slow
 def test_silent_connections_and_stalled_uploads_hold_no_place_and_are_closed(serve, agent):
     server = serve(agent, "--parallel=1", "--queue=0")
     address, head = urlsplit(server.url), b"POST /v1/messages HTTP/1.1\r\nHost: localhost\r\n"

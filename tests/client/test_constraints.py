@@ -89,6 +89,7 @@ def test_the_space_that_sentence_piece_drops_is_free():
             written(grammar, "▁Yes", raw=raw)
 
 
+@pytest.mark.slow
 def test_an_ambiguous_grammar_ends_its_own_answer():
     with pytest.raises(GrammarError, match=r"can't go on.*ambiguous"):
         allows(from_gbnf("root ::= x\nx ::= x x x | x x | ."), b"a" * 5000)

@@ -40,6 +40,7 @@ def test_logits_match_transformers(sandbox, tmp_path, name):
     np.testing.assert_allclose(logits[tiny.RECORDED_POSITIONS], np.load(tiny.RECORDED_LOGITS)[name], atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["mixtral", "olmoe", "qwen3", "glm", "deepseek", "glm4", "gemma4"])
 def test_no_family_depends_on_the_cache_when_quantised(sandbox, tmp_path, family):
     width = {"qwen3": 4864, "gemma4": 4864, "deepseek": 1216}.get(family, 768)
@@ -80,6 +81,7 @@ def test_sequences_in_a_ragged_batch_get_what_they_get_alone(sandbox, small):
         assert same_bits(together, np.vstack([runner.logits(a)[-2:], runner.logits(b)[-3:]]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chunk", [1, 512])
 def test_two_clients_share_a_cache_smaller_than_a_layer(sandbox, expected, chunk):
     for each in worker.start_together(sandbox, ("wide", 5, chunk), ("wide", 5, 512)):
@@ -87,6 +89,7 @@ def test_two_clients_share_a_cache_smaller_than_a_layer(sandbox, expected, chunk
     assert sandbox.status()["ram"]["used_bytes"] <= 5 << 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", ["claim", "experts_hidden", "experts_output"])
 @pytest.mark.parametrize("is_resident", [True, False], ids=["on a hit", "on a miss"])
 def test_an_expert_overwritten_during_a_pause_is_computed_again(sandbox, tmp_path, monkeypatch, step, is_resident):

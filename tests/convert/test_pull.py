@@ -80,6 +80,7 @@ def test_the_result_depends_on_the_weights_alone(tmp_path, monkeypatch, small):
     assert whole == strips != other
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_a_tensor(sandbox, tmp_path):
     config = tiny.CONFIG | {"vocab_size": 4 << 20, "tie_word_embeddings": True}  # 1 GiB as float32
     folder, entries, end = tiny.write_model(tmp_path / "huge"), {}, 0

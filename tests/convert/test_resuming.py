@@ -89,6 +89,7 @@ def test_an_interrupted_download_goes_on_from_its_shard(sandbox, tmp_path, hub, 
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", ["fsync", "rename"])
 def test_a_kill_at_any_write_is_survived(tmp_path, fp8, function):
     pull(source := tmp_path / "hub/acme/glm", "int4", tmp_path / "whole", compress=True)

@@ -14,6 +14,8 @@ from tests.support import tiny, worker
 from tests.support.sandbox import wait_until
 from tests.support.worker import digest, digest_of
 
+pytestmark = pytest.mark.slow  # these wait for drives that are throttled or hang
+
 DROPPED = "dropped a copy"
 
 

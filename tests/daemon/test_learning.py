@@ -118,6 +118,7 @@ def test_an_idle_timeout_gives_memory_back_and_changes_no_answer(sandbox, wide):
     assert json.loads(sandbox.colibrid("inspect", wide, "--json").stdout)["heat_tokens"] > 0
 
 
+@pytest.mark.slow
 def test_the_daemon_stays_within_its_budget_on_a_model_four_times_as_large(sandbox, tmp_path):
     folder = tiny.write_model(tmp_path / "m", dtype=np.float16, intermediate_size=10240, num_local_experts=32)
     sandbox.colibrid("mirror", folder, tmp_path / "mirror", "--compress")

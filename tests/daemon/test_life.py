@@ -161,6 +161,7 @@ def test_the_next_daemons_reply_is_not_taken_for_the_lost_ones(sandbox):
             connection.receive(request)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGCONT], ids=["killed", "stopped"])
 def test_a_client_frozen_with_the_whole_cache_holds_up_nobody(sandbox, wide, fate):
     sandbox.serve("5M")

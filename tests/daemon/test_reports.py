@@ -18,6 +18,7 @@ def report(sandbox, *arguments, **options):
     return json.loads(sandbox.colibrid(*arguments, "--json", **options).stdout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ram", ["5M", "11M", "64M"])
 def test_plan_says_what_the_daemon_then_holds(sandbox, wide, ram):
     plan = report(sandbox, "plan", wide, f"--ram={ram}")
@@ -38,6 +39,7 @@ def test_plan_names_the_minimum_that_the_daemon_names(sandbox, tmp_path):
     assert "no model is named 'typo'" in sandbox.colibrid("plan", "typo", code=1).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quant", ["int4-experts", "int8"])
 def test_a_plan_from_the_hub_downloads_no_weights_and_comes_true(sandbox, tmp_path, hub, quant):
     tiny.write_model(tmp_path / "hub/acme/big", shards=2, vocab_size=40_000, intermediate_size=4096)

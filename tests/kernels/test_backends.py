@@ -41,6 +41,7 @@ def listings():
         return dict(threads.map(listing, BACKENDS.values()))
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("function", [f"{name}_product" for name in ("int4", "int8", "rows4", "rows8", "q4_k", "q6_k")])
@@ -54,6 +55,7 @@ def test_a_back_end_emits_its_own_dot_product_and_no_other(listings, backend, fu
     assert found == {backend} - {"portable"}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("listings")
 def test_back_ends_agree_bit_for_bit(sandbox, tmp_path):
     sandbox.colibrid("add", tiny.write_model(tmp_path / "odd", **tiny.REFERENCES["odd-f16"]))

@@ -81,6 +81,7 @@ def loop(sandbox, small, monkeypatch):
     return Loop(sandbox, small)
 
 
+@pytest.mark.slow
 def test_a_kill_at_every_write_step(loop):
     pid = loop.start()
     with opened(loop.model) as runner:
@@ -99,6 +100,7 @@ def test_a_kill_at_every_write_step(loop):
     loop.finish()
 
 
+@pytest.mark.slow
 def test_a_kill_at_200_random_moments(loop):
     moments = random.Random(0)
     for number in range(200):

@@ -174,6 +174,7 @@ def test_a_block_that_is_committed_or_given_back_cannot_be_written_by_mistake(sa
     assert sandbox.spawn([sys.executable, "-c", script]).wait() == -signal.SIGSEGV
 
 
+@pytest.mark.slow
 def test_memory_grows_with_tokens_and_pushes_out_experts_until_it_is_refused(sandbox, tmp_path):
     folder = tiny.write_model(tmp_path / "m", max_position_embeddings=1 << 20, **tiny.WIDE)
     sandbox.serve("6200K", "--kv-disk=0")
