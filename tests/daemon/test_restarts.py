@@ -108,7 +108,7 @@ def test_a_copy_of_a_home_does_not_lead_to_the_original(sandbox, tmp_path, monke
 
 OTHER_VERSION = """
 import os
-from colibrid import protocol
+from colibrid.ipc import protocol
 from colibrid.cli.main import main
 protocol.VERSION += 1
 os.dup2(0, 3)
