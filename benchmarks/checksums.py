@@ -11,7 +11,7 @@ from benchmarks.setting import Setting, spread
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.checksums import BlockChecksums, ChecksumTable, write_table
 from colibrid.formats.folders import read_manifest
-from colibrid.formats.mirrors import own_holding
+from colibrid.formats.mirrors import own_contents
 from colibrid.storage.copies import Copy
 from colibrid.storage.files import aligned_memory, read_exactly
 
@@ -20,7 +20,7 @@ CACHE_BYTES = 256 << 20  # the experts land in turn all over this much, as they 
 
 
 def _cpu_seconds_per_gb(blocks: Blocks, memory: memoryview, is_checked: bool) -> float:
-    copy, slot_bytes = Copy(own_holding(blocks), blocks), blocks.layouts[0].end
+    copy, slot_bytes = Copy(own_contents(blocks), blocks), blocks.layouts[0].end
     experts = [copy.blocks_of(expert) for expert in range(blocks.dense)]
     started = time.process_time()
     for number, cuts in enumerate(experts):
@@ -28,7 +28,7 @@ def _cpu_seconds_per_gb(blocks: Blocks, memory: memoryview, is_checked: bool) ->
         if is_checked:
             copy.read(cuts, slot)
         else:
-            path, stamp = copy.holding.folder / cuts[0].file, copy.holding.stamps[cuts[0].file]
+            path, stamp = copy.contents.folder / cuts[0].file, copy.contents.stamps[cuts[0].file]
             read_exactly(path, stamp, cuts[0].offset, slot_bytes, slot, direct=True)
     return (time.process_time() - started) / (len(experts) * slot_bytes / 1e9)
 

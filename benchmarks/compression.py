@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.setting import Setting, colibrid, spread
 from benchmarks.throttled import decode
 from colibrid.cli.copies import open_model
-from colibrid.formats.mirrors import mirror_holding
+from colibrid.formats.mirrors import mirror_contents
 from colibrid.ipc.connection import connect
 from colibrid.storage.copies import Copy
 
@@ -27,7 +27,7 @@ def _sizes(setting: Setting) -> None:
         colibrid("mirror", name, mirror, "--forget")
         with connect() as connection:
             _, blocks = open_model(connection, name)
-        copy = Copy(mirror_holding(mirror, blocks), blocks)
+        copy = Copy(mirror_contents(mirror, blocks), blocks)
         cuts = [block for expert in range(blocks.dense) for block in copy.blocks_of(expert)]
         for block in cuts[:2000]:
             copy.read_alone(block)

@@ -16,8 +16,8 @@ from colibri_client.generation.sampling import sample
 from colibri_client.runtime.batch import Chunk
 from colibrid.common.terminal import say
 from colibrid.policy.heat import History
-from colibrid.policy.placement import Placement, Reach
-from colibrid.policy.slabs import HUGE_PAGE_BYTES, Shelf
+from colibrid.policy.placement import EvictionLevel, Placement
+from colibrid.policy.slabs import HUGE_PAGE_BYTES, ExpertCache
 
 PROMPTS = (
     "Write a Python class for a priority queue, with docstrings.",
@@ -68,30 +68,30 @@ def record(threads: int) -> Iterator[list[Step]]:
 
 
 class NoMemory:
-    def evict(self, shelf: Shelf, expert: int) -> None: ...
-    def free(self, shelf: Shelf, offset: int, nbytes: int) -> None: ...
-    def drop(self, shelf: Shelf) -> None: ...
+    def evict(self, cache: ExpertCache, expert: int) -> None: ...
+    def free(self, cache: ExpertCache, offset: int, nbytes: int) -> None: ...
+    def drop(self, cache: ExpertCache) -> None: ...
 
 
 def ours(steps: list[Step], slots: int, history: History | None = None) -> tuple[np.ndarray, History]:
     """Each step's misses under the daemon's own policy, without look-ahead, and what it learned."""
-    placement, shelf = (
+    placement, cache = (
         Placement((1 + slots) * HUGE_PAGE_BYTES, NoMemory()),
-        Shelf(1, [HUGE_PAGE_BYTES] * EXPERTS, LAYERS),
+        ExpertCache(1, [HUGE_PAGE_BYTES] * EXPERTS, LAYERS),
     )
-    shelf.users = 1
+    cache.users = 1
     if history:
-        shelf.heat.recall(history)
-    placement.admit(shelf)
-    for expert in shelf.heat.favourites().tolist():
-        placement.place(shelf, expert, Reach.FREE_MEMORY)
+        cache.heat.restore(history)
+    placement.admit(cache)
+    for expert in cache.heat.hottest().tolist():
+        placement.place(cache, expert, EvictionLevel.FREE_MEMORY)
     misses = []
     for step in steps:
-        placement.learn(shelf, *step)
-        shelf.holds[step.experts] += 1
-        misses.append(sum(not shelf.has_slot(expert) and placement.place(shelf, expert) for expert in step.experts))
-        shelf.holds[step.experts] -= 1
-    return np.array(misses), shelf.heat.history
+        placement.learn(cache, *step)
+        cache.leases[step.experts] += 1
+        misses.append(sum(not cache.has_slot(expert) and placement.place(cache, expert) for expert in step.experts))
+        cache.leases[step.experts] -= 1
+    return np.array(misses), cache.heat.history
 
 
 def _replay(steps: list[Step], slots: int, update: Callable[[np.ndarray, int, Step], None]) -> np.ndarray:

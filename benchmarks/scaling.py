@@ -18,7 +18,7 @@ from colibrid.common.sizes import MIB
 from colibrid.ipc import protocol
 from colibrid.ipc.connection import connect
 from colibrid.policy.placement import Placement
-from colibrid.policy.slabs import Shelf
+from colibrid.policy.slabs import ExpertCache
 
 SLACK = 1.5  # over the growth that the work calls for
 Figures = dict[str, tuple[float, int]]  # each with the power of the size that it must grow by
@@ -52,14 +52,14 @@ def _prompt(setting: Setting, tokens: int) -> Figures:
 
 def _seconds_per_miss(layers: int, experts: int) -> float:
     """The policy alone, with a twentieth of the experts cached."""
-    shelf, random, misses = Shelf(1, [2 * MIB] * layers * experts, layers), np.random.default_rng(0), 0
-    placement, shelf.users = Placement(layers * experts // 20 * 2 * MIB, NoMemory()), 1
-    placement.admit(shelf)
+    cache, random, misses = ExpertCache(1, [2 * MIB] * layers * experts, layers), np.random.default_rng(0), 0
+    placement, cache.users = Placement(layers * experts // 20 * 2 * MIB, NoMemory()), 1
+    placement.admit(cache)
     routing = [(x % layers * experts + random.choice(experts, 8, replace=False)).tolist() for x in range(20 * layers)]
     started = time.perf_counter()
     for chosen in routing:
-        placement.learn(shelf, 1, chosen, [1] * 8)
-        misses += sum(not shelf.has_slot(expert) and placement.place(shelf, expert) for expert in chosen)
+        placement.learn(cache, 1, chosen, [1] * 8)
+        misses += sum(not cache.has_slot(expert) and placement.place(cache, expert) for expert in chosen)
     return (time.perf_counter() - started) / misses
 
 

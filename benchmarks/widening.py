@@ -15,10 +15,10 @@ import numpy as np
 from colibri_kernels.common.layout import PANEL
 from colibri_kernels.quant.encodings import INT4_TILE_BYTES, SCALE_BYTES
 from colibrid.common.durable import write_durably
+from colibrid.convert.finalising import finalise
 from colibrid.convert.plan import PlannedTensor, plan_shards
 from colibrid.convert.presets import PRESETS
-from colibrid.convert.sealing import seal
-from colibrid.formats.converted import read_converted, read_label
+from colibrid.formats.converted import read_converted, read_metadata
 from colibrid.formats.folders import read_documents
 
 REPEATS = 24
@@ -26,7 +26,7 @@ _Q4_0_BLOCK_BYTES = 18  # a float16 scale, and then the codes
 
 
 def widen_ours(source: Path, target: Path) -> None:
-    manifest, label = read_converted(source), read_label(source)
+    manifest, metadata = read_converted(source), read_metadata(source)
     for expert in manifest.experts:
         for name, tensor in expert.matrices.items():
             rows, columns = tensor.shape
@@ -45,16 +45,16 @@ def widen_ours(source: Path, target: Path) -> None:
         yield bytes(planned.padding)
 
     target.mkdir(exist_ok=True)
-    for shard in plan_shards(manifest, PRESETS[label.quant]):
+    for shard in plan_shards(manifest, PRESETS[metadata.quant]):
         write_durably(
             target / shard.file, [shard.header, *(part for each in shard.contents for part in bytes_of(each))]
         )
-    for name in label.documents:
+    for name in metadata.documents:
         shutil.copy(source / name, target)
     config = json.loads((source / "config.json").read_text())
     config["intermediate_size"] *= REPEATS
     (target / "config.json").write_text(json.dumps(config))
-    seal(target, label, read_documents(target))
+    finalise(target, metadata, read_documents(target))
 
 
 def widen_gguf(source: Path, target: Path) -> None:

@@ -49,7 +49,7 @@ class VersionTable:
         self._versions[expert] += 1
         self._words[expert] = self._versions[expert] << VERSION_SHIFT | offset // PAGE_BYTES
 
-    def withdraw(self, expert: int) -> None:
+    def unpublish(self, expert: int) -> None:
         self._words[expert] = 0
 
 

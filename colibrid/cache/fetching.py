@@ -11,37 +11,37 @@ from contextlib import suppress
 
 import numpy as np
 
-from colibrid.cache.resident import Reading, ResidentModel
-from colibrid.cache.tenants import Tenant
+from colibrid.cache.clients import AttachedClient
+from colibrid.cache.resident import PendingRead, ResidentModel
 from colibrid.common.errors import ColibriError
 from colibrid.ipc import protocol
-from colibrid.policy.placement import Placement, Reach
+from colibrid.policy.placement import EvictionLevel, Placement
 from colibrid.storage import sources
-from colibrid.storage.readers import Readers, Ticket, Urgency
+from colibrid.storage.readers import Priority, Readers, ReadHandle
 from colibrid.storage.store import AbandonedError
 
 # Doubled at each attempt, so that a client that is only slow gets through in the end.
-FIRST_HOLD_SECONDS, LONGEST_HOLD_SECONDS = 1.0, 64.0
+FIRST_HOLD_SECONDS, LONGEST_LEASE_SECONDS = 1.0, 64.0
 # For each model. A read takes its slot when it is queued, so a long queue would only shrink the cache.
-MAX_READS = {Urgency.DEMAND: 16, Urgency.PREFETCH: 8, Urgency.WARM_UP: 4}
+MAX_READS = {Priority.DEMAND: 16, Priority.PREFETCH: 8, Priority.WARM_UP: 4}
 
 
-def _may_read(model: ResidentModel, urgency: Urgency) -> bool:
-    return sum(read.ticket.urgency == urgency for read in model.reads.values()) < MAX_READS[urgency]
+def _may_read(model: ResidentModel, priority: Priority) -> bool:
+    return sum(read.handle.priority == priority for read in model.reads.values()) < MAX_READS[priority]
 
 
 class Fetcher:
     def __init__(self, placement: Placement, readers: Readers, models: dict[str, ResidentModel]) -> None:
-        self.tenants: list[Tenant] = []  # whose turn is next comes first
+        self.clients: list[AttachedClient] = []  # whose turn is next comes first
         self._placement, self._readers, self._models = placement, readers, models
-        self._newcomers: list[Callable[[], bool]] = []
+        self._room_waiters: list[Callable[[], bool]] = []
 
-    def join(self, tenant: Tenant) -> None:
-        self.tenants.append(tenant)
+    def join(self, client: AttachedClient) -> None:
+        self.clients.append(client)
 
-    def leave(self, tenant: Tenant) -> None:
-        self.tenants.remove(tenant)
-        self.release(tenant, None)
+    def leave(self, client: AttachedClient) -> None:
+        self.clients.remove(client)
+        self.release(client, None)
 
     async def wait_for_room(self, take: Callable[[], bool]) -> None:
         """Until `take` gets room for dense weights or KV state. No hold is given meanwhile, so the wait is short."""
@@ -52,143 +52,154 @@ class Fetcher:
                 admitted.set()
             return admitted.is_set()
 
-        self._newcomers.append(attempt)
+        self._room_waiters.append(attempt)
         self.serve()
         while not admitted.is_set():
             with suppress(TimeoutError):
                 await asyncio.wait_for(admitted.wait(), 2 * sources.STALL_SECONDS)
-            if not admitted.is_set() and not any(tenant.expiry for tenant in self.tenants):  # no hold will end
-                self._newcomers.remove(attempt)
+            if not admitted.is_set() and not any(client.expiry for client in self.clients):  # no hold will end
+                self._room_waiters.remove(attempt)
                 self.serve()
                 raise ColibriError("the memory that it needs is tied up by a drive that hangs. See `colibrid status`")
 
-    def fetch(self, tenant: Tenant, request: protocol.Fetch, notify: Callable[[protocol.Answer], object]) -> None:
-        self._let_go(tenant, None)
-        tenant.notify = notify
-        tenant.hold_seconds = min(FIRST_HOLD_SECONDS * 2 ** min(request.attempt, 16), LONGEST_HOLD_SECONDS)
+    def fetch(
+        self, client: AttachedClient, request: protocol.Fetch, notify: Callable[[protocol.Response], object]
+    ) -> None:
+        self._release(client, None)
+        client.notify = notify
+        client.lease_seconds = min(FIRST_HOLD_SECONDS * 2 ** min(request.attempt, 16), LONGEST_LEASE_SECONDS)
         # Those already here are held first, or the others' reads might push them out.
-        tenant.wanted = dict.fromkeys(sorted(request.experts, key=tenant.model.shelf.has_slot, reverse=True))
-        self._guess(tenant, request.ahead)
+        client.wanted = dict.fromkeys(sorted(request.experts, key=client.model.cache.has_slot, reverse=True))
+        self._set_prefetch(client, request.ahead)
         self.serve()
 
-    def release(self, tenant: Tenant, experts: list[int] | None) -> None:
-        self._let_go(tenant, experts)
+    def release(self, client: AttachedClient, experts: list[int] | None) -> None:
+        self._release(client, experts)
         if experts is None:
-            self._guess(tenant, [])
+            self._set_prefetch(client, [])
         self.serve()
 
-    def _guess(self, tenant: Tenant, experts: list[int]) -> None:
+    def _set_prefetch(self, client: AttachedClient, experts: list[int]) -> None:
         """Reads for earlier guesses that have proved wrong are cancelled."""
-        model, tenant.guessed = tenant.model, dict.fromkeys(experts)
-        self._placement.expect(model.shelf, experts)
-        tenant.ahead = [expert for expert in reversed(tenant.guessed) if not model.arena.ram.is_published(expert)]
-        for expert, (ticket, _) in model.reads.items():
-            if ticket.urgency == Urgency.PREFETCH and not any(
-                each.model is model and (expert in each.wanted or expert in each.guessed) for each in self.tenants
+        model, client.predicted = client.model, dict.fromkeys(experts)
+        self._placement.mark_predicted(model.cache, experts)
+        client.prefetch_queue = [
+            expert for expert in reversed(client.predicted) if not model.arena.ram.is_published(expert)
+        ]
+        for expert, (handle, _) in model.reads.items():
+            if handle.priority == Priority.PREFETCH and not any(
+                each.model is model and (expert in each.wanted or expert in each.predicted) for each in self.clients
             ):
-                self._readers.change(ticket, Urgency.CANCELLED)
+                self._readers.change(handle, Priority.CANCELLED)
 
-    def _let_go(self, tenant: Tenant, experts: list[int] | None) -> None:
-        tenant.let_go(experts)
-        if any(expert not in tenant.model.reads for expert in tenant.held):
-            self._start_clock(tenant)
+    def _release(self, client: AttachedClient, experts: list[int] | None) -> None:
+        client.release(experts)
+        if any(expert not in client.model.reads for expert in client.leased):
+            self._start_lease_timer(client)
 
     def serve(self) -> None:
-        self._newcomers = [attempt for attempt in self._newcomers if not attempt()]
-        if not self._newcomers:
-            share_bytes = self._placement.cache_bytes // max(1, len(self.tenants))
+        self._room_waiters = [attempt for attempt in self._room_waiters if not attempt()]
+        if not self._room_waiters:
+            share_bytes = self._placement.cache_bytes // max(1, len(self.clients))
             if self._serve_misses(share_bytes):
-                self._serve_guesses(share_bytes)
+                self._serve_prefetches(share_bytes)
                 self._warm_up()
 
-    def _is_due(self, tenant: Tenant, share_bytes: int) -> bool:
-        expert, model = tenant.next_wanted(share_bytes), tenant.model
-        return expert is not None and (model.shelf.has_slot(expert) or _may_read(model, Urgency.DEMAND))
+    def _can_serve(self, client: AttachedClient, share_bytes: int) -> bool:
+        expert, model = client.next_wanted(share_bytes), client.model
+        return expert is not None and (model.cache.has_slot(expert) or _may_read(model, Priority.DEMAND))
 
     def _serve_misses(self, share_bytes: int) -> bool:
         """False if a miss is left waiting for room."""
-        answered = set()
-        while tenant := next((each for each in self.tenants if self._is_due(each, share_bytes)), None):
-            model, expert = tenant.model, next(iter(tenant.wanted))
+        to_notify = set()
+        while client := next((each for each in self.clients if self._can_serve(each, share_bytes)), None):
+            model, expert = client.model, next(iter(client.wanted))
             if expert in model.reads:
-                self._readers.change(model.reads[expert].ticket, Urgency.DEMAND)
-            elif model.shelf.has_slot(expert):
-                answered.add(tenant)
-            elif not self._start_read(model, expert, Urgency.DEMAND, Reach.ANYTHING, tenant):
+                self._readers.change(model.reads[expert].handle, Priority.DEMAND)
+            elif model.cache.has_slot(expert):
+                to_notify.add(client)
+            elif not self._start_read(model, expert, Priority.DEMAND, EvictionLevel.ANYTHING, client):
                 break  # nobody may overtake: this client would never see its turn again
-            tenant.hold(expert)
-            self.tenants.remove(tenant)
-            self.tenants.append(tenant)
-        for each in answered:
-            self._answer(each)
-        return tenant is None
+            client.lease(expert)
+            self.clients.remove(client)
+            self.clients.append(client)
+        for each in to_notify:
+            self._notify_ready(each)
+        return client is None
 
-    def _serve_guesses(self, share_bytes: int) -> None:
-        for tenant in self.tenants:
-            model = tenant.model
-            while tenant.may_prefetch(share_bytes) and _may_read(model, Urgency.PREFETCH):
-                expert = tenant.ahead[-1]
+    def _serve_prefetches(self, share_bytes: int) -> None:
+        for client in self.clients:
+            model = client.model
+            while client.may_prefetch(share_bytes) and _may_read(model, Priority.PREFETCH):
+                expert = client.prefetch_queue[-1]
                 if expert in model.reads:
-                    if (ticket := model.reads[expert].ticket).urgency == Urgency.WARM_UP:
-                        self._readers.change(ticket, Urgency.PREFETCH)
-                elif not model.shelf.has_slot(expert) and not self._start_read(
-                    model, expert, Urgency.PREFETCH, Reach.UNPINNED, tenant
+                    if (handle := model.reads[expert].handle).priority == Priority.WARM_UP:
+                        self._readers.change(handle, Priority.PREFETCH)
+                elif not model.cache.has_slot(expert) and not self._start_read(
+                    model, expert, Priority.PREFETCH, EvictionLevel.UNPINNED, client
                 ):
                     break
-                tenant.ahead.pop()
+                client.prefetch_queue.pop()
 
     def _warm_up(self) -> None:
         """It ends when the cache is full: what the conversation has brought in is worth more than history."""
         for model in list(self._models.values()):
-            reach = Reach.IDLE_EXPERTS if model.shelf.users else Reach.FREE_MEMORY
-            while model.to_warm and _may_read(model, Urgency.WARM_UP):
+            level = EvictionLevel.IDLE_EXPERTS if model.cache.users else EvictionLevel.FREE_MEMORY
+            while model.to_warm and _may_read(model, Priority.WARM_UP):
                 expert = model.to_warm.popleft()
-                is_needed = not model.shelf.has_slot(expert) and not model.shelf.is_spare[expert]
-                if is_needed and not self._start_read(model, expert, Urgency.WARM_UP, reach):
+                is_needed = not model.cache.has_slot(expert) and not model.cache.is_redundant[expert]
+                if is_needed and not self._start_read(model, expert, Priority.WARM_UP, level):
                     model.to_warm.clear()
 
     def _start_read(
-        self, model: ResidentModel, expert: int, urgency: Urgency, reach: Reach, asker: Tenant | None = None
+        self,
+        model: ResidentModel,
+        expert: int,
+        priority: Priority,
+        level: EvictionLevel,
+        requester: AttachedClient | None = None,
     ) -> bool:
-        if not self._placement.place(model.shelf, expert, reach):
+        if not self._placement.place(model.cache, expert, level):
             return False
-        model.shelf.holds[expert] += 1  # the read's own, which outlasts a client that dies
+        model.cache.leases[expert] += 1  # the read's own, which outlasts a client that dies
         # A mirror that hangs keeps the slots that it was filling, so one slot is always kept from the mirrors.
-        size_class = model.shelf.class_of(expert)
+        size_class = model.cache.class_of(expert)
         slots = self._placement.cache_bytes // size_class.slab_bytes * size_class.slots_per_slab
-        at_risk = model.quarantined + sum(read.ticket.may_stripe for read in model.reads.values())
-        ticket = Ticket(urgency, may_stripe=at_risk + 1 < slots)
-        model.reads[expert] = Reading(ticket, asyncio.create_task(self._read(model, expert, ticket, asker)))
+        at_risk = model.quarantined + sum(read.handle.may_stripe for read in model.reads.values())
+        handle = ReadHandle(priority, may_stripe=at_risk + 1 < slots)
+        model.reads[expert] = PendingRead(handle, asyncio.create_task(self._read(model, expert, handle, requester)))
         return True
 
-    async def _read(self, model: ResidentModel, expert: int, ticket: Ticket, asker: Tenant | None) -> None:
+    async def _read(
+        self, model: ResidentModel, expert: int, handle: ReadHandle, requester: AttachedClient | None
+    ) -> None:
         failure = None
         try:
-            await model.read_expert(expert, ticket)
+            await model.read_expert(expert, handle)
         except AbandonedError as abandoned:
             self._quarantine(model, expert, abandoned.ended)
         except Exception as error:
             failure = protocol.Failure(sources.explain_read(error))
-            model.shelf.vacate(expert)
+            model.cache.vacate(expert)
             model.to_warm.clear()
-        if asker:
-            asker.bytes_read += ticket.bytes_read
-        model.shelf.holds[expert] -= 1
+        if requester:
+            requester.bytes_read += handle.bytes_read
+        model.cache.leases[expert] -= 1
         del model.reads[expert]
-        for tenant in [each for each in self.tenants if each.model is model and expert in each.held]:
+        for client in [each for each in self.clients if each.model is model and expert in each.leased]:
             if failure:
-                self._let_go(tenant, None)
-                tenant.notify(failure)
-            elif model.shelf.has_slot(expert):
-                self._answer(tenant)
+                self._release(client, None)
+                client.notify(failure)
+            elif model.cache.has_slot(expert):
+                self._notify_ready(client)
             else:
-                self._let_go(tenant, [expert])
-                tenant.wanted = {expert: None} | tenant.wanted
-                tenant.notify(protocol.Landed())  # it may be keeping slots that it was told nobody needs
+                self._release(client, [expert])
+                client.wanted = {expert: None} | client.wanted
+                client.notify(protocol.Landed())  # it may be keeping slots that it was told nobody needs
         self.serve()
 
     def _quarantine(self, model: ResidentModel, expert: int, ended: asyncio.Future[None]) -> None:
-        size_class, slot = model.shelf.class_of(expert), model.shelf.quarantine(expert)
+        size_class, slot = model.cache.class_of(expert), model.cache.quarantine(expert)
 
         model.quarantined += 1
 
@@ -199,27 +210,27 @@ class Fetcher:
 
         ended.add_done_callback(free)
 
-    def _answer(self, tenant: Tenant) -> None:
-        self._start_clock(tenant)
-        tenant.notify(protocol.Landed(bool(tenant.wanted or self._newcomers) or len(self.tenants) > 1))
+    def _notify_ready(self, client: AttachedClient) -> None:
+        self._start_lease_timer(client)
+        client.notify(protocol.Landed(bool(client.wanted or self._room_waiters) or len(self.clients) > 1))
 
-    def _start_clock(self, tenant: Tenant) -> None:
-        tenant.expiry = tenant.expiry or asyncio.get_running_loop().call_later(
-            tenant.hold_seconds, self._expire, tenant
+    def _start_lease_timer(self, client: AttachedClient) -> None:
+        client.expiry = client.expiry or asyncio.get_running_loop().call_later(
+            client.lease_seconds, self._expire, client
         )
 
-    def _expire(self, tenant: Tenant) -> None:
-        tenant.expiry = None
-        if self.tenants == [tenant] and not self._newcomers:
-            self._start_clock(tenant)  # it is in nobody's way
+    def _expire(self, client: AttachedClient) -> None:
+        client.expiry = None
+        if self.clients == [client] and not self._room_waiters:
+            self._start_lease_timer(client)  # it is in nobody's way
         else:
-            tenant.notify(protocol.Expired())
-            self.release(tenant, None)
+            client.notify(protocol.Expired())
+            self.release(client, None)
 
     def audit(self, model: ResidentModel) -> None:
-        holders, is_landed = np.zeros(model.expert_count, int), model.shelf.slots >= 0
-        for experts in (model.reads, *(tenant.held for tenant in self.tenants if tenant.model is model)):
-            holders[list(experts)] += 1
+        lease_counts, is_landed = np.zeros(model.expert_count, int), model.cache.slots >= 0
+        for experts in (model.reads, *(client.leased for client in self.clients if client.model is model)):
+            lease_counts[list(experts)] += 1
         is_landed[list(model.reads)] = False
-        assert (model.shelf.holds[: model.expert_count] == holders).all(), "a hold has no holder"
+        assert (model.cache.leases[: model.expert_count] == lease_counts).all(), "a hold has no holder"
         assert (model.arena.ram.residency == is_landed).all(), "the version table and the slots disagree"

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from colibrid.cache.clients import AttachedClient
 from colibrid.cache.fetching import Fetcher
 from colibrid.cache.resident import ResidentModel
-from colibrid.cache.tenants import Tenant
 from colibrid.cache.vram import VramTier
-from colibrid.cache.vram_budget import NO_VRAM, Budget
+from colibrid.cache.vram_budget import NO_VRAM, VramBudget
 from colibrid.common.errors import ColibriError
 from colibrid.common.sizes import format_flag, format_size
 from colibrid.formats.blocks import Blocks
@@ -20,17 +20,17 @@ from colibrid.formats.checksums import BlockChecksums
 from colibrid.formats.manifest import Manifest
 from colibrid.ipc import protocol
 from colibrid.policy.heat import History
-from colibrid.policy.placement import KV, Placement
-from colibrid.policy.slabs import Shelf
+from colibrid.policy.placement import KVPool, Placement
+from colibrid.policy.slabs import ExpertCache
 from colibrid.storage.files import aligned_memory
-from colibrid.storage.readers import Readers, Ticket, Urgency
+from colibrid.storage.readers import Priority, Readers, ReadHandle
 from colibrid.storage.sources import STALL_SECONDS
 from colibrid.storage.store import AbandonedError, Store
 
 log = logging.getLogger(__name__)
 
 
-class Stored(NamedTuple):
+class StoredModel(NamedTuple):
     """A model as the daemon has it on record."""
 
     manifest: Manifest
@@ -44,159 +44,159 @@ class RamTier:
         self,
         budget_bytes: int,
         before_unload: Callable[[ResidentModel], None] = lambda _: None,
-        kv: KV | None = None,
-        vram: Budget = NO_VRAM,
+        kv: KVPool | None = None,
+        vram: VramBudget = NO_VRAM,
     ) -> None:
         self.models: dict[str, ResidentModel] = {}  # by identity
         self.placement = Placement(budget_bytes, self, kv)
         self._readers, self._before_unload = Readers(), before_unload
         self.fetcher = Fetcher(self.placement, self._readers, self.models)
-        self.vram = VramTier(vram, self._readers, self._reconsider)
-        self._changing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self.vram = VramTier(vram, self._readers, self._rebalance)
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def attach(self, stored: Stored) -> Tenant:
+    async def attach(self, stored: StoredModel) -> AttachedClient:
         identity = stored.manifest.identity
-        async with self._changing[identity]:
+        async with self._locks[identity]:
             warm = self.models.get(identity)
             model = warm or ResidentModel(
-                await asyncio.to_thread(Blocks, stored.manifest), self._readers, self.vram.bay_bytes
+                await asyncio.to_thread(Blocks, stored.manifest), self._readers, self.vram.vram_slab_bytes
             )
             self.models[identity] = model
-            model.shelf.users += 1
-            ticket = Ticket()
+            model.cache.users += 1
+            handle = ReadHandle()
             try:
                 self._require_room(model)
                 await model.store.update(stored.manifest, stored.mirrors, stored.checksums)
                 if not warm:
                     if stored.history:
-                        model.shelf.heat.recall(stored.history)
-                    await self.fetcher.wait_for_room(lambda: self.placement.admit(model.shelf))
-                    await model.read_dense(ticket)
+                        model.cache.heat.restore(stored.history)
+                    await self.fetcher.wait_for_room(lambda: self.placement.admit(model.cache))
+                    await model.read_dense(handle)
             except Exception:
-                model.shelf.users -= 1
+                model.cache.users -= 1
                 if not warm:
                     self._discard(model)
                 raise
-            tenant = Tenant(model, ticket.bytes_read)
-            self.fetcher.join(tenant)
+            client = AttachedClient(model, handle.bytes_read)
+            self.fetcher.join(client)
             self._wake(model)
             self.vram.add(model)
-            return tenant
+            return client
 
-    def leave_vram(self, tenant: Tenant) -> None:
+    def leave_vram(self, client: AttachedClient) -> None:
         """While it is attached, the experts in VRAM are needed in RAM too."""
-        if tenant.uses_vram:
-            tenant.uses_vram = False
-            tenant.model.shelf.users_without_vram += 1
-            if tenant.model.shelf.is_in_vram.any():
-                self._reconsider()
+        if client.uses_vram:
+            client.uses_vram = False
+            client.model.cache.users_without_vram += 1
+            if client.model.cache.is_in_vram.any():
+                self._rebalance()
 
-    def _reconsider(self) -> None:
+    def _rebalance(self) -> None:
         """RAM's copies of what is in VRAM give way to the next hottest experts."""
         self.placement.pin()
         for model in self.models.values():
-            if not model.is_resting:
+            if not model.is_idle:
                 model.plan_warm_up()
         self.fetcher.serve()
 
-    async def update(self, stored: Stored) -> None:
+    async def update(self, stored: StoredModel) -> None:
         """A model that is in memory starts using new mirrors at once."""
-        async with self._changing[stored.manifest.identity]:
+        async with self._locks[stored.manifest.identity]:
             if model := self.models.get(stored.manifest.identity):
                 await model.store.update(stored.manifest, stored.mirrors, stored.checksums)
 
     def _wake(self, model: ResidentModel) -> None:
-        model.used_at, model.is_resting = time.monotonic(), False
+        model.used_at, model.is_idle = time.monotonic(), False
         model.plan_warm_up()
         self.fetcher.serve()
 
     def learn(self, model: ResidentModel, routed: protocol.Routed) -> None:
         if routed.is_survey:
-            model.shelf.heat.forget_expected()
+            model.cache.heat.clear_predictions()
         elif routed.experts:
-            self.placement.learn(model.shelf, routed.tokens, routed.experts, routed.counts)
-            self.vram.stir()
+            self.placement.learn(model.cache, routed.tokens, routed.experts, routed.counts)
+            self.vram.wake()
         model.used_at = time.monotonic()
-        if model.is_resting:
+        if model.is_idle:
             self._wake(model)
-        model.sweep()
+        model.free_stray_pages()
 
-    def rest(self, idle_seconds: float) -> None:
+    def unload_idle(self, idle_seconds: float) -> None:
         """Unload the models that have gone unused. One with a client attached keeps its dense weights."""
         for identity, model in list(self.models.items()):
-            if time.monotonic() - model.used_at < idle_seconds or model.reads or self._changing[identity].locked():
+            if time.monotonic() - model.used_at < idle_seconds or model.reads or self._locks[identity].locked():
                 continue
-            if not model.shelf.users:
+            if not model.cache.users:
                 self._discard(model)
-            elif not model.is_resting:
-                model.is_resting = True
-                self.placement.empty(model.shelf)
+            elif not model.is_idle:
+                model.is_idle = True
+                self.placement.empty(model.cache)
                 log.info("gave back the experts of %s, which is idle", model.manifest.folder)
 
-    def detach(self, tenant: Tenant) -> None:
-        tenant.model.shelf.users -= 1
-        tenant.model.shelf.users_without_vram -= not tenant.uses_vram
-        self.vram.stir()
-        tenant.model.used_at = time.monotonic()
-        tenant.model.sweep()
-        self.fetcher.leave(tenant)
+    def detach(self, client: AttachedClient) -> None:
+        client.model.cache.users -= 1
+        client.model.cache.users_without_vram -= not client.uses_vram
+        self.vram.wake()
+        client.model.used_at = time.monotonic()
+        client.model.free_stray_pages()
+        self.fetcher.leave(client)
 
     @property
     def kv_limit_bytes(self) -> int:
         """For the KV state of all answers in progress."""
-        in_use = [each.shelf for each in self.models.values() if each.shelf.users]
+        in_use = [each.cache for each in self.models.values() if each.cache.users]
         return self.placement.budget_bytes - Placement.weight_bytes(in_use)
 
     def _require_room(self, model: ResidentModel) -> None:
-        in_use = [each.shelf for each in self.models.values() if each.shelf.users]
+        in_use = [each.cache for each in self.models.values() if each.cache.users]
         needed, budget = Placement.minimum_bytes(in_use, self.placement.kv.live_bytes), self.placement.budget_bytes
         # One that is in use already can share what is there, or be told the numbers when its conversation won't fit.
-        if needed > budget and model.shelf.users == 1:
+        if needed > budget and model.cache.users == 1:
             others = " beside the other models in use" if len(in_use) > 1 else ""
             raise ColibriError(
                 f"this model needs a budget of at least {format_size(needed)}{others}, and the daemon has "
-                f"{format_size(budget)}. Its dense weights take {format_size(model.shelf.fixed_bytes)}. "
+                f"{format_size(budget)}. Its dense weights take {format_size(model.cache.fixed_bytes)}. "
                 f"Run `colibrid stop`, then `colibrid serve --detach --ram {format_flag(needed)}` or more"
             )
 
     async def unload(self, identity: str) -> bool:
         """False if a client is attached."""
-        async with self._changing[identity]:
-            while (model := self.models.get(identity)) and not model.shelf.users and model.reads:
+        async with self._locks[identity]:
+            while (model := self.models.get(identity)) and not model.cache.users and model.reads:
                 model.to_warm.clear()
                 for read in model.reads.values():
-                    self._readers.change(read.ticket, Urgency.CANCELLED)
+                    self._readers.change(read.handle, Priority.CANCELLED)
                 tasks = [read.task for read in model.reads.values()]
                 if not (await asyncio.wait(tasks, timeout=2 * STALL_SECONDS))[0]:
                     raise ColibriError(f"reads from {model.manifest.folder} have not ended. Try again when they have")
-            if model and not model.shelf.users:
+            if model and not model.cache.users:
                 self._discard(model)
             return identity not in self.models
 
     def drop_idle_except(self, identities: set[str]) -> None:
         for identity, model in list(self.models.items()):
-            if identity not in identities and not model.shelf.users and not model.reads:
+            if identity not in identities and not model.cache.users and not model.reads:
                 self._discard(model)
 
     def _discard(self, model: ResidentModel) -> None:
-        if model.shelf in self.placement.shelves:
-            self.placement.remove(model.shelf)
+        if model.cache in self.placement.caches:
+            self.placement.remove(model.cache)
         else:
-            self.drop(model.shelf)
+            self.drop(model.cache)
 
-    async def copy_expert(self, stored: Stored, expert: int) -> protocol.ExpertCopy:
+    async def copy_expert(self, stored: StoredModel, expert: int) -> protocol.ExpertCopy:
         """From the cache if it is there. Otherwise from disk, and the cache stays as it is."""
         model = self.models.get(stored.manifest.identity)
         store = model.store if model else Store(await asyncio.to_thread(Blocks, stored.manifest), self._readers)
         layout = store.blocks.layouts[expert]
         try:
             if model and model.arena.ram.is_published(expert):
-                memory = model.arena.bytes[model.shelf.offset(expert) :].data
+                memory = model.arena.bytes[model.cache.offset(expert) :].data
             else:
                 await (
                     self.update(stored) if model else store.update(stored.manifest, stored.mirrors, stored.checksums)
                 )
-                memory = await _read_apart(store, expert)
+                memory = await _read_uncached(store, expert)
         finally:
             if not model:
                 store.close()
@@ -215,28 +215,28 @@ class RamTier:
 
     # What the placement decides.
 
-    def _owner(self, shelf: Shelf) -> ResidentModel:
-        return next(model for model in self.models.values() if model.shelf is shelf)
+    def _owner(self, cache: ExpertCache) -> ResidentModel:
+        return next(model for model in self.models.values() if model.cache is cache)
 
-    def evict(self, shelf: Shelf, expert: int) -> None:
-        self._owner(shelf).arena.ram.withdraw(expert)
+    def evict(self, cache: ExpertCache, expert: int) -> None:
+        self._owner(cache).arena.ram.unpublish(expert)
 
-    def free(self, shelf: Shelf, offset: int, nbytes: int) -> None:
-        self._owner(shelf).arena.free(offset, nbytes)
+    def free(self, cache: ExpertCache, offset: int, nbytes: int) -> None:
+        self._owner(cache).arena.free(offset, nbytes)
 
-    def drop(self, shelf: Shelf) -> None:
-        model = self.models.pop(self._owner(shelf).manifest.identity)
+    def drop(self, cache: ExpertCache) -> None:
+        model = self.models.pop(self._owner(cache).manifest.identity)
         self._before_unload(model)
         model.to_warm.clear()
         self.vram.remove(model)
-        self.vram.stir()
+        self.vram.wake()
         model.close()
         log.info("unloaded %s", model.manifest.folder)
 
 
-async def _read_apart(store: Store, expert: int) -> memoryview:
+async def _read_uncached(store: Store, expert: int) -> memoryview:
     while True:
         with suppress(AbandonedError):
             memory = aligned_memory(store.blocks.layouts[expert].end)
-            await store.read_expert(expert, memory, Ticket(), lambda *_: None)
+            await store.read_expert(expert, memory, ReadHandle(), lambda *_: None)
             return memory

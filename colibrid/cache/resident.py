@@ -15,14 +15,14 @@ from colibrid.formats.blocks import Blocks
 from colibrid.formats.manifest import Manifest
 from colibrid.gpu.slots import slot_sizes
 from colibrid.ipc import protocol
-from colibrid.policy.slabs import Shelf
+from colibrid.policy.slabs import ExpertCache
 from colibrid.storage.copies import FrameBuffers
-from colibrid.storage.readers import Readers, Ticket
+from colibrid.storage.readers import Readers, ReadHandle
 from colibrid.storage.store import Store
 
 
-class Reading(NamedTuple):
-    ticket: Ticket
+class PendingRead(NamedTuple):
+    handle: ReadHandle
     task: asyncio.Task[None]
 
 
@@ -42,27 +42,27 @@ def _staging_bytes(blocks: Blocks) -> int:
     return max(layout.end for layout in blocks.layouts[:-1])
 
 
-def shelf_for(blocks: Blocks, uses_vram: bool = False) -> Shelf:
+def expert_cache_for(blocks: Blocks, uses_vram: bool = False) -> ExpertCache:
     """An arena holds version tables, dense weights, buffers for frames, one for the way to VRAM, and then the slots."""
     fixed_bytes = _staging_start(blocks) + uses_vram * _staging_bytes(blocks)
     sizes, manifest = [layout.end for layout in blocks.layouts[:-1]], blocks.manifest
-    return Shelf(fixed_bytes, sizes, len(manifest.layers), manifest.kv_token_bytes())
+    return ExpertCache(fixed_bytes, sizes, len(manifest.layers), manifest.kv_token_bytes())
 
 
 class ResidentModel:
-    def __init__(self, blocks: Blocks, readers: Readers, bay_bytes: int = 0) -> None:
+    def __init__(self, blocks: Blocks, readers: Readers, vram_slab_bytes: int = 0) -> None:
         self.expert_count = len(blocks.manifest.experts)
         placed = (layout.placed for layout in blocks.layouts[:-1])
-        self.vram_sizes = [size * (size <= bay_bytes) for size in slot_sizes(placed)] if bay_bytes else []
-        self.shelf = shelf_for(blocks, any(self.vram_sizes))
-        self.arena = Arena(self.shelf.end, self.expert_count)
+        self.vram_sizes = [size * (size <= vram_slab_bytes) for size in slot_sizes(placed)] if vram_slab_bytes else []
+        self.cache = expert_cache_for(blocks, any(self.vram_sizes))
+        self.arena = Arena(self.cache.end, self.expert_count)
         buffers = self.arena.bytes[_buffers_start(blocks) :][: FrameBuffers.bytes_for(blocks)]
         self.store = Store(blocks, readers, FrameBuffers(buffers.data))
-        self.reads: dict[int, Reading] = {}
+        self.reads: dict[int, PendingRead] = {}
         self.quarantined = 0  # slots
         self.to_warm: deque[int] = deque()  # to be read in the background, while there is room
         self.used_at = time.monotonic()
-        self.is_resting = False  # its experts' memory has been given back, for want of use
+        self.is_idle = False  # its experts' memory has been given back, for want of use
 
     @property
     def manifest(self) -> Manifest:
@@ -73,28 +73,28 @@ class ResidentModel:
         return self.arena.bytes[_staging_start(self.store.blocks) :][: _staging_bytes(self.store.blocks)]
 
     def plan_warm_up(self) -> None:
-        rates = self.shelf.heat.history.rates * ~self.shelf.is_spare
+        rates = self.cache.heat.history.rates * ~self.cache.is_redundant
         self.to_warm = deque(np.argsort(-rates, kind="stable")[: np.count_nonzero(rates)].tolist())
 
-    async def read_dense(self, ticket: Ticket) -> None:
+    async def read_dense(self, handle: ReadHandle) -> None:
         start = _dense_start(self.store.blocks)
-        await self.store.read_dense(self.arena.bytes[start:].data, ticket, self.arena.preparer(start))
+        await self.store.read_dense(self.arena.bytes[start:].data, handle, self.arena.preparer(start))
 
-    async def read_expert(self, expert: int, ticket: Ticket) -> None:
+    async def read_expert(self, expert: int, handle: ReadHandle) -> None:
         """Fill the slot that the expert has been given, and publish it."""
-        start = self.shelf.offset(expert)
-        await self.store.read_expert(expert, self.arena.bytes[start:].data, ticket, self.arena.preparer(start))
+        start = self.cache.offset(expert)
+        await self.store.read_expert(expert, self.arena.bytes[start:].data, handle, self.arena.preparer(start))
         self.arena.ram.publish(expert, start)
 
-    async def stage_expert(self, expert: int, ticket: Ticket) -> None:
+    async def stage_expert(self, expert: int, handle: ReadHandle) -> None:
         """Into `staging`, from RAM if it is there."""
         blocks = self.store.blocks
         self.arena.prepare(_staging_start(blocks), _staging_bytes(blocks))
         if self.arena.ram.is_published(expert):
             nbytes = blocks.layouts[expert].end
-            self.staging[:nbytes] = self.arena.bytes[self.shelf.offset(expert) :][:nbytes]
+            self.staging[:nbytes] = self.arena.bytes[self.cache.offset(expert) :][:nbytes]
         else:
-            await self.store.read_expert(expert, self.staging.data, ticket, lambda *_: None)
+            await self.store.read_expert(expert, self.staging.data, handle, lambda *_: None)
 
     def placed_dense(self) -> dict[str, protocol.Placed]:
         start, placed = _dense_start(self.store.blocks), self.store.blocks.layouts[-1].placed
@@ -104,10 +104,10 @@ class ResidentModel:
         pairs = zip(self.manifest.experts, self.store.blocks.layouts, strict=False)
         return [protocol.PlacedExpert(expert.layer, expert.index, layout.placed) for expert, layout in pairs]
 
-    def sweep(self) -> None:
+    def free_stray_pages(self) -> None:
         """A client that reads a freed slab, on its way to failing the version check, brings pages back."""
-        if self.arena.used_bytes > self.shelf.used_bytes:
-            for size_class in self.shelf.classes:
+        if self.arena.used_bytes > self.cache.used_bytes:
+            for size_class in self.cache.classes:
                 for slab in np.flatnonzero(~size_class.is_open).tolist():
                     self.arena.free(size_class.slab_offset(slab), size_class.slab_bytes)
 

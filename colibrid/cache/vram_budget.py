@@ -12,44 +12,44 @@ from colibrid.gpu.driver import Gpu, find_gpus
 from colibrid.policy.slabs import HUGE_PAGE_BYTES
 
 HEADROOM_BYTES = GIB  # of each card, for clients' contexts and scratch
-_FEWEST_BAYS, _LARGEST_BAY_BYTES = 16, 512 * MIB
+_FEWEST_SLABS, _LARGEST_SLAB_BYTES = 16, 512 * MIB
 
 
-class Budget(NamedTuple):
-    bay_bytes: int
-    bays: dict[Gpu, int]
+class VramBudget(NamedTuple):
+    vram_slab_bytes: int
+    slabs: dict[Gpu, int]
     problem: str | None = None  # why `auto` chose none
     allocations: tuple[tuple[int, bytes], ...] = ()  # on each card: its address, and its handle for IPC
 
     @property
     def nbytes(self) -> int:
-        return self.bay_bytes * sum(self.bays.values())
+        return self.vram_slab_bytes * sum(self.slabs.values())
 
     def describe(self) -> str:
-        shares = [f"{format_size(count * self.bay_bytes)} of {gpu.name}" for gpu, count in self.bays.items()]
+        shares = [f"{format_size(count * self.vram_slab_bytes)} of {gpu.name}" for gpu, count in self.slabs.items()]
         return ", ".join(shares) or f"none, since {self.problem or '--vram is 0'}"
 
 
-NO_VRAM = Budget(0, {})
+NO_VRAM = VramBudget(0, {})
 
 
-def bay_bytes_for(nbytes: int) -> int:
-    bays = max(_FEWEST_BAYS, -(-nbytes // _LARGEST_BAY_BYTES))
-    return max(1, nbytes // bays // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES
+def vram_slab_bytes_for(nbytes: int) -> int:
+    slabs = max(_FEWEST_SLABS, -(-nbytes // _LARGEST_SLAB_BYTES))
+    return max(1, nbytes // slabs // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES
 
 
-def _room_in(gpu: Gpu) -> int:
+def _usable_bytes(gpu: Gpu) -> int:
     with gpu:
         return max(0, gpu.free_bytes - HEADROOM_BYTES)
 
 
-def _deal(nbytes: int, rooms: dict[Gpu, int]) -> Budget:
+def _distribute(nbytes: int, free_bytes: dict[Gpu, int]) -> VramBudget:
     """A bay for each card in turn, so that they share the work."""
-    bay_bytes, bays = bay_bytes_for(nbytes), dict.fromkeys(rooms, 0)
-    for _ in range(nbytes // bay_bytes):
-        if roomy := [gpu for gpu in rooms if (bays[gpu] + 1) * bay_bytes <= rooms[gpu]]:
-            bays[min(roomy, key=bays.__getitem__)] += 1
-    return Budget(bay_bytes, {gpu: count for gpu, count in bays.items() if count})
+    vram_slab_bytes, slabs = vram_slab_bytes_for(nbytes), dict.fromkeys(free_bytes, 0)
+    for _ in range(nbytes // vram_slab_bytes):
+        if with_room := [gpu for gpu in free_bytes if (slabs[gpu] + 1) * vram_slab_bytes <= free_bytes[gpu]]:
+            slabs[min(with_room, key=slabs.__getitem__)] += 1
+    return VramBudget(vram_slab_bytes, {gpu: count for gpu, count in slabs.items() if count})
 
 
 def _allocate(gpu: Gpu, nbytes: int) -> tuple[int, bytes]:
@@ -58,7 +58,7 @@ def _allocate(gpu: Gpu, nbytes: int) -> tuple[int, bytes]:
         return address, gpu.share(address)
 
 
-def choose_vram(wanted: SizeOrAuto, is_trial: bool = False) -> Budget:
+def choose_vram(wanted: SizeOrAuto, is_trial: bool = False) -> VramBudget:
     """The memory is taken, unless this is only a trial."""
     if not wanted:
         return NO_VRAM
@@ -67,16 +67,18 @@ def choose_vram(wanted: SizeOrAuto, is_trial: bool = False) -> Budget:
     gpus: list[Gpu] = []
     try:
         gpus = find_gpus()
-        rooms = {gpu: _room_in(gpu) for gpu in gpus}
-        room = sum(rooms.values())
-        budget = _deal(room if wanted == "auto" else wanted, rooms)
-        for gpu in rooms.keys() - budget.bays.keys():
+        free_bytes = {gpu: _usable_bytes(gpu) for gpu in gpus}
+        room = sum(free_bytes.values())
+        budget = _distribute(room if wanted == "auto" else wanted, free_bytes)
+        for gpu in free_bytes.keys() - budget.slabs.keys():
             gpu.close()
-        if not budget.bays or (wanted != "auto" and wanted > room):
-            free = f"only {format_size(room)} is free on {' and '.join(gpu.name for gpu in rooms)}"
+        if not budget.slabs or (wanted != "auto" and wanted > room):
+            free = f"only {format_size(room)} is free on {' and '.join(gpu.name for gpu in free_bytes)}"
             raise GpuError(f"{free}, beside {format_size(HEADROOM_BYTES)} a card for clients")
-        shares = [] if is_trial else budget.bays.items()
-        return budget._replace(allocations=tuple(_allocate(gpu, count * budget.bay_bytes) for gpu, count in shares))
+        shares = [] if is_trial else budget.slabs.items()
+        return budget._replace(
+            allocations=tuple(_allocate(gpu, count * budget.vram_slab_bytes) for gpu, count in shares)
+        )
     except GpuError as error:
         for gpu in gpus:
             gpu.close()

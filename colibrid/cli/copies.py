@@ -46,7 +46,7 @@ def send_checksums(connection: Connection, name: str, blocks: "Blocks", accept: 
 
 def require_checksums(connection: Connection, details: protocol.Details, blocks: "Blocks") -> None:
     from colibrid.convert.scanning import read_all
-    from colibrid.formats.mirrors import own_holding
+    from colibrid.formats.mirrors import own_contents
     from colibrid.storage.copies import Copy
 
     name = details.info.name
@@ -54,7 +54,7 @@ def require_checksums(connection: Connection, details: protocol.Details, blocks:
         raise ColibriError(f"{details.faults[0].detail}. Mend that first: `colibrid verify {name}` says how")
     if not blocks.checksums.is_complete:
         say(f"Reading {name} once for its checksums: only they can tell that a mirror holds the same weights.")
-        read_all(Copy(own_holding(blocks), blocks))
+        read_all(Copy(own_contents(blocks), blocks))
         send_checksums(connection, name, blocks)
 
 
@@ -71,7 +71,7 @@ def require_other_folders(own: Path, mirrors: list[Path]) -> None:
 
 def add_mirrors(connection: Connection, model: str, folders: list[Path]) -> None:
     """One that is of no use now is registered too, with a warning: it is used once it has been put right."""
-    from colibrid.formats.mirrors import mirror_holding
+    from colibrid.formats.mirrors import mirror_contents
     from colibrid.storage.copies import Copy
 
     details, blocks = open_model(connection, model)
@@ -80,12 +80,12 @@ def add_mirrors(connection: Connection, model: str, folders: list[Path]) -> None
     connection.ask(protocol.SetMirrors(details.info.name, _with_mirrors(details.info, folders)), protocol.ModelInfo)
     for folder in folders:
         try:
-            copy = Copy(mirror_holding(folder, blocks), blocks)
+            copy = Copy(mirror_contents(folder, blocks), blocks)
             copy.read_sample()
         except ColibriError as error:
             say(f"Warning: {error}. It is left out until that is put right; `colibrid mirror --forget` removes it.")
             continue
-        say(f"{folder} mirrors {len(copy.holding.places.keys() - {blocks.dense})} of its {blocks.dense} experts.")
+        say(f"{folder} mirrors {len(copy.contents.places.keys() - {blocks.dense})} of its {blocks.dense} experts.")
         if folder.stat().st_dev == Path(details.info.path).stat().st_dev:
             say("It is on the same drive as the model, so it adds no speed.")
 

@@ -94,7 +94,7 @@ def serve(detach: bool, on_demand: bool, socket: Path | None, **options: Any) ->
     systemd.start_logging()
     home, inherited = find_home(socket), Flags()
     # A unit gives its settings anew at each start, and one that was taken out of it must not linger.
-    if not systemd.is_service() and (last := saved_settings.recall(home)):
+    if not systemd.is_service() and (last := saved_settings.restore(home)):
         inherited = last.flags.without(given)
         for name, value in last.variables().items():
             os.environ.setdefault(name, value)

@@ -109,12 +109,12 @@ def _check_fit(checkpoint: Manifest, quant: str, is_chosen: bool, budget: int) -
     from colibrid.planning.forecast import shape_after_pull
     from colibrid.policy.placement import Placement
 
-    shelf = shape_after_pull(checkpoint, quant).shelf
-    if (needed := Placement.minimum_bytes([shelf])) <= budget:
+    cache = shape_after_pull(checkpoint, quant).shelf
+    if (needed := Placement.minimum_bytes([cache])) <= budget:
         return
     smallest = shape_after_pull(checkpoint, "int4").shelf
     problem = (
-        f"at {quant} this model's dense weights take {format_size(shelf.fixed_bytes)} of RAM, and it needs "
+        f"at {quant} this model's dense weights take {format_size(cache.fixed_bytes)} of RAM, and it needs "
         f"--ram {format_flag(needed)}. The daemon has {format_size(budget)}"
     )
     if quant != "int4":

@@ -37,16 +37,16 @@ def _of_files(folder: Path, mirrors: list[str], quant: str | None) -> _Subject:
     from colibrid.formats.blocks import Blocks
     from colibrid.formats.converted import LABEL_FILE
     from colibrid.formats.folders import read_manifest
-    from colibrid.formats.mirrors import mirror_holding, own_holding
+    from colibrid.formats.mirrors import mirror_contents, own_contents
     from colibrid.planning import forecast, probes
 
     blocks = Blocks(manifest := read_manifest(folder))
-    holdings = [own_holding(blocks)]
+    all_contents = [own_contents(blocks)]
     for mirror in mirrors:
         with suppress(ColibriError):  # the daemon would do without it too
-            holdings.append(mirror_holding(Path(mirror), blocks))
+            all_contents.append(mirror_contents(Path(mirror), blocks))
     rates: dict[int, float] = {}  # two folders on one drive are no faster than one
-    for each in holdings:
+    for each in all_contents:
         paths = each.shards
         if (device := paths[0].stat().st_dev) not in rates:
             rates[device] = probes.drive_speed(paths).bytes_per_second * len(each.places) / len(blocks.layouts)
@@ -102,7 +102,7 @@ def _budget(ram: int | None, socket: Path | None) -> tuple[int, str]:
         with suppress(NoDaemonError), connect(socket) as connection:
             return connection.ask(protocol.GetStatus(), protocol.Status).ram.budget_bytes, "the running daemon's"
     home = find_home(socket)
-    if ram is None and (last := saved_settings.recall(home)) and last.flags.ram is not None:
+    if ram is None and (last := saved_settings.restore(home)) and last.flags.ram is not None:
         return last.flags.ram, "the last daemon's, which the next one keeps"
     return choose_budget(ram, read_settings(home.config), home.config)
 
@@ -116,7 +116,7 @@ def _vram_bytes(wanted: SizeOrAuto | None, socket: Path | None) -> int:
             vram = connection.ask(protocol.GetStatus(), protocol.Status).vram
             return 0 if vram.problem else vram.budget_bytes
         home = find_home(socket)
-        last = saved_settings.recall(home)
+        last = saved_settings.restore(home)
         wanted = last.flags.vram if last and last.flags.vram is not None else read_settings(home.config).vram_wanted
     if wanted != "auto":
         return wanted

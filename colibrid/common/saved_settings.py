@@ -93,7 +93,7 @@ def remember(home: Home, flags: Flags) -> None:
     _link(home).symlink_to(os.path.relpath(path.resolve(), home.socket.parent.resolve()))
 
 
-def recall(home: Home) -> Remembered | None:
+def restore(home: Home) -> Remembered | None:
     """A file that can't be read is an error: the defaults might save prompts that the user wants off the disk."""
     path = home.state / FILE_NAME
     try:
@@ -113,7 +113,7 @@ def _last_served(home: Home) -> Home:
 def for_restart(home: Home, environment: dict[str, str]) -> tuple[Home, dict[str, str]]:
     """If a daemon has died, its folders and variables take the place of those of the client that restarts it."""
     served = _last_served(home)
-    if not (last := recall(served)):
+    if not (last := restore(served)):
         return home, environment
     # Where the client's own variables lead to that state folder, they stay: it may have been moved since.
     is_own = served.state.resolve() == home.state.resolve()

@@ -12,20 +12,20 @@ from colibrid.common.machine import default_threads
 from colibrid.common.sizes import format_size
 from colibrid.common.terminal import progress_bars, say
 from colibrid.convert import writer
+from colibrid.convert.finalising import finalise
 from colibrid.convert.plan import plan_shards, plan_steps
 from colibrid.convert.presets import PRESETS
-from colibrid.convert.sealing import seal
+from colibrid.convert.staging_folder import ConversionProgress, StagingFolder
 from colibrid.convert.storage import require_space
-from colibrid.convert.workshop import Progress, Workshop
-from colibrid.formats.converted import CHECKSUMS_FILE, FORMAT_VERSION, Label
+from colibrid.formats.converted import CHECKSUMS_FILE, FORMAT_VERSION, ConvertedMetadata
 from colibrid.formats.folders import read_documents
 from colibrid.formats.manifest import Manifest
 from colibrid.hub.checkpoint import Repository
 
 
 class Conversion:
-    def __init__(self, checkpoint: Manifest, repository: Repository | None, quant: str, workshop: Workshop) -> None:
-        self._checkpoint, self._repository, self._workshop = checkpoint, repository, workshop
+    def __init__(self, checkpoint: Manifest, repository: Repository | None, quant: str, staging: StagingFolder) -> None:
+        self._checkpoint, self._repository, self._staging = checkpoint, repository, staging
         self._shards = plan_shards(checkpoint, PRESETS[quant])
         self._steps = plan_steps(self._shards)
         headers = xxhash.xxh3_128_hexdigest(b"".join(shard.header for shard in self._shards))
@@ -33,11 +33,11 @@ class Conversion:
 
     def is_intact(self) -> bool:
         """Whether the files that an earlier try wrote to are whole. Once there are checksums, sizes may change."""
-        folder = self._workshop.converted
+        folder = self._staging.converted
         sizes = [path.stat().st_size if (path := folder / shard.file).exists() else 0 for shard in self._shards]
         return all(sizes) if (folder / CHECKSUMS_FILE).exists() else sizes == [shard.nbytes for shard in self._shards]
 
-    def require_space(self, progress: Progress) -> None:
+    def require_space(self, progress: ConversionProgress) -> None:
         sizes = [shard.nbytes for shard in self._shards]
         # Compressing writes a layer anew beside the old one, once the downloads are gone.
         passing = [max(sizes[1:]) * progress.compress]
@@ -45,23 +45,23 @@ class Conversion:
             passing += [
                 repository.missing_bytes(step.present) for step in self._steps if step.file not in progress.done
             ]
-        needed = sum(sizes) + max(passing) - self._workshop.used_bytes()
-        require_space(self._workshop.target, needed, "the conversion", "choose another drive with --to")
+        needed = sum(sizes) + max(passing) - self._staging.used_bytes()
+        require_space(self._staging.target, needed, "the conversion", "choose another drive with --to")
 
-    def run(self, progress: Progress) -> Label:
-        folder = self._workshop.converted
+    def run(self, progress: ConversionProgress) -> ConvertedMetadata:
+        folder = self._staging.converted
         if not (folder / CHECKSUMS_FILE).exists():
             self._convert(progress)
-        self._workshop.keep_downloads(set())
+        self._staging.keep_downloads(set())
         documents = self._repository.documents() if self._repository else read_documents(Path(self._checkpoint.folder))
         for name, text in documents.items():
             (folder / name).parent.mkdir(exist_ok=True)
             write_durably(folder / name, [text.encode()])
         origin, files = (progress.quant, progress.source, progress.revision), [shard.file for shard in self._shards]
-        label = Label(FORMAT_VERSION, *origin, "", files, list(documents), progress.compress)
-        return seal(folder, label, documents)
+        metadata = ConvertedMetadata(FORMAT_VERSION, *origin, "", files, list(documents), progress.compress)
+        return finalise(folder, metadata, documents)
 
-    def _convert(self, progress: Progress) -> None:
+    def _convert(self, progress: ConversionProgress) -> None:
         try:
             pool = Pool(default_threads())
         except KernelError as error:
@@ -75,19 +75,19 @@ class Conversion:
                 bar("Converting", sum(step.source_bytes for step in left)),
             )
             for shard in [] if progress.done else self._shards:
-                writer.create(shard, self._workshop.converted)
+                writer.create(shard, self._staging.converted)
             for step in left:
                 if self._repository:
-                    self._workshop.keep_downloads(set(step.present))
+                    self._staging.keep_downloads(set(step.present))
                     for file in step.present:
                         self._checkpoint.stamps[file] = self._repository.download(
-                            file, self._workshop.downloads, downloaded
+                            file, self._staging.downloads, downloaded
                         )
-                writer.write(self._checkpoint, step.tasks, self._workshop.converted, pool, advance)
+                writer.write(self._checkpoint, step.tasks, self._staging.converted, pool, advance)
                 progress.done.append(step.file)
-                self._workshop.note(progress)
+                self._staging.save_progress(progress)
 
-    def _announce(self, progress: Progress, missing: int) -> None:
+    def _announce(self, progress: ConversionProgress, missing: int) -> None:
         if progress.done:
             say(f"Resuming: {len(progress.done)} of {len(self._steps)} shards are converted")
         if missing:

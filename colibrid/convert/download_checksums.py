@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from colibrid.common.errors import ColibriError
-from colibrid.formats.blocks import Block, Blocks
+from colibrid.formats.blocks import Blocks, ChecksumBlock
 from colibrid.formats.checksums import UNRECORDED, ChecksumTable, checksum, read_table, write_table
 from colibrid.formats.manifest import Manifest
 
@@ -21,7 +21,7 @@ class DownloadChecksums:
         with suppress(ColibriError):
             self._values = read_table(path).values_for(self._keys)
         every = (block for item, place in blocks.own_places().items() for block in blocks.at(item, place))
-        self._waiting: defaultdict[str, deque[Block]] = defaultdict(deque)
+        self._waiting: defaultdict[str, deque[ChecksumBlock]] = defaultdict(deque)
         for block in sorted(every, key=lambda block: block.offset + block.nbytes):
             self._waiting[block.file].append(block)
 

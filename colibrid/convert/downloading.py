@@ -8,7 +8,7 @@ from colibrid.common.errors import ColibriError
 from colibrid.common.terminal import progress_bar, say
 from colibrid.convert.download_checksums import DownloadChecksums
 from colibrid.convert.pull import ELSEWHERE, Review
-from colibrid.convert.storage import locked, names_in, require_space, write_label
+from colibrid.convert.storage import locked, names_in, require_space, write_metadata
 from colibrid.formats import downloads
 from colibrid.formats.file_checksums import checksums_of
 from colibrid.formats.gguf.model import documents_of
@@ -18,11 +18,11 @@ from colibrid.hub.files import HubFiles
 from colibrid.hub.gguf import GgufRepository
 
 
-def _earlier(target: Path, source: str) -> downloads.Label | None:
+def _earlier(target: Path, source: str) -> downloads.DownloadMetadata | None:
     if (target / downloads.LABEL_FILE).exists():
-        if (label := downloads.read_label(target)).source != source:
-            raise ColibriError(f"{target} already holds {label.source}. {ELSEWHERE}")
-        return label
+        if (metadata := downloads.read_metadata(target)).source != source:
+            raise ColibriError(f"{target} already holds {metadata.source}. {ELSEWHERE}")
+        return metadata
     if target.is_file() or names_in(target):
         raise ColibriError(f"{target} is in the way: a pull needs a new or empty folder. {ELSEWHERE}")
     return None
@@ -43,13 +43,13 @@ def _fetch_file(
     checksums.finish(path)
 
 
-def _fetch(repository: GgufRepository, manifest: Manifest, label: downloads.Label, target: Path) -> None:
+def _fetch(repository: GgufRepository, manifest: Manifest, metadata: downloads.DownloadMetadata, target: Path) -> None:
     unfinished = target / UNFINISHED_FOLDER
     names = {file: Path(file).name for file in repository.files}
-    wanted = {file: name for file, name in names.items() if _size(target / name) != label.files[name]}
-    left = sum(label.files[name] - _size(unfinished / name) for name in wanted.values())
+    wanted = {file: name for file, name in names.items() if _size(target / name) != metadata.files[name]}
+    left = sum(metadata.files[name] - _size(unfinished / name) for name in wanted.values())
     require_space(target, left, "the download", "choose another drive with --to")
-    write_label(target / downloads.LABEL_FILE, label)
+    write_metadata(target / downloads.LABEL_FILE, metadata)
     unfinished.mkdir(exist_ok=True)
     checksums = DownloadChecksums(manifest, target / downloads.CHECKSUMS_FILE)
     try:
@@ -64,25 +64,27 @@ def _fetch(repository: GgufRepository, manifest: Manifest, label: downloads.Labe
 
 def download(source: str, target: Path, review: Review) -> tuple[Path, bool]:
     """The model's first file, and whether any was missing or short. If none is, the hub isn't asked."""
-    label = _earlier(target, source)
-    is_whole = label and all(_size(target / file) == size for file, size in label.files.items())
-    if not (label and is_whole):
-        label = _complete(source, label, target, review)
+    metadata = _earlier(target, source)
+    is_whole = metadata and all(_size(target / file) == size for file, size in metadata.files.items())
+    if not (metadata and is_whole):
+        metadata = _complete(source, metadata, target, review)
     with suppress(OSError):
         (target / UNFINISHED_FOLDER).rmdir()
-    return target / next(iter(label.files)), not is_whole
+    return target / next(iter(metadata.files)), not is_whole
 
 
-def _complete(source: str, earlier: downloads.Label | None, target: Path, review: Review) -> downloads.Label:
+def _complete(
+    source: str, earlier: downloads.DownloadMetadata | None, target: Path, review: Review
+) -> downloads.DownloadMetadata:
     repository = GgufRepository(source, earlier.revision if earlier else None)
     manifest = manifest_of(headers := repository.headers())
     if not earlier:
         review(manifest, documents_of(headers))
     sizes = {Path(file).name: repository.hub.size_of(file) for file in repository.files}
     target.mkdir(parents=True, exist_ok=True)
-    label = downloads.Label(
+    metadata = downloads.DownloadMetadata(
         downloads.FORMAT_VERSION, source, repository.hub.revision, sizes, checksums_of(manifest, {})
     )
     with locked(target, "pull"):
-        _fetch(repository, manifest, label, target)
-    return label
+        _fetch(repository, manifest, metadata, target)
+    return metadata

@@ -26,7 +26,7 @@ from colibrid.formats.checkpoint import SHARD_INDEX, ShardIndex
 from colibrid.formats.checksums import checksum
 from colibrid.formats.folders import snapshot_of
 from colibrid.formats.grid import Config
-from colibrid.formats.manifest import FLOATS, HeaderChecksum, Manifest, Stamp, Tensor, require_plain_names
+from colibrid.formats.manifest import FLOATS, FileStamp, HeaderChecksum, Manifest, Tensor, require_plain_names
 from colibrid.formats.safetensors import Entry, Shard, encode_header, header_length, parse_header
 from colibrid.hub.files import PARALLEL_REQUESTS, HubFiles
 from colibrid.ipc.protocol import PAGE_BYTES, SCALES
@@ -89,7 +89,7 @@ def _shards_to_search(files: _Files) -> list[str]:
 def _read_header(files: _Files, file: str) -> Shard:
     size, shown = files.size_of(file), Path(files.name, file)
     length = header_length(files.read_range(file, 0, 64), size, shown)
-    return parse_header(files.read_range(file, 8, length), Stamp(0, 0, size, 0), shown)
+    return parse_header(files.read_range(file, 8, length), FileStamp(0, 0, size, 0), shown)
 
 
 def _read_tensor(files: _Files, tensor: Tensor) -> bytes:

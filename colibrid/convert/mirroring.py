@@ -12,7 +12,7 @@ from colibrid.common.sizes import MIB, format_flag, format_size
 from colibrid.common.terminal import progress_bar
 from colibrid.convert.packing import by_layer, write_pack
 from colibrid.convert.scanning import find_faults
-from colibrid.convert.storage import locked, names_in, require_space, write_label
+from colibrid.convert.storage import locked, names_in, require_space, write_metadata
 from colibrid.formats import mirrors
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.checkpoint import SHARD_INDEX
@@ -42,10 +42,10 @@ def _hottest(blocks: Blocks, heat: list[float], budget_bytes: int | None) -> lis
 def _claim(target: Path, blocks: Blocks) -> list[str]:
     """The files of this model's earlier mirror there. Any other folder must be empty."""
     if (target / mirrors.LABEL_FILE).exists():
-        label = mirrors.read_label(target)
-        if label.weights != mirrors.fingerprint(bytes(blocks.checksums)):
+        metadata = mirrors.read_metadata(target)
+        if metadata.weights != mirrors.fingerprint(bytes(blocks.checksums)):
             raise ColibriError(f"{target} holds a mirror of other weights. Delete it, or choose another folder")
-        return label.files
+        return metadata.files
     if names_in(target):
         raise ColibriError(
             f"{target} is not empty. Choose a new folder, or use `colibrid add --mirror` if it holds a copy already"
@@ -75,18 +75,22 @@ def make_mirror(blocks: Blocks, heat: list[float], target: Path, budget_bytes: i
         own = [name for name in manifest.stamps if name != manifest.indexer]
         files = [name for name in dict.fromkeys([*beside, *own]) if (folder / name).exists()]
         nbytes = sum((folder / name).stat().st_size for name in files)
-    label = mirrors.Label(mirrors.FORMAT_VERSION, mirrors.fingerprint(bytes(blocks.checksums)), files, is_packed)
+    metadata = mirrors.MirrorMetadata(
+        mirrors.FORMAT_VERSION, mirrors.fingerprint(bytes(blocks.checksums)), files, is_packed
+    )
     target.mkdir(parents=True, exist_ok=True)
     with locked(target, "mirror"):
         earlier = [target / name for name in _claim(target, blocks) if (target / name).exists()]
         require_space(target, nbytes - sum(path.stat().st_size for path in earlier), "the mirror", _OTHER_WAY)
-        source = Copy(mirrors.own_holding(blocks), blocks)
+        source = Copy(mirrors.own_contents(blocks), blocks)
         # The earlier mirror may be the only good copy. Packs are checked as they are written, but plain copies are not.
         if (earlier or not is_packed) and (faults := find_faults(source)):
             raise ColibriError(f"{faults[0]}. Mend the model's own files first; {target} is left as it was")
         for path in earlier:
             path.unlink()
-        write_label(target / mirrors.LABEL_FILE, label)  # first, so that after a failure the folder is known as ours
+        write_metadata(
+            target / mirrors.LABEL_FILE, metadata
+        )  # first, so that after a failure the folder is known as ours
         with progress_bar("Copying", nbytes) as advance:
             if is_packed:
                 for layer, members in layers.items():

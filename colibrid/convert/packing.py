@@ -10,7 +10,7 @@ import zstandard
 from colibrid.common.durable import durable_file
 from colibrid.common.sizes import round_up
 from colibrid.convert.scanning import in_order
-from colibrid.formats.blocks import Block, Blocks
+from colibrid.formats.blocks import Blocks, ChecksumBlock
 from colibrid.formats.packs import FRAMES_KEY, expert_name
 from colibrid.formats.safetensors import Entry, encode_header
 from colibrid.ipc.protocol import PAGE_BYTES
@@ -26,7 +26,7 @@ def _header(sizes: dict[str, int], frames: dict[str, list[int]], metadata: dict[
     return encode_header(entries, metadata | {FRAMES_KEY: msgspec.json.encode(frames).decode()}, PAGE_BYTES, at_least)
 
 
-def _stored_forms(copy: Copy, block: Block, compress: bool) -> tuple[memoryview, bytes | memoryview]:
+def _stored_forms(copy: Copy, block: ChecksumBlock, compress: bool) -> tuple[memoryview, bytes | memoryview]:
     """The block, and its frame if that is any smaller."""
     raw = copy.read_alone(block)
     frame = zstandard.compress(raw, ZSTD_LEVEL) if compress else raw

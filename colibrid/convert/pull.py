@@ -10,13 +10,13 @@ from msgspec.structs import replace
 
 from colibrid.common.errors import ColibriError
 from colibrid.common.terminal import say
-from colibrid.convert import workshop
+from colibrid.convert import staging_folder
 from colibrid.convert.conversion import Conversion
+from colibrid.convert.staging_folder import ConversionProgress, StagingFolder
 from colibrid.convert.storage import locked, names_in
-from colibrid.convert.workshop import Progress, Workshop
 from colibrid.convert.writer import BadWeightsError
 from colibrid.formats.checkpoint import read_checkpoint
-from colibrid.formats.converted import LABEL_FILE, Label, read_label
+from colibrid.formats.converted import LABEL_FILE, ConvertedMetadata, read_metadata
 from colibrid.formats.folders import read_documents
 from colibrid.formats.manifest import UNFINISHED_FOLDER, Manifest
 from colibrid.hub.checkpoint import Repository
@@ -32,34 +32,36 @@ def _revision_of(checkpoint: Manifest) -> str:
     return xxhash.xxh3_128_hexdigest(msgspec.json.encode(stamps))
 
 
-def _check_same(label: Label, source: Path | str, quant: str, compress: bool, target: Path) -> None:
+def _check_same(metadata: ConvertedMetadata, source: Path | str, quant: str, compress: bool, target: Path) -> None:
     """The hub isn't asked, so that a model that is here works offline."""
     advice = f"{ELSEWHERE}, or `colibrid rm` the old one"
-    if (label.source, label.quant) != (str(source), quant):
-        raise ColibriError(f"{target} already holds {label.source} at {label.quant}. {advice}")
-    if compress and not label.compressed:
-        raise ColibriError(f"{target} already holds {label.source}, not compressed. {advice}")
-    if isinstance(source, Path) and _revision_of(read_checkpoint(source)) != label.revision:
+    if (metadata.source, metadata.quant) != (str(source), quant):
+        raise ColibriError(f"{target} already holds {metadata.source} at {metadata.quant}. {advice}")
+    if compress and not metadata.compressed:
+        raise ColibriError(f"{target} already holds {metadata.source}, not compressed. {advice}")
+    if isinstance(source, Path) and _revision_of(read_checkpoint(source)) != metadata.revision:
         raise ColibriError(f"{source} has changed since it was converted into {target}. {advice}")
 
 
-def _earlier_try(shop: Workshop, source: str, quant: str, compress: bool) -> Progress | None:
-    earlier = shop.progress()
+def _earlier_try(staging: StagingFolder, source: str, quant: str, compress: bool) -> ConversionProgress | None:
+    earlier = staging.progress()
     if not earlier or not earlier.done:
         return None
     if (earlier.source, earlier.quant, earlier.compress) != (source, quant, compress):
         flags = f"--quant {earlier.quant}{' --compress' * earlier.compress}"
         raise ColibriError(
-            f"{shop.target} holds an unfinished pull of {earlier.source} with {flags}. Run that again to finish it, "
-            f"or delete {shop.folder}. Or else: {ELSEWHERE.lower()}"
+            f"{staging.target} holds an unfinished pull of {earlier.source} with {flags}. Run that again to finish it, "
+            f"or delete {staging.folder}. Or else: {ELSEWHERE.lower()}"
         )
     return earlier
 
 
-def _convert(shop: Workshop, source: Path | str, quant: str, compress: bool, review: Review) -> Label:
-    earlier, repository = _earlier_try(shop, str(source), quant, compress), None
-    if earlier and (label := shop.finished_label()):
-        return label
+def _convert(
+    staging: StagingFolder, source: Path | str, quant: str, compress: bool, review: Review
+) -> ConvertedMetadata:
+    earlier, repository = _earlier_try(staging, str(source), quant, compress), None
+    if earlier and (metadata := staging.finished_metadata()):
+        return metadata
     if isinstance(source, Path):
         checkpoint = read_checkpoint(source)
     else:
@@ -70,40 +72,42 @@ def _convert(shop: Workshop, source: Path | str, quant: str, compress: bool, rev
                 f"{source} is a colibri container, which needs no conversion. "
                 f"Run `hf download {source} --local-dir DIR`, and then `colibrid add DIR`"
             )
-        checkpoint = repository.manifest(shop.downloads)
-    conversion = Conversion(checkpoint, repository, quant, shop)
+        checkpoint = repository.manifest(staging.downloads)
+    conversion = Conversion(checkpoint, repository, quant, staging)
     revision = repository.revision if repository else _revision_of(checkpoint)
-    progress = Progress(workshop.FORMAT_VERSION, str(source), revision, quant, compress, conversion.plan_digest, [])
+    progress = ConversionProgress(
+        staging_folder.FORMAT_VERSION, str(source), revision, quant, compress, conversion.plan_digest, []
+    )
     if earlier and replace(earlier, done=[]) == progress and conversion.is_intact():
         progress = earlier
     else:
         review(checkpoint, repository.documents() if repository else read_documents(Path(checkpoint.folder)))
         if earlier:
-            say(f"Starting again: {source}, colibrid or the files in {shop.folder} have changed since the last try")
-        if shop.progress() != progress:  # or a first shard that was downloaded would be lost
-            shop.start(progress)
+            say(f"Starting again: {source}, colibrid or the files in {staging.folder} have changed since the last try")
+        if staging.progress() != progress:  # or a first shard that was downloaded would be lost
+            staging.start(progress)
     conversion.require_space(progress)
     try:
         return conversion.run(progress)
     except BadWeightsError as error:
-        shop.keep_downloads(set())
-        kept = f". The work so far is kept for another try. To give up, delete {shop.folder}" * bool(progress.done)
+        staging.keep_downloads(set())
+        kept = f". The work so far is kept for another try. To give up, delete {staging.folder}" * bool(progress.done)
         raise ColibriError(f"{error}{kept}") from error
     except KeyboardInterrupt:
-        if shop.has_work():
-            say(f"\nThe work so far is in {shop.folder}. The same command resumes it.")
+        if staging.has_work():
+            say(f"\nThe work so far is in {staging.folder}. The same command resumes it.")
         raise
     except ColibriError as error:
         raise ColibriError(f"{error}. Once that is mended, run the same command to resume") from error
 
 
-def _require_vacant(shop: Workshop) -> None:
-    target, label = shop.target, shop.finished_label()
-    ours = {UNFINISHED_FOLDER, *(Path(name).parts[0] for name in (label.files if label else ()))}
+def _require_vacant(staging: StagingFolder) -> None:
+    target, metadata = staging.target, staging.finished_metadata()
+    ours = {UNFINISHED_FOLDER, *(Path(name).parts[0] for name in (metadata.files if metadata else ()))}
     if target.exists() and not target.is_dir():
         raise ColibriError(f"{target} is in the way: it is not a folder. {ELSEWHERE}")
     if strays := sorted(names_in(target) - ours):
-        advice = "Move it away, and the unfinished pull there can go on" if shop.has_work() else ELSEWHERE
+        advice = "Move it away, and the unfinished pull there can go on" if staging.has_work() else ELSEWHERE
         raise ColibriError(f"{target / strays[0]} is in the way: a pull needs a new or empty folder. {advice}")
 
 
@@ -111,24 +115,24 @@ def pull(
     source: Path | str, quant: str, target: Path, compress: bool = False, review: Review = lambda *_: None
 ) -> bool:
     """`source` is a checkpoint's folder or a hub id. False if `target` already holds that very conversion."""
-    shop, is_new = Workshop(target), not target.exists()
+    staging, is_new = StagingFolder(target), not target.exists()
     if isinstance(source, Path) and not source.is_dir():
         raise ColibriError(f"{source} is a GGUF, which needs no conversion. `colibrid add` serves it as it is")
     if isinstance(source, Path) and (source / LABEL_FILE).exists():
         raise ColibriError(f"{source} is already converted. `colibrid add` serves it as it is")
     if (target / LABEL_FILE).exists():
-        _check_same(read_label(target), source, quant, compress, target)
-        if shop.folder.exists():
-            shop.remove()
+        _check_same(read_metadata(target), source, quant, compress, target)
+        if staging.folder.exists():
+            staging.remove()
         return False
-    _require_vacant(shop)
+    _require_vacant(staging)
     target.mkdir(parents=True, exist_ok=True)
     with locked(target, "pull"):
         try:
-            shop.deliver(_convert(shop, source, quant, compress, review))
+            staging.move_into_target(_convert(staging, source, quant, compress, review))
         finally:
-            if not shop.has_work():
-                shop.remove()
+            if not staging.has_work():
+                staging.remove()
                 with suppress(OSError):
                     if is_new:
                         target.rmdir()

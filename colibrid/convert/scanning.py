@@ -8,14 +8,14 @@ from typing import TypeVar
 from colibrid.common.errors import ColibriError
 from colibrid.common.machine import default_threads
 from colibrid.common.terminal import progress_bar
-from colibrid.formats.blocks import Block
+from colibrid.formats.blocks import ChecksumBlock
 from colibrid.ipc.protocol import Fault
 from colibrid.storage.copies import Copy
 
 T = TypeVar("T")
 
 
-def in_order(work: Callable[[Block], T], blocks: Iterable[Block]) -> Iterator[T]:
+def in_order(work: Callable[[ChecksumBlock], T], blocks: Iterable[ChecksumBlock]) -> Iterator[T]:
     """Like `Executor.map`, without running ahead of the reader."""
     threads = min(32, max(8, default_threads()))
     with ThreadPoolExecutor(threads) as pool:
@@ -28,10 +28,10 @@ def in_order(work: Callable[[Block], T], blocks: Iterable[Block]) -> Iterator[T]
             yield running.popleft().result()
 
 
-def _scan(copy: Copy, title: str, work: Callable[[Block], T]) -> Iterator[T]:
-    places = copy.holding.places
+def _scan(copy: Copy, title: str, work: Callable[[ChecksumBlock], T]) -> Iterator[T]:
+    places = copy.contents.places
 
-    def sized(block: Block) -> tuple[T, int]:
+    def sized(block: ChecksumBlock) -> tuple[T, int]:
         return work(block), block.nbytes
 
     with progress_bar(title, sum(run.nbytes for place in places.values() for run in place.runs)) as advance:
@@ -47,11 +47,11 @@ def read_all(copy: Copy) -> None:
 
 
 def find_faults(copy: Copy) -> list[Fault]:
-    def fault(block: Block) -> Fault | None:
+    def fault(block: ChecksumBlock) -> Fault | None:
         try:
             copy.read_alone(block)
         except ColibriError as error:
-            return Fault(str(copy.holding.folder / block.file), str(error))
+            return Fault(str(copy.contents.folder / block.file), str(error))
         return None
 
     return list(dict.fromkeys(filter(None, _scan(copy, "Checking", fault))))

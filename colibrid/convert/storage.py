@@ -40,5 +40,5 @@ def locked(folder: Path, command: str) -> Iterator[None]:
         os.close(descriptor)
 
 
-def write_label(path: Path, label: msgspec.Struct) -> None:
-    write_durably(path, [msgspec.json.format(msgspec.json.encode(label)), b"\n"])
+def write_metadata(path: Path, metadata: msgspec.Struct) -> None:
+    write_durably(path, [msgspec.json.format(msgspec.json.encode(metadata)), b"\n"])

@@ -10,7 +10,7 @@ from colibrid.convert.scanning import find_faults, read_all
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.checksums import UNRECORDED, BlockChecksums
 from colibrid.formats.manifest import DOCUMENTS
-from colibrid.formats.mirrors import mirror_holding, own_holding
+from colibrid.formats.mirrors import mirror_contents, own_contents
 from colibrid.ipc.protocol import Fault
 from colibrid.storage.copies import Copy
 
@@ -29,12 +29,12 @@ def _malformed_documents(folder: Path) -> list[Fault]:
 def own_faults(blocks: Blocks) -> list[Fault]:
     """Blocks that had no checksum get one."""
     documents = [] if blocks.manifest.first_file else _malformed_documents(blocks.manifest.path)
-    return documents + find_faults(Copy(own_holding(blocks), blocks))
+    return documents + find_faults(Copy(own_contents(blocks), blocks))
 
 
 def mirror_faults(folder: Path, blocks: Blocks) -> list[Fault]:
     try:
-        return find_faults(Copy(mirror_holding(folder, blocks), blocks))
+        return find_faults(Copy(mirror_contents(folder, blocks), blocks))
     except ColibriError as error:
         return [Fault(str(folder), str(error))]
 
@@ -42,10 +42,10 @@ def mirror_faults(folder: Path, blocks: Blocks) -> list[Fault]:
 def read_anew(blocks: Blocks) -> list[str]:
     """Replace all its checksums. Returns the files that no longer match the old ones."""
     old, blocks.checksums = blocks.checksums, BlockChecksums(bytes(blocks.checksum_bytes))
-    read_all(copy := Copy(own_holding(blocks), blocks))
+    read_all(copy := Copy(own_contents(blocks), blocks))
     changed = {
-        str(copy.holding.folder / block.file)
-        for item in copy.holding.places
+        str(copy.contents.folder / block.file)
+        for item in copy.contents.places
         for block in copy.blocks_of(item)
         if block.number < blocks.own_count and old[block.number] not in (UNRECORDED, blocks.checksums[block.number])
     }

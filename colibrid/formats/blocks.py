@@ -21,14 +21,14 @@ BLOCKS_PER_ITEM, SMALLEST_BLOCK_BYTES, LARGEST_BLOCK_BYTES = 16, MIB // 8, MIB
 INDEXER_BLOCK_BYTES = MIB
 
 
-class Place(NamedTuple):
+class ItemLocation(NamedTuple):
     """Where one folder keeps an item."""
 
     runs: list[Run]  # if it has frames, they follow one another from the start of the first run
     frames: bytes = b""
 
 
-class Block(NamedTuple):
+class ChecksumBlock(NamedTuple):
     item: int
     number: int  # in the whole model
     file: str
@@ -95,22 +95,25 @@ class Blocks:
             return "the dense weights"
         return f"expert {self.manifest.experts[item].index} of layer {self.manifest.experts[item].layer}"
 
-    def place(self, item: int, runs: list[Run], frames: bytes) -> Place:
+    def place(self, item: int, runs: list[Run], frames: bytes) -> ItemLocation:
         if frames and len(frames) != 4 * self.count_in(item):
             raise ColibriError(f"{runs[0].file} is damaged: its header miscounts the frames of {self.name(item)}")
-        return Place(runs, frames)
+        return ItemLocation(runs, frames)
 
-    def own_places(self) -> dict[int, Place]:
+    def own_places(self) -> dict[int, ItemLocation]:
         frames = [*(expert.frames for expert in self.manifest.experts), b""]
         return {item: self.place(item, layout.runs, frames[item]) for item, layout in enumerate(self.layouts)}
 
-    def at(self, item: int, place: Place) -> list[Block]:
+    def at(self, item: int, place: ItemLocation) -> list[ChecksumBlock]:
         cuts = list(enumerate(self._cut(item, place.runs), self._first_numbers[item]))
         if not place.frames:
-            return [Block(item, n, cut.file, cut.offset, cut.nbytes, cut.target, cut.nbytes, False) for n, cut in cuts]
+            return [
+                ChecksumBlock(item, n, cut.file, cut.offset, cut.nbytes, cut.target, cut.nbytes, False)
+                for n, cut in cuts
+            ]
         sizes, start = memoryview(place.frames).cast("I"), place.runs[0]
         offsets = itertools.accumulate(sizes, initial=start.offset)
         return [
-            Block(item, n, start.file, offset, size, cut.target, cut.nbytes, True)
+            ChecksumBlock(item, n, start.file, offset, size, cut.target, cut.nbytes, True)
             for (n, cut), offset, size in zip(cuts, offsets, sizes, strict=False)
         ]

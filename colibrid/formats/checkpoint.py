@@ -13,7 +13,7 @@ from colibrid.formats import colibri, fp8
 from colibrid.formats.experts import take_experts
 from colibrid.formats.families import FAMILIES, Family
 from colibrid.formats.grid import Config, grid_of
-from colibrid.formats.manifest import FLOATS, Expert, Manifest, Stamp, Tensor, lasting, require_plain_names
+from colibrid.formats.manifest import FLOATS, Expert, FileStamp, Manifest, Tensor, lasting, require_plain_names
 from colibrid.formats.mtp import add_mtp, take_extra_layers
 from colibrid.formats.safetensors import Shard, read_shard
 
@@ -59,8 +59,8 @@ def _gather(shards: dict[str, Shard], family: Family, folder: Path) -> dict[str,
 
 def assemble(config: Config, shards: dict[str, Shard], folder: Path) -> Manifest:
     """From headers alone: the files needn't be there yet."""
-    grid = grid_of(config, folder / "config.json")
-    tensors = _gather(shards, FAMILIES[grid.family], folder)
+    layout = grid_of(config, folder / "config.json")
+    tensors = _gather(shards, FAMILIES[layout.family], folder)
     stamps = {file: shard.stamp for file, shard in shards.items()}
     # Hashing hundreds of GB is too slow, and sampling them would confuse fine-tunes.
     files = {file: lasting(stamp, folder / file) for file, stamp in stamps.items()}
@@ -74,19 +74,19 @@ def assemble(config: Config, shards: dict[str, Shard], folder: Path) -> Manifest
                 f"{name} in {folder / tensor.file} is {tensor.encoding.upper()}, with no scales that we know. Only "
                 "BF16, F16, F32 and FP8 checkpoints, and colibri's containers, are supported"
             )
-    mtp = take_extra_layers(tensors, grid)
-    experts: list[Expert] = [each for layer in grid.layers for each in take_experts(tensors, grid, layer, folder)]
+    mtp = take_extra_layers(tensors, layout)
+    experts: list[Expert] = [each for layer in layout.layers for each in take_experts(tensors, layout, layer, folder)]
     [(encoding, _)] = Counter(expert.matrices["down"].encoding for expert in experts).most_common(1)
     quant = encoding.removesuffix("-v1")
-    manifest = Manifest(str(folder), identity, grid.family, quant, grid.top_k, stamps, tensors, experts)
+    manifest = Manifest(str(folder), identity, layout.family, quant, layout.top_k, stamps, tensors, experts)
     manifest.headers = {file: shard.header for file, shard in shards.items()}
     if mtp:
-        add_mtp(manifest, mtp, grid, take_experts)
+        add_mtp(manifest, mtp, layout, take_experts)
     return manifest
 
 
 def read_checkpoint(folder: Path) -> Manifest:
-    stamp, config = Stamp.of((folder / "config.json").stat()), read_json(folder / "config.json", Config)
+    stamp, config = FileStamp.of((folder / "config.json").stat()), read_json(folder / "config.json", Config)
     grid_of(config, folder / "config.json")  # an unknown family matters more than a missing shard
     manifest = assemble(config, {file: read_shard(folder / file) for file in shard_names(folder)}, folder)
     manifest.stamps["config.json"] = stamp

@@ -10,7 +10,7 @@ from colibrid.common.errors import ColibriError
 from colibrid.common.sizes import round_up
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.grid import grid_of
-from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Manifest, Stamp, Tensor, require_own_files
+from colibrid.formats.manifest import EXPERT_MATRICES, Expert, FileStamp, Manifest, Tensor, require_own_files
 from colibrid.formats.packs import FRAMES_KEY, expert_name, layer_file, read_frames
 from colibrid.formats.safetensors import Entry, Shard, Size, encode_header, read_shard
 from colibrid.ipc.protocol import PAGE_BYTES
@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 METADATA_KEY = "colibrid.tensors"
 
 
-class Label(Versioned):
+class ConvertedMetadata(Versioned):
     quant: str
     source: str  # a hub id, or a checkpoint's path
     revision: str  # the hub's commit, or a digest of the checkpoint's files' sizes and times
@@ -50,14 +50,14 @@ def expert_tensor_name(layer: int, index: int, matrix: str) -> str:
     return f"{expert_name(layer, index)}.{matrix}"
 
 
-def read_label(folder: Path) -> Label:
-    label = read_versioned(folder / LABEL_FILE, Label, FORMAT_VERSION)
-    require_own_files(label.shards + label.documents, folder / LABEL_FILE)
-    return label
+def read_metadata(folder: Path) -> ConvertedMetadata:
+    metadata = read_versioned(folder / LABEL_FILE, ConvertedMetadata, FORMAT_VERSION)
+    require_own_files(metadata.shards + metadata.documents, folder / LABEL_FILE)
+    return metadata
 
 
-def label_checksum(label: Label) -> str:
-    return xxhash.xxh3_64_hexdigest(msgspec.json.encode(msgspec.structs.replace(label, checksum="")))
+def metadata_checksum(metadata: ConvertedMetadata) -> str:
+    return xxhash.xxh3_64_hexdigest(msgspec.json.encode(msgspec.structs.replace(metadata, checksum="")))
 
 
 def _header_before_compression(path: Path) -> bytes:
@@ -75,8 +75,8 @@ def _header_before_compression(path: Path) -> bytes:
     return encode_header(entries, {METADATA_KEY: listed}, PAGE_BYTES)
 
 
-def digest_of(manifest: Manifest, label: Label, config: str) -> str:
-    headers = xxhash.xxh3_128(b"".join(_header_before_compression(manifest.path / file) for file in label.shards))
+def digest_of(manifest: Manifest, metadata: ConvertedMetadata, config: str) -> str:
+    headers = xxhash.xxh3_128(b"".join(_header_before_compression(manifest.path / file) for file in metadata.shards))
     return xxhash.xxh3_128_hexdigest(config.encode() + headers.digest() + manifest.checksums)
 
 
@@ -98,14 +98,14 @@ def _read_tensors(path: Path) -> tuple[Shard, dict[str, Tensor], dict[str, bytes
     return shard, tensors, frames
 
 
-def read_shards(folder: Path, label: Label) -> Manifest:
+def read_shards(folder: Path, metadata: ConvertedMetadata) -> Manifest:
     """All of the manifest but its checksums."""
-    grid = grid_of(read_json(folder / "config.json", dict[str, object]), folder / "config.json")
-    stamps = {"config.json": Stamp.of((folder / "config.json").stat())}
+    layout = grid_of(read_json(folder / "config.json", dict[str, object]), folder / "config.json")
+    stamps = {"config.json": FileStamp.of((folder / "config.json").stat())}
     tensors: dict[str, Tensor] = {}
     frames: dict[str, bytes] = {}
     headers = {}
-    for file in label.shards:
+    for file in metadata.shards:
         if not (folder / file).is_file():
             raise ColibriError(f"{folder / file} is missing. Copy it again, or remove the model and pull it again")
         shard, found, framed = _read_tensors(folder / file)
@@ -122,18 +122,20 @@ def read_shards(folder: Path, label: Label) -> Manifest:
         matrices = {matrix: tensors.pop(name) for matrix, name in names.items()}
         return Expert(layer, index, matrices, frames.get(expert_name(layer, index), b""))
 
-    has_mtp = layer_file(grid.depth) in label.shards
-    experts = [take(layer, index) for layer in grid.layers + [grid.depth] * has_mtp for index in grid.experts]
-    manifest = Manifest(str(folder), label.digest, grid.family, label.quant, grid.top_k, stamps, tensors, experts)
-    manifest.mtp_layer, manifest.headers = grid.depth if has_mtp else None, headers
+    has_mtp = layer_file(layout.depth) in metadata.shards
+    experts = [take(layer, index) for layer in layout.layers + [layout.depth] * has_mtp for index in layout.experts]
+    manifest = Manifest(
+        str(folder), metadata.digest, layout.family, metadata.quant, layout.top_k, stamps, tensors, experts
+    )
+    manifest.mtp_layer, manifest.headers = layout.depth if has_mtp else None, headers
     return manifest
 
 
 def read_converted(folder: Path) -> Manifest:
-    manifest, path = read_shards(folder, read_label(folder)), folder / CHECKSUMS_FILE
+    manifest, path = read_shards(folder, read_metadata(folder)), folder / CHECKSUMS_FILE
     if not path.is_file():
         raise ColibriError(f"{path} is missing. Copy it again, or remove the model and pull it again")
-    manifest.stamps |= {name: Stamp.of((folder / name).stat()) for name in (LABEL_FILE, CHECKSUMS_FILE)}
+    manifest.stamps |= {name: FileStamp.of((folder / name).stat()) for name in (LABEL_FILE, CHECKSUMS_FILE)}
     if (size := manifest.stamps[CHECKSUMS_FILE].size) != (expected := Blocks(manifest).checksum_bytes):
         raise ColibriError(
             f"{path} is damaged: it has {size} bytes, not {expected}. Copy it again, or remove and pull the model"

@@ -12,7 +12,7 @@ CHECKSUMS_FILE = "colibrid-download.blocks"
 FORMAT_VERSION = 1
 
 
-class Label(Versioned):
+class DownloadMetadata(Versioned):
     source: str
     revision: str
     files: dict[str, int]  # their sizes. The model's first file comes first
@@ -20,7 +20,7 @@ class Label(Versioned):
     header_checksums: dict[str, str] = msgspec.field(default_factory=dict)
 
 
-def read_label(folder: Path) -> Label:
-    label = read_versioned(folder / LABEL_FILE, Label, FORMAT_VERSION)
-    require_plain_names(list(label.files), folder / LABEL_FILE)
-    return label
+def read_metadata(folder: Path) -> DownloadMetadata:
+    metadata = read_versioned(folder / LABEL_FILE, DownloadMetadata, FORMAT_VERSION)
+    require_plain_names(list(metadata.files), folder / LABEL_FILE)
+    return metadata

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from colibrid.common.errors import ColibriError
 from colibrid.formats.families import FAMILIES
-from colibrid.formats.grid import Grid
+from colibrid.formats.grid import ExpertLayout
 from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Tensor
 from colibrid.ipc.protocol import SCALES
 
@@ -21,9 +21,9 @@ def split_stack(tensor: Tensor, parts: int) -> list[Tensor]:
     return [Tensor(tensor.encoding, shape, tensor.file, tensor.offset + part * nbytes, nbytes) for part in range(parts)]
 
 
-def take_experts(tensors: dict[str, Tensor], grid: Grid, layer: int, folder: Path) -> list[Expert]:
+def take_experts(tensors: dict[str, Tensor], layout: ExpertLayout, layer: int, folder: Path) -> list[Expert]:
     """They are removed from `tensors`."""
-    family = FAMILIES[grid.family]
+    family = FAMILIES[layout.family]
 
     def take(name: str, is_shaped: Callable[[tuple[int, ...]], bool], expected: str) -> Tensor:
         if name not in tensors:
@@ -36,7 +36,7 @@ def take_experts(tensors: dict[str, Tensor], grid: Grid, layer: int, folder: Pat
         return tensor
 
     def unstack(name: str, per_expert: int) -> list[Tensor]:
-        count = len(grid.experts)
+        count = len(layout.experts)
         expected = f"config.json says {count} experts"
         stack = take(name, lambda shape: len(shape) == 3 and shape[0] == count and not shape[1] % per_expert, expected)
         return split_stack(stack, count * per_expert)
@@ -51,9 +51,9 @@ def take_experts(tensors: dict[str, Tensor], grid: Grid, layer: int, folder: Pat
         return Expert(layer, index, matrices)
 
     if family.single and family.gate_up.format(layer=layer) not in tensors:
-        return [single(family.single, index) for index in grid.experts]
+        return [single(family.single, index) for index in layout.experts]
     gate_up, down = unstack(family.gate_up.format(layer=layer), 2), unstack(family.down.format(layer=layer), 1)
     return [
         Expert(layer, index, {"gate": gate_up[2 * index], "up": gate_up[2 * index + 1], "down": down[index]})
-        for index in grid.experts
+        for index in layout.experts
     ]

@@ -12,7 +12,7 @@ MISSING = "missing"
 _UNKNOWN = "unknown"  # what the checksum should be, though it is known to be wrong
 
 
-class Pulled(NamedTuple):
+class PullRecord(NamedTuple):
     """What `pull` recorded in a model's folder."""
 
     origin: str  # tells one pull from another that was made to the same path. Empty if the label can't tell
@@ -28,35 +28,39 @@ def checksums_of(manifest: Manifest, documents: dict[str, str]) -> dict[str, str
     return {name: f"{value:016x}" for name, value in values.items()}
 
 
-def _converted(manifest: Manifest, config: str, found: dict[str, str]) -> Pulled:
-    label = converted.read_label(manifest.path)
-    if label.checksum or label.file_checksums:
-        if label.checksum != converted.label_checksum(label):
-            return Pulled("", {converted.LABEL_FILE: _UNKNOWN})
-        return Pulled(label.checksum, label.file_checksums | {converted.LABEL_FILE: found[converted.LABEL_FILE]})
+def _converted(manifest: Manifest, config: str, found: dict[str, str]) -> PullRecord:
+    metadata = converted.read_metadata(manifest.path)
+    if metadata.checksum or metadata.file_checksums:
+        if metadata.checksum != converted.metadata_checksum(metadata):
+            return PullRecord("", {converted.LABEL_FILE: _UNKNOWN})
+        return PullRecord(
+            metadata.checksum, metadata.file_checksums | {converted.LABEL_FILE: found[converted.LABEL_FILE]}
+        )
     # An older label names the documents, and has only its digest to check them with.
-    files = {name: _UNKNOWN for name in label.documents if name not in found}
-    if label.digest == converted.digest_of(manifest, label, config):
-        return Pulled("", files | {name: found[name] for name in ("config.json", converted.CHECKSUMS_FILE)})
-    return Pulled("", files | {"config.json": _UNKNOWN})
+    files = {name: _UNKNOWN for name in metadata.documents if name not in found}
+    if metadata.digest == converted.digest_of(manifest, metadata, config):
+        return PullRecord("", files | {name: found[name] for name in ("config.json", converted.CHECKSUMS_FILE)})
+    return PullRecord("", files | {"config.json": _UNKNOWN})
 
 
-def _downloaded(manifest: Manifest) -> Pulled:
+def _downloaded(manifest: Manifest) -> PullRecord:
     folder = Path(manifest.folder)
     if (folder / downloads.LABEL_FILE).exists():
-        label = downloads.read_label(folder)
-        if manifest.first_file in label.header_checksums:
-            return Pulled(f"{label.source} {label.revision}", label.header_checksums, folder / downloads.CHECKSUMS_FILE)
-    return Pulled("", {})
+        metadata = downloads.read_metadata(folder)
+        if manifest.first_file in metadata.header_checksums:
+            return PullRecord(
+                f"{metadata.source} {metadata.revision}", metadata.header_checksums, folder / downloads.CHECKSUMS_FILE
+            )
+    return PullRecord("", {})
 
 
-def read_pulled(manifest: Manifest, documents: dict[str, str], found: dict[str, str]) -> Pulled:
+def read_pulled(manifest: Manifest, documents: dict[str, str], found: dict[str, str]) -> PullRecord:
     if manifest.first_file:
         return _downloaded(manifest)
-    return _converted(manifest, documents["config.json"], found) if manifest.checksums else Pulled("", {})
+    return _converted(manifest, documents["config.json"], found) if manifest.checksums else PullRecord("", {})
 
 
-def find_changes(folder: Path, found: dict[str, str], recorded: dict[str, str], pulled: Pulled) -> list[Fault]:
+def find_changes(folder: Path, found: dict[str, str], recorded: dict[str, str], pulled: PullRecord) -> list[Fault]:
     """A file is sound if it is as it was recorded or as it was pulled. One that is new has nothing to differ from."""
     faults = []
     for name in sorted(recorded.keys() | pulled.files.keys()):

@@ -11,7 +11,7 @@ MAX_LAYERS, MAX_EXPERTS, MAX_WIDTH = 1024, 4096, 1 << 24
 Config = dict[str, object]
 
 
-class Grid(NamedTuple):
+class ExpertLayout(NamedTuple):
     family: str
     depth: int  # layers of any kind. An MTP layer has this for its number
     layers: list[int]  # those with experts
@@ -41,7 +41,7 @@ def _sparse_layers(config: Config, family: str, depth: int, origin: object) -> l
     return list(range(depth))
 
 
-def grid_of(whole: Config, origin: object) -> Grid:
+def grid_of(whole: Config, origin: object) -> ExpertLayout:
     name = whole.get("model_type")
     if not isinstance(name, str) or name not in FAMILIES:
         listed = ", ".join(FAMILIES)
@@ -56,4 +56,4 @@ def grid_of(whole: Config, origin: object) -> Grid:
     if not (layers := _sparse_layers(config, name, depth, origin)):
         raise ColibriError(f"{origin} has no layer with experts. Only Mixture-of-Experts models are supported")
     experts = count_in(config, experts_key, MAX_EXPERTS, origin)
-    return Grid(name, depth, layers, range(experts), count_in(config, top_k_key, experts, origin))
+    return ExpertLayout(name, depth, layers, range(experts), count_in(config, top_k_key, experts, origin))

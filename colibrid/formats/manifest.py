@@ -26,7 +26,7 @@ EXPERT_MATRICES = ("gate", "up", "down")
 FLOATS = ("f32", "f16", "bf16")
 
 
-class Stamp(Struct, frozen=True, array_like=True):
+class FileStamp(Struct, frozen=True, array_like=True):
     """Tells whether a file is still the one that was indexed, without reading it."""
 
     device: int
@@ -39,7 +39,7 @@ class Stamp(Struct, frozen=True, array_like=True):
         return cls(stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns)
 
 
-def lasting(stamp: Stamp, path: Path) -> Stamp:
+def lasting(stamp: FileStamp, path: Path) -> FileStamp:
     """A device's number can change at a reboot. Most file systems have an id that doesn't."""
     with suppress(OSError):
         return structs.replace(stamp, device=os.statvfs(path).f_fsid or stamp.device)
@@ -79,7 +79,7 @@ class Manifest(Struct):
     family: str
     quant: str
     top_k: int  # experts that a token chooses in each layer
-    stamps: dict[str, Stamp]  # of every file that the manifest was read from
+    stamps: dict[str, FileStamp]  # of every file that the manifest was read from
     dense: dict[str, Tensor]
     experts: list[Expert]  # by layer, then index
     checksums: bytes = b""  # a uint64 for each block, if it is converted
@@ -147,8 +147,8 @@ def require_own_files(names: list[str], origin: Path) -> None:
     require_plain_names([name for name in names if name != TOOL_TEMPLATE], origin)
 
 
-def are_current(folder: Path, stamps: dict[str, Stamp]) -> bool:
+def are_current(folder: Path, stamps: dict[str, FileStamp]) -> bool:
     try:
-        return all(Stamp.of((folder / name).stat()) == stamp for name, stamp in stamps.items())
+        return all(FileStamp.of((folder / name).stat()) == stamp for name, stamp in stamps.items())
     except OSError:
         return False

@@ -6,41 +6,41 @@ from pathlib import Path
 
 from colibrid.formats.experts import MissingExpertError
 from colibrid.formats.families import FAMILIES
-from colibrid.formats.grid import Grid
+from colibrid.formats.grid import ExpertLayout
 from colibrid.formats.manifest import Expert, Manifest, Tensor
 
 _LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
 _COPIES = re.compile(r"\.(embed_tokens|shared_head\.head)\.")
 
 
-def take_extra_layers(tensors: dict[str, Tensor], grid: Grid) -> dict[str, Tensor]:
+def take_extra_layers(tensors: dict[str, Tensor], layout: ExpertLayout) -> dict[str, Tensor]:
     """Of those past the last layer, return the first MTP layer's, without its copies of the embeddings and head."""
-    extra = {name: int(match[1]) for name in tensors if (match := _LAYER.match(name)) and int(match[1]) >= grid.depth}
+    extra = {name: int(match[1]) for name in tensors if (match := _LAYER.match(name)) and int(match[1]) >= layout.depth}
     taken = {name: tensors.pop(name) for name in extra}
     return {
         name: tensor
         for name, tensor in taken.items()
-        if extra[name] == grid.depth and FAMILIES[grid.family].has_mtp and not _COPIES.search(name)
+        if extra[name] == layout.depth and FAMILIES[layout.family].has_mtp and not _COPIES.search(name)
     }
 
 
 def add_mtp(
     manifest: Manifest,
     tensors: dict[str, Tensor],
-    grid: Grid,
-    take: Callable[[dict[str, Tensor], Grid, int, Path], list[Expert]],
+    layout: ExpertLayout,
+    take: Callable[[dict[str, Tensor], ExpertLayout, int, Path], list[Expert]],
 ) -> None:
     """A model runs without it, so one that is partly there is left out."""
     try:
-        experts = take(tensors, grid, grid.depth, Path(manifest.folder))
+        experts = take(tensors, layout, layout.depth, Path(manifest.folder))
     except MissingExpertError:
         experts = []
-    if not experts or f"model.layers.{grid.depth}.eh_proj.weight" not in tensors:
-        manifest.warnings.append(f"its MTP head, layer {grid.depth}, is incomplete, so it will not draft tokens")
+    if not experts or f"model.layers.{layout.depth}.eh_proj.weight" not in tensors:
+        manifest.warnings.append(f"its MTP head, layer {layout.depth}, is incomplete, so it will not draft tokens")
         return
     manifest.dense |= tensors
     manifest.experts += experts
-    manifest.mtp_layer = grid.depth
+    manifest.mtp_layer = layout.depth
     matrices = [*tensors.values(), *(matrix for expert in experts for matrix in expert.matrices.values())]
     if coarse := min({each.encoding[:4] for each in matrices} & {"int2", "int3", "int4"}, default=None):
         manifest.warnings.append(

@@ -14,7 +14,7 @@ class Run(NamedTuple):
     target: int  # in memory, on a page boundary
 
 
-class Layout(NamedTuple):
+class MemoryLayout(NamedTuple):
     runs: list[Run]
     placed: dict[str, Placed]
     end: int
@@ -25,7 +25,7 @@ def is_added(file: str) -> bool:
     return file.startswith("/")
 
 
-def lay_out(tensors: dict[str, Tensor]) -> Layout:
+def lay_out(tensors: dict[str, Tensor]) -> MemoryLayout:
     runs: list[Run] = []
     placed, end = {}, 0
     # An added indexer comes last, so that the model's own blocks keep their numbers.
@@ -40,7 +40,7 @@ def lay_out(tensors: dict[str, Tensor]) -> Layout:
         runs.append(run._replace(nbytes=max(run.nbytes, tensor.offset + tensor.nbytes - run.offset)))
         placed[name] = Placed(tensor.encoding, tensor.shape, run.target + tensor.offset - run.offset, tensor.nbytes)
         end = run.target + round_up(runs[-1].nbytes, PAGE_BYTES)
-    return Layout(runs, placed, end)
+    return MemoryLayout(runs, placed, end)
 
 
 def split(runs: list[Run], nbytes: int) -> list[Run]:

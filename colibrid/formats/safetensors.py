@@ -10,7 +10,7 @@ import msgspec
 from colibrid.common.documents import parse_json
 from colibrid.common.errors import ColibriError
 from colibrid.common.sizes import round_up
-from colibrid.formats.manifest import HeaderChecksum, Stamp, Tensor
+from colibrid.formats.manifest import FileStamp, HeaderChecksum, Tensor
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U8": 1, "F8_E4M3": 1}
@@ -25,7 +25,7 @@ class Entry(msgspec.Struct):
 
 
 class Shard(NamedTuple):
-    stamp: Stamp
+    stamp: FileStamp
     tensors: dict[str, Tensor]
     metadata: dict[str, str]
     header: HeaderChecksum
@@ -57,13 +57,13 @@ def read_shard(path: Path) -> Shard:
     if not path.is_file():
         raise ColibriError(f"{path} is missing. Download or copy it again")
     with path.open("rb") as file:
-        stamp = Stamp.of(os.fstat(file.fileno()))
+        stamp = FileStamp.of(os.fstat(file.fileno()))
         length = header_length(file.read(64), stamp.size, path)
         file.seek(8)
         return parse_header(file.read(length), stamp, path)
 
 
-def parse_header(header: bytes, stamp: Stamp, path: Path) -> Shard:
+def parse_header(header: bytes, stamp: FileStamp, path: Path) -> Shard:
     """A tensor's encoding is its type in lower case, whether or not we can use it."""
     entries = parse_json(header, dict[str, msgspec.Raw], f"the header of {path}")
     raw = bytes(entries.pop("__metadata__", b"null"))

@@ -17,7 +17,7 @@ from colibrid.formats import colibri
 from colibrid.formats.checkpoint import SHARD_INDEX, assemble, indexed_shards
 from colibrid.formats.gguf.files import models_among
 from colibrid.formats.grid import Config, grid_of
-from colibrid.formats.manifest import DOCUMENTS, Manifest, Stamp
+from colibrid.formats.manifest import DOCUMENTS, FileStamp, Manifest
 from colibrid.formats.safetensors import Shard, header_length, parse_header, read_shard
 from colibrid.hub.files import PARALLEL_REQUESTS, HubFiles, explained
 
@@ -75,7 +75,7 @@ class Repository:
         self._sizes = {file: hub.size_of(file) for file in shards}
         self._documents = [file for file in DOCUMENTS if file in hub.names]
         self._headers: dict[str, Shard] = {}
-        self._downloaded: dict[str, Stamp] = {}
+        self._downloaded: dict[str, FileStamp] = {}
         self.download_bytes = self.missing_bytes(self._sizes)
 
     def _fetch(self, file: str, folder: Path | None = None, advance: Callable[[int], None] = lambda _: None) -> Path:
@@ -91,7 +91,7 @@ class Repository:
             return read_shard(cached)
         size, shown = self._sizes[file], Path(self.name, file)
         length = header_length(self._hub.first_bytes(file, 64), size, shown)
-        return parse_header(self._hub.first_bytes(file, 8 + length)[8:], Stamp(0, 0, size, 0), shown)
+        return parse_header(self._hub.first_bytes(file, 8 + length)[8:], FileStamp(0, 0, size, 0), shown)
 
     def manifest(self, folder: Path) -> Manifest:
         """As it will be once the shards are in `folder`. Only their headers are downloaded."""
@@ -108,7 +108,7 @@ class Repository:
     def missing_bytes(self, files: Iterable[str]) -> int:
         return sum(self._sizes[file] for file in files if not self._in_hub_cache(file))
 
-    def download(self, file: str, folder: Path, advance: Callable[[int], None]) -> Stamp:
+    def download(self, file: str, folder: Path, advance: Callable[[int], None]) -> FileStamp:
         """Weights don't go to the hub's cache, where they would stay for good. Those already there are linked."""
         if file in self._downloaded:
             return self._downloaded[file]

@@ -7,7 +7,7 @@ from pathlib import Path
 from colibrid.common.errors import ColibriError
 from colibrid.formats.gguf.files import models_among, split_names, stem_of
 from colibrid.formats.gguf.header import Header, parse_header
-from colibrid.formats.manifest import Stamp
+from colibrid.formats.manifest import FileStamp
 from colibrid.hub.files import PARALLEL_REQUESTS, HubFiles, explained
 
 
@@ -32,7 +32,7 @@ class GgufRepository:
         self.download_bytes = sum(map(hub.size_of, self.files))
 
     def _header(self, file: str) -> Header:
-        stamp, shown = Stamp(0, 0, self.hub.size_of(file), 0), Path(self.hub.name, file)
+        stamp, shown = FileStamp(0, 0, self.hub.size_of(file), 0), Path(self.hub.name, file)
         return parse_header(lambda count: self.hub.first_bytes(file, count), stamp, shown)
 
     def headers(self) -> list[Header]:

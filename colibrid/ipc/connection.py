@@ -21,7 +21,7 @@ from colibrid.ipc import protocol
 A = TypeVar("A", bound=protocol.Message)
 
 WELCOME_SECONDS = 10
-_REPLIES = msgspec.msgpack.Decoder(protocol.Reply)
+_RESPONSES = msgspec.msgpack.Decoder(protocol.ResponseEnvelope)
 _LOST = "lost the connection to the daemon: it was stopped or has died. Start it again with `colibrid serve --detach`"
 _CREDENTIALS = struct.Struct("iII")  # a pid, a uid and a gid
 
@@ -56,8 +56,8 @@ class Connection:
         self.path = path
         self._last_id, self._process = 0, os.getpid()
         with ExitStack() as resources:
-            self._line = resources.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-            address, welcome = self._greet(resources)
+            self._control = resources.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+            address, welcome = self._handshake(resources)
             self.daemon_pid = welcome.pid
             self._requests: zmq.Socket[bytes] = resources.enter_context(zmq.Context.instance().socket(zmq.DEALER))
             self._requests.linger, self._requests.routing_id = 0, welcome.token
@@ -65,17 +65,17 @@ class Connection:
             self._requests.connect(f"ipc://{address}{protocol.REQUESTS_SUFFIX}")
             self._poller = zmq.Poller()
             self._poller.register(self._requests, zmq.POLLIN)
-            self._poller.register(self._line.fileno(), zmq.POLLERR)  # a hang-up, not a waiting descriptor
+            self._poller.register(self._control.fileno(), zmq.POLLERR)  # a hang-up, not a waiting descriptor
             self._hang_up = select.poll()  # the same, at a fraction of the cost
-            self._hang_up.register(self._line, select.POLLHUP)
+            self._hang_up.register(self._control, select.POLLHUP)
             self._resources = resources.pop_all()
 
-    def _greet(self, resources: ExitStack) -> tuple[str, protocol.Welcome]:
-        self._line.settimeout(WELCOME_SECONDS)
+    def _handshake(self, resources: ExitStack) -> tuple[str, protocol.Welcome]:
+        self._control.settimeout(WELCOME_SECONDS)
         try:
             address = short_path(self.path, resources)
-            self._line.connect(address)
-            greeting = self._line.recv(4096)
+            self._control.connect(address)
+            greeting = self._control.recv(4096)
             if not greeting:
                 raise ConnectionResetError
             if (version := msgspec.msgpack.decode(greeting, type=_AnyWelcome).version) != protocol.VERSION:
@@ -96,13 +96,13 @@ class Connection:
             raise ColibriError(welcome.refusal)
         return address, welcome
 
-    def send(self, body: protocol.Question | protocol.Notice) -> int:
+    def send(self, body: protocol.Question | protocol.Notification) -> int:
         self._require_same_process()
         if self.is_closed:
             raise ColibriError("this connection to the daemon is closed")
         self._last_id += 1
         try:
-            message = msgspec.msgpack.encode(protocol.Request(self._last_id, body))
+            message = msgspec.msgpack.encode(protocol.RequestEnvelope(self._last_id, body))
         except UnicodeEncodeError as error:
             raise ColibriError(f"{error.object!r} is not valid UTF-8") from error
         except OverflowError as error:
@@ -111,23 +111,23 @@ class Connection:
         self._requests.send(message)
         return self._last_id
 
-    def receive(self, request_id: int) -> protocol.Answer:
+    def receive(self, request_id: int) -> protocol.Response:
         """The next reply to this request. Replies to requests that were given up are dropped."""
         while True:
             if self._requests not in dict(self._poller.poll()):
                 raise self._lost()
-            reply = _REPLIES.decode(self._requests.recv())
-            if reply.id not in (request_id, 0):
+            envelope = _RESPONSES.decode(self._requests.recv())
+            if envelope.id not in (request_id, 0):
                 continue
-            if isinstance(reply.body, protocol.Failure):
+            if isinstance(envelope.body, protocol.Failure):
                 self.check_alive()  # ZeroMQ reconnects silently, and the next daemon refuses our token
-                raise (UnknownModelError if reply.body.unknown_model else ColibriError)(reply.body.message)
-            return reply.body
+                raise (UnknownModelError if envelope.body.unknown_model else ColibriError)(envelope.body.message)
+            return envelope.body
 
-    def tell(self, question: protocol.Question | protocol.Notice) -> None:
+    def tell(self, request: protocol.Question | protocol.Notification) -> None:
         """Nobody waits for the answer, and a daemon that is gone needs none."""
         with suppress(ColibriError):
-            self.send(question)
+            self.send(request)
 
     def discard_replies(self) -> None:
         """The daemon drops a client whose replies pile up."""
@@ -135,14 +135,14 @@ class Connection:
             while True:
                 self._requests.recv(zmq.DONTWAIT)
 
-    def ask(self, question: protocol.Question, kind: type[A]) -> A:
-        answer = self.receive(self.send(question))
-        if not isinstance(answer, kind):
-            raise ColibriError(f"the daemon answered {type(question).__name__} with {type(answer).__name__}")
-        return answer
+    def ask(self, request: protocol.Question, kind: type[A]) -> A:
+        response = self.receive(self.send(request))
+        if not isinstance(response, kind):
+            raise ColibriError(f"the daemon answered {type(request).__name__} with {type(response).__name__}")
+        return response
 
     def receive_descriptor(self) -> int:
-        _, descriptors, _, _ = socket.recv_fds(self._line, 1, 1)
+        _, descriptors, _, _ = socket.recv_fds(self._control, 1, 1)
         if not descriptors:
             raise self._lost()
         return descriptors[0]
@@ -181,9 +181,9 @@ class Connection:
             if self.is_closed:
                 return  # its end overtook its reply
             raise
-        self._line.settimeout(None)
+        self._control.settimeout(None)
         with suppress(ConnectionResetError):
-            self._line.recv(1)
+            self._control.recv(1)
 
     def _lost(self) -> ColibriError:
         self.close()
@@ -210,12 +210,12 @@ def connect(socket_path: Path | None = None) -> Connection:
 def terminate_daemon(path: Path) -> int:
     """End a daemon of any version with SIGTERM, on which each saves its state. Returns its pid, once it has ended."""
     with ExitStack() as resources:
-        line = resources.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        control = resources.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
         # The kernel then names the greeting's sender. SO_PEERCRED names whoever made the socket, which may be systemd.
-        line.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-        line.settimeout(WELCOME_SECONDS)
-        line.connect(short_path(path, resources))
-        _, ancillary, _, _ = line.recvmsg(4096, socket.CMSG_SPACE(_CREDENTIALS.size))
+        control.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        control.settimeout(WELCOME_SECONDS)
+        control.connect(short_path(path, resources))
+        _, ancillary, _, _ = control.recvmsg(4096, socket.CMSG_SPACE(_CREDENTIALS.size))
         senders = [_CREDENTIALS.unpack(data)[0] for _, kind, data in ancillary if kind == socket.SCM_CREDENTIALS]
         pid: int = senders[0] if senders else 0
         if not pid:
@@ -224,7 +224,7 @@ def terminate_daemon(path: Path) -> int:
             os.kill(pid, signal.SIGTERM)
         except PermissionError:
             raise ColibriError(f"only its own user or root may stop the daemon (pid {pid})") from None
-        line.settimeout(None)
+        control.settimeout(None)
         with suppress(ConnectionResetError):
-            line.recv(1)
+            control.recv(1)
     return pid

@@ -560,20 +560,20 @@ Question = (
     | GetUsage
     | ReadExpert
 )
-Notice = Fetch | Release | Routed | Prefilling | LeaveVram
-StateAnswer = KVLimit | Slots | KVListing | KVCopy | Deleted | Found | Saved
-ModelAnswer = ModelInfo | Details | Glance | Atlas | Attached | ExpertCopy
-Answer = StateAnswer | ModelAnswer | Done | Landed | Expired | Failure | Usage | Status
+Notification = Fetch | Release | Routed | Prefilling | LeaveVram
+StateResponse = KVLimit | Slots | KVListing | KVCopy | Deleted | Found | Saved
+ModelResponse = ModelInfo | Details | Glance | Atlas | Attached | ExpertCopy
+Response = StateResponse | ModelResponse | Done | Landed | Expired | Failure | Usage | Status
 
 
-class Request(Struct, array_like=True):
+class RequestEnvelope(Struct, array_like=True):
     id: Count
-    body: Question | Notice
+    body: Question | Notification
 
 
-class Reply(Struct, array_like=True):
+class ResponseEnvelope(Struct, array_like=True):
     id: int  # the request's, or 0 if it couldn't be read
-    body: Answer
+    body: Response
 
 
 def check_request_size(nbytes: int) -> None:

@@ -8,16 +8,16 @@ from colibrid.ipc import protocol
 from colibrid.ipc.protocol import KV_BLOCK_TOKENS
 from colibrid.kv.disk import KVDisk
 from colibrid.kv.memory import KVMemory
-from colibrid.policy.prefixes import TOKEN_BYTES, Block
+from colibrid.policy.prefixes import TOKEN_BYTES, KVBlock
 from colibrid.storage.files import aligned_memory
 
 
-class Catalogue:
+class KVCatalogue:
     def __init__(self, memory: KVMemory, disk: KVDisk) -> None:
         self._prefixes, self._memory, self._disk = memory.prefixes, memory, disk
 
     def usage(self, uid: int) -> protocol.KVUsage:
-        in_ram = sum(space.used_slots * space.slot_bytes for space in self._memory.spaces.values() if space.uid == uid)
+        in_ram = sum(arena.used_slots * arena.slot_bytes for arena in self._memory.arenas.values() if arena.uid == uid)
         quota = self._disk.quota
         return protocol.KVUsage(in_ram, quota.used_bytes[uid], quota.budget_bytes, self._disk.problem)
 
@@ -42,7 +42,7 @@ class Catalogue:
             for block in sorted(ends, key=lambda each: -each.used_at)
         ]
 
-    def _find(self, uid: int, prefix: str) -> Block:
+    def _find(self, uid: int, prefix: str) -> KVBlock:
         """By its id, or by enough of the id's start."""
         blocks = self._prefixes.blocks.values()
         found = [block for block in blocks if block.uid == uid and block.key.hex().startswith(prefix)]
@@ -59,7 +59,7 @@ class Catalogue:
             raise ColibriError(f"{request.prefix} has no block {request.block}: it ends with block {end.number}")
         tokens = list(memoryview(block.tokens[: KV_BLOCK_TOKENS * TOKEN_BYTES]).cast("I"))
         if slot := self._memory.slots.get(block):
-            return protocol.KVCopy(tokens, os.pread(slot.space.descriptor, block.nbytes, slot.number * block.nbytes))
+            return protocol.KVCopy(tokens, os.pread(slot.arena.descriptor, block.nbytes, slot.number * block.nbytes))
         state = aligned_memory(block.nbytes)
         if problem := await self._disk.load(block, lambda: state):
             self._disk.discard([block])
@@ -69,25 +69,25 @@ class Catalogue:
     async def delete_prefix(self, uid: int, prefix: str) -> int:
         """From its end, back to where another prefix branches off."""
         end = self._find(uid, prefix)
-        doomed = {end}
+        to_delete = {end}
         for block in self._prefixes.ancestry(end):
-            if block is not end and not self._prefixes.children(block.key) <= doomed:
+            if block is not end and not self._prefixes.children(block.key) <= to_delete:
                 break
-            doomed.add(block)
-        return await self.delete(doomed.__contains__)
+            to_delete.add(block)
+        return await self.delete(to_delete.__contains__)
 
-    async def delete(self, is_doomed: Callable[[Block], bool]) -> int:
+    async def delete(self, should_delete: Callable[[KVBlock], bool]) -> int:
         """Returns the bytes of state, once their files are gone. An answer that is using them goes on unharmed."""
-        blocks = [block for block in self._prefixes.blocks.values() if is_doomed(block)]
+        blocks = [block for block in self._prefixes.blocks.values() if should_delete(block)]
         for block in blocks:
             self._prefixes.remove(block)
         self._disk.discard(blocks)
         for block in blocks:
-            self._memory.refile(block)
+            self._memory.update_state(block)
         await self._disk.flush()
         return sum(block.nbytes for block in blocks)
 
-    async def unload(self, is_chosen: Callable[[Block], bool]) -> None:
+    async def unload(self, is_chosen: Callable[[KVBlock], bool]) -> None:
         """Give back the memory of idle blocks, after saving those that can be."""
         await self._disk.flush()
         self._memory.drop_idle([block for block in self._memory.idle_blocks() if is_chosen(block)])

@@ -17,8 +17,8 @@ import lmdb
 from colibrid.common.errors import ColibriError
 from colibrid.common.os_errors import explain
 from colibrid.kv import files
-from colibrid.kv.memory import KVMemory, Slot
-from colibrid.policy.prefixes import Block, Quota, oldest_first
+from colibrid.kv.memory import KVMemory, KVSlot
+from colibrid.policy.prefixes import DiskQuota, KVBlock, oldest_first
 from colibrid.storage.index import Index
 
 log = logging.getLogger(__name__)
@@ -31,13 +31,13 @@ _NOT_SAVED = "KV state is not being saved, and will be computed again: {}"
 
 class KVDisk:
     def __init__(self, folder: Path, budget_bytes: int, index: Index, memory: KVMemory) -> None:
-        self.quota = Quota(budget_bytes, files.HEADER_BYTES, MAX_BLOCKS)
+        self.quota = DiskQuota(budget_bytes, files.HEADER_BYTES, MAX_BLOCKS)
         self.problem: str | None = None  # why the last save failed
         self.on_written: Callable[[], None] = lambda: None
         self._folder, self._index, self._prefixes, self._memory = folder, index, memory.prefixes, memory
         self._writer = ThreadPoolExecutor(1, "colibrid-kv-save")
         self._readers = ThreadPoolExecutor(_READERS, "colibrid-kv-load")
-        self._queue: deque[Block] = deque()
+        self._queue: deque[KVBlock] = deque()
         self._saving: asyncio.Task[None] | None = None
         saved = oldest_first(index.kv_blocks())
         self._change(self._delete_strays, {files.path_of(folder, block) for block in saved})
@@ -60,31 +60,31 @@ class KVDisk:
             for path in set(self._folder.glob(pattern)) - known:
                 path.unlink()
 
-    def _delete(self, blocks: list[Block]) -> None:
+    def _delete(self, blocks: list[KVBlock]) -> None:
         with suppress(lmdb.Error):  # on a full drive. A row with no file is found out when it is read
             self._index.delete_kv_blocks(blocks)
         for block in blocks:
             files.path_of(self._folder, block).unlink(missing_ok=True)
 
-    def _give_up_place(self, block: Block) -> None:
+    def _remove_from_quota(self, block: KVBlock) -> None:
         self.quota.remove(block)
         block.is_saved = False
-        self._memory.refile(block)
+        self._memory.update_state(block)
 
-    def discard(self, blocks: list[Block]) -> None:
+    def discard(self, blocks: list[KVBlock]) -> None:
         if placed := [block for block in blocks if block in self.quota]:
             for block in placed:
-                self._give_up_place(block)
+                self._remove_from_quota(block)
             self._change(self._delete, placed)
 
-    def _make_room(self, newcomer: Block | None) -> bool:
-        while not self.quota.has_room(newcomer):
-            if not (victim := self.quota.victim(newcomer)):
+    def _make_room(self, incoming: KVBlock | None) -> bool:
+        while not self.quota.has_room(incoming):
+            if not (victim := self.quota.victim(incoming)):
                 return False
             self.discard([victim])
         return True
 
-    def offer(self, block: Block) -> None:
+    def offer(self, block: KVBlock) -> None:
         """Save a block that is in memory, if it has no place yet and one can be made."""
         if block not in self.quota and block in self._prefixes and self._make_room(block):
             self.quota.add(block)
@@ -92,15 +92,15 @@ class KVDisk:
             if not self._saving or self._saving.done():
                 self._saving = asyncio.create_task(self._save_all())
 
-    def touch(self, prefix: list[Block]) -> None:
+    def touch(self, prefix: list[KVBlock]) -> None:
         for block in reversed(prefix):
             self.quota.touch(block)
         if last := next((block for block in reversed(prefix) if block.is_saved), None):
             self._change(self._index.put_kv_blocks, [last])
 
-    def _write(self, batch: dict[Block, Slot]) -> None:
+    def _write(self, batch: dict[KVBlock, KVSlot]) -> None:
         for block, slot in batch.items():
-            files.write_block(self._folder, block, slot.space.view(slot.number))
+            files.write_block(self._folder, block, slot.arena.view(slot.number))
         self._index.put_kv_blocks(list(batch))
 
     async def _save_all(self) -> None:
@@ -111,10 +111,10 @@ class KVDisk:
             if batch := {block: self._memory.slots[block] for block in wanted if block in self._memory.slots}:
                 await self._save(batch)
 
-    async def _save(self, batch: dict[Block, Slot]) -> None:
+    async def _save(self, batch: dict[KVBlock, KVSlot]) -> None:
         for block in batch:
             block.is_writing = True
-            self._memory.refile(block)
+            self._memory.update_state(block)
         try:
             await asyncio.wrap_future(self._writer.submit(self._write, batch))
             self.problem = None
@@ -128,10 +128,10 @@ class KVDisk:
         for block in reversed(batch):
             # One that lost its place meanwhile is being deleted, even if it has since been given another.
             block.is_writing, block.is_saved = False, block in self.quota and block not in self._queue
-            self._memory.refile(block)
+            self._memory.update_state(block)
         self.on_written()
 
-    async def load(self, block: Block, target: Callable[[], memoryview]) -> str | None:
+    async def load(self, block: KVBlock, target: Callable[[], memoryview]) -> str | None:
         """Why it can't be used, if so."""
         try:
             await asyncio.wrap_future(self._readers.submit(lambda: files.read_block(self._folder, block, target())))

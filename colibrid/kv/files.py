@@ -8,9 +8,9 @@ import xxhash
 from colibrid.common.durable import write_durably
 from colibrid.common.errors import ColibriError
 from colibrid.common.home import make_private
-from colibrid.formats.manifest import Stamp
+from colibrid.formats.manifest import FileStamp
 from colibrid.ipc.protocol import PAGE_BYTES
-from colibrid.policy.prefixes import TOKEN_BYTES, Block
+from colibrid.policy.prefixes import TOKEN_BYTES, KVBlock
 from colibrid.storage.files import DirectRefusedError, aligned_memory, read_exactly
 
 SUFFIX = ".coli_kv"
@@ -19,26 +19,26 @@ HEADER_BYTES = PAGE_BYTES
 FIELDS = struct.Struct("<8sIIQQ16s16sI")
 
 
-def path_of(folder: Path, block: Block) -> Path:
+def path_of(folder: Path, block: KVBlock) -> Path:
     return folder / str(block.uid) / f"{block.key.hex()}{SUFFIX}"
 
 
-def _header(block: Block, state: memoryview) -> bytes:
+def _header(block: KVBlock, state: memoryview) -> bytes:
     sizes = (block.number, block.nbytes, xxhash.xxh3_64_intdigest(state))
     fields = FIELDS.pack(MAGIC, FORMAT_VERSION, *sizes, block.key, block.parent, len(block.tokens) // TOKEN_BYTES)
     return (fields + block.tokens).ljust(HEADER_BYTES, b"\0")
 
 
-def write_block(folder: Path, block: Block, state: memoryview) -> None:
+def write_block(folder: Path, block: KVBlock, state: memoryview) -> None:
     path = path_of(folder, block)
     make_private(path.parent)
     write_durably(path, [_header(block, state), state])
 
 
-def read_block(folder: Path, block: Block, state: memoryview) -> None:
+def read_block(folder: Path, block: KVBlock, state: memoryview) -> None:
     """Every byte is checked: the state against its checksum, and the header against the index."""
     path, header = path_of(folder, block), aligned_memory(HEADER_BYTES)
-    stamp = Stamp.of(path.stat())
+    stamp = FileStamp.of(path.stat())
     if stamp.size != HEADER_BYTES + block.nbytes:
         raise ColibriError(f"{path} has {stamp.size} bytes, not {HEADER_BYTES + block.nbytes}")
     for offset, target in ((0, header), (HEADER_BYTES, state)):

@@ -10,17 +10,17 @@ from msgspec import Struct
 
 from colibri_kernels import KernelError
 from colibri_kernels.cpu.backends import choose_backend
-from colibrid.cache.resident import shelf_for
+from colibrid.cache.resident import expert_cache_for
 from colibrid.common.errors import ColibriError, GpuError, NoDaemonError
 from colibrid.common.home import Home
 from colibrid.common.machine import available_memory, default_threads, memory_nodes
-from colibrid.common.saved_settings import recall
+from colibrid.common.saved_settings import restore
 from colibrid.common.settings import choose_budget, read_settings
 from colibrid.common.sizes import GIB, SizeOrAuto, format_flag, format_size, parse_size, parse_size_or_auto
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.checksums import BlockChecksums
 from colibrid.formats.folders import read_manifest
-from colibrid.formats.mirrors import Holding, mirror_holding, own_holding
+from colibrid.formats.mirrors import FolderContents, mirror_contents, own_contents
 from colibrid.gpu.driver import find_gpus
 from colibrid.ipc import protocol
 from colibrid.ipc.connection import connect
@@ -96,13 +96,13 @@ def _index(folder: Path) -> Finding:
     return Finding("index", "ok", str(folder) if folder.exists() else "there is none yet")
 
 
-def _copy(check: str, model: str, holding: Holding, blocks: Blocks) -> Finding:
-    Copy(holding, blocks).read_sample()
-    rate, is_direct = probes.drive_speed(holding.shards)
-    detail = f"{holding.folder} reads at {format_size(int(rate))}/s"
+def _copy(check: str, model: str, contents: FolderContents, blocks: Blocks) -> Finding:
+    Copy(contents, blocks).read_sample()
+    rate, is_direct = probes.drive_speed(contents.shards)
+    detail = f"{contents.folder} reads at {format_size(int(rate))}/s"
     if not is_direct:
         return Finding(check, "warning", f"{detail}, and refuses direct reads, which costs CPU time", model)
-    if rate < SLOW_DRIVE_BYTES_PER_SECOND and sum(stamp.size for stamp in holding.stamps.values()) > GIB // 8:
+    if rate < SLOW_DRIVE_BYTES_PER_SECOND and sum(stamp.size for stamp in contents.stamps.values()) > GIB // 8:
         return Finding(check, "warning", f"{detail}. Misses will be slow: an NVMe drive gives 2 GiB/s or more", model)
     return Finding(check, "ok", detail, model)
 
@@ -111,13 +111,13 @@ def _model(info: protocol.ModelInfo, details: protocol.Details, budget_bytes: in
     if details.faults:
         raise ColibriError(f"{details.faults[0].detail}. `colibrid verify {info.name}` says more")
     blocks = Blocks(read_manifest(Path(info.path), details.indexer), BlockChecksums(details.checksums))
-    shelf = shelf_for(blocks)
-    yield _copy("model", info.name, own_holding(blocks), blocks)
-    if (minimum := Placement.minimum_bytes([shelf])) > budget_bytes:
+    cache = expert_cache_for(blocks)
+    yield _copy("model", info.name, own_contents(blocks), blocks)
+    if (minimum := Placement.minimum_bytes([cache])) > budget_bytes:
         yield Finding("fit", "warning", f"it needs --ram {format_flag(minimum)}, and the daemon has less", info.name)
     for mirror in info.mirrors:
         try:
-            yield _copy("mirror", info.name, mirror_holding(Path(mirror), blocks), blocks)
+            yield _copy("mirror", info.name, mirror_contents(Path(mirror), blocks), blocks)
         except ColibriError as error:
             yield Finding("mirror", "warning", f"a mirror is unusable: {error}", info.name)
 
@@ -150,7 +150,7 @@ def run_checks(home: Home, socket: Path | None) -> Iterator[Finding]:
         yield _gpus(parse_size_or_auto(os.environ.get("COLIBRI_VRAM") or str(settings.vram)))
         ram = os.environ.get("COLIBRI_RAM")
         budget, origin = choose_budget(parse_size(ram) if ram else None, settings, home.config)
-        if (last := recall(home)) and last.flags.ram is not None:
+        if (last := restore(home)) and last.flags.ram is not None:
             budget, origin = last.flags.ram, "the last daemon's, which is kept until `colibrid stop`"
         yield Finding("settings", "ok", f"a new daemon's budget would be {format_size(budget)}: {origin}")
     except ColibriError as error:

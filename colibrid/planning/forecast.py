@@ -7,8 +7,8 @@ import numpy as np
 from msgspec import Struct
 
 from colibrid.cache.arena import table_bytes
-from colibrid.cache.resident import shelf_for
-from colibrid.cache.vram_budget import bay_bytes_for
+from colibrid.cache.resident import expert_cache_for
+from colibrid.cache.vram_budget import vram_slab_bytes_for
 from colibrid.common.sizes import round_up
 from colibrid.convert.plan import plan_shards
 from colibrid.convert.presets import PRESETS
@@ -16,7 +16,7 @@ from colibrid.formats.blocks import Blocks, block_bytes_for
 from colibrid.formats.manifest import Manifest
 from colibrid.gpu.slots import obstacle, slot_sizes
 from colibrid.policy.placement import Placement
-from colibrid.policy.slabs import HUGE_PAGE_BYTES, Shelf
+from colibrid.policy.slabs import HUGE_PAGE_BYTES, ExpertCache
 from colibrid.storage.copies import frame_buffer_bytes
 
 # From Granite; docs/performance.md sets the estimates beside measurements.
@@ -26,7 +26,7 @@ SECONDS_PER_MISS = 0.0005  # of messages and bookkeeping
 
 
 class Shape(NamedTuple):
-    shelf: Shelf
+    shelf: ExpertCache
     dense_bytes_per_token: int
     experts_per_token: int  # in all layers
     vram_sizes: list[int]  # of each expert's slot there, or 0
@@ -67,7 +67,7 @@ def shape_of_files(blocks: Blocks) -> Shape:
     sizes = {name: tensor.nbytes for name, tensor in blocks.manifest.dense.items()}
     experts = [layout.placed for layout in blocks.layouts[:-1]]
     on_gpu = (slot_sizes(experts), next(filter(None, map(obstacle, experts)), None))
-    return Shape(shelf_for(blocks), *_read_by_each_token(blocks.manifest, sizes), *on_gpu)
+    return Shape(expert_cache_for(blocks), *_read_by_each_token(blocks.manifest, sizes), *on_gpu)
 
 
 def shape_after_pull(checkpoint: Manifest, quant: str) -> Shape:
@@ -77,7 +77,7 @@ def shape_after_pull(checkpoint: Manifest, quant: str) -> Shape:
     fixed_bytes = table_bytes(len(expert_bytes)) + dense.nbytes + frame_buffer_bytes(block_bytes_for(max(expert_bytes)))
     sizes = {each.name: each.nbytes for each in dense.contents}
     return Shape(
-        Shelf(fixed_bytes, expert_bytes, len(layers), checkpoint.kv_token_bytes(is_quantised=True)),
+        ExpertCache(fixed_bytes, expert_bytes, len(layers), checkpoint.kv_token_bytes(is_quantised=True)),
         *_read_by_each_token(checkpoint, sizes),
         expert_bytes,
         None,
@@ -85,28 +85,28 @@ def shape_after_pull(checkpoint: Manifest, quant: str) -> Shape:
 
 
 def _count_in_vram(sizes: list[int], vram_bytes: int) -> int:
-    bay_bytes = bay_bytes_for(vram_bytes)
-    bays = [1 / (bay_bytes // size) for size in sizes if 0 < size <= bay_bytes]
-    return min(len(bays), int(vram_bytes // bay_bytes / np.mean(bays) + 1e-6)) if bays else 0
+    vram_slab_bytes = vram_slab_bytes_for(vram_bytes)
+    slabs = [1 / (vram_slab_bytes // size) for size in sizes if 0 < size <= vram_slab_bytes]
+    return min(len(slabs), int(vram_bytes // vram_slab_bytes / np.mean(slabs) + 1e-6)) if slabs else 0
 
 
 def forecast(shape: Shape, budget_bytes: int, memory_rate: float, drive_rate: float, vram_bytes: int = 0) -> Forecast:
     """VRAM counts only for the reads that it spares: no GPU's speed is measured."""
-    shelf, total, in_vram = shape.shelf, len(shape.shelf.slots), _count_in_vram(shape.vram_sizes, vram_bytes)
+    cache, total, in_vram = shape.shelf, len(shape.shelf.slots), _count_in_vram(shape.vram_sizes, vram_bytes)
     if in_vram:  # experts go there through a buffer
-        shelf = copy.copy(shelf)
-        shelf.fixed_bytes += round_up(int(shelf.slot_bytes.max()), HUGE_PAGE_BYTES)
-    minimum = Placement.minimum_bytes([shelf])
-    kv_bytes = minimum - Placement.weight_bytes([shelf])
-    room_bytes = max(0, budget_bytes - shelf.fixed_bytes - kv_bytes)
-    members = [int(np.count_nonzero(shelf.slot_bytes == each.slot_bytes)) for each in shelf.classes]
+        cache = copy.copy(cache)
+        cache.fixed_bytes += round_up(int(cache.slot_bytes.max()), HUGE_PAGE_BYTES)
+    minimum = Placement.minimum_bytes([cache])
+    kv_bytes = minimum - Placement.weight_bytes([cache])
+    room_bytes = max(0, budget_bytes - cache.fixed_bytes - kv_bytes)
+    members = [int(np.count_nonzero(cache.slot_bytes == each.slot_bytes)) for each in cache.classes]
     all_slabs = sum(
-        -(-n // each.slots_per_slab) * each.slab_bytes for n, each in zip(members, shelf.classes, strict=True)
+        -(-n // each.slots_per_slab) * each.slab_bytes for n, each in zip(members, cache.classes, strict=True)
     )
-    cache_bytes = min(all_slabs, room_bytes // shelf.largest_slab_bytes * shelf.largest_slab_bytes)
+    cache_bytes = min(all_slabs, room_bytes // cache.largest_slab_bytes * cache.largest_slab_bytes)
     if room_bytes >= all_slabs:
         cache_bytes = all_slabs
-    in_ram, expert_bytes = min(total - in_vram, total * cache_bytes // all_slabs), int(shelf.slot_bytes.mean())
+    in_ram, expert_bytes = min(total - in_vram, total * cache_bytes // all_slabs), int(cache.slot_bytes.mean())
     # Granite's replayed misses follow this within a few points. A model with a more even router would miss more.
     read_bytes = (1 - (in_ram + in_vram) / total) ** 2 * shape.experts_per_token * expert_bytes
     computing = (shape.dense_bytes_per_token + shape.experts_per_token * expert_bytes) / (BANDWIDTH_USED * memory_rate)
@@ -117,8 +117,8 @@ def forecast(shape: Shape, budget_bytes: int, memory_rate: float, drive_rate: fl
         fits=fits,
         ram_budget_bytes=budget_bytes,
         min_ram_bytes=minimum,
-        full_ram_bytes=shelf.fixed_bytes + kv_bytes + all_slabs,
-        dense_bytes=shelf.fixed_bytes,
+        full_ram_bytes=cache.fixed_bytes + kv_bytes + all_slabs,
+        dense_bytes=cache.fixed_bytes,
         cache_bytes=cache_bytes,
         expert_bytes=expert_bytes,
         experts=Fitting(total, in_vram, in_ram),
@@ -126,6 +126,6 @@ def forecast(shape: Shape, budget_bytes: int, memory_rate: float, drive_rate: fl
         vram_problem=shape.obstacle,
         read_bytes_per_token=int(read_bytes),
         tokens_per_second=float(f"{speed:.2g}"),
-        kv_bytes_per_token=shelf.kv_token_bytes,
-        max_kv_tokens=max(0, budget_bytes - Placement.weight_bytes([shelf])) // max(1, shelf.kv_token_bytes),
+        kv_bytes_per_token=cache.kv_token_bytes,
+        max_kv_tokens=max(0, budget_bytes - Placement.weight_bytes([cache])) // max(1, cache.kv_token_bytes),
     )

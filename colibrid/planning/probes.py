@@ -15,10 +15,10 @@ import numpy as np
 from colibrid.cache.arena import Arena
 from colibrid.common.machine import available_memory, default_threads
 from colibrid.common.sizes import MIB
-from colibrid.formats.manifest import Stamp
+from colibrid.formats.manifest import FileStamp
 from colibrid.policy.slabs import HUGE_PAGE_BYTES
 from colibrid.storage import files
-from colibrid.storage.readers import LANES
+from colibrid.storage.readers import QUEUE_DEPTH
 
 _SCRATCH_BYTES, _READ_BYTES = 128 * MIB, 4 * MIB
 
@@ -62,21 +62,21 @@ def has_huge_pages() -> bool:
 
 def drive_speed(paths: list[Path], seconds: float = 0.3) -> DriveSpeed:
     """Large reads at random places in these files, with the drive's queue full."""
-    stamps = {path: Stamp.of(path.stat()) for path in paths}
+    stamps = {path: FileStamp.of(path.stat()) for path in paths}
     parts = [(path, start) for path, stamp in stamps.items() for start in range(0, stamp.size, _READ_BYTES)]
-    arena = Arena(LANES * _READ_BYTES, 0)
-    arena.prepare(0, LANES * _READ_BYTES)
+    arena = Arena(QUEUE_DEPTH * _READ_BYTES, 0)
+    arena.prepare(0, QUEUE_DEPTH * _READ_BYTES)
 
     def read(thread: int, direct: bool) -> int:
         path, start = random.choice(parts)
-        nbytes, target = min(_READ_BYTES, stamps[path].size - start), arena.bytes.reshape(LANES, -1)[thread].data
+        nbytes, target = min(_READ_BYTES, stamps[path].size - start), arena.bytes.reshape(QUEUE_DEPTH, -1)[thread].data
         files.read_exactly(path, stamps[path], start, nbytes, target, direct)
         return nbytes
 
     try:
-        return DriveSpeed(_rate(LANES, seconds, lambda thread: read(thread, True)), True)
+        return DriveSpeed(_rate(QUEUE_DEPTH, seconds, lambda thread: read(thread, True)), True)
     except files.DirectRefusedError:
-        return DriveSpeed(_rate(LANES, seconds, lambda thread: read(thread, False)), False)
+        return DriveSpeed(_rate(QUEUE_DEPTH, seconds, lambda thread: read(thread, False)), False)
     finally:
         arena.close()
 

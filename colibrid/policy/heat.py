@@ -20,9 +20,9 @@ _LATEST_WEIGHT = 0.4  # of the last token's choice, in the chance that the next 
 # However long a batch is, it counts as this many tokens: a prompt says less about the answer than the answer does.
 _BATCH_AS_RECENT, _BATCH_AS_HISTORY = 8, 16
 # A pin lapses while the conversation uses its expert less than this share of its history.
-_LAPSE = 0.25
+_PIN_MIN_RECENT_SHARE = 0.25
 _LEAST_RATE = 1e-4
-_DOUBT_CHOICES = 8  # that every expert is credited with, in its steady rate
+_PRIOR_COUNT = 8  # that every expert is credited with, in its steady rate
 
 
 class History(NamedTuple):
@@ -36,23 +36,23 @@ class Heat:
     """Experts are numbered layer by layer, and every layer has as many."""
 
     def __init__(self, layers: int, experts: int) -> None:
-        self.lessons = 0  # changes whenever the history does
+        self.updates = 0  # changes whenever the history does
         self._latest, self._recent, self._history = (np.zeros((layers, experts // layers)) for _ in range(3))
-        self._evidence = np.zeros((layers, 1))
-        self._is_expected = np.zeros(self._history.shape, bool)
+        self._history_tokens = np.zeros((layers, 1))
+        self._is_predicted = np.zeros(self._history.shape, bool)
         self._layer, self._batch_tokens = layers - 1, 1  # where the latest report left off
 
     @property
     def history(self) -> History:
-        return History(self._history.ravel().copy(), float(self._evidence.max()))
+        return History(self._history.ravel().copy(), float(self._history_tokens.max()))
 
     @property
-    def is_expected(self) -> NDArray[np.bool_]:
-        return self._is_expected.ravel()
+    def is_predicted(self) -> NDArray[np.bool_]:
+        return self._is_predicted.ravel()
 
-    def recall(self, history: History) -> None:
+    def restore(self, history: History) -> None:
         self._latest[:] = self._recent[:] = self._history[:] = history.rates.reshape(self._history.shape)
-        self._evidence[:] = min(history.tokens, HISTORY_TOKENS)
+        self._history_tokens[:] = min(history.tokens, HISTORY_TOKENS)
 
     def learn(self, tokens: int, experts: Sequence[int], counts: Sequence[int]) -> float:
         """Of `tokens` tokens, `counts[i]` chose `experts[i]`. Returns the share of the layers that this covers."""
@@ -64,37 +64,39 @@ class Heat:
         weight = min(tokens, _BATCH_AS_HISTORY)
         self._latest[rows] = rates
         self._recent[rows] += (rates - self._recent[rows]) * faded
-        self._evidence[rows] = np.minimum(self._evidence[rows] + weight, HISTORY_TOKENS)
-        self._history[rows] += (rates - self._history[rows]) * (weight / self._evidence[rows])
-        self._is_expected[rows] = False
+        self._history_tokens[rows] = np.minimum(self._history_tokens[rows] + weight, HISTORY_TOKENS)
+        self._history[rows] += (rates - self._history[rows]) * (weight / self._history_tokens[rows])
+        self._is_predicted[rows] = False
         self._layer, self._batch_tokens = last, tokens
-        self.lessons += 1
+        self.updates += 1
         return len(rates) / layers
 
-    def expect(self, experts: Sequence[int]) -> None:
+    def mark_predicted(self, experts: Sequence[int]) -> None:
         """A client has guessed these for a layer that it is about to reach."""
-        self._is_expected.flat[list(experts)] = True
+        self._is_predicted.flat[list(experts)] = True
 
-    def forget_expected(self) -> None:
-        self._is_expected.fill(False)
+    def clear_predictions(self) -> None:
+        self._is_predicted.fill(False)
 
-    def urgency(self) -> Rates:
+    def reuse_scores(self) -> Rates:
         """For each expert, one over the number of tokens until it is likely to be chosen."""
         layers = len(self._history)
         rate = (1 - _HISTORY_WEIGHT) * self._recent + _HISTORY_WEIGHT * self._history + _LEAST_RATE
-        passed_over = np.maximum(0, 1 - (1 - _LATEST_WEIGHT) * rate - _LATEST_WEIGHT * self._latest)
+        miss_chance = np.maximum(0, 1 - (1 - _LATEST_WEIGHT) * rate - _LATEST_WEIGHT * self._latest)
         if self._batch_tokens > 1:  # the layers still ahead of a batch will be tried by all its tokens
-            passed_over[self._layer + 1 :] **= min(self._batch_tokens, 64)
-        passed_over[self._is_expected] = 0
+            miss_chance[self._layer + 1 :] **= min(self._batch_tokens, 64)
+        miss_chance[self._is_predicted] = 0
         until_its_layer = ((np.arange(layers) - self._layer - 1) % layers + 1) / layers
-        return np.ravel(1 / (until_its_layer[:, None] + passed_over / rate))
+        return np.ravel(1 / (until_its_layer[:, None] + miss_chance / rate))
 
     def steady_rates(self) -> Rates:
         """For a tier that is slow to fill: the history, drawn towards its mean while there is little of it."""
         mean = self._history.mean() + _LEAST_RATE
-        return np.ravel((self._history * self._evidence + _DOUBT_CHOICES) / (self._evidence + _DOUBT_CHOICES / mean))
+        return np.ravel(
+            (self._history * self._history_tokens + _PRIOR_COUNT) / (self._history_tokens + _PRIOR_COUNT / mean)
+        )
 
-    def favourites(self) -> NDArray[np.intp]:
+    def hottest(self) -> NDArray[np.intp]:
         """The experts with a history that the present conversation bears out, hottest first."""
-        rates = np.where(self._recent >= _LAPSE * self._history, self._history, 0).ravel()
+        rates = np.where(self._recent >= _PIN_MIN_RECENT_SHARE * self._history, self._history, 0).ravel()
         return np.argsort(-rates, kind="stable")[: np.count_nonzero(rates)]

@@ -62,7 +62,7 @@ class SizeClass:
         return int(np.count_nonzero(self.is_open)) * self.slab_bytes
 
 
-class Shelf:
+class ExpertCache:
     """`fixed_bytes` is what a model needs before its first expert: version table, dense weights and read buffers."""
 
     def __init__(
@@ -83,8 +83,8 @@ class Shelf:
         self.heat = Heat(layers, len(sizes))
         self.is_pinned = np.zeros(len(sizes), bool)
         # Two more than there are experts, so that QUARANTINED indexes a held one, and EMPTY one that isn't.
-        self.holds = np.zeros(len(sizes) + 2, np.int64)
-        self.holds[QUARANTINED] = 1
+        self.leases = np.zeros(len(sizes) + 2, np.int64)
+        self.leases[QUARANTINED] = 1
         self.is_in_vram = np.zeros(len(sizes), bool)
         self.users = 0
         self.users_without_vram = 0
@@ -92,7 +92,7 @@ class Shelf:
         self.steady_activity = 1.0  # and of the last few thousand
 
     @property
-    def is_spare(self) -> NDArray[np.bool_]:
+    def is_redundant(self) -> NDArray[np.bool_]:
         """The experts that nobody needs in RAM."""
         return self.is_in_vram & (not self.users_without_vram)
 
@@ -141,4 +141,4 @@ class Shelf:
             assert (self.slots[occupants[filled]] == filled).all(), "an expert and its slot disagree"
         placed = sum(int((size_class.occupants >= 0).sum()) for size_class in self.classes)
         assert placed == (self.slots != EMPTY).sum(), "an expert has a slot that isn't its own"
-        assert (self.holds >= 0).all(), "a hold was released twice"
+        assert (self.leases >= 0).all(), "a hold was released twice"

@@ -11,7 +11,7 @@ _HALF_LIFE_SECONDS = 0.5
 _PART_SECONDS, _SMALLEST_PART_BYTES, _LARGEST_PART_BYTES = 0.005, 4 * MIB, 12 * MIB
 
 
-class Pace:
+class Throughput:
     """Bytes per second of work, lately. It is 0 until something has been measured."""
 
     def __init__(self) -> None:

@@ -13,8 +13,8 @@ import msgspec
 
 from colibrid.common.errors import ColibriError
 from colibrid.common.home import make_private
-from colibrid.formats.manifest import Stamp
-from colibrid.policy.prefixes import Block
+from colibrid.formats.manifest import FileStamp
+from colibrid.policy.prefixes import KVBlock
 from colibrid.server.index_rebuilding import rebuild
 from colibrid.storage.index import Index
 from colibrid.storage.index_backup import backup_path, write_backup
@@ -59,12 +59,14 @@ class GuardedIndex(Index):
         self._folder, self._models = folder, models
         self._lock = threading.RLock()
         self._kv_roots: dict[bytes, str] = {}
-        self._left_as: tuple[Stamp, int] | None = None  # what `_look` saw after our last use. None while it is closed
+        self._left_as: tuple[FileStamp, int] | None = (
+            None  # what `_look` saw after our last use. None while it is closed
+        )
         self._open(problem=None)
 
-    def _look(self) -> tuple[Stamp, int] | None:
+    def _look(self) -> tuple[FileStamp, int] | None:
         with suppress(OSError):
-            return Stamp.of((self._folder / DATA_FILE).stat()), (self._folder / LOCK_FILE).stat().st_size
+            return FileStamp.of((self._folder / DATA_FILE).stat()), (self._folder / LOCK_FILE).stat().st_size
         return None
 
     def _open(self, problem: str | None) -> None:
@@ -151,7 +153,7 @@ class GuardedIndex(Index):
     last_used = _guarded(Index.last_used)
     set_last_used = _guarded(Index.set_last_used)
 
-    def put_kv_blocks(self, blocks: list[Block]) -> None:
+    def put_kv_blocks(self, blocks: list[KVBlock]) -> None:
         """Only a model's first root is worth a backup at once: every new salt brings another."""
         roots = {block.parent: block.identity for block in blocks if not block.number}
 

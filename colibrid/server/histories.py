@@ -24,7 +24,7 @@ class Histories:
         self._index, self._registry = index, registry
         # A commit waits for a drive that may be busy. One thread also keeps loads behind the saves before them.
         self.thread = ThreadPoolExecutor(1, "colibrid-index")
-        self._saved_lessons: WeakKeyDictionary[ResidentModel, int] = WeakKeyDictionary()
+        self._saved_updates: WeakKeyDictionary[ResidentModel, int] = WeakKeyDictionary()
         self._is_failing = False
 
     def load(self, names: list[str], manifest: Manifest) -> tuple[History | None, str | None]:
@@ -37,9 +37,9 @@ class Histories:
             return None, f"{error}, so it is ignored"
 
     def save(self, model: ResidentModel) -> None:
-        heat = model.shelf.heat
-        if heat.lessons != self._saved_lessons.get(model, 0) or self._is_failing:
-            self._saved_lessons[model] = heat.lessons
+        heat = model.cache.heat
+        if heat.updates != self._saved_updates.get(model, 0) or self._is_failing:
+            self._saved_updates[model] = heat.updates
             self.thread.submit(self._write, self._registry.names_of(model.manifest.identity), heat.history)
 
     def _write(self, names: list[str], history: History) -> None:

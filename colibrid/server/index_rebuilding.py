@@ -18,7 +18,7 @@ from colibrid.formats.folders import model_path, read_manifest
 from colibrid.formats.manifest import Manifest
 from colibrid.formats.model_names import check_name
 from colibrid.kv import files
-from colibrid.policy.prefixes import TOKEN_BYTES, Block
+from colibrid.policy.prefixes import TOKEN_BYTES, KVBlock
 from colibrid.storage.index import Index, Record
 from colibrid.storage.index_backup import read_backup, restore_tables
 from colibrid.storage.index_damage import CHECKSUM_FILE, DATA_FILE, LOCK_FILE
@@ -31,10 +31,10 @@ _MAP_BYTES = 1 << 34
 def _read_pulled(folder: Path) -> tuple[Record, Manifest]:
     """`pull` names a folder after its model, and labels it with the source."""
     if (folder / downloads.LABEL_FILE).exists():
-        label = downloads.read_label(folder)
-        source, path = label.source, folder / next(iter(label.files), "")
+        metadata = downloads.read_metadata(folder)
+        source, path = metadata.source, folder / next(iter(metadata.files), "")
     else:
-        source, path = converted.read_label(folder).source, folder
+        source, path = converted.read_metadata(folder).source, folder
     manifest = read_manifest(model_path(path))
     record = Record(
         name=check_name(folder.name),
@@ -59,7 +59,7 @@ def _pulled_models(models: Path) -> Iterator[tuple[Record, Manifest]]:
             log.warning("Warning: %s is left out of the new index: %s", folder, explain(error))
 
 
-def _read_block_header(path: Path) -> Block:
+def _read_block_header(path: Path) -> KVBlock:
     """Its model's identity is left empty. The file is checked against all of this whenever it is read."""
     with path.open("rb") as file:
         header = file.read(files.HEADER_BYTES).ljust(files.HEADER_BYTES)
@@ -70,10 +70,10 @@ def _read_block_header(path: Path) -> Block:
     if found.st_size != files.HEADER_BYTES + nbytes:
         raise ColibriError(f"{path} is cut short")
     tokens = header[files.FIELDS.size :][: token_count * TOKEN_BYTES]
-    return Block(key, parent, int(path.parent.name), "", number, tokens, nbytes, found.st_mtime)
+    return KVBlock(key, parent, int(path.parent.name), "", number, tokens, nbytes, found.st_mtime)
 
 
-def _saved_blocks(folder: Path, roots: dict[bytes, str]) -> list[Block]:
+def _saved_blocks(folder: Path, roots: dict[bytes, str]) -> list[KVBlock]:
     """Those whose model is known. Any other would outlive that model's removal or repair."""
     blocks = []
     for path in folder.glob(f"*/*{files.SUFFIX}"):

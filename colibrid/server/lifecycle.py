@@ -93,14 +93,14 @@ def _listen(path: Path, group: int | None, resources: ExitStack) -> socket.socke
     return listener
 
 
-async def _keep_house(ram: RamTier, histories: Histories, state: StateService, idle_seconds: float) -> None:
+async def _housekeeping(ram: RamTier, histories: Histories, state: StateService, idle_seconds: float) -> None:
     while True:
         await asyncio.sleep(min(SAVE_SECONDS, max(0.1, idle_seconds / 4) if idle_seconds else SAVE_SECONDS))
         for model in ram.models.values():
             histories.save(model)
         if idle_seconds:
-            ram.rest(idle_seconds)
-            await state.rest(idle_seconds)
+            ram.unload_idle(idle_seconds)
+            await state.unload_idle(idle_seconds)
 
 
 async def _serve(home: Home, options: Options, inherited: socket.socket | None, resources: ExitStack) -> bool:
@@ -136,7 +136,7 @@ async def _serve(home: Home, options: Options, inherited: socket.socket | None, 
     log.info("listening at %s as pid %d", home.socket, os.getpid())
 
     async with asyncio.TaskGroup() as tasks:
-        running = [tasks.create_task(_keep_house(ram, histories, state, options.idle_seconds))]
+        running = [tasks.create_task(_housekeeping(ram, histories, state, options.idle_seconds))]
         running += [tasks.create_task(systemd.feed_watchdog()), tasks.create_task(ram.vram.run())]
         running += [tasks.create_task(service.preload())] if options.preload else []
         router.start(peers, service)

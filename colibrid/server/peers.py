@@ -11,9 +11,9 @@ from contextlib import suppress
 import msgspec
 import zmq
 
-from colibrid.cache.tenants import Tenant
+from colibrid.cache.clients import AttachedClient
 from colibrid.ipc import protocol
-from colibrid.kv.sequences import Client
+from colibrid.kv.sequences import KVClient
 
 # Well below the usual limit of 1,024 descriptors, of which a client takes two.
 MAX_PEERS = 256
@@ -21,27 +21,27 @@ MAX_GUEST_PEERS = 32  # of one user other than the owner
 
 
 class Peer:
-    def __init__(self, line: socket.socket) -> None:
-        self.line = line
-        self.pid, self.uid, _ = struct.unpack("iII", line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    def __init__(self, control: socket.socket) -> None:
+        self.control = control
+        self.pid, self.uid, _ = struct.unpack("iII", control.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
         self.is_owner = self.uid in (0, os.getuid())
         self.token = secrets.token_hex(16).encode()
-        self.tenant: Tenant | None = None
-        self.kv: Client | None = None
+        self.client: AttachedClient | None = None
+        self.kv: KVClient | None = None
         self.model_name = ""
         self.prefill: protocol.Progress | None = None
-        self.turn = asyncio.Lock()  # its questions are answered one at a time
-        self.open_questions = 0
-        self.last_reply: zmq.MessageTracker | None = None  # tells when a large one has left our memory
+        self.request_lock = asyncio.Lock()  # its questions are answered one at a time
+        self.open_requests = 0
+        self.last_response: zmq.MessageTracker | None = None  # tells when a large one has left our memory
 
     def shown_to(self, other: "Peer") -> protocol.ClientInfo:
         may_see = other.is_owner or other.uid == self.uid
-        uses_vram = bool(self.tenant and self.tenant.uses_vram)
+        uses_vram = bool(self.client and self.client.uses_vram)
         return protocol.ClientInfo(self.pid, self.model_name, self.prefill if may_see else None, uses_vram)
 
     @property
     def is_gone(self) -> bool:
-        return self.line.fileno() < 0
+        return self.control.fileno() < 0
 
 
 class Peers:
@@ -54,25 +54,25 @@ class Peers:
 
     def _accept(self) -> None:
         with suppress(BlockingIOError, ConnectionError):
-            line, _ = self._listener.accept()
-            line.setblocking(False)
-            peer = Peer(line)
+            control, _ = self._listener.accept()
+            control.setblocking(False)
+            peer = Peer(control)
             self.by_token[peer.token] = peer
             # A client never writes here, so anything readable is its end.
-            self._loop.add_reader(line.fileno(), self.dismiss, peer)
+            self._loop.add_reader(control.fileno(), self.disconnect, peer)
             welcome = protocol.Welcome(protocol.VERSION, os.getpid(), peer.token)
             if len(self.by_token) > MAX_PEERS:
                 welcome.refusal = f"the daemon already has {MAX_PEERS} clients, which is its limit"
             elif not peer.is_owner and sum(each.uid == peer.uid for each in self.by_token.values()) > MAX_GUEST_PEERS:
                 welcome.refusal = f"you already have {MAX_GUEST_PEERS} clients of this daemon, which is a user's limit"
-            line.send(msgspec.msgpack.encode(welcome))
+            control.send(msgspec.msgpack.encode(welcome))
             if welcome.refusal:
-                self.dismiss(peer)
+                self.disconnect(peer)
 
-    def dismiss(self, peer: Peer) -> None:
+    def disconnect(self, peer: Peer) -> None:
         if self.by_token.pop(peer.token, None):
-            self._loop.remove_reader(peer.line.fileno())
-            peer.line.close()
+            self._loop.remove_reader(peer.control.fileno())
+            peer.control.close()
             self._on_leave(peer)
 
     def close(self) -> None:
@@ -80,5 +80,5 @@ class Peers:
         self._loop.remove_reader(self._listener.fileno())
         while self.by_token:
             _, peer = self.by_token.popitem()
-            self._loop.remove_reader(peer.line.fileno())
-            peer.line.detach()
+            self._loop.remove_reader(peer.control.fileno())
+            peer.control.detach()

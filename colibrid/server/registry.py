@@ -162,8 +162,8 @@ class Registry:
         """Pulled files go with their last name. The name goes last, so that a failure can be tried again."""
         if record.owns_files and record.pulled_from is not None:
             others = (each for each in self.records.values() if each.path == record.path and each.name != record.name)
-            if heir := next(others, None):
-                self._amend(heir, pulled_from=record.pulled_from, owns_files=True)
+            if next_owner := next(others, None):
+                self._amend(next_owner, pulled_from=record.pulled_from, owns_files=True)
             else:
                 await asyncio.to_thread(delete_pulled, Path(record.path), record.pulled_from)
         self._index.delete(record.name)

@@ -7,19 +7,19 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from colibrid.cache.ram import RamTier, Stored
+from colibrid.cache.ram import RamTier, StoredModel
 from colibrid.cache.resident import ResidentModel
 from colibrid.formats.manifest import Manifest
 from colibrid.ipc import protocol
 from colibrid.policy.heat import History
-from colibrid.storage.checksum_store import Checked
+from colibrid.storage.checksum_store import CheckResult
 from colibrid.storage.index import Record
 
 
-def _whereabouts(model: ResidentModel) -> list[NDArray[np.intp]]:
+def _experts_by_tier(model: ResidentModel) -> list[NDArray[np.intp]]:
     """The experts in VRAM, those in RAM alone, and the pinned ones of those."""
-    is_in_ram = model.arena.ram.residency & ~model.shelf.is_in_vram
-    return [np.flatnonzero(each) for each in (model.shelf.is_in_vram, is_in_ram, is_in_ram & model.shelf.is_pinned)]
+    is_in_ram = model.arena.ram.residency & ~model.cache.is_in_vram
+    return [np.flatnonzero(each) for each in (model.cache.is_in_vram, is_in_ram, is_in_ram & model.cache.is_pinned)]
 
 
 class Reports:
@@ -27,29 +27,29 @@ class Reports:
         self._ram = ram
         self._hits: Counter[str] = Counter()  # by identity
         self._misses: Counter[str] = Counter()
-        self._routings: dict[str, NDArray[np.uint64]] = {}
+        self._routing_counts: dict[str, NDArray[np.uint64]] = {}
 
     def count(self, model: ResidentModel, routed: protocol.Routed) -> None:
         identity = model.manifest.identity
         self._hits[identity] += routed.hits
         self._misses[identity] += routed.misses
-        self._routings_of(model.manifest)[routed.experts] += np.array(routed.counts, np.uint64)
+        self._routing_counts_of(model.manifest)[routed.experts] += np.array(routed.counts, np.uint64)
 
-    def _routings_of(self, manifest: Manifest) -> NDArray[np.uint64]:
-        if manifest.identity not in self._routings:
-            self._routings[manifest.identity] = np.zeros(len(manifest.experts), np.uint64)
-        return self._routings[manifest.identity]
+    def _routing_counts_of(self, manifest: Manifest) -> NDArray[np.uint64]:
+        if manifest.identity not in self._routing_counts:
+            self._routing_counts[manifest.identity] = np.zeros(len(manifest.experts), np.uint64)
+        return self._routing_counts[manifest.identity]
 
-    def glance(self, manifest: Manifest, history: History | None, atlas_saved_at: float) -> protocol.Glance:
+    def snapshot(self, manifest: Manifest, history: History | None, atlas_saved_at: float) -> protocol.Glance:
         places = np.full(len(manifest.experts), protocol.ON_DISK, np.uint8)
         if model := self._ram.models.get(manifest.identity):
-            history = model.shelf.heat.history
+            history = model.cache.heat.history
             for place, experts in zip(
-                (protocol.IN_VRAM, protocol.IN_RAM, protocol.PINNED), _whereabouts(model), strict=True
+                (protocol.IN_VRAM, protocol.IN_RAM, protocol.PINNED), _experts_by_tier(model), strict=True
             ):
                 places[experts] = place
         heat = np.ceil(history.rates.clip(0, 1) * 0xFFFF) if history else np.zeros(len(places))
-        arrays = (places, heat.astype("<u2"), self._routings_of(manifest).astype("<u4"))
+        arrays = (places, heat.astype("<u2"), self._routing_counts_of(manifest).astype("<u4"))
         places_bytes, heat_bytes, routings_bytes = (each.tobytes() for each in arrays)
         return protocol.Glance(manifest.layers, places_bytes, heat_bytes, routings_bytes, atlas_saved_at)
 
@@ -62,14 +62,16 @@ class Reports:
         info.warnings = record.warnings
         if model := self._ram.models.get(record.identity):
             info.ram_bytes = model.arena.used_bytes
-            experts.vram, experts.ram, experts.pinned = map(len, _whereabouts(model))
+            experts.vram, experts.ram, experts.pinned = map(len, _experts_by_tier(model))
         return info
 
-    def details(self, record: Record, stored: Stored, checked: Checked, warning: str | None) -> protocol.Details:
+    def details(
+        self, record: Record, stored: StoredModel, checked: CheckResult, warning: str | None
+    ) -> protocol.Details:
         history = stored.history
         numbers: Sequence[list[int]] = ([], [], [])
         if model := self._ram.models.get(record.identity):
-            history, numbers = model.shelf.heat.history, [each.tolist() for each in _whereabouts(model)]
+            history, numbers = model.cache.heat.history, [each.tolist() for each in _experts_by_tier(model)]
         rates, tokens = history or (np.zeros(record.expert_count), 0.0)
         in_vram, in_ram, pinned = numbers
         return protocol.Details(
@@ -91,7 +93,7 @@ class Reports:
     ) -> protocol.Status:
         models = self._ram.models.values()
         for model in models:
-            model.sweep()
+            model.free_stray_pages()
         infos, first_names = [], dict[str, str]()
         for record in sorted(records, key=lambda record: record.name):
             infos.append(self.describe(record))

@@ -19,14 +19,14 @@ log = logging.getLogger(__name__)
 
 # Between the protocol's limit and this one a client gets an error. Past it ZeroMQ hangs up, without buffering it.
 HANG_UP_BYTES = 16 * protocol.MAX_REQUEST_BYTES
-MAX_OPEN_QUESTIONS = 16
-_LARGE_REPLY_BYTES = 1 << 16
+MAX_OPEN_REQUESTS = 16
+_LARGE_RESPONSE_BYTES = 1 << 16
 # As plain numbers, since the enums' operators are slow.
 _READABLE, _FIRST_FRAME, _LAST_FRAME = int(zmq.POLLIN), int(zmq.DONTWAIT | zmq.SNDMORE), int(zmq.DONTWAIT)
-_REQUESTS = msgspec.msgpack.Decoder(protocol.Request)
+_REQUESTS = msgspec.msgpack.Decoder(protocol.RequestEnvelope)
 
 
-def _decode(frames: list[bytes]) -> protocol.Request:
+def _decode(frames: list[bytes]) -> protocol.RequestEnvelope:
     protocol.check_request_size(sum(map(len, frames)))
     if len(frames) != 1:
         raise ColibriError(f"a request is one frame, not {len(frames)}")
@@ -63,73 +63,73 @@ class Router:
             raise ColibriError(f"can't make a socket: {error.strerror}. Choose another place with --socket") from error
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._next_look: asyncio.Handle | None = None
+        self._next_poll: asyncio.Handle | None = None
 
     def start(self, peers: Peers, service: Service) -> None:
         self._peers, self._service = peers, service
-        self._loop.add_reader(self._socket.fileno(), self._look)
-        self._look_soon()
+        self._loop.add_reader(self._socket.fileno(), self._poll)
+        self._poll_soon()
 
-    def _look_soon(self) -> None:
+    def _poll_soon(self) -> None:
         """The socket's descriptor signals only changes, and any use of the socket may swallow one."""
-        self._next_look = self._next_look or self._loop.call_soon(self._look)
+        self._next_poll = self._next_poll or self._loop.call_soon(self._poll)
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
         """One request at a time: a flood must not keep the loop from its other work."""
-        self._next_look = None
+        self._next_poll = None
         if self._socket.closed or not cast("int", self._socket.get(zmq.EVENTS)) & _READABLE:
             return
-        self._look_soon()
+        self._poll_soon()
         token, *frames = self._socket.recv_multipart()
         request_id = 0
         try:
-            request = _decode(frames)
-            request_id = request.id
-            self._dispatch(token, request)
+            envelope = _decode(frames)
+            request_id = envelope.id
+            self._dispatch(token, envelope)
         except Exception as error:
             self._send(token, request_id, _failure(error))
 
-    def _dispatch(self, token: bytes, request: protocol.Request) -> None:
+    def _dispatch(self, token: bytes, envelope: protocol.RequestEnvelope) -> None:
         peer = self._peers.by_token.get(token)
         if peer is None:
             raise ColibriError("unknown client: use the token from the daemon's welcome as the routing id")
-        if isinstance(request.body, protocol.Notice):
-            self._service.take_notice(peer, request.body, partial(self._send, token, request.id))
-        elif peer.open_questions >= MAX_OPEN_QUESTIONS:
-            raise ColibriError(f"a client may have {MAX_OPEN_QUESTIONS} questions open at a time")
+        if isinstance(envelope.body, protocol.Notification):
+            self._service.handle_notification(peer, envelope.body, partial(self._send, token, envelope.id))
+        elif peer.open_requests >= MAX_OPEN_REQUESTS:
+            raise ColibriError(f"a client may have {MAX_OPEN_REQUESTS} questions open at a time")
         else:
-            peer.open_questions += 1
-            task = asyncio.create_task(self._answer(peer, request.id, request.body))
+            peer.open_requests += 1
+            task = asyncio.create_task(self._respond(peer, envelope.id, envelope.body))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
-    async def _answer(self, peer: Peer, request_id: int, question: protocol.Question) -> None:
-        async with peer.turn:
+    async def _respond(self, peer: Peer, request_id: int, request: protocol.Question) -> None:
+        async with peer.request_lock:
             # A client that doesn't read can keep one large reply in our memory, not a queue of them.
-            while peer.last_reply and not peer.last_reply.done and not peer.is_gone:
+            while peer.last_response and not peer.last_response.done and not peer.is_gone:
                 await asyncio.sleep(0.001)
             if peer.is_gone:
                 return
             try:
-                answer = await self._service.answer(peer, question)
+                response = await self._service.handle(peer, request)
             except Exception as error:
-                answer = _failure(error)
-            peer.last_reply = self._send(peer.token, request_id, answer)
-            peer.open_questions -= 1
+                response = _failure(error)
+            peer.last_response = self._send(peer.token, request_id, response)
+            peer.open_requests -= 1
 
-    def _send(self, token: bytes, request_id: int, answer: protocol.Answer) -> zmq.MessageTracker | None:
+    def _send(self, token: bytes, request_id: int, response: protocol.Response) -> zmq.MessageTracker | None:
         try:
-            message = msgspec.msgpack.encode(protocol.Reply(request_id, answer))
+            message = msgspec.msgpack.encode(protocol.ResponseEnvelope(request_id, response))
         except UnicodeEncodeError as error:
             return self._send(token, request_id, _failure(error))
-        self._look_soon()
+        self._poll_soon()
         try:
             self._socket.send(token, _FIRST_FRAME)
-            is_large = len(message) > _LARGE_REPLY_BYTES
+            is_large = len(message) > _LARGE_RESPONSE_BYTES
             return self._socket.send(message, _LAST_FRAME, copy=not is_large, track=is_large)
         except zmq.ZMQError:
             if not self._socket.closed and (peer := self._peers.by_token.get(token)):
-                self._loop.call_soon(self._peers.dismiss, peer)
+                self._loop.call_soon(self._peers.disconnect, peer)
             return None
 
     def close(self) -> None:

@@ -8,8 +8,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from colibrid.cache.ram import RamTier, Stored
-from colibrid.cache.tenants import Tenant
+from colibrid.cache.clients import AttachedClient
+from colibrid.cache.ram import RamTier, StoredModel
 from colibrid.common.errors import ColibriError, UnknownModelError
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.manifest import TOOL_TEMPLATE, Manifest
@@ -20,7 +20,7 @@ from colibrid.server.peers import Peer
 from colibrid.server.registry import Registry
 from colibrid.server.reports import Reports
 from colibrid.server.state_service import StateService
-from colibrid.storage.checksum_store import Checked, damage_error
+from colibrid.storage.checksum_store import CheckResult, damage_error
 from colibrid.storage.index import Record
 
 log = logging.getLogger(__name__)
@@ -50,55 +50,57 @@ class Service:
         self._registry, self._ram, self._histories, self._state = registry, ram, histories, state
         self._reports, self._atlases = Reports(ram), atlases
         self._attached: list[Peer] = []
-        self._loading: dict[Peer, tuple[Manifest, Checked]] = {}  # what each was given, until it has built the model
+        self._loading: dict[
+            Peer, tuple[Manifest, CheckResult]
+        ] = {}  # what each was given, until it has built the model
         self._preloading = asyncio.Lock()
         self._arriving: dict[str, bytes] = {}  # each model's checksums, until their last part
         self._accepting: set[str] = set()  # the identities whose checksums are being replaced
 
-    async def answer(self, peer: Peer, question: protocol.Question) -> protocol.Answer:
-        if isinstance(question, OWNERS_ONLY) and not peer.is_owner:
+    async def handle(self, peer: Peer, request: protocol.Question) -> protocol.Response:
+        if isinstance(request, OWNERS_ONLY) and not peer.is_owner:
             raise ColibriError("only the user who runs the daemon may add, change, remove, unload or stop")
-        if isinstance(question, protocol.OpenKV) and peer in self._loading:  # the client has built the model
+        if isinstance(request, protocol.OpenKV) and peer in self._loading:  # the client has built the model
             await asyncio.to_thread(self._registry.checksums.record_files, *self._loading.pop(peer))
-        if isinstance(question, protocol.StateQuestion):
-            return await self._state.answer(peer, question)
+        if isinstance(request, protocol.StateQuestion):
+            return await self._state.handle(peer, request)
         self._drop_orphans()
-        match question:
+        match request:
             case protocol.GetStatus():
                 clients = [each.shown_to(peer) for each in self._attached]
                 return self._reports.status(list(self._registry.records.values()), clients, self._state.usage(peer))
             case protocol.Add():
-                return self._reports.describe(await self._registry.add(question))
+                return self._reports.describe(await self._registry.add(request))
             case protocol.SetMirrors():
-                record = self._registry.set_mirrors(self._registry.find(question.model), question.mirrors)
+                record = self._registry.set_mirrors(self._registry.find(request.model), request.mirrors)
                 await self._ram.update((await self._stored(record))[0])
                 return self._reports.describe(record)
             case protocol.SetChecksums():
-                await self._take_checksums(self._registry.find(question.model), question)
+                await self._take_checksums(self._registry.find(request.model), request)
             case protocol.Inspect():
-                stored, warning = await self._stored(self._registry.find(question.model))
+                stored, warning = await self._stored(self._registry.find(request.model))
                 checked = await self._check(stored)
-                record = self._registry.find(question.model)  # it has been indexed again, if its files had changed
+                record = self._registry.find(request.model)  # it has been indexed again, if its files had changed
                 return self._reports.details(record, stored, checked, warning)
             case protocol.Watch():
-                return await self._watch(peer, self._registry.find(question.model))
+                return await self._watch(peer, self._registry.find(request.model))
             case protocol.ReadAtlas():
-                return self._atlases.read(peer, self._registry.find(question.model))
+                return self._atlases.read(peer, self._registry.find(request.model))
             case protocol.SaveTopic():
-                await self._atlases.save(peer, self._registry.find(question.model), question)
+                await self._atlases.save(peer, self._registry.find(request.model), request)
             case protocol.Find():
-                return self._reports.describe(self._registry.find(question.model))
+                return self._reports.describe(self._registry.find(request.model))
             case protocol.Attach():
-                return await self._attach(peer, self._registry.find(question.model))
+                return await self._attach(peer, self._registry.find(request.model))
             case protocol.GetUsage():
-                tenant = _tenant_of(peer)
-                return protocol.Usage(tenant.bytes_read, tenant.model.store.problems)
+                client = _client_of(peer)
+                return protocol.Usage(client.bytes_read, client.model.store.problems)
             case protocol.ReadExpert():
-                return await self._copy_expert(question)
+                return await self._copy_expert(request)
             case protocol.Unload():
-                await self._unload(self._registry.find(question.model))
+                await self._unload(self._registry.find(request.model))
             case protocol.Remove():
-                record = self._registry.find(question.model)
+                record = self._registry.find(request.model)
                 await self._unload(record)
                 await self._registry.remove(record)
                 if not self._registry.names_of(record.identity):
@@ -107,36 +109,38 @@ class Service:
                 self.stopping.set()
         return protocol.Done()
 
-    def take_notice(self, peer: Peer, notice: protocol.Notice, reply: Callable[[protocol.Answer], object]) -> None:
-        tenant = _tenant_of(peer)
-        if isinstance(notice, protocol.Prefilling):
-            peer.prefill = notice.progress
+    def handle_notification(
+        self, peer: Peer, notification: protocol.Notification, respond: Callable[[protocol.Response], object]
+    ) -> None:
+        client = _client_of(peer)
+        if isinstance(notification, protocol.Prefilling):
+            peer.prefill = notification.progress
             return
-        if isinstance(notice, protocol.LeaveVram):
-            self._ram.leave_vram(tenant)
+        if isinstance(notification, protocol.LeaveVram):
+            self._ram.leave_vram(client)
             return
-        model = tenant.model
-        routed = notice.routed if isinstance(notice, protocol.Fetch) else notice
-        for experts in (notice.experts, getattr(notice, "ahead", None), routed and routed.experts):
+        model = client.model
+        routed = notification.routed if isinstance(notification, protocol.Fetch) else notification
+        for experts in (notification.experts, getattr(notification, "ahead", None), routed and routed.experts):
             _check_numbers(experts or [], model.expert_count, peer.model_name)
         if isinstance(routed, protocol.Routed):
             if len(routed.experts) != len(routed.counts):
                 raise ColibriError("a routing report needs one count for each expert")
             self._ram.learn(model, routed)
             self._reports.count(model, routed)
-        if isinstance(notice, protocol.Fetch):
-            self._ram.fetcher.fetch(tenant, notice, reply)
-        elif isinstance(notice, protocol.Release):
-            self._ram.fetcher.release(tenant, notice.experts)
+        if isinstance(notification, protocol.Fetch):
+            self._ram.fetcher.fetch(client, notification, respond)
+        elif isinstance(notification, protocol.Release):
+            self._ram.fetcher.release(client, notification.experts)
 
     def forget(self, peer: Peer) -> None:
         self._state.forget(peer)
         self._loading.pop(peer, None)
-        if peer.tenant:
+        if peer.client:
             self._attached.remove(peer)
-            self._histories.save(peer.tenant.model)
-            self._ram.detach(peer.tenant)
-            peer.tenant = None
+            self._histories.save(peer.client.model)
+            self._ram.detach(peer.client)
+            peer.client = None
             self._drop_orphans()
             self._ram.audit()  # the loop logs a failure, and serves on
 
@@ -147,7 +151,7 @@ class Service:
                 record = self._registry.find(None)
                 stored, _ = await self._stored(record)
                 if stored.history:
-                    stored, _ = await self._require_sound(record, stored)
+                    stored, _ = await self._require_intact(record, stored)
                     self._ram.detach(await self._ram.attach(stored))
                     log.info("loading the hottest experts of %s", stored.manifest.folder)
         except UnknownModelError:
@@ -155,18 +159,18 @@ class Service:
         except Exception as error:  # whatever it is, the daemon must start
             log.warning("the model that was last used is not preloaded: %s", error)
 
-    async def _stored(self, record: Record) -> tuple[Stored, str | None]:
+    async def _stored(self, record: Record) -> tuple[StoredModel, str | None]:
         """With a warning, if a history in the model's folder had to be ignored."""
         manifest = await self._registry.manifest(record)
         names = self._registry.names_of(manifest.identity)
         loading = self._histories.thread.submit(self._histories.load, names, manifest)
         history, warning = await asyncio.wrap_future(loading)
-        return Stored(manifest, self._registry.mirrors_of(manifest.identity), history), warning
+        return StoredModel(manifest, self._registry.mirrors_of(manifest.identity), history), warning
 
-    async def _check(self, stored: Stored) -> Checked:
+    async def _check(self, stored: StoredModel) -> CheckResult:
         return await asyncio.to_thread(self._registry.checksums.check, stored.manifest)
 
-    async def _require_sound(self, record: Record, stored: Stored) -> tuple[Stored, Checked]:
+    async def _require_intact(self, record: Record, stored: StoredModel) -> tuple[StoredModel, CheckResult]:
         """Every way to a model's weights passes here."""
         checked = await self._check(stored)
         if checked.faults:
@@ -197,7 +201,7 @@ class Service:
         else:
             raise ColibriError(f"the files in {record.path} changed while they were read. Try again")
 
-    async def _accept(self, record: Record, stored: Stored, values: bytes) -> None:
+    async def _accept(self, record: Record, stored: StoredModel, values: bytes) -> None:
         """All that came from the old bytes goes first, so that a crash can't leave it beside the new checksums."""
         self._accepting.add(record.identity)
         try:
@@ -209,44 +213,44 @@ class Service:
 
     async def _watch(self, peer: Peer, record: Record) -> protocol.Glance:
         model = self._ram.models.get(record.identity)
-        stored = Stored(model.manifest, []) if model else (await self._stored(record))[0]
-        return self._reports.glance(stored.manifest, stored.history, self._atlases.read(peer, record).saved_at)
+        stored = StoredModel(model.manifest, []) if model else (await self._stored(record))[0]
+        return self._reports.snapshot(stored.manifest, stored.history, self._atlases.read(peer, record).saved_at)
 
     def _drop_orphans(self) -> None:
         """When a model's files are replaced, no name leads to the old ones' cache any more."""
         self._ram.drop_idle_except({record.identity for record in self._registry.records.values()})
 
     async def _attach(self, peer: Peer, record: Record) -> protocol.Attached:
-        if peer.tenant:
+        if peer.client:
             raise ColibriError(f"this connection is already attached to {peer.model_name}")
         stored, warning = await self._stored(record)
         if warning:
             log.warning("%s", warning)
         self._drop_orphans()
-        stored, checked = await self._require_sound(record, stored)
+        stored, checked = await self._require_intact(record, stored)
         documents = dict(checked.documents)
         if record.chat_template:
             documents["chat_template.jinja"] = record.chat_template
             documents.pop(TOOL_TEMPLATE, None)
         self._registry.note_use(record)
-        tenant = await self._join(stored)
+        client = await self._join(stored)
         try:
-            socket.send_fds(peer.line, [b"a"], [tenant.model.arena.read_only_descriptor])
+            socket.send_fds(peer.control, [b"a"], [client.model.arena.read_only_descriptor])
         except OSError as error:
-            self._ram.detach(tenant)
+            self._ram.detach(client)
             raise ColibriError("the client left while its model was loading") from error
-        peer.tenant, peer.model_name = tenant, record.name
+        peer.client, peer.model_name = client, record.name
         self._attached.append(peer)
         self._loading[peer] = (stored.manifest, checked)
         log.info("process %d attached to %s", peer.pid, record.name)
-        placed = (tenant.model.placed_dense(), tenant.model.placed_experts())
+        placed = (client.model.placed_dense(), client.model.placed_experts())
         warnings = self._reports.describe(self._registry.records.get(record.name, record)).warnings
-        cards = self._ram.vram.cards_for(tenant.model) if peer.is_owner or self._shares_vram else []
+        cards = self._ram.vram.cards_for(client.model) if peer.is_owner or self._shares_vram else []
         if not cards:
-            self._ram.leave_vram(tenant)
+            self._ram.leave_vram(client)
         return protocol.Attached(record.name, documents, *placed, warnings, cards)
 
-    async def _join(self, stored: Stored) -> Tenant:
+    async def _join(self, stored: StoredModel) -> AttachedClient:
         if self._preloading.locked():
             with suppress(ColibriError):
                 return await self._ram.attach(stored)
@@ -259,7 +263,7 @@ class Service:
             str(peer.pid)
             for peer in self._attached
             if peer.model_name in self._registry.names_at(record.path)
-            or _tenant_of(peer).model.manifest.identity == record.identity
+            or _client_of(peer).model.manifest.identity == record.identity
         ]
         if pids or not await self._ram.unload(record.identity):
             user = f"process {', '.join(pids)}" if pids else "a client that has just started"
@@ -268,7 +272,7 @@ class Service:
 
     async def _copy_expert(self, request: protocol.ReadExpert) -> protocol.ExpertCopy:
         record = self._registry.find(request.model)
-        stored, _ = await self._require_sound(record, (await self._stored(record))[0])
+        stored, _ = await self._require_intact(record, (await self._stored(record))[0])
         manifest = stored.manifest
         for number, expert in enumerate(manifest.experts):
             if (expert.layer, expert.index) == (request.layer, request.expert):
@@ -287,7 +291,7 @@ def _check_numbers(experts: list[int], count: int, model: str) -> None:
         raise ColibriError(f"there is no expert {highest}: {model} has {count}")
 
 
-def _tenant_of(peer: Peer) -> Tenant:
-    if peer.tenant is None:
+def _client_of(peer: Peer) -> AttachedClient:
+    if peer.client is None:
         raise ColibriError("this connection is not attached to a model")
-    return peer.tenant
+    return peer.client

@@ -13,11 +13,11 @@ from colibrid.cache.ram import RamTier
 from colibrid.common.errors import ColibriError
 from colibrid.common.sizes import format_size
 from colibrid.ipc import protocol
-from colibrid.kv.catalogue import Catalogue
+from colibrid.kv.catalogue import KVCatalogue
 from colibrid.kv.conversations import Conversations
 from colibrid.kv.disk import KVDisk
 from colibrid.kv.memory import KVMemory
-from colibrid.kv.sequences import Client, Sequences
+from colibrid.kv.sequences import KVClient, Sequences
 from colibrid.server.peers import Peer
 from colibrid.server.registry import Registry
 from colibrid.storage.index import Index
@@ -33,51 +33,51 @@ class StateService:
     ) -> None:
         self._disk = KVDisk(folder / "kv", disk_bytes, index, memory)
         self._sequences = Sequences(memory, self._disk, ram)
-        self._catalogue = Catalogue(memory, self._disk)
+        self._catalogue = KVCatalogue(memory, self._disk)
         self._conversations, self._registry = Conversations(folder / "conversations"), registry
         self._thread = ThreadPoolExecutor(1, "colibrid-conversations")
         self._uploads: dict[Peer, bytearray] = {}  # the parts so far of a conversation
         self._leaving: set[asyncio.Task[None]] = set()
 
-    async def _in_turn(self, work: Callable[..., T], *arguments: object) -> T:
+    async def _on_thread(self, work: Callable[..., T], *arguments: object) -> T:
         return await asyncio.wrap_future(self._thread.submit(work, *arguments))
 
-    async def answer(self, peer: Peer, question: protocol.StateQuestion) -> protocol.Answer:
-        match question:
+    async def handle(self, peer: Peer, request: protocol.StateQuestion) -> protocol.Response:
+        match request:
             case protocol.OpenKV():
-                return self._open(peer, question)
+                return self._open(peer, request)
             case protocol.MatchKV():
-                return await self._sequences.match(_client_of(peer), question)
+                return await self._sequences.match(_kv_client_of(peer), request)
             case protocol.GrowKV():
-                return await self._sequences.grow(_client_of(peer), question)
+                return await self._sequences.grow(_kv_client_of(peer), request)
             case protocol.CommitKV():
-                return self._sequences.commit(_client_of(peer), question)
+                return self._sequences.commit(_kv_client_of(peer), request)
             case protocol.CloseKV():
-                self._sequences.close(_client_of(peer), question.sequence)
+                self._sequences.close(_kv_client_of(peer), request.sequence)
             case protocol.ListKV():
                 names = {each.identity: name for name, each in sorted(self._registry.records.items(), reverse=True)}
-                conversations = await self._in_turn(self._conversations.summaries, peer.uid)
+                conversations = await self._on_thread(self._conversations.summaries, peer.uid)
                 return protocol.KVListing(self.usage(peer), self._catalogue.prefixes(peer.uid, names), conversations)
             case protocol.ReadKV():
-                return await self._catalogue.copy(peer.uid, question)
+                return await self._catalogue.copy(peer.uid, request)
             case protocol.DeleteKV():
-                return protocol.Deleted(await self._delete(peer.uid, question))
+                return protocol.Deleted(await self._delete(peer.uid, request))
             case protocol.ReadConversation():
-                return protocol.Found(await self._in_turn(self._conversations.read, peer.uid, question.name))
+                return protocol.Found(await self._on_thread(self._conversations.read, peer.uid, request.name))
             case protocol.SaveConversation():
-                return await self._save(peer, question)
+                return await self._save(peer, request)
             case protocol.DeleteConversation():
-                await self._in_turn(self._conversations.delete, peer.uid, question.name)
+                await self._on_thread(self._conversations.delete, peer.uid, request.name)
         return protocol.Done()
 
     def usage(self, peer: Peer) -> protocol.KVUsage:
         return self._catalogue.usage(peer.uid)
 
     def _open(self, peer: Peer, request: protocol.OpenKV) -> protocol.KVLimit:
-        if not peer.tenant or peer.kv:
+        if not peer.client or peer.kv:
             raise ColibriError("a connection opens its KV state once, after it has attached to a model")
-        peer.kv = self._sequences.join(peer.uid, peer.pid, peer.is_owner, peer.tenant.model.manifest.identity, request)
-        socket.send_fds(peer.line, [b"k"], [peer.kv.space.descriptor])
+        peer.kv = self._sequences.join(peer.uid, peer.pid, peer.is_owner, peer.client.model.manifest.identity, request)
+        socket.send_fds(peer.control, [b"k"], [peer.kv.arena.descriptor])
         return self._sequences.limit(peer.kv)
 
     async def _delete(self, uid: int, request: protocol.DeleteKV) -> int:
@@ -86,7 +86,7 @@ class StateService:
         identity = None if request.model is None else self._registry.find(request.model).identity
         return await self._catalogue.delete(lambda block: block.uid == uid and identity in (None, block.identity))
 
-    async def _save(self, peer: Peer, request: protocol.SaveConversation) -> protocol.Answer:
+    async def _save(self, peer: Peer, request: protocol.SaveConversation) -> protocol.Response:
         upload = self._uploads.pop(peer, bytearray())
         del upload[request.start :]
         if len(upload) != request.start:
@@ -102,13 +102,13 @@ class StateService:
         if not request.is_last:
             return protocol.Done()
         try:
-            return protocol.Saved(await self._in_turn(self._conversations.save, peer.uid, bytes(upload)))
+            return protocol.Saved(await self._on_thread(self._conversations.save, peer.uid, bytes(upload)))
         finally:
             del self._uploads[peer]
 
     def forget(self, peer: Peer) -> None:
         async def leave() -> None:
-            async with peer.turn:  # a read may still be filling its slots
+            async with peer.request_lock:  # a read may still be filling its slots
                 self._uploads.pop(peer, None)
                 if peer.kv:
                     self._sequences.leave(peer.kv)
@@ -126,7 +126,7 @@ class StateService:
         kept = {record.identity for record in self._registry.records.values()} - {identity}
         await self._catalogue.delete(lambda block: block.identity not in kept)
 
-    async def rest(self, idle_seconds: float) -> None:
+    async def unload_idle(self, idle_seconds: float) -> None:
         await self._catalogue.unload(lambda block: time.time() - block.used_at >= idle_seconds)
 
     async def finish(self) -> None:
@@ -139,7 +139,7 @@ class StateService:
         self._thread.shutdown()
 
 
-def _client_of(peer: Peer) -> Client:
+def _kv_client_of(peer: Peer) -> KVClient:
     if peer.kv is None:
         raise ColibriError("this connection has not opened its KV state")
     return peer.kv

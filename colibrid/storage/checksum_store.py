@@ -21,7 +21,7 @@ from colibrid.common.errors import ColibriError
 from colibrid.common.home import make_private
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.checksums import BlockChecksums, ChecksumTable, read_table, write_table
-from colibrid.formats.file_checksums import MISSING, Pulled, checksums_of, find_changes, read_pulled
+from colibrid.formats.file_checksums import MISSING, PullRecord, checksums_of, find_changes, read_pulled
 from colibrid.formats.folders import documents_for, is_gone
 from colibrid.formats.manifest import Manifest
 from colibrid.ipc.protocol import Fault
@@ -39,7 +39,7 @@ class ChecksumRecord(Versioned, forbid_unknown_fields=True):
     indexer: str  # the path of one that `add --indexer` gave it
 
 
-class Checked(msgspec.Struct):
+class CheckResult(msgspec.Struct):
     faults: list[Fault]
     checksums: BlockChecksums | None = None  # if there are faults, only a copy of those that still apply
     documents: dict[str, str] = {}
@@ -77,7 +77,7 @@ class ChecksumStore:
         self._folder, self._lock = folder, threading.Lock()
         self._open_tables: dict[str, BlockChecksums] = {}
 
-    def check(self, manifest: Manifest) -> Checked:
+    def check(self, manifest: Manifest) -> CheckResult:
         """Compare its documents and headers with the checksums that are recorded for them."""
         try:
             with _reading(manifest.path):
@@ -85,9 +85,9 @@ class ChecksumStore:
             with self._lock:
                 return self._check(manifest, documents)
         except _FaultError as error:
-            return Checked([error.fault])
+            return CheckResult([error.fault])
 
-    def _check(self, manifest: Manifest, documents: dict[str, str]) -> Checked:
+    def _check(self, manifest: Manifest, documents: dict[str, str]) -> CheckResult:
         found, record = checksums_of(manifest, documents), self._find(manifest)
         pulled = _pulled(manifest, documents, found, is_needed=not (record and manifest.first_file))
         if record and pulled.origin not in ("", record.origin):
@@ -105,9 +105,9 @@ class ChecksumStore:
             checksums = self._open_table(_table_name(manifest))
         if not faults:
             self._put(manifest, recorded, pulled.origin or (record.origin if record else ""))
-        return Checked(faults, checksums, documents, found)
+        return CheckResult(faults, checksums, documents, found)
 
-    def record_files(self, manifest: Manifest, checked: Checked) -> None:
+    def record_files(self, manifest: Manifest, checked: CheckResult) -> None:
         """From now on they must stay as they were found.
 
         It waits until a model is known to load, so that one that doesn't can simply be mended.
@@ -232,7 +232,7 @@ def _read_table(path: Path) -> ChecksumTable:
         return read_table(path)
 
 
-def _pulled(manifest: Manifest, documents: dict[str, str], found: dict[str, str], is_needed: bool) -> Pulled:
+def _pulled(manifest: Manifest, documents: dict[str, str], found: dict[str, str], is_needed: bool) -> PullRecord:
     """A download's label changes no answer, so damage to it matters only until its checksums have been taken over."""
     try:
         with _reading(manifest.path):
@@ -240,4 +240,4 @@ def _pulled(manifest: Manifest, documents: dict[str, str], found: dict[str, str]
     except _FaultError:
         if is_needed:
             raise
-        return Pulled("", {})
+        return PullRecord("", {})

@@ -12,11 +12,11 @@ import zstandard
 
 from colibrid.common.errors import ColibriError
 from colibrid.common.sizes import round_up
-from colibrid.formats.blocks import Block, Blocks
+from colibrid.formats.blocks import Blocks, ChecksumBlock
 from colibrid.formats.checksums import UNRECORDED, checksum
-from colibrid.formats.mirrors import Holding
+from colibrid.formats.mirrors import FolderContents
 from colibrid.ipc.protocol import PAGE_BYTES
-from colibrid.policy.striping import Pace
+from colibrid.policy.striping import Throughput
 from colibrid.storage import files
 
 log = logging.getLogger(__name__)
@@ -64,18 +64,18 @@ class Copy:
 
     _threads = threading.local()
 
-    def __init__(self, holding: Holding, blocks: Blocks, buffers: FrameBuffers | None = None) -> None:
-        self.holding = holding
+    def __init__(self, contents: FolderContents, blocks: Blocks, buffers: FrameBuffers | None = None) -> None:
+        self.contents = contents
         self.is_direct = True
-        self.decoding = Pace()  # of one core
+        self.decoding = Throughput()  # of one core
         self._blocks, self._lock = blocks, threading.Lock()
         self._buffers = buffers or FrameBuffers(files.aligned_memory(FrameBuffers.bytes_for(blocks)))
-        self._is_own = holding.folder == Path(blocks.manifest.folder)
+        self._is_own = contents.folder == Path(blocks.manifest.folder)
 
-    def blocks_of(self, item: int) -> list[Block]:
-        return self._blocks.at(item, self.holding.places[item])
+    def blocks_of(self, item: int) -> list[ChecksumBlock]:
+        return self._blocks.at(item, self.contents.places[item])
 
-    def read(self, blocks: list[Block], memory: memoryview) -> None:
+    def read(self, blocks: list[ChecksumBlock], memory: memoryview) -> None:
         """Fill consecutive blocks' targets in `memory`, which starts on a page and may be written to the end of one."""
         if blocks[0].is_among_frames:
             for block in blocks:
@@ -85,7 +85,7 @@ class Copy:
                 self._read(first.file, first.offset, nbytes, memory[first.target :])
         self._check(blocks, [checksum(memory[block.target : block.target + block.nbytes]) for block in blocks])
 
-    def _check(self, blocks: list[Block], found: list[int]) -> None:
+    def _check(self, blocks: list[ChecksumBlock], found: list[int]) -> None:
         """A block's first read from the model's own folder sets its checksum. A mirror's word is never taken."""
         expected = [self._blocks.checksum_of(block.number) for block in blocks]
         if expected == found:
@@ -99,17 +99,17 @@ class Copy:
             if value != self._blocks.checksum_of(block.number):  # another thread's read came first
                 raise self._damaged(block)
 
-    def read_alone(self, block: Block) -> memoryview:
+    def read_alone(self, block: ChecksumBlock) -> memoryview:
         memory = files.aligned_memory(round_up(block.nbytes, PAGE_BYTES))
         self.read([block._replace(target=0)], memory)
         return memory[: block.nbytes]
 
     def read_sample(self) -> None:
         """Most copies of other weights differ from their very first block."""
-        self.read_alone(self.blocks_of(min(self.holding.places))[0])
+        self.read_alone(self.blocks_of(min(self.contents.places))[0])
 
     def _read(self, file: str, offset: int, nbytes: int, memory: memoryview) -> None:
-        path, stamp = self.holding.folder / file, self.holding.stamps[file]
+        path, stamp = self.contents.folder / file, self.contents.stamps[file]
         if self.is_direct:
             try:
                 return files.read_exactly(path, stamp, offset, nbytes, memory[: round_up(nbytes, PAGE_BYTES)], True)
@@ -120,7 +120,7 @@ class Copy:
                     self.is_direct = False
         return files.read_exactly(path, stamp, offset, nbytes, memory[:nbytes], False)
 
-    def _unpack(self, block: Block, target: memoryview) -> None:
+    def _unpack(self, block: ChecksumBlock, target: memoryview) -> None:
         if block.stored_bytes > block.nbytes:
             raise self._damaged(block)
         with self._buffers.borrow() as buffer:
@@ -142,8 +142,8 @@ class Copy:
             with self._lock:
                 self.decoding.add(count, time.thread_time() - started, time.monotonic())
 
-    def _damaged(self, block: Block) -> ColibriError:
-        path = Path(self.holding.folder, block.file)
+    def _damaged(self, block: ChecksumBlock) -> ColibriError:
+        path = Path(self.contents.folder, block.file)
         if block.file == self._blocks.manifest.indexer:
             return ColibriError(
                 f"{path}, the model's indexer, is damaged: a checksum fails. "
@@ -152,7 +152,7 @@ class Copy:
         return ChecksumError(f"{path} is damaged or different: the checksum of {self._blocks.name(block.item)} fails")
 
 
-def _joined(blocks: list[Block]) -> Iterator[tuple[Block, int]]:
+def _joined(blocks: list[ChecksumBlock]) -> Iterator[tuple[ChecksumBlock, int]]:
     """The first block and the length of each stretch that one read can fill."""
     first, nbytes = blocks[0], 0
     for block in blocks:

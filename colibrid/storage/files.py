@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from colibrid.common.errors import ColibriError
-from colibrid.formats.manifest import Stamp
+from colibrid.formats.manifest import FileStamp
 from colibrid.formats.safetensors import require_size
 
 
@@ -18,7 +18,7 @@ def aligned_memory(nbytes: int) -> memoryview:
     return memoryview(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE))
 
 
-def read_exactly(path: Path, stamp: Stamp, offset: int, nbytes: int, target: memoryview, direct: bool) -> None:
+def read_exactly(path: Path, stamp: FileStamp, offset: int, nbytes: int, target: memoryview, direct: bool) -> None:
     """From a file that must still be the one that was indexed. For a direct read, `target` is whole pages."""
     done = 0
     try:
@@ -41,7 +41,7 @@ def read_exactly(path: Path, stamp: Stamp, offset: int, nbytes: int, target: mem
         raise ColibriError(f"can't read {path}: it ends at byte {offset + done}, before {offset + nbytes}")
 
 
-def _require_same(path: Path, stamp: Stamp, descriptor: int) -> None:
-    if (now := Stamp.of(os.fstat(descriptor))) != stamp:
+def _require_same(path: Path, stamp: FileStamp, descriptor: int) -> None:
+    if (now := FileStamp.of(os.fstat(descriptor))) != stamp:
         require_size(path, stamp.size, now.size)
         raise ColibriError(f"{path} has changed since the model was loaded. Load the model again")

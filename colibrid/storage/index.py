@@ -16,7 +16,7 @@ from colibrid.common.errors import ColibriError
 from colibrid.formats.manifest import Expert, Manifest
 from colibrid.ipc.protocol import Atlas, Topic
 from colibrid.policy.heat import History
-from colibrid.policy.prefixes import Block
+from colibrid.policy.prefixes import KVBlock
 
 FORMAT_VERSION = 1
 # Address space, not disk. Resizing later would invalidate open transactions.
@@ -151,18 +151,18 @@ class Index:
                 if transaction.get(name.encode(), db=self._records):
                     transaction.put(_prefix(name) + b"%d" % uid, msgspec.msgpack.encode(stored), db=self._atlas)
 
-    def kv_blocks(self) -> list[Block]:
+    def kv_blocks(self) -> list[KVBlock]:
         with self._env.begin(self._kv) as transaction:
             rows = [(bytes(key), msgspec.msgpack.decode(value, type=_KVRow)) for key, value in transaction.cursor()]
-        return [Block(key, *row, is_saved=True) for key, row in rows]
+        return [KVBlock(key, *row, is_saved=True) for key, row in rows]
 
-    def put_kv_blocks(self, blocks: list[Block]) -> None:
+    def put_kv_blocks(self, blocks: list[KVBlock]) -> None:
         with self._env.begin(self._kv, write=True) as transaction:
             for each in blocks:
                 row = (each.parent, each.uid, each.identity, each.number, each.tokens, each.nbytes, each.used_at)
                 transaction.put(each.key, msgspec.msgpack.encode(row))
 
-    def delete_kv_blocks(self, blocks: list[Block]) -> None:
+    def delete_kv_blocks(self, blocks: list[KVBlock]) -> None:
         with self._env.begin(self._kv, write=True) as transaction:
             for block in blocks:
                 transaction.delete(block.key)

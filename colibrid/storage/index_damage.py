@@ -16,7 +16,7 @@ import xxhash
 from colibrid.common.documents import Versioned, read_versioned
 from colibrid.common.durable import write_durably
 from colibrid.common.errors import ColibriError
-from colibrid.formats.manifest import Stamp
+from colibrid.formats.manifest import FileStamp
 from colibrid.storage.index_backup import backup_path
 
 DATA_FILE, LOCK_FILE, CHECKSUM_FILE = "data.mdb", "lock.mdb", "checksum.json"
@@ -92,10 +92,10 @@ def find_damage(folder: Path) -> str | None:
     if not path.exists():
         return f"{path} is missing" if backup_path(folder).exists() else None
     for _ in range(_ATTEMPTS):
-        before = Stamp.of(path.stat())
+        before = FileStamp.of(path.stat())
         problem = _examine(folder, before.size)
         if not problem:
             return None
-        if Stamp.of(path.stat()) == before:  # or else a commit came in between, and what we read means nothing
+        if FileStamp.of(path.stat()) == before:  # or else a commit came in between, and what we read means nothing
             return f"{path} is damaged: {problem}"
     return None

@@ -13,15 +13,15 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 from colibrid.common.sizes import MIB
-from colibrid.policy.striping import Pace
+from colibrid.policy.striping import Throughput
 
 MAX_THREADS = 32
-LANES = 8  # parts in flight on one drive
+QUEUE_DEPTH = 8  # parts in flight on one drive
 # Parts that nobody waits for start only on a nearly idle device, so that a demand read finds little ahead of it.
-BACKGROUND_LANES, BACKGROUND_BYTES = 4, 16 * MIB
+BACKGROUND_QUEUE_DEPTH, BACKGROUND_BYTES = 4, 16 * MIB
 
 
-class Urgency(IntEnum):
+class Priority(IntEnum):
     CANCELLED = 0
     DEMAND = 1
     PREFETCH = 2
@@ -29,28 +29,28 @@ class Urgency(IntEnum):
 
 
 @dataclass
-class Ticket:
+class ReadHandle:
     """Shared by the parts of one read."""
 
-    urgency: Urgency = Urgency.DEMAND
+    priority: Priority = Priority.DEMAND
     may_stripe: bool = True
     bytes_read: int = 0
 
 
 @dataclass(eq=False)
-class Drive:
+class DriveQueue:
     """One folder's share of a device."""
 
     device: int = -1
-    pace: Pace = field(default_factory=Pace)
-    running: list["Part"] = field(default_factory=list)
+    throughput: Throughput = field(default_factory=Throughput)
+    running: list["ReadPart"] = field(default_factory=list)
     counted_until: float = 0.0  # its busy time up to here is in the pace
 
 
 @dataclass(eq=False)
-class Part:
-    drive: Drive
-    ticket: Ticket
+class ReadPart:
+    drive: DriveQueue
+    handle: ReadHandle
     nbytes: int
     work: Callable[[], object]
     started: float = 0.0  # stays 0 if it is cancelled first
@@ -62,13 +62,13 @@ class Part:
 class Readers:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._waiting: list[Part] = []
-        self._running: list[Part] = []
-        self._handed_over: queue.SimpleQueue[Part] = queue.SimpleQueue()
+        self._waiting: list[ReadPart] = []
+        self._running: list[ReadPart] = []
+        self._handed_over: queue.SimpleQueue[ReadPart] = queue.SimpleQueue()
         self._threads = 0
         self._add_thread()
 
-    def submit(self, parts: list[Part]) -> asyncio.Future[None]:
+    def submit(self, parts: list[ReadPart]) -> asyncio.Future[None]:
         """The future is done when no part will touch memory again, whether or not they succeeded.
 
         Wait for it with `asyncio.wait`, which doesn't cancel it.
@@ -90,43 +90,43 @@ class Readers:
             self._dispatch()
         return ended
 
-    def change(self, ticket: Ticket, urgency: Urgency) -> None:
+    def change(self, handle: ReadHandle, priority: Priority) -> None:
         """Cancelling is final, and spares parts that have started."""
         with self._lock:
-            if ticket.urgency not in (urgency, Urgency.CANCELLED):
-                ticket.urgency = urgency
+            if handle.priority not in (priority, Priority.CANCELLED):
+                handle.priority = priority
                 self._dispatch()
 
-    def backlog_bytes(self, drive: Drive, urgency: Urgency) -> int:
+    def backlog_bytes(self, drive: DriveQueue, priority: Priority) -> int:
         """What a new part would wait for."""
         with self._lock:
-            ahead = [part for part in self._waiting if part.drive is drive and part.ticket.urgency <= urgency]
+            ahead = [part for part in self._waiting if part.drive is drive and part.handle.priority <= priority]
             return sum(part.nbytes for part in (*drive.running, *ahead))
 
-    def longest_wait(self, drive: Drive) -> float:
+    def longest_wait(self, drive: DriveQueue) -> float:
         with self._lock:
             return time.monotonic() - drive.running[0].started if drive.running else 0.0
 
     def _is_nearly_idle(self, device: int) -> bool:
         sizes = [part.nbytes for part in self._running if part.drive.device == device]
-        return len(sizes) < BACKGROUND_LANES and sum(sizes) < BACKGROUND_BYTES
+        return len(sizes) < BACKGROUND_QUEUE_DEPTH and sum(sizes) < BACKGROUND_BYTES
 
     def _dispatch(self) -> None:
-        waiting, self._waiting = sorted(self._waiting, key=lambda part: part.ticket.urgency), []
+        waiting, self._waiting = sorted(self._waiting, key=lambda part: part.handle.priority), []
         for part in waiting:
-            drive, urgency = part.drive, part.ticket.urgency
-            if urgency == Urgency.CANCELLED:
+            drive, priority = part.drive, part.handle.priority
+            if priority == Priority.CANCELLED:
                 part.on_end()
             elif (
-                len(drive.running) < LANES
+                len(drive.running) < QUEUE_DEPTH
                 and len(self._running) < MAX_THREADS
-                and (urgency == Urgency.DEMAND or self._is_nearly_idle(drive.device))
+                and (priority == Priority.DEMAND or self._is_nearly_idle(drive.device))
             ):
                 self._start(part)
             else:
                 self._waiting.append(part)
 
-    def _start(self, part: Part) -> None:
+    def _start(self, part: ReadPart) -> None:
         part.started = time.monotonic()
         if not part.drive.running:
             part.drive.counted_until = part.started
@@ -146,7 +146,7 @@ class Readers:
         while True:
             self._run(self._handed_over.get())
 
-    def _run(self, part: Part) -> None:
+    def _run(self, part: ReadPart) -> None:
         try:
             part.work()
         except Exception as error:
@@ -154,7 +154,7 @@ class Readers:
         with self._lock:
             drive, now = part.drive, time.monotonic()
             if part.nbytes and not part.error:
-                drive.pace.add(part.nbytes, now - drive.counted_until, now)
+                drive.throughput.add(part.nbytes, now - drive.counted_until, now)
             part.seconds, drive.counted_until = now - part.started, now
             drive.running.remove(part)
             self._running.remove(part)

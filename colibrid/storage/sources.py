@@ -8,11 +8,11 @@ from pathlib import Path
 
 from colibrid.common.errors import ColibriError
 from colibrid.common.os_errors import explain
-from colibrid.formats.blocks import Block
+from colibrid.formats.blocks import ChecksumBlock
 from colibrid.formats.manifest import are_current
 from colibrid.ipc import protocol
 from colibrid.storage.copies import Copy
-from colibrid.storage.readers import Drive, Part, Readers, Ticket
+from colibrid.storage.readers import DriveQueue, Readers, ReadHandle, ReadPart
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def explain_read(error: Exception) -> str:
 class Source:
     def __init__(self, folder: Path, open_copy: Callable[[], Copy], readers: Readers) -> None:
         """`open_copy` is called off the event loop, and again whenever the folder's files have changed."""
-        self.folder, self.drive = folder, Drive()
+        self.folder, self.drive = folder, DriveQueue()
         self.copy: Copy | None = None
         self.problem: str | None = None  # while it is dropped
         self.bytes_read = 0
@@ -42,16 +42,16 @@ class Source:
         self._checking: asyncio.Task[None] | None = None
         self._recovery: asyncio.Task[None] | None = None
 
-    def holds(self, item: int) -> bool:
-        return self.copy is not None and item in self.copy.holding.places
+    def has_item(self, item: int) -> bool:
+        return self.copy is not None and item in self.copy.contents.places
 
     def status(self) -> protocol.Drive:
         is_direct = self.copy is None or self.copy.is_direct
-        facts = (self.bytes_read, self.problem is None, self.problem, int(self.drive.pace.rate), is_direct)
+        facts = (self.bytes_read, self.problem is None, self.problem, int(self.drive.throughput.rate), is_direct)
         return protocol.Drive(str(self.folder), *facts)
 
     def use(self, copy: Copy) -> None:
-        self.copy, self.drive.device = copy, next(iter(copy.holding.stamps.values())).device
+        self.copy, self.drive.device = copy, next(iter(copy.contents.stamps.values())).device
 
     async def check(self) -> None:
         """Open a mirror, or see that it is still there. If that takes long, the model starts without it."""
@@ -60,13 +60,13 @@ class Source:
             await asyncio.wait([self._checking], timeout=STALL_SECONDS)
 
     async def _check(self) -> None:
-        part = Part(self.drive, Ticket(), 0, self._reopen)
+        part = ReadPart(self.drive, ReadHandle(), 0, self._reopen)
         ended, _ = await asyncio.wait([self._readers.submit([part])], timeout=OPEN_SECONDS)
         if part.error or not ended:
             self.drop(explain_read(part.error) if part.error else f"{self.folder} has not opened in {OPEN_SECONDS} s")
 
     def _reopen(self) -> Copy:
-        if self.copy is None or not are_current(self.copy.holding.folder, self.copy.holding.stamps):
+        if self.copy is None or not are_current(self.copy.contents.folder, self.copy.contents.stamps):
             copy = self._open_copy()
             copy.read_sample()
             self.use(copy)
@@ -78,8 +78,8 @@ class Source:
             self.drop(f"{self.folder} has not answered in {STALL_SECONDS:g} s")
         return is_stalled
 
-    def drop_if_slow(self, part: Part, best_rate: float) -> None:
-        rate = self.drive.pace.rate
+    def drop_if_slow(self, part: ReadPart, best_rate: float) -> None:
+        rate = self.drive.throughput.rate
         self._slow_parts = (
             self._slow_parts + 1 if part.seconds > SLOW_PART_SECONDS and rate < SLOW_SHARE * best_rate else 0
         )
@@ -87,19 +87,19 @@ class Source:
             reason = f"{self.folder} is slow: {rate / 1e6:.1f} MB/s, where another copy gives {best_rate / 1e6:.0f}"
             self.drop(reason, least_rate=2 * SLOW_SHARE * best_rate)
 
-    def drop(self, reason: str, failed: Block | None = None, least_rate: float = 0) -> None:
+    def drop(self, reason: str, failed: ChecksumBlock | None = None, least_rate: float = 0) -> None:
         if self.problem is None and not self._is_closed:
             log.warning("dropped a copy until it recovers: %s", reason)
             self.problem = reason
             self._recovery = asyncio.create_task(self._recover(failed, least_rate))
 
-    async def _recover(self, failed: Block | None, least_rate: float) -> None:
+    async def _recover(self, failed: ChecksumBlock | None, least_rate: float) -> None:
         """It has recovered when it gives the very block that failed, and quickly enough."""
         sampled_bytes: list[int] = []
 
         def sample() -> None:
             copy = self._reopen()
-            item = failed.item if failed and self.holds(failed.item) else min(copy.holding.places)
+            item = failed.item if failed and self.has_item(failed.item) else min(copy.contents.places)
             blocks = copy.blocks_of(item)
             block = next((each for each in blocks if failed and each.number == failed.number), blocks[0])
             sampled_bytes[:] = [len(copy.read_alone(block))]
@@ -107,7 +107,7 @@ class Source:
         for attempt in itertools.count():
             await asyncio.sleep(min(FIRST_RETRY_SECONDS * 2 ** min(attempt, 10), LONGEST_RETRY_SECONDS))
             if self._readers.longest_wait(self.drive) < STALL_SECONDS:
-                part = Part(self.drive, Ticket(), 0, sample)
+                part = ReadPart(self.drive, ReadHandle(), 0, sample)
                 await asyncio.wait([self._readers.submit([part])])
                 is_quick = part.seconds < SLOW_PART_SECONDS / 10 or least_rate * part.seconds <= sum(sampled_bytes)
                 if is_quick and not part.error:

@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 from colibrid.common.errors import ColibriError
 from colibrid.common.machine import default_threads
-from colibrid.formats.blocks import Block, Blocks
+from colibrid.formats.blocks import Blocks, ChecksumBlock
 from colibrid.formats.checksums import BlockChecksums
 from colibrid.formats.manifest import Manifest
-from colibrid.formats.mirrors import mirror_holding, own_holding
+from colibrid.formats.mirrors import mirror_contents, own_contents
 from colibrid.policy.striping import part_bytes_for, share_blocks
 from colibrid.storage import sources
 from colibrid.storage.copies import ChecksumError, Copy, FrameBuffers
-from colibrid.storage.readers import Part, Readers, Ticket, Urgency
+from colibrid.storage.readers import Priority, Readers, ReadHandle, ReadPart
 from colibrid.storage.sources import Source
 
 # A drive that is given nothing for this long gets one block, or we would never learn that it has sped up.
@@ -38,14 +38,14 @@ class AbandonedError(Exception):
 class _Read(NamedTuple):
     item: int
     memory: memoryview
-    ticket: Ticket
+    handle: ReadHandle
     prepare: Prepare
 
 
 class _Share(NamedTuple):
     source: Source
-    blocks: list[Block]
-    part: Part
+    blocks: list[ChecksumBlock]
+    part: ReadPart
 
 
 class Store:
@@ -60,14 +60,14 @@ class Store:
         return [source.problem for source in self.sources if source.problem and len(self.sources) > 1]
 
     def _own_source(self) -> Source:
-        copy = Copy(own_holding(self.blocks), self.blocks, self._buffers)
-        source = Source(copy.holding.folder, lambda: copy, self._readers)
+        copy = Copy(own_contents(self.blocks), self.blocks, self._buffers)
+        source = Source(copy.contents.folder, lambda: copy, self._readers)
         source.use(copy)
         return source
 
     def _mirror(self, folder: Path) -> Source:
         return Source(
-            folder, lambda: Copy(mirror_holding(folder, self.blocks), self.blocks, self._buffers), self._readers
+            folder, lambda: Copy(mirror_contents(folder, self.blocks), self.blocks, self._buffers), self._readers
         )
 
     async def update(self, manifest: Manifest, mirrors: list[str], checksums: BlockChecksums | None = None) -> None:
@@ -86,86 +86,92 @@ class Store:
             source.close()
         await asyncio.gather(*(source.check() for source in self.sources[1:]))
 
-    async def read_dense(self, memory: memoryview, ticket: Ticket, prepare: Prepare) -> None:
+    async def read_dense(self, memory: memoryview, handle: ReadHandle, prepare: Prepare) -> None:
         """From the model's own folder if it can: this memory has no stand-in, should a mirror hang."""
-        read, source = _Read(self.blocks.dense, memory, ticket, prepare), self.sources[0]
+        read, source = _Read(self.blocks.dense, memory, handle, prepare), self.sources[0]
         blocks = _copy_of(source).blocks_of(read.item)
         for start in range(0, len(blocks), _DENSE_BLOCKS):
-            await self._fill(read, _cut(read, source, blocks[start : start + _DENSE_BLOCKS]))
+            await self._read_with_retries(read, _split_into_parts(read, source, blocks[start : start + _DENSE_BLOCKS]))
 
-    async def read_expert(self, expert: int, memory: memoryview, ticket: Ticket, prepare: Prepare) -> None:
-        read, shares, start = _Read(expert, memory, ticket, prepare), [], 0
-        for source, count in self._stripe(expert, ticket):
-            shares += _cut(read, source, _copy_of(source).blocks_of(expert)[start : start + count])
+    async def read_expert(self, expert: int, memory: memoryview, handle: ReadHandle, prepare: Prepare) -> None:
+        read, shares, start = _Read(expert, memory, handle, prepare), [], 0
+        for source, count in self._stripe(expert, handle):
+            shares += _split_into_parts(read, source, _copy_of(source).blocks_of(expert)[start : start + count])
             start += count
-        await self._fill(read, shares)
+        await self._read_with_retries(read, shares)
 
-    def _holders(self, item: int) -> list[Source]:
+    def _sources_with(self, item: int) -> list[Source]:
         """Those that are dropped come last, and of those the ones that hang."""
-        holders = [source for source in self.sources if source.holds(item)]
-        return sorted(holders, key=lambda each: (True, self._readers.longest_wait(each.drive)) if each.problem else ())
+        candidates = [source for source in self.sources if source.has_item(item)]
+        return sorted(
+            candidates, key=lambda each: (True, self._readers.longest_wait(each.drive)) if each.problem else ()
+        )
 
-    def _stripe(self, expert: int, ticket: Ticket) -> list[tuple[Source, int]]:
+    def _stripe(self, expert: int, handle: ReadHandle) -> list[tuple[Source, int]]:
         """How many of the expert's blocks each source reads."""
-        holders, count = self._holders(expert), self.blocks.count_in(expert)
-        healthy = [source for source in holders if not source.problem]
-        if len(healthy) < 2 or not ticket.may_stripe:
-            return [(holders[0], count)]
+        candidates, count = self._sources_with(expert), self.blocks.count_in(expert)
+        healthy = [source for source in candidates if not source.problem]
+        if len(healthy) < 2 or not handle.may_stripe:
+            return [(candidates[0], count)]
         # Decoding takes cores from the clients, so frames help only while the raw copies are slower than that.
-        raw = [source for source in healthy if not _copy_of(source).holding.places[expert].frames]
-        raw_rate = sum(source.drive.pace.rate for source in raw)
-        paying = [each for each in healthy if each in raw or _copy_of(each).decoding.rate * self._decoders >= raw_rate]
+        raw = [source for source in healthy if not _copy_of(source).contents.places[expert].frames]
+        raw_rate = sum(source.drive.throughput.rate for source in raw)
+        useful = [each for each in healthy if each in raw or _copy_of(each).decoding.rate * self._decoders >= raw_rate]
         block_bytes = self.blocks.layouts[expert].end / count
-        backlogs = [self._readers.backlog_bytes(source.drive, ticket.urgency) / block_bytes for source in paying]
+        backlogs = [self._readers.backlog_bytes(source.drive, handle.priority) / block_bytes for source in useful]
         counts = dict(
-            zip(paying, share_blocks(count, backlogs, [each.drive.pace.rate for each in paying]), strict=True)
+            zip(useful, share_blocks(count, backlogs, [each.drive.throughput.rate for each in useful]), strict=True)
         )
         for source in healthy:
-            is_stale = time.monotonic() - source.drive.pace.measured_at > EXPLORE_SECONDS
-            if is_stale and not counts.get(source) and not self._readers.backlog_bytes(source.drive, Urgency.WARM_UP):
+            is_stale = time.monotonic() - source.drive.throughput.measured_at > EXPLORE_SECONDS
+            if is_stale and not counts.get(source) and not self._readers.backlog_bytes(source.drive, Priority.WARM_UP):
                 counts[max(counts, key=counts.__getitem__)] -= 1
                 counts[source] = 1
         return [(source, count) for source, count in counts.items() if count]
 
-    async def _fill(self, read: _Read, shares: list[_Share]) -> None:
+    async def _read_with_retries(self, read: _Read, shares: list[_Share]) -> None:
         await self._run(read, shares)
         for share in shares:
             if share.part.error:
                 for block in share.blocks:
-                    await self._salvage(read, block.number - self.blocks.first_number(read.item), share.source)
+                    await self._retry_block(read, block.number - self.blocks.first_number(read.item), share.source)
 
     async def _run(self, read: _Read, shares: list[_Share]) -> None:
         ended = self._readers.submit([share.part for share in shares])
         while not ended.done():
             await asyncio.wait([ended], timeout=sources.STALL_SECONDS / 4)
-            if not ended.done() and read.item != self.blocks.dense and self._can_go_round_a_stall(read, shares):
-                self._readers.change(read.ticket, Urgency.CANCELLED)
+            if not ended.done() and read.item != self.blocks.dense and self._can_avoid_stall(read, shares):
+                self._readers.change(read.handle, Priority.CANCELLED)
                 raise AbandonedError(ended)
-        best_rate = max((each.drive.pace.rate for each in self._holders(read.item) if not each.problem), default=0)
+        best_rate = max(
+            (each.drive.throughput.rate for each in self._sources_with(read.item) if not each.problem), default=0
+        )
         for source, blocks, part in shares:
             if part.started and not part.error:
                 nbytes = sum(block.stored_bytes for block in blocks)
                 source.bytes_read += nbytes
-                read.ticket.bytes_read += nbytes
+                read.handle.bytes_read += nbytes
                 source.drop_if_slow(part, best_rate)
         if not all(share.part.started for share in shares):
             raise AbandonedError(ended)
 
-    def _can_go_round_a_stall(self, read: _Read, shares: list[_Share]) -> bool:
+    def _can_avoid_stall(self, read: _Read, shares: list[_Share]) -> bool:
         """With no other copy to turn to, waiting is all that we can do."""
-        holders = self._holders(read.item)
-        stalled = {source for source in holders if source.drop_if_stalled()}
-        return len(stalled) < len(holders) and any(each.source in stalled and not each.part.seconds for each in shares)
+        candidates = self._sources_with(read.item)
+        stalled = {source for source in candidates if source.drop_if_stalled()}
+        return len(stalled) < len(candidates) and any(
+            each.source in stalled and not each.part.seconds for each in shares
+        )
 
-    async def _salvage(self, read: _Read, position: int, failed: Source) -> None:
+    async def _retry_block(self, read: _Read, position: int, failed: Source) -> None:
         """Try one block on each copy in turn. The one that failed goes first, to see whether this is the bad block."""
         errors = []
-        holders = self._holders(read.item)
-        for source in dict.fromkeys(holders if failed.problem else [failed, *holders]):
-            if not source.holds(read.item):  # a mirror that has been written anew meanwhile
+        candidates = self._sources_with(read.item)
+        for source in dict.fromkeys(candidates if failed.problem else [failed, *candidates]):
+            if not source.has_item(read.item):  # a mirror that has been written anew meanwhile
                 continue
             block = _copy_of(source).blocks_of(read.item)[position]
-            [share] = _cut(read, source, [block])
+            [share] = _split_into_parts(read, source, [block])
             await self._run(read, [share])
             if not share.part.error:
                 return
@@ -188,20 +194,22 @@ def _copy_of(source: Source) -> Copy:
     return source.copy
 
 
-def _cut(read: _Read, source: Source, blocks: list[Block]) -> list[_Share]:
+def _split_into_parts(read: _Read, source: Source, blocks: list[ChecksumBlock]) -> list[_Share]:
     copy = _copy_of(source)
 
-    def work(some: list[Block]) -> None:
+    def work(some: list[ChecksumBlock]) -> None:
         read.prepare(some[0].target, some[-1].target + some[-1].nbytes - some[0].target)
         copy.read(some, read.memory)
 
     largest = max(block.nbytes for block in blocks)
     # Frames go singly, so that many cores decode one expert.
-    most_blocks = 1 if blocks[0].is_among_frames else part_bytes_for(source.drive.pace.rate) // largest
+    most_blocks = 1 if blocks[0].is_among_frames else part_bytes_for(source.drive.throughput.rate) // largest
     parts = -(-len(blocks) // most_blocks)
     edges = [len(blocks) * part // parts for part in range(parts + 1)]
     groups = [blocks[start:stop] for start, stop in itertools.pairwise(edges)]
     return [
-        _Share(source, some, Part(source.drive, read.ticket, sum(block.nbytes for block in some), partial(work, some)))
+        _Share(
+            source, some, ReadPart(source.drive, read.handle, sum(block.nbytes for block in some), partial(work, some))
+        )
         for some in groups
     ]

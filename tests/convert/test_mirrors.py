@@ -19,7 +19,7 @@ from colibrid.convert.pull import pull
 from colibrid.convert.scanning import find_faults, read_all
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.folders import read_manifest
-from colibrid.formats.mirrors import mirror_holding, own_holding
+from colibrid.formats.mirrors import mirror_contents, own_contents
 from colibrid.storage.copies import Copy
 from tests.support import tiny, worker
 from tests.support.sandbox import wait_until
@@ -32,7 +32,7 @@ def size_of(folder):
 
 def checked(folder):
     blocks = Blocks(read_manifest(folder))
-    read_all(Copy(own_holding(blocks), blocks))
+    read_all(Copy(own_contents(blocks), blocks))
     return blocks
 
 
@@ -95,8 +95,8 @@ def test_what_does_not_shrink_is_stored_raw(tmp_path):
 
     blocks = checked(tiny.write_model(tmp_path / "m", edit=noise, **tiny.WIDE))
     make_mirror(blocks, [0] * 16, tmp_path / "mirror", None, compress=True)
-    copy = Copy(mirror_holding(tmp_path / "mirror", blocks), blocks)
-    assert [bool(copy.holding.places[expert].frames) for expert in (0, 8, 15)] == [True, True, False]
+    copy = Copy(mirror_contents(tmp_path / "mirror", blocks), blocks)
+    assert [bool(copy.contents.places[expert].frames) for expert in (0, 8, 15)] == [True, True, False]
     assert {block.stored_bytes < block.nbytes for block in copy.blocks_of(8)} == {True, False}
     assert find_faults(copy) == []
 
@@ -104,7 +104,7 @@ def test_what_does_not_shrink_is_stored_raw(tmp_path):
 def test_a_partial_mirror_takes_the_hottest_experts(tmp_path, wide):
     blocks, heat = checked(wide), [0.9 if expert in (2, 7, 12) else 0.1 for expert in range(16)]
     make_mirror(blocks, heat, tmp_path / "mirror", 3 << 20, compress=False)
-    assert sorted(mirror_holding(tmp_path / "mirror", blocks).places) == [2, 7, 12]
+    assert sorted(mirror_contents(tmp_path / "mirror", blocks).places) == [2, 7, 12]
 
 
 def test_frames_are_read_only_while_decoding_is_faster_than_the_raw_drive(sandbox, tmp_path, wide):
@@ -163,11 +163,11 @@ def test_a_damaged_pack_is_refused_or_reads_true(tmp_path_factory, packed, at, j
     data = (folder / "experts-000.safetensors").read_bytes()
     (folder / "experts-000.safetensors").write_bytes(data[:at] + junk + data[at + len(junk) :])
     try:
-        copy = Copy(mirror_holding(folder, good), good)
+        copy = Copy(mirror_contents(folder, good), good)
         read = [bytes(copy.read_alone(block)) for expert in range(8) for block in copy.blocks_of(expert)]
     except ColibriError:
         return
-    true = Copy(own_holding(good), good)
+    true = Copy(own_contents(good), good)
     assert read == [bytes(true.read_alone(block)) for expert in range(8) for block in true.blocks_of(expert)]
 
 

@@ -114,11 +114,11 @@ def test_too_little_disk_is_found_first(tmp_path, monkeypatch, small):
 
 def test_a_converted_folder_is_checked_whole_and_by_version(tmp_path, small):
     pull(small, "int4", folder := tmp_path / "out")
-    shard, label = folder / "experts-001.safetensors", folder / "colibrid.json"
+    shard, metadata = folder / "experts-001.safetensors", folder / "colibrid.json"
     shard.write_bytes(shard.read_bytes().replace(b"experts.1.6.up", b"experts.1.6.xx"))
     with pytest.raises(ColibriError, match="holds expert 6 of layer 1"):
         read_manifest(folder)
-    label.write_text(label.read_text().replace('"format": 1', '"format": 2'))
+    metadata.write_text(metadata.read_text().replace('"format": 1', '"format": 2'))
     with pytest.raises(ColibriError, match="has format 2, and this colibrid reads 1"):
         read_manifest(folder)
 

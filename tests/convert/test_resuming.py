@@ -146,10 +146,10 @@ def test_fp8_with_16_bit_scales_is_converted_but_not_served_in_place(sandbox, tm
 @pytest.mark.parametrize("damaged", ["downloads/*.safetensors", "converted/experts-002.safetensors"])
 def test_what_an_earlier_try_left_is_not_trusted(sandbox, tmp_path, hub, fp8, damaged):
     sandbox.colibrid("pull", "acme/glm", "--to", tmp_path / "whole", "--name=whole")
-    workshop, seen = sandbox.home / "models/glm/.colibrid-partial", []
+    staging, seen = sandbox.home / "models/glm/.colibrid-partial", []
 
     def kill_while_one_waits(_):
-        seen.extend(workshop.glob("downloads/*.safetensors"))
+        seen.extend(staging.glob("downloads/*.safetensors"))
         if seen:
             child.kill()
 
@@ -158,10 +158,10 @@ def test_what_an_earlier_try_left_is_not_trusted(sandbox, tmp_path, hub, fp8, da
     assert child.wait() == -9
     hub.before = None
     assert "glm holds an unfinished pull" in sandbox.colibrid("list").stderr
-    [path] = workshop.glob(damaged)
+    [path] = staging.glob(damaged)
     path.write_bytes(path.read_bytes()[:9000].ljust(path.stat().st_size * ("downloads" in damaged), b"\0"))
     sandbox.colibrid("pull", "acme/glm")
-    assert contents(workshop.parent) == contents(tmp_path / "whole")
+    assert contents(staging.parent) == contents(tmp_path / "whole")
 
 
 def test_a_bad_download_costs_only_itself(sandbox, tmp_path, hub, fp8):

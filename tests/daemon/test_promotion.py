@@ -10,19 +10,19 @@ from hypothesis import strategies as st
 from colibri_client.experts.gpu.race import RETRY_LAYERS, Race
 from colibrid.common.sizes import MIB
 from colibrid.policy.heat import History
-from colibrid.policy.placement import Placement, Reach
-from colibrid.policy.promotion import MARGIN, Promotion, VramShelf
-from colibrid.policy.slabs import Shelf
+from colibrid.policy.placement import EvictionLevel, Placement
+from colibrid.policy.promotion import MARGIN, VramExpertCache, VramPlacement
+from colibrid.policy.slabs import ExpertCache
 from tests.daemon.test_placement import Ledger
 
-BAY_BYTES, NO_GPU = 4 * MIB, {"CUDA_VISIBLE_DEVICES": ""}
+VRAM_SLAB_BYTES, NO_GPU = 4 * MIB, {"CUDA_VISIBLE_DEVICES": ""}
 
 
-def shelf_in(promotion, sizes):
-    shelf = VramShelf(Shelf(1, [size or MIB for size in sizes], 1), sizes, BAY_BYTES)
-    shelf.home.users = 1
-    promotion.admit(shelf)
-    return shelf
+def cache_in(promotion, sizes):
+    cache = VramExpertCache(ExpertCache(1, [size or MIB for size in sizes], 1), sizes, VRAM_SLAB_BYTES)
+    cache.ram_cache.users = 1
+    promotion.admit(cache)
+    return cache
 
 
 def settle(promotion):
@@ -36,65 +36,70 @@ def settle(promotion):
 
 @given(st.data())
 def test_it_settles_on_the_hottest_whatever_the_sizes_and_the_history(data):
-    promotion, random = Promotion(3 * BAY_BYTES, Ledger()), np.random.default_rng(data.draw(st.integers(0, 999)))
+    promotion, random = (
+        VramPlacement(3 * VRAM_SLAB_BYTES, Ledger()),
+        np.random.default_rng(data.draw(st.integers(0, 999))),
+    )
     sizes = st.lists(st.sampled_from([0, MIB // 2, MIB, 3 * MIB]), min_size=4, max_size=24).filter(any)
-    shelves = [shelf_in(promotion, each) for each in data.draw(st.lists(sizes, min_size=1, max_size=3))]
+    caches = [cache_in(promotion, each) for each in data.draw(st.lists(sizes, min_size=1, max_size=3))]
     for _ in range(4):
-        for shelf in shelves:
-            shelf.heat.recall(History(random.random(len(shelf.slots)) ** 4, 100))
-            shelf.home.users, shelf.home.steady_activity = data.draw(st.integers(0, 1)), random.random()
+        for cache in caches:
+            cache.heat.restore(History(random.random(len(cache.slots)) ** 4, 100))
+            cache.ram_cache.users, cache.ram_cache.steady_activity = data.draw(st.integers(0, 1)), random.random()
         settle(promotion)
-        for shelf in shelves:
-            rates, is_in = shelf.heat.steady_rates(), shelf.slots >= 0
-            assert not is_in[~shelf.may_come].any()
-            for size in set(shelf.slot_bytes):
-                is_out = (shelf.slot_bytes == size) & shelf.may_come & ~is_in
-                assert rates[is_out].max(initial=0) <= MARGIN * rates[(shelf.slot_bytes == size) & is_in].min(initial=9)
-        if any(shelf.users and (shelf.may_come & (shelf.slots < 0)).any() for shelf in shelves):
-            assert promotion.used_bytes == sum(shelf.used_bytes for shelf in shelves if shelf.users) == 3 * BAY_BYTES
+        for cache in caches:
+            rates, is_in = cache.heat.steady_rates(), cache.slots >= 0
+            assert not is_in[~cache.is_eligible].any()
+            for size in set(cache.slot_bytes):
+                is_out = (cache.slot_bytes == size) & cache.is_eligible & ~is_in
+                assert rates[is_out].max(initial=0) <= MARGIN * rates[(cache.slot_bytes == size) & is_in].min(initial=9)
+        if any(cache.users and (cache.is_eligible & (cache.slots < 0)).any() for cache in caches):
+            assert (
+                promotion.used_bytes == sum(cache.used_bytes for cache in caches if cache.users) == 3 * VRAM_SLAB_BYTES
+            )
 
 
 def test_noise_moves_little_and_a_new_topic_moves_in():
-    promotion, random = Promotion(8 * BAY_BYTES, Ledger()), np.random.default_rng(0)
-    shelf, moves = shelf_in(promotion, [MIB] * 128), []
+    promotion, random = VramPlacement(8 * VRAM_SLAB_BYTES, Ledger()), np.random.default_rng(0)
+    cache, moves = cache_in(promotion, [MIB] * 128), []
     for rates, tokens in ((0.97 ** np.arange(128), 200), (0.97 ** np.arange(128), 200), (1.03 ** np.arange(128), 1200)):
         moves.append(0)
         for _ in range(tokens):
-            shelf.heat.learn(1, random.choice(128, 8, replace=False, p=rates / rates.sum()).tolist(), [1] * 8)
+            cache.heat.learn(1, random.choice(128, 8, replace=False, p=rates / rates.sum()).tolist(), [1] * 8)
             moves[-1] += settle(promotion)
     assert moves[1] < 0.02 * 200 * 8
-    assert (shelf.slots[-16:] >= 0).all()
+    assert (cache.slots[-16:] >= 0).all()
 
 
 def test_two_models_that_take_turns_share_it_without_swapping():
     promotion, placement, random = (
-        Promotion(16 * BAY_BYTES, Ledger()),
+        VramPlacement(16 * VRAM_SLAB_BYTES, Ledger()),
         Placement(1 << 30, Ledger()),
         np.random.default_rng(0),
     )
-    shelves, rates, moves = [shelf_in(promotion, [MIB] * 256) for _ in range(2)], 0.99 ** np.arange(256), []
-    for shelf in shelves:
-        shelf.heat.recall(History(8 * rates / rates.sum(), 2048))
-        placement.admit(shelf.home)
+    caches, rates, moves = [cache_in(promotion, [MIB] * 256) for _ in range(2)], 0.99 ** np.arange(256), []
+    for cache in caches:
+        cache.heat.restore(History(8 * rates / rates.sum(), 2048))
+        placement.admit(cache.ram_cache)
     for token in range(8 * 64):
         chosen = random.choice(256, 8, replace=False, p=rates / rates.sum()).tolist()
-        placement.learn(shelves[token // 64 % 2].home, 1, chosen, [1] * 8)
+        placement.learn(caches[token // 64 % 2].ram_cache, 1, chosen, [1] * 8)
         moves.append(settle(promotion))
     assert sum(moves[1:]) < 16
 
 
 def test_a_copy_of_what_is_in_vram_leaves_ram_first_unless_a_client_has_no_gpu():
-    ledger, shelf = Ledger(), Shelf(1, [2 * MIB] * 4, 1)
-    placement, shelf.users = Placement(6 * MIB, ledger), 1
-    shelf.heat.recall(History(np.array([0.9, 0.5, 0.3, 0.1]), 100))
-    placement.admit(shelf)
-    assert [placement.place(shelf, expert, Reach.FREE_MEMORY) for expert in range(3)] == [True, True, False]
-    shelf.is_in_vram[0], shelf.users_without_vram = True, 1
+    ledger, cache = Ledger(), ExpertCache(1, [2 * MIB] * 4, 1)
+    placement, cache.users = Placement(6 * MIB, ledger), 1
+    cache.heat.restore(History(np.array([0.9, 0.5, 0.3, 0.1]), 100))
+    placement.admit(cache)
+    assert [placement.place(cache, expert, EvictionLevel.FREE_MEMORY) for expert in range(3)] == [True, True, False]
+    cache.is_in_vram[0], cache.users_without_vram = True, 1
     placement.pin()
-    assert not placement.place(shelf, 2, Reach.FREE_MEMORY)
-    shelf.users_without_vram = 0
+    assert not placement.place(cache, 2, EvictionLevel.FREE_MEMORY)
+    cache.users_without_vram = 0
     placement.pin()
-    assert placement.place(shelf, 2, Reach.FREE_MEMORY)
+    assert placement.place(cache, 2, EvictionLevel.FREE_MEMORY)
     assert ledger.evicted == [0]
 
 

@@ -33,7 +33,7 @@ class RawClient:
 
     def exchange(self, *frames):
         self.socket.send_multipart(frames)
-        return msgspec.msgpack.decode(self.socket.recv(), type=protocol.Reply).body
+        return msgspec.msgpack.decode(self.socket.recv(), type=protocol.ResponseEnvelope).body
 
 
 @pytest.fixture

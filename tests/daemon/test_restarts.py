@@ -126,7 +126,7 @@ def test_stop_ends_a_daemon_of_another_version_and_not_the_maker_of_its_socket(s
         with pytest.raises(ColibriError, match=f"End it with `colibrid stop --socket {path}`"):
             Connection(path)
         assert f"Stopped the daemon (pid {daemon.pid})" in sandbox.colibrid("stop", "--socket", path).stderr
-    assert (daemon.wait(), saved_settings.recall(find_home())) == (0, None)
+    assert (daemon.wait(), saved_settings.restore(find_home())) == (0, None)
 
 
 def test_plan_uses_the_settings_that_the_next_daemon_will_have(sandbox, small):

@@ -13,7 +13,7 @@ import pytest
 import colibri_client
 from colibrid.cache import fetching, numa
 from colibrid.cache.arena import Arena
-from colibrid.cache.ram import RamTier, Stored
+from colibrid.cache.ram import RamTier, StoredModel
 from colibrid.common.errors import ColibriError
 from colibrid.common.machine import memory_nodes
 from colibrid.common.sizes import MIB
@@ -25,25 +25,25 @@ from tests.support import tiny
 
 
 class Client:
-    def __init__(self, tier, tenant):
-        self.tier, self.tenant, self.heard = tier, tenant, []
+    def __init__(self, tier, attached):
+        self.tier, self.attached, self.heard = tier, attached, []
 
     def fetch(self, experts, attempt=0, ahead=()):
-        self.tier.fetcher.fetch(self.tenant, protocol.Fetch(list(experts), attempt, list(ahead)), self.heard.append)
+        self.tier.fetcher.fetch(self.attached, protocol.Fetch(list(experts), attempt, list(ahead)), self.heard.append)
 
     def landed(self):
-        return [expert for expert in self.tenant.held if self.tenant.model.arena.ram.is_published(expert)]
+        return [expert for expert in self.attached.leased if self.attached.model.arena.ram.is_published(expert)]
 
     def check_bytes(self, expert):
-        model = self.tenant.model
+        model = self.attached.model
         for name, tensor in model.manifest.experts[expert].matrices.items():
-            start = model.shelf.offset(expert) + model.store.blocks.layouts[expert].placed[name].offset
+            start = model.cache.offset(expert) + model.store.blocks.layouts[expert].placed[name].offset
             with Path(model.manifest.folder, tensor.file).open("rb") as file:
                 assert model.arena.bytes[start : start + 64].tobytes() == os.pread(file.fileno(), 64, tensor.offset)
 
 
 async def attach(tier, folder):
-    return Client(tier, await tier.attach(Stored(read_manifest(folder), [])))
+    return Client(tier, await tier.attach(StoredModel(read_manifest(folder), [])))
 
 
 async def settle(tier):
@@ -82,16 +82,16 @@ def test_random_clients_with_failing_reads_all_finish(wide, other, monkeypatch, 
                     for expert in client.landed():
                         client.check_bytes(expert)
                         waiting.remove(expert)
-                        tier.fetcher.release(client.tenant, [expert])
+                        tier.fetcher.release(client.attached, [expert])
                     tier.audit()
                     assert sum(model.arena.used_bytes for model in tier.models.values()) <= budget
-            tier.detach(client.tenant)
+            tier.detach(client.attached)
 
     async def main():
         tier = RamTier(budget)
         await asyncio.gather(*(work(tier, folder) for folder in (wide, wide, other, other)))
         await settle(tier)
-        assert not any(shelf.holds[:-2].any() or shelf.users for shelf in tier.placement.shelves)
+        assert not any(cache.leases[:-2].any() or cache.users for cache in tier.placement.caches)
         for identity in list(tier.models):
             assert await tier.unload(identity)
 
@@ -108,13 +108,13 @@ def test_two_clients_missing_one_expert_cause_one_read_and_each_keeps_its_share(
         second.fetch([1, 9, 10])
         await settle(tier)
         assert (sorted(first.landed()), sorted(second.landed())) == ([0, 1], [1, 9])
-        assert first.tenant.model.arena.ram.residency.sum() == 3
-        assert second.tenant.bytes_read < 1 * MIB
+        assert first.attached.model.arena.ram.residency.sum() == 3
+        assert second.attached.bytes_read < 1 * MIB
 
     asyncio.run(main())
 
 
-def test_holds_expire_only_in_someones_way_and_last_longer_at_each_attempt(wide, monkeypatch):
+def test_leases_expire_only_in_someones_way_and_last_longer_at_each_attempt(wide, monkeypatch):
     async def main():
         tier = RamTier(5 * MIB)
         slow = await attach(tier, wide)
@@ -124,7 +124,7 @@ def test_holds_expire_only_in_someones_way_and_last_longer_at_each_attempt(wide,
         assert protocol.Expired() not in slow.heard
         await attach(tier, wide)
         for _ in range(100):
-            tier.fetcher.release(slow.tenant, [7])  # it doesn't hold that one, so this is no progress
+            tier.fetcher.release(slow.attached, [7])  # it doesn't hold that one, so this is no progress
             await asyncio.sleep(0.001)
         assert (slow.heard[-1], slow.landed()) == (protocol.Expired(), [])
         slow.fetch([0], attempt=12)
@@ -141,11 +141,11 @@ def test_pages_that_a_stale_reader_brings_back_are_punched_again(wide):
         client = await attach(tier, wide)
         client.fetch([0, 1])
         await settle(tier)
-        model = client.tenant.model
+        model = client.attached.model
         with mmap.mmap(model.arena.read_only_descriptor, 0, prot=mmap.PROT_READ) as mapped:
-            mapped.read(model.shelf.end)
+            mapped.read(model.cache.end)
         assert model.arena.used_bytes > 16 * MIB
-        tier.detach(client.tenant)
+        tier.detach(client.attached)
         assert model.arena.used_bytes <= 4 * MIB
         client.check_bytes(1)
 
@@ -166,38 +166,40 @@ class Gate:
             read(path, stamp, offset, *rest)
 
         monkeypatch.setattr(files, "read_exactly", gated)
-        monkeypatch.setattr(readers, "LANES", 1)
+        monkeypatch.setattr(readers, "QUEUE_DEPTH", 1)
 
 
-def test_misses_overtake_guesses_and_wrong_guesses_are_never_read(wide, monkeypatch):
+def test_misses_overtake_prefetches_and_wrong_prefetches_are_never_read(wide, monkeypatch):
     async def main():
         tier = RamTier(64 * MIB)
         client = await attach(tier, wide)
-        gate = Gate(monkeypatch, client.tenant.model)
+        gate = Gate(monkeypatch, client.attached.model)
         client.fetch([0], ahead=[8, 9, 10, 11])
         await asyncio.sleep(0.01)
-        assert client.tenant.held == {0}
+        assert client.attached.leased == {0}
         client.fetch([11, 12], ahead=[1, 9])
         await asyncio.sleep(0.01)
         gate.opened.release(100)
         await settle(tier)
         assert gate.order == [0, 11, 12, 9, 1]
-        assert client.tenant.model.arena.ram.residency.nonzero()[0].tolist() == [0, 1, 9, 11, 12]
+        assert client.attached.model.arena.ram.residency.nonzero()[0].tolist() == [0, 1, 9, 11, 12]
 
     asyncio.run(main())
 
 
-@pytest.mark.parametrize(("rate", "guesses_started"), [(0, 4), (1e8, 4), (5e9, 2)])
-def test_guesses_keep_few_bytes_ahead_of_a_miss(rate, guesses_started):
+@pytest.mark.parametrize(("rate", "prefetches_started"), [(0, 4), (1e8, 4), (5e9, 2)])
+def test_prefetches_keep_few_bytes_ahead_of_a_miss(rate, prefetches_started):
     async def main():
-        threads, drive, opened = readers.Readers(), readers.Drive(), threading.Event()
-        urgencies = [readers.Urgency.PREFETCH] * 6 + [readers.Urgency.DEMAND]
-        parts = [readers.Part(drive, readers.Ticket(each), part_bytes_for(rate), opened.wait) for each in urgencies]
+        threads, drive, opened = readers.Readers(), readers.DriveQueue(), threading.Event()
+        priorities = [readers.Priority.PREFETCH] * 6 + [readers.Priority.DEMAND]
+        parts = [
+            readers.ReadPart(drive, readers.ReadHandle(each), part_bytes_for(rate), opened.wait) for each in priorities
+        ]
         ended = [threads.submit([part]) for part in parts]
         started = [bool(part.started) for part in parts]
         opened.set()
         await asyncio.wait(ended)
-        assert (sum(started[:-1]), started[-1]) == (guesses_started, True)
+        assert (sum(started[:-1]), started[-1]) == (prefetches_started, True)
 
     asyncio.run(main())
 
@@ -206,7 +208,7 @@ def test_an_expert_wanted_after_its_prefetch_was_cancelled_still_comes(wide, mon
     async def main():
         tier = RamTier(64 * MIB)
         client = await attach(tier, wide)
-        gate = Gate(monkeypatch, client.tenant.model)
+        gate = Gate(monkeypatch, client.attached.model)
         client.fetch([0], ahead=[8])
         await asyncio.sleep(0.01)
         client.fetch([0])

@@ -16,7 +16,7 @@ from colibri_client import ColibriError
 from colibrid.formats.gguf import header
 from colibrid.formats.gguf.files import models_among
 from colibrid.formats.gguf.model import assemble, documents_of
-from colibrid.formats.manifest import UNFINISHED_FOLDER, Stamp
+from colibrid.formats.manifest import UNFINISHED_FOLDER, FileStamp
 from tests.gguf_models.test_families import logits
 from tests.support import tiny
 from tests.support.gguf_files import write_gguf
@@ -129,7 +129,9 @@ def test_a_damaged_header_is_an_error_and_no_crash(sound, damage):
     for place, byte in damage.items():
         data[place] = byte
     try:
-        headers = [header.parse_header(lambda count: bytes(data[:count]), Stamp(0, 0, len(data), 0), Path("m.gguf"))]
+        headers = [
+            header.parse_header(lambda count: bytes(data[:count]), FileStamp(0, 0, len(data), 0), Path("m.gguf"))
+        ]
         manifest, config = assemble(headers), json.loads(documents_of(headers)["config.json"])
     except ColibriError:
         assert data != sound

@@ -9,7 +9,7 @@ import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
-from colibrid.policy.prefixes import Block, Quota, oldest_first
+from colibrid.policy.prefixes import DiskQuota, KVBlock, oldest_first
 from tests.kv.helpers import BLOCK_BYTES, FILE_BYTES, answer_once, listing, prompt, saved_files
 from tests.support import tiny
 from tests.support.sandbox import wait_until
@@ -96,7 +96,7 @@ def test_a_full_disk_costs_one_warning_and_saving_recovers(sandbox, small, caplo
 
 @given(st.lists(st.tuples(st.integers(0, 1), st.text("ab", min_size=1, max_size=6)), max_size=30), st.integers(0, 9))
 def test_the_quota_gives_up_only_leaves_also_after_a_restart(prompts, capacity):
-    quota, blocks = Quota(2 * capacity, 1, 100), {}
+    quota, blocks = DiskQuota(2 * capacity, 1, 100), {}
 
     def check(order):
         kept = {(block.uid, block.key) for block in order}
@@ -104,16 +104,16 @@ def test_the_quota_gives_up_only_leaves_also_after_a_restart(prompts, capacity):
 
     for time, (uid, text) in enumerate(prompts):
         keys = [f"{uid}{text[:end]}".encode() for end in range(len(text) + 1)]
-        chain = [blocks.setdefault(key, Block(key, keys[n], uid, "", n, b"", 1, 0)) for n, key in enumerate(keys[1:])]
+        chain = [blocks.setdefault(key, KVBlock(key, keys[n], uid, "", n, b"", 1, 0)) for n, key in enumerate(keys[1:])]
         for block in chain:
-            block.holds += 1
+            block.leases += 1
         for block in chain:
             while block not in quota and not quota.has_room(block) and (victim := quota.victim(block)):
                 quota.remove(victim)
             if block not in quota and quota.has_room(block):
                 quota.add(block)
         for block in reversed(chain):
-            block.holds -= 1
+            block.leases -= 1
             quota.touch(block)
         chain[-1].used_at = time
         assert quota.used_bytes.total() <= 2 * capacity
@@ -125,8 +125,8 @@ def test_the_quota_gives_up_only_leaves_also_after_a_restart(prompts, capacity):
 
 @pytest.mark.parametrize(("budget", "count", "size"), [(10, 100, 1), (1000, 10, 50)])
 def test_one_user_cannot_flush_out_another_who_has_less(budget, count, size):
-    quota, modest = Quota(budget, 0, count), [Block(b"%d" % n, b"", 1, "", 0, b"", size, 0) for n in range(3)]
-    for block in [*modest, *(Block(b"x%d" % n, b"", 2, "", 0, b"", 1, 0) for n in range(50))]:
+    quota, modest = DiskQuota(budget, 0, count), [KVBlock(b"%d" % n, b"", 1, "", 0, b"", size, 0) for n in range(3)]
+    for block in [*modest, *(KVBlock(b"x%d" % n, b"", 2, "", 0, b"", 1, 0) for n in range(50))]:
         if not quota.has_room(block):
             quota.remove(quota.victim(block))
         quota.add(block)

@@ -13,7 +13,7 @@ from colibri_client.generation.report import Report
 from colibri_client.runtime.batch import Chunk
 from colibrid.common.errors import ColibriError
 from colibrid.formats.folders import read_manifest
-from colibrid.formats.manifest import Stamp
+from colibrid.formats.manifest import FileStamp
 from colibrid.ipc import protocol
 from colibrid.ipc.connection import Connection
 from tests.kernels.helpers import same_bits
@@ -121,10 +121,10 @@ def test_an_edited_config_shares_nothing_with_the_old_one(sandbox, small):
 
 
 def test_a_drive_that_gets_another_number_holds_the_same_model(small, monkeypatch):
-    before, stamp_of = read_manifest(small), Stamp.of
+    before, stamp_of = read_manifest(small), FileStamp.of
     monkeypatch.setattr(os, "statvfs", lambda _: SimpleNamespace(f_fsid=7))
     first = read_manifest(small)
-    monkeypatch.setattr(Stamp, "of", lambda stat: replace(stamp_of(stat), device=1))
+    monkeypatch.setattr(FileStamp, "of", lambda stat: replace(stamp_of(stat), device=1))
     assert read_manifest(small).identity == first.identity != before.identity
 
 

@@ -55,7 +55,7 @@ def assert_same_model(found, recorded):
 
 
 def test_models_give_the_same_bits_until_the_arithmetic_has_a_new_version(sandbox, archive, stored, expected):
-    assert downloads.read_label(stored / "gguf").source == "acme/tiny:Q4_0"
+    assert downloads.read_metadata(stored / "gguf").source == "acme/tiny:Q4_0"
     sandbox.colibrid("add", stored / "gguf", "--name=downloaded")
     assert sandbox.answer("downloaded", "Hi", "--max-tokens=1", "--ignore-eos")["finish_reason"] == "length"
     recorded = np.load(logits_beside(archive))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from colibrid.common.errors import ColibriError
 from colibrid.common.sizes import MIB, format_size, round_up
-from colibrid.formats.manifest import HeaderChecksum, Stamp, Tensor
+from colibrid.formats.manifest import FileStamp, HeaderChecksum, Tensor
 from colibrid.formats.safetensors import require_not_a_pointer, require_size
 
 MAGIC = b"GGUF"
@@ -63,7 +63,7 @@ _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 
 
-class Entry(NamedTuple):
+class TensorInfo(NamedTuple):
     shape: tuple[int, ...]  # columns last
     type: int
     offset: int  # in the file
@@ -71,9 +71,9 @@ class Entry(NamedTuple):
 
 class Header(NamedTuple):
     path: Path
-    stamp: Stamp
+    stamp: FileStamp
     metadata: Metadata
-    entries: dict[str, Entry]
+    entries: dict[str, TensorInfo]
     checksum: HeaderChecksum
 
     def tensor(self, name: str) -> Tensor:
@@ -126,14 +126,14 @@ class _Reader:
         values = self.strings(count) if element == _STRING else list(self.numbers(f"{count}{_NUMBERS[element]}"))
         return values if kind == _ARRAY else values[0]
 
-    def entry(self) -> Entry:
+    def entry(self) -> TensorInfo:
         if (dimensions := self.numbers("I")[0]) > 4:
             raise ValueError(f"a tensor has {dimensions} dimensions")
         *sizes, number, offset = self.numbers(f"{dimensions}QIQ")
-        return Entry(tuple(reversed(sizes)), number, offset)
+        return TensorInfo(tuple(reversed(sizes)), number, offset)
 
 
-def _parse(data: bytes, stamp: Stamp, path: Path) -> Header:
+def _parse(data: bytes, stamp: FileStamp, path: Path) -> Header:
     reader = _Reader(data)
     version, tensor_count, key_count = reader.numbers("IQQ")
     if version not in (2, 3):
@@ -151,7 +151,7 @@ def _parse(data: bytes, stamp: Stamp, path: Path) -> Header:
     return Header(path, stamp, metadata, entries, HeaderChecksum.of(data[: reader.position]))
 
 
-def parse_header(first_bytes: Callable[[int], bytes], stamp: Stamp, path: Path) -> Header:
+def parse_header(first_bytes: Callable[[int], bytes], stamp: FileStamp, path: Path) -> Header:
     """A header doesn't state its length, so ever more of the file is asked for."""
     for nbytes in (MAX_HEADER_BYTES >> shift for shift in (9, 5, 3, 0)):
         data = first_bytes(min(nbytes, stamp.size)) if stamp.size else b""
@@ -174,4 +174,6 @@ def read_header(path: Path) -> Header:
     if not path.is_file():
         raise ColibriError(f"{path} is missing. Download or copy it again")
     with path.open("rb") as file:
-        return parse_header(lambda count: os.pread(file.fileno(), count, 0), Stamp.of(os.fstat(file.fileno())), path)
+        return parse_header(
+            lambda count: os.pread(file.fileno(), count, 0), FileStamp.of(os.fstat(file.fileno())), path
+        )

@@ -13,7 +13,7 @@ from colibrid.formats.gguf.header import Header
 from colibrid.formats.gguf.keys import Keys
 from colibrid.formats.gguf.names import ARCHITECTURES
 from colibrid.formats.gguf.vocabulary import vocabulary_documents
-from colibrid.formats.grid import Config, Grid, grid_of
+from colibrid.formats.grid import Config, ExpertLayout, grid_of
 from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Manifest, Tensor, lasting
 from colibrid.formats.mtp import add_mtp, take_extra_layers
 
@@ -61,7 +61,7 @@ def _our_tensors(headers: list[Header]) -> dict[str, Tensor]:
     return tensors
 
 
-def _take_experts(tensors: dict[str, Tensor], grid: Grid, layer: int, path: Path) -> list[Expert]:
+def _take_experts(tensors: dict[str, Tensor], layout: ExpertLayout, layer: int, path: Path) -> list[Expert]:
     """An expert's matrices are ranges of its layer's stacks, or in an older file tensors of their own."""
 
     def single(kind: str, index: int) -> Tensor:
@@ -73,9 +73,9 @@ def _take_experts(tensors: dict[str, Tensor], grid: Grid, layer: int, path: Path
         return matrix
 
     def unstack(kind: str, each: int = 1) -> list[Tensor]:
-        if any(f"model.layers.{layer}.experts.{kind}.{index}" in tensors for index in grid.experts):
-            return [single(kind, index) for index in grid.experts]
-        name, count = f"blk.{layer}.ffn_{kind}_exps.weight", len(grid.experts)
+        if any(f"model.layers.{layer}.experts.{kind}.{index}" in tensors for index in layout.experts):
+            return [single(kind, index) for index in layout.experts]
+        name, count = f"blk.{layer}.ffn_{kind}_exps.weight", len(layout.experts)
         if not (stack := tensors.pop(f"model.layers.{layer}.experts.{kind}", None)):
             raise MissingExpertError(f"{path} has no {name}. Download or copy the model again")
         if len(stack.shape) != 3 or stack.shape[0] != count or stack.shape[1] % each:
@@ -104,14 +104,14 @@ def assemble(headers: list[Header]) -> Manifest:
     _check_set(headers)
     path = headers[0].path
     architecture_of(headers[0].metadata, path)  # that matters more than its encodings
-    tensors, grid = _our_tensors(headers), grid_of(config := _config(headers), path)
+    tensors, layout = _our_tensors(headers), grid_of(config := _config(headers), path)
     identity = xxhash.xxh3_128_hexdigest(msgspec.json.encode((config, [lasting(x.stamp, x.path) for x in headers])))
-    mtp = take_extra_layers(tensors, grid)
-    experts = [expert for layer in grid.layers for expert in _take_experts(tensors, grid, layer, path)]
-    facts = (grid.family, _quant(headers[0], experts), grid.top_k, {each.path.name: each.stamp for each in headers})
+    mtp = take_extra_layers(tensors, layout)
+    experts = [expert for layer in layout.layers for expert in _take_experts(tensors, layout, layer, path)]
+    facts = (layout.family, _quant(headers[0], experts), layout.top_k, {each.path.name: each.stamp for each in headers})
     manifest = Manifest(str(path.parent), identity, *facts, tensors, experts, first_file=path.name)
     if mtp:
-        add_mtp(manifest, mtp, grid, _take_experts)
+        add_mtp(manifest, mtp, layout, _take_experts)
     return manifest
 
 

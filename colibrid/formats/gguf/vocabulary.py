@@ -29,7 +29,7 @@ _TEMPLATES = {
 }
 
 
-class _Cutting(NamedTuple):
+class _PreTokenizer(NamedTuple):
     """A file only names its way of cutting text into words."""
 
     patterns: tuple[str, ...]
@@ -42,13 +42,13 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT4 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}%s| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
 _DEEPSEEK = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
 _CUTTINGS = {
-    **dict.fromkeys(("gpt-2", "olmo", "mpt"), _Cutting((_GPT2,))),
-    **dict.fromkeys(("refact", "starcoder", "smollm"), _Cutting((r"\p{N}", _GPT2))),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Cutting((_GPT4 % "",))),
-    **dict.fromkeys(("glm4", "glm5"), _Cutting((_GPT4 % "{1,3}",), keeps_whole_words=True)),
-    "chatglm-bpe": _Cutting((_GPT4 % "{1,3}",)),
-    "llama-bpe": _Cutting((_GPT4 % "{1,3}",), keeps_whole_words=True, adds_start=True),
-    "deepseek-v3": _Cutting((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK)),
+    **dict.fromkeys(("gpt-2", "olmo", "mpt"), _PreTokenizer((_GPT2,))),
+    **dict.fromkeys(("refact", "starcoder", "smollm"), _PreTokenizer((r"\p{N}", _GPT2))),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _PreTokenizer((_GPT4 % "",))),
+    **dict.fromkeys(("glm4", "glm5"), _PreTokenizer((_GPT4 % "{1,3}",), keeps_whole_words=True)),
+    "chatglm-bpe": _PreTokenizer((_GPT4 % "{1,3}",)),
+    "llama-bpe": _PreTokenizer((_GPT4 % "{1,3}",), keeps_whole_words=True, adds_start=True),
+    "deepseek-v3": _PreTokenizer((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK)),
 }
 
 

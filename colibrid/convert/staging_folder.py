@@ -9,14 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from colibrid.common.documents import Versioned, read_versioned
-from colibrid.convert.storage import write_label
-from colibrid.formats.converted import LABEL_FILE, Label, read_label
+from colibrid.convert.storage import write_metadata
+from colibrid.formats.converted import LABEL_FILE, ConvertedMetadata, read_metadata
 from colibrid.formats.manifest import UNFINISHED_FOLDER
 
 FORMAT_VERSION = 1
 
 
-class Progress(Versioned):
+class ConversionProgress(Versioned):
     source: str
     revision: str
     quant: str
@@ -25,27 +25,27 @@ class Progress(Versioned):
     done: list[str]  # the source's shards that are converted
 
 
-class Workshop:
+class StagingFolder:
     def __init__(self, target: Path) -> None:
         self.target, self.folder = target, target / UNFINISHED_FOLDER
         self.downloads, self.converted = self.folder / "downloads", self.folder / "converted"
         self._record = self.folder / "progress.json"
 
-    def progress(self) -> Progress | None:
-        return read_versioned(self._record, Progress, FORMAT_VERSION) if self._record.exists() else None
+    def progress(self) -> ConversionProgress | None:
+        return read_versioned(self._record, ConversionProgress, FORMAT_VERSION) if self._record.exists() else None
 
     def has_work(self) -> bool:
         """Whether a second try would gain anything by it."""
         progress = self.progress()
         return bool(progress and (progress.done or any(self.downloads.glob("*.safetensors"))))
 
-    def note(self, progress: Progress) -> None:
-        write_label(self._record, progress)
+    def save_progress(self, progress: ConversionProgress) -> None:
+        write_metadata(self._record, progress)
 
-    def start(self, progress: Progress) -> None:
+    def start(self, progress: ConversionProgress) -> None:
         self.remove()
         self.converted.mkdir(parents=True)
-        self.note(progress)
+        self.save_progress(progress)
 
     def keep_downloads(self, files: set[str]) -> None:
         """A download that was killed leaves its part behind, in a hidden folder."""
@@ -56,12 +56,12 @@ class Workshop:
     def used_bytes(self) -> int:
         return sum(path.lstat().st_blocks * 512 for path in self.folder.rglob("*") if not path.is_dir())
 
-    def finished_label(self) -> Label | None:
-        return read_label(self.converted) if (self.converted / LABEL_FILE).exists() else None
+    def finished_metadata(self) -> ConvertedMetadata | None:
+        return read_metadata(self.converted) if (self.converted / LABEL_FILE).exists() else None
 
-    def deliver(self, label: Label) -> None:
+    def move_into_target(self, metadata: ConvertedMetadata) -> None:
         """The label goes last. An earlier try may have moved some of the files."""
-        for name in label.files:
+        for name in metadata.files:
             if (self.converted / name).exists():
                 (self.target / name).parent.mkdir(exist_ok=True)
                 (self.converted / name).rename(self.target / name)

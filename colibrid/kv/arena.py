@@ -8,7 +8,7 @@ from collections import deque
 from colibrid.common.mapping import punch_hole
 
 
-class Space:
+class KVArena:
     def __init__(self, root: bytes, uid: int, identity: str, slot_bytes: int, budget_bytes: int) -> None:
         self.root, self.uid, self.identity, self.slot_bytes = root, uid, identity, slot_bytes
         self.clients = self.used_slots = 0

@@ -9,13 +9,20 @@ from colibrid.common.sizes import format_size
 from colibrid.common.terminal import progress_bar, say
 from colibrid.convert.packing import by_layer, write_pack
 from colibrid.convert.scanning import read_all
-from colibrid.convert.storage import write_label
+from colibrid.convert.storage import write_metadata
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.checksums import BlockChecksums
-from colibrid.formats.converted import CHECKSUMS_FILE, LABEL_FILE, Label, digest_of, label_checksum, read_shards
+from colibrid.formats.converted import (
+    CHECKSUMS_FILE,
+    LABEL_FILE,
+    ConvertedMetadata,
+    digest_of,
+    metadata_checksum,
+    read_shards,
+)
 from colibrid.formats.file_checksums import checksums_of
 from colibrid.formats.manifest import HeaderChecksum
-from colibrid.formats.mirrors import own_holding
+from colibrid.formats.mirrors import own_contents
 from colibrid.formats.packs import FRAMES_KEY, layer_file
 from colibrid.formats.safetensors import read_shard
 from colibrid.storage.copies import Copy
@@ -23,7 +30,7 @@ from colibrid.storage.copies import Copy
 
 def _compress(folder: Path, blocks: Blocks) -> None:
     """Each layer's pack takes the place of its shard."""
-    source, layers = Copy(own_holding(blocks), blocks), by_layer(blocks, list(range(blocks.dense)))
+    source, layers = Copy(own_contents(blocks), blocks), by_layer(blocks, list(range(blocks.dense)))
     paths = {layer: folder / layer_file(layer) for layer in layers}
     before = sum(layout.end for layout in blocks.layouts[:-1])
     with progress_bar("Compressing", before) as advance:
@@ -34,20 +41,20 @@ def _compress(folder: Path, blocks: Blocks) -> None:
     say(f"Compressed the experts from {format_size(before)} to {format_size(after)} ({after / before:.0%})")
 
 
-def seal(folder: Path, label: Label, documents: dict[str, str]) -> Label:
+def finalise(folder: Path, metadata: ConvertedMetadata, documents: dict[str, str]) -> ConvertedMetadata:
     """Returns the label with its digest and its checksums. `documents` are the texts that the folder was given."""
-    blocks, path = Blocks(read_shards(folder, label)), folder / CHECKSUMS_FILE
+    blocks, path = Blocks(read_shards(folder, metadata)), folder / CHECKSUMS_FILE
     if not path.exists():
-        read_all(Copy(own_holding(blocks), blocks))
+        read_all(Copy(own_contents(blocks), blocks))
         write_durably(path, [bytes(blocks.checksums)])
     checksums = path.read_bytes()
-    if label.compressed:
+    if metadata.compressed:
         blocks.checksums = BlockChecksums(checksums)
         _compress(folder, blocks)
-    manifest = read_shards(folder, label)  # compression has changed the headers
+    manifest = read_shards(folder, metadata)  # compression has changed the headers
     manifest.checksums, manifest.headers[CHECKSUMS_FILE] = checksums, HeaderChecksum.of(checksums)
-    digest = digest_of(manifest, label, documents["config.json"])
-    label = replace(label, digest=digest, file_checksums=checksums_of(manifest, documents))
-    label = replace(label, checksum=label_checksum(label))
-    write_label(folder / LABEL_FILE, label)
-    return label
+    digest = digest_of(manifest, metadata, documents["config.json"])
+    metadata = replace(metadata, digest=digest, file_checksums=checksums_of(manifest, documents))
+    metadata = replace(metadata, checksum=metadata_checksum(metadata))
+    write_metadata(folder / LABEL_FILE, metadata)
+    return metadata
