@@ -22,7 +22,7 @@ from colibrid.ipc.protocol import PAGE_BYTES, VERSION_SHIFT
 from colibrid.policy.slabs import HUGE_PAGE_BYTES
 
 _MADV_COLLAPSE = 25
-_LOCKS = 61  # threads that prepare different pages seldom meet
+_LOCKS = 61  # With this many, threads that prepare different pages seldom share a lock.
 
 # Called through ctypes because the mmap module would hold the GIL while the kernel clears pages.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -30,13 +30,14 @@ _libc.madvise.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
 
 
 def table_bytes(experts: int) -> int:
-    """Of RAM's version table and VRAM's, in whole pages."""
+    """The size of RAM's version table and VRAM's together, in whole pages."""
     return round_up(2 * 8 * experts, PAGE_BYTES)
 
 
 class VersionTable:
     def __init__(self, words: NDArray[np.uint64]) -> None:
-        self._words, self._versions = words, [0] * len(words)
+        self._words = words
+        self._versions = [0] * len(words)
 
     @property
     def residency(self) -> NDArray[np.bool_]:
@@ -63,11 +64,14 @@ class Arena:
         os.fchmod(self._descriptor, 0o400)
         self.read_only_descriptor = os.open(f"/proc/self/fd/{self._descriptor}", os.O_RDONLY)
         self.bytes = map_arena(self._descriptor, mmap.PROT_READ | mmap.PROT_WRITE)
-        self.ram, self.vram = map(VersionTable, self.bytes.view(np.uint64)[: 2 * experts].reshape(2, experts))
+        words = self.bytes.view(np.uint64)
+        self.ram = VersionTable(words[:experts])
+        self.vram = VersionTable(words[experts : 2 * experts])
         self._prepared: set[int] = set()
         self._preparing = [threading.Lock() for _ in range(_LOCKS)]
         nodes = memory_nodes()
-        self._nodes = len(nodes) if len(nodes) > 1 and numa.interleave(self.bytes.ctypes.data, nbytes, nodes) else 1
+        is_interleaved = len(nodes) > 1 and numa.interleave(self.bytes.ctypes.data, nbytes, nodes)
+        self._nodes = len(nodes) if is_interleaved else 1
 
     @property
     def used_bytes(self) -> int:

@@ -1,4 +1,4 @@
-"""What one attached client wants, holds, and guesses that it will want next."""
+"""An attached client's state in the expert cache: its misses, its leases and its prefetches."""
 
 import asyncio
 from collections.abc import Callable
@@ -14,10 +14,10 @@ class AttachedClient:
     bytes_read: int = 0
     uses_vram: bool = True  # until it is refused, or says otherwise
     notify: Callable[[protocol.Response], object] = lambda _: None
-    wanted: dict[int, None] = field(default_factory=dict)  # an ordered set
+    wanted: dict[int, None] = field(default_factory=dict)  # the experts of its Fetch that it has yet to lease, in order
     leased: set[int] = field(default_factory=set)
-    predicted: dict[int, None] = field(default_factory=dict)
-    prefetch_queue: list[int] = field(default_factory=list)  # guesses still to be read, the likeliest last
+    predicted: dict[int, None] = field(default_factory=dict)  # all that it asked to prefetch
+    prefetch_queue: list[int] = field(default_factory=list)  # those not started yet, the likeliest last
     lease_seconds: float = 0.0
     expiry: asyncio.TimerHandle | None = None
 
@@ -25,17 +25,19 @@ class AttachedClient:
         return share_bytes // self.model.cache.class_of(expert).slot_bytes
 
     def next_wanted(self, share_bytes: int) -> int | None:
-        """None while it holds all that its share allows."""
+        """The next expert to lease. None if there is none, or the client's leases fill its share of the cache."""
         expert = next(iter(self.wanted), None)
-        return expert if expert is not None and len(self.leased) < max(1, self._slots_in(share_bytes, expert)) else None
+        if expert is None or len(self.leased) >= max(1, self._slots_in(share_bytes, expert)):
+            return None
+        return expert
 
     def may_prefetch(self, share_bytes: int) -> bool:
-        """Only once every miss has its slot, and while guesses leave the share room for the next ones."""
+        """True once every miss has a slot, if the client's share has room for one more prefetch."""
         if self.wanted or not self.prefetch_queue:
             return False
-        return len(self.leased) + 2 * (len(self.predicted) - len(self.prefetch_queue) + 1) <= self._slots_in(
-            share_bytes, self.prefetch_queue[-1]
-        )
+        prefetches = len(self.predicted) - len(self.prefetch_queue) + 1
+        # Each prefetch counts twice, to leave room for the next layer's.
+        return len(self.leased) + 2 * prefetches <= self._slots_in(share_bytes, self.prefetch_queue[-1])
 
     def lease(self, expert: int) -> None:
         del self.wanted[expert]
@@ -43,13 +45,15 @@ class AttachedClient:
         self.model.cache.leases[expert] += 1
 
     def release(self, experts: list[int] | None) -> None:
-        """None stands for all."""
-        held_before = len(self.leased)
-        for expert in [*self.wanted, *self.leased] if experts is None else experts:
+        """End the leases on these experts, and stop wanting them. None means all."""
+        leased_before = len(self.leased)
+        if experts is None:
+            experts = [*self.wanted, *self.leased]
+        for expert in experts:
             self.wanted.pop(expert, None)
             if expert in self.leased:
                 self.leased.remove(expert)
                 self.model.cache.leases[expert] -= 1
-        if self.expiry and len(self.leased) < held_before:  # only progress buys more time
+        if self.expiry and len(self.leased) < leased_before:  # Only progress resets the timer.
             self.expiry.cancel()
             self.expiry = None

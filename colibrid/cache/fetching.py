@@ -1,8 +1,8 @@
-"""Who gets a slot and a read, and when: misses first, then clients' guesses, then the experts that history favours.
+"""Schedules reads into the expert cache: misses first, then prefetches, then warm-up with the hottest experts.
 
-Waiting clients take turns, each within its share of the cache and with at least one slot. A hold keeps an expert in its
-slot until the client has used it. Holds give progress, not correctness, which comes from the version check: so they can
-be taken back from a client that stalls.
+Waiting clients are served round-robin, each within its share of the cache and with at least one slot. A lease keeps an
+expert in its slot until the client has used it. Leases ensure progress, not correctness, which comes from the client's
+check of the version table. So they can be taken back from a client that stalls.
 """
 
 import asyncio
@@ -21,7 +21,8 @@ from colibrid.storage.readers import Priority, Readers, ReadHandle
 from colibrid.storage.store import AbandonedError
 
 # Doubled at each attempt, so that a client that is only slow gets through in the end.
-FIRST_HOLD_SECONDS, LONGEST_LEASE_SECONDS = 1.0, 64.0
+FIRST_HOLD_SECONDS = 1.0
+LONGEST_LEASE_SECONDS = 64.0
 # For each model. A read takes its slot when it is queued, so a long queue would only shrink the cache.
 MAX_READS = {Priority.DEMAND: 16, Priority.PREFETCH: 8, Priority.WARM_UP: 4}
 
@@ -32,7 +33,7 @@ def _may_read(model: ResidentModel, priority: Priority) -> bool:
 
 class Fetcher:
     def __init__(self, placement: Placement, readers: Readers, models: dict[str, ResidentModel]) -> None:
-        self.clients: list[AttachedClient] = []  # whose turn is next comes first
+        self.clients: list[AttachedClient] = []  # in round-robin order
         self._placement, self._readers, self._models = placement, readers, models
         self._room_waiters: list[Callable[[], bool]] = []
 
@@ -44,7 +45,7 @@ class Fetcher:
         self.release(client, None)
 
     async def wait_for_room(self, take: Callable[[], bool]) -> None:
-        """Until `take` gets room for dense weights or KV state. No hold is given meanwhile, so the wait is short."""
+        """Retry `take` until it gets room for dense weights or KV state. No lease starts meanwhile, so it is brief."""
         admitted = asyncio.Event()
 
         def attempt() -> bool:
@@ -57,7 +58,7 @@ class Fetcher:
         while not admitted.is_set():
             with suppress(TimeoutError):
                 await asyncio.wait_for(admitted.wait(), 2 * sources.STALL_SECONDS)
-            if not admitted.is_set() and not any(client.expiry for client in self.clients):  # no hold will end
+            if not admitted.is_set() and not any(client.expiry for client in self.clients):  # No lease will end.
                 self._room_waiters.remove(attempt)
                 self.serve()
                 raise ColibriError("the memory that it needs is tied up by a drive that hangs. See `colibrid status`")
@@ -68,7 +69,7 @@ class Fetcher:
         self._release(client, None)
         client.notify = notify
         client.lease_seconds = min(FIRST_HOLD_SECONDS * 2 ** min(request.attempt, 16), LONGEST_LEASE_SECONDS)
-        # Those already here are held first, or the others' reads might push them out.
+        # Cached experts are leased first, or the reads of the others might evict them.
         client.wanted = dict.fromkeys(sorted(request.experts, key=client.model.cache.has_slot, reverse=True))
         self._set_prefetch(client, request.ahead)
         self.serve()
@@ -80,17 +81,19 @@ class Fetcher:
         self.serve()
 
     def _set_prefetch(self, client: AttachedClient, experts: list[int]) -> None:
-        """Reads for earlier guesses that have proved wrong are cancelled."""
-        model, client.predicted = client.model, dict.fromkeys(experts)
+        """Replace the client's prefetches, and cancel the reads of those that no client wants any more."""
+        model = client.model
+        client.predicted = dict.fromkeys(experts)
         self._placement.mark_predicted(model.cache, experts)
         client.prefetch_queue = [
             expert for expert in reversed(client.predicted) if not model.arena.ram.is_published(expert)
         ]
         for expert, (handle, _) in model.reads.items():
-            if handle.priority == Priority.PREFETCH and not any(
-                each.model is model and (expert in each.wanted or expert in each.predicted) for each in self.clients
-            ):
+            if handle.priority == Priority.PREFETCH and not self._is_wanted(model, expert):
                 self._readers.change(handle, Priority.CANCELLED)
+
+    def _is_wanted(self, model: ResidentModel, expert: int) -> bool:
+        return any(each.model is model and (expert in each.wanted or expert in each.predicted) for each in self.clients)
 
     def _release(self, client: AttachedClient, experts: list[int] | None) -> None:
         client.release(experts)
@@ -98,6 +101,7 @@ class Fetcher:
             self._start_lease_timer(client)
 
     def serve(self) -> None:
+        """Give out whatever slots and reads can be given now. Call it whenever memory may have become free."""
         self._room_waiters = [attempt for attempt in self._room_waiters if not attempt()]
         if not self._room_waiters:
             share_bytes = self._placement.cache_bytes // max(1, len(self.clients))
@@ -106,20 +110,25 @@ class Fetcher:
                 self._warm_up()
 
     def _can_serve(self, client: AttachedClient, share_bytes: int) -> bool:
-        expert, model = client.next_wanted(share_bytes), client.model
+        model = client.model
+        expert = client.next_wanted(share_bytes)
         return expert is not None and (model.cache.has_slot(expert) or _may_read(model, Priority.DEMAND))
+
+    def _next_client(self, share_bytes: int) -> AttachedClient | None:
+        return next((each for each in self.clients if self._can_serve(each, share_bytes)), None)
 
     def _serve_misses(self, share_bytes: int) -> bool:
         """False if a miss is left waiting for room."""
         to_notify = set()
-        while client := next((each for each in self.clients if self._can_serve(each, share_bytes)), None):
-            model, expert = client.model, next(iter(client.wanted))
+        while client := self._next_client(share_bytes):
+            model = client.model
+            expert = next(iter(client.wanted))
             if expert in model.reads:
                 self._readers.change(model.reads[expert].handle, Priority.DEMAND)
             elif model.cache.has_slot(expert):
                 to_notify.add(client)
             elif not self._start_read(model, expert, Priority.DEMAND, EvictionLevel.ANYTHING, client):
-                break  # nobody may overtake: this client would never see its turn again
+                break  # If the others could go first, this client might starve.
             client.lease(expert)
             self.clients.remove(client)
             self.clients.append(client)
@@ -133,16 +142,17 @@ class Fetcher:
             while client.may_prefetch(share_bytes) and _may_read(model, Priority.PREFETCH):
                 expert = client.prefetch_queue[-1]
                 if expert in model.reads:
-                    if (handle := model.reads[expert].handle).priority == Priority.WARM_UP:
+                    handle = model.reads[expert].handle
+                    if handle.priority == Priority.WARM_UP:
                         self._readers.change(handle, Priority.PREFETCH)
-                elif not model.cache.has_slot(expert) and not self._start_read(
-                    model, expert, Priority.PREFETCH, EvictionLevel.UNPINNED, client
-                ):
-                    break
+                elif not model.cache.has_slot(expert):
+                    is_started = self._start_read(model, expert, Priority.PREFETCH, EvictionLevel.UNPINNED, client)
+                    if not is_started:
+                        break
                 client.prefetch_queue.pop()
 
     def _warm_up(self) -> None:
-        """It ends when the cache is full: what the conversation has brought in is worth more than history."""
+        """Load the hottest experts until the cache is full. It never evicts an expert of a model that is in use."""
         for model in list(self._models.values()):
             level = EvictionLevel.IDLE_EXPERTS if model.cache.users else EvictionLevel.FREE_MEMORY
             while model.to_warm and _may_read(model, Priority.WARM_UP):
@@ -161,7 +171,7 @@ class Fetcher:
     ) -> bool:
         if not self._placement.place(model.cache, expert, level):
             return False
-        model.cache.leases[expert] += 1  # the read's own, which outlasts a client that dies
+        model.cache.leases[expert] += 1  # The read has a lease of its own, in case its client dies.
         # A mirror that hangs keeps the slots that it was filling, so one slot is always kept from the mirrors.
         size_class = model.cache.class_of(expert)
         slots = self._placement.cache_bytes // size_class.slab_bytes * size_class.slots_per_slab
@@ -195,12 +205,13 @@ class Fetcher:
             else:
                 self._release(client, [expert])
                 client.wanted = {expert: None} | client.wanted
-                client.notify(protocol.Landed())  # it may be keeping slots that it was told nobody needs
+                client.notify(protocol.Landed())  # It may be keeping leases, since it was told that nobody waits.
         self.serve()
 
     def _quarantine(self, model: ResidentModel, expert: int, ended: asyncio.Future[None]) -> None:
-        size_class, slot = model.cache.class_of(expert), model.cache.quarantine(expert)
-
+        """Keep the slot of an abandoned read out of use until that read has ended, since it may still write there."""
+        size_class = model.cache.class_of(expert)
+        slot = model.cache.quarantine(expert)
         model.quarantined += 1
 
         def free(_: object) -> None:
@@ -212,12 +223,12 @@ class Fetcher:
 
     def _notify_ready(self, client: AttachedClient) -> None:
         self._start_lease_timer(client)
-        client.notify(protocol.Landed(bool(client.wanted or self._room_waiters) or len(self.clients) > 1))
+        is_crowded = bool(client.wanted or self._room_waiters) or len(self.clients) > 1
+        client.notify(protocol.Landed(is_crowded))
 
     def _start_lease_timer(self, client: AttachedClient) -> None:
-        client.expiry = client.expiry or asyncio.get_running_loop().call_later(
-            client.lease_seconds, self._expire, client
-        )
+        if not client.expiry:
+            client.expiry = asyncio.get_running_loop().call_later(client.lease_seconds, self._expire, client)
 
     def _expire(self, client: AttachedClient) -> None:
         client.expiry = None
@@ -228,9 +239,10 @@ class Fetcher:
             self.release(client, None)
 
     def audit(self, model: ResidentModel) -> None:
-        lease_counts, is_landed = np.zeros(model.expert_count, int), model.cache.slots >= 0
+        lease_counts = np.zeros(model.expert_count, int)
+        is_landed = model.cache.slots >= 0
         for experts in (model.reads, *(client.leased for client in self.clients if client.model is model)):
             lease_counts[list(experts)] += 1
         is_landed[list(model.reads)] = False
-        assert (model.cache.leases[: model.expert_count] == lease_counts).all(), "a hold has no holder"
+        assert (model.cache.leases[: model.expert_count] == lease_counts).all(), "a lease has no owner"
         assert (model.arena.ram.residency == is_landed).all(), "the version table and the slots disagree"

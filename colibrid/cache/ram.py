@@ -57,24 +57,25 @@ class RamTier:
     async def attach(self, stored: StoredModel) -> AttachedClient:
         identity = stored.manifest.identity
         async with self._locks[identity]:
-            warm = self.models.get(identity)
-            model = warm or ResidentModel(
-                await asyncio.to_thread(Blocks, stored.manifest), self._readers, self.vram.vram_slab_bytes
-            )
+            model = self.models.get(identity)
+            was_loaded = model is not None
+            if model is None:
+                blocks = await asyncio.to_thread(Blocks, stored.manifest)
+                model = ResidentModel(blocks, self._readers, self.vram.vram_slab_bytes)
             self.models[identity] = model
             model.cache.users += 1
             handle = ReadHandle()
             try:
                 self._require_room(model)
                 await model.store.update(stored.manifest, stored.mirrors, stored.checksums)
-                if not warm:
+                if not was_loaded:
                     if stored.history:
                         model.cache.heat.restore(stored.history)
                     await self.fetcher.wait_for_room(lambda: self.placement.admit(model.cache))
                     await model.read_dense(handle)
             except Exception:
                 model.cache.users -= 1
-                if not warm:
+                if not was_loaded:
                     self._discard(model)
                 raise
             client = AttachedClient(model, handle.bytes_read)
@@ -84,7 +85,7 @@ class RamTier:
             return client
 
     def leave_vram(self, client: AttachedClient) -> None:
-        """While it is attached, the experts in VRAM are needed in RAM too."""
+        """This client can't use VRAM, so while it is attached, the experts in VRAM are needed in RAM too."""
         if client.uses_vram:
             client.uses_vram = False
             client.model.cache.users_without_vram += 1
@@ -92,7 +93,7 @@ class RamTier:
                 self._rebalance()
 
     def _rebalance(self) -> None:
-        """RAM's copies of what is in VRAM give way to the next hottest experts."""
+        """After VRAM's contents change, replace RAM's redundant copies with the next hottest experts."""
         self.placement.pin()
         for model in self.models.values():
             if not model.is_idle:
@@ -106,7 +107,8 @@ class RamTier:
                 await model.store.update(stored.manifest, stored.mirrors, stored.checksums)
 
     def _wake(self, model: ResidentModel) -> None:
-        model.used_at, model.is_idle = time.monotonic(), False
+        model.used_at = time.monotonic()
+        model.is_idle = False
         model.plan_warm_up()
         self.fetcher.serve()
 
@@ -135,7 +137,8 @@ class RamTier:
 
     def detach(self, client: AttachedClient) -> None:
         client.model.cache.users -= 1
-        client.model.cache.users_without_vram -= not client.uses_vram
+        if not client.uses_vram:
+            client.model.cache.users_without_vram -= 1
         self.vram.wake()
         client.model.used_at = time.monotonic()
         client.model.free_stray_pages()
@@ -143,14 +146,15 @@ class RamTier:
 
     @property
     def kv_limit_bytes(self) -> int:
-        """For the KV state of all answers in progress."""
+        """The most that the KV state of all running sequences may take."""
         in_use = [each.cache for each in self.models.values() if each.cache.users]
         return self.placement.budget_bytes - Placement.weight_bytes(in_use)
 
     def _require_room(self, model: ResidentModel) -> None:
         in_use = [each.cache for each in self.models.values() if each.cache.users]
-        needed, budget = Placement.minimum_bytes(in_use, self.placement.kv.live_bytes), self.placement.budget_bytes
-        # One that is in use already can share what is there, or be told the numbers when its conversation won't fit.
+        needed = Placement.minimum_bytes(in_use, self.placement.kv.live_bytes)
+        budget = self.placement.budget_bytes
+        # A second client of a model needs no more weights. If its conversation won't fit, it is told so later.
         if needed > budget and model.cache.users == 1:
             others = " beside the other models in use" if len(in_use) > 1 else ""
             raise ColibriError(
@@ -167,7 +171,8 @@ class RamTier:
                 for read in model.reads.values():
                     self._readers.change(read.handle, Priority.CANCELLED)
                 tasks = [read.task for read in model.reads.values()]
-                if not (await asyncio.wait(tasks, timeout=2 * STALL_SECONDS))[0]:
+                done, _ = await asyncio.wait(tasks, timeout=2 * STALL_SECONDS)
+                if not done:
                     raise ColibriError(f"reads from {model.manifest.folder} have not ended. Try again when they have")
             if model and not model.cache.users:
                 self._discard(model)
@@ -193,19 +198,19 @@ class RamTier:
             if model and model.arena.ram.is_published(expert):
                 memory = model.arena.bytes[model.cache.offset(expert) :].data
             else:
-                await (
-                    self.update(stored) if model else store.update(stored.manifest, stored.mirrors, stored.checksums)
-                )
+                if model:
+                    await self.update(stored)
+                else:
+                    await store.update(stored.manifest, stored.mirrors, stored.checksums)
                 memory = await _read_uncached(store, expert)
         finally:
             if not model:
                 store.close()
-        return protocol.ExpertCopy(
-            {
-                name: protocol.MatrixCopy(each.encoding, each.shape, bytes(memory[each.offset :][: each.nbytes]))
-                for name, each in layout.placed.items()
-            }
-        )
+        matrices = {}
+        for name, placed in layout.placed.items():
+            data = bytes(memory[placed.offset : placed.offset + placed.nbytes])
+            matrices[name] = protocol.MatrixCopy(placed.encoding, placed.shape, data)
+        return protocol.ExpertCopy(matrices)
 
     def audit(self) -> None:
         self.placement.audit()
@@ -213,7 +218,7 @@ class RamTier:
         for model in self.models.values():
             self.fetcher.audit(model)
 
-    # What the placement decides.
+    # The `MemoryBackend` methods, through which the placement acts.
 
     def _owner(self, cache: ExpertCache) -> ResidentModel:
         return next(model for model in self.models.values() if model.cache is cache)

@@ -43,26 +43,31 @@ def _staging_bytes(blocks: Blocks) -> int:
 
 
 def expert_cache_for(blocks: Blocks, uses_vram: bool = False) -> ExpertCache:
-    """An arena holds version tables, dense weights, buffers for frames, one for the way to VRAM, and then the slots."""
-    fixed_bytes = _staging_start(blocks) + uses_vram * _staging_bytes(blocks)
-    sizes, manifest = [layout.end for layout in blocks.layouts[:-1]], blocks.manifest
+    """An arena holds, in order: version tables, dense weights, decompression buffers, VRAM's staging buffer, slots."""
+    manifest = blocks.manifest
+    fixed_bytes = _staging_start(blocks)
+    if uses_vram:
+        fixed_bytes += _staging_bytes(blocks)
+    sizes = [layout.end for layout in blocks.layouts[:-1]]
     return ExpertCache(fixed_bytes, sizes, len(manifest.layers), manifest.kv_token_bytes())
 
 
 class ResidentModel:
     def __init__(self, blocks: Blocks, readers: Readers, vram_slab_bytes: int = 0) -> None:
         self.expert_count = len(blocks.manifest.experts)
-        placed = (layout.placed for layout in blocks.layouts[:-1])
-        self.vram_sizes = [size * (size <= vram_slab_bytes) for size in slot_sizes(placed)] if vram_slab_bytes else []
+        self.vram_sizes: list[int] = []  # each expert's slot size in VRAM, or 0 if it can't go there
+        if vram_slab_bytes:
+            sizes = slot_sizes(layout.placed for layout in blocks.layouts[:-1])
+            self.vram_sizes = [size if size <= vram_slab_bytes else 0 for size in sizes]
         self.cache = expert_cache_for(blocks, any(self.vram_sizes))
         self.arena = Arena(self.cache.end, self.expert_count)
         buffers = self.arena.bytes[_buffers_start(blocks) :][: FrameBuffers.bytes_for(blocks)]
         self.store = Store(blocks, readers, FrameBuffers(buffers.data))
         self.reads: dict[int, PendingRead] = {}
-        self.quarantined = 0  # slots
+        self.quarantined = 0  # slots that an abandoned read may still write
         self.to_warm: deque[int] = deque()  # to be read in the background, while there is room
         self.used_at = time.monotonic()
-        self.is_idle = False  # its experts' memory has been given back, for want of use
+        self.is_idle = False  # Its experts have been unloaded because of `--idle-timeout`.
 
     @property
     def manifest(self) -> Manifest:
@@ -87,7 +92,7 @@ class ResidentModel:
         self.arena.ram.publish(expert, start)
 
     async def stage_expert(self, expert: int, handle: ReadHandle) -> None:
-        """Into `staging`, from RAM if it is there."""
+        """Copy an expert into `staging`, on its way to VRAM. It comes from RAM if it is there, else from disk."""
         blocks = self.store.blocks
         self.arena.prepare(_staging_start(blocks), _staging_bytes(blocks))
         if self.arena.ram.is_published(expert):
@@ -97,7 +102,8 @@ class ResidentModel:
             await self.store.read_expert(expert, self.staging.data, handle, lambda *_: None)
 
     def placed_dense(self) -> dict[str, protocol.Placed]:
-        start, placed = _dense_start(self.store.blocks), self.store.blocks.layouts[-1].placed
+        start = _dense_start(self.store.blocks)
+        placed = self.store.blocks.layouts[-1].placed
         return {name: msgspec.structs.replace(each, offset=start + each.offset) for name, each in placed.items()}
 
     def placed_experts(self) -> list[protocol.PlacedExpert]:
@@ -105,7 +111,7 @@ class ResidentModel:
         return [protocol.PlacedExpert(expert.layer, expert.index, layout.placed) for expert, layout in pairs]
 
     def free_stray_pages(self) -> None:
-        """A client that reads a freed slab, on its way to failing the version check, brings pages back."""
+        """Free closed slabs again. A client that reads one, before its version check fails, faults its pages in."""
         if self.arena.used_bytes > self.cache.used_bytes:
             for size_class in self.cache.classes:
                 for slab in np.flatnonzero(~size_class.is_open).tolist():

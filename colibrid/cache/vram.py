@@ -1,11 +1,10 @@
 """The VRAM tier: the hottest experts, copied in the background into memory that clients map by CUDA IPC.
 
-A second version table says where they lie, under the rule of the first: a word is cleared before its slot is
-overwritten, and published after the bytes have landed. One expert moves at a time, so no slot needs a hold.
+A second version table says where they lie, by the same rule as RAM's: a word is cleared before its slot is
+overwritten, and published after the bytes have landed. One expert moves at a time, so no slot needs a lease.
 """
 
 import asyncio
-import itertools
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -29,7 +28,7 @@ from colibrid.storage.store import AbandonedError
 
 log = logging.getLogger(__name__)
 
-PAUSE_SECONDS = 0.25  # between looks at the heat, while nothing is worth moving
+PAUSE_SECONDS = 0.25  # between checks of the heat, while nothing is worth moving
 RETRY_SECONDS = 10  # for an expert that could not be read
 
 
@@ -40,7 +39,7 @@ class _CachedModel:
     model: ResidentModel
     cache: VramExpertCache
     staging: NDArray[np.uint8]  # keeps it mapped until it is unpinned, which may be after the model has closed
-    slabs: dict[int, int] = field(default_factory=dict)  # by their slab's offset on the shelf
+    slabs: dict[int, int] = field(default_factory=dict)  # the numbers of its VRAM slabs, by their offset in `cache`
     handle: ReadHandle | None = None  # of the read into `staging`
     staging_task: asyncio.Task[bool] | None = None
     is_page_locked: bool = False
@@ -50,9 +49,10 @@ class VramTier:
     """Clients see the cards' allocations end to end, and a word's page number counts along all of them."""
 
     def __init__(self, budget: VramBudget, readers: Readers, on_settled: Callable[[], None]) -> None:
-        """`on_settled` is called after each spell of moves."""
+        """`on_settled` is called after each run of promotions."""
         self._readers, self._on_settled = readers, on_settled
-        self.vram_slab_bytes, self.problem = budget.vram_slab_bytes, budget.problem
+        self.vram_slab_bytes = budget.vram_slab_bytes
+        self.problem = budget.problem
         self.promotion = VramPlacement(budget.nbytes, self)
         self._cards: list[protocol.Card] = []
         self._slabs: list[tuple[Gpu, int]] = []
@@ -60,8 +60,9 @@ class VramTier:
             self._cards.append(protocol.Card(gpu.uuid, handle, count * self.vram_slab_bytes))
             self._slabs += [(gpu, address + number * self.vram_slab_bytes) for number in range(count)]
         self._names = [gpu.name for gpu in budget.slabs]
-        turns = list(itertools.chain(*map(range, budget.slabs.values())))
-        self._free_slabs = sorted(range(len(turns)), key=turns.__getitem__, reverse=True)  # the cards take turns
+        # Free slabs are taken from the end. In this order they come from each card in turn.
+        index_on_card = [index for count in budget.slabs.values() for index in range(count)]
+        self._free_slabs = sorted(range(len(self._slabs)), key=index_on_card.__getitem__, reverse=True)
         self._cached_models: dict[ExpertCache, _CachedModel] = {}
         self._thread = ThreadPoolExecutor(1, "colibrid-vram")  # the driver's calls block, and must keep their order
         self._woken = asyncio.Event()
@@ -90,7 +91,7 @@ class VramTier:
             self.promotion.remove(cached.cache)
 
     def wake(self) -> None:
-        """Heat has moved, or a client has come or gone."""
+        """Look for experts to promote, because the heat has changed or a client has come or gone."""
         self._woken.set()
 
     async def run(self) -> None:
@@ -99,24 +100,30 @@ class VramTier:
                 self._woken.clear()
                 moves = 0
                 while chosen := self.promotion.promote():
-                    moves += await self._move(self._cached_models[chosen[0]], chosen[1])
+                    cache, expert = chosen
+                    if await self._move(self._cached_models[cache], expert):
+                        moves += 1
                 if moves:
                     self._on_settled()
                 await asyncio.sleep(PAUSE_SECONDS)
         except GpuError as error:
             log.warning("the VRAM tier is dropped until the daemon restarts: %s", error)
             self.problem = str(error)
-            for cache in list(self._cached_models):
-                self.promotion.remove(cache)
+            for cached in list(self._cached_models.values()):
+                self.promotion.remove(cached.cache)
             self._on_settled()
 
     async def _move(self, cached: _CachedModel, expert: int) -> bool:
-        cache, size_class = cached.cache, cached.cache.class_of(expert)
+        cache = cached.cache
+        size_class = cache.class_of(expert)
         within = (cache.offset(expert) - size_class.start) % self.vram_slab_bytes
-        if (slab_offset := cache.offset(expert) - within) not in cached.slabs:
+        slab_offset = cache.offset(expert) - within
+        if slab_offset not in cached.slabs:
             cached.slabs[slab_offset] = self._free_slabs.pop()
-        slab, tensors = cached.slabs[slab_offset], cached.model.store.blocks.layouts[expert].placed
-        if is_staged := await self._stage(cached, expert):
+        slab = cached.slabs[slab_offset]
+        tensors = cached.model.store.blocks.layouts[expert].placed
+        is_staged = await self._stage(cached, expert)
+        if is_staged:
             gpu, address = self._slabs[slab]
             await asyncio.wrap_future(self._thread.submit(_upload, gpu, address + within, cached, tensors))
         if cache not in self._cached_models:  # its model has been unloaded meanwhile
@@ -129,17 +136,16 @@ class VramTier:
         return is_staged
 
     async def _stage(self, cached: _CachedModel, expert: int) -> bool:
-        """A drive that hangs or fails holds up only its own model, and only while it does."""
-        cached.cache.is_paused, cached.staging_task = True, asyncio.create_task(self._read(cached, expert))
+        """Read an expert into the staging buffer. A drive that hangs or fails pauses only its own model."""
+        cached.cache.is_paused = True
+        cached.staging_task = asyncio.create_task(self._read(cached, expert))
         done, _ = await asyncio.wait([cached.staging_task], timeout=sources.STALL_SECONDS)
         return bool(done) and cached.staging_task.result() and cached.cache in self._cached_models
 
     async def _read(self, cached: _CachedModel, expert: int) -> bool:
-        cached.handle, loop, pause_seconds = (
-            ReadHandle(Priority.WARM_UP, may_stripe=False),
-            asyncio.get_running_loop(),
-            0.0,
-        )
+        loop = asyncio.get_running_loop()
+        cached.handle = ReadHandle(Priority.WARM_UP, may_stripe=False)
+        pause_seconds = 0.0
         try:
             if cached.cache in self._cached_models:
                 await cached.model.stage_expert(expert, cached.handle)
@@ -148,7 +154,8 @@ class VramTier:
             await asyncio.wait([abandoned.ended])
         except (ColibriError, OSError) as error:  # a client that needs this expert will be told the same
             log.warning("an expert is left out of VRAM for now: %s", sources.explain_read(error))
-            cached.cache.is_eligible[expert], pause_seconds = False, sources.STALL_SECONDS
+            cached.cache.is_eligible[expert] = False
+            pause_seconds = sources.STALL_SECONDS
             loop.call_later(RETRY_SECONDS, self._allow, cached.cache, expert)
         finally:
             cached.handle = None
@@ -173,13 +180,13 @@ class VramTier:
     def audit(self) -> None:
         self.promotion.audit()
         taken = [slab for cached in self._cached_models.values() for slab in cached.slabs.values()]
-        assert sorted(taken + self._free_slabs) == list(range(len(self._slabs))), "a bay is lost or doubled"
+        assert sorted(taken + self._free_slabs) == list(range(len(self._slabs))), "a slab is lost or doubled"
         for cache, cached in self._cached_models.items():
             is_published = cached.model.arena.vram.residency
             assert (is_published == cached.model.cache.is_in_vram).all(), "RAM's policy is wrong about VRAM"
             assert (cache.slots[is_published] >= 0).all(), "an expert in VRAM has no slot"
 
-    # What the promotion decides.
+    # The `MemoryBackend` methods, through which the VRAM placement acts.
 
     def evict(self, cache: ExpertCache, expert: int) -> None:
         model = self._cached_models[cache].model

@@ -1,7 +1,7 @@
 """From `--vram` to a share of each card.
 
-Clients map a card's share as one allocation, which can't grow or shrink while they do. So it is cut into bays of one
-size, any of which can hold any slab: memory then moves between models with no fragmentation.
+Clients map a card's share as one allocation, which can't grow or shrink while they do. So it is cut into slabs of one
+size, any of which can serve any model and size class: memory then moves between models with no fragmentation.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,8 @@ from colibrid.gpu.driver import Gpu, find_gpus
 from colibrid.policy.slabs import HUGE_PAGE_BYTES
 
 HEADROOM_BYTES = GIB  # of each card, for clients' contexts and scratch
-_FEWEST_SLABS, _LARGEST_SLAB_BYTES = 16, 512 * MIB
+_FEWEST_SLABS = 16
+_LARGEST_SLAB_BYTES = 512 * MIB
 
 
 class VramBudget(NamedTuple):
@@ -44,10 +45,12 @@ def _usable_bytes(gpu: Gpu) -> int:
 
 
 def _distribute(nbytes: int, free_bytes: dict[Gpu, int]) -> VramBudget:
-    """A bay for each card in turn, so that they share the work."""
-    vram_slab_bytes, slabs = vram_slab_bytes_for(nbytes), dict.fromkeys(free_bytes, 0)
+    """Give a slab to each card in turn, so that they share the work."""
+    vram_slab_bytes = vram_slab_bytes_for(nbytes)
+    slabs = dict.fromkeys(free_bytes, 0)
     for _ in range(nbytes // vram_slab_bytes):
-        if with_room := [gpu for gpu in free_bytes if (slabs[gpu] + 1) * vram_slab_bytes <= free_bytes[gpu]]:
+        with_room = [gpu for gpu in free_bytes if (slabs[gpu] + 1) * vram_slab_bytes <= free_bytes[gpu]]
+        if with_room:
             slabs[min(with_room, key=slabs.__getitem__)] += 1
     return VramBudget(vram_slab_bytes, {gpu: count for gpu, count in slabs.items() if count})
 
@@ -59,7 +62,7 @@ def _allocate(gpu: Gpu, nbytes: int) -> tuple[int, bytes]:
 
 
 def choose_vram(wanted: SizeOrAuto, is_trial: bool = False) -> VramBudget:
-    """The memory is taken, unless this is only a trial."""
+    """Work out each card's share and allocate it. With `is_trial`, nothing is allocated."""
     if not wanted:
         return NO_VRAM
     if wanted != "auto" and wanted < HUGE_PAGE_BYTES:

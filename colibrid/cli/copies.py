@@ -21,7 +21,7 @@ _CHECKSUM_PART_BYTES = protocol.MAX_REQUEST_BYTES // 2
 
 
 def blocks_of(details: protocol.Details) -> "Blocks":
-    """With the checksums that the daemon has so far."""
+    """The model's blocks, with the checksums that the daemon has so far."""
     from colibrid.formats.blocks import Blocks
     from colibrid.formats.checksums import BlockChecksums
     from colibrid.formats.folders import read_manifest
@@ -59,7 +59,8 @@ def require_checksums(connection: Connection, details: protocol.Details, blocks:
 
 
 def _with_mirrors(info: protocol.ModelInfo, folders: list[Path]) -> list[str]:
-    if len(mirrors := list(dict.fromkeys([*info.mirrors, *map(str, folders)]))) > protocol.MAX_MIRRORS:
+    mirrors = list(dict.fromkeys([*info.mirrors, *map(str, folders)]))
+    if len(mirrors) > protocol.MAX_MIRRORS:
         raise ColibriError(f"a model may have {protocol.MAX_MIRRORS} mirrors. `colibrid mirror --forget` removes one")
     return mirrors
 
@@ -70,7 +71,7 @@ def require_other_folders(own: Path, mirrors: list[Path]) -> None:
 
 
 def add_mirrors(connection: Connection, model: str, folders: list[Path]) -> None:
-    """One that is of no use now is registered too, with a warning: it is used once it has been put right."""
+    """A mirror that is unusable now is registered too, with a warning. It is used once it has been repaired."""
     from colibrid.formats.mirrors import mirror_contents
     from colibrid.storage.copies import Copy
 
@@ -140,9 +141,11 @@ def _verify_own_files(
     changed = [fault.path for fault in details.faults]
     if accept and not blocks.manifest.checksums:
         changed += read_anew(blocks)
-    # The weights that `pull` converted have no other source, so a change to those is never accepted.
-    elif faults := ([] if accept else details.faults) + own_faults(blocks):
-        return faults
+    else:
+        # The weights that `pull` converted have no other source, so a change to those is never accepted.
+        faults = ([] if accept else details.faults) + own_faults(blocks)
+        if faults:
+            return faults
     send_checksums(connection, details.info.name, blocks, accept)
     for path in dict.fromkeys(changed):
         say(f"Accepted the changes to {path}")
@@ -150,7 +153,7 @@ def _verify_own_files(
 
 
 def _print_faults(model: str, faults: dict[str, list[protocol.Fault]], is_recorded: bool, as_json: bool) -> None:
-    """`faults` has each copy's, the model's own first."""
+    """`faults` has a list for each copy's path, starting with the model's own."""
     if as_json:
         copies = [{"path": path, "faults": found} for path, found in faults.items()]
         print_json({"model": model, "ok": not any(faults.values()), "recorded": is_recorded, "copies": copies})
@@ -168,7 +171,7 @@ def _damage_error(details: protocol.Details, faults: list[protocol.Fault], is_co
     other_way = f"`colibrid rm {name}` and pull it again" if is_converted else "delete and download them"
     if not is_converted or faults == details.faults:
         other_way += f". If they were changed on purpose, run `colibrid verify {name} --accept`"
-    return ColibriError(f"{name} is damaged in {files}. Copy those from a sound copy, or {other_way}")
+    return ColibriError(f"{name} is damaged in {files}. Copy those from an intact copy, or {other_way}")
 
 
 @click.command(short_help="Check a model's files against their checksums.")

@@ -92,7 +92,8 @@ def serve(detach: bool, on_demand: bool, socket: Path | None, **options: Any) ->
     from colibrid.common import systemd
 
     systemd.start_logging()
-    home, inherited = find_home(socket), Flags()
+    home = find_home(socket)
+    inherited = Flags()
     # A unit gives its settings anew at each start, and one that was taken out of it must not linger.
     if not systemd.is_service() and (last := saved_settings.restore(home)):
         inherited = last.flags.without(given)
@@ -113,9 +114,11 @@ def serve(detach: bool, on_demand: bool, socket: Path | None, **options: Any) ->
 def _serve_here(home: Home, given: Flags, inherited: Flags, on_demand: bool) -> bool:
     from colibrid.server import lifecycle
 
-    flags, settings = Flags(**inherited.values() | given.values()), read_settings(home.config)
+    flags = Flags(**inherited.values() | given.values())
+    settings = read_settings(home.config)
     budget, origin = choose_budget(flags.ram, settings, home.config)
-    if budget > (available := available_memory()[0]):
+    available = available_memory()[0]
+    if budget > available:
         say(f"Warning: the budget is {format_size(budget)}, but only {format_size(available)} is available.")
     # A command that starts the daemon may be about another model than the last, or about none.
     preloads_by_default = settings.preload and not on_demand

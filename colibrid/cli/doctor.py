@@ -22,7 +22,8 @@ def doctor(as_json: bool, socket: Path | None) -> None:
     for finding in run_checks(find_home(socket), socket):
         title = finding.model or _TITLES.get(finding.check, finding.check.replace("_", " ").capitalize())
         findings.append(finding)
-        failed += [title] * (finding.status == "failure")
+        if finding.status == "failure":
+            failed.append(title)
         if not as_json:
             click.echo(f"{click.style(f'{finding.status:8}', _COLOURS[finding.status])}{title:11} {finding.detail}")
     if as_json:

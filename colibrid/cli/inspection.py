@@ -40,7 +40,8 @@ class Inspection(Struct):
 
 
 def _layers(manifest: Manifest, details: protocol.Details) -> list[Layer]:
-    layers, places = [], (set(details.in_vram), set(details.in_ram), set(details.pinned))
+    layers = []
+    places = (set(details.in_vram), set(details.in_ram), set(details.pinned))
     for layer, members in itertools.groupby(enumerate(manifest.experts), lambda pair: pair[1].layer):
         numbers, experts = zip(*members, strict=True)
         sizes = [sum(matrix.nbytes for matrix in expert.matrices.values()) for expert in experts]
@@ -77,7 +78,8 @@ def _show(found: Inspection) -> None:
     top = max(max(layer.heat) for layer in found.layers)
     for layer in found.layers:
         size = format_size(layer.size_bytes)
-        size += f", zstd {layer.stored_bytes / layer.size_bytes:.0%}" * (layer.stored_bytes < layer.size_bytes)
+        if layer.stored_bytes < layer.size_bytes:
+            size += f", zstd {layer.stored_bytes / layer.size_bytes:.0%}"
         counts = layer.experts
         ranked = sorted(range(counts.total), key=lambda expert: -layer.heat[expert])
         curve = sparks([layer.heat[expert] for expert in ranked[:: -(-counts.total // HEAT_CELLS)]], top)
@@ -95,12 +97,23 @@ def inspect(model: str, as_json: bool, socket: Path | None) -> None:
     """Show each layer's encodings, size and heat. HEAT draws its experts from hottest to coldest."""
     with connect_or_start(socket) as connection:
         details, blocks = open_model(connection, model)
-    info, manifest, dense = details.info, blocks.manifest, Counter[str]()
+    info = details.info
+    manifest = blocks.manifest
+    dense = Counter[str]()
     for tensor in manifest.dense.values():
         dense[tensor.encoding] += tensor.nbytes
-    has_checksums = blocks.checksums.is_complete
-    facts = (info.name, info.path, info.family, info.quant, manifest.top_k, has_checksums, info.mirrors)
-    found = Inspection(*facts, dict(dense.most_common()), round(details.heat_tokens), _layers(manifest, details))
+    found = Inspection(
+        model=info.name,
+        path=info.path,
+        family=info.family,
+        quant=info.quant,
+        experts_per_token=manifest.top_k,
+        has_checksums=blocks.checksums.is_complete,
+        mirrors=info.mirrors,
+        dense_bytes_by_encoding=dict(dense.most_common()),
+        heat_tokens=round(details.heat_tokens),
+        layers=_layers(manifest, details),
+    )
     if as_json:
         print_json(found)
     else:

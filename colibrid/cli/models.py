@@ -101,7 +101,8 @@ def _warn_if_too_large(manifest: Manifest, budget: int) -> None:
     from colibrid.planning.forecast import shape_of_files
     from colibrid.policy.placement import Placement
 
-    if (needed := Placement.minimum_bytes([shape_of_files(Blocks(manifest)).shelf])) > budget:
+    needed = Placement.minimum_bytes([shape_of_files(Blocks(manifest)).shelf])
+    if needed > budget:
         say(f"Warning: this model needs --ram {format_flag(needed)}, and the daemon has {format_size(budget)}.")
 
 
@@ -110,7 +111,8 @@ def _check_fit(checkpoint: Manifest, quant: str, is_chosen: bool, budget: int) -
     from colibrid.policy.placement import Placement
 
     cache = shape_after_pull(checkpoint, quant).shelf
-    if (needed := Placement.minimum_bytes([cache])) <= budget:
+    needed = Placement.minimum_bytes([cache])
+    if needed <= budget:
         return
     smallest = shape_after_pull(checkpoint, "int4").shelf
     problem = (
@@ -144,9 +146,11 @@ def pull(
     from colibrid.formats.folders import model_path
     from colibrid.formats.model_names import check_name, suggested_name
 
-    is_chosen, quant = quant is not None, quant or DEFAULT_PRESET
+    is_chosen = quant is not None
+    quant = quant or DEFAULT_PRESET
     origin = hub_id(source) or model_path(Path(source))
-    if (is_gguf := isinstance(origin, str) and names_gguf(origin)) and (is_chosen or compress):
+    is_gguf = isinstance(origin, str) and names_gguf(origin)
+    if is_gguf and (is_chosen or compress):
         raise click.UsageError("a GGUF is kept as it is, so it takes neither --quant nor --compress")
     if name is None:
         named = Path(re.sub(":.*/", ":", str(origin)) if is_gguf else origin)
@@ -164,7 +168,7 @@ def pull(
             raise NameTakenError(name, known.path)
 
     def review(checkpoint: Manifest, documents: dict[str, str]) -> None:
-        """A download may take days, so what won't work is said before it."""
+        """A download may take days, so report what won't work before it starts."""
         require_loadable(_without_weights(checkpoint, documents))
         if is_gguf:
             _warn_if_too_large(checkpoint, budget)
@@ -178,7 +182,7 @@ def pull(
     else:
         is_new = pull(origin, quant, target, compress, review)
     with connect_or_start(socket) as connection:
-        request = protocol.Add(str(target), name, pulled_from=str(origin), must_be_sound=True)
+        request = protocol.Add(str(target), name, pulled_from=str(origin), must_be_intact=True)
         info = connection.ask(request, protocol.ModelInfo)
     _announce("Pulled" if is_new else "Already have", info)
 
@@ -215,7 +219,7 @@ def add(
         # A name that is added again may have been given a template in place of the folder's.
         uses_folders_template = template == "" or (template is None and not _is_registered(connection, path))
         with _reviewed(path.absolute(), mirrors, indexer, uses_folders_template) as indexer_file:
-            request = protocol.Add(str(path.absolute()), name, template, indexer=indexer_file, must_be_sound=True)
+            request = protocol.Add(str(path.absolute()), name, template, indexer=indexer_file, must_be_intact=True)
             info = connection.ask(request, protocol.ModelInfo)
         _announce("Added", info)
         if warning := connection.ask(protocol.Inspect(info.name), protocol.Details).warning:
@@ -253,7 +257,12 @@ def rm(model: str, socket: Path | None) -> None:
         sign = Path(info.path, "config.json") if Path(info.path).is_dir() else Path(info.path)
         was_there = sign.exists()
         connection.ask(protocol.Remove(info.name), protocol.Done)
-    fate = "stay in" if sign.exists() else "are deleted from" if was_there else "were already gone from"
+    if sign.exists():
+        fate = "stay in"
+    elif was_there:
+        fate = "are deleted from"
+    else:
+        fate = "were already gone from"
     say(f"Removed {info.name}. Its files {fate} {info.path}")
     if info.mirrors:
         say(f"Its mirrors' files stay in {', '.join(info.mirrors)}")

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 
 class _Subject(NamedTuple):
+    """The model that is being planned for, and the drive that it is on or would go to."""
+
     quant: str
     shape: "Shape"
     drive_rate: float
@@ -40,7 +42,8 @@ def _of_files(folder: Path, mirrors: list[str], quant: str | None) -> _Subject:
     from colibrid.formats.mirrors import mirror_contents, own_contents
     from colibrid.planning import forecast, probes
 
-    blocks = Blocks(manifest := read_manifest(folder))
+    manifest = read_manifest(folder)
+    blocks = Blocks(manifest)
     all_contents = [own_contents(blocks)]
     for mirror in mirrors:
         with suppress(ColibriError):  # the daemon would do without it too
@@ -48,7 +51,8 @@ def _of_files(folder: Path, mirrors: list[str], quant: str | None) -> _Subject:
     rates: dict[int, float] = {}  # two folders on one drive are no faster than one
     for each in all_contents:
         paths = each.shards
-        if (device := paths[0].stat().st_dev) not in rates:
+        device = paths[0].stat().st_dev
+        if device not in rates:
             rates[device] = probes.drive_speed(paths).bytes_per_second * len(each.places) / len(blocks.layouts)
     if quant in (None, manifest.quant):
         return _Subject(manifest.quant, forecast.shape_of_files(blocks), sum(rates.values()))
@@ -65,12 +69,16 @@ def _of_hub(name: str, quant: str | None) -> _Subject:
     from colibrid.hub.gguf import GgufRepository
     from colibrid.planning import forecast, probes
 
-    repository, models = GgufRepository(name) if names_gguf(name) else Repository(name), find_home().models
+    repository = GgufRepository(name) if names_gguf(name) else Repository(name)
+    models = find_home().models
     checkpoint = repository.manifest(models) if isinstance(repository, Repository) else assemble(repository.headers())
     if quant is None and (isinstance(repository, GgufRepository) or repository.is_container):
-        quant, shape, largest = checkpoint.quant, forecast.shape_of_files(Blocks(checkpoint)), 0
+        quant = checkpoint.quant
+        shape = forecast.shape_of_files(Blocks(checkpoint))
+        largest = 0
     else:
-        quant, largest = quant or DEFAULT_PRESET, max(each.size for each in checkpoint.stamps.values())
+        quant = quant or DEFAULT_PRESET
+        largest = max(each.size for each in checkpoint.stamps.values())
         shape = forecast.shape_after_pull(checkpoint, quant)
     folder = next(each for each in (models, *models.parents) if each.is_dir())
     rate = probes.empty_drive_speed(folder).bytes_per_second
@@ -149,10 +157,11 @@ def _fits_on_disk(subject: _Subject, found: "Forecast") -> bool:
 def _lines(subject: _Subject, found: "Forecast", origin: str, memory_rate: float) -> list[tuple[str, str]]:
     lines = [("Budget", f"{format_size(found.ram_budget_bytes)} ({origin})")]
     lines += [("Dense", f"{format_size(found.dense_bytes)}, always in RAM")]
-    lines += [("VRAM", _vram_line(found))] if found.vram_budget_bytes else []
+    if found.vram_budget_bytes:
+        lines += [("VRAM", _vram_line(found))]
     if found.fits:
         is_streamed = found.experts.ram + found.experts.vram < found.experts.total
-        reads = f", reading {format_size(found.read_bytes_per_token)} a token" * is_streamed
+        reads = f", reading {format_size(found.read_bytes_per_token)} a token" if is_streamed else ""
         lines += [("Experts", _experts_line(found))]
         kv = f"{format_size(found.kv_bytes_per_token)} a token, in place of experts; {found.max_kv_tokens} would fit"
         lines += [("KV state", kv)]
@@ -162,7 +171,7 @@ def _lines(subject: _Subject, found: "Forecast", origin: str, memory_rate: float
     lines += [("Measured", f"memory {format_size(int(memory_rate))}/s, disk {format_size(int(subject.drive_rate))}/s")]
     if subject.free_bytes is not None:
         sizes = f"{format_size(subject.download_bytes)} to download, and {format_size(found.full_ram_bytes)} to keep"
-        verdict = ": too little" * (not _fits_on_disk(subject, found))
+        verdict = "" if _fits_on_disk(subject, found) else ": too little"
         lines += [("Disk", f"{sizes}. {format_size(subject.free_bytes)} is free{verdict}")]
     return lines
 
@@ -185,7 +194,8 @@ def plan(
     from colibrid.planning.forecast import forecast
     from colibrid.planning.probes import memory_bytes_per_second
 
-    subject, (budget, origin) = _find(model, quant, socket), _budget(ram, socket)
+    subject = _find(model, quant, socket)
+    budget, origin = _budget(ram, socket)
     memory_rate = memory_bytes_per_second()
     found = forecast(subject.shape, budget, memory_rate, subject.drive_rate, _vram_bytes(vram, socket))
     if as_json:

@@ -14,7 +14,8 @@ from colibrid.ipc import protocol
 
 
 def _drives(status: protocol.Status, rates: list[float]) -> RenderableType:
-    drives, notes = table("DISK", "READ", "SPEED", *["NOW"] * bool(rates)), []
+    drives = table("DISK", "READ", "SPEED", *(["NOW"] if rates else []))
+    notes = []
     for number, drive in enumerate(status.drives):
         speed = f"{format_size(drive.bytes_per_second)}/s" if drive.bytes_per_second else "-"
         now = [f"{format_size(int(rates[number]))}/s"] if rates else []
@@ -30,16 +31,20 @@ def _drives(status: protocol.Status, rates: list[float]) -> RenderableType:
 
 def _models(status: protocol.Status) -> RenderableType:
     has_vram = bool(status.vram.gpus)
-    models = table("MODEL", "EXPERTS IN MEMORY", "", *["IN VRAM"] * has_vram, "PINNED", "RAM", "HITS")
+    models = table("MODEL", "EXPERTS IN MEMORY", "", *(["IN VRAM"] if has_vram else []), "PINNED", "RAM", "HITS")
     for model in status.models:
         if model.same_as:
             models.add_row(Text(model.name), Text(f"the same as {model.same_as}", "dim"))
             continue
-        experts, routed = model.experts, model.hits + model.misses
+        experts = model.experts
+        routed = model.hits + model.misses
         memory = format_size(model.ram_bytes) if model.ram_bytes else "on disk"
         hits = f"{model.hits / routed:.1%}" if routed else "-"
-        share = (bar(experts.vram + experts.ram, experts.total), f"{experts.vram + experts.ram}/{experts.total}")
-        models.add_row(Text(model.name), *share, *[str(experts.vram)] * has_vram, str(experts.pinned), memory, hits)
+        cached = experts.vram + experts.ram
+        cells: list[RenderableType] = [Text(model.name), bar(cached, experts.total), f"{cached}/{experts.total}"]
+        if has_vram:
+            cells.append(str(experts.vram))
+        models.add_row(*cells, str(experts.pinned), memory, hits)
     return models
 
 
@@ -50,17 +55,24 @@ def kv_line(kv: protocol.KVUsage) -> Text:
 
 
 def _client(client: protocol.ClientInfo) -> str:
-    progress = client.prefill and f" (prompt: {client.prefill.done_tokens} of {client.prefill.total_tokens} tokens)"
-    return f"pid {client.pid} on {client.model}{' with VRAM' * client.uses_vram}{progress or ''}"
+    line = f"pid {client.pid} on {client.model}"
+    if client.uses_vram:
+        line += " with VRAM"
+    if client.prefill:
+        line += f" (prompt: {client.prefill.done_tokens} of {client.prefill.total_tokens} tokens)"
+    return line
 
 
 def _tiers(status: protocol.Status) -> RenderableType:
-    tiers, gpus, problem = table("", "", ""), " and ".join(status.vram.gpus), status.vram.problem
+    tiers = table("", "", "")
+    gpus = " and ".join(status.vram.gpus)
     for title, tier, where in (("VRAM", status.vram, f", on {gpus}"), ("RAM", status.ram, "")):
         if budget := tier.budget_bytes:
             used = Text(f"{format_size(tier.used_bytes)} of {format_size(budget)}{where}")
             tiers.add_row(title, bar(tier.used_bytes, budget), used)
-    return Group(tiers, *[Text(f"VRAM is {'dropped' if gpus else 'not used'}: {problem}", "red")] * bool(problem))
+    if not status.vram.problem:
+        return Group(tiers)
+    return Group(tiers, Text(f"VRAM is {'dropped' if gpus else 'not used'}: {status.vram.problem}", "red"))
 
 
 def _status(status: protocol.Status, rates: list[float]) -> RenderableType:
@@ -83,7 +95,8 @@ def _with_rates(reports: Iterator[protocol.Status]) -> Iterator[RenderableType]:
     before: dict[tuple[int, str], int] = {}  # GGUF models may share a folder
     then = time.monotonic()
     for status in reports:
-        read, now = {(x, drive.path): drive.bytes_read for x, drive in enumerate(status.drives)}, time.monotonic()
+        now = time.monotonic()
+        read = {(number, drive.path): drive.bytes_read for number, drive in enumerate(status.drives)}
         yield _status(status, [max(0, count - before.get(key, count)) / (now - then) for key, count in read.items()])
         before, then = read, now
 

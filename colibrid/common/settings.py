@@ -58,7 +58,7 @@ def read_settings(path: Path) -> Settings:
         settings = msgspec.toml.decode(text, type=Settings)
         _ = settings.ram_bytes, settings.vram_wanted, settings.kv_disk_bytes, settings.group_id, settings.idle_seconds
     except (msgspec.DecodeError, ColibriError, RecursionError) as error:
-        keys = f". The keys are {', '.join(Settings.__struct_encode_fields__)}" * ("unknown field" in str(error))
+        keys = f". The keys are {', '.join(Settings.__struct_encode_fields__)}" if "unknown field" in str(error) else ""
         raise ColibriError(f"{path}: {error}{keys}") from error
     return settings
 

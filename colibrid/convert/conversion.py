@@ -34,18 +34,19 @@ class Conversion:
     def is_intact(self) -> bool:
         """Whether the files that an earlier try wrote to are whole. Once there are checksums, sizes may change."""
         folder = self._staging.converted
-        sizes = [path.stat().st_size if (path := folder / shard.file).exists() else 0 for shard in self._shards]
+        paths = [folder / shard.file for shard in self._shards]
+        sizes = [path.stat().st_size if path.exists() else 0 for path in paths]
         return all(sizes) if (folder / CHECKSUMS_FILE).exists() else sizes == [shard.nbytes for shard in self._shards]
 
     def require_space(self, progress: ConversionProgress) -> None:
         sizes = [shard.nbytes for shard in self._shards]
         # Compressing writes a layer anew beside the old one, once the downloads are gone.
-        passing = [max(sizes[1:]) * progress.compress]
+        temporary = [max(sizes[1:]) if progress.compress else 0]
         if repository := self._repository:
-            passing += [
+            temporary += [
                 repository.missing_bytes(step.present) for step in self._steps if step.file not in progress.done
             ]
-        needed = sum(sizes) + max(passing) - self._staging.used_bytes()
+        needed = sum(sizes) + max(temporary) - self._staging.used_bytes()
         require_space(self._staging.target, needed, "the conversion", "choose another drive with --to")
 
     def run(self, progress: ConversionProgress) -> ConvertedMetadata:
@@ -57,8 +58,16 @@ class Conversion:
         for name, text in documents.items():
             (folder / name).parent.mkdir(exist_ok=True)
             write_durably(folder / name, [text.encode()])
-        origin, files = (progress.quant, progress.source, progress.revision), [shard.file for shard in self._shards]
-        metadata = ConvertedMetadata(FORMAT_VERSION, *origin, "", files, list(documents), progress.compress)
+        metadata = ConvertedMetadata(
+            format=FORMAT_VERSION,
+            quant=progress.quant,
+            source=progress.source,
+            revision=progress.revision,
+            digest="",
+            shards=[shard.file for shard in self._shards],
+            documents=list(documents),
+            compressed=progress.compress,
+        )
         return finalise(folder, metadata, documents)
 
     def _convert(self, progress: ConversionProgress) -> None:
@@ -70,12 +79,11 @@ class Conversion:
         missing = self._repository.missing_bytes(step.file for step in left) if self._repository else 0
         self._announce(progress, missing)
         with pool, progress_bars() as bar:
-            downloaded, advance = (
-                bar("Downloading", missing),
-                bar("Converting", sum(step.source_bytes for step in left)),
-            )
-            for shard in [] if progress.done else self._shards:
-                writer.create(shard, self._staging.converted)
+            downloaded = bar("Downloading", missing)
+            advance = bar("Converting", sum(step.source_bytes for step in left))
+            if not progress.done:
+                for shard in self._shards:
+                    writer.create(shard, self._staging.converted)
             for step in left:
                 if self._repository:
                     self._staging.keep_downloads(set(step.present))
@@ -92,7 +100,7 @@ class Conversion:
             say(f"Resuming: {len(progress.done)} of {len(self._steps)} shards are converted")
         if missing:
             say(f"Downloading {progress.source} ({format_size(missing)}), one shard at a time")
-        mtp = "; the MTP head at int8" * (self._checkpoint.mtp_layer is not None)
+        mtp = "; the MTP head at int8" if self._checkpoint.mtp_layer is not None else ""
         say(f"Converting to {progress.quant}: {PRESETS[progress.quant].summary}{mtp}; norms and routers at float32")
         for warning in self._checkpoint.warnings:
             say(f"Warning: {warning}.")

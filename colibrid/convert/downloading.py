@@ -1,4 +1,4 @@
-"""`pull REPO:QUANT`: GGUF files as they are. The label comes first, and a file gets its name once it is whole."""
+"""`pull REPO:QUANT`: GGUF files as they are. The metadata is written first, and a file is renamed once it is whole."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,7 +20,8 @@ from colibrid.hub.gguf import GgufRepository
 
 def _earlier(target: Path, source: str) -> downloads.DownloadMetadata | None:
     if (target / downloads.LABEL_FILE).exists():
-        if (metadata := downloads.read_metadata(target)).source != source:
+        metadata = downloads.read_metadata(target)
+        if metadata.source != source:
             raise ColibriError(f"{target} already holds {metadata.source}. {ELSEWHERE}")
         return metadata
     if target.is_file() or names_in(target):
@@ -77,7 +78,8 @@ def _complete(
     source: str, earlier: downloads.DownloadMetadata | None, target: Path, review: Review
 ) -> downloads.DownloadMetadata:
     repository = GgufRepository(source, earlier.revision if earlier else None)
-    manifest = manifest_of(headers := repository.headers())
+    headers = repository.headers()
+    manifest = manifest_of(headers)
     if not earlier:
         review(manifest, documents_of(headers))
     sizes = {Path(file).name: repository.hub.size_of(file) for file in repository.files}

@@ -1,4 +1,4 @@
-"""The last steps of a conversion: checksums, compression, and the label that makes the folder a model."""
+"""The last steps of a conversion: checksums, compression, and the metadata that makes the folder a model."""
 
 from pathlib import Path
 
@@ -35,15 +35,17 @@ def _compress(folder: Path, blocks: Blocks) -> None:
     before = sum(layout.end for layout in blocks.layouts[:-1])
     with progress_bar("Compressing", before) as advance:
         for layer, experts in layers.items():
-            if FRAMES_KEY not in (metadata := read_shard(paths[layer]).metadata):  # an earlier try has done some
+            metadata = read_shard(paths[layer]).metadata
+            if FRAMES_KEY not in metadata:  # an earlier try has done some
                 write_pack(paths[layer], source, blocks, experts, compress=True, metadata=metadata, advance=advance)
     after = sum(path.stat().st_size for path in paths.values())
     say(f"Compressed the experts from {format_size(before)} to {format_size(after)} ({after / before:.0%})")
 
 
 def finalise(folder: Path, metadata: ConvertedMetadata, documents: dict[str, str]) -> ConvertedMetadata:
-    """Returns the label with its digest and its checksums. `documents` are the texts that the folder was given."""
-    blocks, path = Blocks(read_shards(folder, metadata)), folder / CHECKSUMS_FILE
+    """Returns the metadata with its digest and checksums. `documents` are the texts that the folder was given."""
+    blocks = Blocks(read_shards(folder, metadata))
+    path = folder / CHECKSUMS_FILE
     if not path.exists():
         read_all(Copy(own_contents(blocks), blocks))
         write_durably(path, [bytes(blocks.checksums)])
@@ -52,7 +54,8 @@ def finalise(folder: Path, metadata: ConvertedMetadata, documents: dict[str, str
         blocks.checksums = BlockChecksums(checksums)
         _compress(folder, blocks)
     manifest = read_shards(folder, metadata)  # compression has changed the headers
-    manifest.checksums, manifest.headers[CHECKSUMS_FILE] = checksums, HeaderChecksum.of(checksums)
+    manifest.checksums = checksums
+    manifest.headers[CHECKSUMS_FILE] = HeaderChecksum.of(checksums)
     digest = digest_of(manifest, metadata, documents["config.json"])
     metadata = replace(metadata, digest=digest, file_checksums=checksums_of(manifest, documents))
     metadata = replace(metadata, checksum=metadata_checksum(metadata))

@@ -30,7 +30,7 @@ def _hottest(blocks: Blocks, heat: list[float], budget_bytes: int | None) -> lis
     order = np.lexsort(np.array([[expert.index for expert in blocks.manifest.experts], [-rate for rate in heat]]))
     if budget_bytes is None:
         return list(order.tolist())
-    # With an ample share of a header and a label for each, so that the folder never passes the budget.
+    # Each expert's cost includes ample room for headers and metadata, so that the folder never passes the budget.
     costs = np.array([blocks.layouts[each].end + 256 + 8 * blocks.count_in(each) for each in order.tolist()]).cumsum()
     costs += (len(blocks.manifest.layers) + 1) * PAGE_BYTES
     if costs[0] > budget_bytes:
@@ -69,7 +69,8 @@ def make_mirror(blocks: Blocks, heat: list[float], target: Path, budget_bytes: i
     layers = by_layer(blocks, experts)
     is_packed = compress or budget_bytes is not None or any(expert.frames for expert in manifest.experts)
     if is_packed:
-        files, nbytes = [layer_file(layer) for layer in layers], sum(blocks.layouts[each].end for each in experts)
+        files = [layer_file(layer) for layer in layers]
+        nbytes = sum(blocks.layouts[each].end for each in experts)
     else:
         beside = [] if manifest.first_file else [*DOCUMENTS, SHARD_INDEX]
         own = [name for name in manifest.stamps if name != manifest.indexer]
@@ -88,9 +89,8 @@ def make_mirror(blocks: Blocks, heat: list[float], target: Path, budget_bytes: i
             raise ColibriError(f"{faults[0]}. Mend the model's own files first; {target} is left as it was")
         for path in earlier:
             path.unlink()
-        write_metadata(
-            target / mirrors.LABEL_FILE, metadata
-        )  # first, so that after a failure the folder is known as ours
+        # The metadata is written first, so that after a failure the folder is known to be ours.
+        write_metadata(target / mirrors.LABEL_FILE, metadata)
         with progress_bar("Copying", nbytes) as advance:
             if is_packed:
                 for layer, members in layers.items():

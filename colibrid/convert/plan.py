@@ -96,14 +96,13 @@ def plan_shards(source: Manifest, preset: Preset) -> list[ShardPlan]:
     layers: dict[int, list[PlannedTensor]] = {}
     for expert in source.experts:
         encoding = (MTP_PRESET if expert.layer == source.mtp_layer else preset).experts
-        *first, last = contents = [
+        contents = [
             plan_tensor(expert_tensor_name(expert.layer, expert.index, matrix), expert.matrices, matrix, encoding)
             for matrix in EXPERT_MATRICES
         ]
         nbytes = sum(planned.nbytes for planned in contents)
-        layers.setdefault(expert.layer, []).extend(
-            [*first, last._replace(padding=round_up(nbytes, PAGE_BYTES) - nbytes)]
-        )
+        contents[-1] = contents[-1]._replace(padding=round_up(nbytes, PAGE_BYTES) - nbytes)
+        layers.setdefault(expert.layer, []).extend(contents)
     experts = [_shard(layer_file(layer), contents) for layer, contents in layers.items()]
     return [_shard("dense.safetensors", dense), *experts]
 

@@ -1,4 +1,4 @@
-"""From a hub id or a local checkpoint to a converted folder, which has its label only once it is whole."""
+"""From a hub id or a local checkpoint to a converted folder, which has its metadata only once it is complete."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -48,7 +48,7 @@ def _earlier_try(staging: StagingFolder, source: str, quant: str, compress: bool
     if not earlier or not earlier.done:
         return None
     if (earlier.source, earlier.quant, earlier.compress) != (source, quant, compress):
-        flags = f"--quant {earlier.quant}{' --compress' * earlier.compress}"
+        flags = f"--quant {earlier.quant}" + (" --compress" if earlier.compress else "")
         raise ColibriError(
             f"{staging.target} holds an unfinished pull of {earlier.source} with {flags}. Run that again to finish it, "
             f"or delete {staging.folder}. Or else: {ELSEWHERE.lower()}"
@@ -59,7 +59,8 @@ def _earlier_try(staging: StagingFolder, source: str, quant: str, compress: bool
 def _convert(
     staging: StagingFolder, source: Path | str, quant: str, compress: bool, review: Review
 ) -> ConvertedMetadata:
-    earlier, repository = _earlier_try(staging, str(source), quant, compress), None
+    earlier = _earlier_try(staging, str(source), quant, compress)
+    repository = None
     if earlier and (metadata := staging.finished_metadata()):
         return metadata
     if isinstance(source, Path):
@@ -91,8 +92,8 @@ def _convert(
         return conversion.run(progress)
     except BadWeightsError as error:
         staging.keep_downloads(set())
-        kept = f". The work so far is kept for another try. To give up, delete {staging.folder}" * bool(progress.done)
-        raise ColibriError(f"{error}{kept}") from error
+        kept = f". The work so far is kept for another try. To give up, delete {staging.folder}"
+        raise ColibriError(f"{error}{kept}" if progress.done else str(error)) from error
     except KeyboardInterrupt:
         if staging.has_work():
             say(f"\nThe work so far is in {staging.folder}. The same command resumes it.")
@@ -115,7 +116,8 @@ def pull(
     source: Path | str, quant: str, target: Path, compress: bool = False, review: Review = lambda *_: None
 ) -> bool:
     """`source` is a checkpoint's folder or a hub id. False if `target` already holds that very conversion."""
-    staging, is_new = StagingFolder(target), not target.exists()
+    staging = StagingFolder(target)
+    is_new = not target.exists()
     if isinstance(source, Path) and not source.is_dir():
         raise ColibriError(f"{source} is a GGUF, which needs no conversion. `colibrid add` serves it as it is")
     if isinstance(source, Path) and (source / LABEL_FILE).exists():

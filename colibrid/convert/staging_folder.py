@@ -1,7 +1,7 @@
-"""The folder in which a pull works, and its record of how far it has come.
+"""The staging folder in which a pull works, and its record of progress.
 
 It lies inside the target, so that it is on the same drive even if the target is a mount point. Each step leaves it so
-that the next try can go on from there, however this one ends.
+that the next try can resume from there, however this one ends.
 """
 
 import shutil
@@ -35,7 +35,7 @@ class StagingFolder:
         return read_versioned(self._record, ConversionProgress, FORMAT_VERSION) if self._record.exists() else None
 
     def has_work(self) -> bool:
-        """Whether a second try would gain anything by it."""
+        """Whether it holds anything that a second try could reuse."""
         progress = self.progress()
         return bool(progress and (progress.done or any(self.downloads.glob("*.safetensors"))))
 
@@ -48,10 +48,16 @@ class StagingFolder:
         self.save_progress(progress)
 
     def keep_downloads(self, files: set[str]) -> None:
-        """A download that was killed leaves its part behind, in a hidden folder."""
-        for path in list(self.downloads.iterdir()) if self.downloads.exists() else []:
-            if path.name not in files:
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+        """Delete all downloads but these, including the hidden folder that a killed download leaves behind."""
+        if not self.downloads.exists():
+            return
+        for path in list(self.downloads.iterdir()):
+            if path.name in files:
+                continue
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
 
     def used_bytes(self) -> int:
         return sum(path.lstat().st_blocks * 512 for path in self.folder.rglob("*") if not path.is_dir())
@@ -60,7 +66,7 @@ class StagingFolder:
         return read_metadata(self.converted) if (self.converted / LABEL_FILE).exists() else None
 
     def move_into_target(self, metadata: ConvertedMetadata) -> None:
-        """The label goes last. An earlier try may have moved some of the files."""
+        """The metadata goes last. An earlier try may have moved some of the files."""
         for name in metadata.files:
             if (self.converted / name).exists():
                 (self.target / name).parent.mkdir(exist_ok=True)

@@ -27,7 +27,7 @@ LARGEST_WEIGHT = 8 * 65504.0
 
 
 class BadWeightsError(ColibriError):
-    """The source's own fault, or its download's."""
+    """The source's weights can't be converted, or their download is damaged."""
 
 
 def create(shard: ShardPlan, folder: Path) -> None:
@@ -56,13 +56,12 @@ def _strips(source: Manifest, planned: PlannedTensor, pool: Pool) -> Iterator[tu
     step = max(1, STRIP_VALUES // padded(columns) // FP8_BLOCK) * FP8_BLOCK
     for first in range(0, rows, step):
         count, row_bytes = min(step, rows - first), tensor.nbytes // rows
-        raw, values = (
-            _read(source, tensor, first * row_bytes, count * row_bytes),
-            zeros((padded(count), padded(columns))),
-        )
+        raw = _read(source, tensor, first * row_bytes, count * row_bytes)
+        values = zeros((padded(count), padded(columns)))
         skipped = ENCODINGS[tensor.encoding].scale_bytes((first, columns))
         stored = ops.Matrix(tensor.encoding, raw.ctypes.data, count, columns, scales.ctypes.data + skipped)
-        ops.embed(decoding := Program(), stored, np.arange(count), 1.0, values[:count])
+        decoding = Program()
+        ops.embed(decoding, stored, np.arange(count), 1.0, values[:count])
         pool.run(decoding)
         if planned.encoding == FLOAT32:
             yield np.ascontiguousarray(values[:count, :columns]).data, raw.size
@@ -71,7 +70,8 @@ def _strips(source: Manifest, planned: PlannedTensor, pool: Pool) -> Iterator[tu
         if has_fp8_nan or not (values.min() >= -LARGEST_WEIGHT and values.max() <= LARGEST_WEIGHT):
             raise BadWeightsError(f"{where} holds NaN, infinite or huge weights, which can't be quantised")
         tiles = zeros(ENCODINGS[planned.encoding].nbytes((count, columns)), np.uint8)
-        ops.encode(encoding := Program(), planned.encoding, values, tiles)
+        encoding = Program()
+        ops.encode(encoding, planned.encoding, values, tiles)
         pool.run(encoding)
         yield tiles.data, raw.size
 

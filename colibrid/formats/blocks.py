@@ -17,7 +17,9 @@ from colibrid.formats.runs import Run, is_added, lay_out, split
 from colibrid.ipc.protocol import PAGE_BYTES
 
 # Enough blocks to share finely between drives, and none so small that reading it alone is slow.
-BLOCKS_PER_ITEM, SMALLEST_BLOCK_BYTES, LARGEST_BLOCK_BYTES = 16, MIB // 8, MIB
+BLOCKS_PER_ITEM = 16
+SMALLEST_BLOCK_BYTES = MIB // 8
+LARGEST_BLOCK_BYTES = MIB
 INDEXER_BLOCK_BYTES = MIB
 
 
@@ -49,10 +51,12 @@ def _own_bytes(runs: list[Run]) -> int:
 
 
 class Blocks:
+    """How one model's items are cut into blocks, and those blocks' checksums."""
+
     def __init__(self, manifest: Manifest, checksums: BlockChecksums | None = None) -> None:
         """Without `checksums`, it has a converted model's own, or else none yet."""
         self.manifest = manifest
-        self.dense = len(manifest.experts)
+        self.dense = len(manifest.experts)  # the item number of the dense weights
         self.layouts = [*(lay_out(expert.matrices) for expert in manifest.experts), lay_out(manifest.dense)]
         self._block_bytes = [block_bytes_for(layout.end) for layout in self.layouts[:-1]]
         self.largest_expert_block_bytes = max(self._block_bytes)

@@ -34,9 +34,12 @@ def shard_names(folder: Path) -> list[str]:
     if (folder / SHARD_INDEX).exists() and not (folder / colibri.FIRST_SHARD).exists():
         return indexed_shards(folder / SHARD_INDEX)
     names = {path.name for path in folder.glob("*.safetensors") if not path.name.startswith(".")}
-    for stem, width, total in {(m[1], len(m[2]), m[3]) for m in map(_NUMBERED.fullmatch, names) if m}:
+    # Add the missing members of each numbered set, so that their absence is reported.
+    matches = [match for match in map(_NUMBERED.fullmatch, names) if match]
+    for stem, width, total in {(match[1], len(match[2]), match[3]) for match in matches}:
         names |= {f"{stem}-{number:0{width}}-of-{total}.safetensors" for number in range(1, int(total) + 1)}
-    if odd := [name for name in names if name.encode(errors="replace").decode() != name]:
+    odd = [name for name in names if name.encode(errors="replace").decode() != name]
+    if odd:
         raise ColibriError(f"a file's name is not UTF-8, in {str(folder / odd[0])!r}. Rename it")
     if not names:
         raise ColibriError(f"{folder} has no weights: model.safetensors is missing")
@@ -58,7 +61,7 @@ def _gather(shards: dict[str, Shard], family: Family, folder: Path) -> dict[str,
 
 
 def assemble(config: Config, shards: dict[str, Shard], folder: Path) -> Manifest:
-    """From headers alone: the files needn't be there yet."""
+    """Build a manifest from headers alone. The files needn't be there yet."""
     layout = grid_of(config, folder / "config.json")
     tensors = _gather(shards, FAMILIES[layout.family], folder)
     stamps = {file: shard.stamp for file, shard in shards.items()}
@@ -86,8 +89,9 @@ def assemble(config: Config, shards: dict[str, Shard], folder: Path) -> Manifest
 
 
 def read_checkpoint(folder: Path) -> Manifest:
-    stamp, config = FileStamp.of((folder / "config.json").stat()), read_json(folder / "config.json", Config)
-    grid_of(config, folder / "config.json")  # an unknown family matters more than a missing shard
+    stamp = FileStamp.of((folder / "config.json").stat())
+    config = read_json(folder / "config.json", Config)
+    grid_of(config, folder / "config.json")  # Report an unknown family before any missing shard.
     manifest = assemble(config, {file: read_shard(folder / file) for file in shard_names(folder)}, folder)
     manifest.stamps["config.json"] = stamp
     return manifest

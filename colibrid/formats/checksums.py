@@ -106,7 +106,7 @@ class BlockChecksums:
             known[:] = merged
 
     def replace(self, values: bytes) -> None:
-        """For when the table has been written anew."""
+        """Take new values, after the table's file has been rewritten."""
         with self._lock:
             self._values = np.frombuffer(values, "<u8").copy()
 

@@ -31,7 +31,7 @@ class ConvertedMetadata(Versioned):
     compressed: bool = False  # whether that was asked for
     # colibrid 0.1 wrote neither of these.
     file_checksums: dict[str, str] = msgspec.field(default_factory=dict)  # of documents, headers and CHECKSUMS_FILE
-    checksum: str = ""  # of the rest of this label
+    checksum: str = ""  # of the rest of this metadata
 
     @property
     def files(self) -> list[str]:
@@ -123,11 +123,13 @@ def read_shards(folder: Path, metadata: ConvertedMetadata) -> Manifest:
         return Expert(layer, index, matrices, frames.get(expert_name(layer, index), b""))
 
     has_mtp = layer_file(layout.depth) in metadata.shards
-    experts = [take(layer, index) for layer in layout.layers + [layout.depth] * has_mtp for index in layout.experts]
+    layers = [*layout.layers, layout.depth] if has_mtp else layout.layers
+    experts = [take(layer, index) for layer in layers for index in layout.experts]
     manifest = Manifest(
         str(folder), metadata.digest, layout.family, metadata.quant, layout.top_k, stamps, tensors, experts
     )
-    manifest.mtp_layer, manifest.headers = layout.depth if has_mtp else None, headers
+    manifest.mtp_layer = layout.depth if has_mtp else None
+    manifest.headers = headers
     return manifest
 
 

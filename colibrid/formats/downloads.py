@@ -1,4 +1,4 @@
-"""The label of a folder of files that `pull` downloaded as they are."""
+"""The metadata of a folder of files that `pull` downloaded as they are."""
 
 from pathlib import Path
 

@@ -17,12 +17,13 @@ class MissingExpertError(ColibriError):
 def split_stack(tensor: Tensor, parts: int) -> list[Tensor]:
     """Cut a stack of matrices into equal runs of rows."""
     stacked, rows, columns = tensor.shape
-    nbytes, shape = tensor.nbytes // parts, (stacked * rows // parts, columns)
+    nbytes = tensor.nbytes // parts
+    shape = (stacked * rows // parts, columns)
     return [Tensor(tensor.encoding, shape, tensor.file, tensor.offset + part * nbytes, nbytes) for part in range(parts)]
 
 
 def take_experts(tensors: dict[str, Tensor], layout: ExpertLayout, layer: int, folder: Path) -> list[Expert]:
-    """They are removed from `tensors`."""
+    """Remove one layer's experts from `tensors`, and return them."""
     family = FAMILIES[layout.family]
 
     def take(name: str, is_shaped: Callable[[tuple[int, ...]], bool], expected: str) -> Tensor:
@@ -52,7 +53,8 @@ def take_experts(tensors: dict[str, Tensor], layout: ExpertLayout, layer: int, f
 
     if family.single and family.gate_up.format(layer=layer) not in tensors:
         return [single(family.single, index) for index in layout.experts]
-    gate_up, down = unstack(family.gate_up.format(layer=layer), 2), unstack(family.down.format(layer=layer), 1)
+    gate_up = unstack(family.gate_up.format(layer=layer), 2)
+    down = unstack(family.down.format(layer=layer), 1)
     return [
         Expert(layer, index, {"gate": gate_up[2 * index], "up": gate_up[2 * index + 1], "down": down[index]})
         for index in layout.experts

@@ -1,4 +1,4 @@
-"""The checksums of all that changes an answer beside the weights: documents, headers and labels, by file name."""
+"""The checksums of all that changes an answer beside the weights: documents, headers and metadata, by file name."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -9,13 +9,13 @@ from colibrid.formats.manifest import DOCUMENTS, Manifest
 from colibrid.ipc.protocol import Fault
 
 MISSING = "missing"
-_UNKNOWN = "unknown"  # what the checksum should be, though it is known to be wrong
+_UNKNOWN = "unknown"  # stands for the expected checksum of a file that is only known to be wrong
 
 
 class PullRecord(NamedTuple):
     """What `pull` recorded in a model's folder."""
 
-    origin: str  # tells one pull from another that was made to the same path. Empty if the label can't tell
+    origin: str  # tells one pull from another that was made to the same path. Empty if that is not known
     files: dict[str, str]
     table: Path | None = None  # of a downloaded GGUF's blocks
 
@@ -36,7 +36,7 @@ def _converted(manifest: Manifest, config: str, found: dict[str, str]) -> PullRe
         return PullRecord(
             metadata.checksum, metadata.file_checksums | {converted.LABEL_FILE: found[converted.LABEL_FILE]}
         )
-    # An older label names the documents, and has only its digest to check them with.
+    # Older metadata names the documents, and has only its digest to check them with.
     files = {name: _UNKNOWN for name in metadata.documents if name not in found}
     if metadata.digest == converted.digest_of(manifest, metadata, config):
         return PullRecord("", files | {name: found[name] for name in ("config.json", converted.CHECKSUMS_FILE)})
@@ -61,7 +61,7 @@ def read_pulled(manifest: Manifest, documents: dict[str, str], found: dict[str, 
 
 
 def find_changes(folder: Path, found: dict[str, str], recorded: dict[str, str], pulled: PullRecord) -> list[Fault]:
-    """A file is sound if it is as it was recorded or as it was pulled. One that is new has nothing to differ from."""
+    """A file is intact if it is as it was recorded or as it was pulled. A new file has nothing to differ from."""
     faults = []
     for name in sorted(recorded.keys() | pulled.files.keys()):
         if found.get(name, MISSING) in (recorded.get(name), pulled.files.get(name)):

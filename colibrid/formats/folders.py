@@ -1,6 +1,7 @@
 """From a path that a user gave to the manifest of the model there."""
 
 import stat
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -52,7 +53,7 @@ def model_path(path: Path) -> Path:
 
 
 def is_gone(path: Path) -> bool:
-    """A mount point stays when its files are moved. Files that we can't reach may still be there."""
+    """Whether a model has been moved or deleted. An empty mount point counts, and an unreadable path doesn't."""
     try:
         (path / "config.json" if stat.S_ISDIR(path.stat().st_mode) else path).stat()
     except OSError as error:
@@ -63,7 +64,11 @@ def is_gone(path: Path) -> bool:
 def read_manifest(path: Path, indexer: str = "") -> Manifest:
     if not path.exists():
         raise ColibriError(f"{path} is missing. Download or copy it again. If you moved it, `colibrid add` it there")
-    read = read_gguf if path.is_file() else read_converted if (path / LABEL_FILE).exists() else read_checkpoint
+    read: Callable[[Path], Manifest] = read_checkpoint
+    if path.is_file():
+        read = read_gguf
+    elif (path / LABEL_FILE).exists():
+        read = read_converted
     manifest = msgspec.structs.replace(read(path), reader_version=READER_VERSION)
     for name in manifest.stamps.keys() - manifest.headers.keys():  # the small files, which are read whole
         manifest.headers[name] = HeaderChecksum.of(Path(manifest.folder, name).read_bytes())
@@ -71,7 +76,7 @@ def read_manifest(path: Path, indexer: str = "") -> Manifest:
 
 
 def is_current(manifest: Manifest) -> bool:
-    """Whether the folder has the same files still, and no new shard: a container's MTP head and indexer come apart."""
+    """Whether the files are unchanged, with no new shard. A container's MTP head or indexer may be added later."""
     is_fixed = manifest.first_file or LABEL_FILE in manifest.stamps
     try:
         is_same = manifest.reader_version == READER_VERSION and manifest.has_same_stamps()

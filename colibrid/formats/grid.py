@@ -1,4 +1,4 @@
-"""What the daemon reads of config.json: which experts a model has."""
+"""The expert layout: what the daemon reads of config.json to know which experts a model has."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ Config = dict[str, object]
 
 class ExpertLayout(NamedTuple):
     family: str
-    depth: int  # layers of any kind. An MTP layer has this for its number
+    depth: int  # the number of layers, dense ones too. It is also the index of an MTP layer
     layers: list[int]  # those with experts
     experts: range
     top_k: int
@@ -33,7 +33,8 @@ def _sparse_layers(config: Config, family: str, depth: int, origin: object) -> l
         return [layer for layer, kind in enumerate(kinds) if kind == "sparse"]
     if family == "qwen3_moe":
         step = count_in({"decoder_sparse_step": 1} | config, "decoder_sparse_step", MAX_LAYERS, origin)
-        if not isinstance(dense := config.get("mlp_only_layers", []), list):
+        dense = config.get("mlp_only_layers", [])
+        if not isinstance(dense, list):
             raise ColibriError(f"{origin}: mlp_only_layers must be a list, not {shown(dense)}")
         return [layer for layer in range(step - 1, depth, step) if layer not in dense]
     if "first_k_dense_replace" in FAMILIES[family].defaults:
@@ -53,7 +54,8 @@ def grid_of(whole: Config, origin: object) -> ExpertLayout:
     experts_key = next((key for key in ("num_local_experts", "num_experts") if key in config), usual)
     top_k_key = "num_experts_per_tok" if "num_experts_per_tok" in family.defaults else "top_k_experts"
     depth = count_in(config, "num_hidden_layers", MAX_LAYERS, origin)
-    if not (layers := _sparse_layers(config, name, depth, origin)):
+    layers = _sparse_layers(config, name, depth, origin)
+    if not layers:
         raise ColibriError(f"{origin} has no layer with experts. Only Mixture-of-Experts models are supported")
     experts = count_in(config, experts_key, MAX_EXPERTS, origin)
     return ExpertLayout(name, depth, layers, range(experts), count_in(config, top_k_key, experts, origin))

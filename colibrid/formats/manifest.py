@@ -40,14 +40,14 @@ class FileStamp(Struct, frozen=True, array_like=True):
 
 
 def lasting(stamp: FileStamp, path: Path) -> FileStamp:
-    """A device's number can change at a reboot. Most file systems have an id that doesn't."""
+    """A stamp that survives a reboot. A device's number can change then, but most file systems' ids don't."""
     with suppress(OSError):
         return structs.replace(stamp, device=os.statvfs(path).f_fsid or stamp.device)
     return stamp
 
 
 class HeaderChecksum(Struct, frozen=True, array_like=True):
-    """Of a file's first bytes. It tells of decay, which leaves the stamp as it was."""
+    """The checksum of a file's first bytes. It catches bit rot, which leaves the file's stamp unchanged."""
 
     nbytes: int
     value: int
@@ -93,34 +93,34 @@ class Manifest(Struct):
 
     @property
     def own_identity(self) -> str:
-        """That of its own files, without the indexer."""
+        """The identity of the model's own files, without an added indexer."""
         return self.identity.partition("+")[0] if self.indexer else self.identity
 
     @property
     def path(self) -> Path:
-        """What the model is known by."""
+        """The model's folder, or a GGUF model's first file."""
         return Path(self.folder, self.first_file)
 
     @property
     def layers(self) -> list[int]:
-        """Those that have experts."""
+        """The layers that have experts."""
         each = self.experts[-1].index + 1
         return [expert.layer for expert in self.experts[::each]]
 
     @property
     def main_layers(self) -> list[int]:
-        """Those whose experts every token needs."""
+        """The layers whose experts every token needs: all but the MTP layer."""
         return [layer for layer in self.layers if layer != self.mtp_layer]
 
     def kv_token_bytes(self, is_quantised: bool | None = None) -> int:
-        """About: the client pads it. Whatever these matrices put out is what is cached."""
+        """The size of a token's KV state, before the client pads it. It follows from the projections' outputs."""
+        # `k_proj` counts twice, for keys and for values.
         cached = {".k_proj.weight": 2, ".kv_a_proj_with_mqa.weight": 1, ".indexer.wk.weight": 1}
-        values = sum(
-            n * x.shape[0]
-            for name, x in self.dense.items()
-            for end, n in cached.items()
-            if name.endswith(end) and x.shape
-        )
+        values = 0
+        for name, tensor in self.dense.items():
+            for suffix, copies in cached.items():
+                if name.endswith(suffix) and tensor.shape:
+                    values += copies * tensor.shape[0]
         is_exact = self.quant in FLOATS if is_quantised is None else not is_quantised
         return values * (4 if is_exact else 2)
 

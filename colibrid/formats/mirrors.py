@@ -81,14 +81,16 @@ def mirror_contents(folder: Path, blocks: Blocks) -> FolderContents:
         raise ColibriError(f"{folder} can't be compared with a model that lacks some checksums. Run `colibrid verify`")
     if not folder.is_dir():
         raise ColibriError(f"{folder} is missing")
-    folder, different = snapshot_of(folder), ColibriError(f"{folder} holds different weights")
+    folder = snapshot_of(folder)
+    different = ColibriError(f"{folder} holds different weights")
     if (folder / LABEL_FILE).exists() and (metadata := read_metadata(folder)).is_packed:
         if metadata.weights != fingerprint(checksums):
             raise different
         contents = _in_packs(folder, metadata, blocks)
     elif (folder / converted.LABEL_FILE).exists() and _is_whole(folder):
         # Its own headers say where things are, since one of the two may be compressed.
-        if (other := converted.read_converted(folder)).checksums != checksums:
+        other = converted.read_converted(folder)
+        if other.checksums != checksums:
             raise different
         contents = own_contents(Blocks(other))
     else:

@@ -1,4 +1,4 @@
-"""The layers past a model's last, the first of which may be a head that drafts tokens."""
+"""The layers after a model's last. The first of them may be a multi-token prediction (MTP) head, for drafts."""
 
 import re
 from collections.abc import Callable
@@ -14,7 +14,7 @@ _COPIES = re.compile(r"\.(embed_tokens|shared_head\.head)\.")
 
 
 def take_extra_layers(tensors: dict[str, Tensor], layout: ExpertLayout) -> dict[str, Tensor]:
-    """Of those past the last layer, return the first MTP layer's, without its copies of the embeddings and head."""
+    """Remove all layers after the last. Return the MTP layer's tensors, less its copies of embeddings and head."""
     extra = {name: int(match[1]) for name in tensors if (match := _LAYER.match(name)) and int(match[1]) >= layout.depth}
     taken = {name: tensors.pop(name) for name in extra}
     return {
@@ -30,7 +30,7 @@ def add_mtp(
     layout: ExpertLayout,
     take: Callable[[dict[str, Tensor], ExpertLayout, int, Path], list[Expert]],
 ) -> None:
-    """A model runs without it, so one that is partly there is left out."""
+    """Add the MTP layer to a manifest. The model can run without it, so an incomplete one is only a warning."""
     try:
         experts = take(tensors, layout, layout.depth, Path(manifest.folder))
     except MissingExpertError:

@@ -10,7 +10,7 @@ from colibrid.formats.manifest import TOOL_TEMPLATE, UNFINISHED_FOLDER
 
 
 def _files_from(folder: Path, source: str) -> list[str]:
-    with suppress(ColibriError):  # with a damaged label, nothing is known to be ours
+    with suppress(ColibriError):  # with damaged metadata, nothing is known to be ours
         if (folder / converted.LABEL_FILE).exists() and (metadata := converted.read_metadata(folder)).source == source:
             return metadata.files
         if (folder / downloads.LABEL_FILE).exists() and (listed := downloads.read_metadata(folder)).source == source:

@@ -8,6 +8,8 @@ from colibrid.ipc.protocol import PAGE_BYTES, Placed
 
 
 class Run(NamedTuple):
+    """A contiguous range of a file, and where it goes in memory."""
+
     file: str
     offset: int  # in the file, on a page boundary
     nbytes: int  # up to the end of its last tensor
@@ -21,7 +23,7 @@ class MemoryLayout(NamedTuple):
 
 
 def is_added(file: str) -> bool:
-    """Whether it lies outside the model's folder."""
+    """Whether a file lies outside the model's folder, as an added indexer does."""
     return file.startswith("/")
 
 

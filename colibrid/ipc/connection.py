@@ -27,7 +27,7 @@ _CREDENTIALS = struct.Struct("iII")  # a pid, a uid and a gid
 
 
 class _AnyWelcome(msgspec.Struct):
-    """All that the greetings of every version have in common."""
+    """The only field that the `Welcome` of every protocol version has."""
 
     version: int
 
@@ -50,23 +50,25 @@ def short_path(path: Path, resources: ExitStack) -> str:
 
 
 class Connection:
-    """For one thread at a time."""
+    """It is not thread-safe."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._last_id, self._process = 0, os.getpid()
+        self._last_id = 0
+        self._pid = os.getpid()
         with ExitStack() as resources:
             self._control = resources.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
             address, welcome = self._handshake(resources)
             self.daemon_pid = welcome.pid
             self._requests: zmq.Socket[bytes] = resources.enter_context(zmq.Context.instance().socket(zmq.DEALER))
-            self._requests.linger, self._requests.routing_id = 0, welcome.token
+            self._requests.linger = 0
+            self._requests.routing_id = welcome.token
             self._requests.sndhwm = 0  # sending never blocks, so only receiving has to watch for the daemon's death
             self._requests.connect(f"ipc://{address}{protocol.REQUESTS_SUFFIX}")
             self._poller = zmq.Poller()
             self._poller.register(self._requests, zmq.POLLIN)
             self._poller.register(self._control.fileno(), zmq.POLLERR)  # a hang-up, not a waiting descriptor
-            self._hang_up = select.poll()  # the same, at a fraction of the cost
+            self._hang_up = select.poll()  # a much cheaper check for the hang-up alone
             self._hang_up.register(self._control, select.POLLHUP)
             self._resources = resources.pop_all()
 
@@ -78,7 +80,8 @@ class Connection:
             greeting = self._control.recv(4096)
             if not greeting:
                 raise ConnectionResetError
-            if (version := msgspec.msgpack.decode(greeting, type=_AnyWelcome).version) != protocol.VERSION:
+            version = msgspec.msgpack.decode(greeting, type=_AnyWelcome).version
+            if version != protocol.VERSION:
                 raise OtherProtocolError(self.path, version)
             welcome = msgspec.msgpack.decode(greeting, type=protocol.Welcome)
         except (FileNotFoundError, ConnectionRefusedError, ConnectionResetError) as error:
@@ -112,7 +115,7 @@ class Connection:
         return self._last_id
 
     def receive(self, request_id: int) -> protocol.Response:
-        """The next reply to this request. Replies to requests that were given up are dropped."""
+        """The next response to this request. Responses to earlier requests are dropped."""
         while True:
             if self._requests not in dict(self._poller.poll()):
                 raise self._lost()
@@ -125,17 +128,18 @@ class Connection:
             return envelope.body
 
     def tell(self, request: protocol.Question | protocol.Notification) -> None:
-        """Nobody waits for the answer, and a daemon that is gone needs none."""
+        """Send a request without waiting for its response. If the daemon is gone, nothing happens."""
         with suppress(ColibriError):
             self.send(request)
 
     def discard_replies(self) -> None:
-        """The daemon drops a client whose replies pile up."""
+        """Drop unread responses. The daemon disconnects a client that lets them pile up."""
         with suppress(zmq.Again):
             while True:
                 self._requests.recv(zmq.DONTWAIT)
 
     def ask(self, request: protocol.Question, kind: type[A]) -> A:
+        """Send a request, and wait for its response, which must be a `kind`."""
         response = self.receive(self.send(request))
         if not isinstance(response, kind):
             raise ColibriError(f"the daemon answered {type(request).__name__} with {type(response).__name__}")
@@ -152,7 +156,7 @@ class Connection:
         return self._requests.closed
 
     def _require_same_process(self) -> None:
-        if os.getpid() != self._process:  # ZeroMQ's threads stayed behind
+        if os.getpid() != self._pid:  # ZeroMQ's threads are not copied by a fork.
             raise ColibriError(
                 "a connection to the daemon doesn't survive a fork: load or connect in the child process"
             )
@@ -179,7 +183,7 @@ class Connection:
             self.ask(protocol.Stop(), protocol.Done)
         except ColibriError:
             if self.is_closed:
-                return  # its end overtook its reply
+                return  # It exited before its response arrived.
             raise
         self._control.settimeout(None)
         with suppress(ConnectionResetError):

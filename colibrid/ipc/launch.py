@@ -18,11 +18,12 @@ from colibrid.ipc.connection import Connection, connect
 
 ALREADY_RUNNING = "a daemon is already running"
 ON_DEMAND = "--on-demand"  # tells `serve` that a command needs a daemon, and no user asked for one
-START_SECONDS, RESTART_SECONDS = 60, 15
+START_SECONDS = 60
+RESTART_SECONDS = 15
 # A daemon that holds the lock is listening well within this time, unless it serves another socket.
 RIVAL_SECONDS = 5
 MAX_LOG_BYTES = 8 * MIB
-# A client may be a service itself, and the daemon that it starts must not answer for it.
+# A client may be a service itself, and the daemon that it starts must not report to systemd in its name.
 _UNITS_OWN = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
 # The lines of a starting daemon's log that whoever started it should see.
 _NOTICES = re.compile(r"(?:Warning|Note): .*")
@@ -107,8 +108,8 @@ def connect_or_start(socket: Path | None = None) -> Connection:
 
 
 def reconnect(path: Path, may_start: bool = True) -> Connection:
-    """To where a daemon was. The system's is not ours to start, so it is given time to come back."""
-    deadline = time.monotonic() + RESTART_SECONDS * (path == SYSTEM_SOCKET)
+    """Connect again to a daemon's socket. We can't start the system's daemon, so it is given time to come back."""
+    deadline = time.monotonic() + (RESTART_SECONDS if path == SYSTEM_SOCKET else 0)
     while time.monotonic() < deadline:
         with suppress(NoDaemonError):
             return Connection(path)

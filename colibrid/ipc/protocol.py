@@ -1,9 +1,10 @@
 """Every message between a client and the daemon, as MessagePack.
 
-A client first opens the daemon's plain Unix socket, and receives a `Welcome` there. It then speaks ZeroMQ on the socket
-beside it, with the welcome's token as its routing id. The plain socket carries only descriptors after that, and
-its end-of-file tells each side that the other is gone.
+A client first opens the daemon's control socket, a plain Unix socket, and receives a `Welcome` there. It then speaks
+ZeroMQ on the socket beside it, with the welcome's token as its routing id. After that the control socket carries only
+file descriptors, and its end-of-file tells each side that the other is gone.
 
+A request gets one response, which its docstring names after "->", or a `Failure`. A notification gets none of its own.
 Experts are numbered across a model in the order of `Attached.experts`.
 """
 
@@ -21,16 +22,20 @@ MAX_REQUEST_BYTES = 1 << 20
 MAX_TOKENS_PER_REPORT = 1 << 20
 MAX_MIRRORS = 16
 KV_BLOCK_TOKENS = 32
-KV_ENCODING = "kv-v1"  # of a block's state. Another layout needs another name, or old blocks would be misread
-SHORT_ID_DIGITS = 12  # of a cached prompt's id, which stand for the whole
-MAX_TOPICS, MAX_TOPIC_NAME, MAX_TOPIC_TOKENS = 48, 60, 16384
-MAX_CONVERSATION_BYTES, MAX_CONVERSATION_NAME = 64 << 20, 60
+KV_ENCODING = "kv-v1"  # Names a KV block's layout. A new layout needs a new name, or old blocks would be misread.
+SHORT_ID_DIGITS = 12  # A cached prompt's id may be shortened to this many digits.
+MAX_TOPICS = 48
+MAX_TOPIC_NAME = 60
+MAX_TOPIC_TOKENS = 16384
+MAX_CONVERSATION_BYTES = 64 << 20
+MAX_CONVERSATION_NAME = 60
 
-# An expert's word in the version table is 0, or a version above the number of its slot's first page.
+# The version table, in shared memory, has a 64-bit word for each expert. It is 0 while the expert is not cached.
+# Otherwise its high half is a version, which rises at each load, and its low half is the first page of the slot.
 PAGE_BYTES = 4096
 VERSION_SHIFT = 32
 
-# Where an encoding keeps its scales apart, they are a float32 tensor with the matrix's name and this.
+# Some encodings keep their scales in a separate float32 tensor, whose name is the matrix's with this suffix.
 SCALES = ".scales"
 
 ON_DISK, IN_RAM, PINNED, IN_VRAM = range(4)
@@ -40,17 +45,19 @@ Name = Annotated[str, Meta(max_length=4096)]
 
 
 class Welcome(Struct):
+    """The daemon's handshake, sent on the control socket."""
+
     version: int
     pid: int = 0
     token: bytes = b""
-    refusal: str = ""
+    refusal: str = ""  # why the daemon won't take this client, if it won't
 
 
 class Message(Struct, tag=True):
     pass
 
 
-# Requests that get one reply, or a Failure.
+# Requests that get one response, or a Failure.
 
 
 class GetStatus(Message):
@@ -62,14 +69,14 @@ class Stop(Message):
 
 
 class Add(Message):
-    """-> ModelInfo. Without a name, the model keeps the one it has, or gets a free one."""
+    """-> ModelInfo. Register a model. Without `name`, it keeps the name that it has, or gets an unused one."""
 
     path: Name
     name: Name | None = None
     chat_template: str | None = None  # None keeps the one it has; "" goes back to the folder's
     pulled_from: Name | None = None  # set by `pull`, whose files `Remove` may delete
     indexer: Name | None = None  # the file that `add --indexer` wrote. None keeps the one it has
-    must_be_sound: bool = False  # else a model that fails its checksums is registered, so that `verify` can reach it
+    must_be_intact: bool = False  # If false, a model that fails its checksums is still registered, for `verify`.
 
 
 class SetMirrors(Message):
@@ -80,7 +87,7 @@ class SetMirrors(Message):
 
 
 class SetChecksums(Message):
-    """-> Done. Of all the blocks. They come in order, in as many parts as it takes, and count once all have."""
+    """-> Done. Upload all of a model's block checksums, in parts. They apply after the last part."""
 
     model: Name
     identity: Name  # of the files that were read
@@ -102,13 +109,15 @@ class Watch(Message):
 
 
 class Topic(Struct):
+    """The routing counts of one topic's sample texts. An atlas lists these, to show what each expert is for."""
+
     name: Annotated[str, Meta(min_length=1, max_length=MAX_TOPIC_NAME)]
     tokens: Annotated[int, Meta(ge=1, le=MAX_TOPIC_TOKENS)]
     counts: bytes  # for each expert, the tokens that chose it, as a little-endian uint16
 
 
 class SaveTopic(Message):
-    """-> Done. The topics come in order, and replace this user's atlas of the model once all have."""
+    """-> Done. Upload one topic. After the last, they replace this user's atlas of the model."""
 
     model: Name
     topic: Topic
@@ -117,13 +126,13 @@ class SaveTopic(Message):
 
 
 class ReadAtlas(Message):
-    """-> Atlas. This user's, or else that of the daemon's user."""
+    """-> Atlas. The caller's own atlas, or else that of the user who runs the daemon."""
 
     model: Name
 
 
 class Find(Message):
-    """-> ModelInfo. By name or by where it was pulled from; without either, the one last used."""
+    """-> ModelInfo. Look a model up by its name or by the source of its pull. None means the one last used."""
 
     model: Name | None
 
@@ -141,7 +150,10 @@ class Unload(Message):
 
 
 class Attach(Message):
-    """-> Attached, after the arena's descriptor. The model's dense weights stay until the connection ends."""
+    """-> Attached. Load a model for this client. Its dense weights stay in RAM until the connection ends.
+
+    The descriptor of the model's shared memory, its arena, comes first on the control socket.
+    """
 
     model: Name
 
@@ -158,19 +170,25 @@ class ReadExpert(Message):
     expert: int
 
 
-# Requests about state. A client numbers its own sequences, and tokens are little-endian 32-bit numbers.
+# Requests about KV state. A client numbers its own sequences, and tokens are little-endian 32-bit numbers.
 
 
 class OpenKV(Message):
-    """-> KVLimit, after the descriptor of the memory that this user's blocks of the attached model lie in."""
+    """-> KVLimit. Start using the KV cache of the attached model.
 
-    fingerprint: Name  # of all that decides a block's bytes, beside the weights and the tokens
+    The descriptor of the shared memory for this user's KV blocks comes first on the control socket.
+    """
+
+    fingerprint: Name  # of everything but the weights and the tokens that a block's bytes depend on
     block_bytes: Annotated[int, Meta(ge=1, le=1 << 30)]
-    lookahead: Annotated[int, Meta(ge=0, le=1)]  # tokens after a block that it depends on too
+    lookahead: Annotated[int, Meta(ge=0, le=1)]  # how many tokens past its end a block depends on: 1 with MTP
 
 
 class MatchKV(Message):
-    """-> Slots. Add to a sequence the blocks that are known for these, its next tokens, short of the last token."""
+    """-> Slots. Prefix cache lookup: append to a sequence the cached blocks that match its next tokens.
+
+    The last token is never matched, since the client has to compute it to get logits.
+    """
 
     sequence: Count
     tokens: bytes
@@ -178,14 +196,17 @@ class MatchKV(Message):
 
 
 class GrowKV(Message):
-    """-> Slots. Add blocks to a sequence's tail, for the client to write."""
+    """-> Slots. Allocate blocks at a sequence's tail, the private part that the client writes."""
 
     sequence: Count
     blocks: Count
 
 
 class CommitKV(Message):
-    """-> Slots. The first blocks of the tail hold these tokens, and won't be written again. They may move."""
+    """-> Slots. The tail's first blocks are full with these tokens, and enter the prefix cache.
+
+    If the cache has a block already, the response gives that block's slot instead.
+    """
 
     sequence: Count
     tokens: bytes
@@ -209,7 +230,7 @@ class ReadKV(Message):
 
 
 class DeleteKV(Message):
-    """-> Deleted. One prefix, or else one model's, or else all."""
+    """-> Deleted. Delete one prefix, or one model's prefixes, or with neither field all of this user's."""
 
     prefix: Name | None = None
     model: Name | None = None
@@ -221,11 +242,11 @@ class Turn(Struct):
 
 
 class Conversation(Struct):
-    """Stored as it is, so its fields are part of a format."""
+    """A named conversation. It is stored as it is, so its fields are part of a format."""
 
     name: str
     model: str
-    started_at: datetime  # what its chat template is told is now, for ever
+    started_at: datetime  # The chat template always gets this as the current time, so the prompt stays the same.
     messages: list[Turn] = []
     token_ids: list[Annotated[int, Meta(ge=0, lt=1 << 32)]] = []  # of the last prompt and its answer
     think: bool | None = None
@@ -252,34 +273,38 @@ class DeleteConversation(Message):
     name: Name
 
 
-# Requests of an attached client that get no reply of their own.
+# Notifications from an attached client. They get no response of their own.
 
 
 class Routed(Message):
-    """Of `tokens` tokens, `counts[i]` chose `experts[i]`. It covers the layers from the first of those to the last."""
+    """Routing counts: of `tokens` tokens, `counts[i]` were routed to `experts[i]`.
+
+    A report covers every layer from that of its lowest expert to that of its highest.
+    """
 
     tokens: Annotated[int, Meta(ge=1, le=MAX_TOKENS_PER_REPORT)]
     experts: list[Count]
     counts: list[Count]
     hits: Count
     misses: Count
-    is_survey: bool = False  # of texts that say nothing of what users will ask, so no heat is learned
+    is_survey: bool = False  # Set for profiling runs. Their texts are not real use, so they don't change the heat.
 
 
 class Fetch(Message):
-    """Bring these experts in and hold them, as many at a time as there is room for. Replaces the last Fetch.
+    """Load these experts and lease them, as many at a time as there is room for. This replaces the last Fetch.
 
-    `Landed` follows whenever some are ready, and `Expired` if the client sits on them. A later attempt gets longer.
+    `Landed` follows whenever some are ready, and `Expired` if the client keeps its leases for too long. Each further
+    `attempt` gets longer leases.
     """
 
     experts: list[Count]
     attempt: Count = 0
-    ahead: list[Count] = []  # guesses for the next layer, likeliest first. They are read when the drives are free
-    routed: Routed | None = None  # taken in first, so that it informs the evictions
+    ahead: list[Count] = []  # the next layer's experts to prefetch when the drives are idle, likeliest first
+    routed: Routed | None = None  # applied first, so that evictions take it into account
 
 
 class Release(Message):
-    """These experts are no longer wanted. None stands for all, and for the guesses."""
+    """End the leases on these experts. None ends them all, and cancels the prefetches too."""
 
     experts: list[Count] | None = None
 
@@ -294,12 +319,12 @@ class Progress(Struct):
 
 
 class Prefilling(Message):
-    """How far the client is with its prompts. None when it has none."""
+    """The client's progress with prefill, or None when it has no prompt to compute."""
 
     progress: Progress | None
 
 
-# Replies
+# Responses.
 
 
 class Done(Message):
@@ -307,14 +332,14 @@ class Done(Message):
 
 
 class Landed(Message):
-    """Only a signal to look: the version table says what is there."""
+    """Some of a Fetch's experts are ready. The version table says which."""
 
     # Whether anyone may be waiting for the client's slots. If not, it can keep them until its next Fetch.
     is_crowded: bool = True
 
 
 class Expired(Message):
-    pass
+    """The daemon has taken back the client's leases. The client must send its Fetch again."""
 
 
 class Failure(Message):
@@ -324,11 +349,11 @@ class Failure(Message):
 
 class Usage(Message):
     bytes_read: int  # from disk, for this connection
-    problems: list[str] = []  # of the model's copies that are dropped
+    problems: list[str] = []  # why copies of the model are dropped, if any are
 
 
 class ExpertCounts(Struct):
-    """Each counts in the fastest tier that has it."""
+    """An expert is counted only in the fastest tier that has it."""
 
     total: int
     vram: int = 0
@@ -353,6 +378,8 @@ class ModelInfo(Message):
 
 
 class Fault(Struct, frozen=True):
+    """A file that is missing or damaged."""
+
     path: str
     detail: str
 
@@ -372,12 +399,15 @@ class Details(Message):
 
 
 class Glance(Message):
-    """Arrays with a little-endian number for each expert, cheap enough to ask for several times a second."""
+    """A snapshot of the expert cache, cheap enough to ask for several times a second.
+
+    Each array has one little-endian number for each expert.
+    """
 
     layers: list[int]  # those with experts
     places: bytes  # uint8: ON_DISK, IN_RAM, PINNED or IN_VRAM
     heat: bytes  # uint16: the share of tokens that choose it, of 65,535
-    routings: bytes  # uint32: the tokens that have chosen it since the daemon started
+    routings: bytes  # uint32: routing counts since the daemon started
     atlas_saved_at: float  # 0 if there is none
 
 
@@ -415,7 +445,7 @@ class ClientInfo(Struct):
 
 
 class KVUsage(Struct):
-    """Of the user who asks. The budget is for all users."""
+    """The bytes used are the caller's own. The budget is shared by all users."""
 
     ram_bytes: int
     disk_bytes: int
@@ -428,10 +458,12 @@ class KVLimit(Message):
 
     max_bytes: int
     budget_bytes: int
-    share: float  # of any further budget that would go to it
+    share: float  # the fraction of any extra budget that this client could use
 
 
 class Slots(Message):
+    """Where KV blocks lie in the shared memory that `OpenKV` gave."""
+
     slots: list[int]
     warning: str | None = None
 
@@ -441,7 +473,7 @@ class Prefix(Struct):
     model: str | None  # None if its files have been replaced
     tokens: int
     blocks: int
-    size_bytes: int  # with what it shares
+    size_bytes: int  # including the blocks that it shares with other prefixes
     on_disk: bool
     used_at: float
 
@@ -488,6 +520,8 @@ class Status(Message):
 
 
 class Placed(Struct, array_like=True, gc=False):
+    """A tensor, and where it lies in shared memory."""
+
     encoding: str
     shape: tuple[int, ...]
     offset: int  # in the arena for a dense tensor; in its slot for an expert's matrix
@@ -591,7 +625,7 @@ def check_conversation_name(name: str) -> str:
 
 
 def plain(value: Any) -> Any:
-    """A reply as dictionaries and lists, without the tags that only the wire needs."""
+    """A response as dictionaries and lists, without the tags that only the wire needs."""
     if isinstance(value, Struct):
         return {name: plain(getattr(value, name)) for name in value.__struct_fields__}
     return [plain(item) for item in value] if isinstance(value, list) else value

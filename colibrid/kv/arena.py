@@ -10,10 +10,14 @@ from colibrid.common.mapping import punch_hole
 
 class KVArena:
     def __init__(self, root: bytes, uid: int, identity: str, slot_bytes: int, budget_bytes: int) -> None:
-        self.root, self.uid, self.identity, self.slot_bytes = root, uid, identity, slot_bytes
+        self.root = root  # the key that all its prefixes start from
+        self.uid = uid
+        self.identity = identity
+        self.slot_bytes = slot_bytes
         self.clients = self.used_slots = 0
-        # Slots are taken in rotation from twice what the budget holds, so one that is freed rests for a long while.
-        self._slots, self._next = 2 * (budget_bytes // slot_bytes + 1), 0
+        # Slots are taken in rotation from twice what the budget holds, so a freed one is not reused for a long time.
+        self._slots = 2 * (budget_bytes // slot_bytes + 1)
+        self._next = 0
         self._freed: deque[int] = deque()
         self.descriptor = os.memfd_create("colibrid-kv", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         os.ftruncate(self.descriptor, self._slots * slot_bytes)
@@ -28,7 +32,7 @@ class KVArena:
         return self._next - 1
 
     def fill(self, slots: list[int]) -> None:
-        """Pages count against whoever touches them first, and that should be the daemon."""
+        """Allocate the slots' pages. They are charged to whoever touches them first, and that should be the daemon."""
         for slot in slots:
             os.posix_fallocate(self.descriptor, slot * self.slot_bytes, self.slot_bytes)
 
@@ -38,7 +42,7 @@ class KVArena:
         self.used_slots -= 1
 
     def view(self, slot: int) -> memoryview:
-        """It is unmapped when the view goes."""
+        """Map one slot. It is unmapped when the view is garbage-collected."""
         return memoryview(mmap.mmap(self.descriptor, self.slot_bytes, offset=slot * self.slot_bytes))
 
     def close(self) -> None:

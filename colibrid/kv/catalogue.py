@@ -22,8 +22,8 @@ class KVCatalogue:
         return protocol.KVUsage(in_ram, quota.used_bytes[uid], quota.budget_bytes, self._disk.problem)
 
     def prefixes(self, uid: int, names: Mapping[str, str]) -> list[protocol.Prefix]:
-        """One for each block that has no continuation, the latest first. `names` are the models', by identity."""
-        whole: set[bytes] = set()  # with all their ancestors
+        """One entry for each leaf of the user's tree, the latest first. `names` maps identities to models' names."""
+        whole: set[bytes] = set()  # the keys of blocks whose ancestors are all there
         own = sorted((each for each in self._prefixes.blocks.values() if each.uid == uid), key=lambda each: each.number)
         for block in own:
             if not block.number or block.parent in whole:
@@ -31,19 +31,19 @@ class KVCatalogue:
         ends = [block for block in own if block.key in whole and not self._prefixes.children(block.key)]
         return [
             protocol.Prefix(
-                block.key.hex(),
-                names.get(block.identity),
-                (block.number + 1) * KV_BLOCK_TOKENS,
-                block.number + 1,
-                (block.number + 1) * block.nbytes,
-                block.is_saved,
-                block.used_at,
+                id=block.key.hex(),
+                model=names.get(block.identity),
+                tokens=(block.number + 1) * KV_BLOCK_TOKENS,
+                blocks=block.number + 1,
+                size_bytes=(block.number + 1) * block.nbytes,
+                on_disk=block.is_saved,
+                used_at=block.used_at,
             )
             for block in sorted(ends, key=lambda each: -each.used_at)
         ]
 
     def _find(self, uid: int, prefix: str) -> KVBlock:
-        """By its id, or by enough of the id's start."""
+        """Find a block by its id, which may be shortened."""
         blocks = self._prefixes.blocks.values()
         found = [block for block in blocks if block.uid == uid and block.key.hex().startswith(prefix)]
         if len(found) != 1 or len(prefix) < protocol.SHORT_ID_DIGITS:
@@ -67,7 +67,7 @@ class KVCatalogue:
         return protocol.KVCopy(tokens, bytes(state))
 
     async def delete_prefix(self, uid: int, prefix: str) -> int:
-        """From its end, back to where another prefix branches off."""
+        """Delete a prefix from its end, back to where another prefix branches off."""
         end = self._find(uid, prefix)
         to_delete = {end}
         for block in self._prefixes.ancestry(end):
@@ -77,7 +77,7 @@ class KVCatalogue:
         return await self.delete(to_delete.__contains__)
 
     async def delete(self, should_delete: Callable[[KVBlock], bool]) -> int:
-        """Returns the bytes of state, once their files are gone. An answer that is using them goes on unharmed."""
+        """Returns the bytes deleted, once their files are gone. A sequence that uses the blocks can still finish."""
         blocks = [block for block in self._prefixes.blocks.values() if should_delete(block)]
         for block in blocks:
             self._prefixes.remove(block)

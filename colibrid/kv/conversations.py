@@ -17,11 +17,16 @@ from colibrid.ipc import protocol
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-MAX_CONVERSATIONS, MAX_USER_BYTES = 10_000, GIB
+MAX_CONVERSATIONS = 10_000
+MAX_USER_BYTES = GIB
 
 
 class _Stored(Versioned):
     conversation: protocol.Conversation
+
+
+def _continues(new: protocol.Conversation, old: protocol.Conversation) -> bool:
+    return new.started_at == old.started_at and new.messages[: len(old.messages)] == old.messages
 
 
 class Conversations:
@@ -37,14 +42,16 @@ class Conversations:
         return list((self._folder / str(uid)).glob("*.json"))
 
     def read(self, uid: int, name: str) -> protocol.Conversation | None:
-        if not (path := self._path(uid, name)).exists():
+        path = self._path(uid, name)
+        if not path.exists():
             return None
         return msgspec.structs.replace(read_versioned(path, _Stored, FORMAT_VERSION).conversation, name=name)
 
     def _readable(self, uid: int) -> Iterator[protocol.Conversation]:
         for path in self._paths(uid):
             try:
-                yield from filter(None, [self.read(uid, path.stem)])
+                if conversation := self.read(uid, path.stem):
+                    yield conversation
             except ColibriError as error:
                 log.warning("a conversation is left out of the list: %s", error)
 
@@ -60,10 +67,7 @@ class Conversations:
         """Returns its name. If another chat has added to that name meanwhile, this one gets a new name beside it."""
         given = parse_json(data, protocol.Conversation, "the conversation")
         stored = self.read(uid, given.name)
-        if stored and (stored.started_at, stored.messages) != (
-            given.started_at,
-            given.messages[: len(stored.messages)],
-        ):
+        if stored and not _continues(given, stored):
             names = (f"{given.name[: protocol.MAX_CONVERSATION_NAME - 6]}-{number}" for number in itertools.count(2))
             given.name = next(name for name in names if not self._path(uid, name).exists())
         path = self._path(uid, given.name)

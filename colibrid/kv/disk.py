@@ -24,7 +24,7 @@ from colibrid.storage.index import Index
 log = logging.getLogger(__name__)
 
 MAX_BLOCKS = 1 << 16  # two million tokens, for 40 MB of bookkeeping
-_BATCH_BLOCKS = 16  # that share one commit of the index
+_BATCH_BLOCKS = 16  # This many share one commit of the index.
 _READERS = 4
 _NOT_SAVED = "KV state is not being saved, and will be computed again: {}"
 
@@ -47,7 +47,7 @@ class KVDisk:
         self._make_room(None)
 
     def _change(self, work: Callable[..., None], *arguments: object) -> None:
-        """For changes whose failure costs only space, or an order of eviction."""
+        """Run `work` on the writer's thread. Errors are ignored: they cost only disk space or LRU order."""
 
         def attempt() -> None:
             with suppress(OSError, lmdb.Error):
@@ -72,20 +72,22 @@ class KVDisk:
         self._memory.update_state(block)
 
     def discard(self, blocks: list[KVBlock]) -> None:
-        if placed := [block for block in blocks if block in self.quota]:
-            for block in placed:
+        on_disk = [block for block in blocks if block in self.quota]
+        if on_disk:
+            for block in on_disk:
                 self._remove_from_quota(block)
-            self._change(self._delete, placed)
+            self._change(self._delete, on_disk)
 
     def _make_room(self, incoming: KVBlock | None) -> bool:
         while not self.quota.has_room(incoming):
-            if not (victim := self.quota.victim(incoming)):
+            victim = self.quota.victim(incoming)
+            if not victim:
                 return False
             self.discard([victim])
         return True
 
     def offer(self, block: KVBlock) -> None:
-        """Save a block that is in memory, if it has no place yet and one can be made."""
+        """Queue a block in memory to be saved, unless it is saved already or the quota has no room for it."""
         if block not in self.quota and block in self._prefixes and self._make_room(block):
             self.quota.add(block)
             self._queue.append(block)
@@ -95,7 +97,8 @@ class KVDisk:
     def touch(self, prefix: list[KVBlock]) -> None:
         for block in reversed(prefix):
             self.quota.touch(block)
-        if last := next((block for block in reversed(prefix) if block.is_saved), None):
+        last = next((block for block in reversed(prefix) if block.is_saved), None)
+        if last:
             self._change(self._index.put_kv_blocks, [last])
 
     def _write(self, batch: dict[KVBlock, KVSlot]) -> None:
@@ -108,7 +111,8 @@ class KVDisk:
             taken = [self._queue.popleft() for _ in range(min(_BATCH_BLOCKS, len(self._queue)))]
             wanted = [block for block in taken if block in self.quota and not block.is_saved]
             self.discard([block for block in wanted if block not in self._memory.slots])
-            if batch := {block: self._memory.slots[block] for block in wanted if block in self._memory.slots}:
+            batch = {block: self._memory.slots[block] for block in wanted if block in self._memory.slots}
+            if batch:
                 await self._save(batch)
 
     async def _save(self, batch: dict[KVBlock, KVSlot]) -> None:
@@ -126,13 +130,14 @@ class KVDisk:
                 self.problem = _NOT_SAVED.format(reason or "see the daemon's log")
             self.discard(list(batch))
         for block in reversed(batch):
-            # One that lost its place meanwhile is being deleted, even if it has since been given another.
-            block.is_writing, block.is_saved = False, block in self.quota and block not in self._queue
+            block.is_writing = False
+            # A block that was evicted meanwhile is being deleted, even if it has since been queued again.
+            block.is_saved = block in self.quota and block not in self._queue
             self._memory.update_state(block)
         self.on_written()
 
     async def load(self, block: KVBlock, target: Callable[[], memoryview]) -> str | None:
-        """Why it can't be used, if so."""
+        """Read a block into `target()`. Returns what went wrong, or None."""
         try:
             await asyncio.wrap_future(self._readers.submit(lambda: files.read_block(self._folder, block, target())))
         except (ColibriError, OSError) as error:
@@ -142,7 +147,7 @@ class KVDisk:
     async def flush(self) -> None:
         if self._saving:
             await asyncio.shield(self._saving)
-        await asyncio.wrap_future(self._writer.submit(int))
+        await asyncio.wrap_future(self._writer.submit(lambda: None))  # This waits for all the work before it.
 
     def close(self) -> None:
         for threads in (self._writer, self._readers):

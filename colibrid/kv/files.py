@@ -1,4 +1,4 @@
-"""A `.coli_kv` file: one block, behind a page that says which. docs/formats.md describes it."""
+"""A `.coli_kv` file: a page of header, and then one KV block. docs/formats.md describes it."""
 
 import struct
 from pathlib import Path

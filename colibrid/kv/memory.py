@@ -7,7 +7,8 @@ from typing import NamedTuple
 from colibrid.kv.arena import KVArena
 from colibrid.policy.prefixes import KVBlock, PrefixTree
 
-# Idle blocks that are on disk too keep at most this much of the budget. Those that aren't keep it against experts.
+# Idle blocks that are saved on disk may keep this share of the budget at most. Unsaved ones are safe from experts
+# up to the same share.
 IDLE_SHARE = 0.25
 
 
@@ -16,6 +17,14 @@ class _State(Enum):
     WRITING = auto()
     SAVED = auto()
     UNSAVED = auto()
+
+
+def _state_of(block: KVBlock) -> _State:
+    if block.leases:
+        return _State.LIVE
+    if block.is_writing:
+        return _State.WRITING
+    return _State.SAVED if block.is_saved else _State.UNSAVED
 
 
 class KVSlot(NamedTuple):
@@ -29,7 +38,7 @@ class KVMemory:
         self.slots: dict[KVBlock, KVSlot] = {}
         self.arenas: dict[bytes, KVArena] = {}  # by root
         self.used_bytes = 0
-        self.live_by_user = Counter[int]()  # held blocks, and sequences' own slots, from when they are promised
+        self.live_by_user = Counter[int]()  # leased blocks and sequences' tails, including those being allocated
         self._idle_limit = int(budget_bytes * IDLE_SHARE)
         self._states: dict[KVBlock, _State] = {}
         self._members: dict[_State, dict[KVBlock, None]] = {state: {} for state in _State}  # oldest first
@@ -45,7 +54,7 @@ class KVMemory:
 
     @property
     def spare_bytes(self) -> int:
-        """What experts may take. A saved block costs one read at its next turn, and an expert one at many tokens."""
+        """The idle bytes that experts may take. A saved block is read once a turn, and an expert far more often."""
         return self._bytes[_State.SAVED] + max(0, self._bytes[_State.UNSAVED] - self._idle_limit)
 
     def take(self, arena: KVArena, count: int) -> list[int]:
@@ -65,20 +74,22 @@ class KVMemory:
         if state := self._states.pop(block, None):
             del self._members[state][block]
             self._bytes[state] -= block.nbytes
-            self.live_by_user[block.uid] -= block.nbytes * (state is _State.LIVE)
+            if state is _State.LIVE:
+                self.live_by_user[block.uid] -= block.nbytes
 
     def update_state(self, block: KVBlock) -> None:
-        """After any change to a block. One that is idle counts as just used."""
+        """Call this after any change to a block. An idle one then counts as just used."""
         self._clear_state(block)
         if block not in self.slots:
             if not block.is_saved:
                 self.prefixes.remove(block)
         elif block.leases or block.is_writing or block in self.prefixes:
-            idle = _State.SAVED if block.is_saved else _State.UNSAVED
-            self._states[block] = state = _State.LIVE if block.leases else _State.WRITING if block.is_writing else idle
+            state = _state_of(block)
+            self._states[block] = state
             self._members[state][block] = None
             self._bytes[state] += block.nbytes
-            self.live_by_user[block.uid] += block.nbytes * (state is _State.LIVE)
+            if state is _State.LIVE:
+                self.live_by_user[block.uid] += block.nbytes
             while self._bytes[_State.SAVED] > self._idle_limit:
                 self.evict_idle()
         else:
@@ -89,10 +100,12 @@ class KVMemory:
         self.update_state(block)
 
     def evict_idle(self) -> bool:
-        """Give up the idle block that is cheapest to get back. False if there is none."""
-        if block := next(iter(self._members[_State.SAVED] or self._members[_State.UNSAVED]), None):
-            self._drop(block)
-        return block is not None
+        """Evict the idle block that is cheapest to get back. False if there is none."""
+        candidates = self._members[_State.SAVED] or self._members[_State.UNSAVED]
+        if not candidates:
+            return False
+        self._drop(next(iter(candidates)))
+        return True
 
     def idle_blocks(self) -> list[KVBlock]:
         return [*self._members[_State.SAVED], *self._members[_State.UNSAVED]]

@@ -1,4 +1,4 @@
-"""Clients' sequences: each is the shared blocks of its prefix, and then a tail of slots that are its own to write."""
+"""The block tables of clients' sequences: shared blocks from the prefix cache, then a tail of private slots."""
 
 import asyncio
 import logging
@@ -19,8 +19,8 @@ from colibrid.policy.prefixes import TOKEN_BYTES, KVBlock, child_key
 
 log = logging.getLogger(__name__)
 
-MAX_SEQUENCES = 1024  # of one client
-MAX_ARENAS = 16  # of one user: each is a descriptor
+MAX_SEQUENCES = 1024  # for one client
+MAX_ARENAS = 16  # for one user, since each takes a file descriptor
 # Anyone but the daemon's owner may hold this much of the room for KV, so that nobody can shut the others out.
 GUEST_SHARE = 0.5
 _BLOCK_BYTES = KV_BLOCK_TOKENS * TOKEN_BYTES
@@ -40,7 +40,7 @@ class KVClient:
     is_owner: bool
     lookahead: int
     sequences: dict[int, Sequence] = field(default_factory=dict)
-    reported_problem: str | None = None  # the problem with saving that it has heard of
+    reported_problem: str | None = None  # the last problem with saving that it was warned of
 
     def sequence(self, number: int) -> Sequence:
         if number not in self.sequences and len(self.sequences) >= MAX_SEQUENCES:
@@ -51,15 +51,18 @@ class KVClient:
         """The parent of the sequence's next block. Each salt has a tree of prefixes to itself."""
         if sequence.blocks:
             return sequence.blocks[-1].key
-        # The text keeps a salt from ever hashing as a block's tokens do: its length is no multiple of a token's.
-        return child_key(self.arena.root, b"salt " + sequence.salt.hex().encode()) if sequence.salt else self.arena.root
+        if not sequence.salt:
+            return self.arena.root
+        # With this prefix the length is odd, so a salt can never hash to the same key as a block's tokens.
+        return child_key(self.arena.root, b"salt " + sequence.salt.hex().encode())
 
     def keys(self, sequence: Sequence, tokens: bytes, count: int) -> Iterator[tuple[bytes, bytes, bytes]]:
         """For each of the sequence's next blocks: its key, its parent's, and the tokens that it depends on."""
         parent = self.last_key(sequence)
         for start in range(0, count * _BLOCK_BYTES, _BLOCK_BYTES):
             own = tokens[start : start + _BLOCK_BYTES + self.lookahead * TOKEN_BYTES]
-            yield (key := child_key(parent, own)), parent, own
+            key = child_key(parent, own)
+            yield key, parent, own
             parent = key
 
 
@@ -67,19 +70,20 @@ class Sequences:
     """A client's requests must come one at a time."""
 
     def __init__(self, memory: KVMemory, disk: KVDisk, ram: RamTier) -> None:
-        self._prefixes, self._memory, self._disk, self._ram = memory.prefixes, memory, disk, ram
+        self._prefixes = memory.prefixes
+        self._memory, self._disk, self._ram = memory, disk, ram
         self._clients: list[KVClient] = []
         disk.on_written = ram.fetcher.serve
 
     def join(self, uid: int, pid: int, is_owner: bool, identity: str, request: protocol.OpenKV) -> KVClient:
-        root = child_key(
-            b"", repr((uid, identity, request.fingerprint, request.block_bytes, request.lookahead)).encode()
-        )
+        scope = (uid, identity, request.fingerprint, request.block_bytes, request.lookahead)
+        root = child_key(b"", repr(scope).encode())
         if root not in self._memory.arenas:
             self._limit_arenas(uid)
             slot_bytes = round_up(request.block_bytes, protocol.PAGE_BYTES)
             self._memory.arenas[root] = KVArena(root, uid, identity, slot_bytes, self._ram.placement.budget_bytes)
-        self._clients.append(client := KVClient(self._memory.arenas[root], pid, is_owner, request.lookahead))
+        client = KVClient(self._memory.arenas[root], pid, is_owner, request.lookahead)
+        self._clients.append(client)
         client.arena.clients += 1
         return client
 
@@ -100,31 +104,33 @@ class Sequences:
         self._memory.close_if_unused(client.arena)
 
     def leave_all(self) -> None:
-        """For a daemon that is stopping: their prefixes count as just used. Their memory stays as it is."""
+        """When the daemon stops, mark every open sequence as just used. Their memory stays as it is."""
         for client in self._clients:
             for sequence in client.sequences.values():
                 self._touch(sequence)
 
     def limit(self, client: KVClient) -> protocol.KVLimit:
-        budget, share = self._ram.placement.budget_bytes, 1 if client.is_owner else GUEST_SHARE
+        budget = self._ram.placement.budget_bytes
+        share = 1 if client.is_owner else GUEST_SHARE
         weights = self._ram.placement.weight_bytes([self._ram.models[client.arena.identity].cache])
         return protocol.KVLimit(int((budget - weights) * share), budget, share)
 
     def _room_bytes(self, client: KVClient) -> int:
         whole = self._ram.kv_limit_bytes
         room = whole - self._memory.live_bytes
-        return (
-            room
-            if client.is_owner
-            else min(room, int(whole * GUEST_SHARE) - self._memory.live_by_user[client.arena.uid])
-        )
+        if client.is_owner:
+            return room
+        return min(room, int(whole * GUEST_SHARE) - self._memory.live_by_user[client.arena.uid])
 
     async def _extend_tail(self, client: KVClient, sequence: Sequence, count: int) -> list[int]:
-        """Room is made before anything is allocated."""
-        arena, nbytes, first = client.arena, count * client.arena.slot_bytes, len(sequence.tail)
+        """Make room for `count` more slots, allocate them, and return them."""
+        arena = client.arena
+        nbytes = count * arena.slot_bytes
+        first = len(sequence.tail)
 
         def attempt() -> bool:
-            if has_room := self._ram.placement.make_room(nbytes):
+            has_room = self._ram.placement.make_room(nbytes)
+            if has_room:
                 sequence.tail += self._memory.take(arena, count)
             return has_room
 
@@ -142,7 +148,7 @@ class Sequences:
         self._memory.live_by_user[client.arena.uid] -= len(slots) * client.arena.slot_bytes
 
     def _adopt_slot(self, client: KVClient, block: KVBlock, slot: int) -> None:
-        """A slot of a tail holds this block's state. It becomes the block's own, unless another already has."""
+        """Give a block the tail's slot that holds its state. If the block has a slot already, this one is freed."""
         if block in self._memory.slots:
             self._shorten_tail(client, [slot])
         else:
@@ -160,10 +166,13 @@ class Sequences:
         return protocol.Slots(slots, warning)
 
     async def grow(self, client: KVClient, request: protocol.GrowKV) -> protocol.Slots:
-        sequence, nbytes = client.sequence(request.sequence), request.blocks * client.arena.slot_bytes
-        if nbytes > (room := self._room_bytes(client)):
+        sequence = client.sequence(request.sequence)
+        nbytes = request.blocks * client.arena.slot_bytes
+        room = self._room_bytes(client)
+        if nbytes > room:
             had = len(sequence.blocks) + len(sequence.tail)
-            leased, budget = had * client.arena.slot_bytes, self._ram.placement.budget_bytes
+            leased = had * client.arena.slot_bytes
+            budget = self._ram.placement.budget_bytes
             tokens = (had + request.blocks) * KV_BLOCK_TOKENS
             enough = budget + int((nbytes - room) / (1 if client.is_owner else GUEST_SHARE))
             raise ColibriError(
@@ -176,14 +185,20 @@ class Sequences:
         return self._response(client, slots)
 
     async def match(self, client: KVClient, request: protocol.MatchKV) -> protocol.Slots:
-        sequence, found, room = client.sequence(request.sequence), list[KVBlock](), self._room_bytes(client)
+        sequence = client.sequence(request.sequence)
+        room = self._room_bytes(client)
+        found: list[KVBlock] = []
         if sequence.tail:
             raise ColibriError("a sequence that has a tail can't take on more of a prefix")
         sequence.salt = request.salt
         most = (len(request.tokens) - TOKEN_BYTES) // _BLOCK_BYTES
         for key, _, _ in client.keys(sequence, request.tokens, most):
             block = self._prefixes.blocks.get(key)
-            if not block or (room := room - block.nbytes * (not block.leases or block not in self._memory.slots)) < 0:
+            if not block:
+                break
+            if not block.leases or block not in self._memory.slots:  # A block in use is counted already.
+                room -= block.nbytes
+            if room < 0:
                 break
             found.append(block)
         for block in found:
@@ -199,7 +214,8 @@ class Sequences:
         return self._response(client, [self._memory.slots[block].number for block in found[:usable]], warning)
 
     def _log_difference(self, client: KVClient, sequence: Sequence, rest: bytes) -> None:
-        parent, reused = client.last_key(sequence), len(sequence.blocks)
+        parent = client.last_key(sequence)
+        reused = len(sequence.blocks)
         matched = self._prefixes.matching_tokens(parent, rest)
         if matched is not None and matched < min(len(rest) // TOKEN_BYTES, KV_BLOCK_TOKENS + client.lookahead):
             start = reused * KV_BLOCK_TOKENS
@@ -208,7 +224,7 @@ class Sequences:
             )
 
     async def _load(self, client: KVClient, sequence: Sequence, blocks: list[KVBlock]) -> str | None:
-        """Returns one warning, however many are lost."""
+        """Read these blocks from disk. Returns one warning if any are lost."""
         if not blocks:
             return None
         await self._extend_tail(client, sequence, len(blocks))
@@ -221,22 +237,33 @@ class Sequences:
                 self._disk.discard([block])
             else:
                 self._adopt_slot(client, block, slot)
-        if problem := next(filter(None, problems), None):
-            log.warning(warning := f"saved KV state is lost, and will be computed again: {problem}")
-            return warning
-        return None
+        problem = next(filter(None, problems), None)
+        if not problem:
+            return None
+        warning = f"saved KV state is lost, and will be computed again: {problem}"
+        log.warning(warning)
+        return warning
 
     def commit(self, client: KVClient, request: protocol.CommitKV) -> protocol.Slots:
-        sequence, arena = client.sequence(request.sequence), client.arena
+        sequence = client.sequence(request.sequence)
+        arena = client.arena
         count, rest = divmod(len(request.tokens) - client.lookahead * TOKEN_BYTES, _BLOCK_BYTES)
         if rest or not 0 < count <= len(sequence.tail):
             raise ColibriError("these tokens don't fill blocks of the sequence's tail")
         for key, parent, tokens in client.keys(sequence, request.tokens, count):
             block = self._prefixes.blocks.get(key)
             if not block:
-                facts = (arena.uid, arena.identity, len(sequence.blocks), tokens, arena.slot_bytes, time.time())
-                block = KVBlock(key, parent, *facts)
-                if not sequence.blocks or sequence.blocks[-1] in self._prefixes:  # else it has been cleared
+                block = KVBlock(
+                    key=key,
+                    parent=parent,
+                    uid=arena.uid,
+                    identity=arena.identity,
+                    number=len(sequence.blocks),
+                    tokens=tokens,
+                    nbytes=arena.slot_bytes,
+                    used_at=time.time(),
+                )
+                if not sequence.blocks or sequence.blocks[-1] in self._prefixes:  # or the prefix was deleted
                     self._prefixes.add(block)
             block.leases += 1
             self._adopt_slot(client, block, sequence.tail.pop(0))
@@ -262,4 +289,4 @@ class Sequences:
     def audit(self) -> None:
         self._memory.audit()
         if not self._clients:
-            assert not self._memory.live_bytes, "KV is held by nobody"
+            assert not self._memory.live_bytes, "KV state is leased, but there is no client"

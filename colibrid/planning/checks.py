@@ -55,7 +55,7 @@ def _cpu() -> Finding:
 
 def _memory() -> Iterator[Finding]:
     (available, limit), nodes = available_memory(), len(memory_nodes())
-    spread = f", interleaved over {nodes} nodes" * (nodes > 1)
+    spread = f", interleaved over {nodes} nodes" if nodes > 1 else ""
     rate = format_size(int(probes.memory_bytes_per_second()))
     detail = f"{format_size(available)} available in {limit}, {rate}/s{spread}"
     yield Finding("memory", "ok" if available >= GIB else "warning", detail)

@@ -20,8 +20,8 @@ from colibrid.policy.slabs import HUGE_PAGE_BYTES, ExpertCache
 from colibrid.storage.copies import frame_buffer_bytes
 
 # From Granite; docs/performance.md sets the estimates beside measurements.
-BANDWIDTH_USED = 0.75  # of the memory's, by the kernels
-UNHIDDEN_SHARE = 0.4  # of the shorter of computing and reading, which the longer fails to hide
+BANDWIDTH_USED = 0.75  # the share of memory bandwidth that the kernels reach
+UNHIDDEN_SHARE = 0.4  # Computing and reading overlap, except for this share of the shorter one.
 SECONDS_PER_MISS = 0.0005  # of messages and bookkeeping
 
 
@@ -53,12 +53,14 @@ class Forecast(Struct):
     read_bytes_per_token: int
     tokens_per_second: float
     kv_bytes_per_token: int
-    max_kv_tokens: int  # beside the least of the experts
+    max_kv_tokens: int  # with the smallest possible expert cache
 
 
 def _read_by_each_token(manifest: Manifest, dense_sizes: dict[str, int]) -> tuple[int, int]:
     """Dense bytes, and experts. A token reads one row of the embeddings, unless they are the head too."""
-    unread = (f"model.layers.{manifest.mtp_layer}.", *["model.embed_tokens."] * ("lm_head.weight" in manifest.dense))
+    unread: tuple[str, ...] = (f"model.layers.{manifest.mtp_layer}.",)
+    if "lm_head.weight" in manifest.dense:
+        unread += ("model.embed_tokens.",)
     dense_bytes = sum(nbytes for name, nbytes in dense_sizes.items() if not name.startswith(unread))
     return dense_bytes, manifest.top_k * len(manifest.main_layers)
 
@@ -92,7 +94,9 @@ def _count_in_vram(sizes: list[int], vram_bytes: int) -> int:
 
 def forecast(shape: Shape, budget_bytes: int, memory_rate: float, drive_rate: float, vram_bytes: int = 0) -> Forecast:
     """VRAM counts only for the reads that it spares: no GPU's speed is measured."""
-    cache, total, in_vram = shape.shelf, len(shape.shelf.slots), _count_in_vram(shape.vram_sizes, vram_bytes)
+    cache = shape.shelf
+    total = len(cache.slots)
+    in_vram = _count_in_vram(shape.vram_sizes, vram_bytes)
     if in_vram:  # experts go there through a buffer
         cache = copy.copy(cache)
         cache.fixed_bytes += round_up(int(cache.slot_bytes.max()), HUGE_PAGE_BYTES)
@@ -106,7 +110,8 @@ def forecast(shape: Shape, budget_bytes: int, memory_rate: float, drive_rate: fl
     cache_bytes = min(all_slabs, room_bytes // cache.largest_slab_bytes * cache.largest_slab_bytes)
     if room_bytes >= all_slabs:
         cache_bytes = all_slabs
-    in_ram, expert_bytes = min(total - in_vram, total * cache_bytes // all_slabs), int(cache.slot_bytes.mean())
+    in_ram = min(total - in_vram, total * cache_bytes // all_slabs)
+    expert_bytes = int(cache.slot_bytes.mean())
     # Granite's replayed misses follow this within a few points. A model with a more even router would miss more.
     read_bytes = (1 - (in_ram + in_vram) / total) ** 2 * shape.experts_per_token * expert_bytes
     computing = (shape.dense_bytes_per_token + shape.experts_per_token * expert_bytes) / (BANDWIDTH_USED * memory_rate)

@@ -1,4 +1,8 @@
-"""One budget for all models: who gets a slot, and who loses one."""
+"""The eviction policy: all models share one budget, and this decides which expert gets a slot and which loses one.
+
+An expert's score is how soon it should be used again, times its model's share of recent tokens. The lowest score per
+byte is evicted first. A leased expert is never evicted, and a pinned one only when nothing else is left.
+"""
 
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
@@ -13,21 +17,22 @@ from colibrid.policy.slabs import ExpertCache, SizeClass
 PINNED_SHARE = 0.25
 SHORT_CONVERSATION_TOKENS = 256
 _TOKENS_BETWEEN_PINNINGS = 16
-_ACTIVITY_HALF_LIFE_TOKENS, _STEADY_HALF_LIFE_TOKENS = 16, 4096
+_ACTIVITY_HALF_LIFE_TOKENS = 16
+_STEADY_HALF_LIFE_TOKENS = 4096
 # A slab changes class only for a clear gain, since all its experts go at once and its pages must be cleared.
 _MOVE_PENALTY = 2
-# Added to the worth of pinned and expected experts. It is above any urgency, so they go last.
+# Added to the scores of pinned and prefetched experts. It exceeds any reuse score, so they are evicted last.
 _KEEP_BONUS = 1e6
 
 
 class EvictionLevel(IntEnum):
-    """What may give way to an expert, in the order in which it does."""
+    """What may be evicted to make room. Each level includes the ones before it."""
 
     FREE_MEMORY = 0  # and copies of what is in VRAM
     IDLE_EXPERTS = 1  # of models that nobody is using
     IDLE_MODELS = 2
     UNPINNED = 3
-    ANYTHING = 4  # that isn't held
+    ANYTHING = 4  # that isn't leased
 
 
 class MemoryBackend(Protocol):
@@ -48,11 +53,13 @@ class KVPool(Protocol):
     @property
     def idle_bytes(self) -> int: ...
     @property
-    def spare_bytes(self) -> int: ...  # of the idle ones, those that are worth less than any expert
+    def spare_bytes(self) -> int: ...  # idle bytes that should be evicted before any expert
     def evict_idle(self) -> bool: ...
 
 
 class _NoKV:
+    """For a placement that has no KV state beside it."""
+
     used_bytes = live_bytes = idle_bytes = spare_bytes = 0
 
     def evict_idle(self) -> bool:
@@ -60,19 +67,31 @@ class _NoKV:
 
 
 class Victim(NamedTuple):
+    """A candidate for eviction: one expert, one slab, or a whole model."""
+
     level: EvictionLevel
     score_per_byte: float
     cache: ExpertCache
-    size_class: SizeClass | None = None  # none for the whole shelf
+    size_class: SizeClass | None = None  # None for the whole model
     number: int = 0  # an expert if the class is the one that needs room, else a slab
+
+
+def _level_needed(cache: ExpertCache, score: float) -> EvictionLevel:
+    """The lowest level at which something of this cache, with this score, may be evicted."""
+    if not score:
+        return EvictionLevel.FREE_MEMORY
+    if not cache.users:
+        return EvictionLevel.IDLE_EXPERTS
+    return EvictionLevel.UNPINNED if score < _KEEP_BONUS else EvictionLevel.ANYTHING
 
 
 class Placement:
     def __init__(self, budget_bytes: int, memory: MemoryBackend, kv: KVPool | None = None) -> None:
         self.budget_bytes = budget_bytes
         self.caches: list[ExpertCache] = []
-        self.kv, self._memory = kv or _NoKV(), memory
-        self._scores: dict[ExpertCache, Rates] = {}  # good until the next lesson
+        self.kv = kv or _NoKV()
+        self._memory = memory
+        self._scores: dict[ExpertCache, Rates] = {}  # cached until the heat changes
         self._tokens_to_pinning = 0.0
 
     @property
@@ -86,24 +105,24 @@ class Placement:
 
     @staticmethod
     def weight_bytes(caches: Sequence[ExpertCache]) -> int:
-        """What these models' weights need together. They can take turns with one slab."""
+        """The least that these models' weights need together. They can take turns with a single slab."""
         slab_bytes = max((cache.largest_slab_bytes for cache in caches), default=0)
         return sum(cache.fixed_bytes for cache in caches) + slab_bytes
 
     @staticmethod
     def minimum_bytes(caches: Sequence[ExpertCache], live_kv_bytes: int = 0) -> int:
-        """With room for one more short conversation."""
+        """The least budget for these models, with room for one more short conversation."""
         short = SHORT_CONVERSATION_TOKENS * max(cache.kv_token_bytes for cache in caches)
         return Placement.weight_bytes(caches) + live_kv_bytes + short
 
     def make_room(self, nbytes: int) -> bool:
-        """For what can't be evicted. False while held experts are in the way."""
+        """Evict until `nbytes` are free for dense weights or KV state. False while leased experts are in the way."""
         while self.used_bytes + nbytes > self.budget_bytes:
-            if not (
-                (self.kv.spare_bytes and self.kv.evict_idle())
-                or self._reclaim(None, EvictionLevel.ANYTHING)
-                or self.kv.evict_idle()
-            ):
+            if self.kv.spare_bytes and self.kv.evict_idle():
+                continue
+            if self._reclaim(None, EvictionLevel.ANYTHING):
+                continue
+            if not self.kv.evict_idle():
                 return False
         return True
 
@@ -120,7 +139,7 @@ class Placement:
         self._memory.drop(cache)
 
     def place(self, cache: ExpertCache, expert: int, level: EvictionLevel = EvictionLevel.ANYTHING) -> bool:
-        """Give an expert a slot. False while held experts, or those out of reach, are in the way."""
+        """Give an expert a slot, evicting up to `level`. False if that can't make room."""
         size_class = cache.class_of(expert)
         while not size_class.free_slots:
             missing_bytes = self.used_bytes + size_class.slab_bytes - self.budget_bytes
@@ -129,32 +148,31 @@ class Placement:
             elif level >= EvictionLevel.UNPINNED and 0 < missing_bytes <= self.kv.spare_bytes:
                 self.kv.evict_idle()
             elif not self._reclaim(size_class, level):
-                # With a slab of its own it has only to wait. Without one it might wait for ever.
-                if (
-                    level < EvictionLevel.ANYTHING
-                    or size_class.is_open.any()
-                    or not 0 < missing_bytes <= self.kv.idle_bytes
-                ):
+                # A size class that has a slab can wait for a lease to end. One that has none might wait for ever, so
+                # it may evict any idle KV state.
+                needs_first_slab = level == EvictionLevel.ANYTHING and not size_class.is_open.any()
+                if not (needs_first_slab and 0 < missing_bytes <= self.kv.idle_bytes):
                     return False
                 self.kv.evict_idle()
         cache.occupy(expert)
         return True
 
     def empty(self, cache: ExpertCache) -> None:
-        """Give back every slab of a model that has no held expert in it."""
+        """Give back every slab of a model that has no leased expert in it."""
         for size_class in cache.classes:
             is_idle = size_class.is_open & ~cache.leases[size_class.occupants].any(axis=1)
             for slab in np.flatnonzero(is_idle).tolist():
                 self._close(cache, size_class, slab)
 
     def learn(self, cache: ExpertCache, tokens: int, experts: Sequence[int], counts: Sequence[int]) -> None:
-        """Of `tokens` tokens, `counts[i]` chose `experts[i]`, in some layers or in all."""
+        """Add routing counts for some layers or all: of `tokens` tokens, `counts[i]` were routed to `experts[i]`."""
         passed = tokens * cache.heat.learn(tokens, experts, counts)
         remaining = 0.5 ** (passed / _ACTIVITY_HALF_LIFE_TOKENS)
         steady = 0.5 ** (passed / _STEADY_HALF_LIFE_TOKENS)
         for each in self.caches:
-            each.steady_activity = each.steady_activity * steady + (1 - steady) * (each is cache)
-            each.activity = max(1e-9, each.activity * remaining + (1 - remaining) * (each is cache))
+            share = 1.0 if each is cache else 0.0
+            each.steady_activity = each.steady_activity * steady + (1 - steady) * share
+            each.activity = max(1e-9, each.activity * remaining + (1 - remaining) * share)
         self._scores.clear()
         self._tokens_to_pinning -= passed
         if self._tokens_to_pinning <= 0:
@@ -165,13 +183,14 @@ class Placement:
         self._scores.pop(cache, None)
 
     def pin(self) -> None:
-        """Busy models get the larger shares, and each pins its favourites."""
+        """Pin each model's hottest experts. Busier models get a larger quota."""
         self._tokens_to_pinning = _TOKENS_BETWEEN_PINNINGS
         self._scores.clear()
         room_bytes = self.budget_bytes - self.kv.live_bytes - sum(cache.fixed_bytes for cache in self.caches)
         activity = sum(cache.activity for cache in self.caches)
         for cache in self.caches:
-            hottest, quota = cache.heat.hottest(), room_bytes * PINNED_SHARE * cache.activity / activity
+            quota = room_bytes * PINNED_SHARE * cache.activity / activity
+            hottest = cache.heat.hottest()
             hottest = hottest[~cache.is_redundant[hottest]]
             cache.is_pinned.fill(False)
             cache.is_pinned[hottest[cache.slot_bytes[hottest].cumsum() <= quota]] = True
@@ -184,6 +203,7 @@ class Placement:
         return self._scores[cache]
 
     def _victims(self, target_class: SizeClass | None) -> Iterator[Victim]:
+        """The best candidate in each size class of each model. `target_class` is the one that needs room."""
         for cache in self.caches:
             if not cache.users and cache.used_bytes == cache.fixed_bytes:
                 yield Victim(EvictionLevel.IDLE_MODELS, 0, cache)
@@ -192,19 +212,18 @@ class Placement:
                 is_protected = (cache.leases[occupants] > 0) | ~size_class.is_open[:, None]
                 score = np.where(is_protected, np.inf, self._scores_of(cache)[occupants])
                 if size_class is target_class:
-                    least, number, nbytes = score.min(), occupants.flat[score.argmin()], size_class.slot_bytes
+                    # One slot of the same size is enough.
+                    least = score.min()
+                    number = occupants.flat[score.argmin()]
+                    nbytes = size_class.slot_bytes
                 else:
+                    # Slots of another size or model are of use only as a whole slab.
                     score = score.sum(axis=1)
-                    least, number, nbytes = score.min(), score.argmin(), size_class.slab_bytes // _MOVE_PENALTY
+                    least = score.min()
+                    number = score.argmin()
+                    nbytes = size_class.slab_bytes // _MOVE_PENALTY
                 if least < np.inf:
-                    in_use = EvictionLevel.UNPINNED if least < _KEEP_BONUS else EvictionLevel.ANYTHING
-                    level = (
-                        EvictionLevel.FREE_MEMORY
-                        if not least
-                        else in_use
-                        if cache.users
-                        else EvictionLevel.IDLE_EXPERTS
-                    )
+                    level = _level_needed(cache, least)
                     yield Victim(level, least / nbytes, cache, size_class, int(number))
 
     def _reclaim(self, target_class: SizeClass | None, level: EvictionLevel) -> bool:

@@ -1,7 +1,7 @@
-"""The tree of token prefixes whose KV state we have, and which of its blocks to give up.
+"""The prefix cache's bookkeeping: the tree of KV blocks, and which of them to evict from disk.
 
-A block's key is a hash of its parent's and its own tokens, so it stands for the whole prefix. A root's key is a hash of
-the user, the weights and the arithmetic, so nothing is ever shared across those.
+A block's key is a hash of its parent's key and its own tokens, so it stands for the whole prefix. A root's key is a
+hash of the user, the weights and the arithmetic, so nothing is ever shared across those.
 """
 
 import hashlib
@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, KeysView
 from dataclasses import dataclass
 
 TOKEN_BYTES = 4
-_COMPARED_CHILDREN = 64  # it is only for the log, and a root has one for every conversation
+_COMPARED_CHILDREN = 64  # A root has a child for every conversation, and the comparison is only for the log.
 
 
 @dataclass(eq=False, slots=True)
@@ -20,22 +20,22 @@ class KVBlock:
     parent: bytes
     uid: int
     identity: str  # of the weights
-    number: int  # in its prefix
+    number: int  # its index in its prefix
     tokens: bytes
     nbytes: int
     used_at: float
-    leases: int = 0  # by sequences
+    leases: int = 0  # the sequences that use it
     is_saved: bool = False
     is_writing: bool = False
 
 
 def child_key(parent: bytes, data: bytes) -> bytes:
-    """Cryptographic, since a pasted text could otherwise be made to collide with a system prompt."""
+    """The hash is cryptographic, or a pasted text could be made to collide with a system prompt."""
     return hashlib.blake2b(data, digest_size=16, key=parent).digest()
 
 
 class PrefixTree:
-    """A block may outlast its parent. It is then out of reach until the parent is computed again."""
+    """A block may outlast its parent. It is then unreachable until the parent is computed again."""
 
     def __init__(self) -> None:
         self.blocks: dict[bytes, KVBlock] = {}
@@ -66,7 +66,7 @@ class PrefixTree:
             found = self.blocks.get(found.parent)
 
     def matching_tokens(self, parent: bytes, tokens: bytes) -> int | None:
-        """How many of these tokens one of the latest continuations starts with. None if there is no continuation."""
+        """The most of `tokens` that one of this parent's latest children starts with. None if it has no child."""
 
         def common(known: bytes) -> int:
             differing = (index for index, pair in enumerate(zip(known, tokens, strict=False)) if pair[0] != pair[1])
@@ -77,7 +77,10 @@ class PrefixTree:
 
 
 def oldest_first(blocks: Iterable[KVBlock]) -> list[KVBlock]:
-    """Only the end of a prefix has its time stored. Pass those up, and put every block before its parent."""
+    """Sort blocks for LRU eviction, each before its parent.
+
+    Only the last block of a prefix has its time of use stored, so that time is first copied to its ancestors.
+    """
     by_key = {block.key: block for block in blocks}
     for block in sorted(by_key.values(), key=lambda each: -each.number):
         if parent := by_key.get(block.parent):
@@ -86,10 +89,10 @@ def oldest_first(blocks: Iterable[KVBlock]) -> list[KVBlock]:
 
 
 class DiskQuota:
-    """The blocks that have a place on disk.
+    """The blocks that may be on disk, in LRU order for each user.
 
     A prefix is touched from its end to its start, so the least recently used block is always a leaf, and what many
-    conversations share goes last. The user who has the most of what has run out gives way first.
+    conversations share goes last. When bytes or blocks run out, the user who has the most of them is evicted first.
     """
 
     def __init__(self, budget_bytes: int, overhead_bytes: int, max_blocks: int) -> None:
@@ -113,19 +116,24 @@ class DiskQuota:
             self._orders[block.uid].move_to_end(block)
 
     def has_room(self, block: KVBlock | None = None) -> bool:
-        nbytes, count = (block.nbytes + self._overhead_bytes, 1) if block else (0, 0)
-        count += sum(map(len, self._orders.values()))
-        return self.used_bytes.total() + nbytes <= self.budget_bytes and count <= self._max_blocks
+        nbytes = self.used_bytes.total()
+        count = sum(map(len, self._orders.values()))
+        if block:
+            nbytes += block.nbytes + self._overhead_bytes
+            count += 1
+        return nbytes <= self.budget_bytes and count <= self._max_blocks
 
     def victim(self, incoming: KVBlock | None = None) -> KVBlock | None:
-        """None if only blocks in use are left, or only those of users who have less than the newcomer's."""
+        """The block to evict. None if all are leased, or belong to users who have less than `incoming`'s user."""
         if incoming and incoming.nbytes + self._overhead_bytes > self.budget_bytes:
             return None
         counts = Counter({uid: len(order) for uid, order in self._orders.items()})
-        is_too_many = counts.total() + bool(incoming) > self._max_blocks
-        for uid, _ in (counts if is_too_many else self.used_bytes).most_common():
-            if found := next((block for block in self._orders[uid] if not block.leases), None):
-                return found
+        is_too_many = counts.total() + (1 if incoming else 0) > self._max_blocks
+        usage = counts if is_too_many else self.used_bytes
+        for uid, _ in usage.most_common():
+            for block in self._orders[uid]:
+                if not block.leases:
+                    return block
             if incoming and uid == incoming.uid:
                 break
         return None

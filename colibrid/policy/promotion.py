@@ -1,7 +1,7 @@
-"""Which experts go to VRAM. It is the placement's policy, with a longer view.
+"""Which experts go to VRAM. It is RAM's policy, but it scores experts by their long-term heat.
 
-No miss waits for VRAM, so it is filled in the background, and an expert comes in only for a clear gain: the one that
-it pushes out may be nowhere else but on disk.
+No miss waits for VRAM, so it is filled in the background. An expert is promoted only for a clear gain, since the one
+that it evicts may have no copy in RAM.
 """
 
 from collections.abc import Sequence
@@ -13,21 +13,23 @@ from colibrid.policy.heat import Rates
 from colibrid.policy.placement import EvictionLevel, Placement, Victim
 from colibrid.policy.slabs import ExpertCache, SizeClass
 
-MARGIN = 1.25  # times as hot as what it replaces
+MARGIN = 1.25  # An expert must be this many times as hot as the one that it replaces.
 
 
 class VramExpertCache(ExpertCache):
-    """Follows a model's shelf in RAM, whose heat it shares. `slot_sizes` is 0 for experts that can't come."""
+    """A model's slots in VRAM. It shares the heat of `ram_cache`. `slot_sizes` is 0 for experts that stay in RAM."""
 
     def __init__(self, ram_cache: ExpertCache, slot_sizes: Sequence[int], vram_slab_bytes: int) -> None:
         largest = max(slot_sizes)
         super().__init__(0, [size or largest for size in slot_sizes], 1, slab_bytes=vram_slab_bytes)
-        self.ram_cache, self.heat, self.is_eligible = ram_cache, ram_cache.heat, np.array(slot_sizes) > 0
+        self.ram_cache = ram_cache
+        self.heat = ram_cache.heat
+        self.is_eligible = np.array(slot_sizes) > 0
         self.is_paused = False  # while its drive is in trouble
 
 
 class _Move(NamedTuple):
-    rank: tuple[bool, bool, float]
+    rank: tuple[bool, bool, float]  # whether a slot is free, whether the model is in use, and the score per byte
     cache: VramExpertCache
     expert: int
     victim: Victim | None = None
@@ -43,7 +45,8 @@ class VramPlacement(Placement):
         """Give a slot to the expert that most deserves one, if any does."""
         caches = [cache for cache in self.caches if isinstance(cache, VramExpertCache)]
         for cache in caches:
-            cache.users, cache.activity = cache.ram_cache.users, cache.ram_cache.steady_activity
+            cache.users = cache.ram_cache.users
+            cache.activity = cache.ram_cache.steady_activity
         self._scores.clear()
         moves = (self._best_move(cache, size_class) for cache in caches for size_class in cache.classes)
         move = max(filter(None, moves), key=lambda each: each.rank, default=None)
@@ -59,12 +62,12 @@ class VramPlacement(Placement):
         if cache.is_paused or not len(absent):
             return None
         scores = self._scores_of(cache)[absent]
-        # A new slab is filled before it is judged, or it would be lost again for being empty.
+        # Free slots rank first, so a new slab fills up before it can be evicted for having a low total score.
         rank = (bool(size_class.free_slots), cache.users > 0, scores.max() / size_class.slot_bytes)
         move = _Move(rank, cache, int(absent[scores.argmax()]))
         if size_class.free_slots or self.used_bytes + size_class.slab_bytes <= self.budget_bytes:
             return move
-        # What a whole slab would hold is set against a whole slab, whose worth has a penalty in it already.
+        # Evicting a whole slab is compared with the experts that would fill it. Its score has a penalty in it already.
         slab_score = np.sort(scores)[-size_class.slots_per_slab :].sum() / size_class.slab_bytes
         for victim in sorted(self._victims(size_class), key=lambda each: each[:2]):
             score = rank[2] / MARGIN if victim.size_class is size_class else slab_score

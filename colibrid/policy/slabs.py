@@ -1,6 +1,7 @@
-"""One model's share of the cache: which slot holds which expert.
+"""One model's expert cache: which slot holds which expert.
 
-Experts of one size share a class. A class grows and shrinks by slabs, which are whole huge pages cut into slots.
+It is a slab allocator. Experts of one size share a size class, which grows and shrinks by slabs. A slab is a whole
+number of huge pages, cut into slots.
 """
 
 from collections.abc import Sequence
@@ -19,8 +20,9 @@ _SIMILAR_BYTES = 64 * 1024
 
 
 def slab_bytes_for(slot_bytes: int) -> int:
-    """The smallest slab that wastes no more than a sixteenth, or less for large slots, where that takes only a few."""
-    size, parts = round_up(slot_bytes, HUGE_PAGE_BYTES), 16 if slot_bytes < 16 * MIB else 64
+    """The smallest slab that wastes at most a sixteenth of itself, or a sixty-fourth for slots of 16 MiB and more."""
+    size = round_up(slot_bytes, HUGE_PAGE_BYTES)
+    parts = 16 if slot_bytes < 16 * MIB else 64
     while size % slot_bytes > size // parts:
         size += HUGE_PAGE_BYTES
     return size
@@ -82,18 +84,18 @@ class ExpertCache:
         self.slot_bytes = np.array([each.slot_bytes for each in self.classes])[self._class_numbers]
         self.heat = Heat(layers, len(sizes))
         self.is_pinned = np.zeros(len(sizes), bool)
-        # Two more than there are experts, so that QUARANTINED indexes a held one, and EMPTY one that isn't.
+        # Lease counts. With two extra entries, the index QUARANTINED reads as leased and the index EMPTY as not.
         self.leases = np.zeros(len(sizes) + 2, np.int64)
         self.leases[QUARANTINED] = 1
         self.is_in_vram = np.zeros(len(sizes), bool)
-        self.users = 0
+        self.users = 0  # attached clients
         self.users_without_vram = 0
         self.activity = 1.0  # this model's share of the latest tokens
         self.steady_activity = 1.0  # and of the last few thousand
 
     @property
     def is_redundant(self) -> NDArray[np.bool_]:
-        """The experts that nobody needs in RAM."""
+        """The experts that need no copy in RAM, because every client reads them from VRAM."""
         return self.is_in_vram & (not self.users_without_vram)
 
     @property
@@ -119,16 +121,18 @@ class ExpertCache:
 
     def occupy(self, expert: int) -> None:
         size_class = self.class_of(expert)
-        self.slots[expert] = slot = size_class.free_slots.pop()
+        slot = size_class.free_slots.pop()
+        self.slots[expert] = slot
         size_class.occupants.flat[slot] = expert
 
     def vacate(self, expert: int) -> None:
         self.class_of(expert).free(self.quarantine(expert))
 
     def quarantine(self, expert: int) -> int:
-        """Take the expert out of its slot, which nobody gets until its class is told to free it."""
+        """Take the expert out of its slot, and return the slot. It stays unused until `SizeClass.free` is called."""
         slot = int(self.slots[expert])
-        self.class_of(expert).occupants.flat[slot], self.slots[expert] = QUARANTINED, EMPTY
+        self.class_of(expert).occupants.flat[slot] = QUARANTINED
+        self.slots[expert] = EMPTY
         return slot
 
     def audit(self) -> None:
@@ -141,4 +145,4 @@ class ExpertCache:
             assert (self.slots[occupants[filled]] == filled).all(), "an expert and its slot disagree"
         placed = sum(int((size_class.occupants >= 0).sum()) for size_class in self.classes)
         assert placed == (self.slots != EMPTY).sum(), "an expert has a slot that isn't its own"
-        assert (self.leases >= 0).all(), "a hold was released twice"
+        assert (self.leases >= 0).all(), "a lease was released twice"

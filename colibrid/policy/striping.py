@@ -1,18 +1,20 @@
-"""Sharing one expert's blocks between drives, so that they all finish together, and into parts for each."""
+"""Striping one expert's blocks over several drives, so that they all finish together, and sizing each read."""
 
 from collections.abc import Sequence
 
 from colibrid.common.sizes import MIB
 
-# Of the clock, not of work: what a drive did before a pause says little about it now.
+# This is wall time, not busy time: what a drive did before a pause says little about it now.
 _HALF_LIFE_SECONDS = 0.5
 # A thread may wait a millisecond or two for a core that clients keep busy, and each part must outlast that. But one
 # that has started can't be cancelled or overtaken.
-_PART_SECONDS, _SMALLEST_PART_BYTES, _LARGEST_PART_BYTES = 0.005, 4 * MIB, 12 * MIB
+_PART_SECONDS = 0.005
+_SMALLEST_PART_BYTES = 4 * MIB
+_LARGEST_PART_BYTES = 12 * MIB
 
 
 class Throughput:
-    """Bytes per second of work, lately. It is 0 until something has been measured."""
+    """A moving average of bytes per busy second. It is 0 until something has been measured."""
 
     def __init__(self) -> None:
         self.measured_at = -float("inf")
@@ -24,7 +26,8 @@ class Throughput:
 
     def add(self, nbytes: int, seconds: float, now: float) -> None:
         kept = 0.5 ** (max(0, now - self.measured_at) / _HALF_LIFE_SECONDS)
-        self._bytes, self._seconds = self._bytes * kept + nbytes, self._seconds * kept + seconds
+        self._bytes = self._bytes * kept + nbytes
+        self._seconds = self._seconds * kept + seconds
         self.measured_at = now
 
 

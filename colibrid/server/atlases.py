@@ -1,4 +1,4 @@
-"""Which topics each expert serves, as clients have measured it. A user's topics are that user's business."""
+"""Atlases: the topics that each expert serves, as clients have measured them. Each user has their own."""
 
 import asyncio
 import os
@@ -32,8 +32,9 @@ class Atlases:
         if len(topics) != request.number + 1 or not _fits(topics, record):
             raise ColibriError(f"this is not the next topic of an atlas of {record.name}")
         if request.is_last:
-            stored = (self._registry.names_of(record.identity), peer.uid, protocol.Atlas(topics, time.time()))
-            await asyncio.wrap_future(self._thread.submit(self._index.put_atlas, *stored))
+            names = self._registry.names_of(record.identity)
+            atlas = protocol.Atlas(topics, time.time())
+            await asyncio.wrap_future(self._thread.submit(self._index.put_atlas, names, peer.uid, atlas))
         else:
             self._arriving[peer] = topics
 

@@ -53,18 +53,17 @@ def _guarded(
 
 
 class GuardedIndex(Index):
-    """One thread uses it at a time, so that any change to its files between two uses is known to be another's."""
+    """One thread uses it at a time, so any change to its files between two uses must come from outside."""
 
     def __init__(self, folder: Path, models: Path) -> None:
         self._folder, self._models = folder, models
         self._lock = threading.RLock()
         self._kv_roots: dict[bytes, str] = {}
-        self._left_as: tuple[FileStamp, int] | None = (
-            None  # what `_look` saw after our last use. None while it is closed
-        )
+        # The files' state after our last use, or None while the index is closed.
+        self._left_as: tuple[FileStamp, int] | None = None
         self._open(problem=None)
 
-    def _look(self) -> tuple[FileStamp, int] | None:
+    def _file_state(self) -> tuple[FileStamp, int] | None:
         with suppress(OSError):
             return FileStamp.of((self._folder / DATA_FILE).stat()), (self._folder / LOCK_FILE).stat().st_size
         return None
@@ -82,11 +81,11 @@ class GuardedIndex(Index):
         was_closed_cleanly = matches_checksum(self._folder)
         try:
             super().__init__(self._folder)
-            self._left_as = self._look()
+            self._left_as = self._file_state()
             (self._folder / CHECKSUM_FILE).unlink(missing_ok=True)
             self._kv_roots = {block.parent: block.identity for block in super().kv_blocks() if not block.number}
             if not was_closed_cleanly:
-                for record in super().records():  # what can't be read must not replace a sound backup
+                for record in super().records():  # Read it all, so that damage never replaces a good backup.
                     super().manifest(record.name)
                     super().history(record.name)
                 self._back_up()
@@ -117,7 +116,7 @@ class GuardedIndex(Index):
 
     def use(self, work: Callable[[], T], backs_up: bool) -> T:
         with self._lock:
-            if not self._left_as or self._look() != self._left_as:
+            if not self._left_as or self._file_state() != self._left_as:
                 self._shut()
                 self._open(problem=None)
             try:
@@ -133,12 +132,12 @@ class GuardedIndex(Index):
         try:
             result = work()
         finally:
-            self._left_as = self._look() or self._left_as
+            self._left_as = self._file_state() or self._left_as
         if backs_up:
             self._back_up()
         return result
 
-    # What a user has said or measured is backed up at once. Heat changes all the time, and goes along with that.
+    # Users' settings and atlases are backed up at once. Heat changes all the time, so it waits for the next backup.
     put = _guarded(Index.put, backs_up=True)
     put_record = _guarded(Index.put_record, backs_up=True)
     put_atlas = _guarded(Index.put_atlas, backs_up=True)
@@ -154,7 +153,7 @@ class GuardedIndex(Index):
     set_last_used = _guarded(Index.set_last_used)
 
     def put_kv_blocks(self, blocks: list[KVBlock]) -> None:
-        """Only a model's first root is worth a backup at once: every new salt brings another."""
+        """A model's first root key is backed up at once. Later ones are not, since every new salt brings another."""
         roots = {block.parent: block.identity for block in blocks if not block.number}
 
         def put() -> None:
@@ -166,11 +165,11 @@ class GuardedIndex(Index):
 
     def close(self) -> None:
         with self._lock:
-            is_sound = False
-            if self._left_as and self._look() == self._left_as:
+            is_intact = False
+            if self._left_as and self._file_state() == self._left_as:
                 with suppress(*_DAMAGE):  # the next start finds it
-                    is_sound = self._back_up()
+                    is_intact = self._back_up()
             self._shut()
-            if is_sound:
+            if is_intact:
                 with suppress(ColibriError, OSError):  # the next start then checks its structure instead
                     record_checksum(self._folder)

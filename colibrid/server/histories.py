@@ -1,4 +1,4 @@
-"""Keeping what the daemon has learned, so that a restart or a crash loses a few seconds of it at most."""
+"""Saves each model's heat in the index, so that a restart or a crash loses a few seconds of it at most."""
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class Histories:
-    """Stored by name, since files that are touched or copied get a new identity and route as they did."""
+    """They are stored by name. Files that are touched or copied get a new identity, but their routing is the same."""
 
     def __init__(self, index: Index, registry: Registry) -> None:
         self._index, self._registry = index, registry

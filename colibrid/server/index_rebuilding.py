@@ -29,7 +29,7 @@ _MAP_BYTES = 1 << 34
 
 
 def _read_pulled(folder: Path) -> tuple[Record, Manifest]:
-    """`pull` names a folder after its model, and labels it with the source."""
+    """`pull` names a folder after its model, and records the source in its metadata."""
     if (folder / downloads.LABEL_FILE).exists():
         metadata = downloads.read_metadata(folder)
         source, path = metadata.source, folder / next(iter(metadata.files), "")

@@ -50,7 +50,7 @@ class Options(NamedTuple):
     preload: bool = True
     vram: SizeOrAuto = 0
     shares_vram: bool = False
-    flags: Flags = Flags()  # what the next daemon must be told, if this one dies
+    flags: Flags = Flags()  # saved for the next daemon, in case this one dies
     inherited_flags: Flags = Flags()
 
 
@@ -136,14 +136,19 @@ async def _serve(home: Home, options: Options, inherited: socket.socket | None, 
     log.info("listening at %s as pid %d", home.socket, os.getpid())
 
     async with asyncio.TaskGroup() as tasks:
-        running = [tasks.create_task(_housekeeping(ram, histories, state, options.idle_seconds))]
-        running += [tasks.create_task(systemd.feed_watchdog()), tasks.create_task(ram.vram.run())]
-        running += [tasks.create_task(service.preload())] if options.preload else []
+        running = [
+            tasks.create_task(_housekeeping(ram, histories, state, options.idle_seconds)),
+            tasks.create_task(systemd.feed_watchdog()),
+            tasks.create_task(ram.vram.run()),
+        ]
+        if options.preload:
+            running.append(tasks.create_task(service.preload()))
         router.start(peers, service)
         systemd.notify("READY=1")
         await service.stopping.wait()
         systemd.notify("STOPPING=1")
-        if not signals:  # it was `stop`. A signal may come from a shutdown, or from a shortage of memory
+        # Only `colibrid stop` forgets the settings. A signal may come from a reboot, or from a shortage of memory.
+        if not signals:
             forget(home)
         for task in running:
             task.cancel()
@@ -156,7 +161,8 @@ async def _serve(home: Home, options: Options, inherited: socket.socket | None, 
 
 def serve(home: Home, options: Options) -> bool:
     """Returns whether Ctrl-C ended it."""
-    budget_bytes, budget_origin = options.budget_bytes, options.budget_origin
+    budget_bytes = options.budget_bytes
+    budget_origin = options.budget_origin
     if budget_bytes < SMALLEST_BUDGET_BYTES:
         raise ColibriError(
             f"a budget of {format_size(budget_bytes)} ({budget_origin}) holds no model. "

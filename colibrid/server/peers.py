@@ -1,4 +1,4 @@
-"""The connected clients, each known by its plain Unix socket."""
+"""The connected clients, each known by its control socket."""
 
 import asyncio
 import os
@@ -30,9 +30,9 @@ class Peer:
         self.kv: KVClient | None = None
         self.model_name = ""
         self.prefill: protocol.Progress | None = None
-        self.request_lock = asyncio.Lock()  # its questions are answered one at a time
+        self.request_lock = asyncio.Lock()  # Its requests are handled one at a time.
         self.open_requests = 0
-        self.last_response: zmq.MessageTracker | None = None  # tells when a large one has left our memory
+        self.last_response: zmq.MessageTracker | None = None  # tells when a large response has been sent
 
     def shown_to(self, other: "Peer") -> protocol.ClientInfo:
         may_see = other.is_owner or other.uid == self.uid
@@ -58,7 +58,7 @@ class Peers:
             control.setblocking(False)
             peer = Peer(control)
             self.by_token[peer.token] = peer
-            # A client never writes here, so anything readable is its end.
+            # A client never writes here, so the socket becomes readable only when the client has gone.
             self._loop.add_reader(control.fileno(), self.disconnect, peer)
             welcome = protocol.Welcome(protocol.VERSION, os.getpid(), peer.token)
             if len(self.by_token) > MAX_PEERS:
@@ -76,7 +76,7 @@ class Peers:
             self._on_leave(peer)
 
     def close(self) -> None:
-        """Clients' sockets stay open until this process ends, so their end-of-file means that it has."""
+        """Clients' sockets stay open until this process exits, so end-of-file tells them that it has."""
         self._loop.remove_reader(self._listener.fileno())
         while self.by_token:
             _, peer = self.by_token.popitem()

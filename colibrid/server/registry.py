@@ -51,16 +51,17 @@ class Registry:
         manifest = await self._read(path, request.indexer)
         alike = [self.records[name] for name in self.names_of(manifest.identity)]
         moved = await asyncio.to_thread(lambda: [each.name for each in alike if is_gone(Path(each.path))])
-        self._name_for(path, request.name, moved)  # a refusal comes before anything is recorded
+        self._name_for(path, request.name, moved)  # Refuse a bad name before anything is recorded.
         for name in moved:
             await self._migrate(name)
         checked = await asyncio.to_thread(self.checksums.check, manifest)
-        if request.must_be_sound:
+        if request.must_be_intact:
             if checked.faults:
                 raise damage_error(checked.faults, str(path))
             await asyncio.to_thread(self.checksums.record_files, manifest, checked)
         name = self._name_for(path, request.name, moved)
-        if (old := self.records.get(name)) and old.path != str(path):
+        old = self.records.get(name)
+        if old and old.path != str(path):
             # It may be a copy, whose original is on a drive that is unplugged. So `rm` must not delete it.
             self._amend(old, owns_files=False, mirrors=[each for each in old.mirrors if each != manifest.folder])
         record = self._store(name, manifest)
@@ -72,7 +73,7 @@ class Registry:
         return record
 
     async def _read(self, path: Path, indexer: str | None = None) -> Manifest:
-        """A path is added each time that it is used, and the headers of a large model take seconds to read."""
+        """Read a manifest, unless the indexed one is current: a path is added at every use, and reading is slow."""
         known = None
         for name in self.names_at(str(path)):
             known = self._indexed(name)
@@ -103,9 +104,11 @@ class Registry:
         return list(dict.fromkeys(each for name in self.names_of(identity) for each in self.records[name].mirrors))
 
     def set_mirrors(self, record: Record, mirrors: list[str]) -> Record:
-        if relative := [mirror for mirror in mirrors if not Path(mirror).is_absolute() or "\0" in mirror]:
+        relative = [mirror for mirror in mirrors if not Path(mirror).is_absolute() or "\0" in mirror]
+        if relative:
             raise ColibriError(f"a mirror needs an absolute path, not {relative[0]!r}")
-        if record.path in self.mirrors_of(record.identity):  # it is never shown as its own mirror, but is another's
+        # This path may be a mirror for another name of the same weights. The caller isn't shown that, so keep it.
+        if record.path in self.mirrors_of(record.identity):
             mirrors = [*mirrors, record.path]
         for name in self.names_of(record.identity):
             self._amend(self.records[name], mirrors=list(dict.fromkeys(mirrors)))
@@ -123,25 +126,35 @@ class Registry:
         return wanted
 
     def _store(self, name: str, manifest: Manifest) -> Record:
-        """What the user has said of a name stays when its files change."""
+        """Index a manifest under a name. The name's template, origin and mirrors stay when its files change."""
         old = self.records.get(name)
         if old and (self._indexed(name) is manifest or self._indexed(name) == manifest):
             return old
-        size = sum(stamp.size for stamp in manifest.stamps.values())
-        facts = (str(manifest.path), manifest.identity, manifest.family, manifest.quant, size, len(manifest.experts))
-        said = (
-            (old.chat_template, old.pulled_from, old.mirrors)
-            if old
-            else (None, None, self.mirrors_of(manifest.identity))
+        record = Record(
+            name=name,
+            path=str(manifest.path),
+            identity=manifest.identity,
+            family=manifest.family,
+            quant=manifest.quant,
+            size_bytes=sum(stamp.size for stamp in manifest.stamps.values()),
+            expert_count=len(manifest.experts),
+            warnings=manifest.warnings,
         )
-        record = Record(name, *facts, *said)
-        record.warnings, record.owns_files = manifest.warnings, bool(old and old.owns_files)
+        if old:
+            record.chat_template = old.chat_template
+            record.pulled_from = old.pulled_from
+            record.mirrors = old.mirrors
+            record.owns_files = old.owns_files
+        else:
+            record.mirrors = self.mirrors_of(manifest.identity)
         self._index.put(record, manifest)
-        self.records[name], self._manifests[name] = record, manifest
+        self.records[name] = record
+        self._manifests[name] = manifest
         return record
 
     def _amend(self, record: Record, **changes: object) -> Record:
-        if (amended := msgspec.structs.replace(record, **changes)) != record:
+        amended = msgspec.structs.replace(record, **changes)
+        if amended != record:
             self._index.put_record(amended)
             self.records[record.name] = amended
         return amended
@@ -152,14 +165,14 @@ class Registry:
         return self._manifests[name]
 
     async def manifest(self, record: Record) -> Manifest:
-        """Indexed again if the files have changed, which also finds one that is missing or short."""
+        """The model's manifest. Changed files are indexed again, which also finds any that is missing or short."""
         manifest = await self._read(Path(record.path))
         for name in self.names_at(record.path):
             self._store(name, manifest)
         return manifest
 
     async def remove(self, record: Record) -> None:
-        """Pulled files go with their last name. The name goes last, so that a failure can be tried again."""
+        """Pulled files are deleted with their last name. The name goes last, so that a failure can be retried."""
         if record.owns_files and record.pulled_from is not None:
             others = (each for each in self.records.values() if each.path == record.path and each.name != record.name)
             if next_owner := next(others, None):

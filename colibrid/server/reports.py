@@ -1,4 +1,4 @@
-"""What the daemon tells of its models."""
+"""Builds the responses that describe models and their caches."""
 
 import os
 from collections import Counter
@@ -44,22 +44,36 @@ class Reports:
         places = np.full(len(manifest.experts), protocol.ON_DISK, np.uint8)
         if model := self._ram.models.get(manifest.identity):
             history = model.cache.heat.history
-            for place, experts in zip(
-                (protocol.IN_VRAM, protocol.IN_RAM, protocol.PINNED), _experts_by_tier(model), strict=True
-            ):
-                places[experts] = place
+            in_vram, in_ram, pinned = _experts_by_tier(model)
+            places[in_vram] = protocol.IN_VRAM
+            places[in_ram] = protocol.IN_RAM
+            places[pinned] = protocol.PINNED
         heat = np.ceil(history.rates.clip(0, 1) * 0xFFFF) if history else np.zeros(len(places))
-        arrays = (places, heat.astype("<u2"), self._routing_counts_of(manifest).astype("<u4"))
-        places_bytes, heat_bytes, routings_bytes = (each.tobytes() for each in arrays)
-        return protocol.Glance(manifest.layers, places_bytes, heat_bytes, routings_bytes, atlas_saved_at)
+        return protocol.Glance(
+            layers=manifest.layers,
+            places=places.tobytes(),
+            heat=heat.astype("<u2").tobytes(),
+            routings=self._routing_counts_of(manifest).astype("<u4").tobytes(),
+            atlas_saved_at=atlas_saved_at,
+        )
 
     def describe(self, record: Record) -> protocol.ModelInfo:
         experts = protocol.ExpertCounts(record.expert_count)
-        facts = (record.name, record.path, record.family, record.quant, record.size_bytes, record.pulled_from, experts)
         # Names for the same weights share their mirrors, and one of those names may be a mirror's.
         mirrors = [folder for folder in record.mirrors if folder != record.path]
-        info = protocol.ModelInfo(*facts, mirrors, 0, self._hits[record.identity], self._misses[record.identity])
-        info.warnings = record.warnings
+        info = protocol.ModelInfo(
+            name=record.name,
+            path=record.path,
+            family=record.family,
+            quant=record.quant,
+            size_bytes=record.size_bytes,
+            pulled_from=record.pulled_from,
+            experts=experts,
+            mirrors=mirrors,
+            hits=self._hits[record.identity],
+            misses=self._misses[record.identity],
+            warnings=record.warnings,
+        )
         if model := self._ram.models.get(record.identity):
             info.ram_bytes = model.arena.used_bytes
             experts.vram, experts.ram, experts.pinned = map(len, _experts_by_tier(model))
@@ -71,21 +85,22 @@ class Reports:
         history = stored.history
         numbers: Sequence[list[int]] = ([], [], [])
         if model := self._ram.models.get(record.identity):
-            history, numbers = model.cache.heat.history, [each.tolist() for each in _experts_by_tier(model)]
+            history = model.cache.heat.history
+            numbers = [each.tolist() for each in _experts_by_tier(model)]
         rates, tokens = history or (np.zeros(record.expert_count), 0.0)
         in_vram, in_ram, pinned = numbers
         return protocol.Details(
-            self.describe(record),
-            record.identity,
-            rates.tolist(),
-            tokens,
-            in_vram,
-            in_ram,
-            pinned,
-            bytes(checked.checksums or b""),
-            warning,
-            checked.faults,
-            stored.manifest.indexer,
+            info=self.describe(record),
+            identity=record.identity,
+            heat=rates.tolist(),
+            heat_tokens=tokens,
+            in_vram=in_vram,
+            in_ram=in_ram,
+            pinned=pinned,
+            checksums=bytes(checked.checksums or b""),
+            warning=warning,
+            faults=checked.faults,
+            indexer=stored.manifest.indexer,
         )
 
     def status(
@@ -94,7 +109,8 @@ class Reports:
         models = self._ram.models.values()
         for model in models:
             model.free_stray_pages()
-        infos, first_names = [], dict[str, str]()
+        infos = []
+        first_names: dict[str, str] = {}  # by identity
         for record in sorted(records, key=lambda record: record.name):
             infos.append(self.describe(record))
             infos[-1].same_as = first_names.get(record.identity)

@@ -1,4 +1,4 @@
-"""The ZeroMQ socket. Whatever a client sends, and whether or not it reads its replies, the others are served."""
+"""The ZeroMQ socket. No client can hold up the others, whatever it sends and whether or not it reads."""
 
 import asyncio
 import logging
@@ -22,7 +22,9 @@ HANG_UP_BYTES = 16 * protocol.MAX_REQUEST_BYTES
 MAX_OPEN_REQUESTS = 16
 _LARGE_RESPONSE_BYTES = 1 << 16
 # As plain numbers, since the enums' operators are slow.
-_READABLE, _FIRST_FRAME, _LAST_FRAME = int(zmq.POLLIN), int(zmq.DONTWAIT | zmq.SNDMORE), int(zmq.DONTWAIT)
+_READABLE = int(zmq.POLLIN)
+_FIRST_FRAME = int(zmq.DONTWAIT | zmq.SNDMORE)
+_LAST_FRAME = int(zmq.DONTWAIT)
 _REQUESTS = msgspec.msgpack.Decoder(protocol.RequestEnvelope)
 
 
@@ -50,13 +52,14 @@ def _failure(error: Exception) -> protocol.Failure:
 
 
 class Router:
-    """A plain socket, watched by the loop: pyzmq's asyncio layer would cost more than all else that a miss does."""
+    """It uses a plain socket that the event loop watches, since pyzmq's asyncio layer is too slow for misses."""
 
     def __init__(self, address: str) -> None:
         self._context = zmq.Context()
         self._socket: zmq.Socket[bytes] = self._context.socket(zmq.ROUTER)
-        self._socket.maxmsgsize, self._socket.rcvhwm = HANG_UP_BYTES, 8
-        self._socket.router_mandatory = True  # or a reply that doesn't fit would vanish, and its client wait forever
+        self._socket.maxmsgsize = HANG_UP_BYTES
+        self._socket.rcvhwm = 8
+        self._socket.router_mandatory = True  # Otherwise a full queue would drop a response silently.
         try:
             self._socket.bind(f"ipc://{address}")
         except zmq.ZMQError as error:
@@ -71,11 +74,11 @@ class Router:
         self._poll_soon()
 
     def _poll_soon(self) -> None:
-        """The socket's descriptor signals only changes, and any use of the socket may swallow one."""
+        """ZeroMQ's descriptor is edge-triggered, and any use of the socket may swallow an edge."""
         self._next_poll = self._next_poll or self._loop.call_soon(self._poll)
 
     def _poll(self) -> None:
-        """One request at a time: a flood must not keep the loop from its other work."""
+        """Take one request at a time, so that a flood can't keep the event loop from its other work."""
         self._next_poll = None
         if self._socket.closed or not cast("int", self._socket.get(zmq.EVENTS)) & _READABLE:
             return
@@ -96,7 +99,7 @@ class Router:
         if isinstance(envelope.body, protocol.Notification):
             self._service.handle_notification(peer, envelope.body, partial(self._send, token, envelope.id))
         elif peer.open_requests >= MAX_OPEN_REQUESTS:
-            raise ColibriError(f"a client may have {MAX_OPEN_REQUESTS} questions open at a time")
+            raise ColibriError(f"a client may have {MAX_OPEN_REQUESTS} requests open at a time")
         else:
             peer.open_requests += 1
             task = asyncio.create_task(self._respond(peer, envelope.id, envelope.body))
@@ -105,7 +108,7 @@ class Router:
 
     async def _respond(self, peer: Peer, request_id: int, request: protocol.Question) -> None:
         async with peer.request_lock:
-            # A client that doesn't read can keep one large reply in our memory, not a queue of them.
+            # A client that doesn't read can keep one large response in our memory, not a queue of them.
             while peer.last_response and not peer.last_response.done and not peer.is_gone:
                 await asyncio.sleep(0.001)
             if peer.is_gone:

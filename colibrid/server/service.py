@@ -1,4 +1,4 @@
-"""What each request does."""
+"""Handles each request and notification. Those about KV state go on to `StateService`."""
 
 import asyncio
 import logging
@@ -47,14 +47,17 @@ class Service:
     ) -> None:
         self._shares_vram = shares_vram  # with other users, who could then overwrite it
         self.stopping = asyncio.Event()
-        self._registry, self._ram, self._histories, self._state = registry, ram, histories, state
-        self._reports, self._atlases = Reports(ram), atlases
+        self._registry = registry
+        self._ram = ram
+        self._histories = histories
+        self._state = state
+        self._atlases = atlases
+        self._reports = Reports(ram)
         self._attached: list[Peer] = []
-        self._loading: dict[
-            Peer, tuple[Manifest, CheckResult]
-        ] = {}  # what each was given, until it has built the model
+        # Clients that are still building their model. Its files' checksums are recorded once one succeeds.
+        self._loading: dict[Peer, tuple[Manifest, CheckResult]] = {}
         self._preloading = asyncio.Lock()
-        self._arriving: dict[str, bytes] = {}  # each model's checksums, until their last part
+        self._arriving: dict[str, bytes] = {}  # each model's uploaded checksums, until the last part comes
         self._accepting: set[str] = set()  # the identities whose checksums are being replaced
 
     async def handle(self, peer: Peer, request: protocol.Question) -> protocol.Response:
@@ -120,10 +123,15 @@ class Service:
             self._ram.leave_vram(client)
             return
         model = client.model
-        routed = notification.routed if isinstance(notification, protocol.Fetch) else notification
-        for experts in (notification.experts, getattr(notification, "ahead", None), routed and routed.experts):
-            _check_numbers(experts or [], model.expert_count, peer.model_name)
-        if isinstance(routed, protocol.Routed):
+        routed: protocol.Routed | None = None
+        _check_numbers(notification.experts or [], model.expert_count, peer.model_name)
+        if isinstance(notification, protocol.Fetch):
+            _check_numbers(notification.ahead, model.expert_count, peer.model_name)
+            routed = notification.routed
+        elif isinstance(notification, protocol.Routed):
+            routed = notification
+        if routed is not None:
+            _check_numbers(routed.experts, model.expert_count, peer.model_name)
             if len(routed.experts) != len(routed.counts):
                 raise ColibriError("a routing report needs one count for each expert")
             self._ram.learn(model, routed)
@@ -134,6 +142,7 @@ class Service:
             self._ram.fetcher.release(client, notification.experts)
 
     def forget(self, peer: Peer) -> None:
+        """Release all that a disconnected client had."""
         self._state.forget(peer)
         self._loading.pop(peer, None)
         if peer.client:
@@ -142,7 +151,7 @@ class Service:
             self._ram.detach(peer.client)
             peer.client = None
             self._drop_orphans()
-            self._ram.audit()  # the loop logs a failure, and serves on
+            self._ram.audit()  # If this fails, the event loop logs it and carries on.
 
     async def preload(self) -> None:
         """Start loading the model that was last used, hottest experts first, before any client asks."""
@@ -160,7 +169,7 @@ class Service:
             log.warning("the model that was last used is not preloaded: %s", error)
 
     async def _stored(self, record: Record) -> tuple[StoredModel, str | None]:
-        """With a warning, if a history in the model's folder had to be ignored."""
+        """Also returns a warning, if a history in the model's folder had to be ignored."""
         manifest = await self._registry.manifest(record)
         names = self._registry.names_of(manifest.identity)
         loading = self._histories.thread.submit(self._histories.load, names, manifest)
@@ -171,7 +180,7 @@ class Service:
         return await asyncio.to_thread(self._registry.checksums.check, stored.manifest)
 
     async def _require_intact(self, record: Record, stored: StoredModel) -> tuple[StoredModel, CheckResult]:
-        """Every way to a model's weights passes here."""
+        """Raise if the model's documents or headers fail their checksums. Every load of weights calls this first."""
         checked = await self._check(stored)
         if checked.faults:
             raise damage_error(checked.faults, record.name)
@@ -185,8 +194,9 @@ class Service:
             raise ColibriError(f"the files in {record.path} changed while they were read. Try again")
         needed = (await asyncio.to_thread(Blocks, stored.manifest)).checksum_bytes
         earlier = self._arriving.pop(record.name, b"") if request.start else b""
-        if len(earlier) != request.start or len(values := earlier + request.data) > needed:
-            raise ColibriError(f"these are not the next of the checksums of {record.name}")
+        values = earlier + request.data
+        if len(earlier) != request.start or len(values) > needed:
+            raise ColibriError(f"this is not the next part of the checksums of {record.name}")
         if len(values) < needed:
             self._arriving[record.name] = values
             return
@@ -202,7 +212,7 @@ class Service:
             raise ColibriError(f"the files in {record.path} changed while they were read. Try again")
 
     async def _accept(self, record: Record, stored: StoredModel, values: bytes) -> None:
-        """All that came from the old bytes goes first, so that a crash can't leave it beside the new checksums."""
+        """Replace the checksums. State from the old weights is deleted first, so a crash can't leave it in use."""
         self._accepting.add(record.identity)
         try:
             await self._unload(record)
@@ -217,7 +227,7 @@ class Service:
         return self._reports.snapshot(stored.manifest, stored.history, self._atlases.read(peer, record).saved_at)
 
     def _drop_orphans(self) -> None:
-        """When a model's files are replaced, no name leads to the old ones' cache any more."""
+        """Unload the models that no name refers to any more, because their files were replaced."""
         self._ram.drop_idle_except({record.identity for record in self._registry.records.values()})
 
     async def _attach(self, peer: Peer, record: Record) -> protocol.Attached:
@@ -239,22 +249,25 @@ class Service:
         except OSError as error:
             self._ram.detach(client)
             raise ColibriError("the client left while its model was loading") from error
-        peer.client, peer.model_name = client, record.name
+        peer.client = client
+        peer.model_name = record.name
         self._attached.append(peer)
         self._loading[peer] = (stored.manifest, checked)
         log.info("process %d attached to %s", peer.pid, record.name)
-        placed = (client.model.placed_dense(), client.model.placed_experts())
+        dense = client.model.placed_dense()
+        experts = client.model.placed_experts()
         warnings = self._reports.describe(self._registry.records.get(record.name, record)).warnings
         cards = self._ram.vram.cards_for(client.model) if peer.is_owner or self._shares_vram else []
         if not cards:
             self._ram.leave_vram(client)
-        return protocol.Attached(record.name, documents, *placed, warnings, cards)
+        return protocol.Attached(record.name, documents, dense, experts, warnings, cards)
 
     async def _join(self, stored: StoredModel) -> AttachedClient:
         if self._preloading.locked():
             with suppress(ColibriError):
                 return await self._ram.attach(stored)
-            async with self._preloading:  # until then that model counts as in use, and may have left no room
+            # A model that is being preloaded counts as in use, and may have left no room. Wait for it, and try again.
+            async with self._preloading:
                 pass
         return await self._ram.attach(stored)
 
@@ -287,7 +300,8 @@ class Service:
 def _check_numbers(experts: list[int], count: int, model: str) -> None:
     if len(experts) > count:
         raise ColibriError(f"a request lists {len(experts)} experts: {model} has {count}")
-    if (highest := max(experts, default=0)) >= count:
+    highest = max(experts, default=0)
+    if highest >= count:
         raise ColibriError(f"there is no expert {highest}: {model} has {count}")
 
 

@@ -1,4 +1,4 @@
-"""What each request about KV state or conversations does. Every one acts for the user that the kernel says sent it."""
+"""Handles requests about KV state and conversations. Each acts for the uid that the kernel reports for its sender."""
 
 import asyncio
 import socket
@@ -34,7 +34,8 @@ class StateService:
         self._disk = KVDisk(folder / "kv", disk_bytes, index, memory)
         self._sequences = Sequences(memory, self._disk, ram)
         self._catalogue = KVCatalogue(memory, self._disk)
-        self._conversations, self._registry = Conversations(folder / "conversations"), registry
+        self._conversations = Conversations(folder / "conversations")
+        self._registry = registry
         self._thread = ThreadPoolExecutor(1, "colibrid-conversations")
         self._uploads: dict[Peer, bytearray] = {}  # the parts so far of a conversation
         self._leaving: set[asyncio.Task[None]] = set()
@@ -94,7 +95,7 @@ class StateService:
         upload += request.data
         others = sum(len(parts) for sender, parts in self._uploads.items() if sender.uid == peer.uid)
         if len(upload) + others > protocol.MAX_CONVERSATION_BYTES:
-            beside = ", together with those that your other chats are saving" * bool(others)
+            beside = ", together with those that your other chats are saving" if others else ""
             raise ColibriError(f"a conversation may take {format_size(protocol.MAX_CONVERSATION_BYTES)}{beside}")
         if peer.is_gone:
             raise ColibriError("the client left while it was saving")
@@ -115,14 +116,15 @@ class StateService:
                     self._sequences.audit()
 
         if peer.kv or peer in self._uploads:
-            self._leaving.add(task := asyncio.create_task(leave()))
+            task = asyncio.create_task(leave())
+            self._leaving.add(task)
             task.add_done_callback(self._leaving.discard)
 
     async def unload(self, identity: str) -> None:
         await self._catalogue.unload(lambda block: block.identity == identity)
 
     async def remove(self, identity: str) -> None:
-        """With the state of files that have since been replaced, which would be found again if their time came back."""
+        """Delete a model's KV state, and that of any replaced files, which could otherwise match again."""
         kept = {record.identity for record in self._registry.records.values()} - {identity}
         await self._catalogue.delete(lambda block: block.identity not in kept)
 

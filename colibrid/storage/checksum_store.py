@@ -41,7 +41,7 @@ class ChecksumRecord(Versioned, forbid_unknown_fields=True):
 
 class CheckResult(msgspec.Struct):
     faults: list[Fault]
-    checksums: BlockChecksums | None = None  # if there are faults, only a copy of those that still apply
+    checksums: BlockChecksums | None = None  # With faults, it is a private copy of those that still apply.
     documents: dict[str, str] = {}
     files: dict[str, str] = {}  # their checksums as they are now
 
@@ -49,7 +49,7 @@ class CheckResult(msgspec.Struct):
 def damage_error(faults: list[Fault], model: str) -> ColibriError:
     more = f" (and {len(faults) - 1} more)" if len(faults) > 1 else ""
     return ColibriError(
-        f"{faults[0].detail}{more}. Restore it from a sound copy, or download it again. "
+        f"{faults[0].detail}{more}. Restore it from an intact copy, or download it again. "
         f"After a change on purpose, run `colibrid verify {shlex.quote(model)} --accept`"
     )
 
@@ -88,7 +88,8 @@ class ChecksumStore:
             return CheckResult([error.fault])
 
     def _check(self, manifest: Manifest, documents: dict[str, str]) -> CheckResult:
-        found, record = checksums_of(manifest, documents), self._find(manifest)
+        found = checksums_of(manifest, documents)
+        record = self._find(manifest)
         pulled = _pulled(manifest, documents, found, is_needed=not (record and manifest.first_file))
         if record and pulled.origin not in ("", record.origin):
             record = None  # another pull has taken this one's place
@@ -108,9 +109,9 @@ class ChecksumStore:
         return CheckResult(faults, checksums, documents, found)
 
     def record_files(self, manifest: Manifest, checked: CheckResult) -> None:
-        """From now on they must stay as they were found.
+        """Record the checksums of the documents and headers, which must not change from now on.
 
-        It waits until a model is known to load, so that one that doesn't can simply be mended.
+        Call it only once the model is known to load, so that a user can still simply edit one that doesn't.
         """
         with self._lock:
             record = self._read(self._record_path(manifest.path))
@@ -118,7 +119,7 @@ class ChecksumStore:
                 self._write(msgspec.structs.replace(record, files=checked.files | record.files))
 
     def accept(self, manifest: Manifest, values: bytes) -> None:
-        """Take the files as they are now. `values` are their blocks' checksums."""
+        """Record the files as they are now. `values` are their blocks' checksums."""
         documents = documents_for(manifest)
         found = checksums_of(manifest, documents)
         with self._lock:
@@ -179,8 +180,16 @@ class ChecksumStore:
         old = None
         with suppress(_FaultError):
             old = self._read(self._record_path(manifest.path))
-        facts = (str(manifest.path), manifest.own_identity, files, origin, _table_name(manifest), manifest.indexer)
-        if (record := ChecksumRecord(FORMAT_VERSION, *facts)) != old:
+        record = ChecksumRecord(
+            format=FORMAT_VERSION,
+            path=str(manifest.path),
+            identity=manifest.own_identity,
+            files=files,
+            origin=origin,
+            table=_table_name(manifest),
+            indexer=manifest.indexer,
+        )
+        if record != old:
             self._write(record)
             if old:
                 self._delete_unused(old)
@@ -217,7 +226,7 @@ class ChecksumStore:
 
 
 def _table_name(manifest: Manifest) -> str:
-    """Another version of the readers may number the blocks otherwise."""
+    """The name includes the reader's version, since another version may number the blocks differently."""
     return "" if manifest.checksums else f"{manifest.own_identity}-{manifest.reader_version}.blocks"
 
 
@@ -233,7 +242,7 @@ def _read_table(path: Path) -> ChecksumTable:
 
 
 def _pulled(manifest: Manifest, documents: dict[str, str], found: dict[str, str], is_needed: bool) -> PullRecord:
-    """A download's label changes no answer, so damage to it matters only until its checksums have been taken over."""
+    """Damaged download metadata changes no answer, so it is an error only until its checksums have been recorded."""
     try:
         with _reading(manifest.path):
             return read_pulled(manifest, documents, found)

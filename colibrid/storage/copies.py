@@ -34,7 +34,7 @@ def frame_buffer_bytes(block_bytes: int) -> int:
 
 
 class FrameBuffers:
-    """Where frames wait between the drive and their slot."""
+    """Buffers for zstd frames that have been read and are not yet decompressed into their slot."""
 
     def __init__(self, memory: memoryview) -> None:
         self._nbytes = len(memory) // FRAME_BUFFERS
@@ -86,7 +86,7 @@ class Copy:
         self._check(blocks, [checksum(memory[block.target : block.target + block.nbytes]) for block in blocks])
 
     def _check(self, blocks: list[ChecksumBlock], found: list[int]) -> None:
-        """A block's first read from the model's own folder sets its checksum. A mirror's word is never taken."""
+        """A block's first read from the model's own folder sets its checksum. A read from a mirror never does."""
         expected = [self._blocks.checksum_of(block.number) for block in blocks]
         if expected == found:
             return
@@ -105,7 +105,7 @@ class Copy:
         return memory[: block.nbytes]
 
     def read_sample(self) -> None:
-        """Most copies of other weights differ from their very first block."""
+        """Read and check one block. That is enough to catch most copies of other weights."""
         self.read_alone(self.blocks_of(min(self.contents.places))[0])
 
     def _read(self, file: str, offset: int, nbytes: int, memory: memoryview) -> None:

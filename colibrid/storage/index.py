@@ -1,4 +1,4 @@
-"""The registered models, where each expert lies and how hot it is and what it serves, and the saved KV blocks, in LMDB.
+"""The LMDB index: the registered models, their experts' places and heat, atlases, and the saved KV blocks.
 
 Only the daemon opens it.
 """
@@ -73,10 +73,12 @@ class Index:
                 with self._env.begin(self._meta, write=True) as transaction:
                     transaction.put(b"version", b"%d" % FORMAT_VERSION, overwrite=False)
                     require_format(int(transaction.get(b"version") or 0), FORMAT_VERSION, folder)
-                names = (b"records", b"manifests", b"experts", b"heat", b"atlas", b"kv")
-                self._records, self._manifests, self._experts, self._heat, self._atlas, self._kv = map(
-                    self._env.open_db, names
-                )
+                self._records = self._env.open_db(b"records")
+                self._manifests = self._env.open_db(b"manifests")
+                self._experts = self._env.open_db(b"experts")
+                self._heat = self._env.open_db(b"heat")
+                self._atlas = self._env.open_db(b"atlas")
+                self._kv = self._env.open_db(b"kv")
                 on_failure.pop_all()
         except lmdb.Error as error:
             raise ColibriError(
@@ -125,7 +127,8 @@ class Index:
 
     def history(self, name: str) -> History | None:
         with self._env.begin(self._heat) as transaction:
-            if (value := transaction.get(name.encode())) is None:
+            value = transaction.get(name.encode())
+            if value is None:
                 return None
             stored = msgspec.msgpack.decode(value, type=_StoredHistory)
         return History(np.frombuffer(stored.rates, "<f4").astype(np.float64), stored.tokens)
@@ -139,7 +142,8 @@ class Index:
 
     def atlas(self, name: str, uid: int) -> Atlas | None:
         with self._env.begin(self._atlas) as transaction:
-            if (value := transaction.get(_prefix(name) + b"%d" % uid)) is None:
+            value = transaction.get(_prefix(name) + b"%d" % uid)
+            if value is None:
                 return None
             stored = msgspec.msgpack.decode(value, type=_StoredAtlas)
         return Atlas([Topic(*topic) for topic in stored.topics], stored.saved_at)

@@ -59,7 +59,7 @@ def matches_checksum(folder: Path) -> bool | None:
 
 
 def _ends_within_a_value(path: Path, size: int) -> bool:
-    """`lmdb.verify` looks only at the first page of a large value, and a sound file may lack its last free pages."""
+    """`lmdb.verify` looks only at the first page of a large value, and a good file may lack its last free pages."""
     page_count = size // _PAGE_BYTES
     with path.open("rb") as file:
         for page in range(page_count):

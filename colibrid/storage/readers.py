@@ -1,6 +1,6 @@
-"""The threads that read. They keep each drive's queue full, and take what a client is waiting for first.
+"""The I/O threads. They keep each drive's queue full, and serve misses before prefetches.
 
-A thread that ends one part starts the next itself, so no drive waits for the event loop.
+A thread that finishes one part starts the next itself, so no drive waits for the event loop.
 """
 
 import asyncio
@@ -18,10 +18,13 @@ from colibrid.policy.striping import Throughput
 MAX_THREADS = 32
 QUEUE_DEPTH = 8  # parts in flight on one drive
 # Parts that nobody waits for start only on a nearly idle device, so that a demand read finds little ahead of it.
-BACKGROUND_QUEUE_DEPTH, BACKGROUND_BYTES = 4, 16 * MIB
+BACKGROUND_QUEUE_DEPTH = 4
+BACKGROUND_BYTES = 16 * MIB
 
 
 class Priority(IntEnum):
+    """A lower number goes first."""
+
     CANCELLED = 0
     DEMAND = 1
     PREFETCH = 2
@@ -30,7 +33,7 @@ class Priority(IntEnum):
 
 @dataclass
 class ReadHandle:
-    """Shared by the parts of one read."""
+    """Shared by all the parts of one read. Through it, the read's priority is changed, or the read is cancelled."""
 
     priority: Priority = Priority.DEMAND
     may_stripe: bool = True
@@ -39,16 +42,18 @@ class ReadHandle:
 
 @dataclass(eq=False)
 class DriveQueue:
-    """One folder's share of a device."""
+    """The reads in flight from one folder. Several folders may be on one device."""
 
     device: int = -1
     throughput: Throughput = field(default_factory=Throughput)
     running: list["ReadPart"] = field(default_factory=list)
-    counted_until: float = 0.0  # its busy time up to here is in the pace
+    counted_until: float = 0.0  # its busy time up to here is counted in `throughput`
 
 
 @dataclass(eq=False)
 class ReadPart:
+    """The piece of a read that one thread does."""
+
     drive: DriveQueue
     handle: ReadHandle
     nbytes: int
@@ -73,7 +78,8 @@ class Readers:
 
         Wait for it with `asyncio.wait`, which doesn't cancel it.
         """
-        loop, left = asyncio.get_running_loop(), len(parts)
+        loop = asyncio.get_running_loop()
+        left = len(parts)
         ended: asyncio.Future[None] = loop.create_future()
 
         def count_down() -> None:
@@ -91,7 +97,7 @@ class Readers:
         return ended
 
     def change(self, handle: ReadHandle, priority: Priority) -> None:
-        """Cancelling is final, and spares parts that have started."""
+        """Change a read's priority. Cancelling is final, and doesn't stop parts that have started."""
         with self._lock:
             if handle.priority not in (priority, Priority.CANCELLED):
                 handle.priority = priority
@@ -112,7 +118,8 @@ class Readers:
         return len(sizes) < BACKGROUND_QUEUE_DEPTH and sum(sizes) < BACKGROUND_BYTES
 
     def _dispatch(self) -> None:
-        waiting, self._waiting = sorted(self._waiting, key=lambda part: part.handle.priority), []
+        waiting = sorted(self._waiting, key=lambda part: part.handle.priority)
+        self._waiting = []
         for part in waiting:
             drive, priority = part.drive, part.handle.priority
             if priority == Priority.CANCELLED:
@@ -155,7 +162,8 @@ class Readers:
             drive, now = part.drive, time.monotonic()
             if part.nbytes and not part.error:
                 drive.throughput.add(part.nbytes, now - drive.counted_until, now)
-            part.seconds, drive.counted_until = now - part.started, now
+            part.seconds = now - part.started
+            drive.counted_until = now
             drive.running.remove(part)
             self._running.remove(part)
             self._dispatch()

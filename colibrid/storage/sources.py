@@ -16,10 +16,15 @@ from colibrid.storage.readers import DriveQueue, Readers, ReadHandle, ReadPart
 
 log = logging.getLogger(__name__)
 
-STALL_SECONDS, OPEN_SECONDS = 2.0, 30
-# Slow is this many parts in a row, each longer than a busy CPU would explain, at this fraction of another drive's pace.
-SLOW_PARTS, SLOW_PART_SECONDS, SLOW_SHARE = 3, 0.05, 1 / 20
-FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.5, 8.0
+STALL_SECONDS = 2.0
+OPEN_SECONDS = 30
+# A copy is slow when SLOW_PARTS parts in a row each take over SLOW_PART_SECONDS, which a busy CPU would not explain,
+# while its throughput is under SLOW_SHARE of another copy's.
+SLOW_PARTS = 3
+SLOW_PART_SECONDS = 0.05
+SLOW_SHARE = 1 / 20
+FIRST_RETRY_SECONDS = 0.5
+LONGEST_RETRY_SECONDS = 8.0
 
 
 def explain_read(error: Exception) -> str:
@@ -32,7 +37,8 @@ def explain_read(error: Exception) -> str:
 class Source:
     def __init__(self, folder: Path, open_copy: Callable[[], Copy], readers: Readers) -> None:
         """`open_copy` is called off the event loop, and again whenever the folder's files have changed."""
-        self.folder, self.drive = folder, DriveQueue()
+        self.folder = folder
+        self.drive = DriveQueue()
         self.copy: Copy | None = None
         self.problem: str | None = None  # while it is dropped
         self.bytes_read = 0
@@ -46,12 +52,18 @@ class Source:
         return self.copy is not None and item in self.copy.contents.places
 
     def status(self) -> protocol.Drive:
-        is_direct = self.copy is None or self.copy.is_direct
-        facts = (self.bytes_read, self.problem is None, self.problem, int(self.drive.throughput.rate), is_direct)
-        return protocol.Drive(str(self.folder), *facts)
+        return protocol.Drive(
+            path=str(self.folder),
+            bytes_read=self.bytes_read,
+            healthy=self.problem is None,
+            problem=self.problem,
+            bytes_per_second=int(self.drive.throughput.rate),
+            direct=self.copy is None or self.copy.is_direct,
+        )
 
     def use(self, copy: Copy) -> None:
-        self.copy, self.drive.device = copy, next(iter(copy.contents.stamps.values())).device
+        self.copy = copy
+        self.drive.device = next(iter(copy.contents.stamps.values())).device
 
     async def check(self) -> None:
         """Open a mirror, or see that it is still there. If that takes long, the model starts without it."""
@@ -74,15 +86,15 @@ class Source:
         return self.copy
 
     def drop_if_stalled(self) -> bool:
-        if is_stalled := self._readers.longest_wait(self.drive) >= STALL_SECONDS:
+        is_stalled = self._readers.longest_wait(self.drive) >= STALL_SECONDS
+        if is_stalled:
             self.drop(f"{self.folder} has not answered in {STALL_SECONDS:g} s")
         return is_stalled
 
     def drop_if_slow(self, part: ReadPart, best_rate: float) -> None:
         rate = self.drive.throughput.rate
-        self._slow_parts = (
-            self._slow_parts + 1 if part.seconds > SLOW_PART_SECONDS and rate < SLOW_SHARE * best_rate else 0
-        )
+        is_slow = part.seconds > SLOW_PART_SECONDS and rate < SLOW_SHARE * best_rate
+        self._slow_parts = self._slow_parts + 1 if is_slow else 0
         if self._slow_parts >= SLOW_PARTS:
             reason = f"{self.folder} is slow: {rate / 1e6:.1f} MB/s, where another copy gives {best_rate / 1e6:.0f}"
             self.drop(reason, least_rate=2 * SLOW_SHARE * best_rate)
@@ -94,7 +106,7 @@ class Source:
             self._recovery = asyncio.create_task(self._recover(failed, least_rate))
 
     async def _recover(self, failed: ChecksumBlock | None, least_rate: float) -> None:
-        """It has recovered when it gives the very block that failed, and quickly enough."""
+        """Retry with backoff, until the block that failed is read correctly and quickly enough."""
         sampled_bytes: list[int] = []
 
         def sample() -> None:
@@ -113,7 +125,8 @@ class Source:
                 if is_quick and not part.error:
                     break
         log.info("%s has recovered, and is read again", self.folder)
-        self.problem, self._slow_parts = None, 0
+        self.problem = None
+        self._slow_parts = 0
 
     def close(self) -> None:
         self._is_closed = True

@@ -25,7 +25,7 @@ EXPLORE_SECONDS = 1.0
 # Dense weights are read so many blocks at a time, so that other models' misses get their turn on the drive.
 _DENSE_BLOCKS = 64
 
-Prepare = Callable[[int, int], object]  # is told each range of the memory before it is written
+Prepare = Callable[[int, int], object]  # called with the offset and size of each range before it is written
 
 
 class AbandonedError(Exception):
@@ -56,7 +56,7 @@ class Store:
 
     @property
     def problems(self) -> list[str]:
-        """Those that another copy makes up for. The faults of a sole copy fail their requests instead."""
+        """Why copies are dropped. With only one copy this is empty, and its errors fail the requests instead."""
         return [source.problem for source in self.sources if source.problem and len(self.sources) > 1]
 
     def _own_source(self) -> Source:
@@ -87,21 +87,24 @@ class Store:
         await asyncio.gather(*(source.check() for source in self.sources[1:]))
 
     async def read_dense(self, memory: memoryview, handle: ReadHandle, prepare: Prepare) -> None:
-        """From the model's own folder if it can: this memory has no stand-in, should a mirror hang."""
-        read, source = _Read(self.blocks.dense, memory, handle, prepare), self.sources[0]
+        """Read from the model's own folder, and a mirror only if that fails: this memory can't be quarantined."""
+        read = _Read(self.blocks.dense, memory, handle, prepare)
+        source = self.sources[0]
         blocks = _copy_of(source).blocks_of(read.item)
         for start in range(0, len(blocks), _DENSE_BLOCKS):
             await self._read_with_retries(read, _split_into_parts(read, source, blocks[start : start + _DENSE_BLOCKS]))
 
     async def read_expert(self, expert: int, memory: memoryview, handle: ReadHandle, prepare: Prepare) -> None:
-        read, shares, start = _Read(expert, memory, handle, prepare), [], 0
+        read = _Read(expert, memory, handle, prepare)
+        shares = []
+        start = 0
         for source, count in self._stripe(expert, handle):
             shares += _split_into_parts(read, source, _copy_of(source).blocks_of(expert)[start : start + count])
             start += count
         await self._read_with_retries(read, shares)
 
     def _sources_with(self, item: int) -> list[Source]:
-        """Those that are dropped come last, and of those the ones that hang."""
+        """The sources that have an item: healthy ones first, then dropped ones, and last those that hang."""
         candidates = [source for source in self.sources if source.has_item(item)]
         return sorted(
             candidates, key=lambda each: (True, self._readers.longest_wait(each.drive)) if each.problem else ()
@@ -109,19 +112,19 @@ class Store:
 
     def _stripe(self, expert: int, handle: ReadHandle) -> list[tuple[Source, int]]:
         """How many of the expert's blocks each source reads."""
-        candidates, count = self._sources_with(expert), self.blocks.count_in(expert)
+        candidates = self._sources_with(expert)
+        count = self.blocks.count_in(expert)
         healthy = [source for source in candidates if not source.problem]
         if len(healthy) < 2 or not handle.may_stripe:
             return [(candidates[0], count)]
-        # Decoding takes cores from the clients, so frames help only while the raw copies are slower than that.
+        # Decoding takes cores from the clients, so a compressed copy helps only if decoding outruns the raw ones.
         raw = [source for source in healthy if not _copy_of(source).contents.places[expert].frames]
         raw_rate = sum(source.drive.throughput.rate for source in raw)
         useful = [each for each in healthy if each in raw or _copy_of(each).decoding.rate * self._decoders >= raw_rate]
         block_bytes = self.blocks.layouts[expert].end / count
         backlogs = [self._readers.backlog_bytes(source.drive, handle.priority) / block_bytes for source in useful]
-        counts = dict(
-            zip(useful, share_blocks(count, backlogs, [each.drive.throughput.rate for each in useful]), strict=True)
-        )
+        rates = [source.drive.throughput.rate for source in useful]
+        counts = dict(zip(useful, share_blocks(count, backlogs, rates), strict=True))
         for source in healthy:
             is_stale = time.monotonic() - source.drive.throughput.measured_at > EXPLORE_SECONDS
             if is_stale and not counts.get(source) and not self._readers.backlog_bytes(source.drive, Priority.WARM_UP):
@@ -156,7 +159,7 @@ class Store:
             raise AbandonedError(ended)
 
     def _can_avoid_stall(self, read: _Read, shares: list[_Share]) -> bool:
-        """With no other copy to turn to, waiting is all that we can do."""
+        """Whether this read is waiting for a drive that hangs, while another copy has the item."""
         candidates = self._sources_with(read.item)
         stalled = {source for source in candidates if source.drop_if_stalled()}
         return len(stalled) < len(candidates) and any(
@@ -202,7 +205,7 @@ def _split_into_parts(read: _Read, source: Source, blocks: list[ChecksumBlock]) 
         copy.read(some, read.memory)
 
     largest = max(block.nbytes for block in blocks)
-    # Frames go singly, so that many cores decode one expert.
+    # Each zstd frame is a part of its own, so that many cores decode one expert.
     most_blocks = 1 if blocks[0].is_among_frames else part_bytes_for(source.drive.throughput.rate) // largest
     parts = -(-len(blocks) // most_blocks)
     edges = [len(blocks) * part // parts for part in range(parts + 1)]

@@ -1,4 +1,4 @@
-"""Documents, headers and labels are checked as the weights are, and so is the record of the checksums."""
+"""Documents, headers and metadata are checked as the weights are, and so is the record of the checksums."""
 
 import json
 import os
@@ -72,7 +72,7 @@ def released(tmp_path):
 @pytest.mark.parametrize("name", DOCUMENTS)
 @pytest.mark.parametrize("kind", ["pulled", "in place"])
 def test_a_document_that_changes_or_goes_fails_until_it_is_accepted(store, tmp_path, pulled, kind, name):
-    if kind == "pulled":  # its label is enough, before any load
+    if kind == "pulled":  # its metadata is enough, before any load
         folder = shutil.copytree(pulled, tmp_path / "m")
     else:
         load(store, folder := write_with_every_document(tmp_path / "m"))

@@ -51,10 +51,12 @@ def _config(headers: list[Header]) -> Config:
 
 
 def _our_tensors(headers: list[Header]) -> dict[str, Tensor]:
-    name, tensors = architecture_of(headers[0].metadata, headers[0].path), {}
+    name = architecture_of(headers[0].metadata, headers[0].path)
+    tensors = {}
     for header in headers:
         for theirs, tensor in header.tensors().items():
-            if not (ours := ARCHITECTURES[name].our_name(theirs)):
+            ours = ARCHITECTURES[name].our_name(theirs)
+            if not ours:
                 raise ColibriError(f"{header.path} has the tensor {theirs:.100}, which is not supported for {name}")
             is_by_head = ours.endswith(("k_b_proj.weight", "v_b_proj.weight")) and len(tensor.shape) == 3
             tensors[ours] = split_stack(tensor, 1)[0] if is_by_head else tensor
@@ -66,7 +68,8 @@ def _take_experts(tensors: dict[str, Tensor], layout: ExpertLayout, layer: int, 
 
     def single(kind: str, index: int) -> Tensor:
         name = f"blk.{layer}.ffn_{kind}.{index}.weight"
-        if not (matrix := tensors.pop(f"model.layers.{layer}.experts.{kind}.{index}", None)):
+        matrix = tensors.pop(f"model.layers.{layer}.experts.{kind}.{index}", None)
+        if not matrix:
             raise MissingExpertError(f"{path} has no {name}. Download or copy the model again")
         if len(matrix.shape) != 2:
             raise ColibriError(f"{name} in {path} has the shape {matrix.shape}; it should be a matrix")
@@ -75,8 +78,10 @@ def _take_experts(tensors: dict[str, Tensor], layout: ExpertLayout, layer: int, 
     def unstack(kind: str, each: int = 1) -> list[Tensor]:
         if any(f"model.layers.{layer}.experts.{kind}.{index}" in tensors for index in layout.experts):
             return [single(kind, index) for index in layout.experts]
-        name, count = f"blk.{layer}.ffn_{kind}_exps.weight", len(layout.experts)
-        if not (stack := tensors.pop(f"model.layers.{layer}.experts.{kind}", None)):
+        name = f"blk.{layer}.ffn_{kind}_exps.weight"
+        count = len(layout.experts)
+        stack = tensors.pop(f"model.layers.{layer}.experts.{kind}", None)
+        if not stack:
             raise MissingExpertError(f"{path} has no {name}. Download or copy the model again")
         if len(stack.shape) != 3 or stack.shape[0] != count or stack.shape[1] % each:
             raise ColibriError(f"{name} in {path} has the shape {stack.shape}, and the model has {count} experts")
@@ -100,16 +105,27 @@ def _quant(header: Header, experts: list[Expert]) -> str:
 
 
 def assemble(headers: list[Header]) -> Manifest:
-    """From headers alone: the files needn't be there yet."""
+    """Build a manifest from headers alone. The files needn't be there yet."""
     _check_set(headers)
     path = headers[0].path
-    architecture_of(headers[0].metadata, path)  # that matters more than its encodings
-    tensors, layout = _our_tensors(headers), grid_of(config := _config(headers), path)
+    architecture_of(headers[0].metadata, path)  # Report an unknown architecture before any unknown encoding.
+    tensors = _our_tensors(headers)
+    config = _config(headers)
+    layout = grid_of(config, path)
     identity = xxhash.xxh3_128_hexdigest(msgspec.json.encode((config, [lasting(x.stamp, x.path) for x in headers])))
     mtp = take_extra_layers(tensors, layout)
     experts = [expert for layer in layout.layers for expert in _take_experts(tensors, layout, layer, path)]
-    facts = (layout.family, _quant(headers[0], experts), layout.top_k, {each.path.name: each.stamp for each in headers})
-    manifest = Manifest(str(path.parent), identity, *facts, tensors, experts, first_file=path.name)
+    manifest = Manifest(
+        folder=str(path.parent),
+        identity=identity,
+        family=layout.family,
+        quant=_quant(headers[0], experts),
+        top_k=layout.top_k,
+        stamps={each.path.name: each.stamp for each in headers},
+        dense=tensors,
+        experts=experts,
+        first_file=path.name,
+    )
     if mtp:
         add_mtp(manifest, mtp, layout, _take_experts)
     return manifest

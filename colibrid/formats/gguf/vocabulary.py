@@ -1,4 +1,4 @@
-"""From a GGUF's vocabulary to a tokenizer.json that cuts text as llama.cpp does, and the files that go with it."""
+"""From a GGUF's vocabulary to a tokenizer.json that tokenises as llama.cpp does, and the files that go with it."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -30,7 +30,7 @@ _TEMPLATES = {
 
 
 class _PreTokenizer(NamedTuple):
-    """A file only names its way of cutting text into words."""
+    """How text is split into words before BPE. A GGUF gives only its name."""
 
     patterns: tuple[str, ...]
     keeps_whole_words: bool = False  # that are in the vocabulary, whatever the merges would make of them
@@ -41,7 +41,7 @@ _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT4 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}%s| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
 _DEEPSEEK = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
-_CUTTINGS = {
+_PRE_TOKENIZERS = {
     **dict.fromkeys(("gpt-2", "olmo", "mpt"), _PreTokenizer((_GPT2,))),
     **dict.fromkeys(("refact", "starcoder", "smollm"), _PreTokenizer((r"\p{N}", _GPT2))),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _PreTokenizer((_GPT4 % "",))),
@@ -52,7 +52,7 @@ _CUTTINGS = {
 }
 
 
-class _Kind(NamedTuple):
+class _TokenizerParts(NamedTuple):
     steps: Json
     model: Json
     adds_start: bool
@@ -67,37 +67,40 @@ def _replace(old: str, new: str) -> Json:
 
 
 def _listed_merges(keys: Keys) -> list[tuple[str, str]]:
-    return [
-        (merge[:1] + first, second)
-        for merge in keys.get("merges", list[str], [])
-        for first, _, second in [merge[1:].partition(" ")]
-    ]
+    pairs = []
+    for merge in keys.get("merges", list[str], []):
+        first, _, second = merge[1:].partition(" ")  # The first token may itself start with a space.
+        pairs.append((merge[:1] + first, second))
+    return pairs
 
 
-def _byte_level(keys: Keys) -> _Kind:
-    if (name := keys.get("pre", str, "default")) not in _CUTTINGS:
+def _byte_level(keys: Keys) -> _TokenizerParts:
+    name = keys.get("pre", str, "default")
+    if name not in _PRE_TOKENIZERS:
         raise ColibriError(
-            f"{keys.path}: the pre-tokenizer {name!r:.100} is not supported. Supported: {', '.join(_CUTTINGS)}"
+            f"{keys.path}: the pre-tokenizer {name!r:.100} is not supported. Supported: {', '.join(_PRE_TOKENIZERS)}"
         )
     as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    patterns, keeps_whole_words, adds_start = _CUTTINGS[name]
+    patterns, keeps_whole_words, adds_start = _PRE_TOKENIZERS[name]
     steps = {
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*map(_split, patterns), as_bytes]},
         "decoder": as_bytes,
     }
-    return _Kind(steps, {"merges": _listed_merges(keys), "ignore_merges": keeps_whole_words}, adds_start)
+    return _TokenizerParts(steps, {"merges": _listed_merges(keys), "ignore_merges": keeps_whole_words}, adds_start)
 
 
-def _with_byte_tokens(merges: list[tuple[str, str]], adds_space: bool, **steps: Json) -> _Kind:
-    normalizers = [{"type": "Prepend", "prepend": _SPACE}] * adds_space + [_replace(" ", _SPACE)]
+def _with_byte_tokens(merges: list[tuple[str, str]], adds_space: bool, **steps: Json) -> _TokenizerParts:
+    normalizers = [_replace(" ", _SPACE)]
     decoders = [_replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
-    decoders += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * adds_space
+    if adds_space:
+        normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     steps["normalizer"] = {"type": "Sequence", "normalizers": normalizers}
     steps["decoder"] = {"type": "Sequence", "decoders": decoders}
-    return _Kind(steps, {"merges": merges, "byte_fallback": True}, adds_start=True)
+    return _TokenizerParts(steps, {"merges": merges, "byte_fallback": True}, adds_start=True)
 
 
-def _sentence_piece(keys: Keys) -> _Kind:
+def _sentence_piece(keys: Keys) -> _TokenizerParts:
     """It has no merges: any two tokens join if they spell a third, the one of highest score first."""
     tokens = keys.get("tokens", list[str])
     scores = dict(zip(tokens, keys.get("scores", list[float], [0.0] * len(tokens)), strict=False))
@@ -110,7 +113,7 @@ def _sentence_piece(keys: Keys) -> _Kind:
     return _with_byte_tokens(merges, keys.get("add_space_prefix", bool, True))
 
 
-_KINDS: dict[str, Callable[[Keys], _Kind]] = {
+_TOKENIZERS: dict[str, Callable[[Keys], _TokenizerParts]] = {
     "gpt2": _byte_level,
     "llama": _sentence_piece,
     "gemma4": lambda keys: _with_byte_tokens(_listed_merges(keys), False, pre_tokenizer=_split(r"\n+")),
@@ -135,9 +138,9 @@ def _token_types(keys: Keys, tokens: list[str], roles: dict[str, int]) -> list[i
     return types
 
 
-def _tokenizer(keys: Keys, tokens: list[str], kind: _Kind, roles: dict[str, int]) -> Json:
+def _tokenizer(keys: Keys, tokens: list[str], kind: _TokenizerParts, roles: dict[str, int]) -> Json:
     vocabulary: dict[str, int] = {}
-    for number, token in enumerate(tokens):  # of twins, the first keeps its text
+    for number, token in enumerate(tokens):  # Of duplicate tokens, the first keeps its text.
         vocabulary[f"{token}\ufdd0{number}" if token in vocabulary else token] = number
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     added = [
@@ -156,14 +159,15 @@ def _tokenizer(keys: Keys, tokens: list[str], kind: _Kind, roles: dict[str, int]
 
 def vocabulary_documents(metadata: Metadata, path: Path) -> dict[str, str]:
     keys = Keys(metadata, "tokenizer.ggml.", path)
-    if (name := keys.get("model", str, "none")) in ("none", "no_vocab"):
+    name = keys.get("model", str, "none")
+    if name in ("none", "no_vocab"):
         return {}
-    if name not in _KINDS:
-        raise ColibriError(f"{path}: the tokenizer {name!r:.100} is not supported. Supported: {', '.join(_KINDS)}")
+    if name not in _TOKENIZERS:
+        raise ColibriError(f"{path}: the tokenizer {name!r:.100} is not supported. Supported: {', '.join(_TOKENIZERS)}")
     tokens = keys.get("tokens", list[str])
     roles = {role: keys.get(f"{role}_token_id", int, -1) for role in (*_NAMED, "eot", "eom")}
     roles = {role: number for role, number in roles.items() if 0 <= number < len(tokens)}
-    tokenizer = _tokenizer(keys, tokens, _KINDS[name](keys), roles)
+    tokenizer = _tokenizer(keys, tokens, _TOKENIZERS[name](keys), roles)
     ends = [roles[role] for role in ("eos", "eot", "eom") if role in roles]
     # Where `</s>` has the normal type it is an HTML tag, and isn't among the added tokens.
     ends += [each["id"] for each in tokenizer["added_tokens"] if each["content"] in {*END_TOKENS, "</s>"}]
