@@ -8,7 +8,7 @@ from statistics import median
 import click
 import numpy as np
 
-from colibri_client.experts.gpu.worker import Task, Worker, heading_of
+from colibri_client.experts.gpu.worker import Task, Worker, header_of
 from colibri_kernels import ops
 from colibri_kernels.common.layout import activation_width, zeros
 from colibri_kernels.cuda import abi
@@ -46,11 +46,11 @@ def _measure(worker: Worker, encoding: str, shape: abi.Shape, rounds: int, repea
     weights = np.random.default_rng(0).integers(64, size=EXPERTS * slot_bytes, dtype=np.uint8)
     slots, spare = gpu.allocate(len(weights)), gpu.allocate(len(weights))
     gpu.upload(slots, weights.ctypes.data, len(weights))
-    headings, seats = np.array([heading_of(tensors)] * EXPERTS), np.arange(EXPERTS)
-    headings[:, abi.SLOT] = slots + slot_bytes * seats
+    headers, assignments = np.array([header_of(tensors)] * EXPERTS), np.arange(EXPERTS)
+    headers[:, abi.SLOT] = slots + slot_bytes * assignments
     x, outputs = zeros((1, activation_width(shape.model_dim))), zeros((EXPERTS, shape.model_dim))
     x.view(np.uint8)[0] = weights[: x.nbytes]
-    task = Task(shape, ops.SILU, headings, x, 0 * seats, outputs, seats)
+    task = Task(shape, ops.SILU, headers, x, 0 * assignments, outputs, assignments)
 
     def layer() -> None:
         worker.start(task)

@@ -12,7 +12,7 @@ from colibri_client.engine.engine import Engine
 from colibri_client.engine.runner import Runner
 from colibri_client.runtime.batch import Chunk
 from colibri_client.runtime.kv import Sequence
-from colibri_kernels.common.layout import ACCOUNT, KERNEL, PIECES
+from colibri_kernels.common.layout import ITEMS, KERNEL, TIMER
 from colibri_kernels.cpu.library import load_kernels
 
 CASES = {
@@ -29,24 +29,24 @@ def _profile(engine: Engine, sequence: Sequence, passes: list[list[int]]) -> str
     engine.forward([Chunk(sequence, passes[0], 1)])
     del sequence.tokens[-len(passes[0]) :]
     table, pool = next(reversed(engine._batches.values()))[0].program.table, engine._pool
-    accounts, totals = table[:, ACCOUNT].copy(), pool.spent_ns
-    table[:, ACCOUNT], pool.spent_ns = np.arange(len(table)), np.zeros(len(table), np.int64)
+    timers, totals = table[:, TIMER].copy(), pool.spent_ns
+    table[:, TIMER], pool.spent_ns = np.arange(len(table)), np.zeros(len(table), np.int64)
     started = time.perf_counter_ns()
     for tokens in passes:
         engine.forward([Chunk(sequence, tokens, 1)])
     whole = time.perf_counter_ns() - started
-    shares, table[:, ACCOUNT], pool.spent_ns = pool.spent_ns / whole, accounts, totals
+    shares, table[:, TIMER], pool.spent_ns = pool.spent_ns / whole, timers, totals
 
     names, by_name = {address: name for name, address in load_kernels().addresses.items()}, Counter()
     for address, share in zip(table[:, KERNEL].tolist(), shares, strict=True):
         by_name[names[address]] += share
     by_name["Python"] = 1 - shares.sum()
-    # Experts' steps show no pieces after a pass. They had a panel of each chosen expert, which is 128 at least.
-    pieces = np.array([ctypes.c_int64.from_address(x).value or 128 for x in table[:, PIECES].tolist()])
-    serial = by_name["Python"] + shares[pieces == 1].sum()
-    gains = [1 / (by_name["Python"] + (shares * np.ceil(pieces / cores) / pieces).sum()) for cores in CORES]
+    # Experts' steps show no work items after a pass. They had a panel of each chosen expert, which is 128 at least.
+    items = np.array([ctypes.c_int64.from_address(x).value or 128 for x in table[:, ITEMS].tolist()])
+    serial = by_name["Python"] + shares[items == 1].sum()
+    gains = [1 / (by_name["Python"] + (shares * np.ceil(items / cores) / items).sum()) for cores in CORES]
     return (
-        f"{whole / len(passes) / 1e6:.1f} ms in {len(table)} steps. Serial {serial:.1%}; the pieces allow "
+        f"{whole / len(passes) / 1e6:.1f} ms in {len(table)} steps. Serial {serial:.1%}; the work items allow "
         f"{' and '.join(f'{gain:.1f}x on {cores} cores' for gain, cores in zip(gains, CORES, strict=True))}\n    "
         + ", ".join(f"{name} {share:.1%}" for name, share in by_name.most_common(SHOWN))
     )

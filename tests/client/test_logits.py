@@ -125,7 +125,7 @@ def test_an_expert_overwritten_during_a_pause_is_computed_again(sandbox, tmp_pat
 
 
 @pytest.mark.parametrize("changes", [{}, tiny.GLM | {"index_topk": 300}])
-def test_attention_that_is_cut_by_spans_has_the_same_bits(sandbox, tmp_path, changes):
+def test_split_kv_attention_has_the_same_bits(sandbox, tmp_path, changes):
     folder, tokens = tiny.write_model(tmp_path / "m", **changes), (tiny.TOKENS * 9)[:600]
     logits = []
     for chunk in (1, 3, 600):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from colibri_client.experts.gpu.worker import Task, heading_of
+from colibri_client.experts.gpu.worker import Task, header_of
 from colibri_kernels import ops
 from colibri_kernels.common.layout import activation_width, padded, zeros
 from colibri_kernels.cuda import abi
@@ -20,7 +20,7 @@ class Case(NamedTuple):
     expected: np.ndarray
 
     def at(self, address):
-        self.task.headings[:, abi.SLOT] = address
+        self.task.headers[:, abi.SLOT] = address
         return self.task
 
 
@@ -53,5 +53,5 @@ def make_case(pool, encodings, model_dim, hidden_dim, tokens, activation=ops.SIL
     run(pool, ops.gate, both, hidden_dim, activation, hidden)
     run(pool, ops.linear, matrices[2:], hidden, expected)
     assert np.isfinite(expected).all()
-    headings, shape = np.array([heading_of(placed)] * tokens), abi.Shape(model_dim, hidden_dim)
-    return Case(slot, Task(shape, activation, headings, x, order, np.full_like(expected, np.nan), order), expected)
+    headers, shape = np.array([header_of(placed)] * tokens), abi.Shape(model_dim, hidden_dim)
+    return Case(slot, Task(shape, activation, headers, x, order, np.full_like(expected, np.nan), order), expected)

@@ -20,11 +20,11 @@ from colibri_kernels.cuda.native.products import products
 with Pool(1) as pool:
     case = make_case(pool, sys.argv[3:], *map(int, sys.argv[1:3]), tokens=1, activation=GELU_TANH)
 task = case.at(case.slot.ctypes.data)
-order, scratch = zeros(task.shape.order_words, np.int64), zeros(task.shape.scratch_bytes, np.uint8)
+descriptor, scratch = zeros(task.shape.descriptor_words, np.int64), zeros(task.shape.scratch_bytes, np.uint8)
 inputs = task.activations[0, padded(task.shape.model_dim) :].view(np.uint8)[: task.shape.input_bytes]
-order[: layout.HEADING_WORDS] = task.headings[0]
-order[layout.HEADING_WORDS :].view(np.uint8)[: len(inputs)] = inputs
-addresses = (each.ctypes.data for each in (order, scratch, task.outputs))
+descriptor[: layout.HEADER_WORDS] = task.headers[0]
+descriptor[layout.HEADER_WORDS :].view(np.uint8)[: len(inputs)] = inputs
+addresses = (each.ctypes.data for each in (descriptor, scratch, task.outputs))
 for launch in layout.launches(task.shape, task.activation, 1, *addresses):
     cuda.jit({"products": products, "activate": activate}[launch.kernel])[launch.blocks, launch.threads](
         *launch.arguments

@@ -21,7 +21,7 @@ from tests.kernels.helpers import same_bits
 from tests.support.sandbox import ROOT
 
 INT4, INT8, Q4_K, Q6_K, G64 = "int4-tile-v1", "int8-tile-v1", "gguf-q4_k-v1", "gguf-q6_k-v1", "int4-g64-v1"
-FAMILIES = [[INT4, INT8], [Q4_K, Q6_K], [name for name, form in abi.FORMS.items() if form == abi.INT4_ROWS]]
+FAMILIES = [[INT4, INT8], [Q4_K, Q6_K], [name for name, form in abi.ENCODING_IDS.items() if form == abi.INT4_ROWS]]
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +57,7 @@ def test_an_expert_has_the_cpus_bits(pool, compute, encodings, dims, tokens, act
     assert same_bits(compute(case), case.expected)
 
 
-@pytest.mark.parametrize("encoding", abi.FORMS)
+@pytest.mark.parametrize("encoding", abi.ENCODING_IDS)
 def test_every_encoding_has_them(pool, compute, encoding):
     case = make_case(pool, [encoding] * 3, fitting(400, encoding), fitting(150, encoding), 3)
     assert same_bits(compute(case), case.expected)
@@ -79,7 +79,9 @@ def test_a_torn_expert_faults_nothing(pool, compute, encoding):
 
 
 def test_the_daemon_sends_to_vram_just_what_has_a_kernel():
-    assert {name for name in ENCODINGS if not obstacle({"up": Placed(name, (256, 256), 0, 0)})} == abi.FORMS.keys()
+    assert {
+        name for name in ENCODINGS if not obstacle({"up": Placed(name, (256, 256), 0, 0)})
+    } == abi.ENCODING_IDS.keys()
     assert "multiple of 32" in obstacle({"up": Placed(G64, (256, 40), 0, 0)})
 
 

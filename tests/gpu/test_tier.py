@@ -10,7 +10,7 @@ import pytest
 
 import colibri_client
 from colibri_client.experts.gpu.worker import Worker
-from colibri_kernels.quant.blocks import BLOCKS
+from colibri_kernels.quant.blocks import QUANT_FORMATS
 from colibrid.ipc import protocol
 from tests.client.test_containers import g64
 from tests.daemon.test_service import ALICE, GROUP, as_root, guest  # noqa: F401  (a fixture)
@@ -84,7 +84,7 @@ def write_k_quants(folder, monkeypatch):
     def quantize(values, kind):
         if kind == Type.F32:
             return values
-        return random_blocks(BLOCKS[kind.name.lower()], values).reshape(*values.shape[:-1], -1)
+        return random_blocks(QUANT_FORMATS[kind.name.lower()], values).reshape(*values.shape[:-1], -1)
 
     monkeypatch.setattr("gguf.quantize", quantize)
     source = tiny.write_model(folder / "source", hidden_size=256, intermediate_size=256)
@@ -142,12 +142,12 @@ def test_an_expert_that_is_overwritten_while_the_gpu_has_it_is_computed_again(sa
         assert model._runner.engine.experts.vram.retries
 
 
-def test_a_long_prompt_carries_the_other_experts_through_the_gpu(sandbox, tmp_path, monkeypatch):
+def test_a_long_prompt_streams_the_other_experts_to_the_gpu(sandbox, tmp_path, monkeypatch):
     sandbox.colibrid(
         "pull", tiny.write_model(tmp_path / "deep", num_hidden_layers=6, intermediate_size=4000), "--name=m"
     )
     expected, _ = logits_of("m", tiny.TOKENS[:140])
-    monkeypatch.setattr("colibri_client.experts.gpu.vram.LANDING_BYTES", 1 << 20)
+    monkeypatch.setattr("colibri_client.experts.gpu.vram.STREAM_BUFFER_BYTES", 1 << 20)
     for ram in ("64M", "9M"):
         restart(sandbox, ram, "8M")
         fill(sandbox, "m", 16)

@@ -4,9 +4,9 @@ import ml_dtypes
 import numpy as np
 
 from colibri_kernels import ops
-from colibri_kernels.common.layout import activation_width, padded, pieces_of, zeros
+from colibri_kernels.common.layout import activation_width, ceil_div, padded, zeros
 from colibri_kernels.cpu.program import Program
-from colibri_kernels.quant.blocks import BLOCKS
+from colibri_kernels.quant.blocks import QUANT_FORMATS
 from colibri_kernels.quant.encodings import ENCODINGS
 from tests.support.containers import quantise
 
@@ -24,13 +24,13 @@ def pad(values):
 
 
 def block_of(encoding):
-    return BLOCKS.get(encoding.removeprefix("gguf-").removesuffix("-v1"))
+    return QUANT_FORMATS.get(encoding.removeprefix("gguf-").removesuffix("-v1"))
 
 
 def fitted(encoding, shape):
     """A row of a GGUF encoding is whole blocks."""
     block = block_of(encoding)
-    return (shape[0], pieces_of(shape[1], block.columns) * block.columns) if block else shape
+    return (shape[0], ceil_div(shape[1], block.columns) * block.columns) if block else shape
 
 
 def random_blocks(block, values):

@@ -32,17 +32,17 @@ def frequencies(dim):
     return (100.0 ** -(np.arange(0, dim, 2) / dim)).astype(np.float32)
 
 
-def attend(pool, encoding, heads, tokens, window, spans=0):
+def attend(pool, encoding, heads, tokens, window, splits=0):
     """`tokens` lists a conversation and a position for each row."""
     parts = [np.array([getattr(each, name)[at].ravel() for each, at in tokens]) for name in "qkv"]
     qkv = np.hstack([np.pad(part, [(0, 0), (0, padded(part.shape[1]) - part.shape[1])]) for part in parts])
     positions, tables = np.array([at for _, at in tokens]), np.array([each.table.ctypes.data for each, _ in tokens])
-    turns, out = zeros((len(tokens), heads.dim)), zeros((len(tokens), activation_width(heads.queries * heads.dim)))
-    place = attention.KVPlace(encoding, tables, positions, 0)
-    (partials := attention.partials_for(spans, len(tokens) * heads.queries, heads.dim)).fill(np.nan)
-    run(pool, attention.rotations, positions, frequencies(heads.dim), 1.0, turns)
-    run(pool, attention.append, qkv, turns, heads, place)
-    run(pool, attention.attend, qkv, heads, place, window, 0.4, partials, out)
+    rope_table, out = zeros((len(tokens), heads.dim)), zeros((len(tokens), activation_width(heads.queries * heads.dim)))
+    location = attention.KVLocation(encoding, tables, positions, 0)
+    (partials := attention.partials_for(splits, len(tokens) * heads.queries, heads.dim)).fill(np.nan)
+    run(pool, attention.fill_rope_table, positions, frequencies(heads.dim), 1.0, rope_table)
+    run(pool, attention.append, qkv, rope_table, heads, location)
+    run(pool, attention.attend, qkv, heads, location, window, 0.4, partials, out)
     return out[:, : heads.queries * heads.dim]
 
 

@@ -27,21 +27,21 @@ class Cache:
         self.blocks = np.full((length // KV_BLOCK + 1, 4 * KV_BLOCK * values), 0xFF, np.uint8)
         self.encoding, self.table = encoding, np.array([block.ctypes.data for block in self.blocks[::-1]])
 
-    def place(self, positions):
-        return attention.KVPlace(self.encoding, np.full(len(positions), self.table.ctypes.data), positions, 0)
+    def location(self, positions):
+        return attention.KVLocation(self.encoding, np.full(len(positions), self.table.ctypes.data), positions, 0)
 
 
 def rows_of(values):
     return pad(values)[: len(values)]
 
 
-def attend(pool, up, heads, place, queries, selected, spans=0):
+def attend(pool, up, heads, location, queries, selected, splits=0):
     absorbed = zeros((len(queries) * heads.queries, latent_values(heads.rank, heads.rotary)))
     latents = zeros((len(absorbed), activation_width(heads.rank)))
     out = zeros((len(queries), activation_width(heads.queries * heads.value)))
-    (partials := attention.partials_for(spans, len(absorbed), heads.rank)).fill(np.nan)
+    (partials := attention.partials_for(splits, len(absorbed), heads.rank)).fill(np.nan)
     run(pool, attention.absorb, up, rows_of(queries.reshape(len(queries), -1)), heads, absorbed)
-    run(pool, attention.attend_latent, absorbed, heads, place, selected, 0.2, partials, latents)
+    run(pool, attention.attend_latent, absorbed, heads, location, selected, 0.2, partials, latents)
     run(pool, attention.expand, up, latents, heads, out)
     return out[:, : heads.queries * heads.value]
 
@@ -55,26 +55,26 @@ def attend(pool, up, heads, place, queries, selected, spans=0):
 def test_absorbed_attention_matches_float64_alone_and_in_a_batch(
     pool, encoding, cached, tolerance, heads, length, limit, random
 ):
-    shape, positions = (heads.queries * (heads.plain + heads.value), heads.rank), np.arange(length)
+    shape, positions = (heads.queries * (heads.nope + heads.value), heads.rank), np.arange(length)
     stored = encode(pool, encoding, random.standard_normal(shape) / heads.rank**0.5)
     up, cache = matrix(encoding, stored, shape), Cache(cached, length, latent_values(heads.rank, heads.rotary))
     latents = random.standard_normal((length, heads.rank + heads.rotary), np.float32)
-    queries = random.standard_normal((length, heads.queries, heads.plain + heads.rotary), np.float32)
+    queries = random.standard_normal((length, heads.queries, heads.nope + heads.rotary), np.float32)
     is_seen, selected = np.tri(length, dtype=bool), np.zeros((length, limit), np.int64)
     for position in range(limit or length, length):
         selected[position] = np.sort(random.permutation(position + 1)[:limit])
         is_seen[position] = np.isin(positions, selected[position])
-    run(pool, attention.append_latent, rows_of(latents), heads, cache.place(positions))
-    result = attend(pool, up, heads, cache.place(positions), queries, selected)
+    run(pool, attention.append_latent, rows_of(latents), heads, cache.location(positions))
+    result = attend(pool, up, heads, cache.location(positions), queries, selected)
 
     weights = ENCODINGS[encoding].decode(stored, shape).astype(np.float64).reshape(heads.queries, -1, heads.rank)
-    keys, values = np.split(latents[:, : heads.rank] @ weights.swapaxes(1, 2), [heads.plain], axis=2)
+    keys, values = np.split(latents[:, : heads.rank] @ weights.swapaxes(1, 2), [heads.nope], axis=2)
     keys = np.concatenate([keys, np.tile(latents[:, heads.rank :], (heads.queries, 1, 1))], axis=2)
     shares = np.exp(0.2 * queries.swapaxes(0, 1) @ keys.swapaxes(1, 2)) * is_seen
     expected = (shares / shares.sum(axis=2, keepdims=True) @ values).swapaxes(0, 1).reshape(length, -1)
     np.testing.assert_allclose(result, expected, atol=tolerance)
-    for last, spans in ((slice(-1, None), 0), (slice(-1, None), 2), (slice(-50, None), 4)):
-        apart = attend(pool, up, heads, cache.place(positions[last]), queries[last], selected[last], spans)
+    for last, splits in ((slice(-1, None), 0), (slice(-1, None), 2), (slice(-50, None), 4)):
+        apart = attend(pool, up, heads, cache.location(positions[last]), queries[last], selected[last], splits)
         assert same_bits(apart, result[last])
 
 
@@ -86,9 +86,9 @@ def test_the_indexer_keeps_the_best_positions_and_of_equals_the_earliest(pool, c
     keys, asked = random.integers(-2, 3, (length, dim)), random.integers(-2, 3, (tokens, queries, dim))
     weights, positions = random.integers(-2, 3, (tokens, queries)), random.integers(count, length, tokens)
     cache, selection = Cache(cached, length, padded(dim)), attention.Selection(tokens, count)
-    run(pool, attention.append_index, rows_of(keys), dim, cache.place(np.arange(length)))
+    run(pool, attention.append_index, rows_of(keys), dim, cache.location(np.arange(length)))
     scoring = (rows_of(asked.reshape(tokens, -1)), rows_of(weights), attention.Heads(queries, 1, dim))
-    run(pool, selection.choose, *scoring, cache.place(positions))
+    run(pool, selection.choose, *scoring, cache.location(positions))
     for token, position in enumerate(positions):
         scores = weights[token] @ np.maximum(asked[token] @ keys[: position + 1].T, 0)
         assert selection.positions[token].tolist() == sorted(np.argsort(-scores, kind="stable")[:count])

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from colibri_kernels import ops
 from colibri_kernels.common.layout import padded, zeros
-from colibri_kernels.quant.blocks import BLOCKS
+from colibri_kernels.quant.blocks import QUANT_FORMATS
 from colibri_kernels.quant.encodings import ENCODINGS
 from tests.kernels.helpers import encode, fitted, matrix, multiply, pad, run, same_bits
 from tests.support.containers import FP8, INTEGERS, quantise
@@ -98,7 +98,7 @@ def test_known_bytes(pool, encoding, codes, values):
     assert out[0, : len(values)].tolist() == values
 
 
-@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("name", QUANT_FORMATS)
 @given(shape=shapes, random=randoms)
 def test_any_gguf_block_has_the_values_that_the_gguf_package_gives_it(pool, name, shape, random):
     encoding, shape = f"gguf-{name}-v1", fitted(f"gguf-{name}-v1", shape)

@@ -8,14 +8,14 @@ from colibri_kernels import ops
 from colibri_kernels.common.layout import activation_width, zeros
 from colibri_kernels.cpu.pool import Pool
 from colibri_kernels.cpu.program import Program
-from colibri_kernels.ops.mixture import Choice
+from colibri_kernels.ops.mixture import Routing
 from tests.kernels.helpers import pad, run
 
 
 def route(pool, logits, top_k):
-    choice = Choice(len(logits), top_k)
-    run(pool, choice.top_k_softmax, logits, logits.shape[1])
-    return choice
+    routing = Routing(len(logits), top_k)
+    run(pool, routing.top_k_softmax, logits, logits.shape[1])
+    return routing
 
 
 @given(columns=st.integers(1, 200), seed=st.integers(0, 1000))
@@ -32,15 +32,15 @@ def test_rms_norm_matches_float64(pool, columns, seed):
 
 @given(logits=arrays(np.float32, (6, 11), elements=st.integers(-3, 3)), top_k=st.integers(1, 11))
 def test_routing_breaks_ties_by_lowest_index(pool, logits, top_k):
-    choice, best = route(pool, logits, top_k), np.argsort(-logits, axis=1, kind="stable")[:, :top_k]
-    assert (choice.experts == best).all()
+    routing, best = route(pool, logits, top_k), np.argsort(-logits, axis=1, kind="stable")[:, :top_k]
+    assert (routing.experts == best).all()
     weights = np.exp(np.take_along_axis(logits, best, axis=1).astype(np.float64))
-    np.testing.assert_allclose(choice.shares, weights / weights.sum(axis=1, keepdims=True), rtol=1e-6)
+    np.testing.assert_allclose(routing.weights, weights / weights.sum(axis=1, keepdims=True), rtol=1e-6)
 
 
 @given(logits=arrays(np.float32, (4, 9)), top_k=st.integers(1, 9))
 def test_routing_is_in_range_for_any_logits(pool, logits, top_k):
-    run(pool, (grouped := Choice(4, top_k)).top_k_sigmoid, pad(logits)[:4], logits[0], 3, 2, True)
+    run(pool, (grouped := Routing(4, top_k)).top_k_sigmoid, pad(logits)[:4], logits[0], 3, 2, True)
     for chosen in [*route(pool, logits, top_k).experts, *grouped.experts]:
         assert len(set(chosen) & set(range(9))) == top_k
 
@@ -50,27 +50,27 @@ def test_routing_is_in_range_for_any_logits(pool, logits, top_k):
     bias=arrays(np.float32, 12, elements=st.sampled_from([0, 34])),
     groups=st.sampled_from([(1, 1), (3, 1), (4, 2), (6, 5)]),
 )
-def test_a_sigmoid_router_chooses_with_its_bias_and_shares_without(pool, logits, bias, groups):
-    run(pool, (plain := Choice(5, 12)).top_k_sigmoid, pad(logits)[:5], np.zeros(12, np.float32), 1, 1, False)
-    scores = np.take_along_axis(plain.shares, plain.experts.argsort(axis=1), axis=1)
+def test_a_sigmoid_router_chooses_with_its_bias_and_weights_without(pool, logits, bias, groups):
+    run(pool, (plain := Routing(5, 12)).top_k_sigmoid, pad(logits)[:5], np.zeros(12, np.float32), 1, 1, False)
+    scores = np.take_along_axis(plain.weights, plain.experts.argsort(axis=1), axis=1)
     np.testing.assert_allclose(scores, 1 / (1 + np.exp(-logits)), rtol=1e-6)
-    run(pool, (choice := Choice(5, 4)).top_k_sigmoid, pad(logits)[:5], bias, *groups, True)
+    run(pool, (routing := Routing(5, 4)).top_k_sigmoid, pad(logits)[:5], bias, *groups, True)
     grouped = (scores + bias).reshape(5, groups[0], -1)
     ranks = np.argsort(-np.sort(grouped)[..., -2:].sum(axis=2), kind="stable").argsort()
     best = np.argsort(-np.where(ranks[..., None] < groups[1], grouped, -1).reshape(5, 12), kind="stable")[:, :4]
-    assert (choice.experts == best).all()
+    assert (routing.experts == best).all()
     chosen = np.take_along_axis(scores, best, axis=1)
-    np.testing.assert_allclose(choice.shares, chosen / chosen.sum(axis=1, keepdims=True), rtol=1e-6)
+    np.testing.assert_allclose(routing.weights, chosen / chosen.sum(axis=1, keepdims=True), rtol=1e-6)
 
 
 def test_exp_is_accurate_down_to_its_floor(pool):
     x = np.linspace(-90, 0, 20_001, dtype=np.float32)
-    shares = route(pool, np.stack([np.zeros_like(x), x], axis=1), 2).shares.astype(np.float64)
+    shares = route(pool, np.stack([np.zeros_like(x), x], axis=1), 2).weights.astype(np.float64)
     np.testing.assert_allclose(shares[:, 1] / shares[:, 0], np.where(x < -80, 0, np.exp(x.astype(np.float64))), 4e-7)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 9])
-def test_every_piece_of_every_step_runs_exactly_once(threads):
+def test_every_work_item_of_every_step_runs_exactly_once(threads):
     program, ones, totals = Program(), np.ones((100, 32), np.float32), zeros((100, 32))
     for rows in range(101):
         ops.add_scaled(program, ones[:rows], 1.0, totals)

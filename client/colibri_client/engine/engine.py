@@ -18,7 +18,7 @@ from colibri_client.models import build_decoder
 from colibri_client.runtime.batch import Batch, Chunk, Outputs
 from colibri_client.runtime.kv import BlockLayout, KVSpace, Sequence
 from colibri_client.runtime.weights import Weights
-from colibri_kernels.common.layout import ATTENTION, EXPERTS, SPAN, Floats2D, pieces_of
+from colibri_kernels.common.layout import ATTENTION, EXPERTS, KV_SPLIT, Floats2D, ceil_div
 from colibri_kernels.cpu.pool import Pool
 from colibrid.common.errors import ColibriError
 from colibrid.ipc import protocol
@@ -33,27 +33,27 @@ FEW_TOKENS, MOST_SPANS_APART = 4, 512  # the second for all of a batch's tokens 
 class _Size(NamedTuple):
     tokens: int
     outputs: int
-    spans: int
+    splits: int
     is_mtp: bool = False
 
     def stays_beside(self, latest: "_Size") -> bool:
         """Small batches recur, though not at a depth that has been passed. Large ones are dear to keep."""
         if self.tokens <= SMALL_BATCH_TOKENS:
-            return not 0 < self.spans < latest.spans // 2
+            return not 0 < self.splits < latest.splits // 2
         if latest.tokens <= SMALL_BATCH_TOKENS:
             return self.tokens <= LARGEST_KEPT_TOKENS
         return self.is_mtp != latest.is_mtp
 
 
 def _spans_apart(tokens: int, end: int) -> int:
-    """How many spans attention computes apart, since few tokens make too few pieces for the threads.
+    """How many splits attention computes apart, since few tokens make too few pieces for the threads.
 
     It is 0 or a power of two, so that a batch is seldom recorded again.
     """
-    spans = pieces_of(end, SPAN)
+    splits = ceil_div(end, KV_SPLIT)
     return (
-        1 << (spans - 1).bit_length()
-        if tokens <= FEW_TOKENS and spans > 1 and spans * tokens <= MOST_SPANS_APART
+        1 << (splits - 1).bit_length()
+        if tokens <= FEW_TOKENS and splits > 1 and splits * tokens <= MOST_SPANS_APART
         else 0
     )
 
@@ -123,7 +123,7 @@ class Engine:
         else:
             if len(self._batches) >= KEPT_BATCHES:
                 del self._batches[next(iter(self._batches))]
-            batch, decoder = Batch(size.tokens, size.outputs, size.spans), self.decoder
+            batch, decoder = Batch(size.tokens, size.outputs, size.splits), self.decoder
             mtp = decoder.mtp if size.is_mtp else None
             outputs = mtp.record(batch, decoder.embedding, decoder.head) if mtp else decoder.record(batch)
             self._batches[size] = batch, outputs
@@ -146,7 +146,7 @@ class Engine:
     def forget_batches(self) -> None:
         """Give their scratch back, but for that of one token."""
         with self._lock:
-            self._batches = {size: kept for size, kept in self._batches.items() if (size.tokens, size.spans) == (1, 0)}
+            self._batches = {size: kept for size, kept in self._batches.items() if (size.tokens, size.splits) == (1, 0)}
 
     def check_tokens(self, tokens: list[int]) -> None:
         vocabulary = self.decoder.vocabulary
@@ -176,8 +176,8 @@ class Engine:
         """The MTP layer on the states from `position` on, each with the token after it. The sequence gains no token."""
         assert self.decoder.mtp
         with self._lock:
-            spans = _spans_apart(len(chunk.tokens), position + len(chunk.tokens)) if chunk.outputs else 0
-            batch, outputs = self._batch(_Size(len(chunk.tokens), chunk.outputs, spans, is_mtp=True))
+            splits = _spans_apart(len(chunk.tokens), position + len(chunk.tokens)) if chunk.outputs else 0
+            batch, outputs = self._batch(_Size(len(chunk.tokens), chunk.outputs, splits, is_mtp=True))
             chunk.sequence.reserve(position + len(chunk.tokens) - len(chunk.sequence.tokens))
             batch.fill([chunk])
             batch.positions[:] = batch.rows + position

@@ -87,7 +87,7 @@ class Experts:
         on_cpu.extend(once.compute)
         on_cpu.pause_if(mixture.pending, partial(misses.on_overwrite, once))
 
-        mixture.union(program, misses.tally.counts[layer.numbers])
+        mixture.sort_by_expert(program, misses.tally.counts[layer.numbers])
         if self.vram:
             job = Job(layer.numbers.start, mixture, activations)
             program.pause_if(mixture.pending, partial(self._beside_gpu, job, once, on_cpu, verify))
@@ -109,7 +109,7 @@ class Experts:
     def _race(self, job: Job, once: Round, verify: Program) -> None:
         """Finish the pending experts of a long prompt, on the GPU or the CPU, and time that apart from the drives."""
         race = self._races[len(job.activations).bit_length()]
-        seats, _ = job.mixture.seats_of(job.mixture.is_pending.nonzero()[0])
+        assignments, _ = job.mixture.assignments_of(job.mixture.is_pending.nonzero()[0])
         is_carried, seconds = race.should_carry(), 0.0
 
         def compute() -> None:
@@ -120,7 +120,7 @@ class Experts:
             seconds += time.perf_counter() - started
 
         self.misses.on_choice(once, compute)
-        race.note(is_carried, seconds, len(seats))
+        race.note(is_carried, seconds, len(assignments))
 
     def close(self) -> None:
         """Unmaps the arena, as soon as no program uses it."""

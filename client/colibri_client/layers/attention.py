@@ -53,19 +53,19 @@ class Attention:
         self._is_interleaved = is_interleaved
         self._kv = layer.parts.kv.reserve(heads.kv * kv_head_values(heads.dim))
 
-    def remember(self, batch: Batch, residual: Floats2D) -> Floats2D:
+    def write_kv(self, batch: Batch, residual: Floats2D) -> Floats2D:
         qkv = batch.project("qkv", self._qkv, self._norm.record(batch, residual))
         if self._bias is not None:
             ops.add_bias(batch.program, self._bias, qkv)
         for norm, first, slices in self._norms:
             norm.record_in_place(batch, qkv, first, slices)
-        turns = self._rope.record(batch)
-        attention.append(batch.program, qkv, turns, self._heads, batch.place(self._kv), self._is_interleaved)
+        rope_table = self._rope.record(batch)
+        attention.append(batch.program, qkv, rope_table, self._heads, batch.kv_location(self._kv), self._is_interleaved)
         return qkv
 
     def record(self, batch: Batch, residual: Floats2D, scale: float, total: Floats2D) -> None:
-        with batch.program.charging(ATTENTION):
-            qkv, attended = self.remember(batch, residual), batch.activations("attended", self._output.columns)
-            place, partials = batch.place(self._kv), batch.partials(self._heads.queries, self._heads.dim)
-            attention.attend(batch.program, qkv, self._heads, place, self._window, self._scale, partials, attended)
+        with batch.program.timed_as(ATTENTION):
+            qkv, attended = self.write_kv(batch, residual), batch.activations("attended", self._output.columns)
+            location, partials = batch.kv_location(self._kv), batch.partials(self._heads.queries, self._heads.dim)
+            attention.attend(batch.program, qkv, self._heads, location, self._window, self._scale, partials, attended)
             ops.add_scaled(batch.program, batch.project("projected", [self._output], attended), scale, total)

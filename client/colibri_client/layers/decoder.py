@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from colibri_client.layers.mtp import Mtp
 from colibri_client.layers.norm import RmsNorm
-from colibri_client.layers.parts import Block
+from colibri_client.layers.parts import Sublayer
 from colibri_client.runtime.batch import Batch, Outputs
 from colibri_kernels import ops
 from colibri_kernels.common.layout import Floats2D, padded, zeros
@@ -13,7 +13,7 @@ from colibri_kernels.ops import Matrix
 
 class Decoder(NamedTuple):
     embedding: Matrix
-    blocks: list[Block]
+    sublayers: list[Sublayer]
     norm: RmsNorm
     head: Matrix
     context: int
@@ -33,8 +33,8 @@ class Decoder(NamedTuple):
         dim = self.embedding.columns
         residual = batch.buffer("residual", padded(dim))
         ops.embed(batch.program, self.embedding, batch.token_ids, self.embedding_scale, residual)
-        for block in self.blocks:
-            block.record(batch, residual, self.residual_scale, residual)
+        for sublayer in self.sublayers:
+            sublayer.record(batch, residual, self.residual_scale, residual)
         logits: Floats2D = zeros((len(batch.output_rows), padded(self.vocabulary)))
         if len(logits):
             ops.linear(batch.program, [self.head], self.norm.record(batch, residual, batch.output_rows), logits)

@@ -31,14 +31,14 @@ class Indexer:
         """It stands until the next indexer chooses."""
         return batch.shared((Selection, self._count), lambda: Selection(batch.size, self._count))
 
-    def remember(self, batch: Batch, x: Floats2D) -> None:
+    def write_kv(self, batch: Batch, x: Floats2D) -> None:
         keys = batch.project("index keys", [self._key], x)
         ops.layer_norm(batch.program, keys, self._gain, self._bias, _NORM_EPS)
         attention.rotate(batch.program, keys, 0, 1, 0, self._rope.record(batch), is_interleaved=True)
-        attention.append_index(batch.program, keys, self._heads.dim, batch.place(self._kv))
+        attention.append_index(batch.program, keys, self._heads.dim, batch.kv_location(self._kv))
 
     def choose(self, batch: Batch, x: Floats2D, query_latents: Floats2D) -> None:
         queries, heads = batch.project("index queries", [self._query], query_latents), self._heads
         attention.rotate(batch.program, queries, 0, heads.queries, heads.dim, self._rope.record(batch), True)
         weights = batch.project("index weights", [self._weights], x)
-        self.selection(batch).choose(batch.program, queries, weights, heads, batch.place(self._kv))
+        self.selection(batch).choose(batch.program, queries, weights, heads, batch.kv_location(self._kv))

@@ -9,7 +9,7 @@ from colibri_kernels import ops
 from colibri_kernels.common.layout import Floats2D, padded
 from colibri_kernels.cpu.program import Program
 from colibri_kernels.ops import SILU, Activation
-from colibri_kernels.ops.mixture import Choice, Mixture
+from colibri_kernels.ops.mixture import Mixture, Routing
 
 
 class SparseMoe:
@@ -24,32 +24,32 @@ class SparseMoe:
         activation: Activation = SILU,
     ) -> None:
         self._norm, self._router, self._shared = layer.norm(norm), router, shared
-        self._number, self._experts, self._guessers = layer.number, layer.parts.experts, layer.parts.guessers
+        self._number, self._experts, self._predictors = layer.number, layer.parts.experts, layer.parts.predictors
         self._layer = self._experts.layer(layer.number, router.matrix.rows, layer.dim, hidden_dim)
         self._kind = (router.matrix.rows, router.top_k, layer.dim, hidden_dim, activation)
-        self._guessers[layer.number] = self._guess
+        self._predictors[layer.number] = self._predict
 
     def record(self, batch: Batch, residual: Floats2D, scale: float, total: Floats2D) -> None:
         mixture = batch.shared((Mixture, self._kind), lambda: Mixture(batch.size, *self._kind))
         x = self._norm.record(batch, residual)
         routed = self._router.norm.record(batch, residual, into="routed") if self._router.norm else x
-        self._route(batch, batch.program, routed, mixture.choice)
+        self._route(batch, batch.program, routed, mixture.routing)
         if self._shared:  # first, so that the next layer's guess has its part of the residual
             self._shared.record_normed(batch, x, scale, total)
-        following = min((number for number in self._guessers if number > self._number), default=None)
-        look_ahead = None if following is None else self._guessers[following](batch, residual)
+        following = min((number for number in self._predictors if number > self._number), default=None)
+        look_ahead = None if following is None else self._predictors[following](batch, residual)
         self._experts.record(batch.program, self._layer, mixture, x, look_ahead)
         mixture.combine(batch.program, scale, total)
 
-    def _route(self, batch: Batch, program: Program, x: Floats2D, choice: Choice) -> None:
+    def _route(self, batch: Batch, program: Program, x: Floats2D, routing: Routing) -> None:
         logits = batch.buffer("router logits", padded(self._router.matrix.rows))
         ops.linear(program, [self._router.matrix], x, logits)
-        self._router.choose(program, logits, choice)
+        self._router.choose(program, logits, routing)
 
-    def _guess(self, batch: Batch, residual: Floats2D) -> LookAhead:
+    def _predict(self, batch: Batch, residual: Floats2D) -> LookAhead:
         """Route the residual as it stands a layer earlier. One layer changes it little, so most choices hold."""
         program, x, top_k = Program(), batch.activations("guessed", self._router.matrix.columns), self._router.top_k
-        choice = batch.shared((Choice, top_k), lambda: Choice(batch.size, top_k))
+        routing = batch.shared((Routing, top_k), lambda: Routing(batch.size, top_k))
         ops.rms_norm(program, residual, batch.rows, *(self._router.norm or self._norm), x)
-        self._route(batch, program, x, choice)
-        return LookAhead(program, choice.experts, self._layer.numbers)
+        self._route(batch, program, x, routing)
+        return LookAhead(program, routing.experts, self._layer.numbers)

@@ -5,7 +5,7 @@ At position t it takes the model's final state there and the token at t + 1. It 
 
 from colibri_client.layers.attention import Attention
 from colibri_client.layers.latent import LatentAttention
-from colibri_client.layers.parts import Block, Layer
+from colibri_client.layers.parts import Layer, Sublayer
 from colibri_client.runtime.batch import Batch, Outputs
 from colibri_kernels import ops
 from colibri_kernels.common.layout import Floats2D, padded, zeros
@@ -13,7 +13,7 @@ from colibri_kernels.ops import Matrix
 
 
 class Mtp:
-    def __init__(self, layer: Layer, attention: Block, mixture: Block) -> None:
+    def __init__(self, layer: Layer, attention: Sublayer, mixture: Sublayer) -> None:
         assert isinstance(attention, Attention | LatentAttention)
         self._token_norm, self._state_norm = layer.norm("enorm"), layer.norm("hnorm")
         self._join = layer.matrix("eh_proj", layer.dim, 2 * layer.dim)
@@ -34,10 +34,10 @@ class Mtp:
         residual = batch.project("residual", [self._join], joined)
         logits: Floats2D = zeros((len(batch.output_rows), padded(head.rows)))
         if not len(logits):
-            self._attention.remember(batch, residual)
+            self._attention.write_kv(batch, residual)
             return Outputs(logits, None)
-        for block in (self._attention, self._mixture):
-            block.record(batch, residual, 1.0, residual)
+        for sublayer in (self._attention, self._mixture):
+            sublayer.record(batch, residual, 1.0, residual)
         states = self._norm.record(batch, residual, batch.output_rows)
         ops.linear(program, [head], states, logits)
         return Outputs(logits, states[:, :dim])

@@ -14,7 +14,7 @@ from colibri_kernels.common.layout import Floats1D, Floats2D
 from colibri_kernels.ops import Matrix
 
 
-class Block(Protocol):
+class Sublayer(Protocol):
     def record(self, batch: Batch, residual: Floats2D, scale: float, total: Floats2D) -> None:
         """total += scale * block(norm(residual)). The two are usually one array."""
 
@@ -25,7 +25,7 @@ class Parts:
     experts: Experts
     kv: BlockLayout
     # By layer: a way to guess its experts from an earlier residual.
-    guessers: dict[int, Callable[[Batch, Floats2D], LookAhead]] = field(default_factory=dict)
+    predictors: dict[int, Callable[[Batch, Floats2D], LookAhead]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

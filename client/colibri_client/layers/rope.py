@@ -15,8 +15,8 @@ class Yarn(NamedTuple):
 
     factor: float
     trained_context: int
-    fast_turns: float
-    slow_turns: float
+    beta_fast: float
+    beta_slow: float
     is_truncated: bool
 
 
@@ -25,7 +25,7 @@ class Rope(NamedTuple):
     theta: float
     gain: float = 1.0
     yarn: Yarn | None = None
-    turning_share: float = 1.0  # of the pairs: the slowest stand still
+    rotary_fraction: float = 1.0  # of the pairs: the slowest stand still
     divisors: tuple[float, ...] = ()  # of each pair's frequency: how a GGUF makes them stand still
 
     def _frequencies(self) -> Floats1D:
@@ -38,13 +38,13 @@ class Rope(NamedTuple):
             frequencies = np.reciprocal(self.yarn.factor * periods) * (1 - kept) + frequencies * kept
         if self.divisors:
             frequencies /= np.array(self.divisors, np.float32)
-        frequencies[int(self.turning_share * self.dim // 2) :] = 0
+        frequencies[int(self.rotary_fraction * self.dim // 2) :] = 0
         return frequencies.astype(np.float32).ravel()
 
     def _ramp(self, yarn: Yarn) -> Floats1D:
         low, high = (
-            self.dim * math.log(yarn.trained_context / (turns * 2 * math.pi)) / (2 * math.log(self.theta))
-            for turns in (yarn.fast_turns, yarn.slow_turns)
+            self.dim * math.log(yarn.trained_context / (rotations * 2 * math.pi)) / (2 * math.log(self.theta))
+            for rotations in (yarn.beta_fast, yarn.beta_slow)
         )
         if yarn.is_truncated:
             low, high = math.floor(low), math.ceil(high)
@@ -53,8 +53,8 @@ class Rope(NamedTuple):
 
     def record(self, batch: Batch) -> Floats2D:
         def compute() -> Floats2D:
-            turns = zeros((batch.size, self.dim))
-            attention.rotations(batch.program, batch.positions, self._frequencies(), self.gain, turns)
-            return turns
+            table = zeros((batch.size, self.dim))
+            attention.fill_rope_table(batch.program, batch.positions, self._frequencies(), self.gain, table)
+            return table
 
         return batch.shared(self, compute)

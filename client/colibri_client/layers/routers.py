@@ -6,7 +6,7 @@ from colibri_client.layers.norm import RmsNorm
 from colibri_kernels.common.layout import Floats1D, Floats2D
 from colibri_kernels.cpu.program import Program
 from colibri_kernels.ops import Matrix
-from colibri_kernels.ops.mixture import Choice
+from colibri_kernels.ops.mixture import Routing
 
 
 class SoftmaxRouter(NamedTuple):
@@ -16,12 +16,12 @@ class SoftmaxRouter(NamedTuple):
     expert_scales: Floats1D | None = None
     norm: RmsNorm | None = None  # its own, if it doesn't read what the experts do
 
-    def choose(self, program: Program, logits: Floats2D, choice: Choice) -> None:
-        choice.top_k_softmax(program, logits, self.matrix.rows)
+    def choose(self, program: Program, logits: Floats2D, routing: Routing) -> None:
+        routing.top_k_softmax(program, logits, self.matrix.rows)
         if not self.renormalise:
-            choice.share_with_all(program, logits, self.matrix.rows)
+            routing.softmax_over_all(program, logits, self.matrix.rows)
         if self.expert_scales is not None:
-            choice.scale_shares(program, self.expert_scales)
+            routing.scale_weights(program, self.expert_scales)
 
 
 class SigmoidRouter(NamedTuple):
@@ -34,9 +34,9 @@ class SigmoidRouter(NamedTuple):
     expert_scales: Floats1D
     norm: None = None
 
-    def choose(self, program: Program, logits: Floats2D, choice: Choice) -> None:
-        choice.top_k_sigmoid(program, logits, self.bias, self.groups, self.kept_groups, self.renormalise)
-        choice.scale_shares(program, self.expert_scales)
+    def choose(self, program: Program, logits: Floats2D, routing: Routing) -> None:
+        routing.top_k_sigmoid(program, logits, self.bias, self.groups, self.kept_groups, self.renormalise)
+        routing.scale_weights(program, self.expert_scales)
 
 
 Router = SoftmaxRouter | SigmoidRouter

@@ -3,14 +3,14 @@
 from typing import NamedTuple
 
 from colibri_client.layers.norm import RmsNorm
-from colibri_client.layers.parts import Block
+from colibri_client.layers.parts import Sublayer
 from colibri_client.runtime.batch import Batch
 from colibri_kernels import ops
 from colibri_kernels.common.layout import Floats2D
 
 
 class Sandwich(NamedTuple):
-    blocks: list[Block]
+    sublayers: list[Sublayer]
     norm: RmsNorm
     total_scale: float = 1.0  # of the whole total afterwards
 
@@ -18,8 +18,8 @@ class Sandwich(NamedTuple):
         # Named after the array that it is added to, so that nested sandwiches each have their own.
         inner = batch.buffer(f"sum for {total.ctypes.data}", total.shape[1])
         ops.clear(batch.program, inner)
-        for block in self.blocks:
-            block.record(batch, residual, 1.0, inner)
+        for sublayer in self.sublayers:
+            sublayer.record(batch, residual, 1.0, inner)
         self.norm.record_in_place(batch, inner)
         ops.add_scaled(batch.program, inner, scale, total)
         if self.total_scale != 1:

@@ -11,14 +11,14 @@ from colibri_kernels.ops.attention import Heads
 Positive = Annotated[int, Meta(gt=0, le=1 << 31)]
 Scale = Annotated[float, Meta(gt=0)]
 Strength = Annotated[float, Meta(ge=0)]
-Share = Annotated[float, Meta(gt=0, le=1)]
+Fraction = Annotated[float, Meta(gt=0, le=1)]
 
 
 class RopeParameters(Struct):
     rope_type: str | None = None
     type: str | None = None
     rope_theta: Annotated[float, Meta(gt=1)] | None = None
-    partial_rotary_factor: Share | None = None
+    partial_rotary_factor: Fraction | None = None
     factor: Scale | None = None
     original_max_position_embeddings: Positive | None = None
     attention_factor: Scale | None = None
@@ -64,7 +64,7 @@ class DecoderConfig(Struct):
 
 class MixtureConfig(DecoderConfig):
     num_experts_per_tok: Positive = 2
-    partial_rotary_factor: Share | None = None
+    partial_rotary_factor: Fraction | None = None
     rope_theta: Annotated[float, Meta(gt=1)] = 10000.0
     rope_scaling: RopeParameters | None = None
     rope_parameters: RopeParameters | None = None

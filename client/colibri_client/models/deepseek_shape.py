@@ -9,7 +9,7 @@ from colibri_client.layers.indexer import Indexer
 from colibri_client.layers.latent import LatentAttention
 from colibri_client.layers.mlp import Mlp
 from colibri_client.layers.moe import SparseMoe
-from colibri_client.layers.parts import Block, Layer
+from colibri_client.layers.parts import Layer, Sublayer
 from colibri_client.layers.routers import SigmoidRouter
 from colibri_client.models.config import MixtureConfig, Positive, Scale
 from colibri_kernels.ops.attention import LatentHeads
@@ -26,7 +26,7 @@ class SigmoidConfig(MixtureConfig, kw_only=True):
     norm_topk_prob: bool = True
     routed_scaling_factor: Scale = 2.5
 
-    def feed_forward(self, layer: Layer) -> Block:
+    def feed_forward(self, layer: Layer) -> Sublayer:
         if not layer.has_experts:
             return Mlp(layer, self.intermediate_size)
         experts, groups, width = self.experts, (self.n_group, self.topk_group), self.moe_intermediate_size

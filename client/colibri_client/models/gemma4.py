@@ -10,7 +10,7 @@ from colibri_client.layers.decoder import Decoder
 from colibri_client.layers.mlp import Mlp
 from colibri_client.layers.moe import SparseMoe
 from colibri_client.layers.norm import RmsNorm
-from colibri_client.layers.parts import Block, Layer, Parts
+from colibri_client.layers.parts import Layer, Parts, Sublayer
 from colibri_client.layers.rope import Rope
 from colibri_client.layers.routers import SoftmaxRouter
 from colibri_client.layers.sandwich import Sandwich
@@ -75,10 +75,10 @@ class Config(DecoderConfig, kw_only=True):
         if given.factor not in (None, 1):
             raise ColibriError("config.json gives RoPE a factor, which is not supported for gemma4")
         share = given.partial_rotary_factor if given.kind == "proportional" else None
-        return Rope(self.heads_in(number).dim, given.rope_theta or 1e4, turning_share=share or 1.0)
+        return Rope(self.heads_in(number).dim, given.rope_theta or 1e4, rotary_fraction=share or 1.0)
 
 
-def _attention(config: Config, layer: Layer) -> Block:
+def _attention(config: Config, layer: Layer) -> Sublayer:
     heads, is_full = config.heads_in(layer.number), config.is_full(layer.number)
     rope, weights = config.rope_in(layer.number), layer.parts.weights
     if is_full and _DIVISORS in weights:
@@ -95,7 +95,7 @@ def _attention(config: Config, layer: Layer) -> Block:
     return Sandwich([attention], layer.norm("post_attention_layernorm"))
 
 
-def _feed_forward(config: Config, layer: Layer) -> Block:
+def _feed_forward(config: Config, layer: Layer) -> Sublayer:
     router = SoftmaxRouter(
         layer.matrix("router.proj", config.experts),
         config.top_k_experts,
@@ -105,7 +105,7 @@ def _feed_forward(config: Config, layer: Layer) -> Block:
     dense = Mlp(layer, config.intermediate_size, norm="pre_feedforward_layernorm", activation=GELU_TANH)
     width = config.moe_intermediate_size
     mixture = SparseMoe(layer, router, width, norm="pre_feedforward_layernorm_2", activation=GELU_TANH)
-    both: list[Block] = [
+    both: list[Sublayer] = [
         Sandwich([dense], layer.norm("post_feedforward_layernorm_1")),
         Sandwich([mixture], layer.norm("post_feedforward_layernorm_2")),
     ]

@@ -2,8 +2,8 @@
 
 from colibri_client.layers.attention import Attention, query_key_norms
 from colibri_client.layers.decoder import Decoder
-from colibri_client.layers.parts import Block, Layer, Parts
-from colibri_client.models.config import Positive, Scale, Share
+from colibri_client.layers.parts import Layer, Parts, Sublayer
+from colibri_client.models.config import Fraction, Positive, Scale
 from colibri_client.models.deepseek_shape import SigmoidConfig
 from colibri_client.models.llama_shape import llama_shape
 from colibrid.common.documents import parse_json
@@ -13,7 +13,7 @@ class Config(SigmoidConfig, kw_only=True):
     attention_bias: bool = False
     use_qk_norm: bool = False
     num_key_value_heads: Positive | None = 8
-    partial_rotary_factor: Share | None = 0.5
+    partial_rotary_factor: Fraction | None = 0.5
     routed_scaling_factor: Scale = 1.0
     max_position_embeddings: Positive = 131072
     rms_norm_eps: Scale = 1e-5
@@ -23,9 +23,9 @@ def build(config_json: str, parts: Parts) -> Decoder:
     config = parse_json(config_json, Config, "config.json")
     heads = config.heads()
 
-    def blocks(layer: Layer) -> tuple[Block, Block]:
+    def sublayers(layer: Layer) -> tuple[Sublayer, Sublayer]:
         norms = query_key_norms(layer, heads.dim, heads.dim) if config.use_qk_norm else None
         attention = Attention(layer, heads, config.rope(), norms=norms, has_bias=config.attention_bias)
         return attention, config.feed_forward(layer)
 
-    return llama_shape(config, parts, blocks)
+    return llama_shape(config, parts, sublayers)

@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from colibri_client.layers.decoder import Decoder
 from colibri_client.layers.indexer import Indexer
-from colibri_client.layers.parts import Block, Layer, Parts
+from colibri_client.layers.parts import Layer, Parts, Sublayer
 from colibri_client.models.config import Positive, Scale
 from colibri_client.models.deepseek_shape import LatentConfig
 from colibri_client.models.llama_shape import llama_shape
@@ -47,7 +47,7 @@ def build(config_json: str, parts: Parts) -> Decoder:
     is_sparse = any(f"model.layers.{number}.self_attn.indexer.wk.weight" in parts.weights for number in indexed)
     indexer: Indexer | None = None
 
-    def blocks(layer: Layer) -> tuple[Block, Block]:
+    def sublayers(layer: Layer) -> tuple[Sublayer, Sublayer]:
         nonlocal indexer
         is_mtp = layer.number == config.num_hidden_layers
         if layer.has("self_attn.indexer.wk") if is_mtp else is_sparse and layer.number in indexed:
@@ -56,4 +56,4 @@ def build(config_json: str, parts: Parts) -> Decoder:
             indexer = None
         return config.attention(layer, indexer), config.feed_forward(layer)
 
-    return llama_shape(config, parts, blocks)._replace(exact_tokens=None if is_sparse else config.index_topk)
+    return llama_shape(config, parts, sublayers)._replace(exact_tokens=None if is_sparse else config.index_topk)

@@ -3,7 +3,7 @@
 from colibri_client.layers.attention import Attention
 from colibri_client.layers.decoder import Decoder
 from colibri_client.layers.moe import SparseMoe
-from colibri_client.layers.parts import Block, Layer, Parts
+from colibri_client.layers.parts import Layer, Parts, Sublayer
 from colibri_client.layers.routers import SoftmaxRouter
 from colibri_client.models.config import MixtureConfig, Positive, Scale
 from colibri_client.models.llama_shape import llama_shape
@@ -21,7 +21,7 @@ class Config(MixtureConfig, kw_only=True):
 def build(config_json: str, parts: Parts) -> Decoder:
     config = parse_json(config_json, Config, "config.json")
 
-    def blocks(layer: Layer) -> tuple[Block, Block]:
+    def sublayers(layer: Layer) -> tuple[Sublayer, Sublayer]:
         scale, is_interleaved = config.attention_multiplier, config.has_interleaved_rows
         attention = Attention(layer, config.heads(), config.rope(), scale=scale, is_interleaved=is_interleaved)
         router = SoftmaxRouter(
@@ -29,7 +29,7 @@ def build(config_json: str, parts: Parts) -> Decoder:
         )
         return attention, SparseMoe(layer, router, config.intermediate_size)
 
-    return llama_shape(config, parts, blocks)._replace(
+    return llama_shape(config, parts, sublayers)._replace(
         embedding_scale=config.embedding_multiplier,
         residual_scale=config.residual_multiplier,
         logit_divisor=config.logits_scaling,

@@ -6,27 +6,29 @@ from collections.abc import Callable
 from colibri_client.layers.decoder import Decoder
 from colibri_client.layers.mtp import Mtp
 from colibri_client.layers.norm import RmsNorm
-from colibri_client.layers.parts import Block, Layer, Parts
+from colibri_client.layers.parts import Layer, Parts, Sublayer
 from colibri_client.models.config import DecoderConfig
 from colibrid.common.errors import ColibriError
 
 log = logging.getLogger(__name__)
 
 
-def llama_shape(config: DecoderConfig, parts: Parts, blocks_of: Callable[[Layer], tuple[Block, Block]]) -> Decoder:
-    """`blocks_of` is given each layer in order, and then the MTP layer if there is one."""
+def llama_shape(
+    config: DecoderConfig, parts: Parts, sublayers_of: Callable[[Layer], tuple[Sublayer, Sublayer]]
+) -> Decoder:
+    """`sublayers_of` is given each layer in order, and then the MTP layer if there is one."""
     weights, dim, eps = parts.weights, config.hidden_size, config.rms_norm_eps
     *layers, extra = (Layer(parts, number, dim, eps) for number in range(config.num_hidden_layers + 1))
-    blocks = [block for layer in layers for block in blocks_of(layer)]
+    sublayers = [sublayer for layer in layers for sublayer in sublayers_of(layer)]
     mtp = None
     if extra.has_experts:
         try:
-            mtp = Mtp(extra, *blocks_of(extra))
+            mtp = Mtp(extra, *sublayers_of(extra))
         except ColibriError as error:
             log.warning("Warning: the MTP head will not draft tokens: %s", error)
-        parts.guessers.pop(extra.number, None)  # it doesn't follow the last layer in any pass
+        parts.predictors.pop(extra.number, None)  # it doesn't follow the last layer in any pass
     embedding = weights.matrix("model.embed_tokens.weight", config.vocab_size, dim)
     is_tied = config.tie_word_embeddings and "lm_head.weight" not in weights
     head = embedding if is_tied else weights.matrix("lm_head.weight", config.vocab_size, dim)
     norm = RmsNorm(weights.vector("model.norm.weight", dim), eps)
-    return Decoder(embedding, blocks, norm, head, config.max_position_embeddings, mtp)
+    return Decoder(embedding, sublayers, norm, head, config.max_position_embeddings, mtp)

@@ -3,7 +3,7 @@
 from colibri_client.layers.attention import Attention
 from colibri_client.layers.decoder import Decoder
 from colibri_client.layers.moe import SparseMoe
-from colibri_client.layers.parts import Block, Layer, Parts
+from colibri_client.layers.parts import Layer, Parts, Sublayer
 from colibri_client.layers.routers import SoftmaxRouter
 from colibri_client.models.config import MixtureConfig, Positive, Scale
 from colibri_client.models.llama_shape import llama_shape
@@ -22,10 +22,10 @@ class Config(MixtureConfig, kw_only=True):
 def build(config_json: str, parts: Parts) -> Decoder:
     config = parse_json(config_json, Config, "config.json")
 
-    def blocks(layer: Layer) -> tuple[Block, Block]:
+    def sublayers(layer: Layer) -> tuple[Sublayer, Sublayer]:
         window, is_interleaved = config.sliding_window, config.has_interleaved_rows
         attention = Attention(layer, config.heads(), config.rope(), window=window, is_interleaved=is_interleaved)
         router = SoftmaxRouter(layer.matrix("block_sparse_moe.gate", config.experts), config.num_experts_per_tok)
         return attention, SparseMoe(layer, router, config.intermediate_size)
 
-    return llama_shape(config, parts, blocks)
+    return llama_shape(config, parts, sublayers)

@@ -3,7 +3,7 @@
 from colibri_client.layers.attention import Attention, query_key_norms
 from colibri_client.layers.decoder import Decoder
 from colibri_client.layers.moe import SparseMoe
-from colibri_client.layers.parts import Block, Layer, Parts
+from colibri_client.layers.parts import Layer, Parts, Sublayer
 from colibri_client.layers.routers import SoftmaxRouter
 from colibri_client.models.config import MixtureConfig, Positive, Scale
 from colibri_client.models.llama_shape import llama_shape
@@ -22,11 +22,11 @@ def build(config_json: str, parts: Parts) -> Decoder:
     config = parse_json(config_json, Config, "config.json")
     heads = config.heads()
 
-    def blocks(layer: Layer) -> tuple[Block, Block]:
+    def sublayers(layer: Layer) -> tuple[Sublayer, Sublayer]:
         norms = query_key_norms(layer, heads.queries * heads.dim, heads.kv * heads.dim)
         router = SoftmaxRouter(
             layer.matrix("mlp.gate", config.experts), config.num_experts_per_tok, config.norm_topk_prob
         )
         return Attention(layer, heads, config.rope(), norms=norms), SparseMoe(layer, router, config.intermediate_size)
 
-    return llama_shape(config, parts, blocks)
+    return llama_shape(config, parts, sublayers)

@@ -4,7 +4,7 @@ from colibri_client.layers.attention import Attention, query_key_norms
 from colibri_client.layers.decoder import Decoder
 from colibri_client.layers.mlp import Mlp
 from colibri_client.layers.moe import SparseMoe
-from colibri_client.layers.parts import Block, Layer, Parts
+from colibri_client.layers.parts import Layer, Parts, Sublayer
 from colibri_client.layers.routers import SoftmaxRouter
 from colibri_client.models.config import MixtureConfig, Positive
 from colibri_client.models.llama_shape import llama_shape
@@ -24,7 +24,7 @@ def build(config_json: str, parts: Parts) -> Decoder:
     config = parse_json(config_json, Config, "config.json")
     heads = config.heads()
 
-    def blocks(layer: Layer) -> tuple[Block, Block]:
+    def sublayers(layer: Layer) -> tuple[Sublayer, Sublayer]:
         attention = Attention(layer, heads, config.rope(), norms=query_key_norms(layer, heads.dim, heads.dim))
         if not layer.has_experts:
             return attention, Mlp(layer, config.intermediate_size)
@@ -33,4 +33,4 @@ def build(config_json: str, parts: Parts) -> Decoder:
         )
         return attention, SparseMoe(layer, router, config.moe_intermediate_size)
 
-    return llama_shape(config, parts, blocks)
+    return llama_shape(config, parts, sublayers)

@@ -10,7 +10,7 @@ from colibri_kernels import ops
 from colibri_kernels.common.layout import Floats2D, activation_width, padded, zeros
 from colibri_kernels.cpu.program import Program
 from colibri_kernels.ops import Matrix
-from colibri_kernels.ops.attention import KVPlace, partials_for
+from colibri_kernels.ops.attention import KVLocation, partials_for
 
 T = TypeVar("T")
 
@@ -33,9 +33,9 @@ class Outputs(NamedTuple):
 class Batch:
     """Chunks of any lengths lie end to end, one row for each token."""
 
-    def __init__(self, tokens: int, outputs: int, spans: int = 0) -> None:
-        """With `spans`, attention computes that many apart, and no token may be past them."""
-        self._spans = spans
+    def __init__(self, tokens: int, outputs: int, splits: int = 0) -> None:
+        """With `splits`, attention computes that many apart, and no token may be past them."""
+        self._splits = splits
         self.program = Program()
         self.size = tokens
         self.rows = np.arange(tokens)
@@ -78,7 +78,7 @@ class Batch:
         return products
 
     def partials(self, heads: int, dim: int) -> Floats2D:
-        return self.shared(("partials", heads, dim), lambda: partials_for(self._spans, self.size * heads, dim))
+        return self.shared(("partials", heads, dim), lambda: partials_for(self._splits, self.size * heads, dim))
 
-    def place(self, region: Region) -> KVPlace:
-        return KVPlace(region.encoding, self.tables, self.positions, region.offset)
+    def kv_location(self, region: Region) -> KVLocation:
+        return KVLocation(region.encoding, self.tables, self.positions, region.offset)

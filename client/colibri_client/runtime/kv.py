@@ -18,7 +18,7 @@ import xxhash
 from msgspec.structs import astuple
 
 from colibri_kernels import ARITHMETIC_VERSION
-from colibri_kernels.common.layout import KV_BLOCK, Bytes1D, Floats2D, pieces_of
+from colibri_kernels.common.layout import KV_BLOCK, Bytes1D, Floats2D, ceil_div
 from colibrid.common.errors import ColibriError
 from colibrid.common.mapping import set_writable
 from colibrid.common.sizes import format_flag, format_size, round_up
@@ -84,7 +84,7 @@ class KVSpace:
 
     def require_room(self, tokens: int) -> None:
         """Refuse a sequence that would not fit even if it were the only one. This doesn't wait for the daemon."""
-        blocks, (most, budget, share) = pieces_of(tokens, KV_BLOCK), astuple(self._limit)
+        blocks, (most, budget, share) = ceil_div(tokens, KV_BLOCK), astuple(self._limit)
         needed = blocks * self.slot_bytes
         if needed > most and not self._has_daemon_ended():  # the next daemon may have a larger budget
             enough = budget + int((needed - most) / share)
@@ -167,7 +167,7 @@ class Sequence:
 
     def reserve(self, tokens: int) -> None:
         """Make room for this many more."""
-        if (missing := pieces_of(len(self.tokens) + tokens, KV_BLOCK) - len(self.table)) > 0:
+        if (missing := ceil_div(len(self.tokens) + tokens, KV_BLOCK) - len(self.table)) > 0:
             added = self._space.addresses(protocol.GrowKV(self._number, missing))
             for address in added:
                 set_writable(address, self._space.slot_bytes, True)

@@ -59,7 +59,8 @@ def _compile(path: Path, title: str, builder: list[str]) -> tuple[Signatures, by
 def load_compiled(path: Path, title: str, builder: list[str]) -> tuple[Signatures, bytes]:
     """`builder` is a module that writes the file, and its first arguments."""
     try:
-        if cached := read_cached(path):
+        cached = read_cached(path)
+        if cached:
             return cached
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with path.with_name("compiling.lock").open("w") as lock:

@@ -9,8 +9,8 @@ GROUP = 32  # columns that share a quantisation scale
 PANEL = 32  # rows of a matrix that are multiplied together: two vectors of results
 TOKEN_BLOCK = 64  # tokens that meet one panel while it stays in the L1 cache
 KV_BLOCK = 32  # positions in a block of the KV cache
-SPAN = 256  # positions that attention reduces on their own
-LATENT_HEADS = 4  # in one piece of latent attention
+KV_SPLIT = 256  # positions in one split of attention, as in flash decoding
+LATENT_HEADS = 4  # in one work item of latent attention
 MAX_HEAD_DIM = 512  # also of a latent, and of its rotary part
 MAX_EXPERTS = 4096
 MAX_PACKED_COLUMNS = 1 << 15  # of a quantised matrix that is stored row by row
@@ -20,23 +20,24 @@ FP8_BLOCK = 128  # rows, and columns, that share a scale
 # sum of the codes, and of the first 16.
 GROUP_BYTES, GROUP_SCALE_AT, GROUP_OFFSET_AT, GROUP_HALF_OFFSET_AT = 44, 32, 36, 40
 
-# A matrix is described to a kernel by these integers. SCALE_COLUMNS is how many columns share one of its SCALES.
+# The fields of a matrix descriptor, each a 64-bit word. SCALE_COLUMNS is how many columns share one of its SCALES.
 PRODUCT, READ_ROW, ADDRESS, SCALES, ROWS, COLUMNS, SCALE_COLUMNS, MATRIX_WORDS = range(8)
 
-# An expert's word in the version table is 0, or a version above the number of its slot's first page.
+# An expert's entry in the version table is 0 if it is absent. Otherwise its high half is a version, and its low half
+# is the number of its slot's first page.
 PAGE_BYTES = 4096
 PAGE_MASK = (1 << 32) - 1
 
-# What the expert kernels count for one layer of one batch.
-PENDING, ABSENT, READY, HIDDEN_PIECES, OUTPUT_PIECES = range(5)
+# The counters that the expert kernels keep for one layer of one batch.
+PENDING, ABSENT, READY, HIDDEN_ITEMS, OUTPUT_ITEMS = range(5)
 
-# A step of a program: a kernel, and the addresses of its arguments, its number of pieces and its pause flag.
-# Its time is added to one of the pool's accounts.
-KERNEL, ARGUMENTS, PIECES, PAUSE, ACCOUNT, STEP_WORDS = range(6)
-OTHER, ATTENTION, EXPERTS, ACCOUNTS = range(4)
+# A step of a program: a kernel, and the addresses of its arguments, its number of work items and its pause flag.
+# Its time is added to one of the pool's timers.
+KERNEL, ARGUMENTS, ITEMS, PAUSE, TIMER, STEP_WORDS = range(6)
+OTHER, ATTENTION, EXPERTS, TIMERS = range(4)
 
-# Words that a pool's threads share, a cache line apart where different threads write them.
-UNCLAIMED, UNFINISHED, STEP, THREADS, SLEEPERS, ALARM, CLOSED, POOL_WORDS = 0, 8, 16, 17, 24, 25, 26, 32
+# The counters that a pool's threads share, a cache line apart where different threads write them.
+UNCLAIMED, UNFINISHED, STEP, THREADS, SLEEPERS, WAKE_COUNT, CLOSED, POOL_WORDS = 0, 8, 16, 17, 24, 25, 26, 32
 
 Floats1D = np.ndarray[tuple[int], np.dtype[np.float32]]
 Floats2D = np.ndarray[tuple[int, int], np.dtype[np.float32]]
@@ -46,7 +47,7 @@ Ints3D = np.ndarray[tuple[int, int, int], np.dtype[np.int64]]
 Bytes1D = np.ndarray[tuple[int], np.dtype[np.uint8]]
 
 
-def pieces_of(count: int, size: int) -> int:
+def ceil_div(count: int, size: int) -> int:
     return (count + size - 1) // size
 
 
@@ -64,20 +65,26 @@ def zeros(shape: int | tuple[int, ...], dtype: type[np.generic] = np.float32) ->
 
 
 def activation_width(columns: int) -> int:
-    """A row of activations is its padded float32 values, then their quantised groups: each encoding reads its own."""
-    return padded(columns) + pieces_of(pieces_of(columns, GROUP) * GROUP_BYTES, 4 * LANES) * LANES
+    """The width of a row of activations: its padded float32 values, then the same values as quantised groups.
+
+    Float weights read the first part, and quantised weights the second.
+    """
+    return padded(columns) + ceil_div(ceil_div(columns, GROUP) * GROUP_BYTES, 4 * LANES) * LANES
 
 
 def kv_head_values(head_dim: int) -> int:
-    """One head of one layer in a KV block: keys as [head_dim, position], then values as [position, padded dim]."""
+    """The size of one head of one layer in a KV block: keys as [dim, position], then values as [position, dim].
+
+    The values' dim is padded.
+    """
     return (head_dim + padded(head_dim)) * KV_BLOCK
 
 
 def partial_values(dim: int) -> int:
-    """What one query keeps of one span, until the spans are merged: its results, then its peak and its mass."""
+    """The size of one query's partial result for one split: its values, its maximum, and its sum of exponentials."""
     return padded(dim) + LANES
 
 
 def latent_values(rank: int, rotary: int) -> int:
-    """One position of one layer under latent attention: the latent, then the rotary key that all heads share."""
+    """The size of one position's entry under latent attention: the latent, then the rotary key that heads share."""
     return padded(rank) + padded(rotary)

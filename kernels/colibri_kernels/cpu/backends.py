@@ -37,8 +37,12 @@ BACKENDS = {
 
 
 def runnable_backends() -> list[Backend]:
-    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
-    flags = next((set(value.split()) for key, _, value in lines if key.strip() in ("flags", "Features")), set())
+    flags: set[str] = set()
+    for line in Path("/proc/cpuinfo").read_text().splitlines():
+        key, _, value = line.partition(":")
+        if key.strip() in ("flags", "Features"):
+            flags = set(value.split())
+            break
     return [each for each in BACKENDS.values() if each.machine == platform.machine() and each.cpu_flags <= flags]
 
 

@@ -11,11 +11,21 @@ from colibri_kernels.cpu.backends import Backend, choose_backend
 # The modules in `native` that are compiled together. Nobody waits for encodings that their models don't have.
 LIBRARIES = {
     "core": (
-        *("scheduler", "rows", "linear", "routing", "experts"),
-        *("floats", "int4", "int8", "softmax", "attention", "latent", "indexer"),
+        "scheduler",
+        "rows",
+        "linear",
+        "routing",
+        "experts",
+        "floats",
+        "int4",
+        "int8",
+        "softmax",
+        "attention",
+        "latent",
+        "indexer",
     ),
-    "containers": ("packings",),
-    "gguf": ("blocked",),
+    "containers": ("row_encodings",),
+    "gguf": ("gguf_blocks",),
 }
 
 

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from colibri_kernels.common.layout import ACCOUNTS, POOL_WORDS, THREADS, zeros
+from colibri_kernels.common.layout import POOL_WORDS, THREADS, TIMERS, zeros
 from colibri_kernels.cpu.library import load_kernels
 from colibri_kernels.cpu.program import Argument, Program, pack_arguments
 
@@ -20,13 +20,13 @@ def _call(kernel: str, start: int, stop: int, *arguments: Argument) -> None:
 
 
 class Pool:
-    """`threads` counts the caller, which works too. One caller at a time."""
+    """A thread pool. `threads` counts the caller, which works too. Only one caller may use it at a time."""
 
     def __init__(self, threads: int) -> None:
         load_kernels()  # compile now, not once in each thread
         self._shared = zeros(POOL_WORDS, np.int64)
         self._shared[THREADS] = threads
-        self.spent_ns = zeros(ACCOUNTS, np.int64)
+        self.spent_ns = zeros(TIMERS, np.int64)
         self._workers = [
             threading.Thread(target=_call, args=("work", 0, 0, self._shared), name="colibri-kernels", daemon=True)
             for _ in range(threads - 1)
@@ -35,8 +35,12 @@ class Pool:
             worker.start()
 
     def run(self, program: Program, check: Callable[[], None] | None = None) -> None:
-        """Compiled code returns here between steps several times a second, for Ctrl-C and for `check` to raise."""
-        table, progress = program.table, np.zeros(2, np.int64)
+        """Run all of a program's steps, and call its handlers where it pauses.
+
+        Compiled code returns here several times a second, so that Ctrl-C works and `check` can raise.
+        """
+        table = program.table
+        progress = np.zeros(2, np.int64)
         done = 0
         while done < len(table):
             _call("run_steps", done, len(table), self._shared, table, progress, self.spent_ns)
@@ -47,7 +51,7 @@ class Pool:
                 program.handlers[done]()
 
     def close(self) -> None:
-        _call("dismiss", 0, 0, self._shared)
+        _call("stop_workers", 0, 0, self._shared)
         for worker in self._workers:
             worker.join()
 

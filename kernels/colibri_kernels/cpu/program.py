@@ -1,4 +1,7 @@
-"""A program is a recorded list of kernel calls. Replaying it costs no Python between the calls."""
+"""A program is a recorded list of kernel calls, like a CUDA graph for the CPU. Replaying it runs no Python.
+
+Each call is a step. A step is divided into work items, which the threads of a pool share.
+"""
 
 import struct
 from collections.abc import Callable, Iterator
@@ -14,7 +17,7 @@ Argument = np.ndarray[Any, Any] | int | float
 
 
 def pack_arguments(kernel: str, *arguments: Argument) -> Ints1D:
-    """The words that a kernel unpacks: an array is its address and shape. Compiled code checks nothing, so we do."""
+    """The arguments as 64-bit words: an array is its address and shape. Compiled code checks no type, so we do."""
     words: list[int] = []
     for argument, wanted in zip(arguments, load_kernels().signatures[kernel], strict=True):
         if isinstance(argument, np.ndarray):
@@ -37,23 +40,24 @@ class Program:
         self._steps: list[list[int]] = []
         self._table: Ints2D | None = None
         self._kept_alive: list[object] = []
-        self._account = OTHER
+        self._timer = OTHER
 
     @contextmanager
-    def charging(self, account: int) -> Iterator[None]:
-        """The time of the steps that are added inside this goes to that account."""
-        outer, self._account = self._account, account
+    def timed_as(self, timer: int) -> Iterator[None]:
+        """Charge the time of the steps that are added inside this context to `timer`."""
+        outer = self._timer
+        self._timer = timer
         yield
-        self._account = outer
+        self._timer = outer
 
-    def add(self, kernel: str, pieces: int | Ints1D, *arguments: Argument) -> None:
-        """Call `kernel` on every piece, in any order and on any thread, once all earlier steps have finished.
+    def add(self, kernel: str, items: int | Ints1D, *arguments: Argument) -> None:
+        """Call `kernel` on every work item, in any order and on any thread, once all earlier steps have finished.
 
-        Where an earlier step decides the number of pieces, give the array whose first value it writes.
+        Where an earlier step decides the number of work items, give the array whose first value it writes.
         """
-        count = np.array([pieces], np.int64) if isinstance(pieces, int) else pieces
+        count = np.array([items], np.int64) if isinstance(items, int) else items
         words = pack_arguments(kernel, *arguments)
-        self._steps.append([load_kernels().addresses[kernel], words.ctypes.data, count.ctypes.data, 0, self._account])
+        self._steps.append([load_kernels().addresses[kernel], words.ctypes.data, count.ctypes.data, 0, self._timer])
         self._kept_alive.append((count, words, arguments))
         self._table = None
 

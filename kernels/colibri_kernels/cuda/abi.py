@@ -1,7 +1,8 @@
 """What the GPU's kernels and their callers agree on. The source is in `native/`.
 
-The GPU works on orders. An order is one token for one expert: where the expert lies, and the token's quantised
-activations. Three launches fill any number of orders: `products` for gate and up, `activate`, and `products` for down.
+The GPU works on launch descriptors, one for each (token, expert) assignment. A descriptor is a header, which says where
+the expert lies, and then the token's quantised activations. Three launches compute any number of descriptors:
+`products` for gate and up, `activate`, and `products` for down.
 """
 
 import functools
@@ -10,11 +11,11 @@ from typing import NamedTuple
 
 from colibri_kernels import KernelError
 from colibri_kernels.common.code_cache import cache_path, load_compiled
-from colibri_kernels.common.layout import GROUP, GROUP_BYTES, PANEL, pieces_of
+from colibri_kernels.common.layout import GROUP, GROUP_BYTES, PANEL, ceil_div
 from colibri_kernels.quant.encodings import ENCODINGS
 
 INT4_TILES, INT8_TILES, INT4_ROWS, Q4_K, Q6_K = range(5)
-FORMS = {
+ENCODING_IDS = {
     "int4-tile-v1": INT4_TILES,
     "int8-tile-v1": INT8_TILES,
     **{name: INT4_ROWS for name, encoding in ENCODINGS.items() if encoding.kernels.endswith("rows4")},
@@ -22,10 +23,10 @@ FORMS = {
     "gguf-q6_k-v1": Q6_K,
 }
 
-# An order starts with 64-bit words: these for each of gate, up and down, and then the address of the expert's slot.
+# A header is 64-bit words: these for each of gate, up and down, and then the address of the expert's slot.
 # A matrix's addresses count from there, and are multiples of 16.
-FORM, CODES, SCALES, SCALE_COLUMNS, MATRIX_WORDS = range(5)
-SLOT, HEADING_WORDS = 3 * MATRIX_WORDS, 3 * MATRIX_WORDS + 1
+ENCODING_ID, CODES, SCALES, SCALE_COLUMNS, MATRIX_WORDS = range(5)
+SLOT, HEADER_WORDS = 3 * MATRIX_WORDS, 3 * MATRIX_WORDS + 1
 
 PRODUCT_THREADS = 256
 
@@ -38,37 +39,39 @@ class Launch(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """Of an expert, and so of the memory that an order takes."""
+    """An expert's dimensions, and the memory that one assignment takes."""
 
     model_dim: int
     hidden_dim: int
 
     @property
     def input_bytes(self) -> int:
-        return pieces_of(self.model_dim, GROUP) * GROUP_BYTES
+        return ceil_div(self.model_dim, GROUP) * GROUP_BYTES
 
     @property
-    def order_words(self) -> int:
-        return HEADING_WORDS + pieces_of(self.input_bytes, 8)
+    def descriptor_words(self) -> int:
+        return HEADER_WORDS + ceil_div(self.input_bytes, 8)
 
     @property
     def scratch_bytes(self) -> int:
-        return pieces_of(self.hidden_dim, GROUP) * (2 * 4 * GROUP + GROUP_BYTES)
+        return ceil_div(self.hidden_dim, GROUP) * (2 * 4 * GROUP + GROUP_BYTES)
 
     @property
     def output_bytes(self) -> int:
-        return pieces_of(self.model_dim, PANEL) * 4 * PANEL
+        return ceil_div(self.model_dim, PANEL) * 4 * PANEL
 
 
 def launches(
-    shape: Shape, activation: tuple[float, float], count: int, orders: int, scratch: int, outputs: int
+    shape: Shape, activation: tuple[float, float], count: int, descriptors: int, scratch: int, outputs: int
 ) -> list[Launch]:
-    """For `count` orders. The other arguments are addresses on the GPU."""
-    (model_dim, hidden_dim), stride = shape, 8 * shape.order_words
-    groups, panels = pieces_of(hidden_dim, GROUP), pieces_of(model_dim, PANEL)
+    """Return the launches that compute `count` descriptors. The last three arguments are addresses on the GPU."""
+    model_dim, hidden_dim = shape
+    stride = 8 * shape.descriptor_words
+    groups = ceil_div(hidden_dim, GROUP)
+    panels = ceil_div(model_dim, PANEL)
     hidden = scratch + count * groups * 2 * 4 * GROUP
-    first = (orders, stride, 0, orders + 8 * HEADING_WORDS, stride, hidden_dim, model_dim, scratch)
-    second = (orders, stride, 2, hidden, groups * GROUP_BYTES, model_dim, hidden_dim, outputs)
+    first = (descriptors, stride, 0, descriptors + 8 * HEADER_WORDS, stride, hidden_dim, model_dim, scratch)
+    second = (descriptors, stride, 2, hidden, groups * GROUP_BYTES, model_dim, hidden_dim, outputs)
     return [
         Launch("products", (count, groups, 2), PRODUCT_THREADS, first),
         Launch("activate", (count, groups, 1), GROUP, (scratch, *activation, hidden)),
@@ -78,7 +81,7 @@ def launches(
 
 @functools.cache
 def load_ptx() -> dict[str, bytes]:
-    """By kernel. The driver turns it into code for the card, and caches that itself."""
+    """Return each kernel's PTX, by name. The driver turns it into code for the card, and caches that itself."""
     try:
         compiler = metadata.version("numba-cuda")
     except metadata.PackageNotFoundError:

@@ -11,16 +11,16 @@ from colibri_kernels.common.layout import (
     Floats2D,
     Ints1D,
     Ints2D,
+    ceil_div,
     partial_values,
-    pieces_of,
     zeros,
 )
 from colibri_kernels.cpu.program import Program
 from colibri_kernels.ops.dense import Matrix, quantize
 
 NO_WINDOW = 1 << 40
-# A batch of few tokens cuts each one's positions into parts, to make at least this many pieces.
-_INDEX_PIECES = 8
+# A batch of few tokens cuts each one's positions into parts, to make at least this many work items.
+_INDEX_ITEMS = 8
 
 
 class Heads(NamedTuple):
@@ -31,117 +31,147 @@ class Heads(NamedTuple):
 
 class LatentHeads(NamedTuple):
     queries: int
-    rank: int  # of the latent
-    plain: int  # the part of a query or key that has no position
+    rank: int  # the size of the latent (kv_lora_rank)
+    nope: int  # the size of the part of a query or key that RoPE leaves alone
     rotary: int
     value: int
 
 
-class KVPlace(NamedTuple):
-    """Where one layer keeps the state of a batch's tokens."""
+class KVLocation(NamedTuple):
+    """Where one layer keeps the KV state of a batch's tokens."""
 
     encoding: str  # "f16" or "f32"
-    tables: Ints1D  # for each token, the address of its sequence's list of block addresses
+    tables: Ints1D  # for each token, the address of its sequence's block table
     positions: Ints1D
     layer_offset: int  # in bytes, inside each block
 
+    @property
+    def arguments(self) -> tuple[Ints1D, Ints1D, int]:
+        """The fields that kernels take. The encoding is part of a kernel's name."""
+        return self.tables, self.positions, self.layer_offset
 
-def rotations(program: Program, positions: Ints1D, frequencies: Floats1D, gain: float, out: Floats2D) -> None:
-    """Each token's RoPE cosines, then its sines."""
-    program.add("rotations", len(positions), positions, frequencies, gain, out)
+
+def fill_rope_table(program: Program, positions: Ints1D, frequencies: Floats1D, gain: float, out: Floats2D) -> None:
+    """Write a row for each token: the cosines of its RoPE angles, then their sines."""
+    program.add("fill_rope_table", len(positions), positions, frequencies, gain, out)
 
 
 def rotate(
-    program: Program, x: Floats2D, first: int, heads: int, stride: int, turns: Floats2D, is_interleaved: bool
+    program: Program, x: Floats2D, first: int, heads: int, stride: int, rope_table: Floats2D, is_interleaved: bool
 ) -> None:
-    program.add("rotate", len(x), x, first, heads, stride, turns, int(is_interleaved))
+    """Apply RoPE in place to `heads` heads that lie `stride` columns apart, from column `first`."""
+    program.add("rotate", len(x), x, first, heads, stride, rope_table, int(is_interleaved))
 
 
 def append(
-    program: Program, qkv: Floats2D, turns: Floats2D, heads: Heads, place: KVPlace, is_interleaved: bool = False
+    program: Program,
+    qkv: Floats2D,
+    rope_table: Floats2D,
+    heads: Heads,
+    location: KVLocation,
+    is_interleaved: bool = False,
 ) -> None:
-    """Rotate queries and keys by `turns`, and store the keys and values."""
-    program.add(f"{place.encoding}_append", heads.kv * len(qkv), qkv, turns, int(is_interleaved), *heads, *place[1:])
+    """Rotate queries and keys by `rope_table`, and store the keys and values."""
+    program.add(
+        f"{location.encoding}_append",
+        heads.kv * len(qkv),
+        qkv,
+        rope_table,
+        int(is_interleaved),
+        *heads,
+        *location.arguments,
+    )
 
 
-def partials_for(spans: int, queries: int, dim: int) -> Floats2D:
-    """Scratch in which so many spans can be computed apart. With none, each query takes all its spans at once."""
-    return zeros((spans * queries, partial_values(dim)))
+def partials_for(splits: int, queries: int, dim: int) -> Floats2D:
+    """Allocate scratch for the partial results of split-KV attention. With 0 splits, it is not used."""
+    return zeros((splits * queries, partial_values(dim)))
 
 
 def attend(
     program: Program,
     qkv: Floats2D,
     heads: Heads,
-    place: KVPlace,
+    location: KVLocation,
     window: int,
     scale: float,
     partials: Floats2D,
     out: Floats2D,
 ) -> None:
-    """Causally, over the latest `window` positions, into activations."""
+    """Causal attention over the latest `window` positions. `out` gets rows of activations."""
     queries = len(qkv) * heads.queries
-    pieces = heads.kv * (len(partials) // queries or len(qkv))
-    program.add(f"{place.encoding}_attend", pieces, qkv, *heads, *place[1:], window, scale, partials, out)
+    splits = len(partials) // queries
+    items = heads.kv * (splits or len(qkv))
+    program.add(f"{location.encoding}_attend", items, qkv, *heads, *location.arguments, window, scale, partials, out)
     if len(partials):
-        seen = (place.positions, window, NO_WINDOW)
-        program.add("merge_spans", queries, partials, heads.queries, heads.dim, *seen, heads.dim, out)
+        seen = (location.positions, window, NO_WINDOW)
+        program.add("merge_splits", queries, partials, heads.queries, heads.dim, *seen, heads.dim, out)
     quantize(program, out, heads.queries * heads.dim)
 
 
-def append_latent(program: Program, latents: Floats2D, heads: LatentHeads, place: KVPlace) -> None:
-    program.add(f"{place.encoding}_append_latent", len(latents), latents, heads.rank, heads.rotary, *place[1:])
+def append_latent(program: Program, latents: Floats2D, heads: LatentHeads, location: KVLocation) -> None:
+    program.add(
+        f"{location.encoding}_append_latent", len(latents), latents, heads.rank, heads.rotary, *location.arguments
+    )
 
 
 def absorb(program: Program, up: Matrix, queries: Floats2D, heads: LatentHeads, out: Floats2D) -> None:
-    """Turn each head's query into one that meets latents: a row of `out` for each head of each token."""
-    pieces = pieces_of(len(queries), TOKEN_BLOCK) * heads.queries
-    program.add("absorb", pieces, np.array(up.describe()), queries, heads.queries, heads.plain, heads.rotary, out)
+    """Absorb the key projection into the queries. `out` gets a row for each head of each token."""
+    items = ceil_div(len(queries), TOKEN_BLOCK) * heads.queries
+    program.add("absorb", items, np.array(up.describe()), queries, heads.queries, heads.nope, heads.rotary, out)
 
 
 def absorb_transposed(
     program: Program, keys: Matrix, queries: Floats2D, heads: LatentHeads, parts: Floats2D, out: Floats2D
 ) -> None:
     """The same, with each head's key rows stored transposed. `parts` is scratch: activations for each row of `out`."""
-    pieces, by_token = pieces_of(len(queries), TOKEN_BLOCK) * heads.queries, out.reshape(len(queries), -1)
-    program.add("part_queries", len(out), queries, heads.plain, heads.rotary, parts, out)
-    program.add("by_head", pieces, np.array(keys.describe()), parts, 0, out.shape[1], by_token)
+    items = ceil_div(len(queries), TOKEN_BLOCK) * heads.queries
+    by_token = out.reshape(len(queries), -1)
+    program.add("separate_queries", len(out), queries, heads.nope, heads.rotary, parts, out)
+    program.add("linear_by_head", items, np.array(keys.describe()), parts, 0, out.shape[1], by_token)
 
 
 def attend_latent(
     program: Program,
     absorbed: Floats2D,
     heads: LatentHeads,
-    place: KVPlace,
+    location: KVLocation,
     selected: Ints2D | None,
     scale: float,
     partials: Floats2D,
     out: Floats2D,
 ) -> None:
     """`out` has a row of activations for each row of `absorbed`."""
-    pieces = len(place.positions) * pieces_of(heads.queries, LATENT_HEADS) * max(1, len(partials) // len(absorbed))
+    items = len(location.positions) * ceil_div(heads.queries, LATENT_HEADS) * max(1, len(partials) // len(absorbed))
     listed = np.zeros((0, 0), np.int64) if selected is None else selected
     program.add(
-        f"{place.encoding}_attend_latent", pieces, absorbed, heads.rank, *place[1:], listed, scale, partials, out
+        f"{location.encoding}_attend_latent",
+        items,
+        absorbed,
+        heads.rank,
+        *location.arguments,
+        listed,
+        scale,
+        partials,
+        out,
     )
     if len(partials):
-        seen, by_token = (
-            (place.positions, NO_WINDOW, listed.shape[1] or NO_WINDOW),
-            out.reshape(len(place.positions), -1),
-        )
-        program.add("merge_spans", len(out), partials, heads.queries, heads.rank, *seen, out.shape[1], by_token)
+        seen = (location.positions, NO_WINDOW, listed.shape[1] or NO_WINDOW)
+        by_token = out.reshape(len(location.positions), -1)
+        program.add("merge_splits", len(out), partials, heads.queries, heads.rank, *seen, out.shape[1], by_token)
     quantize(program, out, heads.rank)
 
 
 def expand(program: Program, up: Matrix, latents: Floats2D, heads: LatentHeads, out: Floats2D) -> None:
-    """From each head's attended latent to its value, into activations. A head's value rows are its last in `up`."""
-    pieces, skipped = pieces_of(len(out), TOKEN_BLOCK) * heads.queries, up.rows // heads.queries - heads.value
-    program.add("by_head", pieces, np.array(up.describe()), latents, skipped, heads.value, out)
+    """Project each head's attended latent to its value. A head's value rows are its last in `up`."""
+    items = ceil_div(len(out), TOKEN_BLOCK) * heads.queries
+    skipped = up.rows // heads.queries - heads.value
+    program.add("linear_by_head", items, np.array(up.describe()), latents, skipped, heads.value, out)
     quantize(program, out, heads.queries * heads.value)
 
 
-def append_index(program: Program, keys: Floats2D, dim: int, place: KVPlace) -> None:
-    program.add(f"{place.encoding}_append_index", len(keys), keys, dim, *place[1:])
+def append_index(program: Program, keys: Floats2D, dim: int, location: KVLocation) -> None:
+    program.add(f"{location.encoding}_append_index", len(keys), keys, dim, *location.arguments)
 
 
 class Selection:
@@ -149,9 +179,11 @@ class Selection:
 
     def __init__(self, tokens: int, count: int) -> None:
         self.positions = zeros((tokens, count), np.int64)
-        self._heaps = zeros((tokens * pieces_of(_INDEX_PIECES, tokens), count), np.int64)
+        self._heaps = zeros((tokens * ceil_div(_INDEX_ITEMS, tokens), count), np.int64)
 
-    def choose(self, program: Program, queries: Floats2D, weights: Floats2D, heads: Heads, place: KVPlace) -> None:
-        scoring = (queries, weights, heads.queries, heads.dim, *place[1:])
-        program.add(f"{place.encoding}_score_positions", len(self._heaps), *scoring, self._heaps)
-        program.add("select_positions", len(queries), self._heaps, place.positions, self.positions)
+    def choose(
+        self, program: Program, queries: Floats2D, weights: Floats2D, heads: Heads, location: KVLocation
+    ) -> None:
+        scoring = (queries, weights, heads.queries, heads.dim, *location.arguments)
+        program.add(f"{location.encoding}_score_positions", len(self._heaps), *scoring, self._heaps)
+        program.add("select_positions", len(queries), self._heaps, location.positions, self.positions)

@@ -1,4 +1,4 @@
-"""The dense operations. Each adds its steps to a program, and says how they split into pieces."""
+"""The dense operations. Each adds its steps to a program, and says how they split into work items."""
 
 import math
 from collections.abc import Sequence
@@ -13,8 +13,8 @@ from colibri_kernels.common.layout import (
     Floats1D,
     Floats2D,
     Ints1D,
+    ceil_div,
     padded,
-    pieces_of,
 )
 from colibri_kernels.cpu.library import load_library
 from colibri_kernels.cpu.program import Program
@@ -22,7 +22,7 @@ from colibri_kernels.quant.encodings import encoding_named
 
 
 class Matrix(NamedTuple):
-    """Weights where they lie. Whoever makes one keeps that memory mapped while programs use it."""
+    """A view of a weight matrix in memory. Whoever makes one keeps that memory mapped while programs use it."""
 
     encoding: str
     address: int
@@ -35,7 +35,9 @@ class Matrix(NamedTuple):
         return load_library(encoding.library).addresses[f"{encoding.kernels}_{name}"]
 
     def describe(self) -> list[int]:
-        routines, group = map(self.function, ("product", "row")), encoding_named(self.encoding).group
+        """Return the descriptor that kernels take. `common/layout.py` lists its fields."""
+        routines = [self.function("product"), self.function("row")]
+        group = encoding_named(self.encoding).group
         return [*routines, self.address, self.scales, self.rows, self.columns, group or self.columns]
 
 
@@ -55,7 +57,7 @@ def embed(program: Program, table: Matrix, token_ids: Ints1D, scale: float, out:
 
 
 def rms_norm(program: Program, x: Floats2D, picks: Ints1D, weight: Floats1D, eps: float, out: Floats2D) -> None:
-    """Normalise the rows of `x` that `picks` lists, into activations."""
+    """Normalise the rows of `x` that `picks` lists. `out` gets rows of activations."""
     program.add("rms_norm", len(picks), x, picks, weight, eps, out)
 
 
@@ -74,7 +76,7 @@ def linear(program: Program, matrices: Sequence[Matrix], activations: Floats2D, 
     if out.shape != (len(activations), width):
         raise ValueError(f"the products need {len(activations)} rows of {width} values, not {out.shape}")
     described = np.array([matrix.describe() for matrix in matrices], np.int64)
-    program.add("linear", pieces_of(len(out), TOKEN_BLOCK) * width // PANEL, described, activations, out)
+    program.add("linear", ceil_div(len(out), TOKEN_BLOCK) * width // PANEL, described, activations, out)
 
 
 def gate(program: Program, gate_and_up: Floats2D, columns: int, activation: Activation, out: Floats2D) -> None:
@@ -82,7 +84,7 @@ def gate(program: Program, gate_and_up: Floats2D, columns: int, activation: Acti
 
 
 def quantize(program: Program, activations: Floats2D, columns: int) -> None:
-    """Finish rows of activations whose float32 values have been written."""
+    """Fill in the int8 part of rows of activations, from their float32 part."""
     program.add("quantize_rows", len(activations), activations, columns)
 
 

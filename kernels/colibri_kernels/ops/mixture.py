@@ -1,8 +1,8 @@
 """The steps of a mixture-of-experts layer, and the scratch that they share.
 
-Experts lie in slots that their owner may overwrite at any moment. So they are computed into scratch between `claim`,
-which notes each one's word in the version table, and `verify`, which accepts only those whose word is unchanged.
-Repeat the three until nothing is pending; only then may `combine` read the scratch.
+Experts lie in slots that the daemon may overwrite at any moment, so they are read as under a seqlock. `claim` notes
+each expert's entry in the version table, `compute` writes its outputs to scratch, and `verify` accepts only the experts
+whose entry is unchanged. Repeat the three until nothing is pending; only then may `combine` read the scratch.
 """
 
 import numpy as np
@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from colibri_kernels.common.layout import (
     ABSENT,
     EXPERTS,
-    HIDDEN_PIECES,
-    OUTPUT_PIECES,
+    HIDDEN_ITEMS,
+    OUTPUT_ITEMS,
     PANEL,
     PENDING,
     READY,
@@ -29,89 +29,104 @@ from colibri_kernels.cpu.program import Program
 from colibri_kernels.ops.dense import Activation
 
 
-class Choice:
-    """Each token's experts, best first, and their shares of it."""
+class Routing:
+    """Each token's top-k experts, best first, and their routing weights."""
 
     def __init__(self, tokens: int, top_k: int) -> None:
         self.experts = zeros((tokens, top_k), np.int64)
-        self.shares = zeros((tokens, top_k))
+        self.weights = zeros((tokens, top_k))
 
     def top_k_softmax(self, program: Program, logits: Floats2D, experts: int) -> None:
-        """The shares are a softmax over the chosen experts alone."""
-        program.add("top_k_softmax", len(logits), logits, experts, self.experts, self.shares)
+        """Choose the top k. Their weights are a softmax over the chosen experts alone."""
+        program.add("top_k_softmax", len(logits), logits, experts, self.experts, self.weights)
 
-    def share_with_all(self, program: Program, logits: Floats2D, experts: int) -> None:
-        """Make the shares those of a softmax over all experts."""
-        program.add("share_with_all", len(logits), logits, experts, self.experts, self.shares)
+    def softmax_over_all(self, program: Program, logits: Floats2D, experts: int) -> None:
+        """Replace the weights with those of a softmax over all experts."""
+        program.add("softmax_over_all", len(logits), logits, experts, self.experts, self.weights)
 
     def top_k_sigmoid(
         self, program: Program, logits: Floats2D, bias: Floats1D, groups: int, kept_groups: int, renormalise: bool
     ) -> None:
         """Only experts of the strongest `kept_groups` may be chosen. A group needs at least two."""
         choosing = (bias, groups, kept_groups, int(renormalise))
-        program.add("top_k_sigmoid", len(logits), logits, *choosing, self.experts, self.shares)
+        program.add("top_k_sigmoid", len(logits), logits, *choosing, self.experts, self.weights)
 
-    def scale_shares(self, program: Program, scales: Floats1D) -> None:
-        """By a factor for each expert."""
-        program.add("scale_shares", len(self.shares), scales, self.experts, self.shares)
+    def scale_weights(self, program: Program, scales: Floats1D) -> None:
+        """Multiply each routing weight by its expert's factor."""
+        program.add("scale_weights", len(self.weights), scales, self.experts, self.weights)
 
 
 class Mixture:
-    """A seat is one choice of one token. Seats are numbered expert by expert."""
+    """The scratch of one MoE layer for one batch.
+
+    An assignment is a (token, expert) pair. Assignments are sorted by expert, and each has one row of `outputs`. An
+    expert is pending from when it is routed to until its outputs are verified.
+    """
 
     def __init__(
         self, tokens: int, experts: int, top_k: int, model_dim: int, hidden_dim: int, activation: Activation
     ) -> None:
-        seats = tokens * top_k
-        self.choice = Choice(tokens, top_k)
-        self.dims, self.activation = (model_dim, hidden_dim), activation
+        assignments = tokens * top_k
+        self.routing = Routing(tokens, top_k)
+        self.dims = (model_dim, hidden_dim)
+        self.activation = activation
         self.is_pending = zeros(experts, np.int64)
-        self._seats = zeros((tokens, top_k), np.int64)
-        self.seat_tokens = zeros(seats, np.int64)
-        self._first_seats = zeros(experts + 1, np.int64)
-        self._claims = zeros((experts, 2), np.int64)  # an expert and its word
-        self._hidden = zeros((seats, activation_width(hidden_dim)))
-        self.outputs = zeros((seats, padded(model_dim)))
+        self._assignments = zeros((tokens, top_k), np.int64)
+        self.sorted_tokens = zeros(assignments, np.int64)
+        self._expert_offsets = zeros(experts + 1, np.int64)
+        self._claims = zeros((experts, 2), np.int64)  # an expert and its entry in the version table
+        self._hidden = zeros((assignments, activation_width(hidden_dim)))
+        self.outputs = zeros((assignments, padded(model_dim)))
         self._panels = (padded(hidden_dim) // PANEL, padded(model_dim) // PANEL)
         self._counts = zeros(5, np.int64)
-        self.pending, self.absent, self.ready = self._counts[PENDING:], self._counts[ABSENT:], self._counts[READY:]
+        self.pending = self._counts[PENDING:]
+        self.absent = self._counts[ABSENT:]
+        self.ready = self._counts[READY:]
 
     @property
     def claimed(self) -> Ints2D:
-        """Between `claim` and `verify`: each expert, and its word."""
+        """Between `claim` and `verify`, a row for each claimed expert: its index and its entry in the version table."""
         return self._claims[: self.ready[0]]
 
-    def seats_of(self, experts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """All their seats in a row, and how many each has."""
-        firsts = self._first_seats[experts]
-        counts = self._first_seats[experts + 1] - firsts
+    def assignments_of(self, experts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Return the assignments of these experts, concatenated, and how many each expert has."""
+        firsts = self._expert_offsets[experts]
+        counts = self._expert_offsets[experts + 1] - firsts
         return np.arange(counts.sum()) + (firsts - counts.cumsum() + counts).repeat(counts), counts
 
     def set_pending(self, experts: NDArray[np.int64] | list[int], is_pending: bool) -> None:
-        """For those that are computed elsewhere."""
+        """Mark experts that are computed outside these steps, as on a GPU."""
         self.is_pending[experts] = is_pending
         self.pending[0] = np.count_nonzero(self.is_pending)
 
-    def union(self, program: Program, tally: Ints1D) -> None:
-        """Make every chosen expert pending, once, and add its number of tokens to `tally`."""
-        seating = (self._first_seats, self.seat_tokens, self._seats)
-        program.add("union", 1, self.choice.experts, *seating, self.is_pending, tally, self._counts)
+    def sort_by_expert(self, program: Program, routing_counts: Ints1D) -> None:
+        """Sort the assignments, make each routed expert pending, and add its token count to `routing_counts`."""
+        sorting = (self._expert_offsets, self.sorted_tokens, self._assignments)
+        program.add("sort_by_expert", 1, self.routing.experts, *sorting, self.is_pending, routing_counts, self._counts)
 
-    def claim(self, program: Program, words: Ints1D) -> None:
-        program.add("claim", 1, words, self.is_pending, *self._panels, self._claims, self._counts)
+    def claim(self, program: Program, versions: Ints1D) -> None:
+        program.add("claim", 1, versions, self.is_pending, *self._panels, self._claims, self._counts)
 
     def compute(self, program: Program, arena: int, matrices: Ints3D, activations: Floats2D) -> None:
         """`matrices` describes each expert's gate, up and down, with addresses counted from the start of its slot."""
-        claimed = (arena, matrices, self._claims, self._first_seats)
-        hidden_pieces, output_pieces = self._counts[HIDDEN_PIECES:], self._counts[OUTPUT_PIECES:]
-        with program.charging(EXPERTS):
+        claimed = (arena, matrices, self._claims, self._expert_offsets)
+        hidden_items = self._counts[HIDDEN_ITEMS:]
+        output_items = self._counts[OUTPUT_ITEMS:]
+        with program.timed_as(EXPERTS):
             program.add(
-                "experts_hidden", hidden_pieces, *claimed, self.seat_tokens, *self.activation, activations, self._hidden
+                "experts_hidden",
+                hidden_items,
+                *claimed,
+                self.sorted_tokens,
+                *self.activation,
+                activations,
+                self._hidden,
             )
-            program.add("experts_output", output_pieces, *claimed, self._hidden, self.outputs)
+            program.add("experts_output", output_items, *claimed, self._hidden, self.outputs)
 
-    def verify(self, program: Program, words: Ints1D) -> None:
-        program.add("verify", 1, words, self._claims, self.is_pending, self._counts)
+    def verify(self, program: Program, versions: Ints1D) -> None:
+        program.add("verify", 1, versions, self._claims, self.is_pending, self._counts)
 
     def combine(self, program: Program, scale: float, total: Floats2D) -> None:
-        program.add("combine", len(total), self.outputs, self._seats, self.choice.shares, scale, total)
+        """Add each token's weighted sum of expert outputs, times `scale`, to `total`."""
+        program.add("combine", len(total), self.outputs, self._assignments, self.routing.weights, scale, total)

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibri_kernels import KernelError
-from colibri_kernels.common.layout import FP8_BLOCK, GROUP, PANEL, Bytes1D, padded, pieces_of
+from colibri_kernels.common.layout import FP8_BLOCK, GROUP, PANEL, Bytes1D, ceil_div, padded
 from colibri_kernels.quant import blocks
 
 SCALE_BYTES = 2 * PANEL
@@ -37,9 +37,9 @@ class Encoding(NamedTuple):
     library: str = "core"  # of compiled code that holds its kernels
 
 
-def _floats(kernels: str, item_bytes: int, widen: Callable[[Bytes1D], NDArray[np.float32]]) -> Encoding:
+def _floats(kernels: str, element_bytes: int, widen: Callable[[Bytes1D], NDArray[np.float32]]) -> Encoding:
     return Encoding(
-        kernels, False, lambda shape: math.prod(shape) * item_bytes, lambda data, shape: widen(data).reshape(shape)
+        kernels, False, lambda shape: math.prod(shape) * element_bytes, lambda data, shape: widen(data).reshape(shape)
     )
 
 
@@ -72,19 +72,20 @@ def _rows(
     group: int = 0,
     scale_rows: int = 1,
 ) -> Encoding:
-    """A row is whole units, of so many columns in so many bytes."""
+    """A row-major encoding. Each row is whole units; `unit` is the columns and the bytes in one."""
     unit_columns, unit_bytes = unit
 
     def scale_bytes(shape: Shape) -> int:
-        return 4 * pieces_of(shape[0], scale_rows) * pieces_of(shape[1], group or shape[1])
+        return 4 * ceil_div(shape[0], scale_rows) * ceil_div(shape[1], group or shape[1])
 
     def nbytes(shape: Shape) -> int:
-        return shape[0] * pieces_of(shape[1], unit_columns) * unit_bytes + scale_bytes(shape)
+        return shape[0] * ceil_div(shape[1], unit_columns) * unit_bytes + scale_bytes(shape)
 
     def decode(data: Bytes1D, shape: Shape) -> NDArray[np.float32]:
-        (rows, columns), end = shape, len(data) - scale_bytes(shape)
+        rows, columns = shape
+        end = len(data) - scale_bytes(shape)
         codes = unpack(data[:end].reshape(-1, unit_bytes)).reshape(rows, -1)[:, :columns]
-        scales = data[end:].view(np.float32).reshape(pieces_of(rows, scale_rows), -1)
+        scales = data[end:].view(np.float32).reshape(ceil_div(rows, scale_rows), -1)
         spread = scales.repeat(scale_rows, axis=0).repeat(group or columns, axis=1)[:rows, :columns]
         return np.asarray(codes * spread, np.float32)
 
@@ -92,7 +93,7 @@ def _rows(
 
 
 def _fields(packed: NDArray[np.uint8], bits: int) -> NDArray[np.int8]:
-    """Lowest first."""
+    """Split each byte into fields of `bits` bits, the lowest first."""
     fields = packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & 2**bits - 1
     return np.asarray(fields, np.int8).reshape(len(packed), -1)
 
@@ -107,7 +108,7 @@ def _unpack_e4m3(codes: NDArray[np.uint8]) -> NDArray[np.float32]:
     return np.asarray(codes.view(ml_dtypes.float8_e4m3fn), np.float32)
 
 
-def _blocks(name: str, block: blocks.Block) -> Encoding:
+def _blocks(name: str, block: blocks.QuantFormat) -> Encoding:
     def nbytes(shape: Shape) -> int:
         if shape[-1] % block.columns:
             raise KernelError(f"a row of {name.upper()} is whole blocks of {block.columns} values, not {shape[-1]}")
@@ -128,7 +129,7 @@ ENCODINGS = {
     "int3-g64-v1": _rows("rows3", (64, 24), lambda x: _fields(x[:, :16], 2) + 4 * _fields(x[:, 16:], 1) - 4, 64),
     "int2-row-v1": _rows("rows2", (4, 1), lambda units: _fields(units, 2) - 2),
     "fp8-e4m3-b128-v1": _rows("fp8", (1, 1), _unpack_e4m3, FP8_BLOCK, FP8_BLOCK),
-    **{f"gguf-{name}-v1": _blocks(name, block) for name, block in blocks.BLOCKS.items()},
+    **{f"gguf-{name}-v1": _blocks(name, block) for name, block in blocks.QUANT_FORMATS.items()},
 }
 
 

@@ -21,7 +21,7 @@ class Race:
             return self.layers % 2 == 0
         return (self._costs[True] < self._costs[False]) != (self.layers % RETRY_LAYERS == 0)
 
-    def note(self, was_carried: bool, seconds: float, seats: int) -> None:
-        cost = seconds / seats
+    def note(self, was_carried: bool, seconds: float, assignments: int) -> None:
+        cost = seconds / assignments
         known = self._costs.get(was_carried, cost)
         self._costs[was_carried] = min(cost, known) if self.layers <= 2 * _TRIAL_LAYERS else (cost + known) / 2

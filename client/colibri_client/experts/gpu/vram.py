@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_client.experts.gpu.worker import Ints, Task, Worker, heading_of
+from colibri_client.experts.gpu.worker import Ints, Task, Worker, header_of
 from colibri_kernels import KernelError
 from colibri_kernels.common.layout import PAGE_BYTES, PAGE_MASK, Floats2D
 from colibri_kernels.cuda import abi
@@ -28,7 +28,7 @@ from colibrid.ipc import protocol
 log = logging.getLogger(__name__)
 
 CHECKED_EXPERTS = 3  # of each kind, on each card
-LANDING_BYTES = 64 * MIB  # for experts that are carried over, or one of them if that is more
+STREAM_BUFFER_BYTES = 64 * MIB  # for experts that are carried over, or one of them if that is more
 
 
 class Job(NamedTuple):
@@ -77,14 +77,14 @@ class Vram:
 
     def _describe(self) -> None:
         """Experts of one kind have the same heading. Kind 0 is those that stay in RAM."""
-        headings: dict[tuple[int, ...], int] = {(0,) * abi.HEADING_WORDS: 0}
+        headers: dict[tuple[int, ...], int] = {(0,) * abi.HEADER_WORDS: 0}
         self._kinds = np.zeros(len(self._placed), np.int64)
         for number, expert in enumerate(self._placed):
             if number and expert.matrices == self._placed[number - 1].matrices:
                 self._kinds[number] = self._kinds[number - 1]
             elif not obstacle(expert.matrices):
-                self._kinds[number] = headings.setdefault(tuple(heading_of(expert.matrices)), len(headings))
-        self._headings = np.array(list(headings))
+                self._kinds[number] = headers.setdefault(tuple(header_of(expert.matrices)), len(headers))
+        self._headers = np.array(list(headers))
 
     def _open(self, cards: list[protocol.Card]) -> None:
         gpus = {gpu.uuid: gpu for gpu in find_gpus()}
@@ -115,11 +115,11 @@ class Vram:
 
     def _task(self, job: Job, experts: Ints, addresses: Ints) -> Task:
         mixture = job.mixture
-        seats, counts = mixture.seats_of(experts)
-        headings = self._headings[self._kinds[job.first + experts]]
-        headings[:, abi.SLOT] = addresses
-        inputs = (headings.repeat(counts, axis=0), job.activations, mixture.seat_tokens[seats])
-        return Task(abi.Shape(*mixture.dims), mixture.activation, *inputs, mixture.outputs, seats)
+        assignments, counts = mixture.assignments_of(experts)
+        headers = self._headers[self._kinds[job.first + experts]]
+        headers[:, abi.SLOT] = addresses
+        inputs = (headers.repeat(counts, axis=0), job.activations, mixture.sorted_tokens[assignments])
+        return Task(abi.Shape(*mixture.dims), mixture.activation, *inputs, mixture.outputs, assignments)
 
     @contextmanager
     def computing(self, job: Job) -> Iterator[None]:
@@ -160,13 +160,13 @@ class Vram:
 
     def _finish(self, job: Job, share: _Share) -> None:
         mixture, worker = job.mixture, self._workers[share.card]
-        seats = {expert: mixture.seats_of(np.array([expert]))[0] for expert in share.checked}
-        expected = {expert: mixture.outputs[rows] for expert, rows in seats.items()}
+        assignments = {expert: mixture.assignments_of(np.array([expert]))[0] for expert in share.checked}
+        expected = {expert: mixture.outputs[rows] for expert, rows in assignments.items()}
         mixture.set_pending(share.checked, True)  # the CPU's results are about to be overwritten
         worker.finish(share.task)
         is_whole = self._words[job.first + share.experts] == share.words
         whole = share.experts[is_whole]
-        for expert, rows in seats.items():
+        for expert, rows in assignments.items():
             if expert not in whole:
                 return  # so the others of its kind may have had no check
             if not _agree(mixture.outputs[rows], expected[expert]):
@@ -209,7 +209,7 @@ class Vram:
         gpu, resources = self._resources[0]
         examples = np.unique(self._kinds, return_index=True)
         slots = [slot_for(self._placed[number].matrices) for kind, number in zip(*examples, strict=True) if kind]
-        nbytes = max(LANDING_BYTES, *(slot.nbytes for slot in slots))
+        nbytes = max(STREAM_BUFFER_BYTES, *(slot.nbytes for slot in slots))
         with gpu:
             landing = gpu.allocate(nbytes)
             resources.callback(gpu.free, landing)

@@ -28,20 +28,20 @@ class Task(NamedTuple):
 
     shape: abi.Shape
     activation: Activation
-    headings: Ints
+    headers: Ints
     activations: NDArray[np.float32]
     tokens: Ints
     outputs: NDArray[np.float32]
-    seats: Ints
+    assignments: Ints
 
 
-def heading_of(tensors: Mapping[str, Placed]) -> list[int]:
+def header_of(tensors: Mapping[str, Placed]) -> list[int]:
     """The start of an order for an expert of these tensors, with 0 for the address of its slot."""
     offsets, words = slot_for(tensors).offsets, []
     for name in ("gate", "up", "down"):
         encoding, (_, columns) = tensors[name].encoding, tensors[name].shape
         scales = (offsets.get(name + SCALES, 0), encoding_named(encoding).group or columns)
-        words += [abi.FORMS[encoding], offsets[name], *scales]
+        words += [abi.ENCODING_IDS[encoding], offsets[name], *scales]
     return [*words, 0]
 
 
@@ -69,13 +69,13 @@ class Worker:
 
     def finish(self, task: Task) -> None:
         capacity, _, outputs_at = _layout(task.shape)
-        for first in range(0, len(task.seats), capacity):
+        for first in range(0, len(task.assignments), capacity):
             if first:
                 self._launch(task, first)
             self._wait()
-            seats = task.seats[first : first + capacity]
-            results = self._host[outputs_at : outputs_at + len(seats) * task.shape.output_bytes]
-            task.outputs[seats] = results.view(np.float32).reshape(len(seats), -1)
+            assignments = task.assignments[first : first + capacity]
+            results = self._host[outputs_at : outputs_at + len(assignments) * task.shape.output_bytes]
+            task.outputs[assignments] = results.view(np.float32).reshape(len(assignments), -1)
 
     def _wait(self) -> None:
         with self.gpu:
@@ -89,10 +89,10 @@ class Worker:
         capacity, _, outputs_at = _layout(shape)
         tokens = task.tokens[first : first + capacity]
         count, start, width = len(tokens), padded(shape.model_dim), shape.input_bytes // 4
-        orders = self._host[: 8 * count * shape.order_words].view(np.int64).reshape(count, -1)
-        orders[:, : abi.HEADING_WORDS] = task.headings[first : first + capacity]
+        orders = self._host[: 8 * count * shape.descriptor_words].view(np.int64).reshape(count, -1)
+        orders[:, : abi.HEADER_WORDS] = task.headers[first : first + capacity]
         inputs = task.activations.view(np.int32)[tokens, start : start + width]
-        orders.view(np.int32)[:, 2 * abi.HEADING_WORDS :][:, :width] = inputs
+        orders.view(np.int32)[:, 2 * abi.HEADER_WORDS :][:, :width] = inputs
         self._is_busy = True
         with self.gpu as gpu:
             gpu.upload(device, host, orders.nbytes)
@@ -108,8 +108,8 @@ class Worker:
 
 def _layout(shape: abi.Shape) -> tuple[int, int, int]:
     """How many orders the buffers hold, and where their scratch and their outputs start."""
-    capacity = BUFFER_BYTES // (8 * shape.order_words + shape.scratch_bytes + shape.output_bytes)
+    capacity = BUFFER_BYTES // (8 * shape.descriptor_words + shape.scratch_bytes + shape.output_bytes)
     if not capacity:
         raise GpuError(f"experts of {shape.model_dim} by {shape.hidden_dim} are too large for the GPU's buffers")
-    scratch_at = capacity * 8 * shape.order_words
+    scratch_at = capacity * 8 * shape.descriptor_words
     return capacity, scratch_at, scratch_at + capacity * shape.scratch_bytes

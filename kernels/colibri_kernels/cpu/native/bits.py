@@ -1,4 +1,4 @@
-"""The words that take packed codes apart. Most are made from a table, and LLVM picks the instructions."""
+"""The intrinsics that take packed codes apart. Most are made from a table, and LLVM picks the instructions."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,7 @@
 """Compile a library for one back end: `python -m colibri_kernels.cpu.native.build BACKEND LIBRARY FILE [--listing]`.
 
-Numba lowers the source to LLVM IR. We link in the back end's words, optimise for its CPU, which needn't be this one,
-and write object code that depends on the C library alone. `--listing` puts its assembly beside it, as `.s`.
+Numba lowers the source to LLVM IR. We link in the back end's intrinsics, optimise for its CPU, which needn't be this
+one, and write object code that depends on the C library alone. `--listing` puts its assembly beside it, as `.s`.
 """
 
 import importlib
@@ -35,8 +35,8 @@ def _lower_exports(backend: Backend, library: str) -> tuple[dict[str, list[str]]
     os.environ |= {"COLIBRI_SIMD": backend.name, "NUMBA_OPT": "0", "NUMBA_CPU_NAME": "generic"}
     from colibri_kernels.cpu.native import entry, language, targets
 
-    for word in targets.SIGNATURES:
-        llvm.add_symbol(f"simd.{word}", 1)  # Numba insists on linking what it compiles
+    for intrinsic in targets.SIGNATURES:
+        llvm.add_symbol(f"simd.{intrinsic}", 1)  # Numba insists on linking what it compiles
     for name in LIBRARIES[library]:
         importlib.import_module(f"colibri_kernels.cpu.native.{name}")
     module = llvm.parse_assembly(targets.definitions(backend))
@@ -59,7 +59,8 @@ def _optimise(module: Any, exported: set[str], backend: Backend) -> Any:
     llvm.set_option("colibri", "-unroll-threshold=20000")  # a loop of constant length must unroll, to free its lists
     target = llvm.Target.from_triple(f"{backend.machine}-unknown-linux-gnu")
     machine = target.create_target_machine(backend.cpu, backend.llvm_features, opt=3, reloc="pic", codemodel="small")
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name not in exported:
             value.linkage = "internal"
@@ -68,16 +69,17 @@ def _optimise(module: Any, exported: set[str], backend: Backend) -> Any:
     passes = llvm.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
     needed = {function.name for function in module.functions if function.is_declaration}
-    if strays := {name for name in needed - C_FUNCTIONS if not name.startswith("llvm.")}:
-        callers = [
-            each.name for each in module.functions if each.name in exported and any(x in str(each) for x in strays)
-        ]
+    strays = {name for name in needed - C_FUNCTIONS if not name.startswith("llvm.")}
+    if strays:
+        exports = [function for function in module.functions if function.name in exported]
+        callers = [function.name for function in exports if any(stray in str(function) for stray in strays)]
         raise RuntimeError(f"{callers} can raise or allocate, and so need Numba's runtime: {sorted(strays)}")
     return machine
 
 
 def main(backend_name: str, library: str, file: str, *options: str) -> None:
-    backend, path = BACKENDS[backend_name], Path(file)
+    backend = BACKENDS[backend_name]
+    path = Path(file)
     signatures, module = _lower_exports(backend, library)
     machine = _optimise(module, set(signatures), backend)
     # Emitting changes a module, so the listing gets a copy.

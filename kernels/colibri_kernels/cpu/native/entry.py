@@ -45,7 +45,8 @@ def lower(export: Export) -> tuple[str, str]:
     """The entry point's symbol, and the LLVM module that defines it."""
     kinds = _argument_types(export)
     if export.is_kernel:
-        body, unpack = helper(export.function), _unpacker(kinds)
+        body = helper(export.function)
+        unpack = _unpacker(kinds)
 
         def enter(words: int, start: int, stop: int) -> None:
             body(start, stop, *unpack(words))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from colibri_kernels.common.layout import ADDRESS, COLUMNS, FP8_BLOCK, LANES, MATRIX_WORDS, PANEL, ROWS, SCALES, Ints1D
 from colibri_kernels.cpu.native.language import BACKEND, Floats, helper, routine
-from colibri_kernels.cpu.native.maths import pieces_of
+from colibri_kernels.cpu.native.maths import ceil_div
 from colibri_kernels.cpu.native.memory import floats_at, int_scratch, ints_at
 from colibri_kernels.cpu.native.simd import (
     float_registers,
@@ -25,14 +25,14 @@ TOKENS = BACKEND.product_tokens
 
 
 @helper
-def _scales_of_row(words: Ints1D, index: int) -> int:
-    return words[SCALES] + 4 * (index // FP8_BLOCK) * pieces_of(words[COLUMNS], FP8_BLOCK)
+def _scales_of_row(descriptor: Ints1D, index: int) -> int:
+    return descriptor[SCALES] + 4 * (index // FP8_BLOCK) * ceil_div(descriptor[COLUMNS], FP8_BLOCK)
 
 
-def _define(prefix: str, item_bytes: int, read: Callable[[int, int], Floats], is_scaled: bool = False) -> None:
+def _define(prefix: str, element_bytes: int, read: Callable[[int, int], Floats], is_scaled: bool = False) -> None:
     @helper
     def decode(row: int, scales: int, column: int, count: int) -> Floats:
-        values = read(row + column * item_bytes, count)
+        values = read(row + column * element_bytes, count)
         return values * repeat_f32(scales + 4 * (column // FP8_BLOCK)) if is_scaled else values
 
     @helper
@@ -46,17 +46,20 @@ def _define(prefix: str, item_bytes: int, read: Callable[[int, int], Floats], is
                 sums[token * HEIGHT + row] = fma(values, x, sums[token * HEIGHT + row])
 
     @helper
-    def block(words: Ints1D, base: int, first: int, inputs: Ints1D, tokens: int, out: int, out_stride: int) -> None:
-        sums, weights = float_registers(), int_scratch(HEIGHT)
-        rows, columns = words[ROWS], words[COLUMNS]
-        scales = base + _scales_of_row(words, min(first, rows - 1))
+    def block(
+        descriptor: Ints1D, base: int, first: int, inputs: Ints1D, tokens: int, out: int, out_stride: int
+    ) -> None:
+        sums = float_registers()
+        weights = int_scratch(HEIGHT)
+        rows, columns = descriptor[ROWS], descriptor[COLUMNS]
+        scales = base + _scales_of_row(descriptor, min(first, rows - 1))
         for row in range(HEIGHT):
-            weights[row] = base + words[ADDRESS] + min(first + row, rows - 1) * columns * item_bytes
+            weights[row] = base + descriptor[ADDRESS] + min(first + row, rows - 1) * columns * element_bytes
             for token in range(tokens):
                 sums[token * HEIGHT + row] = splat(0.0)
         for column in range(0, columns - LANES + 1, LANES):
-            for line in range(0, HEIGHT * LANES * item_bytes, 64):
-                prefetch(weights[0] + HEIGHT * (columns + column) * item_bytes + line)
+            for line in range(0, HEIGHT * LANES * element_bytes, 64):
+                prefetch(weights[0] + HEIGHT * (columns + column) * element_bytes + line)
             step(sums, weights, scales, inputs, tokens, column, LANES)
         if columns % LANES:
             step(sums, weights, scales, inputs, tokens, columns - columns % LANES, columns % LANES)
@@ -66,22 +69,24 @@ def _define(prefix: str, item_bytes: int, read: Callable[[int, int], Floats], is
                 results[row] = lane_sum(sums[token * HEIGHT + row]) if first + row < rows else 0
 
     def product(matrix: int, base: int, panel: int, inputs: int, tokens: int, out: int, out_stride: int) -> None:
-        words = ints_at(matrix, MATRIX_WORDS)
+        descriptor = ints_at(matrix, MATRIX_WORDS)
         for row in range(panel * PANEL, (panel + 1) * PANEL, HEIGHT):
             token = 0
             while token < tokens:
-                some, target = ints_at(inputs + 8 * token, TOKENS), out + row % PANEL * 4 + token * out_stride
+                some = ints_at(inputs + 8 * token, TOKENS)
+                target = out + row % PANEL * 4 + token * out_stride
                 if tokens - token >= TOKENS:
-                    block(words, base, row, some, TOKENS, target, out_stride)
+                    block(descriptor, base, row, some, TOKENS, target, out_stride)
                     token += TOKENS
                 else:
-                    block(words, base, row, some, 1, target, out_stride)
+                    block(descriptor, base, row, some, 1, target, out_stride)
                     token += 1
 
     def row(matrix: int, index: int, out: int) -> None:
-        words = ints_at(matrix, MATRIX_WORDS)
-        columns, scales = words[COLUMNS], _scales_of_row(words, index)
-        weights = words[ADDRESS] + index * columns * item_bytes
+        descriptor = ints_at(matrix, MATRIX_WORDS)
+        columns = descriptor[COLUMNS]
+        scales = _scales_of_row(descriptor, index)
+        weights = descriptor[ADDRESS] + index * columns * element_bytes
         for column in range(0, columns - LANES + 1, LANES):
             write_f32(out + 4 * column, LANES, decode(weights, scales, column, LANES))
         rest = columns % LANES

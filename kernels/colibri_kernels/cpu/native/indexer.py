@@ -8,12 +8,12 @@ from collections.abc import Callable
 
 from colibri_kernels.common.layout import KV_BLOCK, LANES, Floats1D, Floats2D, Ints1D, Ints2D
 from colibri_kernels.cpu.native.language import BACKEND, Floats, helper, kernel
-from colibri_kernels.cpu.native.maths import pieces_of
-from colibri_kernels.cpu.native.memory import at, float_scratch, i32s_at, ints_at, store
+from colibri_kernels.cpu.native.maths import ceil_div
+from colibri_kernels.cpu.native.memory import address_of, float_scratch, i32s_at, ints_at, store
 from colibri_kernels.cpu.native.simd import (
     float_registers,
     fma,
-    larger,
+    maximum,
     read_f16,
     read_f32,
     repeat_f32,
@@ -23,25 +23,27 @@ from colibri_kernels.cpu.native.simd import (
 )
 
 HEADS = BACKEND.attention_rows  # that share each read of the keys
-_NOBODY, _LOW_HALF = -(1 << 63), (1 << 32) - 1
+_EMPTY = -(1 << 63)
+_LOW_HALF = (1 << 32) - 1
 
 
 @helper
-def _sink(heap: Ints1D, size: int, index: int, value: int) -> None:
+def _sift_down(heap: Ints1D, size: int, index: int, value: int) -> None:
     """Put `value` at `index` or below it. The least is on top."""
     while 2 * index + 1 < size:
         child = 2 * index + 1
         child += child + 1 < size and heap[child + 1] < heap[child]
         if heap[child] >= value:
             break
-        heap[index], index = heap[child], child
+        heap[index] = heap[child]
+        index = child
     heap[index] = value
 
 
 @helper
 def _offer(heap: Ints1D, candidate: int) -> None:
     if candidate > heap[0]:
-        _sink(heap, len(heap), 0, candidate)
+        _sift_down(heap, len(heap), 0, candidate)
 
 
 @helper
@@ -52,7 +54,8 @@ def _candidate(score_bits: int, position: int) -> int:
 @kernel
 def select_positions(start: int, stop: int, heaps: Ints2D, positions: Ints1D, selected: Ints2D) -> None:
     """Merge each token's heaps, and list the winners' positions in order."""
-    parts, count = len(heaps) // len(positions), selected.shape[1]
+    parts = len(heaps) // len(positions)
+    count = selected.shape[1]
     for token in range(start, stop):
         if positions[token] >= count:
             best = heaps[token * parts]
@@ -60,24 +63,25 @@ def select_positions(start: int, stop: int, heaps: Ints2D, positions: Ints1D, se
                 for candidate in heaps[token * parts + part]:
                     _offer(best, candidate)
             for index in range(count - 1, -1, -1):
-                _sink(best, count, index, _LOW_HALF - (best[index] & _LOW_HALF))
+                _sift_down(best, count, index, _LOW_HALF - (best[index] & _LOW_HALF))
             for index in range(count):
                 selected[token, index] = best[0]
-                _sink(best, count - index - 1, 0, best[count - index - 1])
+                _sift_down(best, count - index - 1, 0, best[count - index - 1])
 
 
 def _define(
-    prefix: str, item_bytes: int, read: Callable[[int, int], Floats], write: Callable[[int, int, Floats], None]
+    prefix: str, element_bytes: int, read: Callable[[int, int], Floats], write: Callable[[int, int, Floats], None]
 ) -> None:
     def append_index(
         start: int, stop: int, keys: Floats2D, dim: int, tables: Ints1D, positions: Ints1D, layer_offset: int
     ) -> None:
         """In a block, keys lie as [dimension, position]."""
         for token in range(start, stop):
-            block, slot = positions[token] // KV_BLOCK, positions[token] % KV_BLOCK
-            target = ints_at(tables[token], block + 1)[block] + layer_offset + slot * item_bytes
+            block = positions[token] // KV_BLOCK
+            slot = positions[token] % KV_BLOCK
+            target = ints_at(tables[token], block + 1)[block] + layer_offset + slot * element_bytes
             for column in range(dim):
-                write(target + column * KV_BLOCK * item_bytes, 1, splat(keys[token, column]))
+                write(target + column * KV_BLOCK * element_bytes, 1, splat(keys[token, column]))
 
     @helper
     def score(queries: int, weights: Floats1D, heads: int, dim: int, keys: int, scores: Floats1D) -> None:
@@ -89,12 +93,12 @@ def _define(
             for column in range(dim):
                 for index in range(2 * HEADS):
                     query = repeat_f32(queries + 4 * (min(first + index // 2, heads - 1) * dim + column))
-                    key = read(keys + (column * KV_BLOCK + index % 2 * LANES) * item_bytes, LANES)
+                    key = read(keys + (column * KV_BLOCK + index % 2 * LANES) * element_bytes, LANES)
                     sums[index] = fma(query, key, sums[index])
             for index in range(2 * HEADS):
                 if first + index // 2 < heads:
                     weight = splat(weights[first + index // 2])
-                    totals[index % 2] = fma(weight, larger(sums[index], splat(0.0)), totals[index % 2])
+                    totals[index % 2] = fma(weight, maximum(sums[index], splat(0.0)), totals[index % 2])
         store(scores, 0, totals[0])
         store(scores, LANES, totals[1])
 
@@ -110,17 +114,21 @@ def _define(
         layer_offset: int,
         heaps: Ints2D,
     ) -> None:
-        """A piece is one part of one token's positions, and fills one heap."""
-        scores, parts = float_scratch(KV_BLOCK), len(heaps) // len(positions)
-        for piece in range(start, stop):
-            token, part, heap = piece // parts, piece % parts, heaps[piece]
+        """A work item is one part of one token's positions, and fills one heap."""
+        scores = float_scratch(KV_BLOCK)
+        parts = len(heaps) // len(positions)
+        for item in range(start, stop):
+            token = item // parts
+            part = item % parts
+            heap = heaps[item]
             count = positions[token] + 1
             if count > len(heap):
-                blocks, bits = ints_at(tables[token], pieces_of(count, KV_BLOCK)), i32s_at(at(scores, 0), KV_BLOCK)
+                blocks = ints_at(tables[token], ceil_div(count, KV_BLOCK))
+                bits = i32s_at(address_of(scores, 0), KV_BLOCK)
                 for index in range(len(heap)):
-                    heap[index] = _NOBODY
+                    heap[index] = _EMPTY
                 for block in range(len(blocks) * part // parts, len(blocks) * (part + 1) // parts):
-                    score(at(queries, token), weights[token], heads, dim, blocks[block] + layer_offset, scores)
+                    score(address_of(queries, token), weights[token], heads, dim, blocks[block] + layer_offset, scores)
                     for slot in range(min(KV_BLOCK, count - block * KV_BLOCK)):
                         _offer(heap, _candidate(bits[slot], block * KV_BLOCK + slot))
 

@@ -3,7 +3,7 @@
 from colibri_kernels.cpu.native.bits import nibbles, widener
 from colibri_kernels.cpu.native.language import Bytes, Floats, helper
 from colibri_kernels.cpu.native.memory import u8s_at
-from colibri_kernels.cpu.native.simd import lane_max, larger, read_bytes, splat
+from colibri_kernels.cpu.native.simd import lane_max, maximum, read_bytes, splat
 from colibri_kernels.cpu.native.tile_codes import define_conversions
 from colibri_kernels.cpu.native.tiles import Tiling, define_product
 from colibri_kernels.quant.encodings import INT4_TILE_BYTES
@@ -31,8 +31,9 @@ def _write_code(tile: int, row: int, column: int, code: int) -> None:
 
 @helper
 def _choose_scale(low: Floats, high: Floats) -> float:
-    """The weight of largest magnitude becomes -8, which has no positive twin: so the scale takes its sign."""
-    above, below = lane_max(larger(low, high)), lane_max(larger(splat(0.0) - low, splat(0.0) - high))
+    """The weight of largest magnitude becomes -8, and there is no +8, so the scale carries the sign."""
+    above = lane_max(maximum(low, high))
+    below = lane_max(maximum(splat(0.0) - low, splat(0.0) - high))
     return above / -8 if above >= below else below / 8
 
 

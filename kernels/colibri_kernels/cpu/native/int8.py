@@ -3,7 +3,7 @@
 from colibri_kernels.cpu.native.bits import widener
 from colibri_kernels.cpu.native.language import Floats, helper
 from colibri_kernels.cpu.native.memory import i8s_at
-from colibri_kernels.cpu.native.simd import lane_max, larger, magnitude
+from colibri_kernels.cpu.native.simd import absolute, lane_max, maximum
 from colibri_kernels.cpu.native.tile_codes import define_conversions
 from colibri_kernels.cpu.native.tiles import Tiling, define_product, read_byte_step
 from colibri_kernels.quant.encodings import INT8_TILE_BYTES
@@ -24,7 +24,7 @@ def _write_code(tile: int, row: int, column: int, code: int) -> None:
 
 @helper
 def _choose_scale(low: Floats, high: Floats) -> float:
-    return lane_max(larger(magnitude(low), magnitude(high))) / 127
+    return lane_max(maximum(absolute(low), absolute(high))) / 127
 
 
 _TILING = Tiling(

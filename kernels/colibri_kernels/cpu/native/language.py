@@ -22,7 +22,11 @@ BACKEND = BACKENDS[os.environ["COLIBRI_SIMD"]]
 # No allocation and no exceptions: the code must run in a process that has not loaded Numba.
 OPTIONS = {"_nrt": False, "error_model": "numpy", "forceinline": True}
 
-I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+I8 = ir.IntType(8)
+I16 = ir.IntType(16)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
+F32 = ir.FloatType()
 
 
 class Vector:
@@ -81,7 +85,7 @@ def parameter_types(function: Callable[..., Any]) -> list[Any]:
 
 
 def primitive(emit: Callable[Concatenate[ir.IRBuilder, P], R]) -> Callable[P, R]:
-    """A word of the vocabulary: `emit` writes its LLVM instructions, and kernels call it without the builder."""
+    """Define an intrinsic: `emit` writes its LLVM instructions, and kernels call it without the builder."""
     declared = inspect.signature(emit)
     signature = numba_type(declared.return_annotation)(*map(numba_type, parameter_types(emit)[1:]))
 
@@ -110,7 +114,7 @@ EXPORTS: dict[str, Export] = {}
 
 
 def kernel(function: Callable[..., None], prefix: str = "") -> None:
-    """Export `function(start, stop, ...)`, which does the pieces from start to stop, as a step for programs."""
+    """Export `function(start, stop, ...)`, which does the work items from start to stop, as a step for programs."""
     EXPORTS[prefix + function.__name__] = Export(function, is_kernel=True)
 
 

@@ -1,7 +1,7 @@
 """Arithmetic that several kernels share."""
 
 from colibri_kernels.common import layout
-from colibri_kernels.common.constants import EXP_CEILING, EXP_FLOOR, LN2_HIGH, LN2_LOW, LOG2_E, SMALLEST_PEAK
+from colibri_kernels.common.constants import EXP_CEILING, EXP_FLOOR, LN2_HIGH, LN2_LOW, LOG2_E, SMALLEST_AMAX
 from colibri_kernels.common.layout import (
     GROUP,
     GROUP_BYTES,
@@ -12,15 +12,15 @@ from colibri_kernels.common.layout import (
     Floats1D,
 )
 from colibri_kernels.cpu.native.language import Floats, helper
-from colibri_kernels.cpu.native.memory import at, i32s_at, load
+from colibri_kernels.cpu.native.memory import address_of, i32s_at, load
 from colibri_kernels.cpu.native.simd import (
+    absolute,
     fma,
     integer_sum,
     lane_max,
-    larger,
-    magnitude,
-    nearest,
+    maximum,
     power_of_two,
+    round_to_int,
     splat,
     to_floats,
     where_less,
@@ -28,14 +28,14 @@ from colibri_kernels.cpu.native.simd import (
     write_i8,
 )
 
-padded, pieces_of = helper(layout.padded), helper(layout.pieces_of)
+padded, ceil_div = helper(layout.padded), helper(layout.ceil_div)
 
 
 @helper
 def exp(x: Floats) -> Floats:
     """Exactly 0 below the floor, which keeps slow subnormals out of the sums that follow."""
-    clamped = where_less(x, splat(EXP_CEILING), larger(x, splat(EXP_FLOOR)), splat(EXP_CEILING))
-    exponent = nearest(clamped * splat(LOG2_E))
+    clamped = where_less(x, splat(EXP_CEILING), maximum(x, splat(EXP_FLOOR)), splat(EXP_CEILING))
+    exponent = round_to_int(clamped * splat(LOG2_E))
     whole = to_floats(exponent)
     rest = fma(whole, splat(-LN2_LOW), fma(whole, splat(-LN2_HIGH), clamped))
     series = fma(splat(1 / 720), rest, splat(1 / 120))
@@ -55,13 +55,14 @@ def gated(gate: Floats, up: Floats, linear: float, cubic: float) -> Floats:
 def quantize_group(row: Floats1D, columns: int, group: int) -> None:
     """Quantise one group of a row of activations, from its float32 values."""
     low, high = load(row, group * GROUP), load(row, group * GROUP + LANES)
-    peak = larger(splat(lane_max(larger(magnitude(low), magnitude(high)))), splat(SMALLEST_PEAK))
-    inverse = splat(127.0) / peak
-    low_codes, high_codes = nearest(low * inverse), nearest(high * inverse)
-    target = at(row, padded(columns)) + group * GROUP_BYTES
+    amax = maximum(splat(lane_max(maximum(absolute(low), absolute(high)))), splat(SMALLEST_AMAX))
+    inverse = splat(127.0) / amax
+    low_codes = round_to_int(low * inverse)
+    high_codes = round_to_int(high * inverse)
+    target = address_of(row, padded(columns)) + group * GROUP_BYTES
     write_i8(target, LANES, low_codes)
     write_i8(target + LANES, LANES, high_codes)
-    write_f32(target + GROUP_SCALE_AT, 1, peak / splat(127.0))
+    write_f32(target + GROUP_SCALE_AT, 1, amax / splat(127.0))
     half = -8 * integer_sum(low_codes)
     i32s_at(target + GROUP_HALF_OFFSET_AT, 1)[0] = half
     i32s_at(target + GROUP_OFFSET_AT, 1)[0] = half - 8 * integer_sum(high_codes)
@@ -69,5 +70,5 @@ def quantize_group(row: Floats1D, columns: int, group: int) -> None:
 
 @helper
 def quantize_row(row: Floats1D, columns: int) -> None:
-    for group in range(pieces_of(columns, GROUP)):
+    for group in range(ceil_div(columns, GROUP)):
         quantize_group(row, columns, group)

@@ -28,9 +28,11 @@ def make_array(context: Any, builder: Builder, kind: types.Array, address: Any, 
 def _view(dtype: types.Type) -> Callable[[int, int], Any]:
     def typer(_: Any, address: Any, count: Any) -> Any:
         kind = dtype[::1]
-        return kind(types.int64, types.int64), lambda context, builder, _, given: make_array(
-            context, builder, kind, given[0], [given[1]]
-        )
+
+        def lower(context: Any, builder: Builder, _: Any, given: Any) -> Any:
+            return make_array(context, builder, kind, given[0], [given[1]])
+
+        return kind(types.int64, types.int64), lower
 
     return cast("Callable[[int, int], Any]", intrinsic(typer))
 
@@ -48,10 +50,14 @@ def _scratch(dtype: types.Type) -> Callable[[int], Any]:
 
 
 floats_at, ints_at = _view(types.float32), _view(types.int64)
-i32s_at, i16s_at, i8s_at, u8s_at = _view(types.int32), _view(types.int16), _view(types.int8), _view(types.uint8)
+i32s_at = _view(types.int32)
+i16s_at = _view(types.int16)
+i8s_at = _view(types.int8)
+u8s_at = _view(types.uint8)
 
-# Uninitialised, and of a size that is a constant by name.
-float_scratch, int_scratch = _scratch(types.float32), _scratch(types.int64)
+# Uninitialised stack arrays. The size must be a literal or the name of a constant, not an expression.
+float_scratch = _scratch(types.float32)
+int_scratch = _scratch(types.int64)
 
 
 def _type_at(_: Any, array: Any, index: Any) -> Any:
@@ -72,18 +78,18 @@ def _type_invoke(_: Any, function: Any, arguments: Any) -> Any:
     return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), lower
 
 
-at: Callable[[Any, int], int] = intrinsic(_type_at)  # the address of array[index]
+address_of: Callable[[Any, int], int] = intrinsic(_type_at)  # of array[index]
 invoke: Callable[[int, tuple[int, ...]], None] = intrinsic(_type_invoke)
 
 
 @helper
 def load(row: Floats1D, index: int) -> Floats:
-    return read_f32(at(row, index), LANES)
+    return read_f32(address_of(row, index), LANES)
 
 
 @helper
 def store(row: Floats1D, index: int, x: Floats) -> None:
-    write_f32(at(row, index), LANES, x)
+    write_f32(address_of(row, index), LANES, x)
 
 
 @primitive
@@ -103,7 +109,7 @@ def atomic_add(builder: Builder, address: int, amount: int) -> None:
 
 @primitive
 def compare_and_swap(builder: Builder, address: int, expected: int, value: int) -> int:
-    """Returns what was there."""
+    """Return the value that was there."""
     return builder.extract_value(builder.cmpxchg(pointer(builder, address, I64), expected, value, "seq_cst"), 0)
 
 

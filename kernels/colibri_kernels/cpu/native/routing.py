@@ -1,12 +1,12 @@
-"""Choosing experts, and seating each token with the experts that it chose."""
+"""Routing: each token's top-k experts and their weights, and sorting the (token, expert) assignments by expert."""
 
 from colibri_kernels.common.layout import LANES, MAX_EXPERTS, PENDING, Floats1D, Floats2D, Ints1D, Ints2D
 from colibri_kernels.cpu.native.language import helper, kernel
 from colibri_kernels.cpu.native.maths import exp
-from colibri_kernels.cpu.native.memory import at, float_scratch, floats_at, int_scratch, ints_at, load, store
+from colibri_kernels.cpu.native.memory import address_of, float_scratch, floats_at, int_scratch, ints_at, load, store
 from colibri_kernels.cpu.native.simd import keep_first, lane, lane_sum, read_f32, splat
 
-_BARRED = -3e38
+_MASKED = -3e38
 
 
 @helper
@@ -23,17 +23,19 @@ def _rank(scores: Floats1D, count: int, best: Ints1D) -> None:
 
 
 @helper
-def _bar_weak_groups(scores: Floats1D, experts: int, groups: int, kept: int) -> None:
+def _mask_weak_groups(scores: Floats1D, experts: int, groups: int, kept: int) -> None:
     """A group is as strong as its two best experts together."""
-    strengths, order, size = float_scratch(MAX_EXPERTS), int_scratch(MAX_EXPERTS), experts // groups
+    strengths = float_scratch(MAX_EXPERTS)
+    order = int_scratch(MAX_EXPERTS)
+    size = experts // groups
     for group in range(groups):
-        members = floats_at(at(scores, group * size), size)
-        _rank(members, size, ints_at(at(order, 0), 2))
+        members = floats_at(address_of(scores, group * size), size)
+        _rank(members, size, ints_at(address_of(order, 0), 2))
         strengths[group] = members[order[0]] + members[order[1]]
-    _rank(strengths, groups, ints_at(at(order, 0), groups))
+    _rank(strengths, groups, ints_at(address_of(order, 0), groups))
     for rank in range(kept, groups):
         for member in range(size):
-            scores[order[rank] * size + member] = _BARRED
+            scores[order[rank] * size + member] = _MASKED
 
 
 @kernel
@@ -46,85 +48,92 @@ def top_k_sigmoid(
     kept_groups: int,
     renormalise: int,
     chosen: Ints2D,
-    shares: Floats2D,
+    weights: Floats2D,
 ) -> None:
-    """The bias steers the choice, and has no part in the shares."""
-    plain, biased, experts = float_scratch(MAX_EXPERTS), float_scratch(MAX_EXPERTS), len(bias)
+    """The bias steers the choice, and has no part in the routing weights."""
+    plain = float_scratch(MAX_EXPERTS)
+    biased = float_scratch(MAX_EXPERTS)
+    experts = len(bias)
     for token in range(start, stop):
         for first in range(0, experts, LANES):
             store(plain, first, splat(1.0) / (splat(1.0) + exp(splat(0.0) - load(logits[token], first))))
-            store(biased, first, load(plain, first) + read_f32(at(bias, first), experts - first))
+            store(biased, first, load(plain, first) + read_f32(address_of(bias, first), experts - first))
         if kept_groups < groups:
-            _bar_weak_groups(biased, experts, groups, kept_groups)
+            _mask_weak_groups(biased, experts, groups, kept_groups)
         _rank(biased, experts, chosen[token])
         total = splat(1e-20)
         for expert in chosen[token]:
             total = total + splat(plain[expert])
         for rank, expert in enumerate(chosen[token]):
-            shares[token, rank] = plain[expert] / lane(total, 0) if renormalise else plain[expert]
+            weights[token, rank] = plain[expert] / lane(total, 0) if renormalise else plain[expert]
 
 
 @kernel
-def scale_shares(start: int, stop: int, scales: Floats1D, chosen: Ints2D, shares: Floats2D) -> None:
+def scale_weights(start: int, stop: int, scales: Floats1D, chosen: Ints2D, weights: Floats2D) -> None:
     for token in range(start, stop):
         for rank, expert in enumerate(chosen[token]):
-            shares[token, rank] *= scales[expert]
+            weights[token, rank] *= scales[expert]
 
 
 @kernel
-def top_k_softmax(start: int, stop: int, logits: Floats2D, experts: int, chosen: Ints2D, shares: Floats2D) -> None:
+def top_k_softmax(start: int, stop: int, logits: Floats2D, experts: int, chosen: Ints2D, weights: Floats2D) -> None:
     top_k = chosen.shape[1]
     for token in range(start, stop):
-        scores, best, share = logits[token], chosen[token], shares[token]
+        scores = logits[token]
+        best = chosen[token]
+        token_weights = weights[token]
         _rank(scores, experts, best)
         total = splat(0.0)
         for rank in range(top_k):
-            weight = exp(splat(scores[best[rank]] - scores[best[0]]))
-            share[rank], total = lane(weight, 0), total + weight
+            score = exp(splat(scores[best[rank]] - scores[best[0]]))
+            token_weights[rank] = lane(score, 0)
+            total = total + score
         for rank in range(top_k):
-            share[rank] /= lane(total, 0)
+            token_weights[rank] /= lane(total, 0)
 
 
 @kernel
-def share_with_all(start: int, stop: int, logits: Floats2D, experts: int, chosen: Ints2D, shares: Floats2D) -> None:
+def softmax_over_all(start: int, stop: int, logits: Floats2D, experts: int, chosen: Ints2D, weights: Floats2D) -> None:
     for token in range(start, stop):
-        scores, masses = logits[token], splat(0.0)
+        scores = logits[token]
+        exp_sums = splat(0.0)
         best = splat(scores[chosen[token, 0]])
         for first in range(0, experts, LANES):
-            masses = masses + keep_first(exp(load(scores, first) - best), experts - first, splat(0.0))
-        mass = splat(lane_sum(masses))
+            exp_sums = exp_sums + keep_first(exp(load(scores, first) - best), experts - first, splat(0.0))
+        exp_sum = splat(lane_sum(exp_sums))
         for rank in range(chosen.shape[1]):
-            shares[token, rank] = lane(exp(splat(scores[chosen[token, rank]]) - best) / mass, 0)
+            weights[token, rank] = lane(exp(splat(scores[chosen[token, rank]]) - best) / exp_sum, 0)
 
 
 @kernel
-def union(
+def sort_by_expert(
     start: int,
     stop: int,
     chosen: Ints2D,
-    first_seats: Ints1D,
-    seat_tokens: Ints1D,
-    seats: Ints2D,
+    expert_offsets: Ints1D,
+    sorted_tokens: Ints1D,
+    assignments: Ints2D,
     is_pending: Ints1D,
-    tally: Ints1D,
+    routing_counts: Ints1D,
     counts: Ints1D,
 ) -> None:
-    """A counting sort of the choices by expert."""
-    (tokens, top_k), experts = chosen.shape, len(is_pending)
+    """A counting sort of the assignments by expert."""
+    tokens, top_k = chosen.shape
+    experts = len(is_pending)
     for expert in range(experts + 1):
-        first_seats[expert] = 0
+        expert_offsets[expert] = 0
     for token in range(tokens):
         for rank in range(top_k):
-            first_seats[chosen[token, rank]] += 1
+            expert_offsets[chosen[token, rank]] += 1
     counts[PENDING] = 0
     for expert in range(experts):
-        tally[expert] += first_seats[expert]
-        is_pending[expert] = first_seats[expert] > 0
+        routing_counts[expert] += expert_offsets[expert]
+        is_pending[expert] = expert_offsets[expert] > 0
         counts[PENDING] += is_pending[expert]
     for expert in range(experts):
-        first_seats[expert + 1] += first_seats[expert]
+        expert_offsets[expert + 1] += expert_offsets[expert]
     for token in range(tokens - 1, -1, -1):
         for rank in range(top_k):
-            first_seats[chosen[token, rank]] -= 1
-            seats[token, rank] = first_seats[chosen[token, rank]]
-            seat_tokens[seats[token, rank]] = token
+            expert_offsets[chosen[token, rank]] -= 1
+            assignments[token, rank] = expert_offsets[chosen[token, rank]]
+            sorted_tokens[assignments[token, rank]] = token

@@ -1,4 +1,4 @@
-"""Kernels that work on one token's row at a time. A piece is a token."""
+"""Kernels that work on one token's row at a time. A work item is a token."""
 
 import math
 
@@ -8,14 +8,14 @@ from colibri_kernels.common.layout import COLUMNS, GROUP, LANES, Floats1D, Float
 from colibri_kernels.cpu.native.language import kernel
 from colibri_kernels.cpu.native.linear import read_row
 from colibri_kernels.cpu.native.maths import exp, gated, quantize_group, quantize_row
-from colibri_kernels.cpu.native.memory import at, load, store
+from colibri_kernels.cpu.native.memory import address_of, load, store
 from colibri_kernels.cpu.native.simd import fma, keep_first, lane_sum, read_f32, splat, square_root, write_f32
 
 
 @kernel
 def embed(start: int, stop: int, table: Ints1D, token_ids: Ints1D, scale: float, out: Floats2D) -> None:
     for token in range(start, stop):
-        read_row(table, token_ids[token], at(out, token))
+        read_row(table, token_ids[token], address_of(out, token))
         row = out[token]
         for column in range(0, table[COLUMNS], LANES):
             store(row, column, load(row, column) * splat(scale))
@@ -31,7 +31,9 @@ def rms_norm(start: int, stop: int, x: Floats2D, picks: Ints1D, weight: Floats1D
             squares = fma(load(source, column), load(source, column), squares)
         inverse = splat(1.0) / square_root(splat(lane_sum(squares)) / splat(columns) + splat(eps))
         for column in range(0, columns, LANES):
-            store(target, column, load(source, column) * inverse * read_f32(at(weight, column), columns - column))
+            store(
+                target, column, load(source, column) * inverse * read_f32(address_of(weight, column), columns - column)
+            )
         quantize_row(target, columns)
 
 
@@ -41,22 +43,28 @@ def norm_slices(start: int, stop: int, x: Floats2D, first: int, slices: int, wei
     width = len(weight)
     for token in range(start, stop):
         for number in range(slices):
-            origin, squares = first + number * width, splat(0.0)
+            origin = first + number * width
+            squares = splat(0.0)
             for column in range(0, width, LANES):
-                values = read_f32(at(x[token], origin + column), width - column)
+                values = read_f32(address_of(x[token], origin + column), width - column)
                 squares = fma(values, values, squares)
             inverse = splat(1.0) / square_root(splat(lane_sum(squares)) / splat(width) + splat(eps))
             for column in range(0, width, LANES):
-                address, count = at(x[token], origin + column), width - column
-                write_f32(address, count, read_f32(address, count) * inverse * read_f32(at(weight, column), count))
+                address = address_of(x[token], origin + column)
+                count = width - column
+                write_f32(
+                    address, count, read_f32(address, count) * inverse * read_f32(address_of(weight, column), count)
+                )
 
 
 @kernel
 def layer_norm(start: int, stop: int, x: Floats2D, weight: Floats1D, bias: Floats1D, eps: float) -> None:
-    """In place."""
+    """A layer norm, in place."""
     columns = len(weight)
     for token in range(start, stop):
-        row, sums, squares = x[token], splat(0.0), splat(0.0)
+        row = x[token]
+        sums = splat(0.0)
+        squares = splat(0.0)
         for column in range(0, columns, LANES):
             sums = sums + load(row, column)
         mean = splat(lane_sum(sums)) / splat(columns)
@@ -65,13 +73,14 @@ def layer_norm(start: int, stop: int, x: Floats2D, weight: Floats1D, bias: Float
             squares = fma(load(row, column), load(row, column), squares)
         inverse = splat(1.0) / square_root(splat(lane_sum(squares)) / splat(columns) + splat(eps))
         for column in range(0, columns, LANES):
-            gain, shift = read_f32(at(weight, column), columns - column), read_f32(at(bias, column), columns - column)
+            gain = read_f32(address_of(weight, column), columns - column)
+            shift = read_f32(address_of(bias, column), columns - column)
             store(row, column, fma(load(row, column) * inverse, gain, shift))
 
 
 @kernel
 def gate_rows(start: int, stop: int, both: Floats2D, columns: int, linear: float, cubic: float, out: Floats2D) -> None:
-    """From gates and ups side by side, to activations."""
+    """The gated activation (SwiGLU or GeGLU), from gate and up projections that lie side by side."""
     half = both.shape[1] // 2
     for token in range(start, stop):
         for column in range(0, half, LANES):
@@ -92,7 +101,7 @@ def soft_cap(start: int, stop: int, x: Floats2D, cap: float) -> None:
 def copy_columns(start: int, stop: int, x: Floats2D, columns: int, scale: float, out: Floats2D, first: int) -> None:
     for token in range(start, stop):
         for column in range(0, columns, LANES):
-            write_f32(at(out[token], first + column), columns - column, load(x[token], column) * splat(scale))
+            write_f32(address_of(out[token], first + column), columns - column, load(x[token], column) * splat(scale))
 
 
 @kernel
@@ -124,7 +133,9 @@ def add_scaled(start: int, stop: int, x: Floats2D, scale: float, total: Floats2D
 
 
 @kernel
-def rotations(start: int, stop: int, positions: Ints1D, frequencies: Floats1D, gain: float, out: Floats2D) -> None:
+def fill_rope_table(
+    start: int, stop: int, positions: Ints1D, frequencies: Floats1D, gain: float, out: Floats2D
+) -> None:
     pairs = len(frequencies)
     for token in range(start, stop):
         for pair in range(pairs):
@@ -136,14 +147,16 @@ def rotations(start: int, stop: int, positions: Ints1D, frequencies: Floats1D, g
 
 @kernel
 def rotate(
-    start: int, stop: int, x: Floats2D, first: int, heads: int, stride: int, turns: Floats2D, is_interleaved: int
+    start: int, stop: int, x: Floats2D, first: int, heads: int, stride: int, rope_table: Floats2D, is_interleaved: int
 ) -> None:
-    """RoPE in place, from column `first` of each head. A value pairs with its neighbour, or with one half a turn on."""
-    pairs = turns.shape[1] // 2
+    """RoPE in place, from column `first` of each head. Pairs are neighbours, or lie half the rotary dim apart."""
+    pairs = rope_table.shape[1] // 2
     step, gap = (2, 1) if is_interleaved else (1, pairs)
     for token in range(start, stop):
         for head in range(heads):
             for pair in range(pairs):
-                index, cos, sin = first + head * stride + pair * step, turns[token, pair], turns[token, pairs + pair]
+                index = first + head * stride + pair * step
+                cos = rope_table[token, pair]
+                sin = rope_table[token, pairs + pair]
                 a, b = x[token, index], x[token, index + gap]
                 x[token, index], x[token, index + gap] = a * cos - b * sin, b * cos + a * sin

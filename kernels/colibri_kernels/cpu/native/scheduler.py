@@ -1,31 +1,31 @@
 """Spread each step of a program over a pool's threads.
 
-Threads claim ranges of pieces, large ones first. A step ends when its pieces are done, not when every thread has
-turned up, so a thread that sleeps, or that another process has pushed off its core, delays nobody.
+Threads claim ranges of work items, large ones first. A step ends when its items are done, not when every thread has
+arrived, so a thread that sleeps, or that another process has pushed off its core, delays nobody.
 """
 
 from llvmlite import ir
 
 from colibri_kernels.common.layout import (
-    ACCOUNT,
-    ALARM,
     ARGUMENTS,
     CLOSED,
+    ITEMS,
     KERNEL,
     PAUSE,
-    PIECES,
     SLEEPERS,
     STEP,
     STEP_WORDS,
     THREADS,
+    TIMER,
     UNCLAIMED,
     UNFINISHED,
+    WAKE_COUNT,
     Ints1D,
     Ints2D,
 )
 from colibri_kernels.cpu.native.language import BACKEND, I32, I64, helper, kernel, primitive
 from colibri_kernels.cpu.native.memory import (
-    at,
+    address_of,
     atomic_add,
     atomic_load,
     atomic_store,
@@ -44,7 +44,10 @@ SPINS_PER_YIELD = 256
 SLICE_NS = 50_000_000
 
 _SYS_FUTEX = 202 if BACKEND.machine == "x86_64" else 98
-_FUTEX_WAIT, _FUTEX_WAKE, _EVERYONE, _CLOCK_MONOTONIC = 128, 129, 1 << 30, 1
+_FUTEX_WAIT = 128
+_FUTEX_WAKE = 129
+_EVERYONE = 1 << 30
+_CLOCK_MONOTONIC = 1
 
 
 @primitive
@@ -70,7 +73,7 @@ def _relax(builder: Builder) -> None:
 @helper
 def _now_ns() -> int:
     time = int_scratch(2)
-    _read_clock(at(time, 0))
+    _read_clock(address_of(time, 0))
     return time[0] * 1_000_000_000 + time[1]
 
 
@@ -86,23 +89,23 @@ def _spin_until(address: int, nonzero: bool) -> bool:
 
 @helper
 def _wake_all(shared: Ints1D) -> None:
-    atomic_add(at(shared, ALARM), 1)
-    _futex(at(shared, ALARM), _FUTEX_WAKE, _EVERYONE)
+    atomic_add(address_of(shared, WAKE_COUNT), 1)
+    _futex(address_of(shared, WAKE_COUNT), _FUTEX_WAKE, _EVERYONE)
 
 
 @helper
-def _take_pieces(shared: Ints1D) -> None:
+def _take_items(shared: Ints1D) -> None:
     while True:
-        left = atomic_load(at(shared, UNCLAIMED))
+        left = atomic_load(address_of(shared, UNCLAIMED))
         if left == 0:
             return
         taken = max(1, left // (2 * shared[THREADS]))
-        if compare_and_swap(at(shared, UNCLAIMED), left, left - taken) == left:
-            # Only now is it safe to look at the step: it can't change while we hold some of its pieces.
-            step = ints_at(atomic_load(at(shared, STEP)), STEP_WORDS)
-            start = ints_at(step[PIECES], 1)[0] - left
+        if compare_and_swap(address_of(shared, UNCLAIMED), left, left - taken) == left:
+            # Only now is it safe to look at the step: it can't change while we hold some of its work items.
+            step = ints_at(atomic_load(address_of(shared, STEP)), STEP_WORDS)
+            start = ints_at(step[ITEMS], 1)[0] - left
             invoke(step[KERNEL], (step[ARGUMENTS], start, start + taken))
-            atomic_add(at(shared, UNFINISHED), -taken)
+            atomic_add(address_of(shared, UNFINISHED), -taken)
 
 
 @kernel
@@ -111,43 +114,44 @@ def run_steps(start: int, stop: int, shared: Ints1D, steps: Ints2D, progress: In
     began = then = _now_ns()
     for index in range(start, stop):
         step = steps[index]
-        pieces = ints_at(step[PIECES], 1)[0]
-        if pieces <= 1 or shared[THREADS] == 1:
-            invoke(step[KERNEL], (step[ARGUMENTS], 0, pieces))
+        items = ints_at(step[ITEMS], 1)[0]
+        if items <= 1 or shared[THREADS] == 1:
+            invoke(step[KERNEL], (step[ARGUMENTS], 0, items))
         else:
-            shared[STEP], shared[UNFINISHED] = at(steps, index), pieces
-            atomic_store(at(shared, UNCLAIMED), pieces)
-            if atomic_load(at(shared, SLEEPERS)) > 0:
+            shared[STEP], shared[UNFINISHED] = address_of(steps, index), items
+            atomic_store(address_of(shared, UNCLAIMED), items)
+            if atomic_load(address_of(shared, SLEEPERS)) > 0:
                 _wake_all(shared)
-            _take_pieces(shared)
-            while not _spin_until(at(shared, UNFINISHED), False):
+            _take_items(shared)
+            while not _spin_until(address_of(shared, UNFINISHED), False):
                 pass
         progress[0] = index + 1
         progress[1] = step[PAUSE] != 0 and ints_at(step[PAUSE], 1)[0] != 0
         now = _now_ns()
-        spent_ns[step[ACCOUNT]], then = spent_ns[step[ACCOUNT]] + now - then, now
+        spent_ns[step[TIMER]] += now - then
+        then = now
         if progress[1] or now > began + SLICE_NS:
             return
 
 
 @kernel
 def work(start: int, stop: int, shared: Ints1D) -> None:
-    """A worker thread's whole life."""
-    bedtime = 0
-    while not atomic_load(at(shared, CLOSED)):
-        if _spin_until(at(shared, UNCLAIMED), True):
-            _take_pieces(shared)
-            bedtime = _now_ns() + AWAKE_NS
-        elif _now_ns() > bedtime:
-            alarm = atomic_load(at(shared, ALARM))
-            atomic_add(at(shared, SLEEPERS), 1)
-            if atomic_load(at(shared, UNCLAIMED)) == 0 and not atomic_load(at(shared, CLOSED)):
-                _futex(at(shared, ALARM), _FUTEX_WAIT, alarm)
-            atomic_add(at(shared, SLEEPERS), -1)
-            bedtime = _now_ns() + AWAKE_NS
+    """A worker thread's main loop: spin for work, and sleep once there has been none for a while."""
+    sleep_at = 0
+    while not atomic_load(address_of(shared, CLOSED)):
+        if _spin_until(address_of(shared, UNCLAIMED), True):
+            _take_items(shared)
+            sleep_at = _now_ns() + AWAKE_NS
+        elif _now_ns() > sleep_at:
+            alarm = atomic_load(address_of(shared, WAKE_COUNT))
+            atomic_add(address_of(shared, SLEEPERS), 1)
+            if atomic_load(address_of(shared, UNCLAIMED)) == 0 and not atomic_load(address_of(shared, CLOSED)):
+                _futex(address_of(shared, WAKE_COUNT), _FUTEX_WAIT, alarm)
+            atomic_add(address_of(shared, SLEEPERS), -1)
+            sleep_at = _now_ns() + AWAKE_NS
 
 
 @kernel
-def dismiss(start: int, stop: int, shared: Ints1D) -> None:
-    atomic_store(at(shared, CLOSED), 1)
+def stop_workers(start: int, stop: int, shared: Ints1D) -> None:
+    atomic_store(address_of(shared, CLOSED), 1)
     _wake_all(shared)

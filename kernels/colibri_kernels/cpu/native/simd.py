@@ -1,6 +1,6 @@
-"""The SIMD vocabulary. Every word rounds exactly as IEEE 754 says, and nothing is fused unless it is `fma`.
+"""The SIMD intrinsics. Each rounds exactly as IEEE 754 says, and nothing is fused unless it is `fma`.
 
-Words that differ between instruction sets are only declared here; `targets.py` defines them.
+Those that differ between instruction sets are only declared here; `targets.py` defines them.
 """
 
 import operator
@@ -67,12 +67,13 @@ def _write(builder: Builder, address: int, count: int, value: Any) -> None:
 
 def _fold(builder: Builder, x: Any, combine: Callable[[Any, Any], Any]) -> Any:
     """Lane i with lane i + 8, then i + 4, i + 2 and i + 1."""
-    while (half := x.type.count // 2) > 0:
+    while x.type.count > 1:
+        half = x.type.count // 2
         x = combine(pick_lanes(builder, x, x, range(half)), pick_lanes(builder, x, x, range(half, 2 * half)))
     return builder.extract_element(x, I32(0))
 
 
-def _larger(builder: Builder, a: Any, b: Any) -> Any:
+def _maximum(builder: Builder, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
@@ -126,7 +127,7 @@ def write_f32(builder: Builder, address: int, count: int, x: Floats) -> None:
 @primitive
 def write_f16(builder: Builder, address: int, count: int, x: Floats) -> None:
     """Saturates at the largest finite value."""
-    x = _larger(builder, x, Floats.llvm(-65504.0))
+    x = _maximum(builder, x, Floats.llvm(-65504.0))
     x = builder.select(builder.fcmp_ordered("<", x, Floats.llvm(65504.0)), x, Floats.llvm(65504.0))
     _write(builder, address, count, call(builder, "simd.to_halves", HALVES, x))
 
@@ -177,11 +178,11 @@ def int_registers(builder: Builder) -> list[Ints]:
 
 def _define_operator(symbol: Any, instruction: str) -> None:
     @primitive
-    def word(builder: Builder, a: Floats, b: Floats) -> Floats:
+    def operation(builder: Builder, a: Floats, b: Floats) -> Floats:
         return getattr(builder, instruction)(a, b)
 
     def apply(a: Any, b: Any) -> Any:
-        return word(a, b)
+        return operation(a, b)
 
     def choose(a: Any, b: Any) -> Any:
         return apply if a == b == numba_type(Floats) else None
@@ -211,13 +212,13 @@ def square_root(builder: Builder, x: Floats) -> Floats:
 
 
 @primitive
-def magnitude(builder: Builder, x: Floats) -> Floats:
+def absolute(builder: Builder, x: Floats) -> Floats:
     return call(builder, f"llvm.fabs.v{LANES}f32", Floats.llvm, x)
 
 
 @primitive
-def larger(builder: Builder, a: Floats, b: Floats) -> Floats:
-    return _larger(builder, a, b)
+def maximum(builder: Builder, a: Floats, b: Floats) -> Floats:
+    return _maximum(builder, a, b)
 
 
 @primitive
@@ -242,17 +243,18 @@ def lane_sum(builder: Builder, x: Floats) -> float:
 
 @primitive
 def lane_max(builder: Builder, x: Floats) -> float:
-    return _fold(builder, x, lambda a, b: _larger(builder, a, b))
+    return _fold(builder, x, lambda a, b: _maximum(builder, a, b))
 
 
 # Integers
 
 # Adding this leaves a small number's nearest integer, ties to even, in the low bits of the sum.
-_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+_ROUNDER = 1.5 * 2**23
+_ROUNDER_BITS = 0x4B400000
 
 
 @primitive
-def nearest(builder: Builder, x: Floats) -> Ints:
+def round_to_int(builder: Builder, x: Floats) -> Ints:
     """Exact below 2^22 in magnitude, and defined for any bits."""
     return builder.sub(builder.bitcast(builder.fadd(x, Floats.llvm(_ROUNDER)), Ints.llvm), Ints.llvm(_ROUNDER_BITS))
 

@@ -1,56 +1,61 @@
-"""A softmax over any number of positions, taken in spans of a fixed length that are merged in order.
+"""An online softmax, as in flash attention, taken in splits of a fixed length that are merged in order.
 
-Each query has a row of `SPAN` scores, a row of `MAX_HEAD_DIM` results, and `STATE` values of state.
+Each query has a row of `KV_SPLIT` scores, a row of `MAX_HEAD_DIM` results, and `STATE` values: its running maximum, its
+sum of exponentials, and the two factors by which the latest split is merged.
 
-A batch of few tokens has too few queries to keep many threads busy. Its spans are then computed apart and `set_aside`,
-and `merge_spans` does what would have been done on the way.
+A batch of few tokens has too few queries to keep many threads busy. Its splits are then computed in parallel (split-KV)
+and kept by `save_partial`. `merge_splits` merges them in the same order, so the bits are the same.
 """
 
-from colibri_kernels.common.layout import LANES, MAX_HEAD_DIM, SPAN, Floats1D, Floats2D, Ints1D
+from colibri_kernels.common.layout import KV_SPLIT, LANES, MAX_HEAD_DIM, Floats1D, Floats2D, Ints1D
 from colibri_kernels.cpu.native.language import Floats, helper, kernel
 from colibri_kernels.cpu.native.maths import exp, padded
-from colibri_kernels.cpu.native.memory import at, float_scratch, load, store
-from colibri_kernels.cpu.native.simd import fma, keep_first, lane, lane_max, lane_sum, larger, splat, write_f32
+from colibri_kernels.cpu.native.memory import address_of, float_scratch, load, store
+from colibri_kernels.cpu.native.simd import fma, keep_first, lane, lane_max, lane_sum, maximum, splat, write_f32
 
 NO_SCORE = -3e38
-_PEAK, _MASS, _OLD_WEIGHT, _NEW_WEIGHT, STATE = range(5)
+_MAX, _EXP_SUM, _OLD_WEIGHT, _NEW_WEIGHT, STATE = range(5)
 
 
 @helper
 def begin(results: Floats1D, states: Floats1D, row: int, dim: int) -> None:
-    states[STATE * row + _PEAK], states[STATE * row + _MASS] = NO_SCORE, 0.0
+    states[STATE * row + _MAX], states[STATE * row + _EXP_SUM] = NO_SCORE, 0.0
     for column in range(0, padded(dim), LANES):
         store(results, row * MAX_HEAD_DIM + column, splat(0.0))
 
 
 @helper
-def soften(scores: Floats1D, states: Floats1D, row: int, visible: int, length: int) -> None:
-    """Turn one query's scores for a span into weights, and work out how the span merges with those before it."""
-    start, peaks, masses = row * SPAN, splat(NO_SCORE), splat(0.0)
+def softmax_split(scores: Floats1D, states: Floats1D, row: int, visible: int, length: int) -> None:
+    """Turn one query's scores for a split into weights, and work out how the split merges with those before it."""
+    start = row * KV_SPLIT
+    maxima = splat(NO_SCORE)
+    exp_sums = splat(0.0)
     for index in range(0, length, LANES):
-        peaks = larger(peaks, keep_first(load(scores, start + index), visible - index, peaks))
-    peak = splat(lane_max(peaks))
+        maxima = maximum(maxima, keep_first(load(scores, start + index), visible - index, maxima))
+    split_max = splat(lane_max(maxima))
     for index in range(0, length, LANES):
-        weights = keep_first(exp(load(scores, start + index) - peak), visible - index, splat(0.0))
+        weights = keep_first(exp(load(scores, start + index) - split_max), visible - index, splat(0.0))
         store(scores, start + index, weights)
-        masses = masses + weights
-    _weigh(states, row, peak, splat(lane_sum(masses)))
+        exp_sums = exp_sums + weights
+    _rescale(states, row, split_max, splat(lane_sum(exp_sums)))
 
 
 @helper
-def _weigh(states: Floats1D, row: int, peak: Floats, mass: Floats) -> None:
+def _rescale(states: Floats1D, row: int, split_max: Floats, exp_sum: Floats) -> None:
+    """Fold a split's maximum and sum into the running ones, and note the factors that `merge` will use."""
     state = STATE * row
-    before = splat(states[state + _PEAK])
-    highest = larger(before, peak)
-    old, new = exp(before - highest), exp(peak - highest)
-    states[state + _MASS] = lane(fma(splat(states[state + _MASS]), old, mass * new), 0)
-    states[state + _PEAK] = lane(highest, 0)
+    old_max = splat(states[state + _MAX])
+    new_max = maximum(old_max, split_max)
+    old, new = exp(old_max - new_max), exp(split_max - new_max)
+    states[state + _EXP_SUM] = lane(fma(splat(states[state + _EXP_SUM]), old, exp_sum * new), 0)
+    states[state + _MAX] = lane(new_max, 0)
     states[state + _OLD_WEIGHT], states[state + _NEW_WEIGHT] = lane(old, 0), lane(new, 0)
 
 
 @helper
 def merge(results: Floats1D, states: Floats1D, row: int, column: int, sums: Floats) -> None:
-    old, new = splat(states[STATE * row + _OLD_WEIGHT]), splat(states[STATE * row + _NEW_WEIGHT])
+    old = splat(states[STATE * row + _OLD_WEIGHT])
+    new = splat(states[STATE * row + _NEW_WEIGHT])
     target = row * MAX_HEAD_DIM + column
     store(results, target, fma(load(results, target), old, sums * new))
 
@@ -58,20 +63,20 @@ def merge(results: Floats1D, states: Floats1D, row: int, column: int, sums: Floa
 @helper
 def finish(results: Floats1D, states: Floats1D, row: int, dim: int, out: int) -> None:
     for column in range(0, dim, LANES):
-        result = load(results, row * MAX_HEAD_DIM + column) / splat(states[STATE * row + _MASS])
+        result = load(results, row * MAX_HEAD_DIM + column) / splat(states[STATE * row + _EXP_SUM])
         write_f32(out + 4 * column, dim - column, result)
 
 
 @helper
-def set_aside(results: Floats1D, states: Floats1D, row: int, dim: int, partial: Floats1D) -> None:
-    """After one span alone."""
+def save_partial(results: Floats1D, states: Floats1D, row: int, dim: int, partial: Floats1D) -> None:
+    """Keep the result of a single split, for `merge_splits`."""
     for column in range(0, padded(dim), LANES):
         store(partial, column, load(results, row * MAX_HEAD_DIM + column))
-    partial[padded(dim)], partial[padded(dim) + 1] = states[STATE * row + _PEAK], states[STATE * row + _MASS]
+    partial[padded(dim)], partial[padded(dim) + 1] = states[STATE * row + _MAX], states[STATE * row + _EXP_SUM]
 
 
 @kernel
-def merge_spans(
+def merge_splits(
     start: int,
     stop: int,
     partials: Floats2D,
@@ -83,14 +88,16 @@ def merge_spans(
     stride: int,
     out: Floats2D,
 ) -> None:
-    """A piece is a query, which sees `most` positions at most. A token's results lie `stride` apart."""
-    results, states, queries = float_scratch(MAX_HEAD_DIM), float_scratch(STATE), len(positions) * heads
+    """A work item is a query, which sees `most` positions at most. A token's results lie `stride` apart."""
+    results = float_scratch(MAX_HEAD_DIM)
+    states = float_scratch(STATE)
+    queries = len(positions) * heads
     for query in range(start, stop):
         length = min(most, positions[query // heads] + 1)
         begin(results, states, 0, dim)
-        for span in range(max(0, length - window) // SPAN, (length - 1) // SPAN + 1):
-            partial = partials[span * queries + query]
-            _weigh(states, 0, splat(partial[padded(dim)]), splat(partial[padded(dim) + 1]))
+        for split in range(max(0, length - window) // KV_SPLIT, (length - 1) // KV_SPLIT + 1):
+            partial = partials[split * queries + query]
+            _rescale(states, 0, splat(partial[padded(dim)]), splat(partial[padded(dim) + 1]))
             for column in range(0, padded(dim), LANES):
                 merge(results, states, 0, column, load(partial, column))
-        finish(results, states, 0, dim, at(out[query // heads], query % heads * stride))
+        finish(results, states, 0, dim, address_of(out[query // heads], query % heads * stride))

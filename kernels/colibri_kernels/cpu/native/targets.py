@@ -1,4 +1,4 @@
-"""What each back end makes of the few words that differ between instruction sets."""
+"""Each back end's version of the few intrinsics that differ between instruction sets."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +12,11 @@ from colibri_kernels.cpu.native.simd import HALVES, Builder, call, pick_lanes
 
 Rules = dict[str, Callable[..., Any]]
 
-_INTS, _BYTES, _FLOATS = Ints.llvm, Bytes.llvm, Floats.llvm
-_SHORTS, _F16 = ir.VectorType(I16, 2 * LANES), ir.VectorType(ir.HalfType(), LANES)
+_INTS = Ints.llvm
+_BYTES = Bytes.llvm
+_FLOATS = Floats.llvm
+_SHORTS = ir.VectorType(I16, 2 * LANES)
+_F16 = ir.VectorType(ir.HalfType(), LANES)
 
 SIGNATURES = {
     "nibble_begin": ir.FunctionType(_INTS, [_INTS]),
@@ -174,7 +177,7 @@ _RULES = {"avx512-vnni": _vnni(512), "avx-vnni": _vnni(256), "avx2": _AVX2, "arm
 
 
 def definitions(backend: Backend) -> str:
-    """An LLVM module that defines every word in SIGNATURES."""
+    """An LLVM module that defines every intrinsic in SIGNATURES."""
     module = ir.Module()
     for name, signature in SIGNATURES.items():
         function = ir.Function(module, signature, f"simd.{name}")

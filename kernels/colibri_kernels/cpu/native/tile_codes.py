@@ -11,13 +11,13 @@ from colibri_kernels.common.layout import (
     Floats2D,
 )
 from colibri_kernels.cpu.native.language import Floats, helper, kernel, routine
-from colibri_kernels.cpu.native.maths import pieces_of
-from colibri_kernels.cpu.native.memory import at, i8s_at, int_scratch, ints_at, load
+from colibri_kernels.cpu.native.maths import ceil_div
+from colibri_kernels.cpu.native.memory import address_of, i8s_at, int_scratch, ints_at, load
 from colibri_kernels.cpu.native.simd import (
     lane,
-    larger,
-    nearest,
+    maximum,
     read_f16,
+    round_to_int,
     splat,
     to_floats,
     where_less,
@@ -33,10 +33,10 @@ def define_conversions(tiling: Tiling) -> None:
     name, tile_bytes, _, lowest, highest, _, byte_at, read_codes, write_code, choose_scale = tiling
 
     def row(matrix: int, index: int, out: int) -> None:
-        words = ints_at(matrix, MATRIX_WORDS)
-        groups = pieces_of(words[COLUMNS], GROUP)
+        descriptor = ints_at(matrix, MATRIX_WORDS)
+        groups = ceil_div(descriptor[COLUMNS], GROUP)
         for group in range(groups):
-            tile = words[ADDRESS] + (index // PANEL * groups + group) * tile_bytes
+            tile = descriptor[ADDRESS] + (index // PANEL * groups + group) * tile_bytes
             scale = splat(lane(read_f16(tile + tile_bytes - SCALE_BYTES + 2 * (index % PANEL), 1), 0))
             for column in range(0, GROUP, LANES):
                 codes = read_codes(byte_at(tile, index % PANEL, column))
@@ -44,17 +44,19 @@ def define_conversions(tiling: Tiling) -> None:
 
     @helper
     def write_codes(address: int, values: Floats, scale: Floats) -> None:
-        ratio = larger(where_less(splat(0.0), scale * scale, values / scale, splat(0.0)), splat(lowest))
-        write_i8(address, LANES, nearest(where_less(ratio, splat(highest), ratio, splat(highest))))
+        ratio = maximum(where_less(splat(0.0), scale * scale, values / scale, splat(0.0)), splat(lowest))
+        write_i8(address, LANES, round_to_int(where_less(ratio, splat(highest), ratio, splat(highest))))
 
     def encode(start: int, stop: int, values: Floats2D, out: Bytes1D) -> None:
-        """A piece is a panel. Codes are rounded against the scale as it is stored."""
-        groups, codes = values.shape[1] // GROUP, at(int_scratch(4), 0)
+        """A work item is a panel. Codes are rounded against the scale as it is stored."""
+        groups = values.shape[1] // GROUP
+        codes = address_of(int_scratch(4), 0)
         for index in range(start * PANEL, stop * PANEL):
             for group in range(groups):
-                tile = at(out, (index // PANEL * groups + group) * tile_bytes)
+                tile = address_of(out, (index // PANEL * groups + group) * tile_bytes)
                 scale_at = tile + tile_bytes - SCALE_BYTES + 2 * (index % PANEL)
-                low, high = load(values[index], group * GROUP), load(values[index], group * GROUP + LANES)
+                low = load(values[index], group * GROUP)
+                high = load(values[index], group * GROUP + LANES)
                 write_f16(scale_at, 1, splat(choose_scale(low, high)))
                 scale = splat(lane(read_f16(scale_at, 1), 0))
                 write_codes(codes, low, scale)

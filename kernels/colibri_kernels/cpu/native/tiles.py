@@ -1,6 +1,7 @@
 """The products that the tiled encodings share. `encodings.py` describes a tile.
 
-A strip is half a panel: 16 rows, one in each lane. A step is four columns.
+A strip is half a panel: 16 rows, one in each lane. A step is four columns. A K block is as many groups of columns as
+are multiplied in one go.
 """
 
 from collections.abc import Callable
@@ -18,8 +19,8 @@ from colibri_kernels.common.layout import (
     Ints1D,
 )
 from colibri_kernels.cpu.native.language import BACKEND, Bytes, Floats, Ints, helper, routine
-from colibri_kernels.cpu.native.maths import padded, pieces_of
-from colibri_kernels.cpu.native.memory import at, int_scratch, ints_at
+from colibri_kernels.cpu.native.maths import ceil_div, padded
+from colibri_kernels.cpu.native.memory import address_of, int_scratch, ints_at
 from colibri_kernels.cpu.native.simd import (
     float_registers,
     fma,
@@ -43,10 +44,10 @@ STRIPS, TOKENS = BACKEND.product_strips, BACKEND.product_tokens
 # Enough to carry the stream over a page boundary. Further ahead, what is fetched is often another thread's.
 PREFETCH_BYTES = 1152
 # For so many tokens, nibbles are first spread into bytes, for as many groups at a time as the L1 cache holds.
-WORTH_UNPACKING, STRETCH = 20, 16
-_UNPACKED_WORDS = STRETCH * INT8_TILE_BYTES // 8
+WORTH_UNPACKING, K_BLOCK = 20, 16
+_UNPACKED_WORDS = K_BLOCK * INT8_TILE_BYTES // 8
 
-Stretch = tuple[int, int, int]  # where a row of activations has its codes, the groups already done, and those to do
+KBlock = tuple[int, int, int]  # where a row of activations has its codes, the groups already done, and those to do
 
 
 class Tiling(NamedTuple):
@@ -68,7 +69,7 @@ def _block_of(tile_bytes: int, read_step: Callable[[int, int, int], Bytes], dot:
     @helper
     def block(
         tile: int,
-        stretch: Stretch,
+        k_block: KBlock,
         first: int,
         strips: int,
         inputs: Ints1D,
@@ -77,7 +78,9 @@ def _block_of(tile_bytes: int, read_step: Callable[[int, int, int], Bytes], dot:
         out: int,
         stride: int,
     ) -> None:
-        (codes_at, done, groups), totals, sums = stretch, float_registers(), int_registers()
+        codes_at, done, groups = k_block
+        totals = float_registers()
+        sums = int_registers()
         for index in range(tokens * strips):
             target = out + index // strips * stride + (first + index % strips) * 4 * LANES
             totals[index] = read_f32(target, LANES) if done else splat(0.0)
@@ -109,36 +112,40 @@ def read_byte_step(tile: int, step: int, strip: int) -> Bytes:
 
 
 def define_product(tiling: Tiling) -> None:
-    tile_bytes, read_step, is_packed = tiling.tile_bytes, tiling.read_step, tiling.tile_bytes < INT8_TILE_BYTES
-    block, unpacked_block = (
-        _block_of(tile_bytes, read_step, tiling.dot),
-        _block_of(INT8_TILE_BYTES, read_byte_step, tiling.dot),
-    )
+    tile_bytes = tiling.tile_bytes
+    read_step = tiling.read_step
+    is_packed = tiling.tile_bytes < INT8_TILE_BYTES
+    block = _block_of(tile_bytes, read_step, tiling.dot)
+    unpacked_block = _block_of(INT8_TILE_BYTES, read_byte_step, tiling.dot)
 
     @helper
     def unpack_and_multiply(
         tiles: int, codes_at: int, groups: int, inputs: int, tokens: int, out: int, stride: int
     ) -> None:
-        unpacked = at(int_scratch(_UNPACKED_WORDS), 0)
-        for done in range(0, groups, STRETCH):
-            stretch = (codes_at, done, min(STRETCH, groups - done))
-            for number in range(stretch[2]):
-                tile, target = tiles + (done + number) * tile_bytes, unpacked + number * INT8_TILE_BYTES
+        unpacked = address_of(int_scratch(_UNPACKED_WORDS), 0)
+        for done in range(0, groups, K_BLOCK):
+            k_block = (codes_at, done, min(K_BLOCK, groups - done))
+            for number in range(k_block[2]):
+                tile = tiles + (done + number) * tile_bytes
+                target = unpacked + number * INT8_TILE_BYTES
                 for index in range(2 * STEPS):
                     write_bytes(target + 64 * index, read_step(tile, index // 2, index % 2))
                 write_bytes(target + INT8_TILE_BYTES - SCALE_BYTES, read_bytes(tile + tile_bytes - SCALE_BYTES))
             for token in range(0, tokens, TOKENS):
-                ahead = tiles + (done + stretch[2]) * tile_bytes + token // TOKENS * 128 % INT8_TILE_BYTES
+                ahead = tiles + (done + k_block[2]) * tile_bytes + token // TOKENS * 128 % INT8_TILE_BYTES
                 some = ints_at(inputs + 8 * token, TOKENS)
                 for first in range(0, 2, STRIPS):
-                    unpacked_block(unpacked, stretch, first, STRIPS, some, TOKENS, ahead, out + token * stride, stride)
+                    unpacked_block(unpacked, k_block, first, STRIPS, some, TOKENS, ahead, out + token * stride, stride)
 
     def product(matrix: int, base: int, panel: int, inputs: int, tokens: int, out: int, out_stride: int) -> None:
-        words = ints_at(matrix, MATRIX_WORDS)
-        codes_at, groups = 4 * padded(words[COLUMNS]), pieces_of(words[COLUMNS], GROUP)
-        tiles, blocked = base + words[ADDRESS] + panel * groups * tile_bytes, tokens - tokens % TOKENS
+        descriptor = ints_at(matrix, MATRIX_WORDS)
+        codes_at = 4 * padded(descriptor[COLUMNS])
+        groups = ceil_div(descriptor[COLUMNS], GROUP)
+        tiles = base + descriptor[ADDRESS] + panel * groups * tile_bytes
+        blocked = tokens - tokens % TOKENS
         for token in range(blocked, tokens):
-            one, target = ints_at(inputs + 8 * token, 1), out + token * out_stride
+            one = ints_at(inputs + 8 * token, 1)
+            target = out + token * out_stride
             block(tiles, (codes_at, 0, groups), 0, 2, one, 1, tiles + PREFETCH_BYTES, target, out_stride)
         if is_packed and tokens >= WORTH_UNPACKING:
             unpack_and_multiply(tiles, codes_at, groups, inputs, blocked, out, out_stride)
@@ -146,7 +153,8 @@ def define_product(tiling: Tiling) -> None:
         for token in range(0, blocked, TOKENS):
             # Each pass over this panel fetches two more lines of each tile of the next.
             ahead = tiles + groups * tile_bytes + token // TOKENS * 128 % tile_bytes
-            some, target = ints_at(inputs + 8 * token, TOKENS), out + token * out_stride
+            some = ints_at(inputs + 8 * token, TOKENS)
+            target = out + token * out_stride
             for first in range(0, 2, STRIPS):
                 block(tiles, (codes_at, 0, groups), first, STRIPS, some, TOKENS, ahead, target, out_stride)
 

@@ -13,17 +13,18 @@ from llvmlite import ir
 from colibri_kernels.common.layout import GROUP, LANES, PANEL
 from colibri_kernels.cpu.native.language import I32, I64, Bytes, Floats, Ints, primitive
 from colibri_kernels.cpu.native.simd import HALVES, Builder, call, pick_lanes, pointer
-from colibri_kernels.quant.blocks import Block, Number, Scale
+from colibri_kernels.quant.blocks import PackedInt, QuantFormat, Scale
 
-# An unpacked group of a panel: its codes as in an int8 tile, then float32 scales and minimums for up to two runs.
+# An unpacked group of a panel: its codes as in an int8 tile, then float32 scales and minimums for up to two sub-blocks.
 STEP_BYTES = 4 * PANEL
 SCALES_AT = GROUP * PANEL
-MINIMUMS_AT, UNPACKED_BYTES = SCALES_AT + 2 * STEP_BYTES, SCALES_AT + 4 * STEP_BYTES
+MINIMUMS_AT = SCALES_AT + 2 * STEP_BYTES
+UNPACKED_BYTES = SCALES_AT + 4 * STEP_BYTES
 
 _WINDOW, _EACH_BYTE = 16, 0x01010101
 
 
-def code_bias(code: Number) -> int | None:
+def code_bias(code: PackedInt) -> int | None:
     """What an unpacked code is too large by, which the activations' offset takes back in eights. None if signed."""
     return None if code.table or code.flip else -(-code.bias // 8) * 8
 
@@ -33,8 +34,9 @@ def _ints(value: int) -> Any:
 
 
 class _Rows:
-    def __init__(self, builder: Builder, block: Block, address: int, offsets: int) -> None:
-        self._builder, self._block = builder, block
+    def __init__(self, builder: Builder, block: QuantFormat, address: int, offsets: int) -> None:
+        self._builder = builder
+        self._block = block
         places = (pointer(builder, builder.add(offsets, I64(8 * row)), I64) for row in range(LANES))
         self._starts = [builder.add(address, builder.load(place)) for place in places]
         self._windows: dict[int, list[Any]] = {}
@@ -49,7 +51,8 @@ class _Rows:
         return pick_lanes(self._builder, first, second, [lane + each for lane in range(0, LANES, 4) for each in order])
 
     def _transposed(self, start: int) -> list[Any]:
-        builder, quad = self._builder, ir.VectorType(I32, 4)
+        builder = self._builder
+        quad = ir.VectorType(I32, 4)
         rows = [builder.load(pointer(builder, builder.add(each, I64(start)), quad), align=1) for each in self._starts]
         a, b, c, d = (self._joined(rows[first::4]) for first in range(4))
         return [
@@ -58,28 +61,34 @@ class _Rows:
             for pairs in ((0, 1, 16, 17), (2, 3, 18, 19))
         ]
 
-    def bits(self, byte: int, lowest: int, span: int, mask: int, shift: int = 0) -> Any:
-        """From `span` bytes that lie in one word, of a window that is already loaded if there is one."""
-        fitting = (x for x in self._windows if 0 <= byte - x < _WINDOW and (byte - x) % 4 + span <= 4)
+    def bits(self, byte: int, lowest: int, nbytes: int, mask: int, shift: int = 0) -> Any:
+        """From `nbytes` bytes that lie in one word, of a window that is already loaded if there is one."""
+        fitting = (x for x in self._windows if 0 <= byte - x < _WINDOW and (byte - x) % 4 + nbytes <= 4)
         start = next(fitting, min(byte, self._block.nbytes - _WINDOW))
         if start not in self._windows:
             self._windows[start] = self._transposed(start)
         index, within = divmod(byte - start, 4)
-        assert within + span <= 4
-        builder, word, down = self._builder, self._windows[start][index], 8 * within + lowest - shift
+        assert within + nbytes <= 4
+        builder = self._builder
+        word = self._windows[start][index]
+        down = 8 * within + lowest - shift
         moved = builder.lshr(word, _ints(down)) if down >= 0 else builder.shl(word, _ints(-down))
         return builder.and_(moved, _ints(mask << shift))
 
     def codes(self, column: int) -> Any:
-        """Four of each row."""
-        builder, code, codes, shift = self._builder, self._block.code, _ints(0), 0
+        """Return four codes of each row, from `column` on."""
+        builder = self._builder
+        code = self._block.code
+        codes = _ints(0)
+        shift = 0
         for (byte, lowest, width), following in zip(code.parts(column), code.parts(column + 1), strict=True):
             if following.byte == byte:  # four single bits: a product moves each to its own byte
                 spread = builder.mul(self.bits(byte, lowest, 1, 15), _ints(0x00204081 << shift))
                 part = builder.and_(spread, _ints(_EACH_BYTE << shift))
             else:
                 part = self.bits(byte, lowest, 4, (2**width - 1) * _EACH_BYTE, shift)
-            codes, shift = builder.or_(codes, part), shift + width
+            codes = builder.or_(codes, part)
+            shift = shift + width
         if code.table:
             table = Bytes.llvm([*code.table] * 4)
             return call(builder, "simd.look_up", Bytes.llvm, table, builder.bitcast(codes, Bytes.llvm))
@@ -98,36 +107,39 @@ class _Rows:
         )
 
     def scales(self, scale: Scale, gain: float) -> Callable[[int], Any]:
-        """For each run."""
-        builder, number = self._builder, scale.number
+        """Return a function that gives each sub-block's scales, times `gain`."""
+        builder, packed_int = self._builder, scale.packed_int
         factor = builder.fmul(self._factor(scale), Floats.llvm(gain))
 
-        def of_run(run: int) -> Any:
-            if number is None:
+        def of_sub_block(sub_block: int) -> Any:
+            if packed_int is None:
                 return factor
-            value, shift = _ints(0), 0
-            for byte, lowest, width in number.parts(run):
-                value, shift = builder.or_(value, self.bits(byte, lowest, 1, 2**width - 1, shift)), shift + width
-            value = builder.sub(builder.xor(value, _ints(number.flip)), _ints(number.bias))
+            value = _ints(0)
+            shift = 0
+            for byte, lowest, width in packed_int.parts(sub_block):
+                value = builder.or_(value, self.bits(byte, lowest, 1, 2**width - 1, shift))
+                shift = shift + width
+            value = builder.sub(builder.xor(value, _ints(packed_int.flip)), _ints(packed_int.bias))
             return builder.fmul(factor, builder.sitofp(value, Floats.llvm))
 
-        return of_run
+        return of_sub_block
 
 
 def _store(builder: Builder, target: int, offset: int, value: Any) -> None:
     builder.store(value, pointer(builder, builder.add(target, I64(offset)), value.type), align=64)
 
 
-def unpacker(block: Block) -> Callable[[int, int, int], None]:
+def unpacker(block: QuantFormat) -> Callable[[int, int, int], None]:
     @primitive
     def unpack(builder: Builder, address: int, offsets: int, target: int) -> None:
         """`offsets` lists where each row's block lies from `address`. Minimums are divided by 8, to meet offsets."""
-        rows, store = _Rows(builder, block, address, offsets), functools.partial(_store, builder, target)
+        rows = _Rows(builder, block, address, offsets)
+        store = functools.partial(_store, builder, target)
         kinds = [(SCALES_AT, block.scale, 1.0), (MINIMUMS_AT, block.minimum, 0.125)]
-        for place, of_run in [(place, rows.scales(scale, gain)) for place, scale, gain in kinds if scale]:
-            for run in range(block.columns // block.run):
-                group, column = divmod(run * block.run, GROUP)
-                store(group * UNPACKED_BYTES + place + column // block.run * STEP_BYTES, of_run(run))
+        for place, of_sub_block in [(place, rows.scales(scale, gain)) for place, scale, gain in kinds if scale]:
+            for sub_block in range(block.columns // block.sub_block):
+                group, column = divmod(sub_block * block.sub_block, GROUP)
+                store(group * UNPACKED_BYTES + place + column // block.sub_block * STEP_BYTES, of_sub_block(sub_block))
         # In the order that they are stored in, so that each window is used up while it is in registers.
         for column in sorted(range(0, block.columns, 4), key=lambda column: block.code.parts(column)[0]):
             store(column // GROUP * UNPACKED_BYTES + column % GROUP // 4 * STEP_BYTES, rows.codes(column))

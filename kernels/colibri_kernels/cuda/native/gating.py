@@ -3,7 +3,7 @@
 import numpy as np
 from numba import cuda
 
-from colibri_kernels.common.constants import EXP_CEILING, EXP_FLOOR, LN2_HIGH, LN2_LOW, LOG2_E, SMALLEST_PEAK
+from colibri_kernels.common.constants import EXP_CEILING, EXP_FLOOR, LN2_HIGH, LN2_LOW, LOG2_E, SMALLEST_AMAX
 from colibri_kernels.common.layout import (
     GROUP,
     GROUP_BYTES,
@@ -12,16 +12,16 @@ from colibri_kernels.common.layout import (
     GROUP_SCALE_AT,
     LANES,
 )
-from colibri_kernels.cuda.native.words import (
+from colibri_kernels.cuda.native.intrinsics import (
+    absolute,
     add,
     as_float,
     device,
     divide,
     fma,
-    magnitude,
     multiply,
-    nearest,
     read_f32,
+    round_to_int,
     subtract,
     to_float,
     where_less,
@@ -32,14 +32,14 @@ from colibri_kernels.cuda.native.words import (
 
 
 @device
-def _larger(a: float, b: float) -> float:
+def _maximum(a: float, b: float) -> float:
     return where_less(b, a, a, b)
 
 
 @device
 def _exp(x: float) -> float:
-    clamped = where_less(x, EXP_CEILING, _larger(x, EXP_FLOOR), EXP_CEILING)
-    exponent = nearest(multiply(clamped, LOG2_E))
+    clamped = where_less(x, EXP_CEILING, _maximum(x, EXP_FLOOR), EXP_CEILING)
+    exponent = round_to_int(multiply(clamped, LOG2_E))
     whole = to_float(exponent)
     rest = fma(whole, -LN2_LOW, fma(whole, -LN2_HIGH, clamped))
     series = fma(fma(fma(fma(1 / 720, rest, 1 / 120), rest, 1 / 24), rest, 1 / 6), rest, 1 / 2)
@@ -48,20 +48,24 @@ def _exp(x: float) -> float:
 
 
 def activate(products: int, linear: float, cubic: float, hidden: int) -> None:
-    """Blocks run over orders and groups, with a thread for each value."""
+    """Blocks run over descriptors and groups, with a thread for each value."""
     values = cuda.shared.array(GROUP, np.float32)
     codes = cuda.shared.array(GROUP, np.int32)
-    lane, order, group, groups = cuda.threadIdx.x, cuda.blockIdx.x, cuda.blockIdx.y, cuda.gridDim.y
-    gate_at = products + 4 * ((2 * order * groups + group) * GROUP + lane)
+    lane = cuda.threadIdx.x
+    descriptor = cuda.blockIdx.x
+    group = cuda.blockIdx.y
+    groups = cuda.gridDim.y
+    gate_at = products + 4 * ((2 * descriptor * groups + group) * GROUP + lane)
     gate, up = read_f32(gate_at), read_f32(gate_at + 4 * groups * GROUP)
     slope = fma(multiply(cubic, gate), gate, linear)
     value = multiply(divide(gate, add(1.0, _exp(subtract(0.0, multiply(gate, slope))))), up)
-    values[lane] = magnitude(value)
+    values[lane] = absolute(value)
     cuda.syncthreads()
-    peak = _larger(values[0], SMALLEST_PEAK)
+    amax = _maximum(values[0], SMALLEST_AMAX)
     for other in range(1, GROUP):
-        peak = _larger(values[other], peak)
-    target, code = hidden + (order * groups + group) * GROUP_BYTES, nearest(multiply(value, divide(127.0, peak)))
+        amax = _maximum(values[other], amax)
+    target = hidden + (descriptor * groups + group) * GROUP_BYTES
+    code = round_to_int(multiply(value, divide(127.0, amax)))
     codes[lane] = code
     write_byte(target + lane, code)
     cuda.syncthreads()
@@ -69,6 +73,6 @@ def activate(products: int, linear: float, cubic: float, hidden: int) -> None:
         low = high = 0
         for other in range(LANES):
             low, high = low + int(codes[other]), high + int(codes[LANES + other])
-        write_f32(target + GROUP_SCALE_AT, divide(peak, 127.0))
+        write_f32(target + GROUP_SCALE_AT, divide(amax, 127.0))
         write_word(target + GROUP_HALF_OFFSET_AT, -8 * low)
         write_word(target + GROUP_OFFSET_AT, -8 * (low + high))

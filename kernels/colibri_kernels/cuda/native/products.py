@@ -1,7 +1,7 @@
-"""Matrix products. A block of threads multiplies one panel by one order's activations.
+"""Matrix products. A block of threads multiplies one panel by one descriptor's activations.
 
 A row's total must take its groups in order. With a thread for each row, a few experts would leave most of a GPU idle.
-So all threads work out the factors of a stretch of groups, and then a thread for each row adds them up.
+So all threads work out the factors of a K block of groups, and then a thread for each row adds them up.
 
 No address or loop bound depends on a slot's bytes, so a torn expert gives wrong scratch and nothing worse.
 """
@@ -15,7 +15,7 @@ from numba import cuda
 from colibri_kernels.common.layout import GROUP, GROUP_BYTES, GROUP_SCALE_AT, LANES, PANEL
 from colibri_kernels.cuda.abi import (
     CODES,
-    FORM,
+    ENCODING_ID,
     INT4_TILES,
     INT8_TILES,
     MATRIX_WORDS,
@@ -26,9 +26,8 @@ from colibri_kernels.cuda.abi import (
     SCALES,
     SLOT,
 )
-from colibri_kernels.cuda.native import cells
-from colibri_kernels.cuda.native.cells import NIBBLES, Factors
-from colibri_kernels.cuda.native.words import (
+from colibri_kernels.cuda.native import weight_groups
+from colibri_kernels.cuda.native.intrinsics import (
     add,
     device,
     dot4,
@@ -41,18 +40,19 @@ from colibri_kernels.cuda.native.words import (
     to_float,
     write_f32,
 )
+from colibri_kernels.cuda.native.weight_groups import NIBBLES, Factors
 
-STRETCH = 32  # groups
+K_BLOCK = 32  # groups
 _GROUP_WORDS = GROUP_BYTES // 4
 _ROW_PITCH = PANEL + 1  # so that neighbours in either direction lie in different banks of shared memory
-_PLANE = STRETCH * _ROW_PITCH
-_FACTOR_VALUES, _STRETCH_WORDS = 4 * _PLANE, STRETCH * _GROUP_WORDS
+_PLANE = K_BLOCK * _ROW_PITCH
+_FACTOR_VALUES, _K_BLOCK_WORDS = 4 * _PLANE, K_BLOCK * _GROUP_WORDS
 _MINUS_EIGHTS = 0xF8F8F8F8
 
 
 @device
-def _small(count: int) -> int:
-    """Shows the compiler that it isn't negative, which spares the checks in every division and index."""
+def _non_negative(count: int) -> int:
+    """Show the compiler that a count isn't negative, which spares the checks in every division and index."""
     return count & 0xFFFFFF
 
 
@@ -63,19 +63,20 @@ def _thread() -> int:
 
 @device
 def _top_row() -> int:
-    return _small(cuda.blockIdx.y) * PANEL
+    return _non_negative(cuda.blockIdx.y) * PANEL
 
 
-def _in_order(cell: Callable[..., Factors], is_tiled: bool) -> Callable[..., None]:
+def _in_order(group_factors: Callable[..., Factors], is_tiled: bool) -> Callable[..., None]:
     """Neighbouring threads read neighbouring bytes: rows of a tile, or else groups of a row."""
 
     @device
-    def work_out(number: int, codes: int, rows: int, groups: int, first: int, x: Any, factors: Any) -> None:
+    def compute_factors(number: int, codes: int, rows: int, groups: int, first: int, x: Any, factors: Any) -> None:
         """Past the end, the last is done again. Without a branch, all of a thread's loads start together."""
         near, far = _thread() % 32, _thread() // 32 * 4 + number
         row, group = (near, far) if is_tiled else (far, near)
-        real_row, real_group = _small(min(_top_row() + row, rows - 1)), _small(min(group, groups - first - 1))
-        a, b, c, d = cell(codes, groups, real_row, first + real_group, x, real_group * _GROUP_WORDS)
+        real_row = _non_negative(min(_top_row() + row, rows - 1))
+        real_group = _non_negative(min(group, groups - first - 1))
+        a, b, c, d = group_factors(codes, groups, real_row, first + real_group, x, real_group * _GROUP_WORDS)
         place = group * _ROW_PITCH + row
         factors[place], factors[_PLANE + place] = a, b
         if not is_tiled:
@@ -83,22 +84,23 @@ def _in_order(cell: Callable[..., Factors], is_tiled: bool) -> Callable[..., Non
 
     @device
     def product(codes: int, rows: int, groups: int, inputs: int, out: int, x: Any, factors: Any) -> None:
-        thread, total = _thread(), to_float(0)
-        for stretch in range((groups + STRETCH - 1) // STRETCH):
-            first = _small(stretch) * STRETCH
-            count = min(STRETCH, groups - first)
+        thread = _thread()
+        total = to_float(0)
+        for k_block in range((groups + K_BLOCK - 1) // K_BLOCK):
+            first = _non_negative(k_block) * K_BLOCK
+            count = min(K_BLOCK, groups - first)
             for word in range(thread, count * _GROUP_WORDS, PRODUCT_THREADS):
-                x[_small(word)] = np.int32(np.uint32(read_word(inputs + first * GROUP_BYTES + 4 * word)))
+                x[_non_negative(word)] = np.int32(np.uint32(read_word(inputs + first * GROUP_BYTES + 4 * word)))
             cuda.syncthreads()
-            # Four cells for each thread fill the stretch. The compiler would leave a loop over them rolled.
-            work_out(0, codes, rows, groups, first, x, factors)
-            work_out(1, codes, rows, groups, first, x, factors)
-            work_out(2, codes, rows, groups, first, x, factors)
-            work_out(3, codes, rows, groups, first, x, factors)
+            # Four groups for each thread fill the K block. The compiler would leave a loop over them rolled.
+            compute_factors(0, codes, rows, groups, first, x, factors)
+            compute_factors(1, codes, rows, groups, first, x, factors)
+            compute_factors(2, codes, rows, groups, first, x, factors)
+            compute_factors(3, codes, rows, groups, first, x, factors)
             cuda.syncthreads()
             if thread < PANEL:
                 for group in range(count):
-                    place = _small(group) * _ROW_PITCH + thread
+                    place = _non_negative(group) * _ROW_PITCH + thread
                     total = fma(factors[place], factors[_PLANE + place], total)
                     if not is_tiled:
                         total = fma(factors[2 * _PLANE + place], factors[3 * _PLANE + place], total)
@@ -108,8 +110,10 @@ def _in_order(cell: Callable[..., Factors], is_tiled: bool) -> Callable[..., Non
     return product
 
 
-_int4_tiles, _int8_tiles = _in_order(cells.int4_tiles, True), _in_order(cells.int8_tiles, True)
-_q4_k, _q6_k = _in_order(cells.q4_k, False), _in_order(cells.q6_k, False)
+_int4_tiles = _in_order(weight_groups.int4_tiles, True)
+_int8_tiles = _in_order(weight_groups.int8_tiles, True)
+_q4_k = _in_order(weight_groups.q4_k, False)
+_q6_k = _in_order(weight_groups.q6_k, False)
 
 
 @device
@@ -122,15 +126,21 @@ def _add_eight(codes: int, scale: float, low: int, high: int, offset: int, total
 @device
 def _int4_rows(codes: int, scales: int, width: int, rows: int, columns: int, inputs: int, out: int, sums: Any) -> None:
     """A thread is one of the CPU's 16 lanes, for two rows. `width` columns share a scale."""
-    thread, top = _thread(), _top_row()
-    upper = _small(min(top + thread // LANES, rows - 1))
-    lower = _small(min(top + thread // LANES + PANEL // 2, rows - 1))
-    upper_total, lower_total, row_scales = to_float(0), to_float(0), (columns + width - 1) // width
+    thread = _thread()
+    top = _top_row()
+    upper = _non_negative(min(top + thread // LANES, rows - 1))
+    lower = _non_negative(min(top + thread // LANES + PANEL // 2, rows - 1))
+    upper_total = to_float(0)
+    lower_total = to_float(0)
+    row_scales = (columns + width - 1) // width
     for step in range((columns - thread % LANES * 8 + 8 * LANES - 1) // (8 * LANES)):
-        column = (_small(step) * LANES + thread % LANES) * 8
-        group, place = inputs + column // GROUP * GROUP_BYTES, np.uint32(column) // np.uint32(width)
-        low, high = read_word(group + column % GROUP), read_word(group + column % GROUP + 4)
-        offset, x_scale = dot4(_MINUS_EIGHTS, high, dot4(_MINUS_EIGHTS, low, 0)), read_f32(group + GROUP_SCALE_AT)
+        column = (_non_negative(step) * LANES + thread % LANES) * 8
+        group = inputs + column // GROUP * GROUP_BYTES
+        place = np.uint32(column) // np.uint32(width)
+        low = read_word(group + column % GROUP)
+        high = read_word(group + column % GROUP + 4)
+        offset = dot4(_MINUS_EIGHTS, high, dot4(_MINUS_EIGHTS, low, 0))
+        x_scale = read_f32(group + GROUP_SCALE_AT)
         scale = multiply(read_f32(scales + 4 * (upper * row_scales + int(place))), x_scale)
         upper_total = _add_eight(
             read_word(codes + (upper * columns + column) // 2), scale, low, high, offset, upper_total
@@ -149,24 +159,35 @@ def _int4_rows(codes: int, scales: int, width: int, rows: int, columns: int, inp
 
 
 def products(
-    orders: int, order_bytes: int, first: int, inputs: int, input_bytes: int, rows: int, columns: int, out: int
+    descriptors: int,
+    descriptor_bytes: int,
+    first: int,
+    inputs: int,
+    input_bytes: int,
+    rows: int,
+    columns: int,
+    out: int,
 ) -> None:
-    """Blocks run over orders, panels, and matrices from the `first`. So an expert's orders share the cache."""
-    x = cuda.shared.array(_STRETCH_WORDS, np.int32)  # the simulator tells shared arrays apart by their line
+    """Blocks run over descriptors, panels, and matrices from `first`, so that an expert's tokens share the cache."""
+    x = cuda.shared.array(_K_BLOCK_WORDS, np.int32)  # the simulator tells shared arrays apart by their line
     factors = cuda.shared.array(_FACTOR_VALUES, np.float32)
-    order, groups = orders + cuda.blockIdx.x * order_bytes, (_small(columns) + GROUP - 1) // GROUP
-    matrix, slot = order + 8 * MATRIX_WORDS * (first + cuda.blockIdx.z), read_i64(order + 8 * SLOT)
-    form, codes = read_i64(matrix + 8 * FORM), slot + read_i64(matrix + 8 * CODES)
+    descriptor = descriptors + cuda.blockIdx.x * descriptor_bytes
+    groups = (_non_negative(columns) + GROUP - 1) // GROUP
+    matrix = descriptor + 8 * MATRIX_WORDS * (first + cuda.blockIdx.z)
+    slot = read_i64(descriptor + 8 * SLOT)
+    encoding = read_i64(matrix + 8 * ENCODING_ID)
+    codes = slot + read_i64(matrix + 8 * CODES)
     inputs += cuda.blockIdx.x * input_bytes
     out += ((cuda.blockIdx.x * cuda.gridDim.z + cuda.blockIdx.z) * cuda.gridDim.y + cuda.blockIdx.y) * 4 * PANEL
-    if form == INT4_TILES:
+    if encoding == INT4_TILES:
         _int4_tiles(codes, rows, groups, inputs, out, x, factors)
-    elif form == INT8_TILES:
+    elif encoding == INT8_TILES:
         _int8_tiles(codes, rows, groups, inputs, out, x, factors)
-    elif form == Q4_K:
+    elif encoding == Q4_K:
         _q4_k(codes, rows, groups, inputs, out, x, factors)
-    elif form == Q6_K:
+    elif encoding == Q6_K:
         _q6_k(codes, rows, groups, inputs, out, x, factors)
     else:
-        scales, width = slot + read_i64(matrix + 8 * SCALES), read_i64(matrix + 8 * SCALE_COLUMNS)
-        _int4_rows(codes, scales, _small(width), rows, _small(columns), inputs, out, factors)
+        scales = slot + read_i64(matrix + 8 * SCALES)
+        width = read_i64(matrix + 8 * SCALE_COLUMNS)
+        _int4_rows(codes, scales, _non_negative(width), rows, _non_negative(columns), inputs, out, factors)

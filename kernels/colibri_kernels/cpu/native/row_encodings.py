@@ -2,7 +2,7 @@
 
 from colibri_kernels.cpu.native.bits import Field, nibbles, unpacker
 from colibri_kernels.cpu.native.language import Bytes, helper
-from colibri_kernels.cpu.native.packed import STEP, Packing, define
+from colibri_kernels.cpu.native.row_major import STEP, Packing, define
 from colibri_kernels.cpu.native.simd import read_bytes
 
 _EVEN_THEN_ODD = [*range(0, STEP, 2), *range(1, STEP, 2)]
@@ -23,8 +23,8 @@ _INT3_FIELDS = [
 ]
 _read_int3 = unpacker(48, _BY_FOURS, _INT3_FIELDS, bias=8 - 4)
 
-define(Packing("rows8", 1, 1, "byte", _BY_FOURS, _read_int8, span=STEP))
+define(Packing("rows8", 1, 1, "byte", _BY_FOURS, _read_int8, subgroup=STEP))
 define(Packing("rows4", 2, 1, "nibble", _EVEN_THEN_ODD, _read_int4))
-define(Packing("fine_rows4", 2, 1, "nibble", _EVEN_THEN_ODD, _read_int4, span=16))
+define(Packing("fine_rows4", 2, 1, "nibble", _EVEN_THEN_ODD, _read_int4, subgroup=16))
 define(Packing("rows3", 64, 24, "nibble", _BY_FOURS, _read_int3))
-define(Packing("rows2", 4, 1, "nibble", _BY_FOURS, _read_int2, span=STEP))
+define(Packing("rows2", 4, 1, "nibble", _BY_FOURS, _read_int2, subgroup=STEP))

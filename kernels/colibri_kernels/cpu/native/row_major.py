@@ -24,8 +24,8 @@ from colibri_kernels.common.layout import (
 )
 from colibri_kernels.cpu.native.bits import read_halves, repeat_byte, shuffler
 from colibri_kernels.cpu.native.language import BACKEND, Bytes, Floats, helper, routine
-from colibri_kernels.cpu.native.maths import padded, pieces_of
-from colibri_kernels.cpu.native.memory import at, floats_at, int_scratch, ints_at, u8s_at
+from colibri_kernels.cpu.native.maths import ceil_div, padded
+from colibri_kernels.cpu.native.memory import address_of, floats_at, int_scratch, ints_at, u8s_at
 from colibri_kernels.cpu.native.simd import (
     float_registers,
     fma,
@@ -51,7 +51,8 @@ HEIGHT = TOKENS = 2 * BACKEND.product_strips  # rows and tokens that are multipl
 # A step of one token's activations, as four vectors.
 _FIRST_CODES, _SECOND_CODES, _OFFSETS, _SCALES, _LAID_BYTES = range(0, 320, 64)
 _LAID_WORDS = TOKENS * MAX_PACKED_COLUMNS // STEP * _LAID_BYTES // 8
-_SPANS, _TAIL_WORDS = MAX_PACKED_COLUMNS // LANES, HEIGHT * STEP // 8
+_SUBGROUPS = MAX_PACKED_COLUMNS // LANES
+_TAIL_WORDS = HEIGHT * STEP // 8
 
 
 class Packing(NamedTuple):
@@ -61,7 +62,7 @@ class Packing(NamedTuple):
     dot: str  # see integer_dot
     order: Sequence[int]  # the column of each code of a step
     read: Callable[[int, int], Bytes]  # a step's address, and which of its two vectors
-    span: int = 64  # columns that are known to share a scale
+    subgroup: int = 64  # the number of columns that always share a scale
 
 
 _begin_sum, _add_to_sum, _end_sum = integer_dot("nibble")
@@ -75,12 +76,13 @@ def _copy(source: int, target: int, nbytes: int) -> int:
 
 
 @helper
-def _find_scales(words: Ints1D, span: int, places: Ints1D) -> None:
-    """Where in a row's scales each span finds its own. Those past the row's end take the last."""
-    place, end = 0, words[SCALE_COLUMNS]
-    for index in range(pieces_of(words[COLUMNS], STEP) * (STEP // span)):
-        if index * span >= end and end < words[COLUMNS]:
-            place, end = place + 4, end + words[SCALE_COLUMNS]
+def _find_scales(descriptor: Ints1D, subgroup: int, places: Ints1D) -> None:
+    """Where in a row's scales each subgroup finds its own. Those past the row's end take the last."""
+    place = 0
+    end = descriptor[SCALE_COLUMNS]
+    for index in range(ceil_div(descriptor[COLUMNS], STEP) * (STEP // subgroup)):
+        if index * subgroup >= end and end < descriptor[COLUMNS]:
+            place, end = place + 4, end + descriptor[SCALE_COLUMNS]
         places[index] = place
 
 
@@ -90,22 +92,30 @@ def define(packing: Packing) -> None:
 
 
 def _define_product(packing: Packing) -> None:
-    name, unit_columns, unit_bytes, dot, order, read, span = packing
-    step_bytes, spans, arrange = STEP // unit_columns * unit_bytes, STEP // span, shuffler(order)
+    name, unit_columns, unit_bytes, dot, order, read, subgroup = packing
+    step_bytes = STEP // unit_columns * unit_bytes
+    subgroups = STEP // subgroup
+    arrange = shuffler(order)
     begin, add, end = integer_dot(dot)
 
     @helper
     def lay_out(activations: int, columns: int, target: int, stride: int) -> None:
-        groups, nothing, zero = int_scratch(4), int_scratch(8), repeat_int(0)
-        write_i32(at(nothing, 0), zero)
-        for step in range(pieces_of(columns, STEP)):
+        groups = int_scratch(4)
+        nothing = int_scratch(8)
+        zero = repeat_int(0)
+        write_i32(address_of(nothing, 0), zero)
+        for step in range(ceil_div(columns, STEP)):
             scales = splat(0.0)
             for index in range(3, -1, -1):
                 group = 4 * step + index
                 is_real = group * GROUP < columns
-                groups[index] = activations + 4 * padded(columns) + group * GROUP_BYTES if is_real else at(nothing, 0)
+                groups[index] = (
+                    activations + 4 * padded(columns) + group * GROUP_BYTES if is_real else address_of(nothing, 0)
+                )
                 scales = keep_first(repeat_f32(groups[index] + GROUP_SCALE_AT), 4 * (index + 1), scales)
-            low, high, eights = read_halves(groups[0], groups[1]), read_halves(groups[2], groups[3]), repeat_byte(8)
+            low = read_halves(groups[0], groups[1])
+            high = read_halves(groups[2], groups[3])
+            eights = repeat_byte(8)
             first, second = arrange(low, high, 0), arrange(low, high, 1)
             sums = _end_sum(_add_to_sum(_add_to_sum(_begin_sum(zero), eights, first), eights, second), zero)
             write_i32(target + step * stride + _FIRST_CODES, first)
@@ -115,10 +125,12 @@ def _define_product(packing: Packing) -> None:
 
     @helper
     def add_step(totals: list[Floats], codes: int, scales: int, places: int, laid: int, tokens: int, row: int) -> None:
-        first, second, scale = read(codes, 0), read(codes, 1), splat(0.0)
-        for index in range(spans - 1, -1, -1):
-            one = repeat_f32(scales + ints_at(places, spans)[index])
-            scale = keep_first(one, (index + 1) * LANES // spans, scale)
+        first = read(codes, 0)
+        second = read(codes, 1)
+        scale = splat(0.0)
+        for index in range(subgroups - 1, -1, -1):
+            one = repeat_f32(scales + ints_at(places, subgroups)[index])
+            scale = keep_first(one, (index + 1) * LANES // subgroups, scale)
         for token in range(tokens):
             x, total = laid + token * _LAID_BYTES, token * HEIGHT + row
             sums = add(begin(read_i32(x + _OFFSETS)), first, read_i32(x + _FIRST_CODES))
@@ -127,15 +139,20 @@ def _define_product(packing: Packing) -> None:
 
     @helper
     def block(
-        words: Ints1D, base: int, first: int, places: Ints1D, laid: int, tokens: int, out: int, out_stride: int
+        descriptor: Ints1D, base: int, first: int, places: Ints1D, laid: int, tokens: int, out: int, out_stride: int
     ) -> None:
-        totals, codes, scales = float_registers(), int_scratch(HEIGHT), int_scratch(HEIGHT)
-        rows, columns, tails = words[ROWS], words[COLUMNS], at(int_scratch(_TAIL_WORDS), 0)
-        row_bytes, steps = pieces_of(columns, unit_columns) * unit_bytes, pieces_of(columns, STEP)
-        scale_bytes = places[steps * spans - 1] + 4
+        totals = float_registers()
+        codes = int_scratch(HEIGHT)
+        scales = int_scratch(HEIGHT)
+        rows = descriptor[ROWS]
+        columns = descriptor[COLUMNS]
+        tails = address_of(int_scratch(_TAIL_WORDS), 0)
+        row_bytes = ceil_div(columns, unit_columns) * unit_bytes
+        steps = ceil_div(columns, STEP)
+        scale_bytes = places[steps * subgroups - 1] + 4
         for row in range(HEIGHT):
-            codes[row] = base + words[ADDRESS] + min(first + row, rows - 1) * row_bytes
-            scales[row] = base + words[SCALES] + min(first + row, rows - 1) * scale_bytes
+            codes[row] = base + descriptor[ADDRESS] + min(first + row, rows - 1) * row_bytes
+            scales[row] = base + descriptor[SCALES] + min(first + row, rows - 1) * scale_bytes
             for token in range(tokens):
                 totals[token * HEIGHT + row] = splat(0.0)
         ahead = codes[0] + HEIGHT * row_bytes
@@ -146,30 +163,33 @@ def _define_product(packing: Packing) -> None:
                     codes[row] = _copy(codes[row] + done, tails + row * STEP, row_bytes - done) - done
             for line in range(0, HEIGHT * step_bytes, 64):
                 prefetch(ahead + HEIGHT * done + line)
-            prefetch(scales[0] + HEIGHT * (scale_bytes + places[step * spans]))
+            prefetch(scales[0] + HEIGHT * (scale_bytes + places[step * subgroups]))
             x = laid + step * tokens * _LAID_BYTES
             for row in range(HEIGHT):
-                add_step(totals, codes[row] + done, scales[row], at(places, step * spans), x, tokens, row)
+                add_step(totals, codes[row] + done, scales[row], address_of(places, step * subgroups), x, tokens, row)
         for token in range(tokens):
             results = floats_at(out + token * out_stride, HEIGHT)
             for row in range(HEIGHT):
                 results[row] = lane_sum(totals[token * HEIGHT + row]) if first + row < rows else 0
 
     def product(matrix: int, base: int, panel: int, inputs: int, tokens: int, out: int, out_stride: int) -> None:
-        words, laid, places = ints_at(matrix, MATRIX_WORDS), at(int_scratch(_LAID_WORDS), 0), int_scratch(_SPANS)
-        _find_scales(words, span, places)
+        descriptor = ints_at(matrix, MATRIX_WORDS)
+        laid = address_of(int_scratch(_LAID_WORDS), 0)
+        places = int_scratch(_SUBGROUPS)
+        _find_scales(descriptor, subgroup, places)
         token = 0
         while token < tokens:
             some = TOKENS if tokens - token >= TOKENS else 1
             for index in range(some):
                 source = ints_at(inputs, tokens)[token + index]
-                lay_out(source, words[COLUMNS], laid + index * _LAID_BYTES, some * _LAID_BYTES)
+                lay_out(source, descriptor[COLUMNS], laid + index * _LAID_BYTES, some * _LAID_BYTES)
             for row in range(0, PANEL, HEIGHT):
-                first, target = panel * PANEL + row, out + token * out_stride + 4 * row
+                first = panel * PANEL + row
+                target = out + token * out_stride + 4 * row
                 if some == TOKENS:
-                    block(words, base, first, places, laid, TOKENS, target, out_stride)
+                    block(descriptor, base, first, places, laid, TOKENS, target, out_stride)
                 else:
-                    block(words, base, first, places, laid, 1, target, out_stride)
+                    block(descriptor, base, first, places, laid, 1, target, out_stride)
             token += some
 
     routine(product, f"{name}_")
@@ -177,17 +197,21 @@ def _define_product(packing: Packing) -> None:
 
 def _define_row(packing: Packing) -> None:
     name, unit_columns, unit_bytes, dot, order, read, _ = packing
-    step_bytes, bias = STEP // unit_columns * unit_bytes, 8 if dot == "nibble" else 0
+    step_bytes = STEP // unit_columns * unit_bytes
+    bias = 8 if dot == "nibble" else 0
     restore = shuffler([order.index(column) for column in range(STEP)])
 
     def row(matrix: int, index: int, out: int) -> None:
-        words, tail, plain = ints_at(matrix, MATRIX_WORDS), at(int_scratch(16), 0), at(int_scratch(16), 0)
-        columns, group = words[COLUMNS], words[SCALE_COLUMNS]
-        row_bytes = pieces_of(columns, unit_columns) * unit_bytes
-        scale, group_end = words[SCALES] + 4 * index * pieces_of(columns, group), group
+        descriptor = ints_at(matrix, MATRIX_WORDS)
+        tail = address_of(int_scratch(16), 0)
+        plain = address_of(int_scratch(16), 0)
+        columns, group = descriptor[COLUMNS], descriptor[SCALE_COLUMNS]
+        row_bytes = ceil_div(columns, unit_columns) * unit_bytes
+        scale = descriptor[SCALES] + 4 * index * ceil_div(columns, group)
+        group_end = group
         for start in range(0, columns, STEP):
             done = start // STEP * step_bytes
-            codes = words[ADDRESS] + index * row_bytes + done
+            codes = descriptor[ADDRESS] + index * row_bytes + done
             prefetch(codes + 8 * row_bytes)
             if done + step_bytes > row_bytes:
                 codes = _copy(codes, tail, row_bytes - done)

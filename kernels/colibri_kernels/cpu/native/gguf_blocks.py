@@ -1,0 +1,245 @@
+"""The loops that GGUF's quantisation formats share.
+
+A K block (256 columns) of a panel is unpacked once, and then multiplied by every token.
+"""
+
+from colibri_kernels.common.layout import (
+    ADDRESS,
+    COLUMNS,
+    GROUP,
+    GROUP_BYTES,
+    GROUP_HALF_OFFSET_AT,
+    GROUP_OFFSET_AT,
+    GROUP_SCALE_AT,
+    LANES,
+    MATRIX_WORDS,
+    PANEL,
+    ROWS,
+    Ints1D,
+)
+from colibri_kernels.cpu.native.bits import widener
+from colibri_kernels.cpu.native.language import BACKEND, Bytes, Floats, Ints, helper, routine
+from colibri_kernels.cpu.native.memory import address_of, int_scratch, ints_at
+from colibri_kernels.cpu.native.simd import (
+    float_registers,
+    fma,
+    int_registers,
+    integer_dot,
+    prefetch,
+    read_bytes,
+    read_f32,
+    repeat_f32,
+    repeat_i32,
+    repeat_int,
+    splat,
+    subtract,
+    times,
+    to_floats,
+    write_f32,
+)
+from colibri_kernels.cpu.native.unpacking import MINIMUMS_AT, SCALES_AT, STEP_BYTES, UNPACKED_BYTES, code_bias, unpacker
+from colibri_kernels.quant.blocks import QUANT_FORMATS, QuantFormat
+
+K_BLOCK = 256  # columns: whole blocks of every encoding, and small enough for the L1 cache
+STRIPS, TOKENS = BACKEND.product_strips, BACKEND.product_tokens
+_K_BLOCK_WORDS = K_BLOCK // GROUP * UNPACKED_BYTES // 8
+_STRIP_BYTES = 4 * LANES
+
+# A format's traits are its kind of dot product, its bias divided by 8, its sub-block's size, and whether it has
+# minimums. They are passed as constants, which fold away, so Numba types these loops once and not for each format.
+Traits = tuple[int, int, int, bool]
+Ahead = tuple[int, int]  # where to prefetch, and how many bytes with each group
+_NIBBLE, _UNSIGNED, _BYTE = range(3)
+_begin_nibble, _add_nibble, _end_nibble = integer_dot("nibble")
+_, _add_unsigned, _ = integer_dot("unsigned")
+_begin_byte, _add_byte, _ = integer_dot("byte")
+_read_codes = widener(STEP_BYTES, [0, 8, 16, 24], bits=8, flip=0)
+
+
+@helper
+def _begin(dot: int, offset: Ints) -> Ints:
+    if dot == _NIBBLE:
+        return _begin_nibble(offset)
+    return _begin_byte(offset) if dot == _BYTE else offset
+
+
+@helper
+def _add(dot: int, sums: Ints, codes: Bytes, x: Ints) -> Ints:
+    if dot == _NIBBLE:
+        return _add_nibble(sums, codes, x)
+    return _add_byte(sums, codes, x) if dot == _BYTE else _add_unsigned(sums, codes, x)
+
+
+@helper
+def _offset(group: int, sub_block: int, column: int) -> Ints:
+    """-8 times the sum of a sub-block's activations."""
+    whole = repeat_i32(group + GROUP_OFFSET_AT)
+    half = repeat_i32(group + GROUP_HALF_OFFSET_AT)
+    if sub_block == GROUP:
+        return whole
+    return subtract(whole, half) if column else half
+
+
+@helper
+def _add_sub_block(
+    traits: Traits,
+    totals: list[Floats],
+    unpacked: int,
+    column: int,
+    strips: int,
+    inputs: Ints1D,
+    tokens: int,
+    group: int,
+) -> None:
+    dot, eights, sub_block, has_minimum = traits
+    sums = int_registers()
+    for index in range(tokens * strips):
+        sums[index] = _begin(dot, times(_offset(inputs[index // strips] + group, sub_block, column), eights))
+    for step in range(sub_block // 4):
+        for index in range(tokens * strips):
+            codes = read_bytes(unpacked + (column // 4 + step) * STEP_BYTES + index % strips * _STRIP_BYTES)
+            sums[index] = _add(dot, sums[index], codes, repeat_i32(inputs[index // strips] + group + column + 4 * step))
+    for index in range(tokens * strips):
+        x = inputs[index // strips] + group
+        place = unpacked + column // sub_block * STEP_BYTES + index % strips * _STRIP_BYTES
+        offset = _offset(x, sub_block, column)
+        scale = repeat_f32(x + GROUP_SCALE_AT)
+        exact = to_floats(_end_nibble(sums[index], times(offset, eights)) if dot == _NIBBLE else sums[index])
+        totals[index] = fma(exact, read_f32(place + SCALES_AT, LANES) * scale, totals[index])
+        if has_minimum:
+            totals[index] = fma(read_f32(place + MINIMUMS_AT, LANES), to_floats(offset) * scale, totals[index])
+
+
+@helper
+def _add_k_block(
+    traits: Traits,
+    unpacked: int,
+    groups: int,
+    strips: int,
+    inputs: Ints1D,
+    tokens: int,
+    first: int,
+    out: int,
+    stride: int,
+    ahead: Ahead,
+) -> None:
+    totals = float_registers()
+    for index in range(tokens * strips):
+        totals[index] = read_f32(out + index // strips * stride + index % strips * _STRIP_BYTES, LANES)
+    for group in range(groups):
+        for line in range(0, ahead[1], 64):
+            prefetch(ahead[0] + group * ahead[1] + line)
+        for part in range(GROUP // traits[2]):
+            weights = unpacked + group * UNPACKED_BYTES
+            x = first + group * GROUP_BYTES
+            _add_sub_block(traits, totals, weights, part * traits[2], strips, inputs, tokens, x)
+    for index in range(tokens * strips):
+        write_f32(out + index // strips * stride + index % strips * _STRIP_BYTES, LANES, totals[index])
+
+
+@helper
+def _add_for_all(
+    traits: Traits,
+    unpacked: int,
+    groups: int,
+    inputs: int,
+    tokens: int,
+    first: int,
+    out: int,
+    stride: int,
+    ahead: Ahead,
+) -> None:
+    blocked = tokens - tokens % TOKENS
+    for token in range(blocked, tokens):
+        _add_k_block(
+            traits, unpacked, groups, 2, ints_at(inputs + 8 * token, 1), 1, first, out + token * stride, stride, ahead
+        )
+    for token in range(0, blocked, TOKENS):
+        for strip in range(0, 2 * _STRIP_BYTES, STRIPS * _STRIP_BYTES):
+            some = ints_at(inputs + 8 * token, TOKENS)
+            target = out + token * stride + strip
+            _add_k_block(traits, unpacked + strip, groups, STRIPS, some, TOKENS, first, target, stride, (0, 0))
+
+
+@helper
+def _clear_from(row: int, tokens: int, out: int, stride: int) -> None:
+    for token in range(tokens):
+        for first in range(row, PANEL, LANES):
+            write_f32(out + token * stride + 4 * first, PANEL - first, splat(0.0))
+
+
+@helper
+def _decode(traits: Traits, unpacked: int, columns: int, out: int) -> None:
+    """Write the float32 values of the first row of an unpacked block."""
+    dot, eights, sub_block, has_minimum = traits
+    for column in range(0, columns, LANES):
+        group = unpacked + column // GROUP * UNPACKED_BYTES
+        place = group + column % GROUP // sub_block * STEP_BYTES
+        codes = _read_codes(group + column % GROUP // 4 * STEP_BYTES)
+        values = repeat_f32(place + SCALES_AT) * to_floats(subtract(codes, repeat_int(8 * eights * (dot != _BYTE))))
+        if has_minimum:
+            values = values - repeat_f32(place + MINIMUMS_AT) * splat(8.0)
+        write_f32(out + 4 * column, LANES, values)
+
+
+def _traits_of(block: QuantFormat) -> Traits:
+    bias = code_bias(block.code)
+    has_minimum = block.minimum is not None
+    if bias is None:
+        return _BYTE, 1, block.sub_block, has_minimum
+    is_nibble = sum(part.width for part in block.code.parts(0)) <= 4
+    return _NIBBLE if is_nibble else _UNSIGNED, bias // 8, block.sub_block, has_minimum
+
+
+def _define(name: str, block: QuantFormat) -> None:
+    traits = _traits_of(block)
+    unpack = unpacker(block)
+    block_columns = block.columns
+    block_bytes = block.nbytes
+    # Half of the prefetches wait for the multiplying, or memory would stand idle meanwhile.
+    strip_share = LANES * block_bytes // 2
+    group_share = PANEL * block_bytes * GROUP // block_columns // 2
+
+    def product(matrix: int, base: int, panel: int, inputs: int, tokens: int, out: int, out_stride: int) -> None:
+        descriptor = ints_at(matrix, MATRIX_WORDS)
+        offsets = int_scratch(PANEL)
+        unpacked = address_of(int_scratch(_K_BLOCK_WORDS), 0)
+        columns = descriptor[COLUMNS]
+        rows = min(PANEL, descriptor[ROWS] - panel * PANEL)
+        row_bytes = columns // block_columns * block_bytes
+        address = base + descriptor[ADDRESS] + panel * PANEL * row_bytes
+        ahead = address + PANEL * row_bytes  # the next panel, in order: the hardware can't follow 32 rows at once
+        for row in range(PANEL):
+            offsets[row] = min(row, rows - 1) * row_bytes
+        _clear_from(0, tokens, out, out_stride)
+        for start in range(0, columns, K_BLOCK):
+            groups = min(K_BLOCK, columns - start) // GROUP
+            first = 4 * columns + start // GROUP * GROUP_BYTES
+            for strip in range(2 * groups // (block_columns // GROUP)):
+                for line in range(0, strip_share, 64):
+                    prefetch(ahead + line)
+                target = unpacked + strip // 2 * UNPACKED_BYTES + strip % 2 * _STRIP_BYTES
+                unpack(address, address_of(offsets, strip % 2 * LANES), target)
+                address = address + strip % 2 * block_bytes
+                ahead = ahead + strip_share
+            _add_for_all(traits, unpacked, groups, inputs, tokens, first, out, out_stride, (ahead, group_share))
+            ahead += groups * group_share
+        _clear_from(rows, tokens, out, out_stride)
+
+    def row(matrix: int, index: int, out: int) -> None:
+        descriptor = ints_at(matrix, MATRIX_WORDS)
+        offsets = int_scratch(LANES)
+        unpacked = address_of(int_scratch(_K_BLOCK_WORDS), 0)
+        for lane in range(LANES):
+            offsets[lane] = 0
+        blocks = descriptor[COLUMNS] // block_columns
+        for number in range(blocks):
+            unpack(descriptor[ADDRESS] + (index * blocks + number) * block_bytes, address_of(offsets, 0), unpacked)
+            _decode(traits, unpacked, block_columns, out + 4 * number * block_columns)
+
+    routine(product, f"{name}_")
+    routine(row, f"{name}_")
+
+
+for _name, _block in QUANT_FORMATS.items():
+    _define(_name, _block)
