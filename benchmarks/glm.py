@@ -92,7 +92,8 @@ def as_fp8(name: str, shape: Shape) -> Stored:
 
 def _noise() -> dict[str, bytes]:
     """One stretch of each kind is enough: no cache holds it, and nothing compresses it on its way."""
-    random, floats = np.random.default_rng(0), _NOISE_BYTES // 4
+    random = np.random.default_rng(0)
+    floats = _NOISE_BYTES // 4
     codes = random.integers(256, size=_NOISE_BYTES, dtype=np.uint8)
     return {
         "U8": (np.maximum(codes & 0x0F, 1) | np.maximum(codes & 0xF0, 0x10)).tobytes(),  # with a mean of 0
@@ -118,19 +119,25 @@ def write(
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))
     shutil.copy(tokenizer, folder / "tokenizer.json")
-    listed, noise, random = list(shapes(config).items()), _noise(), np.random.default_rng(1)
+    listed = list(shapes(config).items())
+    noise = _noise()
+    random = np.random.default_rng(1)
     for number, first in enumerate(range(0, len(listed), _SHARD_TENSORS)):
         stored: Stored = {}
         for name, shape in listed[first : first + _SHARD_TENSORS]:
             stored |= store(name, shape) if len(shape) == 2 and ".gate." not in name else {name: ("F32", shape)}
-        entries, end = {}, 0
+        entries = {}
+        end = 0
         for name, (dtype, shape) in sorted(stored.items(), key=lambda each: (each[1][0] != "F32", each[0])):
-            entries[name] = Entry(dtype, shape, (end, end := end + math.prod(shape) * ITEM_BYTES[dtype]))
+            start = end
+            end += math.prod(shape) * ITEM_BYTES[dtype]
+            entries[name] = Entry(dtype, shape, (start, end))
         with (folder / f"out-{number:05}.safetensors").open("wb") as file:
             header_bytes = file.write(encode_header(entries, {}, 8))
             file.truncate(header_bytes + end)
             for name, entry in entries.items():
-                (start, stop), source = entry.data_offsets, memoryview(noise[_kind(name, entry.dtype)])
+                start, stop = entry.data_offsets
+                source = memoryview(noise[_kind(name, entry.dtype)])
                 file.seek(header_bytes + start)
                 while start < stop and is_filled(name) and not name.endswith("bias"):
                     start += file.write(source[4 * random.integers(len(source) // 8) :][: stop - start])

@@ -58,7 +58,8 @@ def _measure(setting: Setting, title: str, folder: Path) -> bool:
 
 
 def run(setting: Setting) -> bool:
-    folder, tokenizer = setting.home / "glm-layers", setting.checkpoint / "tokenizer.json"
+    folder = setting.home / "glm-layers"
+    tokenizer = setting.checkpoint / "tokenizer.json"
 
     def clear() -> None:
         colibrid("stop")
@@ -73,7 +74,8 @@ def run(setting: Setting) -> bool:
         clear()
         say("Writing the layers in FP8, and converting them")
         glm.write(folder, CONFIG, glm.as_fp8, tokenizer)
-        started, source_bytes = time.perf_counter(), sum(path.stat().st_size for path in folder.iterdir())
+        started = time.perf_counter()
+        source_bytes = sum(path.stat().st_size for path in folder.iterdir())
         colibrid("pull", folder, "--name=layers", "--quant=int4")
         print(f"pull converts FP8 at {source_bytes / (time.perf_counter() - started) / 1e6:.0f} MB/s")
         shutil.rmtree(folder)

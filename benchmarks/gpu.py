@@ -40,15 +40,18 @@ def _seconds(gpu: Gpu, action: Callable[[], None], repeats: int) -> float:
 
 
 def _measure(worker: Worker, encoding: str, shape: abi.Shape, rounds: int, repeats: int) -> bool:
-    gpu, tensors = worker.gpu, _tensors(encoding, shape)
+    gpu = worker.gpu
+    tensors = _tensors(encoding, shape)
     slot_bytes = slot_for(tensors).nbytes
     # No byte is above 63, so every scale is finite.
     weights = np.random.default_rng(0).integers(64, size=EXPERTS * slot_bytes, dtype=np.uint8)
     slots, spare = gpu.allocate(len(weights)), gpu.allocate(len(weights))
     gpu.upload(slots, weights.ctypes.data, len(weights))
-    headers, assignments = np.array([header_of(tensors)] * EXPERTS), np.arange(EXPERTS)
+    headers = np.array([header_of(tensors)] * EXPERTS)
+    assignments = np.arange(EXPERTS)
     headers[:, abi.SLOT] = slots + slot_bytes * assignments
-    x, outputs = zeros((1, activation_width(shape.model_dim))), zeros((EXPERTS, shape.model_dim))
+    x = zeros((1, activation_width(shape.model_dim)))
+    outputs = zeros((EXPERTS, shape.model_dim))
     x.view(np.uint8)[0] = weights[: x.nbytes]
     task = Task(shape, ops.SILU, headers, x, 0 * assignments, outputs, assignments)
 

@@ -21,23 +21,29 @@ CASES = {
     "prefill": (0, 512, 1),
     "prefill at 3,584": (3584, 512, 1),
 }
-CORES, SHOWN = (8, 64), 8
+CORES = (8, 64)
+SHOWN = 8
 
 
 def _profile(engine: Engine, sequence: Sequence, passes: list[list[int]]) -> str:
-    """Each step is given an account of its own."""
+    """Each step is given a timer of its own."""
     engine.forward([Chunk(sequence, passes[0], 1)])
     del sequence.tokens[-len(passes[0]) :]
-    table, pool = next(reversed(engine._batches.values()))[0].program.table, engine._pool
-    timers, totals = table[:, TIMER].copy(), pool.spent_ns
+    table = next(reversed(engine._batches.values()))[0].program.table
+    pool = engine._pool
+    timers = table[:, TIMER].copy()
+    totals = pool.spent_ns
     table[:, TIMER], pool.spent_ns = np.arange(len(table)), np.zeros(len(table), np.int64)
     started = time.perf_counter_ns()
     for tokens in passes:
         engine.forward([Chunk(sequence, tokens, 1)])
     whole = time.perf_counter_ns() - started
-    shares, table[:, TIMER], pool.spent_ns = pool.spent_ns / whole, timers, totals
+    shares = pool.spent_ns / whole
+    table[:, TIMER] = timers
+    pool.spent_ns = totals
 
-    names, by_name = {address: name for name, address in load_kernels().addresses.items()}, Counter()
+    names = {address: name for name, address in load_kernels().addresses.items()}
+    by_name = Counter()
     for address, share in zip(table[:, KERNEL].tolist(), shares, strict=True):
         by_name[names[address]] += share
     by_name["Python"] = 1 - shares.sum()

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from colibrid.common.errors import GpuError
 
-OLDEST_CARD = (6, 1)  # the first that multiplies bytes
+OLDEST_CARD = (6, 1)  # the first with dp4a
 _HANDLE_BYTES = 64
 
 
@@ -35,7 +35,8 @@ class Gpu:
     """One card. Use it inside `with`, on any thread. Copies and launches run in order, and are done after `wait`."""
 
     def __init__(self, ordinal: int) -> None:
-        self._device, attributes = _call("cuDeviceGet", ordinal), _driver().CUdevice_attribute
+        self._device = _call("cuDeviceGet", ordinal)
+        attributes = _driver().CUdevice_attribute
         self.name: str = _call("cuDeviceGetName", 256, self._device).partition(b"\0")[0].decode()
         identity = _call("cuDeviceGetUuid", self._device)
         self.uuid = ctypes.string_at(identity.getPtr(), 16)
@@ -56,7 +57,7 @@ class Gpu:
         _call("cuCtxPopCurrent")
 
     def close(self) -> None:
-        """A context takes hundreds of MiB of the card."""
+        """Release the context, which takes hundreds of MiB of the card."""
         with suppress(GpuError):
             if self._stream is not None:
                 _call("cuStreamDestroy", self._stream)
@@ -82,14 +83,14 @@ class Gpu:
         _call("cuMemFree", address)
 
     def pin(self, address: int, nbytes: int) -> None:
-        """Host memory, for every card to copy directly."""
+        """Page-lock host memory, so that every card can copy it directly."""
         _call("cuMemHostRegister", address, nbytes, _driver().CU_MEMHOSTREGISTER_PORTABLE)
 
     def unpin(self, address: int) -> None:
         _call("cuMemHostUnregister", address)
 
     def share(self, address: int) -> bytes:
-        """With this, another process can map the whole allocation, for reading and writing."""
+        """Return an IPC handle, with which another process can map the whole allocation for reading and writing."""
         handle = _call("cuIpcGetMemHandle", address)
         return ctypes.string_at(handle.getPtr(), _HANDLE_BYTES)
 
@@ -131,9 +132,10 @@ class Gpu:
 
 
 def find_gpus() -> list[Gpu]:
-    """Those that can run our kernels, and at least one."""
+    """Return the GPUs that can run our kernels. Raises if there is none."""
     _call("cuInit", 0)
     found = [Gpu(ordinal) for ordinal in range(_call("cuDeviceGetCount"))]
-    if usable := [gpu for gpu in found if gpu.capability >= OLDEST_CARD]:
+    usable = [gpu for gpu in found if gpu.capability >= OLDEST_CARD]
+    if usable:
         return usable
     raise GpuError(f"{found[0].name} is older than compute capability 6.1" if found else "no GPU is visible")

@@ -18,9 +18,12 @@ class Slot(NamedTuple):
 
 
 def obstacle(tensors: Mapping[str, Placed]) -> str | None:
-    """Why an expert has to stay in RAM, if it does."""
-    for matrix in (each for name, each in tensors.items() if not name.endswith(SCALES)):
-        if not (match := _ENCODINGS.fullmatch(matrix.encoding)):
+    """Return the reason why an expert must stay in RAM, or None if a GPU can compute it."""
+    for name, matrix in tensors.items():
+        if name.endswith(SCALES):
+            continue
+        match = _ENCODINGS.fullmatch(matrix.encoding)
+        if not match:
             return f"there is no GPU kernel for {matrix.encoding}"
         if match["rows"] and matrix.shape[-1] % _ROW_COLUMNS:
             return f"the GPU's kernel for {matrix.encoding} needs rows of a multiple of {_ROW_COLUMNS} values"
@@ -28,12 +31,14 @@ def obstacle(tensors: Mapping[str, Placed]) -> str | None:
 
 
 def slot_for(tensors: Mapping[str, Placed]) -> Slot:
-    offsets, end = {}, 0
+    offsets = {}
+    end = 0
     for name in sorted(tensors):
-        offsets[name], end = end, round_up(end + tensors[name].nbytes, _ALIGNMENT)
+        offsets[name] = end
+        end = round_up(end + tensors[name].nbytes, _ALIGNMENT)
     return Slot(offsets, round_up(end, PAGE_BYTES))
 
 
 def slot_sizes(experts: Iterable[Mapping[str, Placed]]) -> list[int]:
-    """0 for those that stay in RAM."""
+    """Return each expert's size in VRAM, or 0 if it must stay in RAM."""
     return [0 if obstacle(tensors) else slot_for(tensors).nbytes for tensors in experts]

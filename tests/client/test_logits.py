@@ -96,7 +96,8 @@ def test_an_expert_overwritten_during_a_pause_is_computed_again(sandbox, tmp_pat
     """With one layer and one token, the two slots hold just the experts in use when the rival comes for them."""
     model = tiny.write_model(tmp_path / "m", num_hidden_layers=1, **tiny.WIDE)
     sandbox.serve(SMALLEST_RAM)
-    pauses, add = [], Program.add
+    pauses = []
+    add = Program.add
     expected = logits_of(model, [5])
     if not is_resident:
         sandbox.colibrid("rm", "m")  # and its heat, or the experts would be back before they are missed
@@ -107,7 +108,7 @@ def test_an_expert_overwritten_during_a_pause_is_computed_again(sandbox, tmp_pat
             [mixture] = [each for each in victim._batches[1, 1, 0, False][0]._shared.values() if hasattr(each, "ready")]
             if mixture.ready[0] and not pauses:
                 pauses.append(step)
-                time.sleep(0 if is_resident else FIRST_HOLD_SECONDS * 1.5)  # a miss is held, until that expires
+                time.sleep(0 if is_resident else FIRST_HOLD_SECONDS * 1.5)  # a miss is leased, until that expires
                 rival.logits(tiny.TOKENS)
 
         def add_with_pause(program, kernel, *arguments):
@@ -126,7 +127,8 @@ def test_an_expert_overwritten_during_a_pause_is_computed_again(sandbox, tmp_pat
 
 @pytest.mark.parametrize("changes", [{}, tiny.GLM | {"index_topk": 300}])
 def test_split_kv_attention_has_the_same_bits(sandbox, tmp_path, changes):
-    folder, tokens = tiny.write_model(tmp_path / "m", **changes), (tiny.TOKENS * 9)[:600]
+    folder = tiny.write_model(tmp_path / "m", **changes)
+    tokens = (tiny.TOKENS * 9)[:600]
     logits = []
     for chunk in (1, 3, 600):
         with colibri_client.load(folder, prefill_chunk=chunk) as model:

@@ -28,7 +28,8 @@ def test_the_heads_logits_match_numpy_in_every_round_and_after_a_reused_prefix(s
     weights = {name: x for name, x in tiny.tensors(CONFIG).items() if has_indexer or "4.self_attn.indexer" not in name}
     folder = tiny.write_model(tmp_path / "m", edit=lambda made: (made.clear(), made.update(weights)), **tiny.GLM)
     with closing(Runner(folder, None, None, None, 17)) as runner:
-        forward, seen = runner.engine.forward_mtp, []
+        forward = runner.engine.forward_mtp
+        seen = []
 
         def watched(chunk, position, states):
             outputs = forward(chunk, position, states)
@@ -48,7 +49,7 @@ def test_the_heads_logits_match_numpy_in_every_round_and_after_a_reused_prefix(s
 
 
 def parrot_with_head(folder, half):
-    """The head passes on one half of its input. From the next token it guesses right; from the state, one too late."""
+    """The head passes on one half of its input. From the next token it predicts right; from the state, one too late."""
 
     def edit(weights):
         weights["model.layers.4.eh_proj.weight"][:, 64 * half :][:, :64] = np.eye(64)
@@ -85,7 +86,9 @@ def test_an_incomplete_head_is_left_out_with_a_warning(sandbox, tmp_path, missin
 
 def speed_up(accuracy, cost_a_token, step_seconds=0.05, slowness=lambda _: 1):
     """Of a simulated answer of 1,000 tokens, against one with no drafts. A plain pass takes a second."""
-    random, text, clock = np.random.default_rng(0), [0], [0.0]
+    random = np.random.default_rng(0)
+    text = [0]
+    clock = [0.0]
 
     def draft(count):
         clock[0] += count * step_seconds
@@ -97,10 +100,10 @@ def speed_up(accuracy, cost_a_token, step_seconds=0.05, slowness=lambda _: 1):
         drafted = drafter.draft(room=100)
         drafter.note_time(len(drafted), (1 + len(drafted) * cost_a_token) * slowness(next(passes)))
         clock[0] += 1 + len(drafted) * cost_a_token
-        for guess in [*drafted, None]:
+        for drafted_token in [*drafted, None]:
             text.append(len(text))
             drafter.append(text[-1])
-            if guess != text[-1]:
+            if drafted_token != text[-1]:
                 break
     return len(text) / clock[0]
 

@@ -33,13 +33,16 @@ def fitting(size, *encodings):
 def make_case(pool, encodings, model_dim, hidden_dim, tokens, activation=ops.SILU, seed=0, spread=1.0):
     random = np.random.default_rng(seed)
     shapes = {"gate": (hidden_dim, model_dim), "up": (hidden_dim, model_dim), "down": (model_dim, hidden_dim)}
-    placed, data, matrices = {}, {}, []
+    placed = {}
+    data = {}
+    matrices = []
     for (name, shape), encoding in zip(shapes.items(), encodings, strict=True):
         stored = encode(pool, encoding, random.standard_normal(shape) / shape[1] ** 0.5)
         end = len(stored) - ENCODINGS[encoding].scale_bytes(shape)
         for key, kind, part in ((name, encoding, stored[:end]), (name + SCALES, "f32", stored[end:])):
             if len(part):
-                placed[key], data[key] = Placed(kind, shape, 0, len(part)), part
+                placed[key] = Placed(kind, shape, 0, len(part))
+                data[key] = part
         matrices.append(matrix(encoding, stored, shape))
     offsets, nbytes = slot_for(placed)
     slot = zeros(nbytes, np.uint8)
@@ -47,11 +50,14 @@ def make_case(pool, encodings, model_dim, hidden_dim, tokens, activation=ops.SIL
         slot[offset : offset + len(data[name])] = data[name]
 
     x = activations(pool, random.standard_normal((tokens, model_dim)) * spread)
-    both, hidden = zeros((tokens, 2 * padded(hidden_dim))), zeros((tokens, activation_width(hidden_dim)))
-    expected, order = zeros((tokens, padded(model_dim))), random.permutation(tokens)
+    both = zeros((tokens, 2 * padded(hidden_dim)))
+    hidden = zeros((tokens, activation_width(hidden_dim)))
+    expected = zeros((tokens, padded(model_dim)))
+    order = random.permutation(tokens)
     run(pool, ops.linear, matrices[:2], x, both)
     run(pool, ops.gate, both, hidden_dim, activation, hidden)
     run(pool, ops.linear, matrices[2:], hidden, expected)
     assert np.isfinite(expected).all()
-    headers, shape = np.array([header_of(placed)] * tokens), abi.Shape(model_dim, hidden_dim)
+    headers = np.array([header_of(placed)] * tokens)
+    shape = abi.Shape(model_dim, hidden_dim)
     return Case(slot, Task(shape, activation, headers, x, order, np.full_like(expected, np.nan), order), expected)

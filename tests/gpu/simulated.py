@@ -20,7 +20,8 @@ from colibri_kernels.cuda.native.products import products
 with Pool(1) as pool:
     case = make_case(pool, sys.argv[3:], *map(int, sys.argv[1:3]), tokens=1, activation=GELU_TANH)
 task = case.at(case.slot.ctypes.data)
-descriptor, scratch = zeros(task.shape.descriptor_words, np.int64), zeros(task.shape.scratch_bytes, np.uint8)
+descriptor = zeros(task.shape.descriptor_words, np.int64)
+scratch = zeros(task.shape.scratch_bytes, np.uint8)
 inputs = task.activations[0, padded(task.shape.model_dim) :].view(np.uint8)[: task.shape.input_bytes]
 descriptor[: layout.HEADER_WORDS] = task.headers[0]
 descriptor[layout.HEADER_WORDS :].view(np.uint8)[: len(inputs)] = inputs

@@ -52,7 +52,8 @@ def compute():
 @example(encodings=(Q4_K, Q4_K, Q6_K), dims=(2304, 1280), tokens=2, activation=ops.SILU, spread=1.0, seed=0)
 @example(encodings=(INT4, INT8, INT4), dims=(2100, 1100), tokens=2, activation=ops.SILU, spread=1.0, seed=0)
 def test_an_expert_has_the_cpus_bits(pool, compute, encodings, dims, tokens, activation, spread, seed):
-    model_dim, hidden_dim = fitting(dims[0], *encodings[:2]), fitting(dims[1], encodings[2])
+    model_dim = fitting(dims[0], *encodings[:2])
+    hidden_dim = fitting(dims[1], encodings[2])
     case = make_case(pool, encodings, model_dim, hidden_dim, tokens, activation, seed, spread)
     assert same_bits(compute(case), case.expected)
 

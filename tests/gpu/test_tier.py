@@ -21,7 +21,7 @@ from tests.support.gguf_files import Type, write_gguf
 from tests.support.sandbox import ROOT, wait_until
 from tests.support.worker import TOKENS, digest, digests_of, start_together
 
-# Sixteen experts of 1.1 MB in int4: one to a bay.
+# Sixteen experts of 1.1 MB in int4: one to a slab.
 LARGE = {"hidden_size": 256, "intermediate_size": 2560}
 
 
@@ -153,7 +153,7 @@ def test_a_long_prompt_streams_the_other_experts_to_the_gpu(sandbox, tmp_path, m
         fill(sandbox, "m", 16)
         logits, gpu = logits_of("m", tiny.TOKENS[:140])
         assert same_bits(logits, expected)
-        assert gpu.carried >= 4
+        assert gpu.streamed >= 4
 
 
 def test_several_cards_add_up(sandbox, expected, emulated, monkeypatch):

@@ -24,7 +24,8 @@ def results(pool, models):
         yield f"stored {encoding}", stored
         yield f"product {encoding}", multiply(pool, encoding, stored, shape, random.standard_normal((11, shape[1])))
     halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
-    halves, widened = halves[~np.isnan(halves)], zeros((1, 1 << 16))
+    halves = halves[~np.isnan(halves)]
+    widened = zeros((1, 1 << 16))
     run(pool, ops.embed, ops.Matrix("f16", halves.ctypes.data, 1, len(halves)), np.array([0]), 1.0, widened)
     yield "every float16", widened
     for name in models:

@@ -49,7 +49,8 @@ def encode(pool, encoding, values):
     if encoding in FLOAT_TYPES:
         # One byte in, as in a file whose tensors aren't aligned.
         return np.frombuffer(b"\0" + values.astype(FLOAT_TYPES[encoding]).tobytes(), np.uint8, offset=1)
-    if block := block_of(encoding):
+    block = block_of(encoding)
+    if block:
         return random_blocks(block, values)
     if "tile" not in encoding:
         codes, scales, _ = quantise(values, encoding)

@@ -36,10 +36,13 @@ def attend(pool, encoding, heads, tokens, window, splits=0):
     """`tokens` lists a conversation and a position for each row."""
     parts = [np.array([getattr(each, name)[at].ravel() for each, at in tokens]) for name in "qkv"]
     qkv = np.hstack([np.pad(part, [(0, 0), (0, padded(part.shape[1]) - part.shape[1])]) for part in parts])
-    positions, tables = np.array([at for _, at in tokens]), np.array([each.table.ctypes.data for each, _ in tokens])
-    rope_table, out = zeros((len(tokens), heads.dim)), zeros((len(tokens), activation_width(heads.queries * heads.dim)))
+    positions = np.array([at for _, at in tokens])
+    tables = np.array([each.table.ctypes.data for each, _ in tokens])
+    rope_table = zeros((len(tokens), heads.dim))
+    out = zeros((len(tokens), activation_width(heads.queries * heads.dim)))
     location = attention.KVLocation(encoding, tables, positions, 0)
-    (partials := attention.partials_for(splits, len(tokens) * heads.queries, heads.dim)).fill(np.nan)
+    partials = attention.partials_for(splits, len(tokens) * heads.queries, heads.dim)
+    partials.fill(np.nan)
     run(pool, attention.fill_rope_table, positions, frequencies(heads.dim), 1.0, rope_table)
     run(pool, attention.append, qkv, rope_table, heads, location)
     run(pool, attention.attend, qkv, heads, location, window, 0.4, partials, out)

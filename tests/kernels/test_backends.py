@@ -32,7 +32,8 @@ def listings():
 
     def listing(backend):
         for library in LIBRARIES:
-            if not (path := library_path(backend, library)).with_suffix(".s").exists():
+            path = library_path(backend, library)
+            if not path.with_suffix(".s").exists():
                 build = [sys.executable, "-m", "colibri_kernels.cpu.native.build"]
                 subprocess.run([*build, backend.name, library, path, "--listing"], check=True)
         return backend.name, "".join(library_path(backend, each).with_suffix(".s").read_text() for each in LIBRARIES)

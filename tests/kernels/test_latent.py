@@ -25,7 +25,8 @@ class Cache:
     def __init__(self, encoding, length, values):
         # Blocks start as NaN: positions that were never written must not matter.
         self.blocks = np.full((length // KV_BLOCK + 1, 4 * KV_BLOCK * values), 0xFF, np.uint8)
-        self.encoding, self.table = encoding, np.array([block.ctypes.data for block in self.blocks[::-1]])
+        self.encoding = encoding
+        self.table = np.array([block.ctypes.data for block in self.blocks[::-1]])
 
     def location(self, positions):
         return attention.KVLocation(self.encoding, np.full(len(positions), self.table.ctypes.data), positions, 0)
@@ -39,7 +40,8 @@ def attend(pool, up, heads, location, queries, selected, splits=0):
     absorbed = zeros((len(queries) * heads.queries, latent_values(heads.rank, heads.rotary)))
     latents = zeros((len(absorbed), activation_width(heads.rank)))
     out = zeros((len(queries), activation_width(heads.queries * heads.value)))
-    (partials := attention.partials_for(splits, len(absorbed), heads.rank)).fill(np.nan)
+    partials = attention.partials_for(splits, len(absorbed), heads.rank)
+    partials.fill(np.nan)
     run(pool, attention.absorb, up, rows_of(queries.reshape(len(queries), -1)), heads, absorbed)
     run(pool, attention.attend_latent, absorbed, heads, location, selected, 0.2, partials, latents)
     run(pool, attention.expand, up, latents, heads, out)
@@ -55,12 +57,15 @@ def attend(pool, up, heads, location, queries, selected, splits=0):
 def test_absorbed_attention_matches_float64_alone_and_in_a_batch(
     pool, encoding, cached, tolerance, heads, length, limit, random
 ):
-    shape, positions = (heads.queries * (heads.nope + heads.value), heads.rank), np.arange(length)
+    shape = (heads.queries * (heads.nope + heads.value), heads.rank)
+    positions = np.arange(length)
     stored = encode(pool, encoding, random.standard_normal(shape) / heads.rank**0.5)
-    up, cache = matrix(encoding, stored, shape), Cache(cached, length, latent_values(heads.rank, heads.rotary))
+    up = matrix(encoding, stored, shape)
+    cache = Cache(cached, length, latent_values(heads.rank, heads.rotary))
     latents = random.standard_normal((length, heads.rank + heads.rotary), np.float32)
     queries = random.standard_normal((length, heads.queries, heads.nope + heads.rotary), np.float32)
-    is_seen, selected = np.tri(length, dtype=bool), np.zeros((length, limit), np.int64)
+    is_seen = np.tri(length, dtype=bool)
+    selected = np.zeros((length, limit), np.int64)
     for position in range(limit or length, length):
         selected[position] = np.sort(random.permutation(position + 1)[:limit])
         is_seen[position] = np.isin(positions, selected[position])
@@ -82,10 +87,14 @@ def test_absorbed_attention_matches_float64_alone_and_in_a_batch(
 @given(count=st.integers(1, 90), tokens=st.integers(1, 12), queries=st.integers(1, 11), random=randoms)
 def test_the_indexer_keeps_the_best_positions_and_of_equals_the_earliest(pool, cached, count, tokens, queries, random):
     """Small integers make the scores exact, and many of them equal."""
-    length, dim = count + int(random.integers(1, 200)), int(random.integers(1, 20))
-    keys, asked = random.integers(-2, 3, (length, dim)), random.integers(-2, 3, (tokens, queries, dim))
-    weights, positions = random.integers(-2, 3, (tokens, queries)), random.integers(count, length, tokens)
-    cache, selection = Cache(cached, length, padded(dim)), attention.Selection(tokens, count)
+    length = count + int(random.integers(1, 200))
+    dim = int(random.integers(1, 20))
+    keys = random.integers(-2, 3, (length, dim))
+    asked = random.integers(-2, 3, (tokens, queries, dim))
+    weights = random.integers(-2, 3, (tokens, queries))
+    positions = random.integers(count, length, tokens)
+    cache = Cache(cached, length, padded(dim))
+    selection = attention.Selection(tokens, count)
     run(pool, attention.append_index, rows_of(keys), dim, cache.location(np.arange(length)))
     scoring = (rows_of(asked.reshape(tokens, -1)), rows_of(weights), attention.Heads(queries, 1, dim))
     run(pool, selection.choose, *scoring, cache.location(positions))

@@ -28,7 +28,8 @@ def groups_of(values):
 def test_a_token_has_the_same_bits_alone_and_in_a_batch(pool, encoding, shape, tokens, random):
     shape = fitted(encoding, shape)
     stored = encode(pool, encoding, random.standard_normal(shape))
-    x, token = random.standard_normal((tokens, shape[1]), np.float32), random.integers(tokens)
+    x = random.standard_normal((tokens, shape[1]), np.float32)
+    token = random.integers(tokens)
     batch = multiply(pool, encoding, stored, shape, x)
     assert same_bits(batch[token], multiply(pool, encoding, stored, shape, x[token : token + 1])[0])
     assert not batch[:, shape[0] :].any()
@@ -37,10 +38,8 @@ def test_a_token_has_the_same_bits_alone_and_in_a_batch(pool, encoding, shape, t
 @pytest.mark.parametrize("encoding", ["f32", "f16", "bf16", FP8])
 @given(shape=shapes, tokens=st.integers(1, 9), random=randoms)
 def test_float_products_match_float64(pool, encoding, shape, tokens, random):
-    stored, x = (
-        encode(pool, encoding, random.standard_normal(shape)),
-        random.standard_normal((tokens, shape[1]), np.float32),
-    )
+    stored = encode(pool, encoding, random.standard_normal(shape))
+    x = random.standard_normal((tokens, shape[1]), np.float32)
     expected = x.astype(np.float64) @ ENCODINGS[encoding].decode(stored, shape).T
     np.testing.assert_allclose(multiply(pool, encoding, stored, shape, x)[:, : shape[0]], expected, atol=4e-5)
 
@@ -49,10 +48,13 @@ def test_float_products_match_float64(pool, encoding, shape, tokens, random):
 @given(shape=shapes, tokens=st.integers(1, 9), random=randoms, extreme=st.booleans())
 def test_quantised_products_are_exact_over_int8_activations(pool, encoding, shape, tokens, random, extreme):
     shape = fitted(encoding, shape)
-    weights, x = random.standard_normal(shape), random.standard_normal((tokens, shape[1]), np.float32)
+    weights = random.standard_normal(shape)
+    x = random.standard_normal((tokens, shape[1]), np.float32)
     if extreme:  # every code at its limit, where narrow sums would saturate
-        weights, x = np.where(weights > -2, -0.99, 1), np.sign(x[:, :1]) * np.ones_like(x)
-    stored, groups = encode(pool, encoding, weights), groups_of(x)
+        weights = np.where(weights > -2, -0.99, 1)
+        x = np.sign(x[:, :1]) * np.ones_like(x)
+    stored = encode(pool, encoding, weights)
+    groups = groups_of(x)
     peaks = np.abs(groups).max(axis=2, keepdims=True)
     rounded = (np.rint(groups * (127 / peaks)) * (peaks / 127)).reshape(tokens, -1)[:, : shape[1]]
     expected = rounded.astype(np.float64) @ ENCODINGS[encoding].decode(stored, shape).T
@@ -93,7 +95,8 @@ def test_a_published_layout_decodes_to_what_was_written(encoding, shape, random)
     ],
 )
 def test_known_bytes(pool, encoding, codes, values):
-    stored, out = np.frombuffer(bytes(codes) + np.float32(0.5).tobytes(), np.uint8), zeros((1, 32))
+    stored = np.frombuffer(bytes(codes) + np.float32(0.5).tobytes(), np.uint8)
+    out = zeros((1, 32))
     run(pool, ops.embed, matrix(encoding, stored, (1, len(values))), np.array([0]), 2.0, out)
     assert out[0, : len(values)].tolist() == values
 
@@ -101,8 +104,10 @@ def test_known_bytes(pool, encoding, codes, values):
 @pytest.mark.parametrize("name", QUANT_FORMATS)
 @given(shape=shapes, random=randoms)
 def test_any_gguf_block_has_the_values_that_the_gguf_package_gives_it(pool, name, shape, random):
-    encoding, shape = f"gguf-{name}-v1", fitted(f"gguf-{name}-v1", shape)
-    stored, out = random.integers(256, size=ENCODINGS[encoding].nbytes(shape), dtype=np.uint8), zeros(shape)
+    encoding = f"gguf-{name}-v1"
+    shape = fitted(f"gguf-{name}-v1", shape)
+    stored = random.integers(256, size=ENCODINGS[encoding].nbytes(shape), dtype=np.uint8)
+    out = zeros(shape)
     run(pool, ops.embed, matrix(encoding, stored, shape), np.arange(shape[0]), 1.0, out)
     with np.errstate(all="ignore"):
         expected = gguf.dequantize(stored.reshape(shape[0], -1), gguf.GGMLQuantizationType[name.upper()])
@@ -124,7 +129,8 @@ def test_the_int4_tile_layout_is_fixed(pool):
 @given(shape=shapes, random=randoms)
 def test_an_embedding_is_the_decoded_row(pool, encoding, shape, random):
     shape = fitted(encoding, shape)
-    stored, ids = encode(pool, encoding, random.standard_normal(shape)), random.integers(shape[0], size=5)
+    stored = encode(pool, encoding, random.standard_normal(shape))
+    ids = random.integers(shape[0], size=5)
     out = zeros((5, padded(shape[1])))
     run(pool, ops.embed, matrix(encoding, stored, shape), ids, 2.0, out)
     assert (out == pad(2 * ENCODINGS[encoding].decode(stored, shape))[ids]).all()

@@ -21,7 +21,8 @@ def route(pool, logits, top_k):
 @given(columns=st.integers(1, 200), seed=st.integers(0, 1000))
 def test_rms_norm_matches_float64(pool, columns, seed):
     random = np.random.default_rng(seed)
-    x, weight = random.standard_normal((4, columns), np.float32), random.standard_normal(columns, np.float32)
+    x = random.standard_normal((4, columns), np.float32)
+    weight = random.standard_normal(columns, np.float32)
     out = zeros((2, activation_width(columns)))
     run(pool, ops.rms_norm, pad(x), np.array([3, 1]), weight, 1e-2, out)
     picked = x[[3, 1]].astype(np.float64)
@@ -32,7 +33,8 @@ def test_rms_norm_matches_float64(pool, columns, seed):
 
 @given(logits=arrays(np.float32, (6, 11), elements=st.integers(-3, 3)), top_k=st.integers(1, 11))
 def test_routing_breaks_ties_by_lowest_index(pool, logits, top_k):
-    routing, best = route(pool, logits, top_k), np.argsort(-logits, axis=1, kind="stable")[:, :top_k]
+    routing = route(pool, logits, top_k)
+    best = np.argsort(-logits, axis=1, kind="stable")[:, :top_k]
     assert (routing.experts == best).all()
     weights = np.exp(np.take_along_axis(logits, best, axis=1).astype(np.float64))
     np.testing.assert_allclose(routing.weights, weights / weights.sum(axis=1, keepdims=True), rtol=1e-6)
@@ -40,7 +42,8 @@ def test_routing_breaks_ties_by_lowest_index(pool, logits, top_k):
 
 @given(logits=arrays(np.float32, (4, 9)), top_k=st.integers(1, 9))
 def test_routing_is_in_range_for_any_logits(pool, logits, top_k):
-    run(pool, (grouped := Routing(4, top_k)).top_k_sigmoid, pad(logits)[:4], logits[0], 3, 2, True)
+    grouped = Routing(4, top_k)
+    run(pool, grouped.top_k_sigmoid, pad(logits)[:4], logits[0], 3, 2, True)
     for chosen in [*route(pool, logits, top_k).experts, *grouped.experts]:
         assert len(set(chosen) & set(range(9))) == top_k
 
@@ -51,10 +54,12 @@ def test_routing_is_in_range_for_any_logits(pool, logits, top_k):
     groups=st.sampled_from([(1, 1), (3, 1), (4, 2), (6, 5)]),
 )
 def test_a_sigmoid_router_chooses_with_its_bias_and_weights_without(pool, logits, bias, groups):
-    run(pool, (plain := Routing(5, 12)).top_k_sigmoid, pad(logits)[:5], np.zeros(12, np.float32), 1, 1, False)
+    plain = Routing(5, 12)
+    run(pool, plain.top_k_sigmoid, pad(logits)[:5], np.zeros(12, np.float32), 1, 1, False)
     scores = np.take_along_axis(plain.weights, plain.experts.argsort(axis=1), axis=1)
     np.testing.assert_allclose(scores, 1 / (1 + np.exp(-logits)), rtol=1e-6)
-    run(pool, (routing := Routing(5, 4)).top_k_sigmoid, pad(logits)[:5], bias, *groups, True)
+    routing = Routing(5, 4)
+    run(pool, routing.top_k_sigmoid, pad(logits)[:5], bias, *groups, True)
     grouped = (scores + bias).reshape(5, groups[0], -1)
     ranks = np.argsort(-np.sort(grouped)[..., -2:].sum(axis=2), kind="stable").argsort()
     best = np.argsort(-np.where(ranks[..., None] < groups[1], grouped, -1).reshape(5, 12), kind="stable")[:, :4]
@@ -71,7 +76,9 @@ def test_exp_is_accurate_down_to_its_floor(pool):
 
 @pytest.mark.parametrize("threads", [1, 2, 9])
 def test_every_work_item_of_every_step_runs_exactly_once(threads):
-    program, ones, totals = Program(), np.ones((100, 32), np.float32), zeros((100, 32))
+    program = Program()
+    ones = np.ones((100, 32), np.float32)
+    totals = zeros((100, 32))
     for rows in range(101):
         ops.add_scaled(program, ones[:rows], 1.0, totals)
     with Pool(threads) as pool:
@@ -81,7 +88,10 @@ def test_every_work_item_of_every_step_runs_exactly_once(threads):
 
 
 def test_a_program_pauses_only_while_its_flag_is_set(pool):
-    program, flag, total, seen = Program(), np.array([1]), zeros((1, 32)), []
+    program = Program()
+    flag = np.array([1])
+    total = zeros((1, 32))
+    seen = []
     ops.add_scaled(program, np.ones((1, 32), np.float32), 1.0, total)
     program.pause_if(flag, lambda: seen.append(total[0, 0]))
     twice = Program()

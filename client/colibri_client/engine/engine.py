@@ -26,18 +26,26 @@ from colibrid.ipc.connection import Connection
 
 log = logging.getLogger(__name__)
 
-SMALL_BATCH_TOKENS, LARGEST_KEPT_TOKENS, KEPT_BATCHES = 16, 512, 24
-FEW_TOKENS, MOST_SPANS_APART = 4, 512  # the second for all of a batch's tokens together, since each takes scratch
+# Recorded batches are kept for reuse, as CUDA graphs are. These say which, and how many.
+SMALL_BATCH_TOKENS = 16
+LARGEST_KEPT_TOKENS = 512
+KEPT_BATCHES = 24
+
+SPLIT_KV_MAX_TOKENS = 4
+MAX_SPLITS = 512  # for all of a batch's tokens together, since each split takes scratch
 
 
-class _Size(NamedTuple):
+class _BatchShape(NamedTuple):
     tokens: int
     outputs: int
     splits: int
     is_mtp: bool = False
 
-    def stays_beside(self, latest: "_Size") -> bool:
-        """Small batches recur, though not at a depth that has been passed. Large ones are dear to keep."""
+    def is_kept_after(self, latest: "_BatchShape") -> bool:
+        """Whether a recorded batch of this shape is worth keeping, now that `latest` runs.
+
+        Small batches recur, though not with the few splits of a much shorter context. Large ones take much scratch.
+        """
         if self.tokens <= SMALL_BATCH_TOKENS:
             return not 0 < self.splits < latest.splits // 2
         if latest.tokens <= SMALL_BATCH_TOKENS:
@@ -45,21 +53,20 @@ class _Size(NamedTuple):
         return self.is_mtp != latest.is_mtp
 
 
-def _spans_apart(tokens: int, end: int) -> int:
-    """How many splits attention computes apart, since few tokens make too few pieces for the threads.
+def _kv_splits(tokens: int, end: int) -> int:
+    """Return how many KV splits attention computes in parallel, for a batch whose last position is before `end`.
 
-    It is 0 or a power of two, so that a batch is seldom recorded again.
+    Few tokens make too few work items for the threads. The result is 0 or a power of two, so that a batch is seldom
+    recorded again.
     """
     splits = ceil_div(end, KV_SPLIT)
-    return (
-        1 << (splits - 1).bit_length()
-        if tokens <= FEW_TOKENS and splits > 1 and splits * tokens <= MOST_SPANS_APART
-        else 0
-    )
+    if tokens > SPLIT_KV_MAX_TOKENS or splits <= 1 or splits * tokens > MAX_SPLITS:
+        return 0
+    return 1 << (splits - 1).bit_length()
 
 
 class Spent(NamedTuple):
-    """Seconds, since the model was loaded."""
+    """Seconds spent on each kind of work since the model was loaded."""
 
     disk: float
     experts: float
@@ -67,15 +74,15 @@ class Spent(NamedTuple):
 
 
 class Engine:
-    """Threads may share one: forward passes take turns."""
+    """Runs forward passes of one model. Threads may share it: their passes take turns."""
 
     def __init__(self, connection: Connection, attached: protocol.Attached, threads: int) -> None:
         self._connection = connection
         self._lock = threading.RLock()
         self._prefill: tuple[int, int] | None = None  # as the daemon last heard
         self._problems: set[str] = set()  # that the user has been told of
-        self._latest_size: _Size | None = None
-        self._batches: dict[_Size, tuple[Batch, Outputs]] = {}
+        self._latest_shape: _BatchShape | None = None
+        self._batches: dict[_BatchShape, tuple[Batch, Outputs]] = {}
         with ExitStack() as resources:
             resources.enter_context(connection)
             weights = Weights(attached, connection.receive_descriptor())
@@ -113,54 +120,63 @@ class Engine:
         if not self._finalizer.alive:
             raise ColibriError("this model is closed. Load it again")
 
-    def _batch(self, size: _Size) -> tuple[Batch, Outputs]:
+    def _batch(self, shape: _BatchShape) -> tuple[Batch, Outputs]:
         self._require_open()
-        if size != self._latest_size:
-            self._latest_size = size
-            self._batches = {key: kept for key, kept in self._batches.items() if key == size or key.stays_beside(size)}
-        if size in self._batches:
-            self._batches[size] = self._batches.pop(size)  # the latest goes last
+        if shape != self._latest_shape:
+            self._latest_shape = shape
+            self._batches = {
+                key: kept for key, kept in self._batches.items() if key == shape or key.is_kept_after(shape)
+            }
+        if shape in self._batches:
+            self._batches[shape] = self._batches.pop(shape)  # the latest goes last
         else:
             if len(self._batches) >= KEPT_BATCHES:
                 del self._batches[next(iter(self._batches))]
-            batch, decoder = Batch(size.tokens, size.outputs, size.splits), self.decoder
-            mtp = decoder.mtp if size.is_mtp else None
+            batch = Batch(shape.tokens, shape.outputs, shape.splits)
+            decoder = self.decoder
+            mtp = decoder.mtp if shape.is_mtp else None
             outputs = mtp.record(batch, decoder.embedding, decoder.head) if mtp else decoder.record(batch)
-            self._batches[size] = batch, outputs
-        return self._batches[size]
+            self._batches[shape] = batch, outputs
+        return self._batches[shape]
 
     @functools.cached_property
     def scratch_bytes_per_token(self) -> int:
-        """Of a prompt, which an MTP head follows."""
+        """The scratch that one token of a prompt takes, with the MTP head's if there is one."""
         with self._lock:
-            sizes = [_Size(1, 1, 0), *[_Size(1, 0, 0, is_mtp=True)] * bool(self.decoder.mtp)]
-            return sum(self._batch(size)[0].scratch_bytes for size in sizes)
+            shapes = [_BatchShape(1, 1, 0)]
+            if self.decoder.mtp:
+                shapes.append(_BatchShape(1, 0, 0, is_mtp=True))
+            return sum(self._batch(shape)[0].scratch_bytes for shape in shapes)
 
     @property
     def share_in_memory(self) -> float:
-        """Of the experts."""
+        """The fraction of the model's experts that are in RAM or VRAM."""
         with self._lock:
             self._require_open()
             return self.experts.share_in_memory
 
     def forget_batches(self) -> None:
-        """Give their scratch back, but for that of one token."""
+        """Free the recorded batches and their scratch, except those of a single token."""
         with self._lock:
-            self._batches = {size: kept for size, kept in self._batches.items() if (size.tokens, size.splits) == (1, 0)}
+            self._batches = {
+                shape: kept for shape, kept in self._batches.items() if (shape.tokens, shape.splits) == (1, 0)
+            }
 
     def check_tokens(self, tokens: list[int]) -> None:
         vocabulary = self.decoder.vocabulary
-        if wrong := [token for token in tokens if not 0 <= token < vocabulary]:
+        wrong = [token for token in tokens if not 0 <= token < vocabulary]
+        if wrong:
             raise ColibriError(f"token id {wrong[0]} is outside the model's vocabulary of {vocabulary}")
 
     def forward(self, chunks: list[Chunk], check: Callable[[], None] | None = None) -> NDArray[np.float32]:
-        """The chunks' output logits, in order. If this raises, as `check` may make it, no sequence has changed."""
+        """Return the chunks' output logits, in order. If this raises, as `check` may make it, no sequence changes."""
         for chunk in chunks:
             self.check_tokens(chunk.tokens)
-        count, end = sum(len(x.tokens) for x in chunks), max(len(x.sequence.tokens) + len(x.tokens) for x in chunks)
-        size = _Size(count, sum(each.outputs for each in chunks), _spans_apart(count, end))
+        count = sum(len(x.tokens) for x in chunks)
+        end = max(len(x.sequence.tokens) + len(x.tokens) for x in chunks)
+        shape = _BatchShape(count, sum(each.outputs for each in chunks), _kv_splits(count, end))
         with self._lock:
-            batch, (logits, states) = self._batch(size)
+            batch, (logits, states) = self._batch(shape)
             for chunk in chunks:
                 chunk.sequence.reserve(len(chunk.tokens))
                 self._warn_if_inexact(len(chunk.sequence.tokens) + len(chunk.tokens))
@@ -169,15 +185,19 @@ class Engine:
             for sequence, tokens, _ in chunks:
                 sequence.tokens += tokens
                 if states is not None:
-                    sequence.states, states = states[: len(tokens)].copy(), states[len(tokens) :]
+                    sequence.states = states[: len(tokens)].copy()
+                    states = states[len(tokens) :]
             return logits[:, : self.decoder.vocabulary] / np.float32(self.decoder.logit_divisor)
 
     def forward_mtp(self, chunk: Chunk, position: int, states: Floats2D) -> Outputs:
-        """The MTP layer on the states from `position` on, each with the token after it. The sequence gains no token."""
+        """Run the MTP layer on the hidden states from `position` on, each with the token after it.
+
+        The sequence gains no token.
+        """
         assert self.decoder.mtp
         with self._lock:
-            splits = _spans_apart(len(chunk.tokens), position + len(chunk.tokens)) if chunk.outputs else 0
-            batch, outputs = self._batch(_Size(len(chunk.tokens), chunk.outputs, splits, is_mtp=True))
+            splits = _kv_splits(len(chunk.tokens), position + len(chunk.tokens)) if chunk.outputs else 0
+            batch, outputs = self._batch(_BatchShape(len(chunk.tokens), chunk.outputs, splits, is_mtp=True))
             chunk.sequence.reserve(position + len(chunk.tokens) - len(chunk.sequence.tokens))
             batch.fill([chunk])
             batch.positions[:] = batch.rows + position
@@ -198,23 +218,23 @@ class Engine:
         try:
             self.misses.begin_forward(batch.size)
             self._pool.run(batch.program, check)
-            # Dense weights have no version: they were whole only if the daemon still counts us as attached.
+            # Dense weights have no version: they were intact only if the daemon still counts us as attached.
             self._connection.check_alive()
             end()
         finally:
-            self.misses.let_go()
+            self.misses.release_leases()
             if self._connection.is_closed:
                 self.close()
 
     def note_prefill(self, progress: tuple[int, int] | None) -> None:
-        """For `status`: the tokens that are done, of how many."""
+        """Tell the daemon how many prompt tokens are done, and of how many, for `status` to show."""
         with self._lock:
             if progress != self._prefill:
                 self._prefill = progress
-                self._connection.tell(protocol.Prefilling(progress and protocol.Progress(*progress)))
+                self._connection.tell(protocol.Prefilling(protocol.Progress(*progress) if progress else None))
 
     def bytes_read(self) -> int:
-        """What the daemon has read from disk for us. It has also taken in our routing by the time this returns."""
+        """Return what the daemon has read from disk for us. By then it has also taken in our routing counts."""
         with self._lock:
             self.misses.report()
             usage = self._connection.ask(protocol.GetUsage(), protocol.Usage)

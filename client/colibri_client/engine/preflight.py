@@ -25,6 +25,8 @@ from colibrid.ipc.protocol import SCALES, Placed
 
 
 class _NoWeights(Weights):
+    """Stands in for the weights, and checks only their names and shapes."""
+
     def __init__(self, shapes: Shapes) -> None:
         self._shapes = shapes
 

@@ -1,4 +1,4 @@
-"""The seam between routing and expert storage: union, place, overlap and learn. Model code sees none of it.
+"""The seam between routing and expert storage. Model code hands over its routing, and sees no tier, lease or prefetch.
 
 When all of a layer's experts are in RAM, the recorded steps run through with no Python and no message. Otherwise the
 program pauses, and `misses.py` finishes the layer. With a GPU it pauses at every layer, and both work at once.
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from colibri_client.experts.gpu.race import LONG_PROMPT_TOKENS, Race
 from colibri_client.experts.gpu.vram import Job, Vram
-from colibri_client.experts.misses import LookAhead, Misses, Round
+from colibri_client.experts.misses import LayerPass, Misses, Prediction
 from colibri_client.runtime.weights import Weights, find_matrix
 from colibri_kernels.common.layout import MATRIX_WORDS, Floats2D, Ints1D, Ints3D
 from colibri_kernels.cpu.pool import Pool
@@ -26,26 +26,29 @@ from colibrid.ipc.connection import Connection
 
 
 class ExpertLayer(NamedTuple):
-    numbers: slice  # of its experts in the model
+    numbers: slice  # its experts' numbers in the whole model
     matrices: Ints3D
 
 
 class Experts:
     def __init__(self, attached: protocol.Attached, weights: Weights, connection: Connection, pool: Pool) -> None:
-        self._placed, self._pool, count = attached.experts, pool, len(attached.experts)
+        self._placed = attached.experts
+        self._pool = pool
+        count = len(attached.experts)
         self._numbers: dict[int, list[int]] = {}  # by layer
         for number, expert in enumerate(self._placed):
             self._numbers.setdefault(expert.layer, []).append(number)
         self._arena = weights.arena  # the one reference that keeps it mapped, once the model is built
-        in_vram = self._words(slice(count, 2 * count))
+        in_vram = self._versions(slice(count, 2 * count))
         self.vram = Vram(attached.cards, self._placed, in_vram, lambda: connection.tell(protocol.LeaveVram()))
-        self.misses = Misses(count, connection, pool, self._whereabouts)
-        self._races: defaultdict[int, Race] = defaultdict(Race)  # by the bits in a batch's size
+        self.misses = Misses(count, connection, pool, self._residency)
+        self._autotuners: defaultdict[int, Race] = defaultdict(Race)  # by the bit length of a batch's size
 
     def __contains__(self, layer: int) -> bool:
         return layer in self._numbers
 
     def layer(self, layer: int, count: int, model_dim: int, hidden_dim: int) -> ExpertLayer:
+        """Check a layer's experts against the config, and describe their matrices for the kernels."""
         numbers = self._numbers.get(layer, [])
         if len(numbers) != count:
             raise ColibriError(f"layer {layer} has {len(numbers)} experts, but config.json calls for {count}")
@@ -53,7 +56,7 @@ class Experts:
         described = np.zeros((count, len(shapes), MATRIX_WORDS), np.int64)
         for index, number in enumerate(numbers):
             matrices = self._placed[number].matrices
-            if index and matrices == self._placed[number - 1].matrices:  # as most are, and there may be 20,000
+            if index and matrices == self._placed[number - 1].matrices:  # usual, and there may be 20,000
                 described[index] = described[index - 1]
                 continue
             try:
@@ -62,67 +65,78 @@ class Experts:
                 raise ColibriError(f"in expert {index} of layer {layer}, {error}") from error
         return ExpertLayer(slice(numbers[0], numbers[-1] + 1), described)
 
-    def _words(self, numbers: slice) -> Ints1D:
+    def _versions(self, numbers: slice) -> Ints1D:
+        """These experts' entries in the version table, which lies at the start of the arena."""
         return self._arena.view(np.int64)[numbers]
 
-    def _whereabouts(self, numbers: slice) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-        return self._words(numbers) != 0, self.vram.holds(numbers)
+    def _residency(self, numbers: slice) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        return self._versions(numbers) != 0, self.vram.has_experts(numbers)
 
     @property
     def share_in_memory(self) -> float:
-        return float(np.logical_or(*self._whereabouts(slice(0, len(self._placed)))).mean())
+        """The fraction of the model's experts that are in RAM or VRAM."""
+        is_in_ram, is_in_vram = self._residency(slice(0, len(self._placed)))
+        return float((is_in_ram | is_in_vram).mean())
 
     def record(
-        self, program: Program, layer: ExpertLayer, mixture: Mixture, activations: Floats2D, ahead: LookAhead | None
+        self,
+        program: Program,
+        layer: ExpertLayer,
+        mixture: Mixture,
+        activations: Floats2D,
+        prediction: Prediction | None,
     ) -> None:
-        """After these steps, `mixture` holds the output of every expert that it chose."""
-        misses, on_cpu, verify = self.misses, Program(), Program()
-        once = Round(layer.numbers, self._words(layer.numbers), mixture, Program(), Program(), ahead)
-        mixture.claim(once.claim, once.words)
-        mixture.compute(once.compute, self._arena.ctypes.data, layer.matrices, activations)
-        mixture.verify(verify, once.words)
-        once.compute.extend(verify)
-        on_cpu.extend(once.claim)
-        on_cpu.pause_if(mixture.absent, partial(misses.on_miss, once))
-        on_cpu.extend(once.compute)
-        on_cpu.pause_if(mixture.pending, partial(misses.on_overwrite, once))
+        """Record the steps after which `mixture` holds the output of every routed expert."""
+        misses = self.misses
+        on_cpu = Program()
+        verify = Program()
+        layer_pass = LayerPass(layer.numbers, self._versions(layer.numbers), mixture, Program(), Program(), prediction)
+        mixture.claim(layer_pass.claim, layer_pass.versions)
+        mixture.compute(layer_pass.compute, self._arena.ctypes.data, layer.matrices, activations)
+        mixture.verify(verify, layer_pass.versions)
+        layer_pass.compute.extend(verify)
+        on_cpu.extend(layer_pass.claim)
+        on_cpu.pause_if(mixture.absent, partial(misses.on_miss, layer_pass))
+        on_cpu.extend(layer_pass.compute)
+        on_cpu.pause_if(mixture.pending, partial(misses.on_overwrite, layer_pass))
 
         mixture.sort_by_expert(program, misses.tally.counts[layer.numbers])
         if self.vram:
             job = Job(layer.numbers.start, mixture, activations)
-            program.pause_if(mixture.pending, partial(self._beside_gpu, job, once, on_cpu, verify))
+            program.pause_if(mixture.pending, partial(self._run_with_gpu, job, layer_pass, on_cpu, verify))
         else:
-            program.pause_if(misses.is_looking, partial(misses.on_choice, once))
+            program.pause_if(misses.is_predicting, partial(misses.on_routed, layer_pass))
             program.extend(on_cpu)
 
-    def _beside_gpu(self, job: Job, once: Round, on_cpu: Program, verify: Program) -> None:
+    def _run_with_gpu(self, job: Job, layer_pass: LayerPass, on_cpu: Program, verify: Program) -> None:
         with self.vram.computing(job):
-            if len(job.activations) >= LONG_PROMPT_TOKENS and once.pending and self.vram.can_carry(job):
-                self._race(job, once, verify)
-            elif self.misses.is_looking[0]:
-                self.misses.on_choice(once)
+            if len(job.activations) >= LONG_PROMPT_TOKENS and layer_pass.pending and self.vram.can_stream(job):
+                self._autotune(job, layer_pass, verify)
+            elif self.misses.is_predicting[0]:
+                self.misses.on_routed(layer_pass)
             if job.mixture.pending[0]:
                 self._pool.run(on_cpu)
-        if job.mixture.pending[0]:  # what the GPU failed to deliver
+        if job.mixture.pending[0]:  # the GPU failed to compute these
             self._pool.run(on_cpu)
 
-    def _race(self, job: Job, once: Round, verify: Program) -> None:
-        """Finish the pending experts of a long prompt, on the GPU or the CPU, and time that apart from the drives."""
-        race = self._races[len(job.activations).bit_length()]
+    def _autotune(self, job: Job, layer_pass: LayerPass, verify: Program) -> None:
+        """Compute a long prompt's pending experts on the GPU or the CPU, and time that without the waits for disk."""
+        autotuner = self._autotuners[len(job.activations).bit_length()]
         assignments, _ = job.mixture.assignments_of(job.mixture.is_pending.nonzero()[0])
-        is_carried, seconds = race.should_carry(), 0.0
+        is_streamed = autotuner.should_carry()
+        seconds = 0.0
 
         def compute() -> None:
             nonlocal seconds
             started = time.perf_counter()
-            is_done = is_carried and self.vram and self.vram.carry(job, self._arena.ctypes.data)
-            self._pool.run(verify if is_done else once.compute)
+            is_done = is_streamed and self.vram and self.vram.stream(job, self._arena.ctypes.data)
+            self._pool.run(verify if is_done else layer_pass.compute)
             seconds += time.perf_counter() - started
 
-        self.misses.on_choice(once, compute)
-        race.note(is_carried, seconds, len(assignments))
+        self.misses.on_routed(layer_pass, compute)
+        autotuner.note(is_streamed, seconds, len(assignments))
 
     def close(self) -> None:
-        """Unmaps the arena, as soon as no program uses it."""
+        """Drop the arena. It is unmapped as soon as no program uses it."""
         self.vram.close()
         del self._arena

@@ -1,6 +1,6 @@
-"""When a layer's experts are not all in memory: asking for them, guessing the next, and reporting the routing.
+"""When a layer's experts are not all in memory: fetching them, prefetching the next layer's, and reporting routing.
 
-After a miss the program pauses at every layer, to guess, for as long as that pays.
+After a miss the program pauses at every layer to predict the next layer's experts, for as long as that saves time.
 """
 
 import time
@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_client.experts.prefetch import Costs, Guesses, Throttle
-from colibri_client.experts.routing_counts import Tally
+from colibri_client.experts.prefetch import PassCosts, Predictor, PrefetchThrottle
+from colibri_client.experts.routing_counts import RoutingCounts
 from colibri_kernels.common.layout import Ints1D, Ints2D
 from colibri_kernels.cpu.pool import Pool
 from colibri_kernels.cpu.program import Program
@@ -21,117 +21,143 @@ from colibrid.common.errors import ColibriError
 from colibrid.ipc import protocol
 from colibrid.ipc.connection import Connection
 
-# A batch larger than this takes so long that a look ahead costs nothing beside it.
+# A batch larger than this takes so long that prediction costs nothing beside it.
 PROMPT_TOKENS = 16
 
 
-class LookAhead(NamedTuple):
+class Prediction(NamedTuple):
+    """A program that predicts a later layer's experts."""
+
     program: Program
-    guessed: Ints2D  # by the program: each token's experts
-    numbers: slice  # of that layer's experts in the model
+    predicted: Ints2D  # each token's experts, written by the program
+    numbers: slice  # that layer's experts' numbers in the whole model
 
 
-class Round(NamedTuple):
-    """One try at a layer's pending experts."""
+class LayerPass(NamedTuple):
+    """One MoE layer in one batch: the steps that are repeated until none of its experts is pending."""
 
     numbers: slice
-    words: Ints1D  # their part of the version table
+    versions: Ints1D  # its experts' entries in the version table
     mixture: Mixture
     claim: Program
     compute: Program
-    ahead: LookAhead | None
+    prediction: Prediction | None
 
     @property
     def pending(self) -> set[int]:
+        """The numbers of the experts that are still to be computed."""
         return set((self.mixture.is_pending.nonzero()[0] + self.numbers.start).tolist())
 
     @property
     def absent(self) -> int:
-        return int(np.count_nonzero(self.mixture.is_pending[self.words == 0]))
+        """How many of the pending experts are not in RAM."""
+        return int(np.count_nonzero(self.mixture.is_pending[self.versions == 0]))
 
 
-# For some experts: which are in RAM, and which in VRAM that this client uses.
-Whereabouts = Callable[[slice], tuple[NDArray[np.bool_], NDArray[np.bool_]]]
+# Tells which of these experts are in RAM, and which are in VRAM that this client uses.
+Residency = Callable[[slice], tuple[NDArray[np.bool_], NDArray[np.bool_]]]
 
 
 class Misses:
-    def __init__(self, experts: int, connection: Connection, pool: Pool, whereabouts: Whereabouts) -> None:
-        self.tally, self.guesses, self._throttle, self._costs = Tally(experts), Guesses(), Throttle(), Costs()
+    def __init__(self, experts: int, connection: Connection, pool: Pool, residency: Residency) -> None:
+        self.tally = RoutingCounts(experts)
+        self.predictor = Predictor()
+        self._throttle = PrefetchThrottle()
+        self._costs = PassCosts()
         self.retries = 0  # experts that were overwritten while we computed them
         self.waited_seconds = 0.0  # for the daemon's reads, in all
-        self.is_looking = np.zeros(1, np.int64)
-        self._connection, self._pool, self._whereabouts = connection, pool, whereabouts
-        self._has_fetched = False  # in this forward pass, so the daemon may hold something for us
-        self._is_crowded = True  # as the daemon last said
+        self.is_predicting = np.zeros(1, np.int64)  # an array, since compiled code reads it as a pause flag
+        self._connection = connection
+        self._pool = pool
+        self._residency = residency
+        self._has_fetched = False  # in this forward pass, so we may have leases
+        self._is_crowded = True  # the daemon last said that its cache is short of room
         self._is_prompt = False
 
     @property
-    def _may_look(self) -> bool:
-        return self._is_prompt or not self._throttle.is_resting
+    def _may_predict(self) -> bool:
+        return self._is_prompt or not self._throttle.is_paused
 
-    def on_choice(self, once: Round, compute: Callable[[], None] | None = None) -> None:
-        """With a way to `compute` the claimed experts, none is left pending."""
-        missed, needed = once.absent, self.guesses.score(once.mixture.is_pending)
+    def on_routed(self, layer_pass: LayerPass, compute: Callable[[], None] | None = None) -> None:
+        """Called after routing, while we predict. If `compute` is given, no expert is left pending."""
+        missed = layer_pass.absent
+        needed = self.predictor.score(layer_pass.mixture.is_pending)
         self._costs.reads += missed if needed is None else needed
-        self._place(once, missed, once.ahead, compute)
+        self._prefetch_and_fetch(layer_pass, missed, layer_pass.prediction, compute)
 
-    def on_miss(self, once: Round) -> None:
-        missed, self.is_looking[0] = int(once.mixture.absent[0]), self._may_look
+    def on_miss(self, layer_pass: LayerPass) -> None:
+        """Called when `claim` finds that a pending expert is not in RAM."""
+        missed = int(layer_pass.mixture.absent[0])
+        self.is_predicting[0] = self._may_predict
         self._costs.reads += missed
-        self._place(once, missed, once.ahead if self.is_looking[0] else None)
+        self._prefetch_and_fetch(layer_pass, missed, layer_pass.prediction if self.is_predicting[0] else None)
 
-    def on_overwrite(self, once: Round) -> None:
-        self.retries += int(once.mixture.pending[0])
-        self._stream(once, [])
+    def on_overwrite(self, layer_pass: LayerPass) -> None:
+        """Called when `verify` finds that an expert was overwritten while we computed it."""
+        self.retries += int(layer_pass.mixture.pending[0])
+        self._fetch_and_compute(layer_pass, [])
 
-    def _look(self, ahead: LookAhead) -> tuple[list[int], bool]:
-        """The experts that the next layer is likely to need in RAM, and whether any of them is absent."""
-        self._pool.run(ahead.program)
-        is_in_ram, is_in_vram = self._whereabouts(ahead.numbers)
+    def _predict(self, prediction: Prediction) -> tuple[list[int], bool]:
+        """Return the experts that the next layer is likely to need in RAM, and whether any of them is absent."""
+        self._pool.run(prediction.program)
+        is_in_ram, is_in_vram = self._residency(prediction.numbers)
         is_absent = ~(is_in_ram | is_in_vram)
-        likely = [each for each in self.guesses.choose(ahead.guessed, is_absent) if not is_in_vram[each]]
-        return [ahead.numbers.start + each for each in likely], bool(is_absent[likely].any())
+        likely = [each for each in self.predictor.choose(prediction.predicted, is_absent) if not is_in_vram[each]]
+        return [prediction.numbers.start + each for each in likely], bool(is_absent[likely].any())
 
-    def _place(
-        self, once: Round, missed: int, ahead: LookAhead | None, compute: Callable[[], None] | None = None
+    def _prefetch_and_fetch(
+        self,
+        layer_pass: LayerPass,
+        missed: int,
+        prediction: Prediction | None,
+        compute: Callable[[], None] | None = None,
     ) -> None:
         started = time.perf_counter()
-        guessed, is_any_absent = self._look(ahead) if ahead else ([], False)
+        predicted, is_any_absent = self._predict(prediction) if prediction else ([], False)
         if is_any_absent and not missed and not compute:
-            self._fetch(once, guessed)  # this layer's experts are held too, or the guesses might push them out
+            # This leases the current layer's experts too, or the prefetches might evict them.
+            self._fetch(layer_pass, predicted)
             self._connection.discard_replies()
-        if ahead:
-            self._costs.looked_seconds += time.perf_counter() - started
+        if prediction:
+            self._costs.prediction_seconds += time.perf_counter() - started
         if missed or compute:
             self.tally.missed += missed
-            self._stream(once, guessed, compute)
+            self._fetch_and_compute(layer_pass, predicted, compute)
 
-    def _fetch(self, once: Round, guessed: list[int], attempt: int = 0) -> int:
+    def _fetch(self, layer_pass: LayerPass, predicted: list[int], attempt: int = 0) -> int:
         self.report()
-        self._has_fetched, routed = True, self.tally.take_layers(once.numbers.stop)
-        return self._connection.send(protocol.Fetch(sorted(once.pending), attempt, guessed, routed))
+        self._has_fetched = True
+        routed = self.tally.take_layers(layer_pass.numbers.stop)
+        return self._connection.send(protocol.Fetch(sorted(layer_pass.pending), attempt, predicted, routed))
 
-    def _stream(self, once: Round, guessed: list[int], compute: Callable[[], None] | None = None) -> None:
+    def _fetch_and_compute(
+        self, layer_pass: LayerPass, predicted: list[int], compute: Callable[[], None] | None = None
+    ) -> None:
         """Ask for the layer's pending experts, and compute whichever are here while the others load."""
-        waiting, attempt, compute = once.pending, 0, compute or (lambda: self._pool.run(once.compute))
-        request, used = self._fetch(once, guessed), set[int]()
+        waiting = layer_pass.pending
+        attempt = 0
+        compute = compute or (lambda: self._pool.run(layer_pass.compute))
+        request = self._fetch(layer_pass, predicted)
+        used: set[int] = set()
         while waiting:
-            self._pool.run(once.claim)
-            if claimed := int(once.mixture.ready[0]):
+            self._pool.run(layer_pass.claim)
+            claimed = int(layer_pass.mixture.ready[0])
+            if claimed:
                 compute()
-                done = waiting - once.pending
-                waiting, used = waiting - done, used | done
+                done = waiting - layer_pass.pending
+                waiting -= done
+                used |= done
                 self.retries += claimed - len(done)
             elif not self._wait(request):
                 attempt += 1
-                request = self._fetch(once, guessed, attempt)
+                request = self._fetch(layer_pass, predicted, attempt)
             if used and self._is_crowded:
                 self._connection.send(protocol.Release(sorted(used)))
                 used = set()
         self._connection.discard_replies()
 
     def _wait(self, request: int) -> bool:
-        """False if our holds have expired."""
+        """Wait for the daemon's next reply to `request`. Return False if our leases have expired."""
         started = time.perf_counter()
         answer = self._connection.receive(request)
         waited = time.perf_counter() - started
@@ -142,31 +168,38 @@ class Misses:
 
     def begin_forward(self, tokens: int) -> None:
         self.tally.begin(tokens)
-        self.guesses.forget()
-        self._costs, self._is_prompt = Costs(), tokens > PROMPT_TOKENS
-        self.is_looking[0] &= self._may_look
+        self.predictor.forget()
+        self._costs = PassCosts()
+        self._is_prompt = tokens > PROMPT_TOKENS
+        self.is_predicting[0] &= self._may_predict
 
     def end_forward(self) -> None:
-        if rest := self.tally.end():
+        rest = self.tally.end()
+        if rest:
             self._connection.send(rest)
         elif self.tally.is_due:
             self.report()
         if not self._is_prompt:
             self._throttle.note(self._costs)
-        self.is_looking[0] = self._costs.reads > 0
+        self.is_predicting[0] = self._costs.reads > 0
 
     def end_draft(self) -> None:
-        """In place of `end_forward`, after a pass of the MTP layer."""
-        if self.tally.counts.any() and (routed := self.tally.end(is_draft=True)):
+        """Call this in place of `end_forward` after a pass of the MTP layer."""
+        if not self.tally.counts.any():
+            return
+        routed = self.tally.end(is_draft=True)
+        if routed:
             self._connection.send(routed)
 
-    def let_go(self) -> None:
-        """After every forward pass, whether or not it was finished."""
+    def release_leases(self) -> None:
+        """Call this after every forward pass, whether or not it finished."""
         if self._has_fetched:
             self._has_fetched = False
             with suppress(ColibriError):
                 self._connection.send(protocol.Release())
 
     def report(self) -> None:
-        if earlier := self.tally.take_earlier():
+        """Send the routing counts of the finished passes that the daemon has not heard of."""
+        earlier = self.tally.take_earlier()
+        if earlier:
             self._connection.send(earlier)

@@ -1,22 +1,23 @@
-"""Counting the router's choices, for the daemon to learn from."""
+"""Counting how many tokens are routed to each expert, for the daemon to learn from."""
 
 import time
 
 import numpy as np
+from numpy.typing import NDArray
 
 from colibrid.ipc import protocol
 
 # While nothing misses, the daemon has nothing to decide, and a report can wait this many tokens.
-# But someone may be watching the dashboard.
+# It waits no longer than so many seconds, since someone may be watching the dashboard.
 REPORT_TOKENS, REPORT_SECONDS = 16, 0.2
 
 
-class Tally:
+class RoutingCounts:
     def __init__(self, experts: int) -> None:
         self.hits = self.misses = 0
         self.counts = np.zeros(experts, np.int64)  # of the forward pass that is running. The kernels add to it
-        self.missed = 0  # in that pass
-        self.is_survey = False  # the daemon is to learn nothing from it
+        self.missed = 0  # experts that missed in that pass
+        self.is_survey = False  # if set, the daemon learns nothing from these counts
         self._reported_at = time.monotonic()
         self._tokens = self._reported_experts = 0
         self._earlier = np.zeros(experts, np.int64)  # of whole passes that are not yet reported
@@ -28,10 +29,15 @@ class Tally:
 
     def begin(self, tokens: int) -> None:
         self.counts.fill(0)
-        self._tokens, self._reported_experts, self.missed = tokens, 0, 0
+        self._tokens = tokens
+        self._reported_experts = 0
+        self.missed = 0
 
     def end(self, is_draft: bool = False) -> protocol.Routed | None:
-        """A pass whose first layers have been reported is reported to its end. A draft's covers just the MTP layer."""
+        """Finish a pass. Return a report if one must be sent now; otherwise the counts wait for a later one.
+
+        A pass whose first layers have been reported is reported to its end. A draft's report covers just the MTP layer.
+        """
         self.misses += self.missed
         self.hits += int(np.count_nonzero(self.counts)) - self.missed
         if self._reported_experts or is_draft:
@@ -41,21 +47,25 @@ class Tally:
         return None
 
     def take_layers(self, stop: int) -> protocol.Routed:
-        """The running pass's choices, from where the last report ended up to this expert."""
-        start, self._reported_experts = self._reported_experts, stop
+        """Report the running pass's counts, from where the last report ended up to expert `stop`."""
+        start = self._reported_experts
+        self._reported_experts = stop
         return self._report(self._tokens, self.counts[start:stop], start)
 
     def take_earlier(self) -> protocol.Routed | None:
+        """Report the finished passes that have not been reported yet, if there are any."""
         if not self._earlier_tokens:
             return None
-        report, self._earlier_tokens = self._report(self._earlier_tokens, self._earlier, 0), 0
+        report = self._report(self._earlier_tokens, self._earlier, 0)
+        self._earlier_tokens = 0
         self._earlier.fill(0)
         return report
 
-    def _report(
-        self, tokens: int, counts: np.ndarray[tuple[int, ...], np.dtype[np.int64]], first: int
-    ) -> protocol.Routed:
+    def _report(self, tokens: int, counts: NDArray[np.int64], first: int) -> protocol.Routed:
         [chosen] = counts.nonzero()
-        outcome = (self.hits - self._reported_hits, self.misses - self._reported_misses)
-        self._reported_hits, self._reported_misses, self._reported_at = self.hits, self.misses, time.monotonic()
-        return protocol.Routed(tokens, (chosen + first).tolist(), counts[chosen].tolist(), *outcome, self.is_survey)
+        hits = self.hits - self._reported_hits
+        misses = self.misses - self._reported_misses
+        self._reported_hits = self.hits
+        self._reported_misses = self.misses
+        self._reported_at = time.monotonic()
+        return protocol.Routed(tokens, (chosen + first).tolist(), counts[chosen].tolist(), hits, misses, self.is_survey)

@@ -1,4 +1,4 @@
-"""The blocks that families are composed of. Each `record`s its steps for a batch.
+"""The sublayers that families are composed of. Each `record`s its steps for a batch.
 
 It imports `experts`, `runtime` and the kernels' ops.
 """

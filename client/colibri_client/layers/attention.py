@@ -16,7 +16,7 @@ from colibrid.common.errors import ColibriError
 
 
 def query_key_norms(layer: Layer, query_width: int, key_width: int) -> dict[str, RmsNorm]:
-    """As wide as one head, or as all of them."""
+    """Load a layer's QK norms. Each is as wide as one head, or as all heads together."""
     return {"q": layer.norm("self_attn.q_norm", query_width), "k": layer.norm("self_attn.k_norm", key_width)}
 
 
@@ -44,7 +44,10 @@ class Attention:
         self._norm = layer.norm("input_layernorm")
         self._qkv = [layer.matrix(f"self_attn.{x}_proj", widths[x]) for x in ("q", "k", values_from)]
         self._output = layer.matrix("self_attn.o_proj", layer.dim, widths["q"])
-        self._heads, self._rope, self._scale, self._window = heads, rope, scale or heads.dim**-0.5, window or NO_WINDOW
+        self._heads = heads
+        self._rope = rope
+        self._scale = scale or heads.dim**-0.5
+        self._window = window or NO_WINDOW
         self._norms = [(norm, starts[x], widths[x] // len(norm.weight)) for x, norm in (norms or {}).items()]
         self._bias = np.zeros(starts["v"] + padded(widths["v"]), np.float32) if has_bias else None
         if self._bias is not None:
@@ -54,6 +57,7 @@ class Attention:
         self._kv = layer.parts.kv.reserve(heads.kv * kv_head_values(heads.dim))
 
     def write_kv(self, batch: Batch, residual: Floats2D) -> Floats2D:
+        """Project to queries, keys and values, and store the keys and values in the cache. Return all three."""
         qkv = batch.project("qkv", self._qkv, self._norm.record(batch, residual))
         if self._bias is not None:
             ops.add_bias(batch.program, self._bias, qkv)
@@ -65,7 +69,9 @@ class Attention:
 
     def record(self, batch: Batch, residual: Floats2D, scale: float, total: Floats2D) -> None:
         with batch.program.timed_as(ATTENTION):
-            qkv, attended = self.write_kv(batch, residual), batch.activations("attended", self._output.columns)
-            location, partials = batch.kv_location(self._kv), batch.partials(self._heads.queries, self._heads.dim)
+            qkv = self.write_kv(batch, residual)
+            attended = batch.activations("attended", self._output.columns)
+            location = batch.kv_location(self._kv)
+            partials = batch.partials(self._heads.queries, self._heads.dim)
             attention.attend(batch.program, qkv, self._heads, location, self._window, self._scale, partials, attended)
             ops.add_scaled(batch.program, batch.project("projected", [self._output], attended), scale, total)

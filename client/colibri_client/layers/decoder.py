@@ -22,14 +22,14 @@ class Decoder(NamedTuple):
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
     logit_cap: float | None = None
-    exact_tokens: int | None = None  # past so many, it lacks the weights to attend as it was trained to
+    exact_tokens: int | None = None  # past this length, a model without its indexer attends inexactly
 
     @property
     def vocabulary(self) -> int:
         return self.head.rows
 
     def record(self, batch: Batch) -> Outputs:
-        """The logits are before `logit_divisor`."""
+        """Record a forward pass. The caller divides the logits by `logit_divisor`."""
         dim = self.embedding.columns
         residual = batch.buffer("residual", padded(dim))
         ops.embed(batch.program, self.embedding, batch.token_ids, self.embedding_scale, residual)

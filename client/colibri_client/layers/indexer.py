@@ -24,11 +24,13 @@ class Indexer:
         self._weights = layer.matrix("self_attn.indexer.weights_proj", heads.queries)
         self._gain = layer.vector("self_attn.indexer.k_norm.weight", heads.dim)
         self._bias = layer.vector("self_attn.indexer.k_norm.bias", heads.dim)
-        self._heads, self._rope, self._count = heads, rope, count
+        self._heads = heads
+        self._rope = rope
+        self._count = count
         self._kv = layer.parts.kv.reserve(KV_BLOCK * padded(heads.dim))
 
     def selection(self, batch: Batch) -> Selection:
-        """It stands until the next indexer chooses."""
+        """The selected positions. They are valid until the next indexer chooses."""
         return batch.shared((Selection, self._count), lambda: Selection(batch.size, self._count))
 
     def write_kv(self, batch: Batch, x: Floats2D) -> None:
@@ -38,7 +40,8 @@ class Indexer:
         attention.append_index(batch.program, keys, self._heads.dim, batch.kv_location(self._kv))
 
     def choose(self, batch: Batch, x: Floats2D, query_latents: Floats2D) -> None:
-        queries, heads = batch.project("index queries", [self._query], query_latents), self._heads
+        queries = batch.project("index queries", [self._query], query_latents)
+        heads = self._heads
         attention.rotate(batch.program, queries, 0, heads.queries, heads.dim, self._rope.record(batch), True)
         weights = batch.project("index weights", [self._weights], x)
         self.selection(batch).choose(batch.program, queries, weights, heads, batch.kv_location(self._kv))

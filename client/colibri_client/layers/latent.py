@@ -21,7 +21,7 @@ class LatentAttention:
         *,
         is_interleaved: bool,
         gain: float,
-        indexer: Indexer | None = None,  # this layer's own, or that of one below whose choice it shares
+        indexer: Indexer | None = None,  # this layer's own, or that of one below whose selection it shares
     ) -> None:
         if heads.rank > MAX_HEAD_DIM or heads.rotary % 2:
             raise ColibriError(
@@ -44,12 +44,16 @@ class LatentAttention:
             self._keys = None
             self._up = layer.matrix("self_attn.kv_b_proj", heads.queries * (heads.nope + heads.value), heads.rank)
         self._output = layer.matrix("self_attn.o_proj", layer.dim, heads.queries * heads.value)
-        self._heads, self._rope, self._is_interleaved = heads, rope, is_interleaved
+        self._heads = heads
+        self._rope = rope
+        self._is_interleaved = is_interleaved
         self._scale = gain * (heads.nope + heads.rotary) ** -0.5
-        self._indexer, self._own_indexer = indexer, indexer if indexer and indexer.layer == layer.number else None
+        self._indexer = indexer
+        self._own_indexer = indexer if indexer and indexer.layer == layer.number else None
         self._kv = layer.parts.kv.reserve(KV_BLOCK * latent_values(heads.rank, heads.rotary))
 
     def write_kv(self, batch: Batch, residual: Floats2D) -> Floats2D:
+        """Store the latents, and the indexer's keys, in the cache. Return the normed input."""
         x = self._norm.record(batch, residual)
         latents = batch.project("latents", [self._down], x)
         self._latent_norm.record_in_place(batch, latents)
@@ -64,15 +68,17 @@ class LatentAttention:
             self._attend(batch, residual, scale, total)
 
     def _attend(self, batch: Batch, residual: Floats2D, scale: float, total: Floats2D) -> None:
-        program, heads, rope_table = batch.program, self._heads, self._rope.record(batch)
-        x = narrow = self.write_kv(batch, residual)
+        program = batch.program
+        heads = self._heads
+        rope_table = self._rope.record(batch)
+        x = query_input = self.write_kv(batch, residual)
         if self._query_down:
             down, norm = self._query_down
-            narrow = norm.record(batch, batch.project("query latents", [down], x), into="query latents")
+            query_input = norm.record(batch, batch.project("query latents", [down], x), into="query latents")
         if self._own_indexer:
-            self._own_indexer.choose(batch, x, narrow)
+            self._own_indexer.choose(batch, x, query_input)
         selected = self._indexer.selection(batch).positions if self._indexer else None
-        queries = batch.project("queries", [self._query], narrow)
+        queries = batch.project("queries", [self._query], query_input)
         absorbed = batch.buffer(f"absorbed {heads}", latent_values(heads.rank, heads.rotary), heads.queries)
         latents = batch.buffer(f"attended {heads}", activation_width(heads.rank), heads.queries)
         attended = batch.activations("attended", self._output.columns)
@@ -83,7 +89,8 @@ class LatentAttention:
             attention.absorb_transposed(program, self._keys, queries, heads, parts, absorbed)
         else:
             attention.absorb(program, self._up, queries, heads, absorbed)
-        location, partials = batch.kv_location(self._kv), batch.partials(heads.queries, heads.rank)
+        location = batch.kv_location(self._kv)
+        partials = batch.partials(heads.queries, heads.rank)
         attention.attend_latent(program, absorbed, heads, location, selected, self._scale, partials, latents)
         attention.expand(program, self._up, latents, heads, attended)
         ops.add_scaled(program, batch.project("projected", [self._output], attended), scale, total)

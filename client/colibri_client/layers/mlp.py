@@ -1,4 +1,4 @@
-"""A gated feed-forward block that every token takes: a dense layer's, or a mixture's shared experts."""
+"""A gated feed-forward network that every token takes: a dense layer's, or a mixture's shared experts."""
 
 from colibri_client.layers.parts import Layer
 from colibri_client.runtime.batch import Batch
@@ -16,7 +16,8 @@ class Mlp:
         norm: str = "post_attention_layernorm",
         activation: Activation = SILU,
     ) -> None:
-        self._norm, self._activation = layer.norm(norm), activation
+        self._norm = layer.norm(norm)
+        self._activation = activation
         self._gate_and_up = [layer.matrix(f"{name}.{x}_proj", hidden_dim) for x in ("gate", "up")]
         self._down = layer.matrix(f"{name}.down_proj", layer.dim, hidden_dim)
 
@@ -24,9 +25,7 @@ class Mlp:
         self.record_normed(batch, self._norm.record(batch, residual), scale, total)
 
     def record_normed(self, batch: Batch, x: Floats2D, scale: float, total: Floats2D) -> None:
-        both, hidden = (
-            batch.project("gate and up", self._gate_and_up, x),
-            batch.activations("hidden", self._down.columns),
-        )
-        ops.gate(batch.program, both, self._down.columns, self._activation, hidden)
+        gate_and_up = batch.project("gate and up", self._gate_and_up, x)
+        hidden = batch.activations("hidden", self._down.columns)
+        ops.gate(batch.program, gate_and_up, self._down.columns, self._activation, hidden)
         ops.add_scaled(batch.program, batch.project("projected", [self._down], hidden), scale, total)

@@ -1,6 +1,6 @@
-"""A multi-token prediction head: one more layer, which guesses the token after next.
+"""A multi-token prediction head: one more layer, which predicts the token after next.
 
-At position t it takes the model's final state there and the token at t + 1. It has KV state of its own.
+At position t it takes the model's final hidden state there and the token at t + 1. It has KV state of its own.
 """
 
 from colibri_client.layers.attention import Attention
@@ -15,18 +15,22 @@ from colibri_kernels.ops import Matrix
 class Mtp:
     def __init__(self, layer: Layer, attention: Sublayer, mixture: Sublayer) -> None:
         assert isinstance(attention, Attention | LatentAttention)
-        self._token_norm, self._state_norm = layer.norm("enorm"), layer.norm("hnorm")
+        self._token_norm = layer.norm("enorm")
+        self._state_norm = layer.norm("hnorm")
         self._join = layer.matrix("eh_proj", layer.dim, 2 * layer.dim)
-        self._attention, self._mixture, self._norm = attention, mixture, layer.norm("shared_head.norm")
+        self._attention = attention
+        self._mixture = mixture
+        self._norm = layer.norm("shared_head.norm")
 
     def inputs(self, batch: Batch) -> Floats2D:
-        """Where the caller puts the states."""
+        """The buffer where the caller puts the model's hidden states."""
         return batch.buffer("given states", padded(self._join.rows))
 
     def record(self, batch: Batch, embedding: Matrix, head: Matrix) -> Outputs:
-        """With no outputs it only fills its cache, which takes no expert."""
+        """Record a pass. With no outputs it only fills its KV cache, which needs no expert."""
         program, dim = batch.program, self._join.rows
-        embedded, joined = batch.buffer("embedded", padded(dim)), batch.activations("joined", 2 * dim)
+        embedded = batch.buffer("embedded", padded(dim))
+        joined = batch.activations("joined", 2 * dim)
         ops.embed(program, embedding, batch.token_ids, 1.0, embedded)
         ops.copy(program, self._token_norm.record(batch, embedded), dim, joined)
         ops.copy(program, self._state_norm.record(batch, self.inputs(batch)), dim, joined, first=dim)

@@ -10,7 +10,7 @@ class RmsNorm(NamedTuple):
     eps: float
 
     def record(self, batch: Batch, x: Floats2D, rows: Ints1D | None = None, into: str = "normed") -> Floats2D:
-        """The listed rows of `x`, or all, as activations."""
+        """Normalise the listed rows of `x`, or all of them, and return them as activations."""
         picks = batch.rows if rows is None else rows
         normed = batch.activations(into, len(self.weight))[: len(picks)]
         ops.rms_norm(batch.program, x, picks, self.weight, self.eps, normed)

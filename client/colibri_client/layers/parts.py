@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from colibri_client.experts.dispatch import Experts
-from colibri_client.experts.misses import LookAhead
+from colibri_client.experts.misses import Prediction
 from colibri_client.layers.norm import RmsNorm
 from colibri_client.runtime.batch import Batch
 from colibri_client.runtime.kv import BlockLayout
@@ -16,16 +16,18 @@ from colibri_kernels.ops import Matrix
 
 class Sublayer(Protocol):
     def record(self, batch: Batch, residual: Floats2D, scale: float, total: Floats2D) -> None:
-        """total += scale * block(norm(residual)). The two are usually one array."""
+        """Record `total += scale * sublayer(norm(residual))`. `total` and `residual` are usually one array."""
 
 
 @dataclass(frozen=True)
 class Parts:
+    """What every layer is built on: the dense weights, the experts, and the layout of a KV block."""
+
     weights: Weights
     experts: Experts
     kv: BlockLayout
-    # By layer: a way to guess its experts from an earlier residual.
-    predictors: dict[int, Callable[[Batch, Floats2D], LookAhead]] = field(default_factory=dict)
+    # By layer: a function that records the prediction of its experts from an earlier residual.
+    predictors: dict[int, Callable[[Batch, Floats2D], Prediction]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from colibri_kernels.ops import attention
 
 
 class Yarn(NamedTuple):
-    """Stretches a context: pairs that turn slowly are slowed by `factor`, fast ones not at all, with a ramp between."""
+    """YaRN divides low frequencies by `factor` and keeps high ones, with a linear ramp between."""
 
     factor: float
     trained_context: int
@@ -21,12 +21,12 @@ class Yarn(NamedTuple):
 
 
 class Rope(NamedTuple):
-    dim: int  # the first so many values of a head are turned
+    dim: int  # the first so many values of a head are rotated
     theta: float
     gain: float = 1.0
     yarn: Yarn | None = None
-    rotary_fraction: float = 1.0  # of the pairs: the slowest stand still
-    divisors: tuple[float, ...] = ()  # of each pair's frequency: how a GGUF makes them stand still
+    rotary_fraction: float = 1.0  # of the pairs. The rest, which have the lowest frequencies, are not rotated
+    divisors: tuple[float, ...] = ()  # of each pair's frequency, which is how a GGUF leaves pairs unrotated
 
     def _frequencies(self) -> Floats1D:
         # Rounded to float32 at the same places as in transformers: far positions magnify the last bit.
@@ -47,11 +47,15 @@ class Rope(NamedTuple):
             for rotations in (yarn.beta_fast, yarn.beta_slow)
         )
         if yarn.is_truncated:
-            low, high = math.floor(low), math.ceil(high)
-        low, high = max(low, 0), min(high, self.dim - 1)
+            low = math.floor(low)
+            high = math.ceil(high)
+        low = max(low, 0)
+        high = min(high, self.dim - 1)
         return np.clip((np.arange(self.dim // 2, dtype=np.float32) - low) / (high - low or 0.001), 0, 1).ravel()
 
     def record(self, batch: Batch) -> Floats2D:
+        """Record the batch's RoPE table, once for all layers that have these parameters."""
+
         def compute() -> Floats2D:
             table = zeros((batch.size, self.dim))
             attention.fill_rope_table(batch.program, batch.positions, self._frequencies(), self.gain, table)

@@ -1,4 +1,4 @@
-"""From a router's logits to each token's experts and their shares."""
+"""From a router's logits to each token's experts and their routing weights."""
 
 from typing import NamedTuple
 
@@ -12,9 +12,9 @@ from colibri_kernels.ops.mixture import Routing
 class SoftmaxRouter(NamedTuple):
     matrix: Matrix
     top_k: int
-    renormalise: bool = True  # else the chosen experts keep their shares of a softmax over all
+    renormalise: bool = True  # else the chosen experts keep their weights from a softmax over all
     expert_scales: Floats1D | None = None
-    norm: RmsNorm | None = None  # its own, if it doesn't read what the experts do
+    norm: RmsNorm | None = None  # its own, if its input is not the experts' input
 
     def choose(self, program: Program, logits: Floats2D, routing: Routing) -> None:
         routing.top_k_softmax(program, logits, self.matrix.rows)

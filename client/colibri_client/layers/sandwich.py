@@ -1,4 +1,4 @@
-"""Blocks whose outputs are summed and then normalised, before they join the residual."""
+"""A sandwich norm, as in Gemma: sublayers' outputs are summed and normalised before they join the residual."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from colibri_kernels.common.layout import Floats2D
 class Sandwich(NamedTuple):
     sublayers: list[Sublayer]
     norm: RmsNorm
-    total_scale: float = 1.0  # of the whole total afterwards
+    total_scale: float = 1.0  # multiplies the whole of `total` afterwards
 
     def record(self, batch: Batch, residual: Floats2D, scale: float, total: Floats2D) -> None:
         # Named after the array that it is added to, so that nested sandwiches each have their own.

@@ -1,6 +1,6 @@
 """One short file for each family, named after its `model_type`.
 
-Each composes the blocks in `layers`, and imports nothing above that.
+Each composes the sublayers in `layers`, and imports nothing above that.
 """
 
 from collections.abc import Callable

@@ -68,9 +68,8 @@ class MixtureConfig(DecoderConfig):
     rope_theta: Annotated[float, Meta(gt=1)] = 10000.0
     rope_scaling: RopeParameters | None = None
     rope_parameters: RopeParameters | None = None
-    has_interleaved_rows: bool = (
-        False  # of queries and keys. llama.cpp orders some families' so, and no checkpoint does
-    )
+    # llama.cpp interleaves the rows of some families' query and key matrices. No checkpoint does.
+    has_interleaved_rows: bool = False
 
     @property
     def _rope(self) -> RopeParameters:
@@ -87,7 +86,9 @@ class MixtureConfig(DecoderConfig):
         return Yarn(factor, trained, given.beta_fast or 32, given.beta_slow or 1, given.truncate)
 
     def rope(self, dim: int | None = None) -> Rope:
-        given, yarn, gain = self._rope, self._yarn(), 1.0
+        given = self._rope
+        yarn = self._yarn()
+        gain = 1.0
         dim = dim or int(self.heads().dim * (given.partial_rotary_factor or self.partial_rotary_factor or 1))
         if yarn and given.mscale and given.mscale_all_dim:
             gain = given.attention_factor or _yarn_gain(yarn.factor, given.mscale) / self.score_gain() ** 0.5

@@ -29,11 +29,14 @@ class SigmoidConfig(MixtureConfig, kw_only=True):
     def feed_forward(self, layer: Layer) -> Sublayer:
         if not layer.has_experts:
             return Mlp(layer, self.intermediate_size)
-        experts, groups, width = self.experts, (self.n_group, self.topk_group), self.moe_intermediate_size
+        experts = self.experts
+        groups = (self.n_group, self.topk_group)
+        width = self.moe_intermediate_size
         size, rest = divmod(experts, self.n_group)
         if rest or (self.topk_group < self.n_group and (size < 2 or size * self.topk_group < self.num_experts_per_tok)):
             raise ColibriError(f"config.json's n_group and topk_group of {groups} don't suit its {experts} experts")
-        matrix, bias = layer.matrix("mlp.gate", experts), layer.vector("mlp.gate.e_score_correction_bias", experts)
+        matrix = layer.matrix("mlp.gate", experts)
+        bias = layer.vector("mlp.gate.e_score_correction_bias", experts)
         scales = np.full(experts, self.routed_scaling_factor, np.float32)
         router = SigmoidRouter(matrix, self.num_experts_per_tok, bias, *groups, self.norm_topk_prob, scales)
         shared = Mlp(layer, width * self.n_shared_experts, "mlp.shared_experts") if self.n_shared_experts else None

@@ -1,4 +1,4 @@
-"""The text model of Google's Gemma 4 MoE: mostly sliding windows, and a dense block beside each mixture."""
+"""The text model of Google's Gemma 4 MoE: mostly sliding windows, and a dense MLP beside each mixture."""
 
 from typing import Literal
 
@@ -59,7 +59,8 @@ class Config(DecoderConfig, kw_only=True):
         return is_listed or number == self.num_hidden_layers - 1
 
     def heads_in(self, number: int) -> Heads:
-        usual, override = self.heads(), Override()
+        usual = self.heads()
+        override = Override()
         if self.per_layer_config is not None:
             numbered = {key.lstrip("0") or "0": value for key, value in self.per_layer_config.items()}
             override = numbered.get(str(number), override)
@@ -79,8 +80,10 @@ class Config(DecoderConfig, kw_only=True):
 
 
 def _attention(config: Config, layer: Layer) -> Sublayer:
-    heads, is_full = config.heads_in(layer.number), config.is_full(layer.number)
-    rope, weights = config.rope_in(layer.number), layer.parts.weights
+    heads = config.heads_in(layer.number)
+    is_full = config.is_full(layer.number)
+    rope = config.rope_in(layer.number)
+    weights = layer.parts.weights
     if is_full and _DIVISORS in weights:
         rope = rope._replace(divisors=tuple(weights.vector(_DIVISORS, heads.dim // 2).tolist()))
     attention = Attention(

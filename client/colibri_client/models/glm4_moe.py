@@ -1,4 +1,4 @@
-"""Z.ai's GLM-4.5 to 4.7: DeepSeek's mixture, under grouped-query attention that has biases and turns half a head."""
+"""Z.ai's GLM-4.5 to 4.7: DeepSeek's mixture, under grouped-query attention that has biases and rotates half a head."""
 
 from colibri_client.layers.attention import Attention, query_key_norms
 from colibri_client.layers.decoder import Decoder

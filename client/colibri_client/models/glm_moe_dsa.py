@@ -1,4 +1,4 @@
-"""Z.ai's GLM-5: DeepSeek's shape, with an indexer in some layers whose choice of positions the next ones share."""
+"""Z.ai's GLM-5: DeepSeek's shape, with an indexer in some layers whose selected positions the next ones share."""
 
 from typing import Annotated, Literal
 
@@ -31,17 +31,20 @@ class Config(LatentConfig, kw_only=True):
 
     def indexed_layers(self) -> list[int]:
         layers = range(self.num_hidden_layers)
-        if kinds := self.indexer_types or self.index_topk_pattern:
+        kinds = self.indexer_types or self.index_topk_pattern
+        if kinds:
             if len(kinds) < len(layers) or kinds[0] not in ("full", "F"):
                 raise ColibriError("config.json must give each layer an indexer type, and the first a full one")
             return [number for number in layers if kinds[number] in ("full", "F")]
-        offset, period = self.index_skip_topk_offset, max(self.index_topk_freq, 1)
+        offset = self.index_skip_topk_offset
+        period = max(self.index_topk_freq, 1)
         return [number for number in layers if not max(number - offset + 1, 0) % period]
 
 
 def build(config_json: str, parts: Parts) -> Decoder:
     config = parse_json(config_json, Config, "config.json")
-    heads, rope = Heads(config.index_n_heads, 1, config.index_head_dim), config.rope(config.qk_rope_head_dim)
+    heads = Heads(config.index_n_heads, 1, config.index_head_dim)
+    rope = config.rope(config.qk_rope_head_dim)
     indexed = config.indexed_layers()
     # Most containers have no indexer at all. One that has any must have them all.
     is_sparse = any(f"model.layers.{number}.self_attn.indexer.wk.weight" in parts.weights for number in indexed)
@@ -50,7 +53,8 @@ def build(config_json: str, parts: Parts) -> Decoder:
     def sublayers(layer: Layer) -> tuple[Sublayer, Sublayer]:
         nonlocal indexer
         is_mtp = layer.number == config.num_hidden_layers
-        if layer.has("self_attn.indexer.wk") if is_mtp else is_sparse and layer.number in indexed:
+        has_indexer = layer.has("self_attn.indexer.wk") if is_mtp else (is_sparse and layer.number in indexed)
+        if has_indexer:
             indexer = Indexer(layer, heads, config.q_lora_rank, rope, config.index_topk)
         elif is_mtp:
             indexer = None

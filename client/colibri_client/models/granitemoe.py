@@ -22,7 +22,8 @@ def build(config_json: str, parts: Parts) -> Decoder:
     config = parse_json(config_json, Config, "config.json")
 
     def sublayers(layer: Layer) -> tuple[Sublayer, Sublayer]:
-        scale, is_interleaved = config.attention_multiplier, config.has_interleaved_rows
+        scale = config.attention_multiplier
+        is_interleaved = config.has_interleaved_rows
         attention = Attention(layer, config.heads(), config.rope(), scale=scale, is_interleaved=is_interleaved)
         router = SoftmaxRouter(
             layer.matrix("block_sparse_moe.router.layer", config.experts), config.num_experts_per_tok

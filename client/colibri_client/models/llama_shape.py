@@ -1,4 +1,4 @@
-"""The decoder that every family fills in: embeddings, layers of two blocks, a norm and a head."""
+"""The decoder that every family fills in: embeddings, layers of two sublayers, a norm and a head."""
 
 import logging
 from collections.abc import Callable
@@ -17,16 +17,19 @@ def llama_shape(
     config: DecoderConfig, parts: Parts, sublayers_of: Callable[[Layer], tuple[Sublayer, Sublayer]]
 ) -> Decoder:
     """`sublayers_of` is given each layer in order, and then the MTP layer if there is one."""
-    weights, dim, eps = parts.weights, config.hidden_size, config.rms_norm_eps
-    *layers, extra = (Layer(parts, number, dim, eps) for number in range(config.num_hidden_layers + 1))
+    weights = parts.weights
+    dim = config.hidden_size
+    eps = config.rms_norm_eps
+    layers = [Layer(parts, number, dim, eps) for number in range(config.num_hidden_layers)]
+    mtp_layer = Layer(parts, config.num_hidden_layers, dim, eps)
     sublayers = [sublayer for layer in layers for sublayer in sublayers_of(layer)]
     mtp = None
-    if extra.has_experts:
+    if mtp_layer.has_experts:
         try:
-            mtp = Mtp(extra, *sublayers_of(extra))
+            mtp = Mtp(mtp_layer, *sublayers_of(mtp_layer))
         except ColibriError as error:
             log.warning("Warning: the MTP head will not draft tokens: %s", error)
-        parts.predictors.pop(extra.number, None)  # it doesn't follow the last layer in any pass
+        parts.predictors.pop(mtp_layer.number, None)  # it doesn't follow the last layer in any pass
     embedding = weights.matrix("model.embed_tokens.weight", config.vocab_size, dim)
     is_tied = config.tie_word_embeddings and "lm_head.weight" not in weights
     head = embedding if is_tied else weights.matrix("lm_head.weight", config.vocab_size, dim)

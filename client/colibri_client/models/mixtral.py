@@ -23,7 +23,8 @@ def build(config_json: str, parts: Parts) -> Decoder:
     config = parse_json(config_json, Config, "config.json")
 
     def sublayers(layer: Layer) -> tuple[Sublayer, Sublayer]:
-        window, is_interleaved = config.sliding_window, config.has_interleaved_rows
+        window = config.sliding_window
+        is_interleaved = config.has_interleaved_rows
         attention = Attention(layer, config.heads(), config.rope(), window=window, is_interleaved=is_interleaved)
         router = SoftmaxRouter(layer.matrix("block_sparse_moe.gate", config.experts), config.num_experts_per_tok)
         return attention, SparseMoe(layer, router, config.intermediate_size)

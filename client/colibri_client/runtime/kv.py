@@ -1,7 +1,7 @@
-"""Conversation state: blocks of a fixed size in the daemon's memory, each holding every layer for its positions.
+"""The paged KV cache: blocks of a fixed size in the daemon's memory, each holding every layer for its positions.
 
-A sequence starts with the blocks that the daemon already has for its prompt. It writes only its tail, and commits each
-block that fills: from then on that block is read-only, and any of this user's sequences may share it.
+A sequence starts with the blocks that the daemon's prefix cache has for its prompt. It writes only its last blocks, and
+commits each one that fills: from then on that block is read-only, and any of this user's sequences may share it.
 """
 
 import hashlib
@@ -31,7 +31,7 @@ assert KV_BLOCK == protocol.KV_BLOCK_TOKENS
 _BLOCKS_PER_REQUEST = 2048
 
 
-class Region(NamedTuple):
+class LayerRegion(NamedTuple):
     """A layer's part of every block."""
 
     encoding: str
@@ -46,14 +46,15 @@ class BlockLayout:
         self.encoding, self._value_bytes = ("f16", 2) if is_quantised else ("f32", 4)
         self.block_bytes = 0
 
-    def reserve(self, values: int) -> Region:
+    def reserve(self, values: int) -> LayerRegion:
+        """Give a layer room for this many values in every block."""
         offset = self.block_bytes
         self.block_bytes += values * self._value_bytes
-        return Region(self.encoding, offset)
+        return LayerRegion(self.encoding, offset)
 
 
-class _Tail(NamedTuple):
-    """The unfinished block that an answer ended in. Only whole ones are shared, so the next turn gets it from us."""
+class _PartialBlock(NamedTuple):
+    """The unfinished block that an answer ended in. The daemon shares only full blocks, so we keep this one."""
 
     tokens: list[int]  # from the first of the sequence
     number: int
@@ -67,10 +68,13 @@ class KVSpace:
     def __init__(
         self, connection: Connection, lock: threading.RLock, config: str, layout: BlockLayout, lookahead: int
     ) -> None:
-        self.connection, self.lock, self.lookahead = connection, lock, lookahead
+        self.connection = connection
+        self.lock = lock
+        self.lookahead = lookahead
         self.slot_bytes = round_up(layout.block_bytes, mmap.PAGESIZE)
-        self._numbers, self._open = itertools.count(), dict[int, weakref.ref[Sequence]]()
-        self.tail: _Tail | None = None
+        self._numbers = itertools.count()
+        self._open: dict[int, weakref.ref[Sequence]] = {}
+        self.tail: _PartialBlock | None = None
         # A converted model's identity is that of its weights, and its config can be edited.
         digest = xxhash.xxh3_128_hexdigest(config.encode())
         fingerprint = f"arithmetic {ARITHMETIC_VERSION}, {protocol.KV_ENCODING}, {layout.encoding}, {digest}"
@@ -84,7 +88,8 @@ class KVSpace:
 
     def require_room(self, tokens: int) -> None:
         """Refuse a sequence that would not fit even if it were the only one. This doesn't wait for the daemon."""
-        blocks, (most, budget, share) = ceil_div(tokens, KV_BLOCK), astuple(self._limit)
+        blocks = ceil_div(tokens, KV_BLOCK)
+        most, budget, share = astuple(self._limit)
         needed = blocks * self.slot_bytes
         if needed > most and not self._has_daemon_ended():  # the next daemon may have a larger budget
             enough = budget + int((needed - most) / share)
@@ -104,9 +109,12 @@ class KVSpace:
 
     def open(self, sequence: "Sequence") -> int:
         with self.lock:
-            for number in [number for number, owner in self._open.items() if not owner()]:  # Ctrl-C cut in
+            # Ctrl-C can drop a sequence before it is closed.
+            abandoned = [number for number, owner in self._open.items() if not owner()]
+            for number in abandoned:
                 self.close(number)
-            self._open[number := next(self._numbers)] = weakref.ref(sequence)
+            number = next(self._numbers)
+            self._open[number] = weakref.ref(sequence)
             return number
 
     def close(self, number: int) -> None:
@@ -135,64 +143,75 @@ def common_length(first: list[int], second: list[int]) -> int:
 
 
 class Sequence:
-    """The tokens that have been computed, and the blocks that hold their state. It holds them until it is closed."""
+    """The tokens that have been computed, and their block table. It keeps its blocks until it is closed."""
 
     def __init__(self, space: KVSpace) -> None:
         self.tokens: list[int] = []
-        self.table = np.zeros(0, np.int64)  # the blocks' addresses, for the kernels
+        self.table = np.zeros(0, np.int64)  # the block table: each block's address
         self.states: Floats2D | None = None  # of the latest chunk's tokens, if the model has an MTP head
-        self._space, self._number = space, space.open(self)
-        self._shared = 0  # blocks
-        self._final = 0  # tokens that `commit` has vouched for
+        self._space = space
+        self._number = space.open(self)
+        self._committed_blocks = 0
+        self._final_tokens = 0  # the length at the last `commit`
         self._salt = b""
 
     def resume(self, prompt: list[int], salt: str = "") -> int:
-        """Take on all that is known of the prompt, short of its last token, whose logits are wanted.
+        """Reuse the longest cached prefix of the prompt, and return its length.
 
-        It finds only what was computed with the same salt, and what it commits is found only with that salt.
+        The last token is never reused, since its logits are wanted. Only blocks that were computed with the same salt
+        are found, and the blocks that this sequence commits are found only with that salt.
         """
-        space, found = self._space, list[int]()
+        space = self._space
+        found: list[int] = []
         self._salt = hashlib.sha256(salt.encode()).digest() if salt else b""
         for start in range(0, len(prompt), _BLOCKS_PER_REQUEST * KV_BLOCK):
             if len(found) * KV_BLOCK == start:
                 part = prompt[start : start + _BLOCKS_PER_REQUEST * KV_BLOCK + 1]
                 found += space.addresses(protocol.MatchKV(self._number, _packed(part), self._salt))
-        self.table, self._shared, self.tokens = np.array(found, np.int64), len(found), prompt[: len(found) * KV_BLOCK]
-        if (tail := space.tail) and tail.number == len(found) and tail.salt == self._salt:
+        self.table = np.array(found, np.int64)
+        self._committed_blocks = len(found)
+        self.tokens = prompt[: len(found) * KV_BLOCK]
+        tail = space.tail
+        if tail and tail.number == len(found) and tail.salt == self._salt:
             kept = min(common_length(tail.tokens, prompt) - space.lookahead, len(prompt) - 1)
             if kept > len(self.tokens):
                 self.reserve(1)
-                space.block_at(self.table[-1])[:], self.tokens = tail.state, prompt[:kept]
+                space.block_at(self.table[-1])[:] = tail.state
+                self.tokens = prompt[:kept]
         return len(self.tokens)
 
     def reserve(self, tokens: int) -> None:
-        """Make room for this many more."""
-        if (missing := ceil_div(len(self.tokens) + tokens, KV_BLOCK) - len(self.table)) > 0:
+        """Make room for this many more tokens."""
+        missing = ceil_div(len(self.tokens) + tokens, KV_BLOCK) - len(self.table)
+        if missing > 0:
             added = self._space.addresses(protocol.GrowKV(self._number, missing))
             for address in added:
                 set_writable(address, self._space.slot_bytes, True)
             self.table = np.append(self.table, added)
 
     def commit(self) -> None:
-        """The state of all its tokens is final."""
-        space, self._final = self._space, 0  # if this is interrupted, we can't know where the blocks are
-        while (count := min(_BLOCKS_PER_REQUEST, (len(self.tokens) - space.lookahead) // KV_BLOCK - self._shared)) > 0:
-            first, last = self._shared, self._shared + count
+        """Declare the KV state of all its tokens final, and hand each full block to the prefix cache."""
+        space = self._space
+        self._final_tokens = 0  # if this is interrupted, we can't know where the blocks are
+        full_blocks = (len(self.tokens) - space.lookahead) // KV_BLOCK
+        while self._committed_blocks < full_blocks:
+            first = self._committed_blocks
+            last = min(full_blocks, first + _BLOCKS_PER_REQUEST)
             for address in self.table[first:last].tolist():
                 set_writable(address, space.slot_bytes, False)
             tokens = self.tokens[first * KV_BLOCK : last * KV_BLOCK + space.lookahead]
-            self.table[first:last], self._shared = (
-                space.addresses(protocol.CommitKV(self._number, _packed(tokens))),
-                last,
-            )
-        self._final = len(self.tokens)
+            self.table[first:last] = space.addresses(protocol.CommitKV(self._number, _packed(tokens)))
+            self._committed_blocks = last
+        self._final_tokens = len(self.tokens)
 
     def close(self) -> None:
-        space, final, self._final = self._space, self._final, 0
-        if final > self._shared * KV_BLOCK:
-            state = space.block_at(self.table[self._shared]).copy()
-            space.tail = _Tail(self.tokens[:final], self._shared, state, self._salt)
-        for address in self.table[self._shared :].tolist():
+        space = self._space
+        final = self._final_tokens
+        self._final_tokens = 0
+        if final > self._committed_blocks * KV_BLOCK:
+            state = space.block_at(self.table[self._committed_blocks]).copy()
+            space.tail = _PartialBlock(self.tokens[:final], self._committed_blocks, state, self._salt)
+        for address in self.table[self._committed_blocks :].tolist():
             set_writable(address, space.slot_bytes, False)
         self.table = self.table[:0]
         space.close(self._number)

@@ -22,7 +22,8 @@ def check_shape(name: str, found: tuple[int, ...], expected: tuple[int, ...]) ->
 
 
 def find_matrix(placed: Mapping[str, protocol.Placed], name: str, rows: int, columns: int, base: int = 0) -> Matrix:
-    found, scales = placed[name], placed.get(name + protocol.SCALES)
+    found = placed[name]
+    scales = placed.get(name + protocol.SCALES)
     if scales and scales.encoding != "f32":
         raise ColibriError(
             f"{name} has {scales.encoding} scales, which only `colibrid pull` can read. Convert it with that"
@@ -41,7 +42,7 @@ def _check(name: str, placed: protocol.Placed, shape: tuple[int, ...], scale_byt
 
 
 class Weights:
-    """Matrices are bare addresses: they are good for as long as someone keeps `arena`."""
+    """Finds dense weights by name. A matrix is a bare address, which is valid for as long as someone keeps `arena`."""
 
     def __init__(self, attached: protocol.Attached, descriptor: int) -> None:
         try:
@@ -63,8 +64,9 @@ class Weights:
         return find_matrix(self._dense, name, rows, columns, self.arena.ctypes.data)
 
     def vector(self, name: str, length: int) -> Floats1D:
-        """A float32 copy: vectors are too small to be worth a kernel for each encoding."""
+        """Return a float32 copy, since vectors are too small to be worth a kernel for each encoding."""
         self._require(name)
-        _check(name, placed := self._dense[name], (length,))
+        placed = self._dense[name]
+        _check(name, placed, (length,))
         stored = self.arena[placed.offset : placed.offset + placed.nbytes]
         return encoding_named(placed.encoding).decode(stored, placed.shape).reshape(length)

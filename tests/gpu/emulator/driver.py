@@ -24,9 +24,14 @@ from tests.gpu.emulator.ptx import translate
 INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, INVALID_CONTEXT, INVALID_HANDLE, LAUNCH_FAILED = 1, 2, 100, 201, 400, 719
 FOLDER = Path(os.environ["EMULATOR_FOLDER"])
 
-_functions, _calls, _local = {}, Counter(), threading.local()
+_functions = {}
+_calls = Counter()
+_local = threading.local()
 _allocations = {}  # by address: the card, the bytes, and the descriptor if it is ours
-_pinned, _kernels, _streams, _faults = {}, [], {}, {}
+_pinned = {}
+_kernels = []
+_streams = {}
+_faults = {}
 
 
 class RefusedError(Exception):
@@ -250,10 +255,12 @@ def cuMemcpyDtoDAsync(target, source, nbytes, stream):
 
 @_function(c_void_p, ctypes.c_char_p)
 def cuModuleLoadData(out, image):
-    source = translate(ptx := image.decode())
+    ptx = image.decode()
+    source = translate(ptx)
     path = FOLDER / f"{hashlib.sha256(source.encode()).hexdigest()}.so"
     if not path.exists():
-        compile_c(source, draft := path.with_suffix(f".{os.getpid()}"), "-fwrapv", "-march=native")
+        draft = path.with_suffix(f".{os.getpid()}")
+        compile_c(source, draft, "-fwrapv", "-march=native")
         draft.replace(path)
     _kernels.append((_card(), ptx, ctypes.CDLL(path).launch))
     _put(out, "Q", len(_kernels))
@@ -281,7 +288,8 @@ def cuLaunchKernel(kernel, x, y, z, threads, threads_y, threads_z, shared_bytes,
     def run():
         edges = [edge for pair in _own_ranges() for edge in pair]
         pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
-        if code := launch((c_uint * 3)(x, y, z), threads, pointers, (c_uint64 * (len(edges) + 1))(*edges)):
+        code = launch((c_uint * 3)(x, y, z), threads, pointers, (c_uint64 * (len(edges) + 1))(*edges))
+        if code:
             _faults[card] = code
             raise RefusedError(code)
 

@@ -88,7 +88,8 @@ int launch(uint32_t *nctaid, uint32_t count, void **parameters, uint64_t *global
 
 
 def _value(operand, kind):
-    if special := re.fullmatch(r"%(tid|ctaid|nctaid)\.(.)", operand):
+    special = re.fullmatch(r"%(tid|ctaid|nctaid)\.(.)", operand)
+    if special:
         return f"{special[1]}[{'xyz'.index(special[2])}]"
     bits = operand.replace("0f", "0x") if operand.startswith("0f") else operand
     bits = f"(uint64_t)memory->{bits}" if bits.startswith("_") else bits
@@ -100,8 +101,10 @@ def _assign(target, kind, value):
 
 
 def _access(words, operands):
-    (action, space, *_, kind), size = words, int(words[-1][1:]) // 8
-    [place], registers = [x[1:-1] for x in operands if "[" in x], [x for x in operands if "[" not in x]
+    action, space, *_, kind = words
+    size = int(words[-1][1:]) // 8
+    [place] = [x[1:-1] for x in operands if "[" in x]
+    registers = [x for x in operands if "[" not in x]
     cell = _TYPES["b32" if kind == "f32" else kind]
     if space == "param":
         return f"{registers[0]} = *({cell} *)parameters[{place.rpartition('_')[2]}];"
@@ -147,9 +150,13 @@ def translate(ptx):
     arrays = re.findall(r"\.shared \.align (\d+) \.b8 (\w+)\[(\d+)\]", ptx)
     body = ptx[ptx.index("{", ptx.index(".entry")) :].replace("$", "")
     body = re.sub(r"\bless\b", "%p0", re.sub(r"\bhalf\b", "%rs0", body))
-    lines, barriers, stretches, stretch = [], [], defaultdict(set), 0
+    lines = []
+    barriers = []
+    stretches = defaultdict(set)
+    stretch = 0
     for statement in re.split(r"(?<=:)|;", re.sub(r"[{}]", " ", body)):
-        if (text := statement.strip()).endswith(":"):
+        text = statement.strip()
+        if text.endswith(":"):
             lines.append(f"{text};")
             stretch += 1
         elif text and not text.startswith((".reg", ".pragma")):

@@ -1,4 +1,4 @@
-"""Letting go of VRAM while a client is idle."""
+"""Unmapping the VRAM of a daemon that has ended, even while the client is idle."""
 
 import threading
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ WATCH_SECONDS = 0.25
 
 @contextmanager
 def closing_with_daemon(vram: Vram, connection: Connection, lock: "threading.RLock") -> Iterator[None]:
-    """While an idle client has the VRAM of a daemon that has ended, the next daemon can't have it."""
+    """Close `vram` when the daemon ends. While an idle client maps it, the next daemon can't allocate it."""
     is_over = threading.Event()
 
     def watch() -> None:

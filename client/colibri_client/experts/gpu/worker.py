@@ -1,4 +1,4 @@
-"""One GPU's buffers, and the launches that fill orders there."""
+"""One GPU's buffers, and the launches that compute experts there."""
 
 import mmap
 from collections.abc import Mapping
@@ -18,13 +18,13 @@ from colibrid.gpu.driver import Gpu
 from colibrid.gpu.slots import slot_for
 from colibrid.ipc.protocol import SCALES, Placed
 
-BUFFER_BYTES = 16 * MIB  # on the card, and pinned on the host: 300 orders of GLM-5.2, which fill any GPU
+BUFFER_BYTES = 16 * MIB  # on the card, and pinned on the host: 300 assignments of GLM-5.2, enough for any GPU
 
 Ints = NDArray[np.int64]
 
 
 class Task(NamedTuple):
-    """Order i takes row `tokens[i]` of the activations to row `seats[i]` of the outputs."""
+    """Descriptor i computes row `assignments[i]` of the outputs from row `tokens[i]` of the activations."""
 
     shape: abi.Shape
     activation: Activation
@@ -36,13 +36,15 @@ class Task(NamedTuple):
 
 
 def header_of(tensors: Mapping[str, Placed]) -> list[int]:
-    """The start of an order for an expert of these tensors, with 0 for the address of its slot."""
-    offsets, words = slot_for(tensors).offsets, []
+    """Return the launch descriptor's header for an expert of these tensors, with 0 for the address of its slot."""
+    offsets = slot_for(tensors).offsets
+    fields = []
     for name in ("gate", "up", "down"):
-        encoding, (_, columns) = tensors[name].encoding, tensors[name].shape
+        encoding = tensors[name].encoding
+        _, columns = tensors[name].shape
         scales = (offsets.get(name + SCALES, 0), encoding_named(encoding).group or columns)
-        words += [abi.ENCODING_IDS[encoding], offsets[name], *scales]
-    return [*words, 0]
+        fields += [abi.ENCODING_IDS[encoding], offsets[name], *scales]
+    return [*fields, 0]
 
 
 class Worker:
@@ -55,7 +57,8 @@ class Worker:
         self._kernels: dict[str, object] = {}
         with gpu:
             for name, ptx in abi.load_ptx().items():
-                resources.callback(gpu.unload, module := gpu.load(ptx))
+                module = gpu.load(ptx)
+                resources.callback(gpu.unload, module)
                 self._kernels[name] = gpu.kernel(module, name)
             self._device = gpu.allocate(BUFFER_BYTES)
             resources.callback(gpu.free, self._device)
@@ -83,31 +86,35 @@ class Worker:
         self._is_busy = False
 
     def _launch(self, task: Task, first: int) -> None:
-        if self._is_busy:  # with a task that was interrupted, which still reads the buffers
+        if self._is_busy:  # an interrupted task may still be reading the buffers
             self._wait()
-        shape, host, device = task.shape, self._host.ctypes.data, self._device
+        shape = task.shape
+        host = self._host.ctypes.data
+        device = self._device
         capacity, _, outputs_at = _layout(shape)
         tokens = task.tokens[first : first + capacity]
-        count, start, width = len(tokens), padded(shape.model_dim), shape.input_bytes // 4
-        orders = self._host[: 8 * count * shape.descriptor_words].view(np.int64).reshape(count, -1)
-        orders[:, : abi.HEADER_WORDS] = task.headers[first : first + capacity]
+        count = len(tokens)
+        start = padded(shape.model_dim)
+        width = shape.input_bytes // 4
+        descriptors = self._host[: 8 * count * shape.descriptor_words].view(np.int64).reshape(count, -1)
+        descriptors[:, : abi.HEADER_WORDS] = task.headers[first : first + capacity]
         inputs = task.activations.view(np.int32)[tokens, start : start + width]
-        orders.view(np.int32)[:, 2 * abi.HEADER_WORDS :][:, :width] = inputs
+        descriptors.view(np.int32)[:, 2 * abi.HEADER_WORDS :][:, :width] = inputs
         self._is_busy = True
         with self.gpu as gpu:
-            gpu.upload(device, host, orders.nbytes)
+            gpu.upload(device, host, descriptors.nbytes)
             self.run_kernels(task, count)
             gpu.download(host + outputs_at, device + outputs_at, count * shape.output_bytes)
 
     def run_kernels(self, task: Task, count: int) -> None:
-        """On the orders that are on the card."""
+        """Launch the kernels on the `count` descriptors that are on the card."""
         scratch, outputs = (self._device + offset for offset in _layout(task.shape)[1:])
         for each in abi.launches(task.shape, task.activation, count, self._device, scratch, outputs):
             self.gpu.launch(self._kernels[each.kernel], each.blocks, each.threads, each.arguments)
 
 
 def _layout(shape: abi.Shape) -> tuple[int, int, int]:
-    """How many orders the buffers hold, and where their scratch and their outputs start."""
+    """Return how many descriptors the buffers hold, and where their scratch and their outputs start."""
     capacity = BUFFER_BYTES // (8 * shape.descriptor_words + shape.scratch_bytes + shape.output_bytes)
     if not capacity:
         raise GpuError(f"experts of {shape.model_dim} by {shape.hidden_dim} are too large for the GPU's buffers")
