@@ -11,9 +11,9 @@ class RmsNorm(NamedTuple):
 
     def record(self, batch: Batch, x: Floats2D, rows: Ints1D | None = None, into: str = "normed") -> Floats2D:
         """Normalise the listed rows of `x`, or all of them, and return them as activations."""
-        picks = batch.rows if rows is None else rows
-        normed = batch.activations(into, len(self.weight))[: len(picks)]
-        ops.rms_norm(batch.program, x, picks, self.weight, self.eps, normed)
+        row_indices = batch.rows if rows is None else rows
+        normed = batch.activations(into, len(self.weight))[: len(row_indices)]
+        ops.rms_norm(batch.program, x, row_indices, self.weight, self.eps, normed)
         return normed
 
     def record_in_place(self, batch: Batch, x: Floats2D, first: int = 0, slices: int = 1) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 LANES = 16  # float32 values in a vector, on every back end
 GROUP = 32  # columns that share a quantisation scale
 PANEL = 32  # rows of a matrix that are multiplied together: two vectors of results
-TOKEN_BLOCK = 64  # tokens that meet one panel while it stays in the L1 cache
+TOKEN_BLOCK = 64  # tokens that are multiplied by one panel while it stays in the L1 cache
 KV_BLOCK = 32  # positions in a block of the KV cache
 KV_SPLIT = 256  # positions in one split of attention, as in flash decoding
 LATENT_HEADS = 4  # in one work item of latent attention

@@ -15,9 +15,9 @@ class Backend(NamedTuple):
     llvm_features: str
     cpu_flags: frozenset[str]  # what /proc/cpuinfo must list
     # Blocking, chosen to fill the registers. It never changes the order of a sum.
-    product_strips: int
-    product_tokens: int
-    attention_rows: int
+    product_strips: int  # vectors of 16 rows that a product computes at once
+    product_tokens: int  # tokens that it computes at once
+    attention_rows: int  # queries that attention computes at once
 
 
 _V3 = frozenset({"avx2", "fma", "f16c", "bmi2", "movbe"})

@@ -104,8 +104,8 @@ def attend(
     items = heads.kv * (splits or len(qkv))
     program.add(f"{location.encoding}_attend", items, qkv, *heads, *location.arguments, window, scale, partials, out)
     if len(partials):
-        seen = (location.positions, window, NO_WINDOW)
-        program.add("merge_splits", queries, partials, heads.queries, heads.dim, *seen, heads.dim, out)
+        visibility = (location.positions, window, NO_WINDOW)
+        program.add("merge_splits", queries, partials, heads.queries, heads.dim, *visibility, heads.dim, out)
     quantize(program, out, heads.queries * heads.dim)
 
 
@@ -156,9 +156,9 @@ def attend_latent(
         out,
     )
     if len(partials):
-        seen = (location.positions, NO_WINDOW, listed.shape[1] or NO_WINDOW)
+        visibility = (location.positions, NO_WINDOW, listed.shape[1] or NO_WINDOW)
         by_token = out.reshape(len(location.positions), -1)
-        program.add("merge_splits", len(out), partials, heads.queries, heads.rank, *seen, out.shape[1], by_token)
+        program.add("merge_splits", len(out), partials, heads.queries, heads.rank, *visibility, out.shape[1], by_token)
     quantize(program, out, heads.rank)
 
 

@@ -56,9 +56,9 @@ def embed(program: Program, table: Matrix, token_ids: Ints1D, scale: float, out:
     program.add("embed", len(out), np.array(table.describe()), token_ids, scale, out)
 
 
-def rms_norm(program: Program, x: Floats2D, picks: Ints1D, weight: Floats1D, eps: float, out: Floats2D) -> None:
-    """Normalise the rows of `x` that `picks` lists. `out` gets rows of activations."""
-    program.add("rms_norm", len(picks), x, picks, weight, eps, out)
+def rms_norm(program: Program, x: Floats2D, row_indices: Ints1D, weight: Floats1D, eps: float, out: Floats2D) -> None:
+    """Normalise the rows of `x` that `row_indices` lists. `out` gets rows of activations."""
+    program.add("rms_norm", len(row_indices), x, row_indices, weight, eps, out)
 
 
 def norm_slices(program: Program, x: Floats2D, first: int, columns: int, weight: Floats1D, eps: float) -> None:

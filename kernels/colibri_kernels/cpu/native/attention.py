@@ -36,10 +36,10 @@ from colibri_kernels.cpu.native.simd import (
 )
 from colibri_kernels.cpu.native.softmax import NO_SCORE, STATE, begin, finish, merge, save_partial, softmax_split
 
-QUERIES = BACKEND.attention_rows  # queries that share each read of the cache
-_SCORES = QUERIES * KV_SPLIT
-_RESULTS = QUERIES * MAX_HEAD_DIM
-_STATES = QUERIES * STATE
+BLOCK_QUERIES = BACKEND.attention_rows  # queries that share each read of the cache
+_SCORES = BLOCK_QUERIES * KV_SPLIT
+_RESULTS = BLOCK_QUERIES * MAX_HEAD_DIM
+_STATES = BLOCK_QUERIES * STATE
 
 
 @helper
@@ -218,9 +218,9 @@ def _define(
         partials: Floats2D,
         out: Floats2D,
     ) -> None:
-        queries = int_scratch(QUERIES)
-        lengths = int_scratch(QUERIES)
-        outs = int_scratch(QUERIES)
+        queries = int_scratch(BLOCK_QUERIES)
+        lengths = int_scratch(BLOCK_QUERIES)
+        outs = int_scratch(BLOCK_QUERIES)
         group = heads // kv_heads
         tokens = len(qkv)
         parts = len(partials) // (tokens * heads)
@@ -232,7 +232,7 @@ def _define(
             table = tables[first // group % tokens]
             rows = 0
             head, part = unit // max(1, parts), unit % max(1, parts)
-            for query in range(first, min(first + QUERIES, stop * size, (unit + 1) * tokens * group)):
+            for query in range(first, min(first + BLOCK_QUERIES, stop * size, (unit + 1) * tokens * group)):
                 token, number = query // group % tokens, head * group + query % group
                 if tables[token] != table:
                     break
@@ -241,8 +241,10 @@ def _define(
                 outs[rows] = token * heads + number if parts else address_of(out[token], number * dim)
                 rows += 1
             offset = layer_offset + head * head_bytes(dim)
-            if rows == QUERIES:
-                attend_rows(QUERIES, queries, lengths, outs, table, offset, dim, window, scale, part, parts, partials)
+            if rows == BLOCK_QUERIES:
+                attend_rows(
+                    BLOCK_QUERIES, queries, lengths, outs, table, offset, dim, window, scale, part, parts, partials
+                )
             elif rows >= 2:
                 rows = 2
                 attend_rows(2, queries, lengths, outs, table, offset, dim, window, scale, part, parts, partials)

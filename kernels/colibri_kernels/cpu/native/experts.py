@@ -69,7 +69,7 @@ def experts_hidden(
     """A work item is one panel of one claimed expert, which is also one group of the result.
 
     With few tokens, a run of the gate's panels goes before the same run of the up matrix. Memory is far slower to
-    serve the two in turns.
+    serve the two alternately.
     """
     inputs = int_scratch(TOKEN_BLOCK)
     gates = float_scratch(_BLOCK_VALUES)

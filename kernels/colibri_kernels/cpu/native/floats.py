@@ -20,8 +20,8 @@ from colibri_kernels.cpu.native.simd import (
     write_f32,
 )
 
-HEIGHT = 2 * BACKEND.product_strips  # rows that are multiplied together
-TOKENS = BACKEND.product_tokens
+BLOCK_ROWS = 2 * BACKEND.product_strips  # rows that are multiplied together
+BLOCK_TOKENS = BACKEND.product_tokens
 
 
 @helper
@@ -39,47 +39,47 @@ def _define(prefix: str, element_bytes: int, read: Callable[[int, int], Floats],
     def step(
         sums: list[Floats], weights: Ints1D, scales: int, inputs: Ints1D, tokens: int, column: int, count: int
     ) -> None:
-        for row in range(HEIGHT):
+        for row in range(BLOCK_ROWS):
             values = decode(weights[row], scales, column, count)
             for token in range(tokens):
                 x = read_f32(inputs[token] + 4 * column, LANES)
-                sums[token * HEIGHT + row] = fma(values, x, sums[token * HEIGHT + row])
+                sums[token * BLOCK_ROWS + row] = fma(values, x, sums[token * BLOCK_ROWS + row])
 
     @helper
-    def block(
+    def multiply_block(
         descriptor: Ints1D, base: int, first: int, inputs: Ints1D, tokens: int, out: int, out_stride: int
     ) -> None:
         sums = float_registers()
-        weights = int_scratch(HEIGHT)
+        weights = int_scratch(BLOCK_ROWS)
         rows, columns = descriptor[ROWS], descriptor[COLUMNS]
         scales = base + _scales_of_row(descriptor, min(first, rows - 1))
-        for row in range(HEIGHT):
+        for row in range(BLOCK_ROWS):
             weights[row] = base + descriptor[ADDRESS] + min(first + row, rows - 1) * columns * element_bytes
             for token in range(tokens):
-                sums[token * HEIGHT + row] = splat(0.0)
+                sums[token * BLOCK_ROWS + row] = splat(0.0)
         for column in range(0, columns - LANES + 1, LANES):
-            for line in range(0, HEIGHT * LANES * element_bytes, 64):
-                prefetch(weights[0] + HEIGHT * (columns + column) * element_bytes + line)
+            for line in range(0, BLOCK_ROWS * LANES * element_bytes, 64):
+                prefetch(weights[0] + BLOCK_ROWS * (columns + column) * element_bytes + line)
             step(sums, weights, scales, inputs, tokens, column, LANES)
         if columns % LANES:
             step(sums, weights, scales, inputs, tokens, columns - columns % LANES, columns % LANES)
         for token in range(tokens):
-            results = floats_at(out + token * out_stride, HEIGHT)
-            for row in range(HEIGHT):
-                results[row] = lane_sum(sums[token * HEIGHT + row]) if first + row < rows else 0
+            results = floats_at(out + token * out_stride, BLOCK_ROWS)
+            for row in range(BLOCK_ROWS):
+                results[row] = lane_sum(sums[token * BLOCK_ROWS + row]) if first + row < rows else 0
 
     def product(matrix: int, base: int, panel: int, inputs: int, tokens: int, out: int, out_stride: int) -> None:
         descriptor = ints_at(matrix, MATRIX_WORDS)
-        for row in range(panel * PANEL, (panel + 1) * PANEL, HEIGHT):
+        for row in range(panel * PANEL, (panel + 1) * PANEL, BLOCK_ROWS):
             token = 0
             while token < tokens:
-                some = ints_at(inputs + 8 * token, TOKENS)
+                block_inputs = ints_at(inputs + 8 * token, BLOCK_TOKENS)
                 target = out + row % PANEL * 4 + token * out_stride
-                if tokens - token >= TOKENS:
-                    block(descriptor, base, row, some, TOKENS, target, out_stride)
-                    token += TOKENS
+                if tokens - token >= BLOCK_TOKENS:
+                    multiply_block(descriptor, base, row, block_inputs, BLOCK_TOKENS, target, out_stride)
+                    token += BLOCK_TOKENS
                 else:
-                    block(descriptor, base, row, some, 1, target, out_stride)
+                    multiply_block(descriptor, base, row, block_inputs, 1, target, out_stride)
                     token += 1
 
     def row(matrix: int, index: int, out: int) -> None:

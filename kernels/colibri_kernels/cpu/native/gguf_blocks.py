@@ -41,7 +41,7 @@ from colibri_kernels.cpu.native.unpacking import MINIMUMS_AT, SCALES_AT, STEP_BY
 from colibri_kernels.quant.blocks import QUANT_FORMATS, QuantFormat
 
 K_BLOCK = 256  # columns: whole blocks of every encoding, and small enough for the L1 cache
-STRIPS, TOKENS = BACKEND.product_strips, BACKEND.product_tokens
+BLOCK_STRIPS, BLOCK_TOKENS = BACKEND.product_strips, BACKEND.product_tokens
 _K_BLOCK_WORDS = K_BLOCK // GROUP * UNPACKED_BYTES // 8
 _STRIP_BYTES = 4 * LANES
 
@@ -91,10 +91,10 @@ def _add_sub_block(
     tokens: int,
     group: int,
 ) -> None:
-    dot, eights, sub_block, has_minimum = traits
+    dot, bias_over_8, sub_block, has_minimum = traits
     sums = int_registers()
     for index in range(tokens * strips):
-        sums[index] = _begin(dot, times(_offset(inputs[index // strips] + group, sub_block, column), eights))
+        sums[index] = _begin(dot, times(_offset(inputs[index // strips] + group, sub_block, column), bias_over_8))
     for step in range(sub_block // 4):
         for index in range(tokens * strips):
             codes = read_bytes(unpacked + (column // 4 + step) * STEP_BYTES + index % strips * _STRIP_BYTES)
@@ -104,8 +104,8 @@ def _add_sub_block(
         place = unpacked + column // sub_block * STEP_BYTES + index % strips * _STRIP_BYTES
         offset = _offset(x, sub_block, column)
         scale = repeat_f32(x + GROUP_SCALE_AT)
-        exact = to_floats(_end_nibble(sums[index], times(offset, eights)) if dot == _NIBBLE else sums[index])
-        totals[index] = fma(exact, read_f32(place + SCALES_AT, LANES) * scale, totals[index])
+        int_sums = to_floats(_end_nibble(sums[index], times(offset, bias_over_8)) if dot == _NIBBLE else sums[index])
+        totals[index] = fma(int_sums, read_f32(place + SCALES_AT, LANES) * scale, totals[index])
         if has_minimum:
             totals[index] = fma(read_f32(place + MINIMUMS_AT, LANES), to_floats(offset) * scale, totals[index])
 
@@ -149,16 +149,27 @@ def _add_for_all(
     stride: int,
     ahead: Ahead,
 ) -> None:
-    blocked = tokens - tokens % TOKENS
-    for token in range(blocked, tokens):
+    blocked_tokens = tokens - tokens % BLOCK_TOKENS
+    for token in range(blocked_tokens, tokens):
         _add_k_block(
             traits, unpacked, groups, 2, ints_at(inputs + 8 * token, 1), 1, first, out + token * stride, stride, ahead
         )
-    for token in range(0, blocked, TOKENS):
-        for strip in range(0, 2 * _STRIP_BYTES, STRIPS * _STRIP_BYTES):
-            some = ints_at(inputs + 8 * token, TOKENS)
+    for token in range(0, blocked_tokens, BLOCK_TOKENS):
+        for strip in range(0, 2 * _STRIP_BYTES, BLOCK_STRIPS * _STRIP_BYTES):
+            block_inputs = ints_at(inputs + 8 * token, BLOCK_TOKENS)
             target = out + token * stride + strip
-            _add_k_block(traits, unpacked + strip, groups, STRIPS, some, TOKENS, first, target, stride, (0, 0))
+            _add_k_block(
+                traits,
+                unpacked + strip,
+                groups,
+                BLOCK_STRIPS,
+                block_inputs,
+                BLOCK_TOKENS,
+                first,
+                target,
+                stride,
+                (0, 0),
+            )
 
 
 @helper
@@ -171,12 +182,14 @@ def _clear_from(row: int, tokens: int, out: int, stride: int) -> None:
 @helper
 def _decode(traits: Traits, unpacked: int, columns: int, out: int) -> None:
     """Write the float32 values of the first row of an unpacked block."""
-    dot, eights, sub_block, has_minimum = traits
+    dot, bias_over_8, sub_block, has_minimum = traits
     for column in range(0, columns, LANES):
         group = unpacked + column // GROUP * UNPACKED_BYTES
         place = group + column % GROUP // sub_block * STEP_BYTES
         codes = _read_codes(group + column % GROUP // 4 * STEP_BYTES)
-        values = repeat_f32(place + SCALES_AT) * to_floats(subtract(codes, repeat_int(8 * eights * (dot != _BYTE))))
+        values = repeat_f32(place + SCALES_AT) * to_floats(
+            subtract(codes, repeat_int(8 * bias_over_8 * (dot != _BYTE)))
+        )
         if has_minimum:
             values = values - repeat_f32(place + MINIMUMS_AT) * splat(8.0)
         write_f32(out + 4 * column, LANES, values)
@@ -197,8 +210,8 @@ def _define(name: str, block: QuantFormat) -> None:
     block_columns = block.columns
     block_bytes = block.nbytes
     # Half of the prefetches wait for the multiplying, or memory would stand idle meanwhile.
-    strip_share = LANES * block_bytes // 2
-    group_share = PANEL * block_bytes * GROUP // block_columns // 2
+    strip_prefetch_bytes = LANES * block_bytes // 2
+    group_prefetch_bytes = PANEL * block_bytes * GROUP // block_columns // 2
 
     def product(matrix: int, base: int, panel: int, inputs: int, tokens: int, out: int, out_stride: int) -> None:
         descriptor = ints_at(matrix, MATRIX_WORDS)
@@ -216,14 +229,16 @@ def _define(name: str, block: QuantFormat) -> None:
             groups = min(K_BLOCK, columns - start) // GROUP
             first = 4 * columns + start // GROUP * GROUP_BYTES
             for strip in range(2 * groups // (block_columns // GROUP)):
-                for line in range(0, strip_share, 64):
+                for line in range(0, strip_prefetch_bytes, 64):
                     prefetch(ahead + line)
                 target = unpacked + strip // 2 * UNPACKED_BYTES + strip % 2 * _STRIP_BYTES
                 unpack(address, address_of(offsets, strip % 2 * LANES), target)
                 address = address + strip % 2 * block_bytes
-                ahead = ahead + strip_share
-            _add_for_all(traits, unpacked, groups, inputs, tokens, first, out, out_stride, (ahead, group_share))
-            ahead += groups * group_share
+                ahead = ahead + strip_prefetch_bytes
+            _add_for_all(
+                traits, unpacked, groups, inputs, tokens, first, out, out_stride, (ahead, group_prefetch_bytes)
+            )
+            ahead += groups * group_prefetch_bytes
         _clear_from(rows, tokens, out, out_stride)
 
     def row(matrix: int, index: int, out: int) -> None:

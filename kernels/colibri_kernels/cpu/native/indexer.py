@@ -22,7 +22,7 @@ from colibri_kernels.cpu.native.simd import (
     write_f32,
 )
 
-HEADS = BACKEND.attention_rows  # that share each read of the keys
+BLOCK_HEADS = BACKEND.attention_rows  # that share each read of the keys
 _EMPTY = -(1 << 63)
 _LOW_HALF = (1 << 32) - 1
 
@@ -87,15 +87,15 @@ def _define(
     def score(queries: int, weights: Floats1D, heads: int, dim: int, keys: int, scores: Floats1D) -> None:
         totals, sums = float_registers(), float_registers()
         totals[0] = totals[1] = splat(0.0)
-        for first in range(0, heads, HEADS):
-            for index in range(2 * HEADS):
+        for first in range(0, heads, BLOCK_HEADS):
+            for index in range(2 * BLOCK_HEADS):
                 sums[index] = splat(0.0)
             for column in range(dim):
-                for index in range(2 * HEADS):
+                for index in range(2 * BLOCK_HEADS):
                     query = repeat_f32(queries + 4 * (min(first + index // 2, heads - 1) * dim + column))
                     key = read(keys + (column * KV_BLOCK + index % 2 * LANES) * element_bytes, LANES)
                     sums[index] = fma(query, key, sums[index])
-            for index in range(2 * HEADS):
+            for index in range(2 * BLOCK_HEADS):
                 if first + index // 2 < heads:
                     weight = splat(weights[first + index // 2])
                     totals[index % 2] = fma(weight, maximum(sums[index], splat(0.0)), totals[index % 2])

@@ -1,4 +1,8 @@
-"""The three kinds of function that kernels are written in. Their annotations are their Numba signatures."""
+"""The decorators that kernels are written with. A function's annotations are its Numba signature.
+
+A `primitive` emits LLVM instructions, and a `helper` is inlined into its callers. A `kernel` is exported as a step for
+programs, and a `routine` as a function that kernels call by its address.
+"""
 
 import inspect
 import os

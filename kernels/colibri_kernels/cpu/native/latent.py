@@ -38,13 +38,13 @@ from colibri_kernels.cpu.native.simd import (
 )
 from colibri_kernels.cpu.native.softmax import STATE, begin, finish, merge, save_partial, softmax_split
 
-SIDE = 2 * BACKEND.product_strips  # heads that are computed together, against as many positions or vectors
+BLOCK_HEADS = 2 * BACKEND.product_strips  # heads that are computed together, against as many positions or vectors
 _DECODED_ROWS = 8
 _DECODED = _DECODED_ROWS * MAX_HEAD_DIM
 _PRODUCTS = TOKEN_BLOCK * PANEL
-_SCORES = SIDE * KV_SPLIT
-_RESULTS = SIDE * MAX_HEAD_DIM
-_STATES = SIDE * STATE
+_SCORES = BLOCK_HEADS * KV_SPLIT
+_RESULTS = BLOCK_HEADS * MAX_HEAD_DIM
+_STATES = BLOCK_HEADS * STATE
 
 
 @kernel
@@ -146,23 +146,25 @@ def _define(
     @helper
     def score(queries: Ints1D, entries: Ints1D, first: int, width: int, scale: float, scores: Floats1D) -> None:
         sums = float_registers()
-        for index in range(SIDE * SIDE):
+        for index in range(BLOCK_HEADS * BLOCK_HEADS):
             sums[index] = splat(0.0)
         for column in range(0, width, LANES):
-            for index in range(SIDE * SIDE):
-                key = read(entries[first + index % SIDE] + column * element_bytes, LANES)
-                sums[index] = fma(read_f32(queries[index // SIDE] + 4 * column, LANES), key, sums[index])
-        for index in range(SIDE * SIDE):
-            scores[index // SIDE * KV_SPLIT + first + index % SIDE] = lane_sum(sums[index]) * scale
+            for index in range(BLOCK_HEADS * BLOCK_HEADS):
+                key = read(entries[first + index % BLOCK_HEADS] + column * element_bytes, LANES)
+                sums[index] = fma(read_f32(queries[index // BLOCK_HEADS] + 4 * column, LANES), key, sums[index])
+        for index in range(BLOCK_HEADS * BLOCK_HEADS):
+            scores[index // BLOCK_HEADS * KV_SPLIT + first + index % BLOCK_HEADS] = lane_sum(sums[index]) * scale
 
     @helper
     def add_values(sums: list[Floats], weights: Floats1D, entries: Ints1D, length: int, column: int, last: int) -> None:
-        for index in range(SIDE * SIDE):
+        for index in range(BLOCK_HEADS * BLOCK_HEADS):
             sums[index] = splat(0.0)
         for slot in range(length):
-            for index in range(SIDE * SIDE):
-                value = read(entries[slot] + min(column + index % SIDE * LANES, last) * element_bytes, LANES)
-                sums[index] = fma(repeat_f32(address_of(weights, index // SIDE * KV_SPLIT + slot)), value, sums[index])
+            for index in range(BLOCK_HEADS * BLOCK_HEADS):
+                value = read(entries[slot] + min(column + index % BLOCK_HEADS * LANES, last) * element_bytes, LANES)
+                sums[index] = fma(
+                    repeat_f32(address_of(weights, index // BLOCK_HEADS * KV_SPLIT + slot)), value, sums[index]
+                )
 
     def attend_latent(
         start: int,
@@ -184,7 +186,7 @@ def _define(
         scores = float_scratch(_SCORES)
         results = float_scratch(_RESULTS)
         states = float_scratch(_STATES)
-        queries = int_scratch(SIDE)
+        queries = int_scratch(BLOCK_HEADS)
         entries = int_scratch(KV_SPLIT)
         sums = float_registers()
         heads = len(absorbed) // len(positions)
@@ -201,25 +203,27 @@ def _define(
             count = limit if is_sparse else positions[token] + 1
             earliest = part * ceil_div(count, KV_SPLIT) // parts
             latest = (part + 1) * ceil_div(count, KV_SPLIT) // parts
-            for first in range(token * heads + head_group * LATENT_HEADS, end if earliest < latest else 0, SIDE):
-                for row in range(SIDE):
+            for first in range(token * heads + head_group * LATENT_HEADS, end if earliest < latest else 0, BLOCK_HEADS):
+                for row in range(BLOCK_HEADS):
                     queries[row] = address_of(absorbed, min(first + row, end - 1))
                     begin(results, states, row, rank)
                 for split in range(earliest * KV_SPLIT, latest * KV_SPLIT, KV_SPLIT):
                     length = min(KV_SPLIT, count - split)
-                    for slot in range(ceil_div(length, SIDE) * SIDE):
+                    for slot in range(ceil_div(length, BLOCK_HEADS) * BLOCK_HEADS):
                         number = min(split + slot, count - 1)
                         position = selected[token, number] if is_sparse else number
                         entries[slot] = entry_at(tables[token], position, layer_offset, width)
-                    for slot in range(0, length, SIDE):
+                    for slot in range(0, length, BLOCK_HEADS):
                         score(queries, entries, slot, width, scale, scores)
-                    for row in range(SIDE):
+                    for row in range(BLOCK_HEADS):
                         softmax_split(scores, states, row, length, length)
-                    for column in range(0, rank, SIDE * LANES):
+                    for column in range(0, rank, BLOCK_HEADS * LANES):
                         add_values(sums, scores, entries, length, column, width - LANES)
-                        for index in range(SIDE * SIDE):
-                            merge(results, states, index // SIDE, column + index % SIDE * LANES, sums[index])
-                for row in range(min(SIDE, end - first)):
+                        for index in range(BLOCK_HEADS * BLOCK_HEADS):
+                            merge(
+                                results, states, index // BLOCK_HEADS, column + index % BLOCK_HEADS * LANES, sums[index]
+                            )
+                for row in range(min(BLOCK_HEADS, end - first)):
                     if len(partials):
                         save_partial(results, states, row, rank, partials[earliest * len(absorbed) + first + row])
                     else:

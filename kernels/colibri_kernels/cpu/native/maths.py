@@ -56,9 +56,9 @@ def quantize_group(row: Floats1D, columns: int, group: int) -> None:
     """Quantise one group of a row of activations, from its float32 values."""
     low, high = load(row, group * GROUP), load(row, group * GROUP + LANES)
     amax = maximum(splat(lane_max(maximum(absolute(low), absolute(high)))), splat(SMALLEST_AMAX))
-    inverse = splat(127.0) / amax
-    low_codes = round_to_int(low * inverse)
-    high_codes = round_to_int(high * inverse)
+    reciprocal = splat(127.0) / amax
+    low_codes = round_to_int(low * reciprocal)
+    high_codes = round_to_int(high * reciprocal)
     target = address_of(row, padded(columns)) + group * GROUP_BYTES
     write_i8(target, LANES, low_codes)
     write_i8(target + LANES, LANES, high_codes)

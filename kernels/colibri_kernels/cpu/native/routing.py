@@ -51,21 +51,21 @@ def top_k_sigmoid(
     weights: Floats2D,
 ) -> None:
     """The bias steers the choice, and has no part in the routing weights."""
-    plain = float_scratch(MAX_EXPERTS)
+    sigmoids = float_scratch(MAX_EXPERTS)
     biased = float_scratch(MAX_EXPERTS)
     experts = len(bias)
     for token in range(start, stop):
         for first in range(0, experts, LANES):
-            store(plain, first, splat(1.0) / (splat(1.0) + exp(splat(0.0) - load(logits[token], first))))
-            store(biased, first, load(plain, first) + read_f32(address_of(bias, first), experts - first))
+            store(sigmoids, first, splat(1.0) / (splat(1.0) + exp(splat(0.0) - load(logits[token], first))))
+            store(biased, first, load(sigmoids, first) + read_f32(address_of(bias, first), experts - first))
         if kept_groups < groups:
             _mask_weak_groups(biased, experts, groups, kept_groups)
         _rank(biased, experts, chosen[token])
         total = splat(1e-20)
         for expert in chosen[token]:
-            total = total + splat(plain[expert])
+            total = total + splat(sigmoids[expert])
         for rank, expert in enumerate(chosen[token]):
-            weights[token, rank] = plain[expert] / lane(total, 0) if renormalise else plain[expert]
+            weights[token, rank] = sigmoids[expert] / lane(total, 0) if renormalise else sigmoids[expert]
 
 
 @kernel

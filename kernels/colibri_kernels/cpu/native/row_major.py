@@ -46,13 +46,13 @@ from colibri_kernels.cpu.native.simd import (
 )
 
 STEP = 8 * LANES
-HEIGHT = TOKENS = 2 * BACKEND.product_strips  # rows and tokens that are multiplied together
+BLOCK_ROWS = BLOCK_TOKENS = 2 * BACKEND.product_strips  # rows and tokens that are multiplied together
 
 # A step of one token's activations, as four vectors.
-_FIRST_CODES, _SECOND_CODES, _OFFSETS, _SCALES, _LAID_BYTES = range(0, 320, 64)
-_LAID_WORDS = TOKENS * MAX_PACKED_COLUMNS // STEP * _LAID_BYTES // 8
+_FIRST_CODES, _SECOND_CODES, _OFFSETS, _SCALES, _ARRANGED_BYTES = range(0, 320, 64)
+_ARRANGED_WORDS = BLOCK_TOKENS * MAX_PACKED_COLUMNS // STEP * _ARRANGED_BYTES // 8
 _SUBGROUPS = MAX_PACKED_COLUMNS // LANES
-_TAIL_WORDS = HEIGHT * STEP // 8
+_TAIL_WORDS = BLOCK_ROWS * STEP // 8
 
 
 class Packing(NamedTuple):
@@ -76,14 +76,14 @@ def _copy(source: int, target: int, nbytes: int) -> int:
 
 
 @helper
-def _find_scales(descriptor: Ints1D, subgroup: int, places: Ints1D) -> None:
-    """Where in a row's scales each subgroup finds its own. Those past the row's end take the last."""
+def _find_scales(descriptor: Ints1D, subgroup: int, scale_offsets: Ints1D) -> None:
+    """Note each subgroup's offset in a row's scales. Those past the row's end take the last."""
     place = 0
     end = descriptor[SCALE_COLUMNS]
     for index in range(ceil_div(descriptor[COLUMNS], STEP) * (STEP // subgroup)):
         if index * subgroup >= end and end < descriptor[COLUMNS]:
             place, end = place + 4, end + descriptor[SCALE_COLUMNS]
-        places[index] = place
+        scale_offsets[index] = place
 
 
 def define(packing: Packing) -> None:
@@ -99,18 +99,18 @@ def _define_product(packing: Packing) -> None:
     begin, add, end = integer_dot(dot)
 
     @helper
-    def lay_out(activations: int, columns: int, target: int, stride: int) -> None:
+    def arrange_activations(activations: int, columns: int, target: int, stride: int) -> None:
         groups = int_scratch(4)
-        nothing = int_scratch(8)
+        zero_group = int_scratch(8)
         zero = repeat_int(0)
-        write_i32(address_of(nothing, 0), zero)
+        write_i32(address_of(zero_group, 0), zero)
         for step in range(ceil_div(columns, STEP)):
             scales = splat(0.0)
             for index in range(3, -1, -1):
                 group = 4 * step + index
                 is_real = group * GROUP < columns
                 groups[index] = (
-                    activations + 4 * padded(columns) + group * GROUP_BYTES if is_real else address_of(nothing, 0)
+                    activations + 4 * padded(columns) + group * GROUP_BYTES if is_real else address_of(zero_group, 0)
                 )
                 scales = keep_first(repeat_f32(groups[index] + GROUP_SCALE_AT), 4 * (index + 1), scales)
             low = read_halves(groups[0], groups[1])
@@ -124,73 +124,86 @@ def _define_product(packing: Packing) -> None:
             write_f32(target + step * stride + _SCALES, LANES, scales)
 
     @helper
-    def add_step(totals: list[Floats], codes: int, scales: int, places: int, laid: int, tokens: int, row: int) -> None:
+    def add_step(
+        totals: list[Floats], codes: int, scales: int, scale_offsets: int, arranged: int, tokens: int, row: int
+    ) -> None:
         first = read(codes, 0)
         second = read(codes, 1)
         scale = splat(0.0)
         for index in range(subgroups - 1, -1, -1):
-            one = repeat_f32(scales + ints_at(places, subgroups)[index])
+            one = repeat_f32(scales + ints_at(scale_offsets, subgroups)[index])
             scale = keep_first(one, (index + 1) * LANES // subgroups, scale)
         for token in range(tokens):
-            x, total = laid + token * _LAID_BYTES, token * HEIGHT + row
+            x, total = arranged + token * _ARRANGED_BYTES, token * BLOCK_ROWS + row
             sums = add(begin(read_i32(x + _OFFSETS)), first, read_i32(x + _FIRST_CODES))
-            exact = to_floats(end(add(sums, second, read_i32(x + _SECOND_CODES)), read_i32(x + _OFFSETS)))
-            totals[total] = fma(exact, scale * read_f32(x + _SCALES, LANES), totals[total])
+            int_sums = to_floats(end(add(sums, second, read_i32(x + _SECOND_CODES)), read_i32(x + _OFFSETS)))
+            totals[total] = fma(int_sums, scale * read_f32(x + _SCALES, LANES), totals[total])
 
     @helper
-    def block(
-        descriptor: Ints1D, base: int, first: int, places: Ints1D, laid: int, tokens: int, out: int, out_stride: int
+    def multiply_block(
+        descriptor: Ints1D,
+        base: int,
+        first: int,
+        scale_offsets: Ints1D,
+        arranged: int,
+        tokens: int,
+        out: int,
+        out_stride: int,
     ) -> None:
         totals = float_registers()
-        codes = int_scratch(HEIGHT)
-        scales = int_scratch(HEIGHT)
+        codes = int_scratch(BLOCK_ROWS)
+        scales = int_scratch(BLOCK_ROWS)
         rows = descriptor[ROWS]
         columns = descriptor[COLUMNS]
         tails = address_of(int_scratch(_TAIL_WORDS), 0)
         row_bytes = ceil_div(columns, unit_columns) * unit_bytes
         steps = ceil_div(columns, STEP)
-        scale_bytes = places[steps * subgroups - 1] + 4
-        for row in range(HEIGHT):
+        scale_bytes = scale_offsets[steps * subgroups - 1] + 4
+        for row in range(BLOCK_ROWS):
             codes[row] = base + descriptor[ADDRESS] + min(first + row, rows - 1) * row_bytes
             scales[row] = base + descriptor[SCALES] + min(first + row, rows - 1) * scale_bytes
             for token in range(tokens):
-                totals[token * HEIGHT + row] = splat(0.0)
-        ahead = codes[0] + HEIGHT * row_bytes
+                totals[token * BLOCK_ROWS + row] = splat(0.0)
+        ahead = codes[0] + BLOCK_ROWS * row_bytes
         for step in range(steps):
             done = step * step_bytes
             if done + step_bytes > row_bytes:  # a whole step might read past the matrix
-                for row in range(HEIGHT):
+                for row in range(BLOCK_ROWS):
                     codes[row] = _copy(codes[row] + done, tails + row * STEP, row_bytes - done) - done
-            for line in range(0, HEIGHT * step_bytes, 64):
-                prefetch(ahead + HEIGHT * done + line)
-            prefetch(scales[0] + HEIGHT * (scale_bytes + places[step * subgroups]))
-            x = laid + step * tokens * _LAID_BYTES
-            for row in range(HEIGHT):
-                add_step(totals, codes[row] + done, scales[row], address_of(places, step * subgroups), x, tokens, row)
+            for line in range(0, BLOCK_ROWS * step_bytes, 64):
+                prefetch(ahead + BLOCK_ROWS * done + line)
+            prefetch(scales[0] + BLOCK_ROWS * (scale_bytes + scale_offsets[step * subgroups]))
+            x = arranged + step * tokens * _ARRANGED_BYTES
+            for row in range(BLOCK_ROWS):
+                add_step(
+                    totals, codes[row] + done, scales[row], address_of(scale_offsets, step * subgroups), x, tokens, row
+                )
         for token in range(tokens):
-            results = floats_at(out + token * out_stride, HEIGHT)
-            for row in range(HEIGHT):
-                results[row] = lane_sum(totals[token * HEIGHT + row]) if first + row < rows else 0
+            results = floats_at(out + token * out_stride, BLOCK_ROWS)
+            for row in range(BLOCK_ROWS):
+                results[row] = lane_sum(totals[token * BLOCK_ROWS + row]) if first + row < rows else 0
 
     def product(matrix: int, base: int, panel: int, inputs: int, tokens: int, out: int, out_stride: int) -> None:
         descriptor = ints_at(matrix, MATRIX_WORDS)
-        laid = address_of(int_scratch(_LAID_WORDS), 0)
-        places = int_scratch(_SUBGROUPS)
-        _find_scales(descriptor, subgroup, places)
+        arranged = address_of(int_scratch(_ARRANGED_WORDS), 0)
+        scale_offsets = int_scratch(_SUBGROUPS)
+        _find_scales(descriptor, subgroup, scale_offsets)
         token = 0
         while token < tokens:
-            some = TOKENS if tokens - token >= TOKENS else 1
-            for index in range(some):
+            count = BLOCK_TOKENS if tokens - token >= BLOCK_TOKENS else 1
+            for index in range(count):
                 source = ints_at(inputs, tokens)[token + index]
-                lay_out(source, descriptor[COLUMNS], laid + index * _LAID_BYTES, some * _LAID_BYTES)
-            for row in range(0, PANEL, HEIGHT):
+                arrange_activations(
+                    source, descriptor[COLUMNS], arranged + index * _ARRANGED_BYTES, count * _ARRANGED_BYTES
+                )
+            for row in range(0, PANEL, BLOCK_ROWS):
                 first = panel * PANEL + row
                 target = out + token * out_stride + 4 * row
-                if some == TOKENS:
-                    block(descriptor, base, first, places, laid, TOKENS, target, out_stride)
+                if count == BLOCK_TOKENS:
+                    multiply_block(descriptor, base, first, scale_offsets, arranged, BLOCK_TOKENS, target, out_stride)
                 else:
-                    block(descriptor, base, first, places, laid, 1, target, out_stride)
-            token += some
+                    multiply_block(descriptor, base, first, scale_offsets, arranged, 1, target, out_stride)
+            token += count
 
     routine(product, f"{name}_")
 

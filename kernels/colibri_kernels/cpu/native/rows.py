@@ -22,17 +22,21 @@ def embed(start: int, stop: int, table: Ints1D, token_ids: Ints1D, scale: float,
 
 
 @kernel
-def rms_norm(start: int, stop: int, x: Floats2D, picks: Ints1D, weight: Floats1D, eps: float, out: Floats2D) -> None:
+def rms_norm(
+    start: int, stop: int, x: Floats2D, row_indices: Ints1D, weight: Floats1D, eps: float, out: Floats2D
+) -> None:
     columns = len(weight)
     for token in range(start, stop):
-        source, target = x[picks[token]], out[token]
+        source, target = x[row_indices[token]], out[token]
         squares = splat(0.0)
         for column in range(0, columns, LANES):
             squares = fma(load(source, column), load(source, column), squares)
-        inverse = splat(1.0) / square_root(splat(lane_sum(squares)) / splat(columns) + splat(eps))
+        reciprocal = splat(1.0) / square_root(splat(lane_sum(squares)) / splat(columns) + splat(eps))
         for column in range(0, columns, LANES):
             store(
-                target, column, load(source, column) * inverse * read_f32(address_of(weight, column), columns - column)
+                target,
+                column,
+                load(source, column) * reciprocal * read_f32(address_of(weight, column), columns - column),
             )
         quantize_row(target, columns)
 
@@ -48,12 +52,12 @@ def norm_slices(start: int, stop: int, x: Floats2D, first: int, slices: int, wei
             for column in range(0, width, LANES):
                 values = read_f32(address_of(x[token], origin + column), width - column)
                 squares = fma(values, values, squares)
-            inverse = splat(1.0) / square_root(splat(lane_sum(squares)) / splat(width) + splat(eps))
+            reciprocal = splat(1.0) / square_root(splat(lane_sum(squares)) / splat(width) + splat(eps))
             for column in range(0, width, LANES):
                 address = address_of(x[token], origin + column)
                 count = width - column
                 write_f32(
-                    address, count, read_f32(address, count) * inverse * read_f32(address_of(weight, column), count)
+                    address, count, read_f32(address, count) * reciprocal * read_f32(address_of(weight, column), count)
                 )
 
 
@@ -71,11 +75,11 @@ def layer_norm(start: int, stop: int, x: Floats2D, weight: Floats1D, bias: Float
         for column in range(0, columns, LANES):
             store(row, column, keep_first(load(row, column) - mean, columns - column, splat(0.0)))
             squares = fma(load(row, column), load(row, column), squares)
-        inverse = splat(1.0) / square_root(splat(lane_sum(squares)) / splat(columns) + splat(eps))
+        reciprocal = splat(1.0) / square_root(splat(lane_sum(squares)) / splat(columns) + splat(eps))
         for column in range(0, columns, LANES):
             gain = read_f32(address_of(weight, column), columns - column)
             shift = read_f32(address_of(bias, column), columns - column)
-            store(row, column, fma(load(row, column) * inverse, gain, shift))
+            store(row, column, fma(load(row, column) * reciprocal, gain, shift))
 
 
 @kernel

@@ -84,16 +84,16 @@ def merge_splits(
     dim: int,
     positions: Ints1D,
     window: int,
-    most: int,
+    max_positions: int,
     stride: int,
     out: Floats2D,
 ) -> None:
-    """A work item is a query, which sees `most` positions at most. A token's results lie `stride` apart."""
+    """A work item is a query, which sees at most `max_positions`. A token's results lie `stride` apart."""
     results = float_scratch(MAX_HEAD_DIM)
     states = float_scratch(STATE)
     queries = len(positions) * heads
     for query in range(start, stop):
-        length = min(most, positions[query // heads] + 1)
+        length = min(max_positions, positions[query // heads] + 1)
         begin(results, states, 0, dim)
         for split in range(max(0, length - window) // KV_SPLIT, (length - 1) // KV_SPLIT + 1):
             partial = partials[split * queries + query]

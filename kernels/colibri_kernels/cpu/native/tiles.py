@@ -40,10 +40,10 @@ from colibri_kernels.cpu.native.simd import (
 from colibri_kernels.quant.encodings import INT8_TILE_BYTES, SCALE_BYTES
 
 STEPS = GROUP // 4
-STRIPS, TOKENS = BACKEND.product_strips, BACKEND.product_tokens
+BLOCK_STRIPS, BLOCK_TOKENS = BACKEND.product_strips, BACKEND.product_tokens
 # Enough to carry the stream over a page boundary. Further ahead, what is fetched is often another thread's.
 PREFETCH_BYTES = 1152
-# For so many tokens, nibbles are first spread into bytes, for as many groups at a time as the L1 cache holds.
+# From so many tokens on, nibbles are first spread into bytes, for as many groups at a time as the L1 cache holds.
 WORTH_UNPACKING, K_BLOCK = 20, 16
 _UNPACKED_WORDS = K_BLOCK * INT8_TILE_BYTES // 8
 
@@ -63,11 +63,11 @@ class Tiling(NamedTuple):
     choose_scale: Callable[[Floats, Floats], float]
 
 
-def _block_of(tile_bytes: int, read_step: Callable[[int, int, int], Bytes], dot: str) -> Callable[..., None]:
+def _micro_kernel(tile_bytes: int, read_step: Callable[[int, int, int], Bytes], dot: str) -> Callable[..., None]:
     begin, add, end = integer_dot(dot)
 
     @helper
-    def block(
+    def multiply_block(
         tile: int,
         k_block: KBlock,
         first: int,
@@ -97,13 +97,13 @@ def _block_of(tile_bytes: int, read_step: Callable[[int, int, int], Bytes], dot:
             for index in range(tokens * strips):
                 x_at = inputs[index // strips] + group
                 scales = read_f16(tile + tile_bytes - SCALE_BYTES + (first + index % strips) * 2 * LANES, LANES)
-                exact = to_floats(end(sums[index], repeat_i32(x_at + GROUP_OFFSET_AT)))
-                totals[index] = fma(exact, scales * repeat_f32(x_at + GROUP_SCALE_AT), totals[index])
+                int_sums = to_floats(end(sums[index], repeat_i32(x_at + GROUP_OFFSET_AT)))
+                totals[index] = fma(int_sums, scales * repeat_f32(x_at + GROUP_SCALE_AT), totals[index])
             tile, ahead = tile + tile_bytes, ahead + tile_bytes
         for index in range(tokens * strips):
             write_f32(out + index // strips * stride + (first + index % strips) * 4 * LANES, LANES, totals[index])
 
-    return block
+    return multiply_block
 
 
 @helper
@@ -115,8 +115,8 @@ def define_product(tiling: Tiling) -> None:
     tile_bytes = tiling.tile_bytes
     read_step = tiling.read_step
     is_packed = tiling.tile_bytes < INT8_TILE_BYTES
-    block = _block_of(tile_bytes, read_step, tiling.dot)
-    unpacked_block = _block_of(INT8_TILE_BYTES, read_byte_step, tiling.dot)
+    multiply_block = _micro_kernel(tile_bytes, read_step, tiling.dot)
+    multiply_unpacked = _micro_kernel(INT8_TILE_BYTES, read_byte_step, tiling.dot)
 
     @helper
     def unpack_and_multiply(
@@ -131,31 +131,51 @@ def define_product(tiling: Tiling) -> None:
                 for index in range(2 * STEPS):
                     write_bytes(target + 64 * index, read_step(tile, index // 2, index % 2))
                 write_bytes(target + INT8_TILE_BYTES - SCALE_BYTES, read_bytes(tile + tile_bytes - SCALE_BYTES))
-            for token in range(0, tokens, TOKENS):
-                ahead = tiles + (done + k_block[2]) * tile_bytes + token // TOKENS * 128 % INT8_TILE_BYTES
-                some = ints_at(inputs + 8 * token, TOKENS)
-                for first in range(0, 2, STRIPS):
-                    unpacked_block(unpacked, k_block, first, STRIPS, some, TOKENS, ahead, out + token * stride, stride)
+            for token in range(0, tokens, BLOCK_TOKENS):
+                ahead = tiles + (done + k_block[2]) * tile_bytes + token // BLOCK_TOKENS * 128 % INT8_TILE_BYTES
+                block_inputs = ints_at(inputs + 8 * token, BLOCK_TOKENS)
+                for first in range(0, 2, BLOCK_STRIPS):
+                    multiply_unpacked(
+                        unpacked,
+                        k_block,
+                        first,
+                        BLOCK_STRIPS,
+                        block_inputs,
+                        BLOCK_TOKENS,
+                        ahead,
+                        out + token * stride,
+                        stride,
+                    )
 
     def product(matrix: int, base: int, panel: int, inputs: int, tokens: int, out: int, out_stride: int) -> None:
         descriptor = ints_at(matrix, MATRIX_WORDS)
         codes_at = 4 * padded(descriptor[COLUMNS])
         groups = ceil_div(descriptor[COLUMNS], GROUP)
         tiles = base + descriptor[ADDRESS] + panel * groups * tile_bytes
-        blocked = tokens - tokens % TOKENS
-        for token in range(blocked, tokens):
+        blocked_tokens = tokens - tokens % BLOCK_TOKENS
+        for token in range(blocked_tokens, tokens):
             one = ints_at(inputs + 8 * token, 1)
             target = out + token * out_stride
-            block(tiles, (codes_at, 0, groups), 0, 2, one, 1, tiles + PREFETCH_BYTES, target, out_stride)
+            multiply_block(tiles, (codes_at, 0, groups), 0, 2, one, 1, tiles + PREFETCH_BYTES, target, out_stride)
         if is_packed and tokens >= WORTH_UNPACKING:
-            unpack_and_multiply(tiles, codes_at, groups, inputs, blocked, out, out_stride)
+            unpack_and_multiply(tiles, codes_at, groups, inputs, blocked_tokens, out, out_stride)
             return
-        for token in range(0, blocked, TOKENS):
+        for token in range(0, blocked_tokens, BLOCK_TOKENS):
             # Each pass over this panel fetches two more lines of each tile of the next.
-            ahead = tiles + groups * tile_bytes + token // TOKENS * 128 % tile_bytes
-            some = ints_at(inputs + 8 * token, TOKENS)
+            ahead = tiles + groups * tile_bytes + token // BLOCK_TOKENS * 128 % tile_bytes
+            block_inputs = ints_at(inputs + 8 * token, BLOCK_TOKENS)
             target = out + token * out_stride
-            for first in range(0, 2, STRIPS):
-                block(tiles, (codes_at, 0, groups), first, STRIPS, some, TOKENS, ahead, target, out_stride)
+            for first in range(0, 2, BLOCK_STRIPS):
+                multiply_block(
+                    tiles,
+                    (codes_at, 0, groups),
+                    first,
+                    BLOCK_STRIPS,
+                    block_inputs,
+                    BLOCK_TOKENS,
+                    ahead,
+                    target,
+                    out_stride,
+                )
 
     routine(product, f"{tiling.name}_")

@@ -119,8 +119,8 @@ _q6_k = _in_order(weight_groups.q6_k, False)
 @device
 def _add_eight(codes: int, scale: float, low: int, high: int, offset: int, total: float) -> float:
     even, odd = codes & NIBBLES, codes >> 4 & NIBBLES
-    exact = dot4(pick_bytes(even, odd, 0x7362), high, dot4(pick_bytes(even, odd, 0x5140), low, offset))
-    return fma(to_float(exact), scale, total)
+    int_sum = dot4(pick_bytes(even, odd, 0x7362), high, dot4(pick_bytes(even, odd, 0x5140), low, offset))
+    return fma(to_float(int_sum), scale, total)
 
 
 @device

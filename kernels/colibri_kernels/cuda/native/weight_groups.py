@@ -36,34 +36,34 @@ _Q6_K_BYTES = QUANT_FORMATS["q6_k"].nbytes
 
 
 @device
-def _tile_factors(exact: int, scales: int, row: int, x: Any, at: int) -> Factors:
+def _tile_factors(int_sum: int, scales: int, row: int, x: Any, at: int) -> Factors:
     scale = multiply(from_half(read_u16(scales + 2 * (row % PANEL))), as_float(x[at + _SCALE]))
-    return to_float(exact), scale, scale, scale
+    return to_float(int_sum), scale, scale, scale
 
 
 @device
 def int4_tiles(codes: int, groups: int, row: int, group: int, x: Any, at: int) -> Factors:
     tile = codes + (row // PANEL * groups + group) * INT4_TILE_BYTES
-    exact = x[at + _OFFSET]
+    int_sum = x[at + _OFFSET]
     for pair in range(4):
         both = read_word(tile + 128 * pair + 4 * (row % PANEL))
-        exact = dot4(both >> 4 & NIBBLES, x[at + 2 * pair + 1], dot4(both & NIBBLES, x[at + 2 * pair], exact))
-    return _tile_factors(exact, tile + INT4_TILE_BYTES - SCALE_BYTES, row, x, at)
+        int_sum = dot4(both >> 4 & NIBBLES, x[at + 2 * pair + 1], dot4(both & NIBBLES, x[at + 2 * pair], int_sum))
+    return _tile_factors(int_sum, tile + INT4_TILE_BYTES - SCALE_BYTES, row, x, at)
 
 
 @device
 def int8_tiles(codes: int, groups: int, row: int, group: int, x: Any, at: int) -> Factors:
     tile = codes + (row // PANEL * groups + group) * INT8_TILE_BYTES
-    exact = 0
+    int_sum = 0
     for step in range(8):
-        exact = dot4(read_word(tile + 128 * step + 4 * (row % PANEL)), x[at + step], exact)
-    return _tile_factors(exact, tile + INT8_TILE_BYTES - SCALE_BYTES, row, x, at)
+        int_sum = dot4(read_word(tile + 128 * step + 4 * (row % PANEL)), x[at + step], int_sum)
+    return _tile_factors(int_sum, tile + INT8_TILE_BYTES - SCALE_BYTES, row, x, at)
 
 
 @device
-def _dot_nibbles(words: Quad, shift: int, x: Any, at: int, exact: int) -> int:
-    exact = dot4(words[1] >> shift & NIBBLES, x[at + 1], dot4(words[0] >> shift & NIBBLES, x[at], exact))
-    return dot4(words[3] >> shift & NIBBLES, x[at + 3], dot4(words[2] >> shift & NIBBLES, x[at + 2], exact))
+def _dot_nibbles(words: Quad, shift: int, x: Any, at: int, int_sum: int) -> int:
+    int_sum = dot4(words[1] >> shift & NIBBLES, x[at + 1], dot4(words[0] >> shift & NIBBLES, x[at], int_sum))
+    return dot4(words[3] >> shift & NIBBLES, x[at + 3], dot4(words[2] >> shift & NIBBLES, x[at + 2], int_sum))
 
 
 @device
@@ -78,11 +78,13 @@ def q4_k(codes: int, groups: int, row: int, group: int, x: Any, at: int) -> Fact
         scale = extra & 15 | scale >> 2 & 48
         minimum = extra >> 4 & 15 | minimum >> 2 & 48
     nibbles, shift = block + 16 + sub_block // 2 * 32, sub_block % 2 * 4
-    exact = _dot_nibbles(read_words(nibbles), shift, x, at, _dot_nibbles(read_words(nibbles + 16), shift, x, at + 4, 0))
+    int_sum = _dot_nibbles(
+        read_words(nibbles), shift, x, at, _dot_nibbles(read_words(nibbles + 16), shift, x, at + 4, 0)
+    )
     x_scale = as_float(x[at + _SCALE])
     eighth = multiply(from_half(factors >> 16), 0.125)  # the offset is -8 times a sum
     return (
-        to_float(exact),
+        to_float(int_sum),
         multiply(multiply(from_half(factors), to_float(scale & 63)), x_scale),
         multiply(eighth, to_float(minimum & 63)),
         multiply(to_float(x[at + _OFFSET]), x_scale),
@@ -90,7 +92,7 @@ def q4_k(codes: int, groups: int, row: int, group: int, x: Any, at: int) -> Fact
 
 
 @device
-def _dot_six_bits(lows: int, highs: int, sub_block: int, x: Any, at: int, exact: int) -> int:
+def _dot_six_bits(lows: int, highs: int, sub_block: int, x: Any, at: int, int_sum: int) -> int:
     """Every other block starts halfway through a word, so each four codes are picked from two aligned words."""
     picks = 0x3210 + (lows & 2) * 0x1111
     lows = lows & -4
@@ -101,10 +103,10 @@ def _dot_six_bits(lows: int, highs: int, sub_block: int, x: Any, at: int, exact:
         next_high = read_word(highs + 4 * step + 4)
         nibbles = pick_bytes(low, next_low, picks) >> sub_block // 2 % 2 * 4 & NIBBLES
         tops = pick_bytes(high, next_high, picks) >> sub_block % 4 * 2 & 0x03030303
-        exact = dot4(nibbles | tops << 4, x[at + step], exact)
+        int_sum = dot4(nibbles | tops << 4, x[at + step], int_sum)
         low = next_low
         high = next_high
-    return exact
+    return int_sum
 
 
 @device
