@@ -20,7 +20,8 @@ CACHE_BYTES = 256 << 20  # the experts land in turn all over this much, as they 
 
 
 def _cpu_seconds_per_gb(blocks: Blocks, memory: memoryview, is_checked: bool) -> float:
-    copy, slot_bytes = Copy(own_contents(blocks), blocks), blocks.layouts[0].end
+    copy = Copy(own_contents(blocks), blocks)
+    slot_bytes = blocks.layouts[0].end
     experts = [copy.blocks_of(expert) for expert in range(blocks.dense)]
     started = time.process_time()
     for number, cuts in enumerate(experts):
@@ -28,7 +29,8 @@ def _cpu_seconds_per_gb(blocks: Blocks, memory: memoryview, is_checked: bool) ->
         if is_checked:
             copy.read(cuts, slot)
         else:
-            path, stamp = copy.contents.folder / cuts[0].file, copy.contents.stamps[cuts[0].file]
+            path = copy.contents.folder / cuts[0].file
+            stamp = copy.contents.stamps[cuts[0].file]
             read_exactly(path, stamp, cuts[0].offset, slot_bytes, slot, direct=True)
     return (time.process_time() - started) / (len(experts) * slot_bytes / 1e9)
 
@@ -40,7 +42,8 @@ def _with_empty_table(blocks: Blocks, path: Path) -> Blocks:
 
 
 def run(setting: Setting) -> bool:
-    blocks, memory = Blocks(read_manifest(setting.granite)), aligned_memory(CACHE_BYTES)
+    blocks = Blocks(read_manifest(setting.granite))
+    memory = aligned_memory(CACHE_BYTES)
     _cpu_seconds_per_gb(blocks, memory, is_checked=False)  # so that the memory has its pages
     costs = defaultdict(list)
     with tempfile.TemporaryDirectory(dir=setting.home) as folder:

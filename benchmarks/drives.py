@@ -10,13 +10,16 @@ from benchmarks.setting import Setting, colibrid, spread, verdict
 from benchmarks.throttled import decode
 
 # Slow enough that reading, not computing, sets the pace.
-OWN_RATE, MIRROR_RATE = 100e6, 50e6
-ROUNDS, TARGET = 3, 0.85
+OWN_RATE = 100e6
+MIRROR_RATE = 50e6
+ROUNDS = 3
+TARGET = 0.85
 MIRRORS = {"whole": [], "compressed": ["--compress"], "partial": ["--budget=450M"]}
 
 
 def run(setting: Setting) -> bool:
-    mirror, results = setting.home / "mirror", []
+    mirror = setting.home / "mirror"
+    results = []
     rules = {setting.granite: {"rate": OWN_RATE}, mirror: {"rate": MIRROR_RATE}}
     expected = decode(setting, "granite", {}).logits
     try:

@@ -37,7 +37,8 @@ SYSTEM = "You are a helpful assistant."  # the template's own holds today's date
 ANSWER_TOKENS, LAYERS, EXPERTS = 128, 24, 768
 # The most misses allowed, against the better of LRU and LFU. Under 1 means fewer.
 TARGETS = {0.125: 1.0, 0.25: 1.05, 0.5: 1.0, 0.75: 1.0}
-FIRST_TOKENS, RESTART_TARGET = 8, 0.7
+FIRST_TOKENS = 8
+RESTART_TARGET = 0.7
 
 
 class Step(NamedTuple):
@@ -56,7 +57,9 @@ def steps_of(tokens: int, counts: np.ndarray) -> list[Step]:
 def record(threads: int) -> Iterator[list[Step]]:
     with closing(Runner("granite", None, None, threads, None)) as runner:
         for seed, prompt in enumerate(PROMPTS):
-            options, sequence, steps = choose_options({}, {"seed": seed}), runner.engine.new_sequence(), []
+            options = choose_options({}, {"seed": seed})
+            sequence = runner.engine.new_sequence()
+            steps = []
             tokens = runner.template.encode(
                 [{"role": "system", "content": SYSTEM}, {"role": "user", "content": prompt}]
             )
@@ -75,10 +78,8 @@ class NoMemory:
 
 def ours(steps: list[Step], slots: int, history: History | None = None) -> tuple[np.ndarray, History]:
     """Each step's misses under the daemon's own policy, without look-ahead, and what it learned."""
-    placement, cache = (
-        Placement((1 + slots) * HUGE_PAGE_BYTES, NoMemory()),
-        ExpertCache(1, [HUGE_PAGE_BYTES] * EXPERTS, LAYERS),
-    )
+    placement = Placement((1 + slots) * HUGE_PAGE_BYTES, NoMemory())
+    cache = ExpertCache(1, [HUGE_PAGE_BYTES] * EXPERTS, LAYERS)
     cache.users = 1
     if history:
         cache.heat.restore(history)
@@ -96,7 +97,9 @@ def ours(steps: list[Step], slots: int, history: History | None = None) -> tuple
 
 def _replay(steps: list[Step], slots: int, update: Callable[[np.ndarray, int, Step], None]) -> np.ndarray:
     """The expert with the lowest score goes, but none that the layer is using."""
-    scores, is_cached, misses = np.zeros(EXPERTS), np.zeros(EXPERTS, bool), []
+    scores = np.zeros(EXPERTS)
+    is_cached = np.zeros(EXPERTS, bool)
+    misses = []
     for time, step in enumerate(steps):
         update(scores, time, step)
         misses.append(len(step.experts) - is_cached[step.experts].sum())
@@ -108,7 +111,8 @@ def _replay(steps: list[Step], slots: int, update: Callable[[np.ndarray, int, St
 
 
 def rivals(steps: list[Step], slots: int) -> dict[str, np.ndarray]:
-    next_uses, upcoming = [], np.full(EXPERTS, len(steps))
+    next_uses = []
+    upcoming = np.full(EXPERTS, len(steps))
     for time in reversed(range(len(steps))):
         next_uses.append(upcoming[steps[time].experts])
         upcoming[steps[time].experts] = time
@@ -144,7 +148,9 @@ def _steady(conversations: list[list[Step]]) -> Iterator[bool]:
 
 def _restart(conversations: list[list[Step]]) -> Iterator[bool]:
     """Half of the conversations make the history. Each of the others then meets a new daemon, with it and without."""
-    half, slots, first = len(conversations) // 2, EXPERTS // 2, (1 + FIRST_TOKENS) * LAYERS
+    half = len(conversations) // 2
+    slots = EXPERTS // 2
+    first = (1 + FIRST_TOKENS) * LAYERS
     _, history = ours([step for conversation in conversations[:half] for step in conversation], slots)
     print("After a restart with half of the experts fitting, misses with history as a share of those without")
     for title, skipped, span, target in (

@@ -52,8 +52,11 @@ def _prompt(setting: Setting, tokens: int) -> Figures:
 
 def _seconds_per_miss(layers: int, experts: int) -> float:
     """The policy alone, with a twentieth of the experts cached."""
-    cache, random, misses = ExpertCache(1, [2 * MIB] * layers * experts, layers), np.random.default_rng(0), 0
-    placement, cache.users = Placement(layers * experts // 20 * 2 * MIB, NoMemory()), 1
+    cache = ExpertCache(1, [2 * MIB] * layers * experts, layers)
+    random = np.random.default_rng(0)
+    misses = 0
+    placement = Placement(layers * experts // 20 * 2 * MIB, NoMemory())
+    cache.users = 1
     placement.admit(cache)
     routing = [(x % layers * experts + random.choice(experts, 8, replace=False)).tolist() for x in range(20 * layers)]
     started = time.perf_counter()

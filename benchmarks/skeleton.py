@@ -11,8 +11,12 @@ from benchmarks.latency import command
 from benchmarks.setting import Setting, colibrid, verdict
 from colibrid.common.terminal import say
 
-RAM, TOKENS = "17G", 8
-INDEX_SECONDS, REOPEN_SECONDS, PLAN_ERROR, MEMORY_BYTES = 20, 2, 0.05, 20e9
+RAM = "17G"
+TOKENS = 8
+INDEX_SECONDS = 20
+REOPEN_SECONDS = 2
+PLAN_ERROR = 0.05
+MEMORY_BYTES = 20e9
 
 
 def _is_filled(name: str) -> bool:
@@ -37,11 +41,9 @@ def _memory(pid: int, *keys: str) -> int:
 def _generate(threads: int, tokens: int) -> tuple[dict, int, float]:
     """The report, the client's peak memory apart from what it shares with the daemon, and the whole time."""
     flags = (f"--max-tokens={tokens}", f"--threads={threads}", "--raw", "--ignore-eos", "--seed=1", "--json")
-    arguments, peak, started = (
-        command("colibri-client", "run", "skeleton", "Hello there", *flags),
-        0,
-        time.perf_counter(),
-    )
+    arguments = command("colibri-client", "run", "skeleton", "Hello there", *flags)
+    peak = 0
+    started = time.perf_counter()
     with subprocess.Popen(arguments, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as client:
         while client.poll() is None:
             peak = max(peak, _memory(client.pid, "RssAnon", "RssFile", "VmPTE"))
@@ -58,9 +60,11 @@ def _measure(setting: Setting, folder: Path) -> bool:
     report, client_bytes, _ = _generate(setting.threads, TOKENS)
     again, _, seconds = _generate(setting.threads, 1)
     status = _ask("status")
-    daemon_bytes, planned = _memory(status["pid"], "VmHWM", "VmPTE"), plan["dense_bytes"] + plan["cache_bytes"]
+    daemon_bytes = _memory(status["pid"], "VmHWM", "VmPTE")
+    planned = plan["dense_bytes"] + plan["cache_bytes"]
     [model] = [each for each in status["models"] if each["name"] == "skeleton"]
-    error, together = abs(planned / daemon_bytes - 1), daemon_bytes + client_bytes
+    error = abs(planned / daemon_bytes - 1)
+    together = daemon_bytes + client_bytes
     results = [indexing <= INDEX_SECONDS, reopening <= REOPEN_SECONDS, error <= PLAN_ERROR, together <= MEMORY_BYTES]
     print(
         f"{model['size_bytes'] / 1e9:.1f} GB in {model['experts']['total']} experts, at --ram {RAM}\n"

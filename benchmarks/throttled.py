@@ -16,7 +16,8 @@ from colibri_client.engine.runner import Runner
 from colibri_client.runtime.batch import Chunk
 from tests.support.faulty import write_rules
 
-RAM, TOKENS = "180M", 10
+RAM = "180M"
+TOKENS = 10
 Rules = dict[Path, dict[str, float]]
 
 
@@ -47,10 +48,12 @@ def decode(setting: Setting, model: str, rules: Rules, from_halfway: Rules | Non
     path = setting.home / "rules.json"
     write_rules(path, rules)
     with _daemon(path), closing(Runner(model, None, None, setting.threads, None)) as runner:
-        sequence, logits = runner.engine.new_sequence(), []
+        sequence = runner.engine.new_sequence()
+        logits = []
         for position, token in enumerate(setting.prose()[: 1 + TOKENS]):
             if position == 1:
-                read, started = _bytes_read(), time.perf_counter()
+                read = _bytes_read()
+                started = time.perf_counter()
             if from_halfway and position == TOKENS // 2:
                 write_rules(path, rules | from_halfway)
             logits.append(runner.engine.forward([Chunk(sequence, [token], 1)]))

@@ -26,7 +26,8 @@ _Q4_0_BLOCK_BYTES = 18  # a float16 scale, and then the codes
 
 
 def widen_ours(source: Path, target: Path) -> None:
-    manifest, metadata = read_converted(source), read_metadata(source)
+    manifest = read_converted(source)
+    metadata = read_metadata(source)
     for expert in manifest.experts:
         for name, tensor in expert.matrices.items():
             rows, columns = tensor.shape
@@ -58,7 +59,8 @@ def widen_ours(source: Path, target: Path) -> None:
 
 
 def widen_gguf(source: Path, target: Path) -> None:
-    reader, partial = gguf.GGUFReader(source), target.with_suffix(".partial")
+    reader = gguf.GGUFReader(source)
+    partial = target.with_suffix(".partial")
     writer = gguf.GGUFWriter(partial, "granitemoe")
     for key, field in reader.fields.items():
         if key.startswith("granitemoe."):
@@ -74,7 +76,8 @@ def widen_gguf(source: Path, target: Path) -> None:
     }
     for tensor in reader.tensors:
         times = repeats.get(tensor.name, 1)
-        shape, nbytes = np.multiply(tensor.data.shape, times).tolist(), int(tensor.n_bytes * np.prod(times))
+        shape = np.multiply(tensor.data.shape, times).tolist()
+        nbytes = int(tensor.n_bytes * np.prod(times))
         writer.add_tensor_info(tensor.name, shape, tensor.data.dtype, nbytes, tensor.tensor_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

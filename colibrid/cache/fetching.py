@@ -34,7 +34,9 @@ def _may_read(model: ResidentModel, priority: Priority) -> bool:
 class Fetcher:
     def __init__(self, placement: Placement, readers: Readers, models: dict[str, ResidentModel]) -> None:
         self.clients: list[AttachedClient] = []  # in round-robin order
-        self._placement, self._readers, self._models = placement, readers, models
+        self._placement = placement
+        self._readers = readers
+        self._models = models
         self._room_waiters: list[Callable[[], bool]] = []
 
     def join(self, client: AttachedClient) -> None:

@@ -49,7 +49,8 @@ class RamTier:
     ) -> None:
         self.models: dict[str, ResidentModel] = {}  # by identity
         self.placement = Placement(budget_bytes, self, kv)
-        self._readers, self._before_unload = Readers(), before_unload
+        self._readers = Readers()
+        self._before_unload = before_unload
         self.fetcher = Fetcher(self.placement, self._readers, self.models)
         self.vram = VramTier(vram, self._readers, self._rebalance)
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)

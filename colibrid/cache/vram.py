@@ -50,7 +50,8 @@ class VramTier:
 
     def __init__(self, budget: VramBudget, readers: Readers, on_settled: Callable[[], None]) -> None:
         """`on_settled` is called after each run of promotions."""
-        self._readers, self._on_settled = readers, on_settled
+        self._readers = readers
+        self._on_settled = on_settled
         self.vram_slab_bytes = budget.vram_slab_bytes
         self.problem = budget.problem
         self.promotion = VramPlacement(budget.nbytes, self)

@@ -18,7 +18,8 @@ def doctor(as_json: bool, socket: Path | None) -> None:
     """Check the CPU, memory, folders, daemon and each model's drives. Changes nothing. Exits 1 on a failure."""
     from colibrid.planning.checks import run_checks
 
-    findings, failed = [], []
+    findings = []
+    failed = []
     for finding in run_checks(find_home(socket), socket):
         title = finding.model or _TITLES.get(finding.check, finding.check.replace("_", " ").capitalize())
         findings.append(finding)

@@ -38,7 +38,8 @@ def _show(listing: protocol.KVListing) -> None:
     for prefix in listing.prefixes[:PREFIXES_SHOWN]:
         facts = (str(prefix.tokens), format_size(prefix.size_bytes), _when(prefix.used_at))
         prefixes.add_row(prefix.id[: protocol.SHORT_ID_DIGITS], Text(prefix.model or "(replaced)"), *facts)
-    if (hidden := len(listing.prefixes) - PREFIXES_SHOWN) > 0:
+    hidden = len(listing.prefixes) - PREFIXES_SHOWN
+    if hidden > 0:
         prefixes.add_row(f"{hidden} older")
     for shown in (conversations, prefixes):
         if shown.row_count:

@@ -13,11 +13,12 @@ def find_registered(connection: Connection, model: str) -> protocol.ModelInfo:
     try:
         return connection.ask(protocol.Find(hub_id(model) or model), protocol.ModelInfo)
     except UnknownModelError:
-        if not model:  # which as a path would be the current folder
+        if not model:  # As a path, an empty name would mean the current folder.
             raise
         from colibrid.formats.folders import model_path
 
-        models, path = connection.ask(protocol.GetStatus(), protocol.Status).models, Path(model)
+        models = connection.ask(protocol.GetStatus(), protocol.Status).models
+        path = Path(model)
         with suppress(ColibriError):  # its files may be gone
             path = model_path(path)
         path = path.resolve()

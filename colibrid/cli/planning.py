@@ -21,14 +21,14 @@ from colibrid.ipc.connection import connect
 from colibrid.ipc.launch import connect_or_start
 
 if TYPE_CHECKING:
-    from colibrid.planning.forecast import Forecast, Shape
+    from colibrid.planning.forecast import Forecast, ModelShape
 
 
 class _Subject(NamedTuple):
     """The model that is being planned for, and the drive that it is on or would go to."""
 
     quant: str
-    shape: "Shape"
+    shape: "ModelShape"
     drive_rate: float
     download_bytes: int = 0
     free_bytes: int | None = None  # where `pull` would put it
@@ -141,7 +141,9 @@ def _vram_line(found: "Forecast") -> str:
 
 
 def _experts_line(found: "Forecast") -> str:
-    total, in_vram, in_ram = found.experts.total, found.experts.vram, found.experts.ram
+    total = found.experts.total
+    in_vram = found.experts.vram
+    in_ram = found.experts.ram
     if in_vram == total:
         return f"all {total} fit in VRAM, so none needs RAM"
     rest = total - in_vram

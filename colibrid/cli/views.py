@@ -98,7 +98,8 @@ def _with_rates(reports: Iterator[protocol.Status]) -> Iterator[RenderableType]:
         now = time.monotonic()
         read = {(number, drive.path): drive.bytes_read for number, drive in enumerate(status.drives)}
         yield _status(status, [max(0, count - before.get(key, count)) / (now - then) for key, count in read.items()])
-        before, then = read, now
+        before = read
+        then = now
 
 
 def watch_status(reports: Iterator[protocol.Status]) -> None:

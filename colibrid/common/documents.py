@@ -30,7 +30,8 @@ def read_text(path: Path) -> str:
     try:
         if path.exists() and not path.is_file():
             raise ColibriError(f"{path} is not a file")
-        if (size := path.stat().st_size) > MAX_DOCUMENT_BYTES:
+        size = path.stat().st_size
+        if size > MAX_DOCUMENT_BYTES:
             raise ColibriError(f"{path} is {format_size(size)}; the limit is {format_size(MAX_DOCUMENT_BYTES)}")
         return require_no_nuls(path.read_text(encoding="utf-8-sig"), path)
     except OSError as error:

@@ -11,7 +11,7 @@ from colibrid.common.errors import ColibriError
 
 @contextmanager
 def durable_file(path: Path) -> Iterator[BinaryIO]:
-    """It appears whole or not at all."""
+    """Write a file atomically: it appears whole or not at all."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
@@ -32,7 +32,7 @@ def write_durably(path: Path, parts: Iterable[bytes | memoryview]) -> None:
 
 
 def sync_folder(folder: Path) -> None:
-    """So that a new name in it survives a loss of power too."""
+    """Sync a folder, so that a new name in it survives a loss of power too."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(descriptor)

@@ -8,7 +8,8 @@ _HUB_ID = re.compile(r"(?:(?:hf|huggingface)\.co/)?(\w[\w.-]*/\w[\w.-]*)(:\w[\w.
 
 def hub_id(text: str) -> str | None:
     """In its usual spelling. Something that exists here is a path, whatever it looks like."""
-    if not (match := _HUB_ID.fullmatch(text)) or Path(text).exists() or match[1].endswith(".gguf"):
+    match = _HUB_ID.fullmatch(text)
+    if not match or Path(text).exists() or match[1].endswith(".gguf"):
         return None
     return match[1] + (match[2] or "").upper()
 

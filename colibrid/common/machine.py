@@ -52,13 +52,13 @@ def available_memory(root: Path = _ROOT) -> tuple[int, str]:
 
 def default_ram(root: Path = _ROOT) -> tuple[int, str]:
     available, limit = available_memory(root)
-    # Clients need room for activations, and the rest of the machine for living.
+    # Clients need room for activations, and the rest of the machine needs some too.
     spare = min(available // 2, max(2 * GIB, available // 8))
     return available - spare, f"{format_size(available)} available in {limit}, less {format_size(spare)} for clients"
 
 
 def _numbers(words: list[str]) -> set[int]:
-    """From the kernel's lists, such as 0-3,8."""
+    """Parse one of the kernel's lists, such as 0-3,8."""
     ranges = (part.split("-") for word in words for part in word.split(","))
     return {number for ends in ranges for number in range(int(ends[0]), int(ends[-1]) + 1)}
 
@@ -69,7 +69,8 @@ def _listed(path: Path) -> set[int]:
 
 def memory_nodes(root: Path = _ROOT) -> list[int]:
     """The NUMA nodes that have memory, and that our cpuset lets us use."""
-    nodes, status = _listed(root / "sys/devices/system/node/has_memory"), _words(root / "proc/self/status")
+    nodes = _listed(root / "sys/devices/system/node/has_memory")
+    status = _words(root / "proc/self/status")
     if "Mems_allowed_list:" in status:
         nodes &= _numbers([status[status.index("Mems_allowed_list:") + 1]])
     return sorted(nodes)

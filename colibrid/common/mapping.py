@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from colibrid.common.sizes import MIB
 
-# An arena's file is this much longer than its contents, so that a mapping of all of it has room to slide.
+# An arena's file is this much longer than its contents, so that its mapping can be moved to a 2 MiB boundary.
 SLACK_BYTES = 2 * MIB
 _MAP_FIXED = 0x10
 _PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
@@ -22,7 +22,7 @@ _libc.fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c
 
 
 def map_arena(descriptor: int, protection: int) -> NDArray[np.uint8]:
-    """On a 2 MiB boundary, or no page of it could be huge. It is unmapped when the last view of it goes."""
+    """Map an arena on a 2 MiB boundary, as huge pages need. It is unmapped when its last view is freed."""
     whole = np.frombuffer(mmap.mmap(descriptor, 0, prot=protection), np.uint8)
     aligned = whole[-whole.ctypes.data % SLACK_BYTES :][: len(whole) - SLACK_BYTES]
     address = aligned.ctypes.data
@@ -32,7 +32,8 @@ def map_arena(descriptor: int, protection: int) -> NDArray[np.uint8]:
 
 
 def set_writable(address: int, nbytes: int, is_writable: bool) -> None:
-    if _libc.mprotect(address, nbytes, mmap.PROT_READ | mmap.PROT_WRITE * is_writable):
+    protection = mmap.PROT_READ | mmap.PROT_WRITE if is_writable else mmap.PROT_READ
+    if _libc.mprotect(address, nbytes, protection):
         raise OSError(ctypes.get_errno(), f"can't protect shared memory: {os.strerror(ctypes.get_errno())}")
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def _denial(path: Path) -> str:
-    """A service runs as another user than its admin's shell, and the folder in the way is often far above the file."""
+    """Name the user and the folder that blocks them. A service's user is not its admin, so neither is obvious."""
     import pwd
 
     try:

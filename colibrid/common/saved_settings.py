@@ -63,7 +63,7 @@ def _argument(flag: str, value: object) -> str:
     return f"--{flag}={value}"
 
 
-class Remembered(Versioned):
+class SavedSettings(Versioned):
     flags: Flags
     environment: dict[str, str]  # percent-encoded, since a path need not be UTF-8
 
@@ -84,7 +84,7 @@ def _link(home: Home) -> Path:
 
 def remember(home: Home, flags: Flags) -> None:
     environment = {name: quote(os.fsencode(value)) for name, value in current_environment(home).items()}
-    data = msgspec.json.encode(Remembered(FORMAT_VERSION, flags, environment))
+    data = msgspec.json.encode(SavedSettings(FORMAT_VERSION, flags, environment))
     path = home.state / FILE_NAME
     write_durably(path, [data])
     sync_folder(home.state)
@@ -93,11 +93,11 @@ def remember(home: Home, flags: Flags) -> None:
     _link(home).symlink_to(os.path.relpath(path.resolve(), home.socket.parent.resolve()))
 
 
-def restore(home: Home) -> Remembered | None:
+def restore(home: Home) -> SavedSettings | None:
     """A file that can't be read is an error: the defaults might save prompts that the user wants off the disk."""
     path = home.state / FILE_NAME
     try:
-        return read_versioned(path, Remembered, FORMAT_VERSION) if path.exists() else None
+        return read_versioned(path, SavedSettings, FORMAT_VERSION) if path.exists() else None
     except ColibriError as error:
         raise ColibriError(f"can't read the last daemon's settings: {error}. `colibrid stop` forgets them") from error
 
@@ -113,7 +113,8 @@ def _last_served(home: Home) -> Home:
 def for_restart(home: Home, environment: dict[str, str]) -> tuple[Home, dict[str, str]]:
     """If a daemon has died, its folders and variables take the place of those of the client that restarts it."""
     served = _last_served(home)
-    if not (last := restore(served)):
+    last = restore(served)
+    if not last:
         return home, environment
     # Where the client's own variables lead to that state folder, they stay: it may have been moved since.
     is_own = served.state.resolve() == home.state.resolve()

@@ -71,7 +71,8 @@ def choose_budget(flag: int | None, settings: Settings, path: Path) -> tuple[int
 
 
 def choose_kv_disk(flag: int | None, settings: Settings, state: Path) -> int:
-    if (chosen := settings.kv_disk_bytes if flag is None else flag) is not None:
+    chosen = settings.kv_disk_bytes if flag is None else flag
+    if chosen is not None:
         return chosen
     drive = shutil.disk_usage(next(folder for folder in (state, *state.parents) if folder.is_dir()))
     return min(DEFAULT_KV_DISK_BYTES, drive.total // 10)

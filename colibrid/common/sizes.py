@@ -8,7 +8,8 @@ from colibrid.common.errors import ColibriError
 
 SizeOrAuto = int | Literal["auto"]
 
-MIB, GIB = 1 << 20, 1 << 30
+MIB = 1 << 20
+GIB = 1 << 30
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d{1,18})?) ?(?:([kmgt])(ib|b)?|b)?", re.IGNORECASE | re.ASCII)
 
 

@@ -44,13 +44,14 @@ def print_json(value: object) -> None:
 
 @contextmanager
 def progress_bars(is_bytes: bool = True) -> Iterator[Callable[[str, int], Callable[[int], None]]]:
-    """Yields a way to add a bar, by its title and its total. That returns a way to advance it."""
+    """Yields `add(title, total)`, which adds a bar and returns a function that advances it."""
     from rich import progress
     from rich.console import Console
 
     amount = progress.DownloadColumn(binary_units=True) if is_bytes else progress.TaskProgressColumn()
     columns = (progress.BarColumn(), amount, progress.TimeRemainingColumn())
-    console, is_hidden = Console(stderr=True), not sys.stderr.isatty()
+    console = Console(stderr=True)
+    is_hidden = not sys.stderr.isatty()
     with progress.Progress("{task.description}", *columns, console=console, disable=is_hidden) as bars:
         yield lambda title, total: functools.partial(bars.advance, bars.add_task(title, total=total, visible=total > 0))
 

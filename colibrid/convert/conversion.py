@@ -25,7 +25,9 @@ from colibrid.hub.checkpoint import Repository
 
 class Conversion:
     def __init__(self, checkpoint: Manifest, repository: Repository | None, quant: str, staging: StagingFolder) -> None:
-        self._checkpoint, self._repository, self._staging = checkpoint, repository, staging
+        self._checkpoint = checkpoint
+        self._repository = repository
+        self._staging = staging
         self._shards = plan_shards(checkpoint, PRESETS[quant])
         self._steps = plan_steps(self._shards)
         headers = xxhash.xxh3_128_hexdigest(b"".join(shard.header for shard in self._shards))

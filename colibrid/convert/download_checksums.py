@@ -14,8 +14,9 @@ from colibrid.formats.manifest import Manifest
 
 class DownloadChecksums:
     def __init__(self, manifest: Manifest, path: Path) -> None:
-        """`path` may hold those of the files that an earlier try finished."""
-        blocks, self._path = Blocks(manifest), path
+        """`path` may hold the checksums of the files that an earlier try finished."""
+        blocks = Blocks(manifest)
+        self._path = path
         self._keys = blocks.keys()
         self._values = np.full(len(self._keys), UNRECORDED, "<u8")
         with suppress(ColibriError):
@@ -26,8 +27,9 @@ class DownloadChecksums:
             self._waiting[block.file].append(block)
 
     def catch_up(self, path: Path) -> None:
-        """Take in every block that the file now holds whole."""
-        waiting, size = self._waiting[path.name], path.stat().st_size
+        """Checksum every block that has now been downloaded whole."""
+        waiting = self._waiting[path.name]
+        size = path.stat().st_size
         while waiting and waiting[0].offset + waiting[0].nbytes <= size:
             block = waiting.popleft()
             with path.open("rb") as file:
@@ -35,6 +37,6 @@ class DownloadChecksums:
                 self._values[block.number] = checksum(file.read(block.nbytes))
 
     def finish(self, path: Path) -> None:
-        """For a file that has proved to be the one that the hub described."""
+        """Save the checksums. Call it once the file has matched the hub's SHA-256."""
         self.catch_up(path)
         write_table(self._path, ChecksumTable(self._keys, self._values))

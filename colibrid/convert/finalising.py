@@ -30,7 +30,8 @@ from colibrid.storage.copies import Copy
 
 def _compress(folder: Path, blocks: Blocks) -> None:
     """Each layer's pack takes the place of its shard."""
-    source, layers = Copy(own_contents(blocks), blocks), by_layer(blocks, list(range(blocks.dense)))
+    source = Copy(own_contents(blocks), blocks)
+    layers = by_layer(blocks, list(range(blocks.dense)))
     paths = {layer: folder / layer_file(layer) for layer in layers}
     before = sum(layout.end for layout in blocks.layouts[:-1])
     with progress_bar("Compressing", before) as advance:

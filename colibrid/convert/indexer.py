@@ -31,7 +31,8 @@ from colibrid.formats.safetensors import Entry, Shard, encode_header, header_len
 from colibrid.hub.files import PARALLEL_REQUESTS, HubFiles
 from colibrid.ipc.protocol import PAGE_BYTES, SCALES
 
-_INDEXER, _ROUTER = ".self_attn.indexer.", ".mlp.gate.weight"
+_INDEXER = ".self_attn.indexer."
+_ROUTER = ".mlp.gate.weight"
 _BF16_ERROR = 2**-7  # one of the two models may keep its routers in 16 bits
 
 
@@ -45,10 +46,11 @@ class _Files(Protocol):
 
 
 class _Folder:
-    """Read as a repository on the hub is."""
+    """A local folder, with the interface of a repository on the hub."""
 
     def __init__(self, folder: Path) -> None:
-        self.name, self.names = str(folder), [path.name for path in folder.iterdir() if path.is_file()]
+        self.name = str(folder)
+        self.names = [path.name for path in folder.iterdir() if path.is_file()]
 
     def size_of(self, file: str) -> int:
         return Path(self.name, file).stat().st_size
@@ -79,15 +81,17 @@ def _shards_to_search(files: _Files) -> list[str]:
     origin = Path(files.name, SHARD_INDEX)
     weight_map = parse_json(_read_document(files, SHARD_INDEX), ShardIndex, origin).weight_map
     needed = require_plain_names(sorted({file for name, file in weight_map.items() if _INDEXER in name}), origin)
-    if absent := [file for file in needed if file not in files.names]:
+    absent = [file for file in needed if file not in files.names]
+    if absent:
         raise ColibriError(f"{files.name} lacks {absent[0]}, which holds part of the indexer. Download or copy it")
-    # One more for a router to compare, if it is at hand.
+    # Add one shard with a router, if there is one, to check that this is the same model.
     with_router = [file for name, file in weight_map.items() if name.endswith(_ROUTER) and file in files.names]
     return list(dict.fromkeys(needed + with_router[:1]))
 
 
 def _read_header(files: _Files, file: str) -> Shard:
-    size, shown = files.size_of(file), Path(files.name, file)
+    size = files.size_of(file)
+    shown = Path(files.name, file)
     length = header_length(files.read_range(file, 0, 64), size, shown)
     return parse_header(files.read_range(file, 8, length), FileStamp(0, 0, size, 0), shown)
 
@@ -140,23 +144,23 @@ def _find_tensors(manifest: Manifest, files: _Files) -> dict[str, Tensor]:
 
 def _encode(source: str, tensors: dict[str, Tensor], contents: dict[str, bytes]) -> tuple[bytes, bytes]:
     """The file's header and its data."""
-    entries, data = {}, bytearray()
-    # The widest numbers go first, so that every tensor is aligned for its own.
+    entries = {}
+    data = bytearray()
+    # The widest numbers go first, so that every tensor is aligned for its type.
     for name in sorted(
         tensors, key=lambda name: (tensors[name].encoding != "f32", tensors[name].encoding not in FLOATS)
     ):
         entries[name] = Entry("U8", (len(contents[name]),), (len(data), len(data) + len(contents[name])))
         data += contents.pop(name)
     starts = range(0, len(data), INDEXER_BLOCK_BYTES)
-    metadata = indexer.Metadata(
+    metadata = indexer.IndexerMetadata(
         indexer.FORMAT_VERSION,
         source,
         {name: (tensor.encoding, tensor.shape) for name, tensor in tensors.items()},
         [checksum(memoryview(data)[start : start + INDEXER_BLOCK_BYTES]) for start in starts],
     )
-    return encode_header(entries, {indexer.METADATA_KEY: msgspec.json.encode(metadata).decode()}, PAGE_BYTES), bytes(
-        data
-    )
+    header = encode_header(entries, {indexer.METADATA_KEY: msgspec.json.encode(metadata).decode()}, PAGE_BYTES)
+    return header, bytes(data)
 
 
 def take_indexer(manifest: Manifest, source: str, folder: Path) -> tuple[Path, bool]:
@@ -166,7 +170,8 @@ def take_indexer(manifest: Manifest, source: str, folder: Path) -> tuple[Path, b
     if any(name.startswith(f"model.layers.0{_INDEXER}") for name in manifest.dense):
         raise ColibriError(f"{manifest.path} has its own indexer. Add it without --indexer")
     files = _open(source)
-    tensors, contents = _find_tensors(manifest, files), {}
+    tensors = _find_tensors(manifest, files)
+    contents = {}
     nbytes = sum(tensor.nbytes for tensor in tensors.values())
     require_space(make_private(folder), nbytes, "the indexer", "set COLIBRI_HOME to another drive")
     with progress_bar("Copying the indexer", nbytes) as advance:

@@ -62,7 +62,8 @@ def _copy_file(source: Path, target: Path, advance: Callable[[int], None]) -> No
 
 def make_mirror(blocks: Blocks, heat: list[float], target: Path, budget_bytes: int | None, compress: bool) -> int:
     """Returns how many experts it holds."""
-    manifest, folder = blocks.manifest, Path(blocks.manifest.folder)
+    manifest = blocks.manifest
+    folder = Path(blocks.manifest.folder)
     if target == folder or target.is_relative_to(manifest.path):
         raise ColibriError(f"{target} is in the model's own folder. A mirror belongs on another drive")
     experts = _hottest(blocks, heat, budget_bytes)

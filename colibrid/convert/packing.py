@@ -48,7 +48,7 @@ def write_pack(
     }
     cuts = {expert: source.blocks_of(expert) for expert in experts}
     sizes = {names[expert]: blocks.layouts[expert].end for expert in experts}
-    # The header goes first and is known last. No number in it can be longer than it is with nothing compressed.
+    # The header comes first but is known last. Reserve its size with nothing compressed, when its numbers are longest.
     header_bytes = len(_header(sizes, {names[each]: [cut.nbytes for cut in cuts[each]] for each in experts}, metadata))
     forms = in_order(lambda block: _stored_forms(source, block, compress), itertools.chain(*cuts.values()))
     frames: dict[str, list[int]] = {}
@@ -58,10 +58,12 @@ def write_pack(
             raws, stored = zip(*itertools.islice(forms, len(cuts[expert])), strict=True)
             packed_bytes = sum(map(len, stored))
             if round_up(packed_bytes, PAGE_BYTES) < sum(map(len, raws)):
-                frames[name], sizes[name] = list(map(len, stored)), round_up(packed_bytes, PAGE_BYTES)
+                frames[name] = list(map(len, stored))
+                sizes[name] = round_up(packed_bytes, PAGE_BYTES)
                 file.writelines([*stored, bytes(-packed_bytes % PAGE_BYTES)])
             else:
-                file.writelines(part for raw in raws for part in (raw, bytes(-len(raw) % PAGE_BYTES)))
+                for raw in raws:
+                    file.writelines([raw, bytes(-len(raw) % PAGE_BYTES)])
             advance(blocks.layouts[expert].end)
         file.seek(0)
         file.write(_header(sizes, frames, metadata, header_bytes))

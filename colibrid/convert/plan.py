@@ -58,7 +58,9 @@ class Step(NamedTuple):
 
 
 def _shard(file: str, contents: list[PlannedTensor]) -> ShardPlan:
-    entries, quantised, start = {}, {}, 0
+    entries = {}
+    quantised = {}
+    start = 0
     for planned in contents:
         end = start + planned.nbytes + planned.padding
         if planned.encoding == FLOAT32:
@@ -75,7 +77,8 @@ def _shard(file: str, contents: list[PlannedTensor]) -> ShardPlan:
 
 def plan_shards(source: Manifest, preset: Preset) -> list[ShardPlan]:
     """One shard of dense weights, and one for each layer's experts, each expert a run of whole pages."""
-    router_suffix, mtp_prefix = FAMILIES[source.family].router_suffix, f"model.layers.{source.mtp_layer}."
+    router_suffix = FAMILIES[source.family].router_suffix
+    mtp_prefix = f"model.layers.{source.mtp_layer}."
 
     def plan_tensor(name: str, tensors: dict[str, Tensor], key: str, encoding: str) -> PlannedTensor:
         if source.first_file or tensors[key].encoding not in (*FLOATS, FP8):

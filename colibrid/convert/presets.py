@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-INT4, INT8, FLOAT32 = "int4-tile-v1", "int8-tile-v1", "f32"
+INT4 = "int4-tile-v1"
+INT8 = "int8-tile-v1"
+FLOAT32 = "f32"
 
 
 class Preset(NamedTuple):
@@ -25,7 +27,7 @@ _VOCABULARY_SUFFIXES = ("embed_tokens.weight", "lm_head.weight")
 def dense_encoding(preset: Preset, name: str, shape: tuple[int, ...], router_suffix: str) -> str:
     """Norms and routers stay exact: they are small, and a rounded router would choose other experts.
 
-    An indexer chooses too, and is small beside its attention.
+    An indexer stays at int8, since it chooses the positions to attend to, and is small beside its attention.
     """
     if len(shape) != 2 or name.endswith(router_suffix):
         return FLOAT32

@@ -103,7 +103,8 @@ def _convert(
 
 
 def _require_vacant(staging: StagingFolder) -> None:
-    target, metadata = staging.target, staging.finished_metadata()
+    target = staging.target
+    metadata = staging.finished_metadata()
     ours = {UNFINISHED_FOLDER, *(Path(name).parts[0] for name in (metadata.files if metadata else ()))}
     if target.exists() and not target.is_dir():
         raise ColibriError(f"{target} is in the way: it is not a folder. {ELSEWHERE}")

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 def in_order(work: Callable[[ChecksumBlock], T], blocks: Iterable[ChecksumBlock]) -> Iterator[T]:
-    """Like `Executor.map`, without running ahead of the reader."""
+    """Like `Executor.map`, but it runs only a little ahead of its consumer, to bound memory."""
     threads = min(32, max(8, default_threads()))
     with ThreadPoolExecutor(threads) as pool:
         running: deque[Future[T]] = deque()
@@ -41,7 +41,7 @@ def _scan(copy: Copy, title: str, work: Callable[[ChecksumBlock], T]) -> Iterato
 
 
 def read_all(copy: Copy) -> None:
-    """So that every block has a checksum."""
+    """Read every block, so that each has a checksum."""
     for _ in _scan(copy, "Recording checksums", copy.read_alone):
         pass
 

@@ -27,7 +27,8 @@ class ConversionProgress(Versioned):
 
 class StagingFolder:
     def __init__(self, target: Path) -> None:
-        self.target, self.folder = target, target / UNFINISHED_FOLDER
+        self.target = target
+        self.folder = target / UNFINISHED_FOLDER
         self.downloads, self.converted = self.folder / "downloads", self.folder / "converted"
         self._record = self.folder / "progress.json"
 

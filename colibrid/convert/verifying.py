@@ -16,7 +16,7 @@ from colibrid.storage.copies import Copy
 
 
 def _malformed_documents(folder: Path) -> list[Fault]:
-    """One that was damaged before it had a checksum must not be given one now."""
+    """Find broken JSON. A file that was damaged before it had a checksum must not be given one now."""
     faults = []
     for path in [folder / name for name in DOCUMENTS if name.endswith(".json") and (folder / name).exists()]:
         try:
@@ -27,7 +27,7 @@ def _malformed_documents(folder: Path) -> list[Fault]:
 
 
 def own_faults(blocks: Blocks) -> list[Fault]:
-    """Blocks that had no checksum get one."""
+    """Check the model's own files. Blocks that had no checksum get one."""
     documents = [] if blocks.manifest.first_file else _malformed_documents(blocks.manifest.path)
     return documents + find_faults(Copy(own_contents(blocks), blocks))
 
@@ -41,8 +41,10 @@ def mirror_faults(folder: Path, blocks: Blocks) -> list[Fault]:
 
 def read_anew(blocks: Blocks) -> list[str]:
     """Replace all its checksums. Returns the files that no longer match the old ones."""
-    old, blocks.checksums = blocks.checksums, BlockChecksums(bytes(blocks.checksum_bytes))
-    read_all(copy := Copy(own_contents(blocks), blocks))
+    old = blocks.checksums
+    blocks.checksums = BlockChecksums(bytes(blocks.checksum_bytes))
+    copy = Copy(own_contents(blocks), blocks)
+    read_all(copy)
     changed = {
         str(copy.contents.folder / block.file)
         for item in copy.contents.places

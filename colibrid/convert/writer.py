@@ -38,15 +38,18 @@ def create(shard: ShardPlan, folder: Path) -> None:
 
 
 def _read(source: Manifest, tensor: Tensor, start: int, nbytes: int) -> Bytes1D:
-    raw, path = np.empty(nbytes, np.uint8), Path(source.folder, tensor.file)
+    raw = np.empty(nbytes, np.uint8)
+    path = Path(source.folder, tensor.file)
     read_exactly(path, source.stamps[tensor.file], tensor.offset + start, nbytes, raw.data, direct=False)
     return raw
 
 
 def _strips(source: Manifest, planned: PlannedTensor, pool: Pool) -> Iterator[tuple[memoryview, int]]:
     """The tensor's converted bytes, each part with the number of source bytes that it came from."""
-    tensor, where = planned.source, f"{planned.name} in {Path(source.folder, planned.source.file)}"
-    rows, columns = math.prod(tensor.shape[:-1]), math.prod(tensor.shape[-1:])
+    tensor = planned.source
+    where = f"{planned.name} in {Path(source.folder, planned.source.file)}"
+    rows = math.prod(tensor.shape[:-1])
+    columns = math.prod(tensor.shape[-1:])
     if not 0 < columns <= MAX_COLUMNS:
         raise BadWeightsError(f"{where} has {columns} columns; conversion takes 1 to {MAX_COLUMNS}")
     scales = np.zeros(0, np.float32)
@@ -55,7 +58,8 @@ def _strips(source: Manifest, planned: PlannedTensor, pool: Pool) -> Iterator[tu
         scales = ENCODINGS[planned.scales.encoding].decode(stored_scales, planned.scales.shape).ravel()
     step = max(1, STRIP_VALUES // padded(columns) // FP8_BLOCK) * FP8_BLOCK
     for first in range(0, rows, step):
-        count, row_bytes = min(step, rows - first), tensor.nbytes // rows
+        count = min(step, rows - first)
+        row_bytes = tensor.nbytes // rows
         raw = _read(source, tensor, first * row_bytes, count * row_bytes)
         values = zeros((padded(count), padded(columns)))
         skipped = ENCODINGS[tensor.encoding].scale_bytes((first, columns))

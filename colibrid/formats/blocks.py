@@ -115,7 +115,8 @@ class Blocks:
                 ChecksumBlock(item, n, cut.file, cut.offset, cut.nbytes, cut.target, cut.nbytes, False)
                 for n, cut in cuts
             ]
-        sizes, start = memoryview(place.frames).cast("I"), place.runs[0]
+        sizes = memoryview(place.frames).cast("I")
+        start = place.runs[0]
         offsets = itertools.accumulate(sizes, initial=start.offset)
         return [
             ChecksumBlock(item, n, start.file, offset, size, cut.target, cut.nbytes, True)

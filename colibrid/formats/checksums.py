@@ -21,7 +21,8 @@ from colibrid.common.errors import ColibriError
 
 log = logging.getLogger(__name__)
 
-MAGIC, FORMAT_VERSION = b"CLBRDSUM", 1
+MAGIC = b"CLBRDSUM"
+FORMAT_VERSION = 1
 UNRECORDED = 0
 # A write survives the daemon's death at once. The sync that makes it survive a power cut is shared by many reads.
 SYNC_SECONDS = 1.0
@@ -73,7 +74,8 @@ class BlockChecksums:
 
     def __init__(self, values: bytes, path: Path | None = None) -> None:
         """`path` is a table with these values, which is given every new one."""
-        self._values, self._path = np.frombuffer(values, "<u8").copy(), path
+        self._values = np.frombuffer(values, "<u8").copy()
+        self._path = path
         self._lock = threading.Lock()
         self._is_sync_due = self._has_unsaved = False
 

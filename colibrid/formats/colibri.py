@@ -18,10 +18,13 @@ from colibrid.formats.manifest import Tensor
 from colibrid.formats.safetensors import Shard
 from colibrid.ipc.protocol import SCALES
 
-FAMILY, FIRST_SHARD = "glm_moe_dsa", "out-00000.safetensors"
-_SCALES_SUFFIX, _DECLARATIONS_KEY = ".qs", "colibri.fmt"
+FAMILY = "glm_moe_dsa"
+FIRST_SHARD = "out-00000.safetensors"
+_SCALES_SUFFIX = ".qs"
+_DECLARATIONS_KEY = "colibri.fmt"
 _GROUPS = (16, 32, 48, 64, 96, 128, 192, 256)
-_LATTICE, _DECLARED_FP8 = "e8-iq3-lattice", "fp8-e4m3-b128"
+_LATTICE = "e8-iq3-lattice"
+_DECLARED_FP8 = "fp8-e4m3-b128"
 _SUPPORTED = ("int8-row", "int4-row", "int2-row", "int4-grouped", "int3-g64", _DECLARED_FP8)
 _NUMBERED = re.compile(r"^model\.(layers\.\d+\.)?|(?<=\.experts\.)\d+\.|\.weight$")
 
@@ -34,7 +37,9 @@ def _shapes(config: Config, origin: Path) -> dict[str, tuple[int, int]]:
     def size(key: str) -> int:
         return count_in(config, key, MAX_WIDTH, origin)
 
-    dim, heads, rotary = size("hidden_size"), size("num_attention_heads"), size("qk_rope_head_dim")
+    dim = size("hidden_size")
+    heads = size("num_attention_heads")
+    rotary = size("qk_rope_head_dim")
     plain, value, query_rank, rank = map(size, ("qk_nope_head_dim", "v_head_dim", "q_lora_rank", "kv_lora_rank"))
     index_heads, index_dim, width = map(size, ("index_n_heads", "index_head_dim", "moe_intermediate_size"))
     shapes = {
@@ -62,7 +67,7 @@ def _shapes(config: Config, origin: Path) -> dict[str, tuple[int, int]]:
 
 @functools.lru_cache(1024)
 def _infer(shape: tuple[int, int], nbytes: int, scales: int, declared: str | None) -> tuple[str, str] | None:
-    """colibri's name for the encoding, and ours. Where sizes fit more than one, colibri's own order decides."""
+    """Work out an encoding from its sizes. Returns colibri's name for it and ours. Ties go by colibri's own order."""
     rows, columns = shape
 
     def count(columns_in_one: int) -> int:
@@ -91,17 +96,21 @@ def pair_scales(tensors: dict[str, Tensor], shards: dict[str, Shard], config: Co
         raise ColibriError(
             f"{folder} is a colibri container of {config['model_type']}. Only {FAMILY} ones are supported"
         )
-    shapes, declarations = _shapes(config, folder / "config.json"), dict[str, str]()
+    shapes = _shapes(config, folder / "config.json")
+    declarations = dict[str, str]()
     for file, shard in shards.items():
         declarations |= parse_json(
             shard.metadata.get(_DECLARATIONS_KEY, "{}"), dict[str, str], f"{_DECLARATIONS_KEY} in {folder / file}"
         )
     for name in [name for name in tensors if name + _SCALES_SUFFIX in tensors or name in declarations]:
-        codes, scales, declared = tensors[name], tensors.pop(name + _SCALES_SUFFIX, None), declarations.get(name)
+        codes = tensors[name]
+        scales = tensors.pop(name + _SCALES_SUFFIX, None)
+        declared = declarations.get(name)
         shape = shapes.get(_NUMBERED.sub("", name))
         is_usable = shape and scales and scales.encoding == "f32"
         found = _infer(shape, codes.nbytes, scales.nbytes // 4, declared) if is_usable and scales else None
-        if unknown := [each for each in (declared, found and found[0]) if each and each not in _SUPPORTED]:
+        unknown = [each for each in (declared, found and found[0]) if each and each not in _SUPPORTED]
+        if unknown:
             raise ColibriError(
                 f"{name} in {folder / codes.file} is encoded as {unknown[0][:100]}, which is not supported. "
                 f"Supported: {', '.join(_SUPPORTED)}"
@@ -112,4 +121,5 @@ def pair_scales(tensors: dict[str, Tensor], shards: dict[str, Shard], config: Co
                 f"{name} in {folder / codes.file} has {codes.nbytes} bytes and {scales.nbytes // 4 if scales else 0} "
                 f"scales, which fit no encoding of the {shape or 'shapes'} that config.json calls for{claim}"
             )
-        tensors[name], tensors[name + SCALES] = Tensor(found[1], shape, codes.file, codes.offset, codes.nbytes), scales
+        tensors[name] = Tensor(found[1], shape, codes.file, codes.offset, codes.nbytes)
+        tensors[name + SCALES] = scales

@@ -66,12 +66,15 @@ def _header_before_compression(path: Path) -> bytes:
     if FRAMES_KEY not in shard.metadata:
         with path.open("rb") as file:
             return file.read(shard.header.nbytes)
-    listed, entries, start = shard.metadata.get(METADATA_KEY, "{}"), {}, 0
+    listed = shard.metadata.get(METADATA_KEY, "{}")
+    entries = {}
+    start = 0
     for name, quantised in parse_json(listed, dict[str, Quantised], path).items():
         end = start + quantised.nbytes
         if name.endswith(EXPERT_MATRICES[-1]):
             end = round_up(end, PAGE_BYTES)
-        entries[name], start = Entry("U8", (end - start,), (start, end)), end
+        entries[name] = Entry("U8", (end - start,), (start, end))
+        start = end
     return encode_header(entries, {METADATA_KEY: listed}, PAGE_BYTES)
 
 
@@ -82,7 +85,8 @@ def digest_of(manifest: Manifest, metadata: ConvertedMetadata, config: str) -> s
 
 def _read_tensors(path: Path) -> tuple[Shard, dict[str, Tensor], dict[str, bytes]]:
     shard = read_shard(path)
-    tensors, frames = dict(shard.tensors), read_frames(shard, path)
+    tensors = dict(shard.tensors)
+    frames = read_frames(shard, path)
     # In a pack, an expert is one tensor, and its matrices follow one another in what that unpacks to.
     ends: dict[str, int] = {}
     for name, quantised in parse_json(shard.metadata.get(METADATA_KEY, "{}"), dict[str, Quantised], path).items():
@@ -109,7 +113,8 @@ def read_shards(folder: Path, metadata: ConvertedMetadata) -> Manifest:
         if not (folder / file).is_file():
             raise ColibriError(f"{folder / file} is missing. Copy it again, or remove the model and pull it again")
         shard, found, framed = _read_tensors(folder / file)
-        stamps[file], headers[file] = shard.stamp, shard.header
+        stamps[file] = shard.stamp
+        headers[file] = shard.header
         tensors |= found
         frames |= framed
 
@@ -134,11 +139,14 @@ def read_shards(folder: Path, metadata: ConvertedMetadata) -> Manifest:
 
 
 def read_converted(folder: Path) -> Manifest:
-    manifest, path = read_shards(folder, read_metadata(folder)), folder / CHECKSUMS_FILE
+    manifest = read_shards(folder, read_metadata(folder))
+    path = folder / CHECKSUMS_FILE
     if not path.is_file():
         raise ColibriError(f"{path} is missing. Copy it again, or remove the model and pull it again")
     manifest.stamps |= {name: FileStamp.of((folder / name).stat()) for name in (LABEL_FILE, CHECKSUMS_FILE)}
-    if (size := manifest.stamps[CHECKSUMS_FILE].size) != (expected := Blocks(manifest).checksum_bytes):
+    size = manifest.stamps[CHECKSUMS_FILE].size
+    expected = Blocks(manifest).checksum_bytes
+    if size != expected:
         raise ColibriError(
             f"{path} is damaged: it has {size} bytes, not {expected}. Copy it again, or remove and pull the model"
         )

@@ -10,7 +10,9 @@ Supported = Mapping[str, tuple[object, ...]]
 COMMON_OPTIONS: Supported = {
     **dict.fromkeys(("swiglu_limit", "dual_chunk_attention_config", "attn_logit_softcapping", "clip_qkv"), ()),
     **dict.fromkeys(("attention_chunk_size", "kv_sharing_modes", "transformers_weights"), ()),
-    **dict.fromkeys(("text_config", "decoder", "generator", "text_encoder"), ()),  # it would take one for the model's
+    **dict.fromkeys(
+        ("text_config", "decoder", "generator", "text_encoder"), ()
+    ),  # transformers takes these for the model's config
     "is_causal": (True,),
     "is_encoder_decoder": (False,),
 }

@@ -19,11 +19,13 @@ def block_counts(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def pair_scales(tensors: dict[str, Tensor], folder: Path) -> None:
     for name, tensor in [each for each in tensors.items() if each[1].encoding == "f8_e4m3"]:
-        scales, expected = tensors.pop(f"{name}_scale_inv", None), block_counts(tensor.shape)
+        scales = tensors.pop(f"{name}_scale_inv", None)
+        expected = block_counts(tensor.shape)
         if scales is None or len(expected) != 2 or scales.shape != expected or scales.encoding not in FLOATS:
             raise ColibriError(
                 f"{name} in {folder / tensor.file} is FP8, but no shard has a {name}_scale_inv of floats, shaped "
                 f"{expected}. Only FP8 matrices with a scale for each block of {_BLOCK} by {_BLOCK} are supported. "
                 + USE_THE_ORIGINAL
             )
-        tensors[name], tensors[name + SCALES] = replace(tensor, encoding=FP8), scales
+        tensors[name] = replace(tensor, encoding=FP8)
+        tensors[name + SCALES] = scales

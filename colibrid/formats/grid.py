@@ -6,7 +6,9 @@ from colibrid.common.errors import ColibriError
 from colibrid.formats.families import FAMILIES
 from colibrid.formats.options import check_options, shown, text_config
 
-MAX_LAYERS, MAX_EXPERTS, MAX_WIDTH = 1024, 4096, 1 << 24
+MAX_LAYERS = 1024
+MAX_EXPERTS = 4096
+MAX_WIDTH = 1 << 24
 
 Config = dict[str, object]
 
@@ -47,7 +49,8 @@ def grid_of(whole: Config, origin: object) -> ExpertLayout:
     if not isinstance(name, str) or name not in FAMILIES:
         listed = ", ".join(FAMILIES)
         raise ColibriError(f"{origin}: model_type {shown(name)} is not supported. Supported families: {listed}")
-    family, config = FAMILIES[name], text_config(whole, name)
+    family = FAMILIES[name]
+    config = text_config(whole, name)
     check_options(whole, name, origin)
     # Families, and versions of transformers, differ in what they call these.
     usual = "n_routed_experts" if family.has_mtp else "num_experts"

@@ -55,9 +55,11 @@ def _in_packs(folder: Path, metadata: MirrorMetadata, blocks: Blocks) -> FolderC
     contents = FolderContents(folder, {LABEL_FILE: FileStamp.of((folder / LABEL_FILE).stat())}, {})
     for file in metadata.files:
         shard = read_shard(folder / file)
-        contents.stamps[file], frames = shard.stamp, read_frames(shard, folder / file)
+        contents.stamps[file] = shard.stamp
+        frames = read_frames(shard, folder / file)
         for name in shard.tensors.keys() & items.keys():
-            start, runs = shard.tensors[name].offset, blocks.layouts[items[name]].runs
+            start = shard.tensors[name].offset
+            runs = blocks.layouts[items[name]].runs
             runs = [run._replace(file=file, offset=start + run.target) for run in runs]
             contents.places[items[name]] = blocks.place(items[name], runs, frames.get(name, b""))
     return contents
@@ -65,10 +67,12 @@ def _in_packs(folder: Path, metadata: MirrorMetadata, blocks: Blocks) -> FolderC
 
 def _in_copied_files(folder: Path, blocks: Blocks) -> FolderContents:
     """Some of the shards are enough."""
-    places, stamps = blocks.own_places(), {}
+    places = blocks.own_places()
+    stamps = {}
     for file in {run.file for place in places.values() for run in place.runs}:
         if (folder / file).exists():
-            stamps[file], expected = FileStamp.of((folder / file).stat()), blocks.manifest.stamps[file].size
+            stamps[file] = FileStamp.of((folder / file).stat())
+            expected = blocks.manifest.stamps[file].size
             if stamps[file].size != expected:
                 raise ColibriError(f"{folder / file} has {stamps[file].size} bytes, and the model's own has {expected}")
     held = {item: place for item, place in places.items() if all(run.file in stamps for run in place.runs)}

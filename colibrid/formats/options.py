@@ -22,14 +22,16 @@ def _without_nulls(config: Config) -> Config:
 
 def text_config(whole: Config, name: str) -> Config:
     """The text model's options, with the family's defaults. A multimodal model nests them."""
-    family, nested = FAMILIES[name], whole.get("text_config")
+    family = FAMILIES[name]
+    nested = whole.get("text_config")
     given = nested if family.is_multimodal and isinstance(nested, dict) else whole
     return {**family.defaults, **_without_nulls(given)}
 
 
 class _Checker:
     def __init__(self, name: str, origin: object) -> None:
-        self._name, self._origin = name, origin
+        self._name = name
+        self._origin = origin
         self._family: Family = FAMILIES[name]
 
     def _refuse(self, key: str, value: object) -> NoReturn:
@@ -40,25 +42,27 @@ class _Checker:
             if key in supported and value not in supported[key]:
                 self._refuse(key, value)
 
-    def check_quantisation(self, packing: object) -> None:
-        if packing is None:
+    def check_quantisation(self, quantisation: object) -> None:
+        if quantisation is None:
             return
-        if not isinstance(packing, dict):
-            self._refuse("quantization_config", packing)
-        if (method := packing.get("quant_method")) != "fp8":
+        if not isinstance(quantisation, dict):
+            self._refuse("quantization_config", quantisation)
+        method = quantisation.get("quant_method")
+        if method != "fp8":
             raise ColibriError(
                 f"{self._origin} is of a model quantised with {shown(method)}, which is not supported. "
                 + USE_THE_ORIGINAL
             )
         try:
-            self.check_values(packing, FP8_OPTIONS)
+            self.check_values(quantisation, FP8_OPTIONS)
         except ColibriError as error:
             raise ColibriError(f"{error}. {USE_THE_ORIGINAL}") from None
 
     def check_layer_types(self, config: Config) -> None:
-        kinds, supported = config.get("layer_types", []), self._family.layer_types
+        kinds = config.get("layer_types", [])
+        supported = self._family.layer_types
         if self._name == "mixtral" and "sliding_window" in config:
-            supported = ("sliding_attention",)  # its window holds in every layer
+            supported = ("sliding_attention",)  # Its window applies to every layer.
         if not isinstance(kinds, list):
             self._refuse("layer_types", kinds)
         for kind in kinds:
@@ -76,7 +80,8 @@ class _Checker:
 
     def check_rope(self, config: Config) -> None:
         for key in ("rope_scaling", "rope_parameters"):
-            if not isinstance(given := config.get(key, {}), dict):
+            given = config.get(key, {})
+            if not isinstance(given, dict):
                 self._refuse(key, given)
             for rope in given.values() if self._family.has_rope_by_layer_type else [given]:
                 if not isinstance(rope, dict):
@@ -84,7 +89,8 @@ class _Checker:
                 self._check_one_rope(_without_nulls(rope), config)
 
     def _check_one_rope(self, rope: Config, config: Config) -> None:
-        if unknown := [key for key in rope if key not in ROPE_KEYS]:
+        unknown = [key for key in rope if key not in ROPE_KEYS]
+        if unknown:
             raise ColibriError(f"{self._origin} gives RoPE {unknown[0]:.100}, which is not supported")
         self.check_values({"rope_type": rope.get("type")}, self._family.supported)
         self.check_values(rope, self._family.supported)
@@ -98,7 +104,9 @@ class _Checker:
 
 
 def check_options(whole: Config, name: str, origin: object) -> None:
-    family, config, checker = FAMILIES[name], text_config(whole, name), _Checker(name, origin)
+    family = FAMILIES[name]
+    config = text_config(whole, name)
+    checker = _Checker(name, origin)
     checker.check_quantisation(whole.get("quantization_config"))
     checker.check_quantisation(config.get("quantization_config"))
     if family.is_multimodal:

@@ -29,7 +29,8 @@ def is_added(file: str) -> bool:
 
 def lay_out(tensors: dict[str, Tensor]) -> MemoryLayout:
     runs: list[Run] = []
-    placed, end = {}, 0
+    placed = {}
+    end = 0
     # An added indexer comes last, so that the model's own blocks keep their numbers.
     in_order = sorted(tensors.items(), key=lambda item: (is_added(item[1].file), item[1].file, item[1].offset))
     for name, tensor in in_order:

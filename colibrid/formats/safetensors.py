@@ -1,4 +1,4 @@
-"""The safetensors container. The library hides where tensors lie, and that is all we want to know."""
+"""The safetensors container. We need the tensors' byte offsets, which the `safetensors` library hides."""
 
 import math
 import os
@@ -37,7 +37,7 @@ def require_not_a_pointer(start: bytes, size: int, path: Path) -> None:
 
 
 def header_length(start: bytes, size: int, path: Path) -> int:
-    """From the first 64 bytes of a file of this size."""
+    """`start` is the first 64 bytes of the file, and `size` is the file's size."""
     length = int.from_bytes(start[:8], "little")
     require_not_a_pointer(start, size, path)
     if start[8:9] != b"{" or length > MAX_HEADER_BYTES:
@@ -68,7 +68,9 @@ def parse_header(header: bytes, stamp: FileStamp, path: Path) -> Shard:
     entries = parse_json(header, dict[str, msgspec.Raw], f"the header of {path}")
     raw = bytes(entries.pop("__metadata__", b"null"))
     metadata = {} if raw == b"null" else parse_json(raw, dict[str, str], f"the metadata of {path}")
-    tensors, file, where = {}, path.name, f" in {path}"
+    tensors = {}
+    file = path.name
+    where = f" in {path}"
     for name, described in entries.items():
         entry = parse_json(bytes(described), Entry, name + where)
         start, end = entry.data_offsets

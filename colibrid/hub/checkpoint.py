@@ -44,7 +44,8 @@ def _reporting_to(advance: Callable[[int], None]) -> type[tqdm]:
 
 def cached_document(repository: str, file: str) -> str | None:
     """From the hub's cache, or else downloaded into it. None, and soon, if the hub doesn't answer."""
-    if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, file), str):
+    cached = huggingface_hub.try_to_load_from_cache(repository, file)
+    if isinstance(cached, str):
         return read_text(Path(cached))
     with suppress(ColibriError), explained(repository), utils.disable_progress_bars():
         # The download would keep retrying for half a minute.
@@ -58,7 +59,9 @@ class Repository:
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self._hub = hub = HubFiles(name, revision)
-        self.name, self.revision, self.is_container = name, hub.revision, colibri.FIRST_SHARD in hub.names
+        self.name = name
+        self.revision = hub.revision
+        self.is_container = colibri.FIRST_SHARD in hub.names
         if "config.json" not in hub.names or not {*hub.names} & {SHARD_INDEX, "model.safetensors", colibri.FIRST_SHARD}:
             if models := models_among(hub.names):
                 raise ColibriError(
@@ -89,12 +92,13 @@ class Repository:
     def _read_header(self, file: str) -> Shard:
         if cached := self._in_hub_cache(file):
             return read_shard(cached)
-        size, shown = self._sizes[file], Path(self.name, file)
+        size = self._sizes[file]
+        shown = Path(self.name, file)
         length = header_length(self._hub.first_bytes(file, 64), size, shown)
         return parse_header(self._hub.first_bytes(file, 8 + length)[8:], FileStamp(0, 0, size, 0), shown)
 
     def manifest(self, folder: Path) -> Manifest:
-        """As it will be once the shards are in `folder`. Only their headers are downloaded."""
+        """The manifest as it will be once the shards are in `folder`. Only their headers are downloaded."""
         with explained(self.name), ThreadPoolExecutor(PARALLEL_REQUESTS) as threads:
             self._headers = dict(zip(self._sizes, threads.map(self._read_header, self._sizes), strict=True))
         manifest = assemble(self._config, self._headers, Path(self.name))
@@ -112,7 +116,8 @@ class Repository:
         """Weights don't go to the hub's cache, where they would stay for good. Those already there are linked."""
         if file in self._downloaded:
             return self._downloaded[file]
-        path, is_sound = folder / file, True
+        path = folder / file
+        is_intact = True
         with explained(self.name):
             if cached := self._in_hub_cache(file):
                 folder.mkdir(exist_ok=True)
@@ -123,8 +128,9 @@ class Repository:
             else:
                 path.unlink(missing_ok=True)
                 self._fetch(file, folder, advance)
-                is_sound = not self._hub.has_digest(file) or self._hub.is_genuine(file, path)
-        if not is_sound or (shard := read_shard(path)).tensors != self._headers[file].tensors:
+                is_intact = not self._hub.has_digest(file) or self._hub.is_genuine(file, path)
+        shard = read_shard(path) if is_intact else None
+        if shard is None or shard.tensors != self._headers[file].tensors:
             path.unlink()
             raise ColibriError(f"the download of {file} from {self.name} is not the shard that the hub described")
         self._downloaded[file] = shard.stamp

@@ -28,6 +28,7 @@ _DROPPED = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
 
 @contextmanager
 def explained(repository: str) -> Iterator[None]:
+    """Turn the errors of the hub's client into ours."""
     try:
         yield
     except errors.GatedRepoError as error:
@@ -55,7 +56,8 @@ class HubFiles:
     def __init__(self, name: str, revision: str | None = None) -> None:
         with explained(name):
             info = _retried(lambda: huggingface_hub.model_info(name, revision=revision, files_metadata=True))
-        self.name, self.revision = name, str(info.sha)
+        self.name = name
+        self.revision = str(info.sha)
         self._sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
         self._digests = {file.rfilename: file.lfs.sha256 for file in info.siblings or [] if file.lfs}
         self.names = list(self._sizes)
@@ -88,10 +90,12 @@ class HubFiles:
 
     def stream(self, file: str, start: int, end: int) -> Iterator[bytes]:
         """The bytes from `start` up to `end`, in order. After a dropped connection it goes on where it was."""
-        position, waits = start, iter(RETRY_SECONDS)
+        position = start
+        waits = iter(RETRY_SECONDS)
         with explained(self.name):
             while position < end:
-                asked_from, problem = position, "the server sent nothing"
+                asked_from = position
+                problem = "the server sent nothing"
                 try:
                     for part in self._request(file, position, end):
                         position += len(part)
@@ -116,7 +120,7 @@ class HubFiles:
         return self.read_range(file, 0, count)
 
     def has_digest(self, file: str) -> bool:
-        """Some mirrors give none."""
+        """Whether the hub gives a SHA-256 for this file. Some of its mirrors give none."""
         return file in self._digests
 
     def is_genuine(self, file: str, path: Path) -> bool:

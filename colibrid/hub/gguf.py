@@ -17,7 +17,8 @@ def _choose(models: list[str], repository: str, quant: str) -> str:
     found = sorted((len(stem_of(Path(name).name)), name) for name in models if ending.search(stem_of(name)))
     if not found:
         raise ColibriError(f"{repository} has no GGUF for {quant}. It has: {', '.join(models) or 'none'}")
-    if len(tied := [name for length, name in found if length == found[0][0]]) > 1:
+    tied = [name for length, name in found if length == found[0][0]]
+    if len(tied) > 1:
         raise ColibriError(f"{quant} fits {', '.join(tied)}. Put more of the name after the colon")
     return found[0][1]
 
@@ -32,7 +33,8 @@ class GgufRepository:
         self.download_bytes = sum(map(hub.size_of, self.files))
 
     def _header(self, file: str) -> Header:
-        stamp, shown = FileStamp(0, 0, self.hub.size_of(file), 0), Path(self.hub.name, file)
+        stamp = FileStamp(0, 0, self.hub.size_of(file), 0)
+        shown = Path(self.hub.name, file)
         return parse_header(lambda count: self.hub.first_bytes(file, count), stamp, shown)
 
     def headers(self) -> list[Header]:

@@ -14,7 +14,7 @@ def registered_name(connection: Connection, model: str | os.PathLike[str] | None
 
 
 def find_or_add(connection: Connection, model: str | os.PathLike[str] | None, may_add: bool = True) -> tuple[str, bool]:
-    """Its name, and whether that is new. None is the model last used."""
+    """Returns the model's name, and whether it has just been registered. None means the model last used."""
     if model is None or isinstance(model, str):
         try:
             return connection.ask(protocol.Find(model and (hub_id(model) or model)), protocol.ModelInfo).name, False

@@ -14,7 +14,9 @@ from colibrid.storage.files import aligned_memory
 
 class KVCatalogue:
     def __init__(self, memory: KVMemory, disk: KVDisk) -> None:
-        self._prefixes, self._memory, self._disk = memory.prefixes, memory, disk
+        self._prefixes = memory.prefixes
+        self._memory = memory
+        self._disk = disk
 
     def usage(self, uid: int) -> protocol.KVUsage:
         in_ram = sum(arena.used_slots * arena.slot_bytes for arena in self._memory.arenas.values() if arena.uid == uid)

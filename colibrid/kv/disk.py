@@ -34,7 +34,10 @@ class KVDisk:
         self.quota = DiskQuota(budget_bytes, files.HEADER_BYTES, MAX_BLOCKS)
         self.problem: str | None = None  # why the last save failed
         self.on_written: Callable[[], None] = lambda: None
-        self._folder, self._index, self._prefixes, self._memory = folder, index, memory.prefixes, memory
+        self._folder = folder
+        self._index = index
+        self._prefixes = memory.prefixes
+        self._memory = memory
         self._writer = ThreadPoolExecutor(1, "colibrid-kv-save")
         self._readers = ThreadPoolExecutor(_READERS, "colibrid-kv-load")
         self._queue: deque[KVBlock] = deque()

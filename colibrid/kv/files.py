@@ -14,7 +14,8 @@ from colibrid.policy.prefixes import TOKEN_BYTES, KVBlock
 from colibrid.storage.files import DirectRefusedError, aligned_memory, read_exactly
 
 SUFFIX = ".coli_kv"
-MAGIC, FORMAT_VERSION = b"CLBRDKV\0", 1
+MAGIC = b"CLBRDKV\0"
+FORMAT_VERSION = 1
 HEADER_BYTES = PAGE_BYTES
 FIELDS = struct.Struct("<8sIIQQ16s16sI")
 
@@ -37,7 +38,8 @@ def write_block(folder: Path, block: KVBlock, state: memoryview) -> None:
 
 def read_block(folder: Path, block: KVBlock, state: memoryview) -> None:
     """Every byte is checked: the state against its checksum, and the header against the index."""
-    path, header = path_of(folder, block), aligned_memory(HEADER_BYTES)
+    path = path_of(folder, block)
+    header = aligned_memory(HEADER_BYTES)
     stamp = FileStamp.of(path.stat())
     if stamp.size != HEADER_BYTES + block.nbytes:
         raise ColibriError(f"{path} has {stamp.size} bytes, not {HEADER_BYTES + block.nbytes}")

@@ -71,7 +71,9 @@ class Sequences:
 
     def __init__(self, memory: KVMemory, disk: KVDisk, ram: RamTier) -> None:
         self._prefixes = memory.prefixes
-        self._memory, self._disk, self._ram = memory, disk, ram
+        self._memory = memory
+        self._disk = disk
+        self._ram = ram
         self._clients: list[KVClient] = []
         disk.on_written = ram.fetcher.serve
 
@@ -228,7 +230,8 @@ class Sequences:
         if not blocks:
             return None
         await self._extend_tail(client, sequence, len(blocks))
-        slots, sequence.tail = sequence.tail, []
+        slots = sequence.tail
+        sequence.tail = []
         loads = (self._disk.load(x, partial(client.arena.view, slot)) for x, slot in zip(blocks, slots, strict=True))
         problems = await asyncio.gather(*loads)
         for block, slot, problem in zip(blocks, slots, problems, strict=True):

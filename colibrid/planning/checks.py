@@ -54,7 +54,8 @@ def _cpu() -> Finding:
 
 
 def _memory() -> Iterator[Finding]:
-    (available, limit), nodes = available_memory(), len(memory_nodes())
+    available, limit = available_memory()
+    nodes = len(memory_nodes())
     spread = f", interleaved over {nodes} nodes" if nodes > 1 else ""
     rate = format_size(int(probes.memory_bytes_per_second()))
     detail = f"{format_size(available)} available in {limit}, {rate}/s{spread}"
@@ -66,12 +67,13 @@ def _memory() -> Iterator[Finding]:
 
 
 def _gpus(wanted: SizeOrAuto) -> Finding:
-    """Without a context, which would take some of their memory."""
+    """List the GPUs without creating a CUDA context, which would take some of their memory."""
     try:
         names = " and ".join(gpu.name for gpu in find_gpus())
     except GpuError as error:
-        status: Status = "ok" if not wanted else "warning" if wanted == "auto" else "failure"
-        return Finding("gpu", status, f"none is {'usable' if wanted else 'needed, and none is usable'}: {error}")
+        if not wanted:
+            return Finding("gpu", "ok", f"none is needed, and none is usable: {error}")
+        return Finding("gpu", "warning" if wanted == "auto" else "failure", f"none is usable: {error}")
     return Finding("gpu", "ok", f"{names}, which `colibrid serve --vram` can use")
 
 
@@ -113,7 +115,8 @@ def _model(info: protocol.ModelInfo, details: protocol.Details, budget_bytes: in
     blocks = Blocks(read_manifest(Path(info.path), details.indexer), BlockChecksums(details.checksums))
     cache = expert_cache_for(blocks)
     yield _copy("model", info.name, own_contents(blocks), blocks)
-    if (minimum := Placement.minimum_bytes([cache])) > budget_bytes:
+    minimum = Placement.minimum_bytes([cache])
+    if minimum > budget_bytes:
         yield Finding("fit", "warning", f"it needs --ram {format_flag(minimum)}, and the daemon has less", info.name)
     for mirror in info.mirrors:
         try:
@@ -127,7 +130,8 @@ def _daemon(socket: Path | None) -> Iterator[Finding]:
         status = connection.ask(protocol.GetStatus(), protocol.Status)
         used = f"{format_size(status.ram.used_bytes)} of {format_size(status.ram.budget_bytes)}"
         yield Finding("daemon", "ok", f"pid {status.pid}, using {used}")
-        if (vram := status.vram).problem:
+        vram = status.vram
+        if vram.problem:
             yield Finding("vram", "warning", f"not in use: {vram.problem}")
         elif vram.gpus:
             yield Finding("vram", "ok", f"using {format_size(vram.used_bytes)} of {format_size(vram.budget_bytes)}")
@@ -150,8 +154,10 @@ def run_checks(home: Home, socket: Path | None) -> Iterator[Finding]:
         yield _gpus(parse_size_or_auto(os.environ.get("COLIBRI_VRAM") or str(settings.vram)))
         ram = os.environ.get("COLIBRI_RAM")
         budget, origin = choose_budget(parse_size(ram) if ram else None, settings, home.config)
-        if (last := restore(home)) and last.flags.ram is not None:
-            budget, origin = last.flags.ram, "the last daemon's, which is kept until `colibrid stop`"
+        last = restore(home)
+        if last and last.flags.ram is not None:
+            budget = last.flags.ram
+            origin = "the last daemon's, which is kept until `colibrid stop`"
         yield Finding("settings", "ok", f"a new daemon's budget would be {format_size(budget)}: {origin}")
     except ColibriError as error:
         yield Finding("settings", "failure", str(error))

@@ -25,7 +25,7 @@ UNHIDDEN_SHARE = 0.4  # Computing and reading overlap, except for this share of 
 SECONDS_PER_MISS = 0.0005  # of messages and bookkeeping
 
 
-class Shape(NamedTuple):
+class ModelShape(NamedTuple):
     shelf: ExpertCache
     dense_bytes_per_token: int
     experts_per_token: int  # in all layers
@@ -33,7 +33,7 @@ class Shape(NamedTuple):
     obstacle: str | None  # why some have to stay in RAM
 
 
-class Fitting(Struct):
+class ExpertsByTier(Struct):
     total: int
     vram: int
     ram: int  # beside those
@@ -47,7 +47,7 @@ class Forecast(Struct):
     dense_bytes: int
     cache_bytes: int
     expert_bytes: int  # of one, on average
-    experts: Fitting
+    experts: ExpertsByTier
     vram_budget_bytes: int
     vram_problem: str | None
     read_bytes_per_token: int
@@ -65,20 +65,20 @@ def _read_by_each_token(manifest: Manifest, dense_sizes: dict[str, int]) -> tupl
     return dense_bytes, manifest.top_k * len(manifest.main_layers)
 
 
-def shape_of_files(blocks: Blocks) -> Shape:
+def shape_of_files(blocks: Blocks) -> ModelShape:
     sizes = {name: tensor.nbytes for name, tensor in blocks.manifest.dense.items()}
     experts = [layout.placed for layout in blocks.layouts[:-1]]
     on_gpu = (slot_sizes(experts), next(filter(None, map(obstacle, experts)), None))
-    return Shape(expert_cache_for(blocks), *_read_by_each_token(blocks.manifest, sizes), *on_gpu)
+    return ModelShape(expert_cache_for(blocks), *_read_by_each_token(blocks.manifest, sizes), *on_gpu)
 
 
-def shape_after_pull(checkpoint: Manifest, quant: str) -> Shape:
+def shape_after_pull(checkpoint: Manifest, quant: str) -> ModelShape:
     dense, *layers = plan_shards(checkpoint, PRESETS[quant])
     count = len(checkpoint.experts) // len(layers)
     expert_bytes = [(layer.nbytes - len(layer.header)) // count for layer in layers for _ in range(count)]
     fixed_bytes = table_bytes(len(expert_bytes)) + dense.nbytes + frame_buffer_bytes(block_bytes_for(max(expert_bytes)))
     sizes = {each.name: each.nbytes for each in dense.contents}
-    return Shape(
+    return ModelShape(
         ExpertCache(fixed_bytes, expert_bytes, len(layers), checkpoint.kv_token_bytes(is_quantised=True)),
         *_read_by_each_token(checkpoint, sizes),
         expert_bytes,
@@ -92,7 +92,9 @@ def _count_in_vram(sizes: list[int], vram_bytes: int) -> int:
     return min(len(slabs), int(vram_bytes // vram_slab_bytes / np.mean(slabs) + 1e-6)) if slabs else 0
 
 
-def forecast(shape: Shape, budget_bytes: int, memory_rate: float, drive_rate: float, vram_bytes: int = 0) -> Forecast:
+def forecast(
+    shape: ModelShape, budget_bytes: int, memory_rate: float, drive_rate: float, vram_bytes: int = 0
+) -> Forecast:
     """VRAM counts only for the reads that it spares: no GPU's speed is measured."""
     cache = shape.shelf
     total = len(cache.slots)
@@ -126,7 +128,7 @@ def forecast(shape: Shape, budget_bytes: int, memory_rate: float, drive_rate: fl
         dense_bytes=cache.fixed_bytes,
         cache_bytes=cache_bytes,
         expert_bytes=expert_bytes,
-        experts=Fitting(total, in_vram, in_ram),
+        experts=ExpertsByTier(total, in_vram, in_ram),
         vram_budget_bytes=vram_bytes,
         vram_problem=shape.obstacle,
         read_bytes_per_token=int(read_bytes),

@@ -1,6 +1,5 @@
 """Quick measurements of this machine, for `plan`, `doctor` and the benchmarks."""
 
-import itertools
 import os
 import random
 import tempfile
@@ -20,7 +19,8 @@ from colibrid.policy.slabs import HUGE_PAGE_BYTES
 from colibrid.storage import files
 from colibrid.storage.readers import QUEUE_DEPTH
 
-_SCRATCH_BYTES, _READ_BYTES = 128 * MIB, 4 * MIB
+_SCRATCH_BYTES = 128 * MIB
+_READ_BYTES = 4 * MIB
 
 
 class DriveSpeed(NamedTuple):
@@ -32,8 +32,10 @@ def _rate(threads: int, seconds: float, step: Callable[[int], int]) -> float:
     """`step` is given its thread's number, and returns the bytes that it got through."""
 
     def repeat(thread: int) -> int:
-        steps = itertools.takewhile(lambda _: time.perf_counter() < started + seconds, itertools.count())
-        return step(thread) + sum(step(thread) for _ in steps)
+        nbytes = step(thread)
+        while time.perf_counter() < started + seconds:
+            nbytes += step(thread)
+        return nbytes
 
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(step, range(threads)))  # the first touch of memory is slow
@@ -69,7 +71,8 @@ def drive_speed(paths: list[Path], seconds: float = 0.3) -> DriveSpeed:
 
     def read(thread: int, direct: bool) -> int:
         path, start = random.choice(parts)
-        nbytes, target = min(_READ_BYTES, stamps[path].size - start), arena.bytes.reshape(QUEUE_DEPTH, -1)[thread].data
+        nbytes = min(_READ_BYTES, stamps[path].size - start)
+        target = arena.bytes.reshape(QUEUE_DEPTH, -1)[thread].data
         files.read_exactly(path, stamps[path], start, nbytes, target, direct)
         return nbytes
 
@@ -82,7 +85,7 @@ def drive_speed(paths: list[Path], seconds: float = 0.3) -> DriveSpeed:
 
 
 def empty_drive_speed(folder: Path) -> DriveSpeed:
-    """Where there is no model yet, from a scratch file that never has a name."""
+    """Measure a drive that has no model yet, with an unnamed scratch file."""
     with tempfile.TemporaryFile(dir=folder) as file:
         noise = os.urandom(_READ_BYTES)
         file.writelines(noise for _ in range(_SCRATCH_BYTES // _READ_BYTES))

@@ -78,7 +78,8 @@ class Heat:
         self._history_tokens[rows] = np.minimum(self._history_tokens[rows] + weight, HISTORY_TOKENS)
         self._history[rows] += (rates - self._history[rows]) * (weight / self._history_tokens[rows])
         self._is_predicted[rows] = False
-        self._layer, self._batch_tokens = last, tokens
+        self._layer = last
+        self._batch_tokens = tokens
         self.updates += 1
         return len(rates) / layers
 

@@ -96,7 +96,9 @@ class DiskQuota:
     """
 
     def __init__(self, budget_bytes: int, overhead_bytes: int, max_blocks: int) -> None:
-        self.budget_bytes, self._overhead_bytes, self._max_blocks = budget_bytes, overhead_bytes, max_blocks
+        self.budget_bytes = budget_bytes
+        self._overhead_bytes = overhead_bytes
+        self._max_blocks = max_blocks
         self.used_bytes = Counter[int]()  # by user
         self._orders: dict[int, OrderedDict[KVBlock, None]] = {}
 

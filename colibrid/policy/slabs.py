@@ -14,7 +14,8 @@ from colibrid.policy.heat import Heat
 
 HUGE_PAGE_BYTES = 2 * MIB
 # A slot holds an expert's number, or one of these. A quarantined one may still be written by a read that hangs.
-EMPTY, QUARANTINED = -1, -2
+EMPTY = -1
+QUARANTINED = -2
 # Slots that differ by less than this share a class, so that a file's alignment doesn't split one.
 _SIMILAR_BYTES = 64 * 1024
 
@@ -30,7 +31,8 @@ def slab_bytes_for(slot_bytes: int) -> int:
 
 class SizeClass:
     def __init__(self, start: int, slot_bytes: int, experts: int, slab_bytes: int = 0) -> None:
-        self.start, self.slot_bytes = start, slot_bytes
+        self.start = start
+        self.slot_bytes = slot_bytes
         self.slab_bytes = slab_bytes or min(slab_bytes_for(slot_bytes), round_up(experts * slot_bytes, HUGE_PAGE_BYTES))
         self.slots_per_slab = min(experts, self.slab_bytes // slot_bytes)
         slabs = -(-experts // self.slots_per_slab) + 1  # one to spare, for slots in quarantine

@@ -15,7 +15,9 @@ from colibrid.storage.index import Index, Record
 
 class Atlases:
     def __init__(self, index: Index, registry: Registry, thread: Executor) -> None:
-        self._index, self._registry, self._thread = index, registry, thread
+        self._index = index
+        self._registry = registry
+        self._thread = thread
         self._arriving: WeakKeyDictionary[Peer, list[protocol.Topic]] = WeakKeyDictionary()
 
     def read(self, peer: Peer, record: Record) -> protocol.Atlas:

@@ -56,7 +56,8 @@ class GuardedIndex(Index):
     """One thread uses it at a time, so any change to its files between two uses must come from outside."""
 
     def __init__(self, folder: Path, models: Path) -> None:
-        self._folder, self._models = folder, models
+        self._folder = folder
+        self._models = models
         self._lock = threading.RLock()
         self._kv_roots: dict[bytes, str] = {}
         # The files' state after our last use, or None while the index is closed.

@@ -21,7 +21,8 @@ class Histories:
     """They are stored by name. Files that are touched or copied get a new identity, but their routing is the same."""
 
     def __init__(self, index: Index, registry: Registry) -> None:
-        self._index, self._registry = index, registry
+        self._index = index
+        self._registry = registry
         # A commit waits for a drive that may be busy. One thread also keeps loads behind the saves before them.
         self.thread = ThreadPoolExecutor(1, "colibrid-index")
         self._saved_updates: WeakKeyDictionary[ResidentModel, int] = WeakKeyDictionary()

@@ -32,9 +32,11 @@ def _read_pulled(folder: Path) -> tuple[Record, Manifest]:
     """`pull` names a folder after its model, and records the source in its metadata."""
     if (folder / downloads.LABEL_FILE).exists():
         metadata = downloads.read_metadata(folder)
-        source, path = metadata.source, folder / next(iter(metadata.files), "")
+        source = metadata.source
+        path = folder / next(iter(metadata.files), "")
     else:
-        source, path = converted.read_metadata(folder).source, folder
+        source = converted.read_metadata(folder).source
+        path = folder
     manifest = read_manifest(model_path(path))
     record = Record(
         name=check_name(folder.name),

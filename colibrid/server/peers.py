@@ -47,7 +47,8 @@ class Peer:
 class Peers:
     def __init__(self, listener: socket.socket, on_leave: Callable[[Peer], None]) -> None:
         self.by_token: dict[bytes, Peer] = {}
-        self._listener, self._on_leave = listener, on_leave
+        self._listener = listener
+        self._on_leave = on_leave
         self._loop = asyncio.get_running_loop()
         listener.setblocking(False)
         self._loop.add_reader(listener.fileno(), self._accept)

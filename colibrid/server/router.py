@@ -69,7 +69,8 @@ class Router:
         self._next_poll: asyncio.Handle | None = None
 
     def start(self, peers: Peers, service: Service) -> None:
-        self._peers, self._service = peers, service
+        self._peers = peers
+        self._service = service
         self._loop.add_reader(self._socket.fileno(), self._poll)
         self._poll_soon()
 

@@ -290,7 +290,8 @@ class Service:
         for number, expert in enumerate(manifest.experts):
             if (expert.layer, expert.index) == (request.layer, request.expert):
                 return await self._ram.copy_expert(stored, number)
-        first, last = manifest.experts[0], manifest.experts[-1]
+        first = manifest.experts[0]
+        last = manifest.experts[-1]
         raise ColibriError(
             f"{request.model} has no expert {request.expert} in layer {request.layer}: "
             f"it has experts 0 to {last.index} in layers {first.layer} to {last.layer}"

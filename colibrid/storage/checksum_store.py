@@ -74,7 +74,8 @@ class ChecksumStore:
     """Its methods read and write files, so they are called off the event loop."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._lock = folder, threading.Lock()
+        self._folder = folder
+        self._lock = threading.Lock()
         self._open_tables: dict[str, BlockChecksums] = {}
 
     def check(self, manifest: Manifest) -> CheckResult:

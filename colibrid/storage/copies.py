@@ -68,7 +68,8 @@ class Copy:
         self.contents = contents
         self.is_direct = True
         self.decoding = Throughput()  # of one core
-        self._blocks, self._lock = blocks, threading.Lock()
+        self._blocks = blocks
+        self._lock = threading.Lock()
         self._buffers = buffers or FrameBuffers(files.aligned_memory(FrameBuffers.bytes_for(blocks)))
         self._is_own = contents.folder == Path(blocks.manifest.folder)
 
@@ -109,7 +110,8 @@ class Copy:
         self.read_alone(self.blocks_of(min(self.contents.places))[0])
 
     def _read(self, file: str, offset: int, nbytes: int, memory: memoryview) -> None:
-        path, stamp = self.contents.folder / file, self.contents.stamps[file]
+        path = self.contents.folder / file
+        stamp = self.contents.stamps[file]
         if self.is_direct:
             try:
                 return files.read_exactly(path, stamp, offset, nbytes, memory[: round_up(nbytes, PAGE_BYTES)], True)
@@ -154,10 +156,12 @@ class Copy:
 
 def _joined(blocks: list[ChecksumBlock]) -> Iterator[tuple[ChecksumBlock, int]]:
     """The first block and the length of each stretch that one read can fill."""
-    first, nbytes = blocks[0], 0
+    first = blocks[0]
+    nbytes = 0
     for block in blocks:
         if (block.file, block.offset, block.target) != (first.file, first.offset + nbytes, first.target + nbytes):
             yield first, nbytes
-            first, nbytes = block, 0
+            first = block
+            nbytes = 0
         nbytes += block.nbytes
     yield first, nbytes

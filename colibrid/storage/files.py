@@ -42,6 +42,7 @@ def read_exactly(path: Path, stamp: FileStamp, offset: int, nbytes: int, target:
 
 
 def _require_same(path: Path, stamp: FileStamp, descriptor: int) -> None:
-    if (now := FileStamp.of(os.fstat(descriptor))) != stamp:
+    now = FileStamp.of(os.fstat(descriptor))
+    if now != stamp:
         require_size(path, stamp.size, now.size)
         raise ColibriError(f"{path} has changed since the model was loaded. Load the model again")

@@ -101,7 +101,8 @@ class Index:
         return manifest
 
     def put(self, record: Record, manifest: Manifest) -> None:
-        key, encode = record.name.encode(), msgspec.msgpack.encode
+        key = record.name.encode()
+        encode = msgspec.msgpack.encode
         with self._env.begin(write=True) as transaction:
             self._delete(transaction, record.name)
             transaction.put(key, encode(record), db=self._records)

@@ -42,7 +42,8 @@ def read_backup(index_folder: Path) -> Backup | None:
         stored = path.read_bytes()
     except OSError:
         return None
-    checksum, data = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+    checksum = stored[:_CHECKSUM_BYTES]
+    data = stored[_CHECKSUM_BYTES:]
     if checksum != xxhash.xxh3_64_digest(data):
         return None
     require_format(msgspec.msgpack.decode(data, type=Versioned).format, FORMAT_VERSION, path)

@@ -19,7 +19,9 @@ from colibrid.common.errors import ColibriError
 from colibrid.formats.manifest import FileStamp
 from colibrid.storage.index_backup import backup_path
 
-DATA_FILE, LOCK_FILE, CHECKSUM_FILE = "data.mdb", "lock.mdb", "checksum.json"
+DATA_FILE = "data.mdb"
+LOCK_FILE = "lock.mdb"
+CHECKSUM_FILE = "checksum.json"
 CHECKSUM_FORMAT_VERSION = 1
 
 _PAGE_BYTES = min(mmap.PAGESIZE, 1 << 15)  # as LMDB chooses it
@@ -29,7 +31,7 @@ _ATTEMPTS = 3
 
 
 class _Checksum(Versioned):
-    """Of the file as a daemon closed it. LMDB has none of its own."""
+    """The checksum of the index's file as a daemon closed it. LMDB has none of its own."""
 
     header: str  # of its first two pages, which every commit changes
     whole: str
@@ -44,7 +46,7 @@ def _checksum_of(path: Path) -> _Checksum:
 
 
 def record_checksum(folder: Path) -> None:
-    """Once the index is closed. Whoever opens it again deletes the checksum."""
+    """Call it once the index is closed. Whoever opens it again deletes the checksum."""
     write_durably(folder / CHECKSUM_FILE, [msgspec.json.encode(_checksum_of(folder / DATA_FILE))])
 
 

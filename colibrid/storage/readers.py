@@ -121,7 +121,8 @@ class Readers:
         waiting = sorted(self._waiting, key=lambda part: part.handle.priority)
         self._waiting = []
         for part in waiting:
-            drive, priority = part.drive, part.handle.priority
+            drive = part.drive
+            priority = part.handle.priority
             if priority == Priority.CANCELLED:
                 part.on_end()
             elif (
@@ -159,7 +160,8 @@ class Readers:
         except Exception as error:
             part.error = error
         with self._lock:
-            drive, now = part.drive, time.monotonic()
+            drive = part.drive
+            now = time.monotonic()
             if part.nbytes and not part.error:
                 drive.throughput.add(part.nbytes, now - drive.counted_until, now)
             part.seconds = now - part.started

@@ -42,7 +42,8 @@ class Source:
         self.copy: Copy | None = None
         self.problem: str | None = None  # while it is dropped
         self.bytes_read = 0
-        self._open_copy, self._readers = open_copy, readers
+        self._open_copy = open_copy
+        self._readers = readers
         self._slow_parts = 0
         self._is_closed = False
         self._checking: asyncio.Task[None] | None = None

@@ -50,7 +50,9 @@ class _Share(NamedTuple):
 
 class Store:
     def __init__(self, blocks: Blocks, readers: Readers, buffers: FrameBuffers | None = None) -> None:
-        self.blocks, self._readers, self._buffers = blocks, readers, buffers
+        self.blocks = blocks
+        self._readers = readers
+        self._buffers = buffers
         self._decoders = max(1, default_threads() // 2)  # the cores that decompression may take from the clients
         self.sources = [self._own_source()]
 

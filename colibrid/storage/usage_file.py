@@ -13,7 +13,8 @@ from colibrid.policy.heat import History
 
 USAGE_FILE = ".coli_usage"
 # A line is LAYER EXPERT COUNT. Two negative layers make the header, which older files lack.
-_SHAPE_LINE, _VERSION_LINE = -1, -2
+_SHAPE_LINE = -1
+_VERSION_LINE = -2
 _NUMBER = re.compile(r"[-+]?\d{1,10}", re.ASCII)
 
 
@@ -29,7 +30,8 @@ def read_usage(manifest: Manifest) -> History | None:
     path = Path(manifest.folder, USAGE_FILE)
     if not path.exists():
         return None
-    text, rows = read_text(path), {layer: row for row, layer in enumerate(manifest.layers)}
+    text = read_text(path)
+    rows = {layer: row for row, layer in enumerate(manifest.layers)}
     counts = np.zeros((len(rows), len(manifest.experts) // len(rows)))
     shape = (max(manifest.main_layers) + 1, counts.shape[1])
     words = (match[0] for match in re.finditer(r"\S+", text))

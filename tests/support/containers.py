@@ -62,7 +62,8 @@ def write_container(folder, encoding_of, *, keep=lambda name: True, edit=None, d
     config = tiny.GLM | {"quantization_config": {"quant_method": "fp8"}} | changes
     for name, text in tiny.documents(**config).items():
         (folder / name).write_text(text)
-    weights, files = tiny.tensors(tiny.CONFIG | config), {}
+    weights = tiny.tensors(tiny.CONFIG | config)
+    files = {}
     if edit:
         edit(weights)
     weights = {name: values for name, values in weights.items() if keep(name)}
@@ -89,7 +90,8 @@ def write_fp8(folder, shards=1, scale_type=np.float32, **changes):
             decoded[name] = weights.pop(name)
             if _is_quantised(name, values) and ".layers." in name:
                 codes, scales, _ = quantise(values, FP8)
-                codes, scales = codes.view(ml_dtypes.float8_e4m3fn), scales.astype(scale_type)
+                codes = codes.view(ml_dtypes.float8_e4m3fn)
+                scales = scales.astype(scale_type)
                 each = scales.astype(np.float32).repeat(128, axis=0).repeat(128, axis=1)
                 decoded[name] = codes.astype(np.float32) * each[: len(codes), : codes.shape[1]]
                 weights |= {name: codes, f"{name}_scale_inv": scales}

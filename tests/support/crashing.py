@@ -19,7 +19,8 @@ from colibrid.storage.index import Index
 
 
 def die_at(last):
-    steps, lock = itertools.count(1), threading.Lock()
+    steps = itertools.count(1)
+    lock = threading.Lock()
 
     def guarded(function):
         def step(*arguments, **options):
@@ -47,7 +48,8 @@ def serve(last, disk_bytes):
 
 if __name__ == "__main__":
     for line in sys.stdin:
-        if not (pid := os.fork()):
+        pid = os.fork()
+        if not pid:
             serve(int(line), int(sys.argv[1]))
             os._exit(0)
         print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)

@@ -24,8 +24,12 @@ def write_rules(path, rules):
 
 
 def install(rules_path):
-    real_open, real_preadv, real_thread_time = os.open, os.preadv, time.thread_time
-    opened, free_at, lock = {}, defaultdict(float), threading.Lock()
+    real_open = os.open
+    real_preadv = os.preadv
+    real_thread_time = time.thread_time
+    opened = {}
+    free_at = defaultdict(float)
+    lock = threading.Lock()
     counters = defaultdict(itertools.count)
 
     rules = {}
@@ -52,11 +56,13 @@ def install(rules_path):
             raise OSError(code, os.strerror(code))
         real_fsync(descriptor)
 
-    real_fsync, os.fsync = os.fsync, faulty_fsync
+    real_fsync = os.fsync
+    os.fsync = faulty_fsync
 
     def faulty_preadv(descriptor, buffers, offset):
         (folder, is_direct), [buffer] = opened[descriptor], buffers
-        if (rule := rule_for(folder)).get("hang"):
+        rule = rule_for(folder)
+        if rule.get("hang"):
             while rule_for(folder).get("hang"):
                 time.sleep(0.02)
                 refresh()
@@ -74,11 +80,13 @@ def install(rules_path):
         with lock:  # like a drive, it serves one read after another
             done_at = free_at[folder] = max(free_at[folder], time.monotonic()) + len(buffer) / rule.get("rate", 1e18)
         count = real_preadv(descriptor, [buffer], offset)
-        if (left := done_at - time.monotonic()) > 0:
+        left = done_at - time.monotonic()
+        if left > 0:
             time.sleep(left)
         return count
 
-    os.open, os.preadv = faulty_open, faulty_preadv
+    os.open = faulty_open
+    os.preadv = faulty_preadv
     time.thread_time = lambda: real_thread_time() * rule_for("zstd").get("slowdown", 1)
 
 

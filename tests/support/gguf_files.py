@@ -110,7 +110,8 @@ def _vocabulary(folder, size):
 
 def _rearranged(weights, config, is_latent_split):
     """Still by a checkpoint's names, or by final ones where the package's table has none."""
-    heads, family = config["num_attention_heads"], config["model_type"]
+    heads = config["num_attention_heads"]
+    family = config["model_type"]
     for name, values in weights.items():
         block = "blk." + "".join(re.findall(r"layers\.(\d+)", name))
         if single := re.fullmatch(r"(.*\.experts\.)(\d+)(\..*)", name):

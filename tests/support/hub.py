@@ -30,7 +30,8 @@ def serve_hub(root):
         def respond(self):
             path = self.path.partition("?")[0].strip("/")
             repository, _, rest = path.removeprefix("api/models/").partition("/revision/")[0].partition("/resolve/")
-            commit, file = hashlib.sha1(repository.encode()).hexdigest(), rest.partition("/")[2]
+            commit = hashlib.sha1(repository.encode()).hexdigest()
+            file = rest.partition("/")[2]
             found = (root / repository / file).exists()
             span = None if downloads.ignores_ranges else self.headers["Range"]
             if not found:

@@ -1,7 +1,8 @@
-"""From a GGUF's metadata to the config.json that says the same."""
+"""Translates a GGUF's metadata into the equivalent config.json."""
 
 from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import Any
 
 from colibrid.common.errors import ColibriError
 from colibrid.formats.gguf.header import Metadata
@@ -9,7 +10,8 @@ from colibrid.formats.gguf.keys import Keys
 from colibrid.formats.gguf.names import ARCHITECTURES
 from colibrid.formats.grid import Config
 
-_SAME = {
+# Keys that differ only in name: GGUF's, and config.json's.
+_RENAMED = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
     "feed_forward_length": "intermediate_size",
@@ -38,7 +40,7 @@ _SUPPORTED = {
     "rope.scaling.type": ("none", "yarn"),
 }
 _SOFTMAX, _SIGMOID = 1, 2
-# DeepSeek V3's. Other models of its architecture that are as old, such as Kimi K2, have other numbers and no groups.
+# These are DeepSeek V3's. Other old models of its architecture, such as Kimi K2, have other counts and no groups.
 _V3_EXPERTS, _V3_GROUPS, _V3_USED_GROUPS = 256, 8, 4
 
 
@@ -54,8 +56,8 @@ def _rope(keys: Keys) -> Config:
 
 
 def _head_dim(keys: Keys) -> int:
-    shared_out = keys.get("embedding_length", int) // max(1, keys.get("attention.head_count", int))
-    return max(1, keys.get("attention.key_length", int, shared_out))
+    default = keys.get("embedding_length", int) // max(1, keys.get("attention.head_count", int))
+    return max(1, keys.get("attention.key_length", int, default))
 
 
 def _softmax(keys: Keys, _: Collection[str]) -> Config:
@@ -137,16 +139,15 @@ def _glm_dsa(keys: Keys, tensors: Collection[str]) -> Config:
 
 
 def _gemma(keys: Keys, tensors: Collection[str]) -> Config:
-    slides, head_dim = (
-        keys.get("attention.sliding_window_pattern", list[bool]),
-        keys.get("attention.key_length_swa", int),
-    )
+    sliding_layers = keys.get("attention.sliding_window_pattern", list[bool])
+    head_dim = keys.get("attention.key_length_swa", int)
     keys.require("rope.dimension_count_swa", (head_dim,))
-    [kv_heads] = keys.renamed({"attention.head_count_kv": ""}).values() or [None]
-    kv_heads = kv_heads if isinstance(kv_heads, list) else [kv_heads] * len(slides)
+    kv_heads: Any = keys.renamed({"attention.head_count_kv": "heads"}).get("heads")
+    if not isinstance(kv_heads, list):
+        kv_heads = [kv_heads] * len(sliding_layers)
     layers = {
         str(number): {"head_dim": head_dim if is_sliding else _head_dim(keys), "num_key_value_heads": heads}
-        for number, (is_sliding, heads) in enumerate(zip(slides, kv_heads, strict=False))
+        for number, (is_sliding, heads) in enumerate(zip(sliding_layers, kv_heads, strict=False))
     }
     return {
         "enable_moe_block": True,
@@ -154,9 +155,9 @@ def _gemma(keys: Keys, tensors: Collection[str]) -> Config:
         "top_k_experts": keys.get("expert_used_count", int),
         "num_key_value_heads": None,
         "per_layer_config": layers,
-        "layer_types": ["sliding_attention" if is_sliding else "full_attention" for is_sliding in slides],
+        "layer_types": ["sliding_attention" if is_sliding else "full_attention" for is_sliding in sliding_layers],
         "sliding_window": keys.get("attention.sliding_window", int),
-        "attention_k_eq_v": any(f"blk.{number}.attn_v.weight" not in tensors for number in range(len(slides))),
+        "attention_k_eq_v": any(f"blk.{number}.attn_v.weight" not in tensors for number in range(len(sliding_layers))),
         "final_logit_softcapping": keys.get("final_logit_softcapping", float, 0) or None,
         "rope_parameters": {
             "full_attention": _rope(keys),
@@ -165,7 +166,7 @@ def _gemma(keys: Keys, tensors: Collection[str]) -> Config:
     }
 
 
-_PARTICULARS: dict[str, Callable[[Keys, Collection[str]], Config]] = {
+_FAMILY_CONFIGS: dict[str, Callable[[Keys, Collection[str]], Config]] = {
     "granitemoe": _granite,
     "llama": _llama,
     "olmoe": _softmax,
@@ -204,4 +205,4 @@ def config_of(metadata: Metadata, shapes: dict[str, tuple[int, ...]], path: Path
         "num_hidden_layers": keys.get("block_count", int) - keys.get("nextn_predict_layers", int, 0),
         "rope_parameters": _rope(keys),
     }
-    return config | keys.renamed(_SAME) | _PARTICULARS[name](keys, shapes)
+    return config | keys.renamed(_RENAMED) | _FAMILY_CONFIGS[name](keys, shapes)

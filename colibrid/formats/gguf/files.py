@@ -15,7 +15,7 @@ _COMPANION = re.compile(r"^\.|mmproj|^imatrix|^(?!.*[-_.]I?Q\d).*imatrix\.gguf$|
 
 
 def is_gguf(path: Path) -> bool:
-    """ollama's blobs have no suffix."""
+    """It goes by the suffix or the magic number, since ollama's blobs have no suffix."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -23,12 +23,14 @@ def is_gguf(path: Path) -> bool:
 
 
 def stem_of(name: str) -> str:
-    return match[1] if (match := _SPLIT.fullmatch(name)) else re.sub(r"(?i)\.gguf$", "", name)
+    match = _SPLIT.fullmatch(name)
+    return match[1] if match else re.sub(r"(?i)\.gguf$", "", name)
 
 
 def split_names(name: str) -> list[str]:
-    """All of the set that this one belongs to."""
-    if not (match := _SPLIT.fullmatch(name)):
+    """The names of all the files in the split set that this one belongs to."""
+    match = _SPLIT.fullmatch(name)
+    if not match:
         return [name]
     if not 0 < int(match[3]) <= MAX_SPLITS:
         raise ColibriError(f"{name} is one of {int(match[3])} files. A model may have from 1 to {MAX_SPLITS}")
@@ -36,6 +38,6 @@ def split_names(name: str) -> list[str]:
 
 
 def models_among(names: list[str]) -> list[str]:
-    """The first file of each."""
+    """The first file of each model among these file names."""
     wanted = (name for name in names if name.lower().endswith(SUFFIX) and not _COMPANION.search(Path(name).name))
     return sorted({split_names(name)[0] for name in wanted})

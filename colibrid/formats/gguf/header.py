@@ -13,7 +13,9 @@ from colibrid.formats.manifest import FileStamp, HeaderChecksum, Tensor
 from colibrid.formats.safetensors import require_not_a_pointer, require_size
 
 MAGIC = b"GGUF"
-MAX_HEADER_BYTES, MAX_ENTRIES, MAX_ARRAY_LENGTH = 128 * MIB, 1 << 17, 1 << 22
+MAX_HEADER_BYTES = 128 * MIB
+MAX_ENTRIES = 1 << 17
+MAX_ARRAY_LENGTH = 1 << 22
 
 Metadata = dict[str, Any]
 
@@ -101,7 +103,8 @@ class _Reader:
     """Raises struct.error at the end of its data, and ValueError for nonsense."""
 
     def __init__(self, data: bytes) -> None:
-        self._data, self.position = data, len(MAGIC)
+        self._data = data
+        self.position = len(MAGIC)
 
     def numbers(self, layout: str) -> tuple[Any, ...]:
         values = struct.unpack_from(f"<{layout}", self._data, self.position)
@@ -109,10 +112,13 @@ class _Reader:
         return values
 
     def strings(self, count: int) -> list[str]:
-        data, end, strings = self._data, self.position, []
+        data = self._data
+        end = self.position
+        strings = []
         for _ in range(count):
             start = end + _LENGTH.size
-            if (end := start + _LENGTH.unpack_from(data, end)[0]) > len(data):
+            end = start + _LENGTH.unpack_from(data, end)[0]
+            if end > len(data):
                 raise struct.error
             strings.append(data[start:end].decode(errors="replace"))
         self.position = end
@@ -127,7 +133,8 @@ class _Reader:
         return values if kind == _ARRAY else values[0]
 
     def entry(self) -> TensorInfo:
-        if (dimensions := self.numbers("I")[0]) > 4:
+        dimensions = self.numbers("I")[0]
+        if dimensions > 4:
             raise ValueError(f"a tensor has {dimensions} dimensions")
         *sizes, number, offset = self.numbers(f"{dimensions}QIQ")
         return TensorInfo(tuple(reversed(sizes)), number, offset)
@@ -152,7 +159,7 @@ def _parse(data: bytes, stamp: FileStamp, path: Path) -> Header:
 
 
 def parse_header(first_bytes: Callable[[int], bytes], stamp: FileStamp, path: Path) -> Header:
-    """A header doesn't state its length, so ever more of the file is asked for."""
+    """A header doesn't state its length, so this reads more and more of the file until it parses."""
     for nbytes in (MAX_HEADER_BYTES >> shift for shift in (9, 5, 3, 0)):
         data = first_bytes(min(nbytes, stamp.size)) if stamp.size else b""
         require_not_a_pointer(data, stamp.size, path)

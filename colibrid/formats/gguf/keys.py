@@ -12,13 +12,16 @@ T = TypeVar("T")
 
 
 class Keys:
-    """Those that start with `prefix`."""
+    """The keys that start with `prefix`. The methods take them without it."""
 
     def __init__(self, metadata: Metadata, prefix: str, path: Path) -> None:
-        self._metadata, self._prefix, self.path = metadata, prefix, path
+        self._metadata = metadata
+        self._prefix = prefix
+        self.path = path
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
-        if (value := self._metadata.get(self._prefix + key, default)) is None:
+        value = self._metadata.get(self._prefix + key, default)
+        if value is None:
             raise ColibriError(f"{self.path} has no {self._prefix}{key}")
         try:
             return msgspec.convert(value, kind, strict=False)
@@ -26,9 +29,11 @@ class Keys:
             raise ColibriError(f"{self.path}: {self._prefix}{key} can't be {value!r:.100}. {error}") from error
 
     def renamed(self, names: dict[str, str], within: str = "") -> dict[str, Any]:
+        """The values of the keys that are present, under new names. `names` maps GGUF's names to ours."""
         wanted = {self._prefix + within + theirs: ours for theirs, ours in names.items()}
         return {ours: self._metadata[key] for key, ours in wanted.items() if key in self._metadata}
 
     def require(self, key: str, supported: tuple[object, ...]) -> None:
-        if (value := self._metadata.get(self._prefix + key, supported[0])) not in supported:
+        value = self._metadata.get(self._prefix + key, supported[0])
+        if value not in supported:
             raise ColibriError(f"{self.path} sets {self._prefix}{key} to {value!r:.100}, which is not supported")

@@ -33,7 +33,8 @@ _MIXTURES = {
 def _check_set(headers: list[Header]) -> None:
     for number, header in enumerate(headers):
         keys = Keys(header.metadata, "split.", header.path)
-        place, count = keys.get("no", int, 0), keys.get("count", int, 0) or 1
+        place = keys.get("no", int, 0)
+        count = keys.get("count", int, 0) or 1
         if (place, count) != (number, len(headers)):
             raise ColibriError(
                 f"{header.path} is part {place + 1} of {count}, so its name must end in -{place + 1:05}-of-{count:05}"

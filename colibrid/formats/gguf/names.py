@@ -69,7 +69,8 @@ class Architecture(NamedTuple):
     may_split_experts: bool = False  # the first Mixtral files have a tensor for each matrix of each expert
 
     def our_name(self, name: str) -> str | None:
-        if not (match := re.fullmatch(r"blk\.(\d{1,9})\.(.+)", name, re.ASCII)):
+        match = re.fullmatch(r"blk\.(\d{1,9})\.(.+)", name, re.ASCII)
+        if not match:
             return self.outer.get(name)
         if self.may_split_experts and (single := _SINGLE_EXPERT.fullmatch(match[2])):
             return f"model.layers.{int(match[1])}.experts.{single[1]}.{int(single[2])}"

@@ -35,6 +35,6 @@ def _read_documents(path: Path, checksums: tuple[HeaderChecksum, ...]) -> dict[s
 
 
 def read_gguf_documents(manifest: Manifest) -> dict[str, str]:
-    """From the very bytes that the manifest was read from."""
+    """The config and tokenizer files, made from the same headers that the manifest was read from."""
     checksums = tuple(manifest.headers[name] for name in split_names(manifest.first_file))
     return dict(_read_documents(manifest.path, checksums))
