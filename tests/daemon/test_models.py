@@ -271,7 +271,7 @@ def test_a_file_name_that_is_not_utf8_is_an_error_and_no_hang(sandbox, tmp_path)
     assert "name is not UTF-8" in sandbox.colibrid("add", tmp_path / "m", code=1).stderr
 
 
-def test_a_pulled_model_with_a_damaged_metadata_can_still_be_removed(sandbox, small):
+def test_a_pulled_model_with_damaged_metadata_can_still_be_removed(sandbox, small):
     sandbox.colibrid("pull", small)
     (sandbox.home / "models/small" / LABEL_FILE).write_text("{")
     assert "Its files stay in" in sandbox.colibrid("rm", "small").stderr

@@ -164,7 +164,7 @@ def test_no_block_would_finish_sooner_on_another_drive(blocks, drives):
     assert all(max(ends) <= (backlog + share + 1) / rate for (backlog, rate), share in zip(drives, shares, strict=True))
 
 
-def test_a_throughput_follows_a_drive_that_speeds_up():
+def test_throughput_follows_a_drive_that_speeds_up():
     throughput = Throughput()
     for tick in range(100):
         throughput.add(1, 0.1, now=tick / 10)
