@@ -77,7 +77,7 @@ class NoMemory:
 
 
 def ours(steps: list[Step], slots: int, history: History | None = None) -> tuple[np.ndarray, History]:
-    """Each step's misses under the daemon's own policy, without look-ahead, and what it learned."""
+    """Each step's misses under the daemon's own policy, without prefetch, and what it learned."""
     placement = Placement((1 + slots) * HUGE_PAGE_BYTES, NoMemory())
     cache = ExpertCache(1, [HUGE_PAGE_BYTES] * EXPERTS, LAYERS)
     cache.users = 1

@@ -73,7 +73,7 @@ class Fetcher:
         client.lease_seconds = min(FIRST_HOLD_SECONDS * 2 ** min(request.attempt, 16), LONGEST_LEASE_SECONDS)
         # Cached experts are leased first, or the reads of the others might evict them.
         client.wanted = dict.fromkeys(sorted(request.experts, key=client.model.cache.has_slot, reverse=True))
-        self._set_prefetch(client, request.ahead)
+        self._set_prefetch(client, request.prefetch)
         self.serve()
 
     def release(self, client: AttachedClient, experts: list[int] | None) -> None:

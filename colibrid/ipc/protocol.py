@@ -16,7 +16,7 @@ from msgspec import Meta, Struct
 
 from colibrid.common.errors import ColibriError
 
-VERSION = 2
+VERSION = 3
 REQUESTS_SUFFIX = ".zmq"
 MAX_REQUEST_BYTES = 1 << 20
 MAX_TOKENS_PER_REPORT = 1 << 20
@@ -299,7 +299,7 @@ class Fetch(Message):
 
     experts: list[Count]
     attempt: Count = 0
-    ahead: list[Count] = []  # the next layer's experts to prefetch when the drives are idle, likeliest first
+    prefetch: list[Count] = []  # the next layer's experts to read when the drives are idle, likeliest first
     routed: Routed | None = None  # applied first, so that evictions take it into account
 
 

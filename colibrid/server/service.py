@@ -126,7 +126,7 @@ class Service:
         routed: protocol.Routed | None = None
         _check_numbers(notification.experts or [], model.expert_count, peer.model_name)
         if isinstance(notification, protocol.Fetch):
-            _check_numbers(notification.ahead, model.expert_count, peer.model_name)
+            _check_numbers(notification.prefetch, model.expert_count, peer.model_name)
             routed = notification.routed
         elif isinstance(notification, protocol.Routed):
             routed = notification

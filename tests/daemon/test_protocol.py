@@ -82,7 +82,7 @@ def test_an_attached_client_can_name_only_its_models_experts(sandbox, resources)
     connection.ask(protocol.Attach("small"), protocol.Attached)
     for notice, cause in [
         (protocol.Fetch([16]), "no expert 16"),
-        (protocol.Fetch([], ahead=[17]), "no expert 17"),
+        (protocol.Fetch([], prefetch=[17]), "no expert 17"),
         (protocol.Fetch([], routed=protocol.Routed(1, [18], [1], 0, 0)), "no expert 18"),
         (protocol.Fetch([0] * 500_000), "lists 500000 experts"),
         (protocol.Release([1 << 40]), "no expert"),

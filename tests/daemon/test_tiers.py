@@ -28,8 +28,10 @@ class Client:
     def __init__(self, tier, attached):
         self.tier, self.attached, self.heard = tier, attached, []
 
-    def fetch(self, experts, attempt=0, ahead=()):
-        self.tier.fetcher.fetch(self.attached, protocol.Fetch(list(experts), attempt, list(ahead)), self.heard.append)
+    def fetch(self, experts, attempt=0, prefetch=()):
+        self.tier.fetcher.fetch(
+            self.attached, protocol.Fetch(list(experts), attempt, list(prefetch)), self.heard.append
+        )
 
     def landed(self):
         return [expert for expert in self.attached.leased if self.attached.model.arena.ram.is_published(expert)]
@@ -76,7 +78,7 @@ def test_random_clients_with_failing_reads_all_finish(wide, other, monkeypatch, 
             for _ in range(6):
                 waiting, gives_up = set(chance.sample(range(16), 6)), chance.random() < 0.2
                 client.heard.clear()
-                client.fetch(waiting, ahead=chance.sample(range(16), 2))
+                client.fetch(waiting, prefetch=chance.sample(range(16), 2))
                 while waiting and not gives_up and protocol.Failure("the drive failed") not in client.heard:
                     await asyncio.sleep(0.0005)
                     for expert in client.landed():
@@ -174,10 +176,10 @@ def test_misses_overtake_prefetches_and_wrong_prefetches_are_never_read(wide, mo
         tier = RamTier(64 * MIB)
         client = await attach(tier, wide)
         gate = Gate(monkeypatch, client.attached.model)
-        client.fetch([0], ahead=[8, 9, 10, 11])
+        client.fetch([0], prefetch=[8, 9, 10, 11])
         await asyncio.sleep(0.01)
         assert client.attached.leased == {0}
-        client.fetch([11, 12], ahead=[1, 9])
+        client.fetch([11, 12], prefetch=[1, 9])
         await asyncio.sleep(0.01)
         gate.opened.release(100)
         await settle(tier)
@@ -209,7 +211,7 @@ def test_an_expert_wanted_after_its_prefetch_was_cancelled_still_comes(wide, mon
         tier = RamTier(64 * MIB)
         client = await attach(tier, wide)
         gate = Gate(monkeypatch, client.attached.model)
-        client.fetch([0], ahead=[8])
+        client.fetch([0], prefetch=[8])
         await asyncio.sleep(0.01)
         client.fetch([0])
         client.fetch([8])
