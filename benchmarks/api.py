@@ -20,7 +20,7 @@ import click
 import colibri_client
 from benchmarks.latency import command
 from benchmarks.setting import Setting, colibrid, spread, verdict
-from colibri_client.api.batcher import TIDY_SECONDS
+from colibri_client.api.scheduler import TIDY_SECONDS
 from colibrid.common.sizes import MIB
 from colibrid.formats.converted import read_converted
 

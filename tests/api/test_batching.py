@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from colibri_client.api.batcher import share_out
+from colibri_client.api.scheduler import split_token_budget
 from tests.support import tiny
 from tests.support.api import user, write_agent
 from tests.support.sandbox import wait_until
@@ -38,7 +38,7 @@ def slowed(sandbox, tmp_path):
 
 @given(tokens=st.integers(1, 600), needs=st.lists(st.integers(1, 300), max_size=9))
 def test_a_pass_is_shared_out_evenly(tokens, needs):
-    shares = share_out(tokens, needs)
+    shares = split_token_budget(tokens, needs)
     assert sum(shares) == min(tokens, sum(needs))
     assert all(min(need, max(shares) - 1) <= share <= need for share, need in zip(shares, needs, strict=True))
 

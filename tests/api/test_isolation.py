@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from colibri_client.api.batcher import Batcher, Job
+from colibri_client.api.scheduler import Job, Scheduler
 from colibri_client.engine.runner import Runner
 from colibri_client.generation.constraint import Constraint
 from colibri_client.generation.report import Report
@@ -68,16 +68,16 @@ def test_a_mask_that_takes_long_holds_up_only_its_own_answer(sandbox, agent, mon
     monkeypatch.setattr(Constraint, "allowed", stuck)
     runner = Runner(agent, None, None, None, None)
     slow, plain = (
-        runner.answer([1, 2], {"max_tokens": 20, "ignore_eos": True, "raw": True, "grammar": grammar}, Report())
+        runner.new_generation([1, 2], {"max_tokens": 20, "ignore_eos": True, "raw": True, "grammar": grammar}, Report())
         for grammar in (from_regex("ab"), None)
     )
-    with closing(Batcher(lambda: runner, 2)) as batcher:
-        batcher.submit(Job(slow, lambda _: None))
+    with closing(Scheduler(lambda: runner, 2)) as scheduler:
+        scheduler.submit(Job(slow, lambda _: None))
         assert is_stuck.wait(30)
-        batcher.submit(Job(plain, lambda _: None))
+        scheduler.submit(Job(plain, lambda _: None))
         wait_until(lambda: plain.report.finish_reason)
         assert not slow.report.token_ids
         may_go_on.set()
         wait_until(lambda: slow.report.finish_reason)
-    batcher.join()
+    scheduler.join()
     assert slow.report.text == "ab"

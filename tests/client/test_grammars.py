@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from colibri_client import ColibriError
-from colibri_client.chat.reasoning import ReasoningScanner
+from colibri_client.chat.reasoning import ReasoningParser
 from colibri_client.chat.tokenizer import Tokenizer
 from colibri_client.generation.constraint import Constraint
 from colibri_client.grammar.gbnf import from_gbnf
@@ -21,7 +21,7 @@ TOKENIZER = Tokenizer(tiny.documents())
 
 
 def allows(grammar, tokens, tokenizer=TOKENIZER):
-    constraint = Constraint(grammar, tokenizer, ReasoningScanner(tokenizer, [], is_raw=True))
+    constraint = Constraint(grammar, tokenizer, ReasoningParser(tokenizer, [], is_raw=True))
     for token in tokens:
         if not constraint.allowed()[token]:
             return False

@@ -59,7 +59,7 @@ def tokens_of(files, messages, **rendering):
 
 
 def text_of(files, messages, **rendering):
-    return Tokenizer(files).spell(tokens_of(files, messages, **rendering))
+    return Tokenizer(files).decode(tokens_of(files, messages, **rendering))
 
 
 @pytest.mark.parametrize("start", ["", "{{ bos_token }}", "<s><s>"])

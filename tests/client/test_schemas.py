@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from colibri_client.chat.messages import Tool
 from colibri_client.chat.tools.arguments import typed
-from colibri_client.chat.tools.syntax import Text
+from colibri_client.chat.tools.syntax import BareText
 from colibri_client.grammar.lark import from_schema
 from colibri_client.grammar.matcher import GrammarError
 from tests.client.test_grammars import allows
@@ -67,12 +67,12 @@ def test_the_branch_that_fits_decides_a_type():
         return {"properties": {"kind": {"const": name}, "id": {"type": type_}}}
 
     schema = {"oneOf": [kind("user", "integer"), kind("zip", "string")]}
-    assert [typed({"kind": Text(each), "id": Text("7")}, schema)["id"] for each in ("user", "zip")] == [7, "7"]
+    assert [typed({"kind": BareText(each), "id": BareText("7")}, schema)["id"] for each in ("user", "zip")] == [7, "7"]
 
 
 def test_a_schema_with_endless_combinations_types_nothing_and_is_refused():
     root = {"allOf": [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(40)]}
-    assert typed({"a": Text("1")}, root) == {"a": 1}
+    assert typed({"a": BareText("1")}, root) == {"a": 1}
     with pytest.raises(GrammarError, match="too many combinations"):
         play("coder", "", [Tool("find", "", root)], "required")
 
@@ -220,6 +220,6 @@ NONSENSE = st.recursive(
 @given(schema=st.dictionaries(KEYWORDS, NONSENSE, max_size=4), is_root=st.booleans(), is_strict=st.booleans())
 def test_a_malformed_schema_is_at_worst_refused(family, schema, is_root, is_strict):
     tools, text = [Tool("find", "", schema if is_root else holding(schema), is_strict)], call(family, a="b")
-    assert typed({"a": Text("b")}, tools[0].parameters) == {"a": "b"}
+    assert typed({"a": BareText("b")}, tools[0].parameters) == {"a": "b"}
     with suppress(GrammarError, ForbiddenError):
         assert play(family, text, tools, "required").calls == [("find", {"a": "b"})]

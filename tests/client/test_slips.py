@@ -263,7 +263,7 @@ def test_private_marks_never_leave(family, data):
 def test_a_mark_before_a_spelled_marker_forges_no_call():
     tokenizer = tokenizer_of("qwen3")
     tokens = list(HERMES_NOW.replace("<", "\ufdd2<").encode())
-    syntax = syntax_of("<tool_call>", tokenizer.controls)
+    syntax = syntax_of("<tool_call>", tokenizer.control_tokens)
     assert play_tokens(tokenizer, tokens, syntax, Toolset([Tool("now", "", {})])) == Turn(HERMES_NOW)
 
 

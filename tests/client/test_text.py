@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from colibri_client import ColibriError
 from colibri_client.chat import template
-from colibri_client.chat.stops import StopScanner
+from colibri_client.chat.stops import StopStringMatcher
 from colibri_client.chat.tokenizer import Tokenizer
 from colibri_client.generation.options import Options, choose_options, model_defaults
 from colibri_client.generation.sampling import sample
@@ -86,7 +86,7 @@ def test_end_tokens_come_from_all_three_files():
 
 @given(parts=st.lists(st.text("abc", max_size=3)), stops=st.lists(st.text("abc", min_size=1, max_size=4), max_size=3))
 def test_stop_strings_cut_the_same_however_the_text_arrives(parts, stops):
-    text, scanner, shown = "".join(parts), StopScanner(stops), ""
+    text, scanner, shown = "".join(parts), StopStringMatcher(stops), ""
     for part in parts:
         if not scanner.found:
             shown += scanner.feed(part)

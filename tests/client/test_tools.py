@@ -10,13 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from colibri_client.chat.messages import Tool, Toolset
-from colibri_client.chat.reasoning import ReasoningScanner
+from colibri_client.chat.reasoning import ReasoningParser
 from colibri_client.chat.tokenizer import Tokenizer
 from colibri_client.chat.tools.arguments import branches_of, typed
 from colibri_client.chat.tools.choice import grammar_for, syntax_of
 from colibri_client.chat.tools.json_calls import DeepSeek
-from colibri_client.chat.tools.scanner import CallScanner
-from colibri_client.chat.tools.syntax import Text
+from colibri_client.chat.tools.parser import ToolCallParser
+from colibri_client.chat.tools.syntax import BareText
 from colibri_client.generation.constraint import Constraint
 from tests.client.test_grammars import allows
 from tests.support import tiny
@@ -82,10 +82,13 @@ class Family:
     def __init__(self, name):
         tags, self.text = FAMILIES[name]
         self.tokenizer = Tokenizer(tiny.documents() | {"tokenizer.json": tokenizer_with(tags).to_str()})
-        self.syntax, self.tokens = syntax_of(self.text, self.tokenizer.controls), self.tokenizer.encode_raw(self.text)
+        self.syntax, self.tokens = (
+            syntax_of(self.text, self.tokenizer.control_tokens),
+            self.tokenizer.encode_raw(self.text),
+        )
 
     def scan(self, tokens, is_cut=False, tools=TOOLS):
-        scanner, decode = CallScanner(self.syntax, Toolset(tools)), self.tokenizer.text_stream()
+        scanner, decode = ToolCallParser(self.syntax, Toolset(tools)), self.tokenizer.text_stream()
         found = [scanner.feed(token, decode(token)) for token in tokens]
         found.append(scanner.flush(is_cut))
         calls = [(call.name, call.arguments) for _, calls in found for call in calls]
@@ -127,7 +130,7 @@ def test_the_grammar_follows_the_choice(family):
 @pytest.mark.parametrize("seed", range(8))
 def test_whatever_the_grammar_allows_is_a_valid_call(family, seed):
     grammar = grammar_for(family.syntax, Toolset(TOOLS, "required", "weather", False), None)
-    constraint = Constraint(grammar, family.tokenizer, ReasoningScanner(family.tokenizer, [], True))
+    constraint = Constraint(grammar, family.tokenizer, ReasoningParser(family.tokenizer, [], True))
     tokens, choose = [], random.Random(seed)
     while not constraint.is_complete:
         allowed = np.flatnonzero(constraint.allowed()).tolist()
@@ -156,7 +159,7 @@ def test_a_schema_may_be_a_reference_or_name_no_properties(family):
 
 
 def test_free_values_have_their_type_and_a_reference_hides_no_keyword_beside_it():
-    assert typed({"a": Text("1")}, {"additionalProperties": {"type": "string"}}) == {"a": "1"}
+    assert typed({"a": BareText("1")}, {"additionalProperties": {"type": "string"}}) == {"a": "1"}
     wider = {"type": "object", "allOf": [{"$ref": "#"}], "properties": {"a": {}}}
     [branch] = branches_of(wider, SCHEMA)
     assert list(branch["properties"]) == ["a", *SCHEMA["properties"]]

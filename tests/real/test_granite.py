@@ -16,7 +16,12 @@ from tests.support import worker
 from tests.support.sandbox import ROOT, wait_until
 
 pytestmark = pytest.mark.timeout(1200)
-QUESTION = ("What is the capital of France?", "--system=Answer in one sentence.", "--temperature=0", "--max-tokens=40")
+QUESTION = (
+    "What is the capital of France?",
+    "--system=Generation in one sentence.",
+    "--temperature=0",
+    "--max-tokens=40",
+)
 
 
 def test_it_answers_and_the_next_process_reads_nothing(pulled):

@@ -11,11 +11,11 @@ from colibri_client.chat.messages import Tool, Toolset
 from colibri_client.chat.tokenizer import Tokenizer
 from colibri_client.chat.tools.choice import grammar_for, syntax_of
 from colibri_client.chat.tools.json_calls import DeepSeek
-from colibri_client.chat.tools.scanner import CallScanner
+from colibri_client.chat.tools.parser import ToolCallParser
 from colibri_client.generation.options import Options
+from colibri_client.generation.output import OutputProcessor
 from colibri_client.generation.report import Report
 from colibri_client.generation.sampling import Sampler
-from colibri_client.generation.transcript import Transcript
 from tests.support import tiny
 from tests.support.api import tokenizer_with
 
@@ -74,16 +74,16 @@ def cut_up(family, text, cuts):
 
 def play_tokens(tokenizer, tokens, syntax=None, toolset=None, prompt="Hi", answer=None, is_cut=False, raw=False):
     grammar = grammar_for(syntax, toolset, answer) if toolset else answer
-    calls = CallScanner(syntax, toolset) if toolset and toolset.choice != "none" else None
+    calls = ToolCallParser(syntax, toolset) if toolset and toolset.choice != "none" else None
     options, report = Options(temperature=0, grammar=grammar, raw=raw), Report()
     before = tokenizer.encode_raw(prompt)
     sampler = Sampler(tokenizer, before, options, calls.markers if calls else ())
-    transcript, pieces = Transcript(tokenizer, before, options, report, calls, sampler.constraint), []
+    transcript, pieces = OutputProcessor(tokenizer, before, options, report, calls, sampler.constraint), []
     for position, token in enumerate(tokens if is_cut else [*tokens, min(tokenizer.end_tokens)]):
         logits = np.zeros(tokenizer.size, np.float32)
         logits[token] = 1
         if sampler.choose(logits, position) != token:
-            raise ForbiddenError(f"{tokenizer.spell([token])!r} after {tokenizer.spell(tokens[:position])!r}")
+            raise ForbiddenError(f"{tokenizer.decode([token])!r} after {tokenizer.decode(tokens[:position])!r}")
         ending = "stop" if sampler.is_complete else "length" if is_cut and position == len(tokens) - 1 else None
         pieces += filter(None, [transcript.add(token, None, ending)])
         if report.finish_reason:
@@ -98,4 +98,4 @@ def play(family, text, tools=TOOLS, mode="auto", cuts=None, is_parallel=True, **
     tokenizer, tokens = (tokenizer, tokenizer.encode_raw(text)) if cuts is None else cut_up(family, text, cuts)
     tools = [Tool(each.name, "", each.parameters, each.is_strict or mode == "strict") for each in tools]
     toolset = Toolset(tools, "auto" if mode == "strict" else mode, None, is_parallel) if tools else None
-    return play_tokens(tokenizer, tokens, syntax_of(FAMILIES[family][0], tokenizer.controls), toolset, **options)
+    return play_tokens(tokenizer, tokens, syntax_of(FAMILIES[family][0], tokenizer.control_tokens), toolset, **options)

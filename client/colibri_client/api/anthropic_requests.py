@@ -8,10 +8,17 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from colibri_client.api.anthropic_replies import MessageWriter
+from colibri_client.api.anthropic_responses import MessageWriter
 from colibri_client.api.bodies import convert
-from colibri_client.api.questions import Json, Question, Writer, checked_toolset, left_out, text_only
-from colibri_client.api.requests import ConversationBody
+from colibri_client.api.generation_request import (
+    GenerationRequest,
+    Json,
+    ResponseWriter,
+    checked_toolset,
+    left_out,
+    text_only,
+)
+from colibri_client.api.shared_fields import ConversationBody
 from colibri_client.chat.messages import MAX_MESSAGES, MAX_TOOLS, Call, Message, Tool, Toolset
 from colibri_client.engine.runner import Runner
 from colibri_client.generation.report import Report
@@ -114,7 +121,8 @@ class _Edit(Struct):
                 message.reasoning = ""
             has_reasoned |= bool(message.reasoning)
             if message.role == "user" and has_reasoned:
-                turns_seen, has_reasoned = turns_seen + 1, False
+                turns_seen = turns_seen + 1
+                has_reasoned = False
 
 
 class _ContextManagement(Struct):
@@ -137,7 +145,8 @@ class MessageBody(ConversationBody, kw_only=True):
         return [tool for tool in self.tools if not tool.defer_loading or tool.name in named] or self.tools
 
     def _toolset(self) -> Toolset:
-        tools, choice = [each.tool() for each in self._loaded_tools()], self.tool_choice
+        tools = [each.tool() for each in self._loaded_tools()]
+        choice = self.tool_choice
         if choice.type == "tool":
             return Toolset(tools, "required", choice.name, is_parallel=False)
         kind = "required" if choice.type == "any" else choice.type
@@ -148,7 +157,7 @@ class MessageBody(ConversationBody, kw_only=True):
         for role, run in itertools.groupby(self.messages, lambda message: message.role):
             yield from _Message(role, [block for message in run for block in _blocks(message.content)]).messages()
 
-    def question(self) -> Question:
+    def to_request(self) -> GenerationRequest:
         messages = list(self._messages())
         for edit in self.context_management.edits:
             edit.apply(messages)
@@ -161,7 +170,7 @@ class MessageBody(ConversationBody, kw_only=True):
                 messages.pop()
         if messages and (text := _ATTRIBUTION.sub("", _text(_blocks(self.system)))):
             messages.insert(0, Message("system", text))
-        return Question(self.options(), messages, checked_toolset(self._toolset()), rendering)
+        return GenerationRequest(self.options(), messages, checked_toolset(self._toolset()), rendering)
 
-    def writer(self, runner: Runner, report: Report) -> Writer:
+    def writer(self, runner: Runner, report: Report) -> ResponseWriter:
         return MessageWriter(runner.name, report)

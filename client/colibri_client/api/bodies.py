@@ -7,16 +7,19 @@ from typing import Any, TypeVar
 import msgspec
 from starlette.requests import Request
 
-from colibri_client.api.refusals import RefusalError
+from colibri_client.api.errors import ApiError
 from colibrid.common.documents import parse_json, require_shallow
 from colibrid.common.errors import ColibriError
 from colibrid.common.sizes import MIB, format_size
 
 T = TypeVar("T")
 
-MAX_BODY_BYTES, MAX_BODY_SECONDS, MAX_SILENT_SECONDS = 16 * MIB, 60, 10
+MAX_BODY_BYTES = 16 * MIB
+MAX_BODY_SECONDS = 60
+MAX_SILENT_SECONDS = 10
 MAX_BRACKETS = 1_000_000  # decoding makes an object for each, and holds the GIL meanwhile
-MAX_ARRIVING_BYTES, SMALL_BODY_BYTES = 512 * MIB, MIB // 4
+MAX_ARRIVING_BYTES = 512 * MIB
+SMALL_BODY_BYTES = MIB // 4
 
 
 class Uploads:
@@ -26,7 +29,8 @@ class Uploads:
         self._bytes = 0
 
     async def read(self, request: Request) -> bytes:
-        body, announced = bytearray(), int(request.headers.get("content-length", 0))
+        body = bytearray()
+        announced = int(request.headers.get("content-length", 0))
         loop = asyncio.get_running_loop()
         end = loop.time() + MAX_BODY_SECONDS
         try:
@@ -38,16 +42,16 @@ class Uploads:
                     deadline.reschedule(min(end, loop.time() + MAX_SILENT_SECONDS))
         except TimeoutError as error:
             limits = f"within {MAX_BODY_SECONDS} s, with no pause of {MAX_SILENT_SECONDS} s"
-            raise RefusalError(408, f"the request did not arrive {limits}") from error
+            raise ApiError(408, f"the request did not arrive {limits}") from error
         finally:
             self._bytes -= len(body)
         return bytes(body)
 
     def _check(self, body_bytes: int) -> None:
         if body_bytes > MAX_BODY_BYTES:
-            raise RefusalError(413, f"the request is over the limit of {format_size(MAX_BODY_BYTES)}")
+            raise ApiError(413, f"the request is over the limit of {format_size(MAX_BODY_BYTES)}")
         if self._bytes > MAX_ARRIVING_BYTES and body_bytes > SMALL_BODY_BYTES:
-            raise RefusalError(429, "too many large requests are arriving at once. Try again later")
+            raise ApiError(429, "too many large requests are arriving at once. Try again later")
 
 
 def parse_object(text: str | bytes, origin: str) -> dict[str, Any]:
@@ -59,7 +63,7 @@ def parse_fields(body: bytes) -> dict[str, Any]:
     if b"\0" in body:
         raise ColibriError("the request is not UTF-8 text: it has NUL bytes, so it may be UTF-16")
     if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
-        raise RefusalError(413, f"the request is over the limit of {MAX_BRACKETS} opening brackets")
+        raise ApiError(413, f"the request is over the limit of {MAX_BRACKETS} opening brackets")
     fields = parse_object(body.removeprefix(codecs.BOM_UTF8), "the request")
     return {key: value for key, value in fields.items() if value is not None}
 

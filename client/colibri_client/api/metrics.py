@@ -7,8 +7,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from colibri_client.api.fleet import Fleet
-from colibri_client.api.refusals import RefusalError
+from colibri_client.api.errors import ApiError
+from colibri_client.api.model_pool import ModelPool
 from colibri_client.generation.report import Report
 from colibrid.ipc import protocol
 from colibrid.ipc.connection import connect
@@ -27,7 +27,8 @@ class _Daemon(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("colibri_daemon_up", "Whether the daemon answers", bool(self._status))
-        if not (status := self._status):
+        status = self._status
+        if not status:
             return
         yield GaugeMetricFamily("colibri_ram_used_bytes", "What the daemon holds", status.ram.used_bytes)
         yield GaugeMetricFamily("colibri_ram_budget_bytes", "What it may hold", status.ram.budget_bytes)
@@ -48,11 +49,11 @@ class _Daemon(Collector):
 
 
 class Metrics:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet, self._registry = fleet, (registry := CollectorRegistry())
+    def __init__(self, pool: ModelPool) -> None:
+        self._pool, self._registry = pool, (registry := CollectorRegistry())
         ProcessCollector(registry=registry)
         self.requests = Counter("colibri_requests", "Requests for an answer", ["route", "status"], registry=registry)
-        self.first_piece = Histogram(
+        self.first_token = Histogram(
             "colibri_first_token_seconds",
             "From a request to its answer",
             ["model"],
@@ -64,8 +65,8 @@ class Metrics:
         }
         active = Gauge("colibri_requests_active", "Requests that are being computed", registry=registry)
         waiting = Gauge("colibri_requests_waiting", "Requests in the queue", registry=registry)
-        active.set_function(lambda: sum(len(each.active) for each in fleet.batchers.values()))
-        waiting.set_function(lambda: sum(len(each.waiting) for each in fleet.batchers.values()))
+        active.set_function(lambda: sum(len(each.active) for each in pool.schedulers.values()))
+        waiting.set_function(lambda: sum(len(each.waiting) for each in pool.schedulers.values()))
 
     def count(self, model: str, report: Report) -> None:
         for name, counter in self._tokens.items():
@@ -73,6 +74,6 @@ class Metrics:
 
     async def text(self) -> bytes:
         status = None
-        with suppress(RefusalError):  # a scrape starts no daemon
-            status = await self._fleet.ask(protocol.GetStatus(), protocol.Status, connect)
+        with suppress(ApiError):  # a scrape starts no daemon
+            status = await self._pool.ask(protocol.GetStatus(), protocol.Status, connect)
         return generate_latest(self._registry) + generate_latest(_Daemon(status))

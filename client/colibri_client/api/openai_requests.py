@@ -6,9 +6,16 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from colibri_client.api.bodies import convert, parse_object
-from colibri_client.api.openai_replies import ChatWriter, CompletionWriter
-from colibri_client.api.questions import Json, Question, Writer, checked_toolset, left_out, text_only
-from colibri_client.api.requests import Body, ConversationBody
+from colibri_client.api.generation_request import (
+    GenerationRequest,
+    Json,
+    ResponseWriter,
+    checked_toolset,
+    left_out,
+    text_only,
+)
+from colibri_client.api.openai_responses import ChatWriter, CompletionWriter
+from colibri_client.api.shared_fields import Body, ConversationBody
 from colibri_client.chat.messages import MAX_MESSAGES, MAX_TOOLS, Call, Message, Tool, Toolset
 from colibri_client.chat.template import Rendering
 from colibri_client.engine.runner import Runner
@@ -42,7 +49,8 @@ class _Tool(Struct):
     id: str | None = None
 
     def call(self) -> Call:
-        name, arguments = self.function.name, self.function.arguments or {}
+        name = self.function.name
+        arguments = self.function.arguments or {}
         if isinstance(arguments, str):
             try:
                 arguments = parse_object(arguments, name)
@@ -126,12 +134,12 @@ class ChatBody(ConversationBody, kw_only=True):
             return replace(super().rendering(), ending="continued")
         return replace(super().rendering(), ending="closed" if self.add_generation_prompt is False else "new turn")
 
-    def question(self) -> Question:
+    def to_request(self) -> GenerationRequest:
         options = self.options() | {"logprobs": self.top_logprobs if self.logprobs else None}
         messages = [each.message() for each in self.messages]
-        return Question(options, messages, checked_toolset(self._toolset()), self.rendering())
+        return GenerationRequest(options, messages, checked_toolset(self._toolset()), self.rendering())
 
-    def writer(self, runner: Runner, report: Report) -> Writer:
+    def writer(self, runner: Runner, report: Report) -> ResponseWriter:
         return ChatWriter(runner, report, self.logprobs, bool(self.stream_options.include_usage))
 
 
@@ -144,17 +152,18 @@ class CompletionBody(Body, kw_only=True):
     def _prompt(self) -> str | list[int]:
         if isinstance(self.prompt, str):
             return self.prompt
-        if len(tokens := [each for each in self.prompt if isinstance(each, int)]) == len(self.prompt):
+        tokens = [each for each in self.prompt if isinstance(each, int)]
+        if len(tokens) == len(self.prompt):
             return tokens
         if len(self.prompt) > 1 or isinstance(only := self.prompt[0], int):
             raise ColibriError("several prompts in one request are not supported. Send them at once: they are batched")
         return only
 
-    def question(self) -> Question:
+    def to_request(self) -> GenerationRequest:
         options = self.options() | {"logprobs": self.logprobs, "raw": True}
         if options["max_tokens"] is None:
             options["max_tokens"] = DEFAULT_COMPLETION_TOKENS
-        return Question(options, raw_prompt=self._prompt(), adds_start=self.add_special_tokens)
+        return GenerationRequest(options, raw_prompt=self._prompt(), adds_start=self.add_special_tokens)
 
-    def writer(self, runner: Runner, report: Report) -> Writer:
+    def writer(self, runner: Runner, report: Report) -> ResponseWriter:
         return CompletionWriter(runner, report, self.logprobs is not None, bool(self.stream_options.include_usage))

@@ -12,12 +12,12 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from colibri_client.api.answering import Answering, Desk
+from colibri_client.api.access import AccessMiddleware, AccessPolicy
 from colibri_client.api.anthropic_requests import MessageBody
-from colibri_client.api.guard import Access, Guard
+from colibri_client.api.errors import ApiError, api_error_for
+from colibri_client.api.generation_request import Json
+from colibri_client.api.handler import GenerationHandler, ServerState
 from colibri_client.api.openai_requests import ChatBody, CompletionBody
-from colibri_client.api.questions import Json
-from colibri_client.api.refusals import RefusalError, refusal_for
 from colibrid.common.errors import ColibriError
 from colibrid.ipc import protocol
 
@@ -27,8 +27,9 @@ _ANSWERS = "It answers POST /v1/chat/completions, /v1/completions and /v1/messag
 
 
 class _Pages:
-    def __init__(self, desk: Desk) -> None:
-        self._desk, self._started = desk, datetime.now(UTC).replace(microsecond=0)
+    def __init__(self, state: ServerState) -> None:
+        self._state = state
+        self._started = datetime.now(UTC).replace(microsecond=0)
 
     def _described(self, name: str) -> Json:
         """With the fields of both protocols."""
@@ -39,44 +40,45 @@ class _Pages:
         return JSONResponse({"status": "ok"})
 
     async def metrics(self, _: Request) -> Response:
-        return Response(await self._desk.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+        return Response(await self._state.metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
     async def models(self, _: Request) -> Response:
-        status = await self._desk.fleet.ask(protocol.GetStatus(), protocol.Status)
-        names = sorted((model.name for model in status.models), key=lambda name: name != self._desk.fleet.default)
+        status = await self._state.pool.ask(protocol.GetStatus(), protocol.Status)
+        names = sorted((model.name for model in status.models), key=lambda name: name != self._state.pool.default)
         return JSONResponse({"object": "list", "data": list(map(self._described, names)), "has_more": False})
 
     async def model(self, request: Request) -> Response:
-        return JSONResponse(self._described(await self._desk.fleet.name_of(request.path_params["name"])))
+        return JSONResponse(self._described(await self._state.pool.name_of(request.path_params["name"])))
 
     async def count_tokens(self, request: Request) -> Response:
-        async with self._desk.prompt(request, MessageBody) as (_, tokens):
+        async with self._state.prompt(request, MessageBody) as (_, tokens):
             return JSONResponse({"input_tokens": len(tokens)})
 
     async def apply_template(self, request: Request) -> Response:
-        async with self._desk.prompt(request, ChatBody) as (runner, tokens):
-            text = await self._desk.prepare(lambda: runner.tokenizer.spell(tokens))
+        async with self._state.prompt(request, ChatBody) as (runner, tokens):
+            text = await self._state.prepare(lambda: runner.tokenizer.decode(tokens))
             return JSONResponse({"prompt": text, "token_ids": tokens})
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        error = RefusalError(
+        error = ApiError(
             error.status_code, f"this server has no {request.method} {request.scope['path']!r:.100}. {_ANSWERS}"
         )
     elif isinstance(error, ClientDisconnect):
-        error = RefusalError(400, "the request was cut short")
-    refusal, path = refusal_for(error), request.scope["path"]
-    log.info("%.100r: %d, %.500r", path, refusal.status, str(refusal))
-    return refusal.response(path)
+        error = ApiError(400, "the request was cut short")
+    api_error = api_error_for(error)
+    path = request.scope["path"]
+    log.info("%.100r: %d, %.500r", path, api_error.status, str(api_error))
+    return api_error.response(path)
 
 
-def build_app(desk: Desk, access: Access, more_routes: list[Route]) -> ASGIApp:
-    pages = _Pages(desk)
+def build_app(state: ServerState, access: AccessPolicy, more_routes: list[Route]) -> ASGIApp:
+    pages = _Pages(state)
     routes = [
-        Route("/v1/chat/completions", Answering(desk, ChatBody), methods=["POST"]),
-        Route("/v1/completions", Answering(desk, CompletionBody), methods=["POST"]),
-        Route("/v1/messages", Answering(desk, MessageBody), methods=["POST"]),
+        Route("/v1/chat/completions", GenerationHandler(state, ChatBody), methods=["POST"]),
+        Route("/v1/completions", GenerationHandler(state, CompletionBody), methods=["POST"]),
+        Route("/v1/messages", GenerationHandler(state, MessageBody), methods=["POST"]),
         Route("/v1/messages/count_tokens", pages.count_tokens, methods=["POST"]),
         Route("/apply-template", pages.apply_template, methods=["POST"]),
         Route("/v1/models", pages.models),
@@ -85,6 +87,6 @@ def build_app(desk: Desk, access: Access, more_routes: list[Route]) -> ASGIApp:
         Route("/metrics", pages.metrics),
         *more_routes,
     ]
-    failures = (HTTPException, ClientDisconnect, RefusalError, ColibriError)
-    guarded = Guard(Starlette(routes=routes, exception_handlers=dict.fromkeys(failures, _refuse)), access)
+    failures = (HTTPException, ClientDisconnect, ApiError, ColibriError)
+    guarded = AccessMiddleware(Starlette(routes=routes, exception_handlers=dict.fromkeys(failures, _refuse)), access)
     return CORSMiddleware(guarded, list(access.origins), ["GET", "POST"], ["*"], expose_headers=["Retry-After"])

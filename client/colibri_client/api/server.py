@@ -11,7 +11,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from colibri_client.api.connections import TimedConnection
-from colibri_client.api.fleet import CLOSE_SECONDS, Fleet
+from colibri_client.api.model_pool import CLOSE_SECONDS, ModelPool
 from colibrid.common.errors import ColibriError
 from colibrid.common.systemd import feed_watchdog, notify
 
@@ -37,27 +37,30 @@ def url_of(listener: socket.socket) -> str:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, fleet: Fleet) -> None:
+    def __init__(self, config: uvicorn.Config, pool: ModelPool) -> None:
         super().__init__(config)
-        self._fleet, self.was_interrupted = fleet, False
+        self._pool = pool
+        self.was_interrupted = False
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """uvicorn's own would die of the signal afterwards."""
-        self.should_exit, self.was_interrupted = True, sig == signal.SIGINT
+        self.should_exit = True
+        self.was_interrupted = sig == signal.SIGINT
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         assert sockets
-        served, url = self._fleet.default or "the registered models", url_of(sockets[0])
+        served = self._pool.default or "the registered models"
+        url = url_of(sockets[0])
         log.info("Serving %s at %s/v1, and the dashboard at %s", served, url, url)
         notify("READY=1")
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         notify("STOPPING=1")
-        await asyncio.gather(self._fleet.close(), super().shutdown(sockets))
+        await asyncio.gather(self._pool.close(), super().shutdown(sockets))
 
 
-async def serve(listener: socket.socket, app: ASGIApp, fleet: Fleet) -> bool:
+async def serve(listener: socket.socket, app: ASGIApp, pool: ModelPool) -> bool:
     """Until a signal. Returns whether that was Ctrl-C."""
     config = uvicorn.Config(
         app,
@@ -72,7 +75,8 @@ async def serve(listener: socket.socket, app: ASGIApp, fleet: Fleet) -> bool:
     )
     # We do that on purpose, to a client that has left or whose answer has failed.
     logging.getLogger("uvicorn.error").addFilter(lambda record: "returned without" not in record.getMessage())
-    server, watchdog = _Server(config, fleet), asyncio.create_task(feed_watchdog())
+    server = _Server(config, pool)
+    watchdog = asyncio.create_task(feed_watchdog())
     await server.serve([listener])
     watchdog.cancel()
     return server.was_interrupted

@@ -7,7 +7,8 @@ from msgspec import Struct, field
 
 from colibri_client.grammar.json_types import Schema
 
-MAX_TOOLS, MAX_MESSAGES = 1024, 16_384
+MAX_TOOLS = 1024
+MAX_MESSAGES = 16_384
 
 
 class Call(Struct):

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 
-def held_from(text: str, wanted: Sequence[str]) -> int:
+def partial_match_start(text: str, wanted: Sequence[str]) -> int:
     """Where the end of the text might be the start of one of these."""
     first = max(0, len(text) - max(map(len, wanted), default=0))
     starts = (start for start in range(first, len(text)) if any(each.startswith(text[start:]) for each in wanted))
     return next(starts, len(text))
 
 
-class StopScanner:
+class StopStringMatcher:
     """Holds back whatever might be the start of a stop string, so that no part of one is ever shown."""
 
     def __init__(self, stops: Sequence[str]) -> None:
@@ -23,12 +23,14 @@ class StopScanner:
         # The one that ends first, since that is the same however the text is cut.
         if found := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
             end, start = min(found)
-            self.found, self._held = text[start:end], ""
+            self.found = text[start:end]
+            self._held = ""
             return text[:start]
-        safe = held_from(text, self._stops)
+        safe = partial_match_start(text, self._stops)
         self._held = text[safe:]
         return text[:safe]
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        held = self._held
+        self._held = ""
         return held

@@ -14,10 +14,10 @@ import msgspec
 from colibri_client.chat import glm_template
 from colibri_client.chat.context import Context
 from colibri_client.chat.messages import Message, Tool
-from colibri_client.chat.reasoning import BRACKETS
+from colibri_client.chat.reasoning import REASONING_MARKERS
 from colibri_client.chat.tokenizer import Tokenizer
 from colibri_client.chat.tools.choice import syntax_of
-from colibri_client.chat.tools.syntax import Syntax, Turn
+from colibri_client.chat.tools.syntax import ToolSyntax, Turn
 from colibri_client.chat.turns import alternating, as_declaration, as_turns, fold_system_messages
 from colibrid.common.chat_templates import environment
 from colibrid.common.errors import ColibriError
@@ -82,7 +82,8 @@ def check_templates(documents: Mapping[str, str], tokenizer: Tokenizer) -> None:
 
 class ChatTemplate:
     def __init__(self, documents: Mapping[str, str], tokenizer: Tokenizer) -> None:
-        self._tokenizer, sources = tokenizer, _find_sources(documents, tokenizer)
+        self._tokenizer = tokenizer
+        sources = _find_sources(documents, tokenizer)
         if "default" not in sources:
             if tokenizer.family != glm_template.FAMILY:
                 raise ColibriError(
@@ -91,12 +92,13 @@ class ChatTemplate:
             sources["default"] = glm_template.find()
         self._tools_source = sources.get("tool_use", sources["default"])
         compiled = _compiled(sources, tokenizer)
-        self._default, self._for_tools = compiled["default"], compiled.get("tool_use", compiled["default"])
+        self._default = compiled["default"]
+        self._for_tools = compiled.get("tool_use", compiled["default"])
 
     @functools.cached_property
-    def syntax(self) -> Syntax:
+    def syntax(self) -> ToolSyntax:
         """Of its tool calls."""
-        return syntax_of(self._tools_source, self._tokenizer.controls)
+        return syntax_of(self._tools_source, self._tokenizer.control_tokens)
 
     def encode(
         self,
@@ -132,7 +134,8 @@ class ChatTemplate:
 
     def _render_continued(self, messages: list[Message], rendering: Rendering) -> str:
         """Only the template knows how a turn begins. So it renders the whole turn, which is cut where the text ends."""
-        last, mark = messages[-1], secrets.token_hex(16)
+        last = messages[-1]
+        mark = secrets.token_hex(16)
         marked = msgspec.structs.replace(last, content=f"{last.content}{mark} ")
         text, found, rest = self._render_accepted([*messages[:-1], marked], rendering).rpartition(mark)
         if not found:
@@ -172,7 +175,8 @@ class ChatTemplate:
             folded = fold_system_messages(messages, keep_first=True)
             if has_late:
                 yield folded
-            if (joined := alternating(folded)) != folded:
+            joined = alternating(folded)
+            if joined != folded:
                 yield joined
         if has_first:
             yield alternating(fold_system_messages(messages, keep_first=False))
@@ -181,7 +185,8 @@ class ChatTemplate:
     def _drops_system_messages(self) -> tuple[bool, bool]:
         """A first one, and a later one. Some templates leave them out without a word."""
         system = Message("system", secrets.token_hex(8))
-        user, assistant = Message("user", "Hi"), Message("assistant", "Hi")
+        user = Message("user", "Hi")
+        assistant = Message("assistant", "Hi")
 
         def drops(messages: list[Message]) -> bool:
             with suppress(ColibriError):
@@ -191,14 +196,14 @@ class ChatTemplate:
         return drops([system, user]), drops([user, assistant, system, user])
 
     def _render(self, messages: list[Message], rendering: Rendering) -> str:
-        turns = [self._defused_turn(turn, rendering.think is not False) for turn in as_turns(messages)]
-        declarations = self._defused([as_declaration(tool) for tool in rendering.tools])
+        turns = [self._escaped_turn(turn, rendering.think is not False) for turn in as_turns(messages)]
+        declarations = self._escaped([as_declaration(tool) for tool in rendering.tools])
         if declarations or any(message.calls for message in messages):
             turns = self.syntax.adapt(turns, declarations)
         variables: dict[str, Any] = {"documents": None}
         if rendering.think is not None:
             variables |= dict.fromkeys(THINKING_SWITCHES, rendering.think)
-        variables |= self._defused(dict(rendering.variables))
+        variables |= self._escaped(dict(rendering.variables))
         template = self._for_tools if declarations else self._default
         try:
             return template.render(
@@ -211,13 +216,14 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and can fail like any other
             raise ColibriError(f"the chat template refused these messages: {error}") from error
 
-    def _defused_turn(self, turn: Turn, may_reason: bool) -> Turn:
+    def _escaped_turn(self, turn: Turn, may_reason: bool) -> Turn:
         """Reasoning that begins an assistant's text keeps its markers, so that the template can find it."""
-        defused: Turn = self._defused(turn)
-        for opening, closing, _ in BRACKETS if turn["role"] == "assistant" else ():
-            if opening not in self._tokenizer.controls:
+        escaped: Turn = self._escaped(turn)
+        for opening, closing, _ in REASONING_MARKERS if turn["role"] == "assistant" else ():
+            if opening not in self._tokenizer.control_tokens:
                 continue
-            start, rest = "", turn["content"]
+            start = ""
+            rest = turn["content"]
             if rest.lstrip().startswith(opening):
                 space, _, rest = rest.partition(opening)
                 start = space + opening
@@ -225,12 +231,12 @@ class ChatTemplate:
             # Where a template opens the reasoning, the model writes only the closing marker. But text may quote one.
             is_quoted = opening in reasoning or reasoning.endswith((" ", "`", '"', "'"))
             if (start and (end or may_reason)) or (end and not is_quoted):
-                defused["content"] = start + self._defused(reasoning) + end + self._defused(answer)
-        return defused
+                escaped["content"] = start + self._escaped(reasoning) + end + self._escaped(answer)
+        return escaped
 
-    def _defused(self, value: Any) -> Any:
+    def _escaped(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {self._defused(key): self._defused(each) for key, each in value.items()}
+            return {self._escaped(key): self._escaped(each) for key, each in value.items()}
         if isinstance(value, list):
-            return [self._defused(each) for each in value]
-        return self._tokenizer.defuse(value) if isinstance(value, str) else value
+            return [self._escaped(each) for each in value]
+        return self._tokenizer.escape_controls(value) if isinstance(value, str) else value

@@ -27,7 +27,7 @@ _TOKENS_PER_CUT = 128  # more than a cut can add, even through a control token's
 
 # Unicode keeps these two for a program's own use. They bracket the index of a control token that a user typed.
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
-_DEFUSED = re.compile(f"{_OPEN}([0-9]+){_CLOSE}")
+_ESCAPED = re.compile(f"{_OPEN}([0-9]+){_CLOSE}")
 
 
 class _Config(msgspec.Struct):
@@ -84,15 +84,15 @@ class Tokenizer:
         }
         # Tags such as <think> and [THINK] steer the model too, though they aren't always marked special.
         is_tag = re.compile(r"<.+>|\[/?[A-Z_]+]").fullmatch
-        self.controls = {t.content: id for id, t in added.items() if t.special or is_tag(t.content)}
+        self.control_tokens = {t.content: id for id, t in added.items() if t.special or is_tag(t.content)}
         self.end_tokens = self._find_end_tokens(documents)
-        self.end_texts = tuple(text for text, token in self.controls.items() if token in self.end_tokens)
+        self.end_texts = tuple(text for text, token in self.control_tokens.items() if token in self.end_tokens)
         self.start_tokens = self._find_start_tokens()
         self._secret = secrets.token_hex(16)
-        self._defusable = [_OPEN, *sorted(self.controls, key=len, reverse=True)]
-        self._stand_ins = {text: f"{_OPEN}{index}{_CLOSE}" for index, text in enumerate(self._defusable)}
-        self._any_defusable = re.compile("|".join(map(re.escape, self._defusable)))
-        self._any_control = re.compile("|".join(map(re.escape, self._defusable[1:])) or "(?!)")
+        self._escapable = [_OPEN, *sorted(self.control_tokens, key=len, reverse=True)]
+        self._escapes = {text: f"{_OPEN}{index}{_CLOSE}" for index, text in enumerate(self._escapable)}
+        self._any_escapable = re.compile("|".join(map(re.escape, self._escapable)))
+        self._any_control = re.compile("|".join(map(re.escape, self._escapable[1:])) or "(?!)")
 
     @staticmethod
     def _parse(source: str) -> tokenizers.Tokenizer:
@@ -107,7 +107,7 @@ class Tokenizer:
     def _find_end_tokens(self, documents: Mapping[str, str]) -> frozenset[int]:
         """Three files name them, and any one may be the only one that is right, or none."""
         ends = {self._tokenizer.token_to_id(self.named_tokens.get("eos_token", ""))}
-        ends.update(self.controls.get(text) for text in END_TOKENS)
+        ends.update(self.control_tokens.get(text) for text in END_TOKENS)
         for name in ("config.json", "generation_config.json"):
             given = parse_json(documents.get(name, "{}"), _Config, name).eos_token_id
             ends.update(given if isinstance(given, list) else [given])
@@ -139,14 +139,14 @@ class Tokenizer:
 
     def encode_plain(self, text: str) -> list[int]:
         """With no control token at all."""
-        return self.encode_rendered(self.defuse(text))
+        return self.encode_rendered(self.escape_controls(text))
 
-    def defuse(self, text: str) -> str:
+    def escape_controls(self, text: str) -> str:
         """Hide whatever spells a control token, so that `encode_rendered` keeps it as plain text."""
-        return self._any_defusable.sub(lambda match: self._stand_ins[match[0]], text)
+        return self._any_escapable.sub(lambda match: self._escapes[match[0]], text)
 
     def encode_rendered(self, text: str, context: Context | None = None) -> list[int]:
-        """A chat template's output, in which the messages were defused."""
+        """A chat template's output, in which the messages were escaped."""
         check_text(text)
         _refuse_early(text, self._encode_rendered, context)
         return self._encode_rendered(text)
@@ -155,8 +155,8 @@ class Tokenizer:
         if _OPEN not in text:
             return _encode(self._tokenizer, [text])[0]
         # In one piece, since some tokenizers treat a text's start unlike the rest.
-        hidden = self._any_control.sub(lambda match: self._secret_name(self.controls[match[0]]), text)
-        return _encode(self._with_secret_names, [_DEFUSED.sub(lambda x: self._defusable[int(x[1])], hidden)])[0]
+        hidden = self._any_control.sub(lambda match: self._secret_name(self.control_tokens[match[0]]), text)
+        return _encode(self._with_secret_names, [_ESCAPED.sub(lambda x: self._escapable[int(x[1])], hidden)])[0]
 
     def _secret_name(self, token: int) -> str:
         return f"{_OPEN}x{self._secret}{token}{_CLOSE}"
@@ -167,10 +167,10 @@ class Tokenizer:
         source = json.loads(self._source)
         model, vocabulary = source["model"], source["model"]["vocab"]
         pairs = (each.split(" ") if isinstance(each, str) else each for each in model.get("merges", []))
-        model["merges"] = [pair for pair in pairs if self.controls.keys().isdisjoint([*pair, "".join(pair)])]
+        model["merges"] = [pair for pair in pairs if self.control_tokens.keys().isdisjoint([*pair, "".join(pair)])]
         for token in source["added_tokens"]:
-            if token["content"] in self.controls:
-                hidden = self._secret_name(self.controls[token["content"]])
+            if token["content"] in self.control_tokens:
+                hidden = self._secret_name(self.control_tokens[token["content"]])
                 if token["content"] in vocabulary:
                     vocabulary[hidden] = vocabulary.pop(token["content"])
                 token["content"] = hidden
@@ -190,29 +190,31 @@ class Tokenizer:
     def _source_with_special_controls(self) -> str:
         """llguidance takes any `<tag>` for a control token, but a `[TAG]` only if it is marked special."""
         added = self._tokenizer.get_added_tokens_decoder()
-        if all(added[token].special or text.startswith("<") for text, token in self.controls.items()):
+        if all(added[token].special or text.startswith("<") for text, token in self.control_tokens.items()):
             return self._source
         source = json.loads(self._source)
         for token in source["added_tokens"]:
-            token["special"] = token["content"] in self.controls
+            token["special"] = token["content"] in self.control_tokens
         return json.dumps(source)
 
-    def _stretches(self, tokens: list[int]) -> list[list[int]]:
-        controls = set(self.controls.values())
-        return [list(stretch) for _, stretch in itertools.groupby(tokens, controls.__contains__)]
+    def _runs(self, tokens: list[int]) -> list[list[int]]:
+        """Cut into runs of control tokens and runs of text."""
+        controls = set(self.control_tokens.values())
+        return [list(run) for _, run in itertools.groupby(tokens, controls.__contains__)]
 
-    def as_before(self, tokens: list[int], earlier: list[int]) -> list[int]:
-        """Keep the earlier ids where they spell the same: a model may cut its text unlike the tokenizer."""
-        stretches, controls = self._stretches(tokens), set(self.controls.values())
-        for index, (new, old) in enumerate(zip(stretches, self._stretches(earlier), strict=False)):
+    def reuse_token_ids(self, tokens: list[int], earlier: list[int]) -> list[int]:
+        """Keep the earlier ids where the text is the same. A model may tokenize its own text unlike the tokenizer."""
+        runs = self._runs(tokens)
+        controls = set(self.control_tokens.values())
+        for index, (new, old) in enumerate(zip(runs, self._runs(earlier), strict=False)):
             if new != old:
-                texts = set(map(self.spell, (new, old)))
+                texts = set(map(self.decode, (new, old)))
                 if len(texts) > 1 or {new[0], old[0]} & controls or max(old) >= self.size:
                     break
-                stretches[index] = old
-        return [token for stretch in stretches for token in stretch]
+                runs[index] = old
+        return [token for run in runs for token in run]
 
-    def spell(self, tokens: list[int]) -> str:
+    def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
 
     def text_stream(self, is_continuing: bool = False) -> Callable[[int], str]:

@@ -16,7 +16,8 @@ def as_declaration(tool: Tool) -> Turn:
 
 
 def as_turns(messages: list[Message]) -> list[Turn]:
-    turns, called = [], {}
+    turns = []
+    called = {}
     for message in messages:
         turn: Turn = {"role": message.role, "content": message.content}
         if message.name:

@@ -50,7 +50,10 @@ def _pipe_reader() -> Callable[[], str]:
 
 class Chat:
     def __init__(self, runner: Runner, session: Session, options: Mapping[str, object], verbose: bool) -> None:
-        self._runner, self._session, self._options, self._verbose = runner, session, options, verbose
+        self._runner = runner
+        self._session = session
+        self._options = options
+        self._verbose = verbose
         self._last: Report | None = None
 
     def run(self) -> None:
@@ -118,7 +121,7 @@ class Chat:
         try:
             print_answer(pieces)
         except KeyboardInterrupt:
-            self._runner.settle(report)
+            self._runner.count_bytes_read(report)
             raise
         finally:
             pieces.close()

@@ -11,9 +11,9 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from colibri_client.cli.evaluating import eval_
-from colibri_client.cli.opening import open_model, threads_option, yes_option
-from colibri_client.cli.surveying import atlas
+from colibri_client.cli.atlas import atlas
+from colibri_client.cli.eval import eval_
+from colibri_client.cli.loading import open_model, threads_option, yes_option
 from colibri_client.engine.limits import MAX_PREFILL_CHUNK
 from colibrid.common.documents import require_no_nuls
 from colibrid.common.errors import ColibriError, UnknownModelError
@@ -29,7 +29,8 @@ def _decorating(*options: Callable[[Command], Command]) -> Callable[[Command], C
     return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
-_FRACTION, _POSITIVE = click.FloatRange(0, 1), click.IntRange(min=1)
+_FRACTION = click.FloatRange(0, 1)
+_POSITIVE = click.IntRange(min=1)
 _FILE = click.Path(dir_okay=False, path_type=Path)
 shared_options = _decorating(
     click.option("--system", help="The system message."),
@@ -73,7 +74,8 @@ shared_options = _decorating(
 
 
 def _read_grammar(gbnf: Path | None, schema: Path | None) -> str | None:
-    if not (path := gbnf or schema):
+    path = gbnf or schema
+    if not path:
         return None
     if gbnf and schema:
         raise click.UsageError("give --grammar or --json-schema, not both")
@@ -168,10 +170,12 @@ def run(
     model: str, prompt: str | None, system: str | None, think: bool | None, as_json: bool, verbose: bool, **options: Any
 ) -> None:
     """Print one answer. Piped input goes before PROMPT."""
-    if (raw := options["raw"]) and (system, think) != (None, None):
+    raw = options["raw"]
+    if raw and (system, think) != (None, None):
         flag = "--system" if system is not None else "--think" if think else "--no-think"
         raise click.UsageError(f"{flag} needs the chat template, which --raw skips")
-    shows_prompt, piped = options.pop("show_prompt"), _piped_input()
+    shows_prompt = options.pop("show_prompt")
+    piped = _piped_input()
     text = piped + (prompt or "") if raw else "\n\n".join(filter(None, [piped.rstrip("\n"), prompt]))
     if not text:
         raise click.UsageError("give a PROMPT, or pipe one in")
@@ -189,7 +193,7 @@ def run(
         else:
             tokens = runner.template.encode(messages, think, context=context)
         if shows_prompt:
-            spelled = runner.tokenizer.spell(tokens)
+            spelled = runner.tokenizer.decode(tokens)
             return print_json({"prompt": spelled, "token_ids": tokens}) if as_json else print_text(spelled)
         pieces = runner.generate(tokens, options, report)
         if as_json:
@@ -237,8 +241,8 @@ server_options = _decorating(
 
 
 def _run_server(opens_page: bool, model: str | None, system: str | None, think: bool | None, **options: Any) -> None:
-    from colibri_client.api.questions import Defaults
-    from colibri_client.cli.serving import Flags, run_server
+    from colibri_client.api.generation_request import Defaults
+    from colibri_client.cli.serve import Flags, run_server
 
     flags = Flags(*map(options.pop, Flags._fields))
     run_server(model, flags, _loading(options), Defaults(system, think, options), opens_page)

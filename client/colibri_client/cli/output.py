@@ -15,7 +15,10 @@ _WITHOUT_CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"
 
 class _Stream:
     def __init__(self, stream: TextIO, is_dim: bool = False) -> None:
-        self._stream, self._is_terminal, self._is_dim, self._last = stream, stream.isatty(), is_dim, "\n"
+        self._stream = stream
+        self._is_terminal = stream.isatty()
+        self._is_dim = is_dim
+        self._last = "\n"
 
     def write(self, text: str) -> None:
         if shown := text.translate(_WITHOUT_CONTROLS) if self._is_terminal else text:
@@ -32,7 +35,8 @@ class _Stream:
 
 def print_answer(pieces: Iterator[Piece]) -> None:
     """Reasoning is not the result, so it goes to stderr."""
-    reasoning, answer = _Stream(sys.stderr, is_dim=True), _Stream(sys.stdout)
+    reasoning = _Stream(sys.stderr, is_dim=True)
+    answer = _Stream(sys.stdout)
     try:
         for piece in pieces:
             reasoning.write(piece.reasoning)
@@ -51,9 +55,7 @@ def print_text(text: str) -> None:
 def ending_notice(report: Report, context: Context, advice: str = "") -> str | None:
     """`advice` is for a context that is full, if that has none of its own."""
     if report.finish_reason == "length" and report.prompt_tokens + len(report.token_ids) > context.tokens:
-        notice, advice = (
-            f"The answer was cut off: the context of {context.tokens} tokens is full.",
-            context.advice or advice,
-        )
+        notice = f"The answer was cut off: the context of {context.tokens} tokens is full."
+        advice = context.advice or advice
         return f"{notice} {advice}." if advice else notice
     return "The model stopped before it had finished reasoning." if report.reasoning and not report.text else None

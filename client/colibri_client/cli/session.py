@@ -25,7 +25,8 @@ def find_saved(socket: Path | None, name: str, system: str | None) -> Conversati
 
 class Session:
     def __init__(self, runner: Runner, conversation: Conversation) -> None:
-        self._runner, self._conversation = runner, conversation
+        self._runner = runner
+        self._conversation = conversation
         self._is_unsaved = False
         _ = runner.template  # a model without one is refused before the user types
 
@@ -38,7 +39,7 @@ class Session:
 
     @classmethod
     def resume(cls, runner: Runner, saved: Conversation, think: bool | None) -> "Session":
-        moved = f" It was with {saved.model}, and goes on with {runner.name}." * (saved.model != runner.name)
+        moved = f" It was with {saved.model}, and goes on with {runner.name}." if saved.model != runner.name else ""
         say(
             f"Resuming the conversation {saved.name}: {len(saved.messages)} messages, "
             f"{len(saved.token_ids)} tokens.{moved}"
@@ -65,7 +66,7 @@ class Session:
         so_far = self._conversation
         messages = [asdict(turn) for turn in (*so_far.messages, Turn("user", line))]
         tokens = self._runner.template.encode(messages, so_far.think, so_far.started_at, self._runner.context)
-        return self._runner.tokenizer.as_before(tokens, so_far.token_ids)
+        return self._runner.tokenizer.reuse_token_ids(tokens, so_far.token_ids)
 
     def add_turn(self, line: str, answer: str, token_ids: list[int]) -> None:
         messages = [*self._conversation.messages, Turn("user", line), Turn("assistant", answer)]
@@ -84,4 +85,5 @@ class Session:
                 raise ColibriError(f"the last turn of {self.name} is not saved: {error}") from error
             if saved.name != self.name:
                 say(f"Another chat has added to {self.name}, so this one goes on as {saved.name}.")
-            self._conversation, self._is_unsaved = saved, False
+            self._conversation = saved
+            self._is_unsaved = False

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from colibri_client.api.answering import Desk
+from colibri_client.api.handler import ServerState
 from colibri_client.atlas.affinity import affinities
 from colibri_kernels.cpu.backends import choose_backend
 from colibrid.common.errors import ColibriError
@@ -38,11 +38,11 @@ def _json(value: object) -> Response:
 
 
 class Dashboard:
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
+    def __init__(self, server: ServerState) -> None:
+        self._server = server
         self._connection: Connection | None = None
         self._thread = ThreadPoolExecutor(1, "colibri-dashboard")  # the connection's
-        cpu = {"cpu": cpu_name(), "threads": desk.fleet.threads, "kernels": choose_backend().name}
+        cpu = {"cpu": cpu_name(), "threads": server.pool.threads, "kernels": choose_backend().name}
         self._hardware = cpu | {"memory_bytes": total_memory()}
 
     def routes(self) -> list[Route]:
@@ -54,14 +54,15 @@ class Dashboard:
         ]
 
     async def _file(self, request: Request) -> Response:
-        if not (path := _FILES.get(request.path_params.get("name", "index.html"))):
+        path = _FILES.get(request.path_params.get("name", "index.html"))
+        if not path:
             raise HTTPException(404)
         return Response(path.read_bytes(), headers=_HEADERS, media_type=_TYPES.get(path.suffix))
 
     def _ask(self, question: protocol.Question, kind: type[A]) -> A:
         """Looking starts no daemon."""
         if self._connection is None or not self._connection.is_alive:
-            self._connection = connect(self._desk.fleet.socket)
+            self._connection = connect(self._server.pool.socket)
         return self._connection.ask(question, kind)
 
     def _look(self, wanted: str, has_experts: bool) -> dict[str, Any]:
@@ -69,7 +70,7 @@ class Dashboard:
         try:
             found["status"] = status = self._ask(protocol.GetStatus(), protocol.Status)
             names = [model.name for model in status.models]
-            found["model"] = next((name for name in (wanted, self._desk.fleet.default, *names) if name in names), None)
+            found["model"] = next((name for name in (wanted, self._server.pool.default, *names) if name in names), None)
             if found["model"] and has_experts:
                 found["glance"] = self._ask(protocol.Watch(found["model"]), protocol.Glance)
         except ColibriError as error:
@@ -83,8 +84,8 @@ class Dashboard:
             found = await asyncio.wait_for(looking, PATIENCE_SECONDS)
         except TimeoutError:
             found = _NOTHING | {"problem": f"it has not answered in {PATIENCE_SECONDS} s"}
-        latest = self._desk.latest
-        return _json(found | {"answers": latest.figures(), "tokens": latest.tokens, "hardware": self._hardware})
+        recent = self._server.recent
+        return _json(found | {"answers": recent.stats(), "tokens": recent.tokens, "hardware": self._hardware})
 
     async def _atlas(self, request: Request) -> Response:
         def read() -> dict[str, Any]:

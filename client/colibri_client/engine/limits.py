@@ -1,3 +1,4 @@
 """Bounds that the commands check before they load the engine."""
 
-MAX_PREFILL_CHUNK, MAX_THREADS = 1 << 16, 1024
+MAX_PREFILL_CHUNK = 1 << 16
+MAX_THREADS = 1024

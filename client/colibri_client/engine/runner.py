@@ -1,4 +1,4 @@
-"""What the public `Model` and the commands are both built on."""
+"""A loaded model with its tokenizer and template. The commands, the library and the HTTP API all hold one."""
 
 import functools
 import logging
@@ -17,9 +17,9 @@ from colibri_client.chat.messages import Toolset
 from colibri_client.chat.template import ChatTemplate
 from colibri_client.chat.tokenizer import Tokenizer
 from colibri_client.chat.tools.choice import grammar_for
-from colibri_client.chat.tools.scanner import CallScanner
-from colibri_client.engine.answer import Answer, forward
+from colibri_client.chat.tools.parser import ToolCallParser
 from colibri_client.engine.engine import Engine
+from colibri_client.engine.generation import Generation, forward
 from colibri_client.engine.limits import MAX_PREFILL_CHUNK, MAX_THREADS
 from colibri_client.generation.options import choose_options, model_defaults
 from colibri_client.generation.report import Piece, Report
@@ -36,7 +36,8 @@ from colibrid.ipc.model_lookup import find_or_add
 
 log = logging.getLogger(__name__)
 
-# A few hundred tokens touch every expert, so each chunk reads all that aren't in memory. Then chunks should be few.
+# A few hundred tokens use every expert, so each prefill chunk reads all those that are not in memory.
+# A model that streams from disk therefore gets long chunks.
 SHORT_CHUNK, LONG_CHUNK, LONG_CHUNK_SCRATCH_BYTES = 512, 4096, GIB
 NEARLY_ALL = 0.95  # of the experts
 _WITHOUT_INDEXER = (
@@ -69,8 +70,10 @@ class Runner:
     ) -> None:
         self._threads = _within("threads", threads, default_threads(), MAX_THREADS)
         self._prefill_chunk = _within("prefill_chunk", prefill_chunk, 0, MAX_PREFILL_CHUNK)
-        self._context, self._documents = context, dict[str, str]()
-        self._attaching, self._is_closed = threading.Lock(), False
+        self._context = context
+        self._documents = dict[str, str]()
+        self._attaching = threading.Lock()
+        self._is_closed = False
         with ExitStack() as on_failure:
             connection = on_failure.enter_context(connect_or_start(socket))
             self.socket = connection.path
@@ -106,7 +109,9 @@ class Runner:
         if attached.documents != self._documents:
             for derived in ("tokenizer", "template"):
                 self.__dict__.pop(derived, None)
-        self.engine, self._documents, self._bytes_reported = engine, attached.documents, 0
+        self.engine = engine
+        self._documents = attached.documents
+        self._bytes_reported = 0
 
     @property
     def prefill_chunk(self) -> int:
@@ -163,11 +168,12 @@ class Runner:
                 logits[start : start + len(chunk)] = engine.forward([Chunk(sequence, chunk, len(chunk))])
         return logits
 
-    def answer(
+    def new_generation(
         self, prompt: list[int], given: Mapping[str, object], report: Report, toolset: Toolset | None = None
-    ) -> Answer:
-        """It is checked and ready to begin. This doesn't wait for the engine."""
-        options, calls = choose_options(model_defaults(self._documents), given), None
+    ) -> Generation:
+        """Check the prompt and the options. This doesn't wait for the engine."""
+        options = choose_options(model_defaults(self._documents), given)
+        calls = None
         self.context.require_fit(len(prompt))
         self.engine.require_room(len(prompt))
         if not prompt:
@@ -175,27 +181,29 @@ class Runner:
         self.engine.check_tokens(prompt)
         if toolset:
             options = replace(options, grammar=grammar_for(self.template.syntax, toolset, options.grammar))
-            calls = None if toolset.choice == "none" else CallScanner(self.template.syntax, toolset)
-        return Answer(self.tokenizer, prompt, options, self.context.tokens, report, calls)
+            calls = None if toolset.choice == "none" else ToolCallParser(self.template.syntax, toolset)
+        return Generation(self.tokenizer, prompt, options, self.context.tokens, report, calls)
 
     def generate(self, prompt: list[int], given: Mapping[str, object], report: Report) -> Generator[Piece, None, None]:
         """A bad prompt or option is refused now, not at the first piece."""
         self.stay_attached()
-        answer, engine = self.answer(prompt, given, report), self.engine
+        generation = self.new_generation(prompt, given, report)
+        engine = self.engine
 
         def pieces() -> Generator[Piece, None, None]:
-            with closing(answer):
-                answer.begin(engine)
+            with closing(generation):
+                generation.begin(engine)
                 while not report.finish_reason:
-                    chunk = answer.chunk(self.prefill_chunk if answer.prompt_left else 0)
-                    for piece in answer.take(chunk, *forward(engine, {answer: chunk})):
+                    chunk = generation.next_chunk(self.prefill_chunk if generation.prompt_left else 0)
+                    [logits] = forward(engine, {generation: chunk})
+                    for piece in generation.process_logits(chunk, logits):
                         yield Piece(piece.text, piece.token_ids, piece.finish_reason, piece.reasoning)
-            self.settle(report)
+            self.count_bytes_read(report)
 
         return pieces()
 
-    def settle(self, report: Report) -> None:
-        """Charge an answer with what has been read since the last. An interrupted one needs this called for it."""
+    def count_bytes_read(self, report: Report) -> None:
+        """Add the bytes read since the last call to this report. Call it yourself for an interrupted generation."""
         total = self.engine.bytes_read()
         report.bytes_read += total - self._bytes_reported
         self._bytes_reported = total

@@ -42,19 +42,23 @@ class Evaluation(msgspec.Struct):
 
 def windows_of(text: TextIO, tokenizer: Tokenizer, size: int, advance: Callable[[int], None]) -> Iterator[list[int]]:
     """What is left at the end is dropped, unless it is all that there is."""
-    start, waiting, is_short = tokenizer.start_tokens, list[int](), True
-    waiting += start
+    start = tokenizer.start_tokens
+    pending = list[int]()
+    is_short = True
+    pending += start
     while piece := text.read(_PIECE_CHARACTERS) + text.readline(_PIECE_CHARACTERS):
-        waiting += (tokens := tokenizer.encode_plain(require_no_nuls(piece, text.name)))
+        tokens = tokenizer.encode_plain(require_no_nuls(piece, text.name))
+        pending += tokens
         window_bytes = len(piece.encode()) * size // max(size, len(tokens))
-        while len(waiting) >= size:
-            yield start + waiting[len(start) : size]
+        while len(pending) >= size:
+            yield start + pending[len(start) : size]
             advance(window_bytes)
-            waiting, is_short = waiting[size:], False
-    if is_short and len(waiting) < MIN_WINDOW:
-        raise ColibriError(f"{text.name} has {len(waiting)} tokens, and at least {MIN_WINDOW} are needed")
+            pending = pending[size:]
+            is_short = False
+    if is_short and len(pending) < MIN_WINDOW:
+        raise ColibriError(f"{text.name} has {len(pending)} tokens, and at least {MIN_WINDOW} are needed")
     if is_short:
-        yield waiting
+        yield pending
 
 
 def _predictions(runner: Runner, window: list[int], vocabulary: int) -> Iterator[NDArray[np.float64]]:
@@ -72,17 +76,23 @@ def _predictions(runner: Runner, window: list[int], vocabulary: int) -> Iterator
 def evaluate(runner: Runner, other: Runner | None, windows: Iterator[list[int]]) -> Evaluation:
     runners = [runner, other] if other else [runner]
     vocabulary = min(min(each.tokenizer.size, each.engine.decoder.vocabulary) for each in runners)
-    losses, divergence, agreed, scored, context = np.zeros(len(runners)), 0.0, 0, 0, 0
+    losses = np.zeros(len(runners))
+    divergence = 0.0
+    agreed = 0
+    scored = 0
+    context = 0
     for window in windows:
-        if len({each.tokenizer.spell(window) for each in runners}) > 1 or max(window) >= vocabulary:
+        if len({each.tokenizer.decode(window) for each in runners}) > 1 or max(window) >= vocabulary:
             names = " and ".join(each.name for each in runners)
             raise ColibriError(f"the tokens of {names} don't match. Only versions of one model can be compared")
         rows = zip(*(_predictions(each, window, vocabulary) for each in runners), strict=True)
         for token, both in zip(window[len(window) // 2 + 1 :], rows, strict=True):
-            ours, theirs = both[0], both[-1]
+            ours = both[0]
+            theirs = both[-1]
             losses -= [each[token] for each in both]
             divergence += float((np.exp(theirs) * (theirs - ours)).sum()) if other else 0
-            agreed, scored = agreed + int(ours.argmax() == theirs.argmax()), scored + 1
+            agreed = agreed + int(ours.argmax() == theirs.argmax())
+            scored = scored + 1
         context = len(window)
     perplexities = [math.exp(min(700, loss / scored)) for loss in losses]
     against = Comparison(other.name, perplexities[1], divergence / scored, agreed / scored) if other else None

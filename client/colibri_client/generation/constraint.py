@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_client.chat.reasoning import ReasoningScanner
+from colibri_client.chat.reasoning import ReasoningParser
 from colibri_client.chat.tokenizer import Tokenizer
 from colibri_client.grammar.matcher import Matcher
 
@@ -24,7 +24,9 @@ class _CallsInReasoning:
     """Follows the calls that a model writes while it reasons. They may end the turn only if the grammar allows them."""
 
     def __init__(self, start: Matcher, markers: Collection[int], end: int) -> None:
-        self._start, self._markers, self._end = start, markers, end
+        self._start = start
+        self._markers = markers
+        self._end = end
         self._matcher: Matcher | None = None
         self._is_within_calls = self._is_broken = False
 
@@ -48,7 +50,7 @@ class Constraint:
     """`markers` are the tokens of the family's tool calls, if the answer may have any."""
 
     def __init__(
-        self, grammar: str, tokenizer: Tokenizer, reasoning: ReasoningScanner, markers: Collection[int] = ()
+        self, grammar: str, tokenizer: Tokenizer, reasoning: ReasoningParser, markers: Collection[int] = ()
     ) -> None:
         guidance = self._guidance = tokenizer.guidance
         self._after_space: Matcher | None = None  # for the first token, should it begin with a space that is dropped
@@ -63,8 +65,10 @@ class Constraint:
         self._ends = [token for token in tokenizer.end_tokens if token < tokenizer.size]
         self._calls = _CallsInReasoning(self._start, markers, guidance.eos_token)
 
-        self._opening, self._closing = reasoning.opening, reasoning.closing
-        self._is_reasoning, self._may_open = reasoning.is_open, reasoning.may_open
+        self._opening = reasoning.opening
+        self._closing = reasoning.closing
+        self._is_reasoning = reasoning.is_open
+        self._may_open = reasoning.may_open
         self._has_reasoned = self._has_answered = False
         spellings = map(guidance.tokenize_str, ("\n", "\n\n"))
         self._line_breaks = [tokens[0] for tokens in spellings if len(tokens) == 1]
@@ -108,14 +112,17 @@ class Constraint:
 
     def _accept_reasoning(self, token: int) -> None:
         if token == self._closing:
-            self._is_reasoning, self._has_reasoned, self._line_breaks_left = False, True, _MAX_LINE_BREAKS
+            self._is_reasoning = False
+            self._has_reasoned = True
+            self._line_breaks_left = _MAX_LINE_BREAKS
         elif token not in self._ends:
             self._calls.accept(token)
 
     def _accept_before_answer(self, token: int) -> None:
         is_line_break = self._line_breaks_left > 0 and token in self._line_breaks
         if self._may_open and token == self._opening:
-            self._is_reasoning, self._may_open = True, False
+            self._is_reasoning = True
+            self._may_open = False
             self._matcher = self._start.copy()  # any white space so far was not the answer's after all
         elif is_line_break and (self._has_reasoned or not self._matcher.allowed()[token]):
             self.is_padding = True

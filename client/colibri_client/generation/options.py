@@ -1,4 +1,4 @@
-"""What a caller may choose about one answer."""
+"""Sampling parameters and the other options of one generation."""
 
 import secrets
 from collections.abc import Mapping
@@ -14,7 +14,8 @@ from colibrid.common.errors import ColibriError
 
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
-MAX_STOPS, MAX_LOGPROBS = 64, 20
+MAX_STOPS = 64
+MAX_LOGPROBS = 20
 RANDOM_SEED = -1  # as in llama.cpp
 _MODEL_MAY_SET = (
     *("temperature", "top_p", "top_k", "min_p"),
@@ -35,7 +36,9 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
     logit_bias: dict[Annotated[int, Meta(ge=0)], Annotated[float, Meta(ge=-100, le=100)]] = {}
     suppress_tokens: tuple[Annotated[int, Meta(ge=0)], ...] = ()  # which are never sampled
-    logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None = None  # of so many rivals too
+    logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None = (
+        None  # how many of the likeliest tokens to report too
+    )
     grammar: str | None = None  # in Lark
     ignore_eos: bool = False
     reasoning_budget: Annotated[int, Meta(ge=0)] | None = None  # tokens, after which the reasoning is closed

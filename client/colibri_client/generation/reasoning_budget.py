@@ -3,15 +3,17 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_client.chat.reasoning import ReasoningScanner
+from colibri_client.chat.reasoning import ReasoningParser
 from colibri_client.chat.tokenizer import Tokenizer
 from colibri_client.generation.options import Options
 
 
 class ReasoningBudget:
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], options: Options) -> None:
-        brackets = ReasoningScanner(tokenizer, prompt, options.raw)
-        self._opening, self._closing, self._is_open = brackets.opening, brackets.closing, brackets.is_open
+        brackets = ReasoningParser(tokenizer, prompt, options.raw)
+        self._opening = brackets.opening
+        self._closing = brackets.closing
+        self._is_open = brackets.is_open
         self._tokens_left = options.reasoning_budget
 
     def limited(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:

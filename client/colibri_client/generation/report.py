@@ -1,4 +1,4 @@
-"""What an answer is made of, and what it cost."""
+"""The pieces of an answer, and the report of its tokens and timings."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -66,7 +66,7 @@ class Report(msgspec.Struct):
         return self.decoded_tokens + bool(self.token_ids or self.finish_reason)
 
     @property
-    def split(self) -> dict[str, float]:
+    def seconds_by_stage(self) -> dict[str, float]:
         """Where its time went."""
         known = {
             "disk wait": self.disk_wait_seconds,
@@ -81,11 +81,11 @@ def _rate(tokens: int, seconds: float) -> str:
 
 
 def timings(report: Report) -> str:
-    drafts = f", {report.accepted_tokens} of {report.drafted_tokens} drafts accepted" * bool(report.drafted_tokens)
+    drafts = f", {report.accepted_tokens} of {report.drafted_tokens} drafts accepted" if report.drafted_tokens else ""
     computed = report.prompt_tokens - report.cached_tokens
     return (
         f"prompt:  {report.cached_tokens} tokens cached, {computed} {_rate(computed, report.prefill_seconds)}\n"
         f"answer:  {len(report.token_ids)} tokens {_rate(report.decoded_tokens, report.decode_seconds)}{drafts}\n"
         f"experts: {report.expert_hits} hits, {report.expert_misses} misses, {format_size(report.bytes_read)} read\n"
-        f"time:    {', '.join(f'{name} {seconds:.2f} s' for name, seconds in report.split.items())}"
+        f"time:    {', '.join(f'{name} {seconds:.2f} s' for name, seconds in report.seconds_by_stage.items())}"
     )

@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from colibri_client.chat.reasoning import ReasoningScanner
+from colibri_client.chat.reasoning import ReasoningParser
 from colibri_client.chat.tokenizer import Tokenizer
 from colibri_client.generation.constraint import Constraint
 from colibri_client.generation.options import Options
@@ -84,7 +84,7 @@ def log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
 def logprobs_of(logits: NDArray[np.float32], token: int, count: int) -> Logprobs:
     logprobs = log_softmax(logits)
     best = _ranked(logits, _best(logits, count)).tolist() if count else []
-    return Logprobs(token, float(logprobs[token]), [(rival, float(logprobs[rival])) for rival in best])
+    return Logprobs(token, float(logprobs[token]), [(other, float(logprobs[other])) for other in best])
 
 
 class Sampler:
@@ -95,17 +95,19 @@ class Sampler:
     ) -> None:
         self._options = options
         self.constraint: Constraint | None = None
-        if (last := max(options.logit_bias, default=0)) >= tokenizer.size:
+        last = max(options.logit_bias, default=0)
+        if last >= tokenizer.size:
             raise ColibriError(f"logit_bias names token {last}, and the vocabulary has {tokenizer.size}")
         if options.grammar:
-            reasoning = ReasoningScanner(tokenizer, prompt, options.raw)
+            reasoning = ReasoningParser(tokenizer, prompt, options.raw)
             self.constraint = Constraint(options.grammar, tokenizer, reasoning, markers)
         self._offsets = dict(options.logit_bias)
         self._repeated = set(prompt) if options.repetition_penalty != 1 else set()
         self._chosen: set[int] = set()
 
     def _adjusted(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
-        logits, penalty = logits.copy(), self._options.repetition_penalty
+        logits = logits.copy()
+        penalty = self._options.repetition_penalty
         if penalty != 1:
             seen = [token for token in self._repeated | self._chosen if token < len(logits)]
             logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)

@@ -17,7 +17,8 @@ _NAMED = {"n": "\n", "r": "\r", "t": "\t"}
 
 
 def _written_out(escape: re.Match[str]) -> str:
-    if not (digits := escape[1] or escape[2]):
+    digits = escape[1] or escape[2]
+    if not digits:
         return escape[0]
     return f"\\x{code:02x}" if (code := int(digits, 16)) < 256 else chr(code)
 
@@ -31,7 +32,8 @@ def _code(character: str) -> str:
 def _class(source: str) -> str:
     if source == ".":
         return "/(?s:.)/"
-    negation, characters = "^" * source.startswith("[^"), _CHARACTER.findall(source[1:-1].removeprefix("^"))
+    negation = "^" if source.startswith("[^") else ""
+    characters = _CHARACTER.findall(source[1:-1].removeprefix("^"))
     parts = []
     while characters:
         is_range = len(characters) > 2 and characters[1] == "-"
@@ -58,7 +60,8 @@ def _lark(node: ast.ASTNode, names: dict[str, str]) -> str:
 
 def _rule(name: str, body: ast.ASTNode, names: dict[str, str]) -> str:
     """`x ::= a x | b` is written as `a* b`. With the recursion, each repeat would make every later mask slower."""
-    repeated, last = [], []
+    repeated = []
+    last = []
     for alternative in body.children() if isinstance(body, ast.AlternativeNode) else [body]:
         parts = alternative.children() if isinstance(alternative, ast.SequenceNode) else []
         if len(parts) > 1 and isinstance(parts[-1], ast.RuleRefNode) and parts[-1].name == name:

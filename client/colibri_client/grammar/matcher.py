@@ -64,7 +64,8 @@ def _limits() -> "LLParserLimits":
 
 def _run_within(seconds: float, work: Callable[[], T], stack_bytes: int = 0) -> tuple[T, float]:
     """Its result, and the processor time that it took. Raises TimeoutError once that passes `seconds`."""
-    clock, outcome = Future[int](), Future[tuple[T, float]]()
+    clock = Future[int]()
+    outcome = Future[tuple[T, float]]()
 
     def run() -> None:
         clock.set_result(time.pthread_getcpuclockid(threading.get_ident()))
@@ -121,8 +122,10 @@ class Matcher:
     """A place in a grammar. Only a token that is `allowed` may be accepted."""
 
     def __init__(self, matcher: "LLMatcher", tokenizer: "LLTokenizer") -> None:
-        self._matcher, self._tokenizer = matcher, tokenizer
-        self._allowance, self._mask_seconds = _ALLOWANCE_SECONDS, 0.0
+        self._matcher = matcher
+        self._tokenizer = tokenizer
+        self._allowance = _ALLOWANCE_SECONDS
+        self._mask_seconds = 0.0
         self._mask: NDArray[np.bool_] | None = None
         self._problem = ""  # why there is no mask
 
@@ -137,7 +140,8 @@ class Matcher:
 
     def copy(self) -> "Matcher":
         copy = Matcher(self._matcher.deep_copy(), self._tokenizer)
-        copy._mask, copy._mask_seconds = self._mask, self._mask_seconds
+        copy._mask = self._mask
+        copy._mask_seconds = self._mask_seconds
         return copy
 
     def allowed(self, failure: str = "the grammar can't go on") -> NDArray[np.bool_]:

@@ -48,7 +48,9 @@ def target_of(reference: object, root: Schema) -> Schema | None:
 
 def standing_alone(schema: Schema, root: Schema) -> Schema:
     """With copies of whatever it refers to in `root`."""
-    names, waiting, definitions = dict[str, str](), list[str](), {}
+    names = dict[str, str]()
+    waiting = list[str]()
+    definitions = {}
 
     def copied(value: Any) -> Any:
         if isinstance(value, list):
@@ -56,7 +58,8 @@ def standing_alone(schema: Schema, root: Schema) -> Schema:
         if not isinstance(value, dict):
             return value
         own = {key: copied(each) for key, each in value.items()}
-        if isinstance(reference := value.get("$ref"), str):
+        reference = value.get("$ref")
+        if isinstance(reference, str):
             if reference not in names:
                 names[reference] = str(len(names))
                 waiting.append(reference)
@@ -72,7 +75,9 @@ def standing_alone(schema: Schema, root: Schema) -> Schema:
 
 def _longest_chain(schema: Schema) -> int:
     """At most: each reference is followed once, from the deepest place that has it."""
-    depths, level, depth = dict[str, int](), list[object]([schema]), 0
+    depths = dict[str, int]()
+    level = list[object]([schema])
+    depth = 0
     while level:
         depth += 1
         depths |= {str(each["$ref"]): depth for each in level if isinstance(each, dict) and "$ref" in each}
@@ -89,7 +94,8 @@ def json_value(schema: Schema, is_strict: bool = True) -> str:
 
 def _subschemas(root: Schema) -> Iterator[tuple[str, Schema]]:
     """Each once, with the path of the property that it describes."""
-    waiting, seen = deque[tuple[str, object]]([("", root)]), set[int]()
+    waiting = deque[tuple[str, object]]([("", root)])
+    seen = set[int]()
     while waiting:
         path, schema = waiting.popleft()
         if not isinstance(schema, dict) or id(schema) in seen:
@@ -97,7 +103,8 @@ def _subschemas(root: Schema) -> Iterator[tuple[str, Schema]]:
         seen.add(id(schema))
         yield path, schema
         for keyword in _NAMING_SCHEMAS:
-            if isinstance(named := schema.get(keyword), dict):
+            named = schema.get(keyword)
+            if isinstance(named, dict):
                 waiting.extend((f"{path}.{name}"[-200:].lstrip("."), each) for name, each in named.items())
         waiting.extend((path, each) for keyword in _HOLDING_SCHEMAS for each in listed(schema.get(keyword)))
         waiting.append((path, target_of(schema.get("$ref"), root)))
@@ -111,7 +118,8 @@ def check_references(root: Schema) -> None:
     """Refuse a schema that only refers to itself."""
     cleared = set[int]()
     for path, start in _subschemas(root):
-        followed, reference = set[int](), None
+        followed = set[int]()
+        reference = None
         schema: object = start
         while isinstance(schema, dict) and id(schema) not in cleared:
             if id(schema) in followed:
@@ -127,7 +135,8 @@ def check_references(root: Schema) -> None:
 
 
 def _check_properties(path: str, schema: Schema) -> None:
-    if isinstance(properties := schema.get("properties"), dict):
+    properties = schema.get("properties")
+    if isinstance(properties, dict):
         optional = len(properties) - len(listed(schema.get("required")))
         if optional > MAX_OPTIONAL_PROPERTIES:
             raise _refusal(path, f"there are {optional} optional properties, of {MAX_OPTIONAL_PROPERTIES} allowed")
@@ -212,7 +221,8 @@ def enforceable(schema: Schema, is_strict: bool, forgives_mistakes: bool = False
         _drop_harmless(each)
 
     def settle() -> None:
-        if not (problem := _problem(root, is_strict)):
+        problem = _problem(root, is_strict)
+        if not problem:
             return
         if is_strict:
             raise _refuse_strictly(root, problem)

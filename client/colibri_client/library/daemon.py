@@ -46,7 +46,8 @@ class StoredMatrix:
 class Daemon:
     def __init__(self, socket: Path | None) -> None:
         self._connection = connect(socket)
-        self._lock, self._is_closed = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._is_closed = False
 
     def _ask(self, question: protocol.Question, kind: type[A]) -> A:
         with self._lock:
@@ -85,7 +86,8 @@ class Daemon:
 
     def read_conversation(self, name: str) -> dict[str, Any]:
         """Its "name", "model", "messages" and "token_ids"."""
-        if not (found := self._ask(protocol.ReadConversation(name), protocol.Found).conversation):
+        found = self._ask(protocol.ReadConversation(name), protocol.Found).conversation
+        if not found:
             raise ColibriError(f"no conversation is named {name!r}")
         return {key: protocol.plain(getattr(found, key)) for key in ("name", "model", "messages", "token_ids")}
 

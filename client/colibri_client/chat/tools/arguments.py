@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from colibri_client.chat.tools.literals import literal
-from colibri_client.chat.tools.syntax import Text
+from colibri_client.chat.tools.syntax import BareText
 from colibri_client.grammar.json_types import Schema
 from colibri_client.grammar.matcher import GrammarError
 from colibri_client.grammar.schemas import COMBINATORS, listed, target_of
@@ -31,14 +31,16 @@ def _required(schema: Schema) -> list[str]:
 
 def _both(first: Schema, second: Schema) -> Schema | None:
     """The branch that meets both, unless no value can."""
-    both, types = first | second, {each["type"] for each in (first, second) if "type" in each}
+    both = first | second
+    types = {each["type"] for each in (first, second) if "type" in each}
     if types == {"integer", "number"}:
         both["type"] = "integer"
     elif len(types) > 1 or first.get("const", both.get("const")) != both.get("const"):
         return None
     for keyword in [each for each in first if each in second and each != "type" and first[each] != second[each]]:
         if keyword == "properties":
-            ours, theirs = _named(first), _named(second)
+            ours = _named(first)
+            theirs = _named(second)
             shared = {name: {"allOf": [ours[name], theirs[name]]} for name in ours if name in theirs}
             both[keyword] = ours | theirs | shared
         elif keyword in ("required", _LEFT_OUT, "allOf"):
@@ -58,7 +60,8 @@ def _exclusive(branches: list[Schema]) -> list[Schema]:
 
 class _Expansion:
     def __init__(self, root: Schema) -> None:
-        self._root, self._steps = root, 0
+        self._root = root
+        self._steps = 0
 
     def _own(self, schema: Schema) -> list[Schema]:
         own = {key: value for key, value in schema.items() if key not in _NOT_ITS_OWN}
@@ -73,7 +76,8 @@ class _Expansion:
         self._count(1 if depth < _MAX_DEPTH else _MAX_STEPS)
         demands = [self.branches(each, followed, depth + 1) for each in listed(schema.get("allOf"))]
         if "$ref" in schema:
-            if (reference := str(schema["$ref"])) in followed:
+            reference = str(schema["$ref"])
+            if reference in followed:
                 return []  # it adds nothing to what is being expanded
             demands.append(self.branches(target_of(reference, self._root), (*followed, reference), depth + 1))
         for keyword in ("anyOf", "oneOf"):
@@ -110,7 +114,8 @@ def free_values_of(branch: Schema) -> object | None:
 
 def properties_of(branch: Schema) -> list[tuple[str, object, bool]]:
     """Each one's name and schema, and whether it is required."""
-    required, left_out = dict.fromkeys(_required(branch), branch.get("additionalProperties", {})), branch.get(_LEFT_OUT)
+    required = dict.fromkeys(_required(branch), branch.get("additionalProperties", {}))
+    left_out = branch.get(_LEFT_OUT)
     named = _named(branch) | {name: value for name, value in required.items() if name not in _named(branch)}
     return [
         (name, value, name in required)
@@ -130,7 +135,7 @@ def parameter_names(schema: Schema) -> set[str] | None:
 def _typed(value: object, types: set[str]) -> object:
     if "number" in types:
         types = types | {"integer"}
-    if isinstance(value, str) and (isinstance(value, Text) or (types and "string" not in types)):
+    if isinstance(value, str) and (isinstance(value, BareText) or (types and "string" not in types)):
         with suppress(ValueError, RecursionError):
             parsed = literal(value)
             if isinstance(parsed, dict | list) and (not types or "string" in types):
@@ -139,7 +144,7 @@ def _typed(value: object, types: set[str]) -> object:
                 return parsed
     if types == {"string"} and isinstance(value, int | float):
         return json.dumps(value)
-    return str(value) if isinstance(value, Text) else value
+    return str(value) if isinstance(value, BareText) else value
 
 
 def _fits(arguments: dict[str, Any], form: Schema, root: Schema) -> bool:
@@ -155,7 +160,8 @@ def _fits(arguments: dict[str, Any], form: Schema, root: Schema) -> bool:
 
 def _for_unnamed(form: Schema) -> list[object]:
     """The schemas that an unnamed argument may have. A client's patterns are not run: one could take for ever."""
-    additional, by_pattern = form.get("additionalProperties"), form.get("patternProperties")
+    additional = form.get("additionalProperties")
+    by_pattern = form.get("patternProperties")
     if not isinstance(by_pattern, dict) or not by_pattern:
         return [additional]
     return [*by_pattern.values(), additional] if isinstance(additional, dict) else list(by_pattern.values())

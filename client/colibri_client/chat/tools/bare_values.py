@@ -24,7 +24,8 @@ class Argument(NamedTuple):
 
 
 def arguments_of(form: Schema) -> list[Argument]:
-    if (values := free_values_of(form)) is not None:
+    values = free_values_of(form)
+    if values is not None:
         return [Argument(ANY_NAME, values, "*")]
     return [
         Argument(json.dumps(name), value, "" if is_required else "?")
@@ -36,7 +37,8 @@ def _searching(pattern: str) -> str | None:
     """A schema's pattern may match anywhere, and a lexeme must match whole. None if it has an anchor in its midst."""
     from llguidance import regex_to_lark
 
-    alternatives, depth = [list[str]()], 0
+    alternatives = [list[str]()]
+    depth = 0
     for part in _PATTERN_PART.findall(pattern):
         depth += (part == "(") - (part == ")")
         if part == "|" and depth == 0:

@@ -11,7 +11,7 @@ from colibri_client.chat.tools.gemma import Gemma
 from colibri_client.chat.tools.glm import Glm
 from colibri_client.chat.tools.json_calls import DeepSeek, Granite, Hermes, Mistral, MistralArgs
 from colibri_client.chat.tools.qwen_coder import QwenCoder
-from colibri_client.chat.tools.syntax import ANY_TEXT, GAP, Rules, Syntax
+from colibri_client.chat.tools.syntax import ANY_TEXT, GAP, Rules, ToolSyntax
 from colibri_client.grammar.json_types import Schema
 from colibri_client.grammar.lark import check_grammar
 from colibri_client.grammar.matcher import GrammarError
@@ -19,7 +19,7 @@ from colibri_client.grammar.schemas import COMBINATORS, check_references, enforc
 from colibrid.common.errors import ColibriError
 
 # By what a chat template spells. The first that is found counts.
-_SIGNS: dict[str, type[Syntax]] = {
+_SYNTAX_BY_MARKER: dict[str, type[ToolSyntax]] = {
     "<arg_key>": Glm,
     "<function=": QwenCoder,
     "[ARGS]": MistralArgs,
@@ -27,9 +27,9 @@ _SIGNS: dict[str, type[Syntax]] = {
 }
 
 
-def syntax_of(template: str, controls: Mapping[str, int]) -> Syntax:
-    for sign, syntax in _SIGNS.items():
-        if sign in template:
+def syntax_of(template: str, controls: Mapping[str, int]) -> ToolSyntax:
+    for marker, syntax in _SYNTAX_BY_MARKER.items():
+        if marker in template:
             return syntax(template, controls)
     raise ColibriError(
         "this model's chat template has no syntax for tool calls that we know. Leave out the tools, or set another "
@@ -59,8 +59,9 @@ def _enforceable(tool: Tool) -> Tool:
         raise GrammarError(f"the tool {tool.name!r:.100}: {error}") from error
 
 
-def _grammar(syntax: Syntax, toolset: Toolset, answer: str | None) -> str:
-    rules, tools = Rules(), [_enforceable(tool) for tool in toolset.tools if toolset.only in (None, tool.name)]
+def _grammar(syntax: ToolSyntax, toolset: Toolset, answer: str | None) -> str:
+    rules = Rules()
+    tools = [_enforceable(tool) for tool in toolset.tools if toolset.only in (None, tool.name)]
     call = rules.any_of([rules.add(syntax.call_rule(rules, tool)) for tool in tools])
     calls = rules.add(syntax.calls_rule(call, toolset.is_parallel))
     if toolset.choice == "required":
@@ -68,12 +69,13 @@ def _grammar(syntax: Syntax, toolset: Toolset, answer: str | None) -> str:
     elif answer:
         starts = [f"{GAP} {calls}", f"%lark {{\n{answer}\n}}"]
     else:
-        starts = [f"{ANY_TEXT} ({calls} {ANY_TEXT * syntax.has_text_after_calls})?"]
+        after_calls = ANY_TEXT if syntax.has_text_after_calls else ""
+        starts = [f"{ANY_TEXT} ({calls} {after_calls})?"]
         starts += syntax.spelled_rules(rules, tools, call, toolset.is_parallel)
     return "\n".join([f"start: {' | '.join(starts)}", *rules.lines])
 
 
-def grammar_for(syntax: Syntax, toolset: Toolset, answer: str | None) -> str | None:
+def grammar_for(syntax: ToolSyntax, toolset: Toolset, answer: str | None) -> str | None:
     """`answer` is the grammar for an answer that calls nothing.
 
     A grammar fixes the order of the arguments, so a model that can be trusted to write a call gets none unasked.
@@ -83,11 +85,11 @@ def grammar_for(syntax: Syntax, toolset: Toolset, answer: str | None) -> str | N
     if toolset.choice == "required" or answer or any(tool.is_strict for tool in toolset.tools):
         return _grammar(syntax, toolset, answer)
     with suppress(GrammarError):  # nobody asked for these schemas to be enforced
-        return check_grammar(_grammar(syntax, toolset, None)) if syntax.is_unreliable else None
+        return check_grammar(_grammar(syntax, toolset, None)) if syntax.needs_grammar else None
     return None
 
 
-def declared(syntax: Syntax, toolset: Toolset) -> list[Tool]:
+def declared_tools(syntax: ToolSyntax, toolset: Toolset) -> list[Tool]:
     """Tools that may not be called stay in the prompt, to keep its prefix, unless only hiding them prevents a call."""
     can_forbid = syntax.opening in syntax.tokens and not syntax.spelled_openings
     return toolset.tools if can_forbid or toolset.choice != "none" else []

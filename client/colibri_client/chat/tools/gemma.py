@@ -7,7 +7,7 @@ from colibri_client.chat.messages import Call, Tool
 from colibri_client.chat.tools.arguments import branches_of, free_values_of, objects_of, properties_of
 from colibri_client.chat.tools.bare_values import ANY_NAME, python_spellings, string_rule
 from colibri_client.chat.tools.literals import first_literal
-from colibri_client.chat.tools.syntax import ANY_TEXT, Rules, Schemas, Syntax, Taken
+from colibri_client.chat.tools.syntax import ANY_TEXT, ParsedCalls, Rules, Schemas, ToolSyntax
 from colibri_client.grammar.json_types import Schema
 from colibri_client.grammar.schemas import json_value, standing_alone
 
@@ -16,16 +16,19 @@ _MAX_DEPTH = 5  # values nested deeper are free, since a schema may refer to its
 _SCALARS = ("integer", "number", "boolean", "null")
 
 
-class Gemma(Syntax):
-    opening, closing, inner = "<|tool_call>", "<tool_call|>", (_QUOTE,)
+class Gemma(ToolSyntax):
+    opening = "<|tool_call>"
+    closing = "<tool_call|>"
+    inner = (_QUOTE,)
     has_text_after_calls = True
 
-    def take(self, text: str, schemas: Schemas, is_final: bool) -> Taken:
+    def parse(self, text: str, schemas: Schemas, is_final: bool) -> ParsedCalls:
         body = self.trimmed(text)
         if body.startswith("{"):  # all of it in JSON
-            return super().take(text, schemas, is_final)
+            return super().parse(text, schemas, is_final)
         head = re.split(r"[{(]", body, maxsplit=1)[0]
-        name, rest = self.without_markers(head).strip().removeprefix("call:"), body[len(head) :]
+        name = self.without_markers(head).strip().removeprefix("call:")
+        rest = body[len(head) :]
         if not rest and name not in schemas:
             raise ValueError(text)
         if rest.startswith("(") and rest.endswith(")"):  # as in Python
@@ -33,7 +36,7 @@ class Gemma(Syntax):
         arguments, after = first_literal(rest or "{}", self.marked(_QUOTE))
         if not isinstance(arguments, dict) or self.without_markers(after).strip(" \n}"):
             raise ValueError(text)
-        return Taken([Call(name, arguments)])
+        return ParsedCalls([Call(name, arguments)])
 
     def _string(self, rules: Rules, text: str) -> str:
         return f"{self.literal(_QUOTE)} {self.text_until(rules, _QUOTE, text)}"
@@ -69,7 +72,8 @@ class Gemma(Syntax):
         return self._any_value(rules)
 
     def _array(self, rules: Rules, tool: Tool, branch: Schema, depth: int) -> str:
-        fewest, most = int(branch.get("minItems", 0)), branch.get("maxItems")
+        fewest = int(branch.get("minItems", 0))
+        most = branch.get("maxItems")
         if most == 0:
             return '"[]"'
         item = self._value(rules, tool, branch.get("items"), depth)
@@ -77,7 +81,8 @@ class Gemma(Syntax):
         return f'"[" ({item} {more}){"" if fewest else "?"} "]"'
 
     def _object(self, rules: Rules, tool: Tool, branch: Schema, depth: int = 0) -> str:
-        if (values := free_values_of(branch)) is not None:
+        values = free_values_of(branch)
+        if values is not None:
             pair = rules.add(f'{ANY_NAME} ":" {self._value(rules, tool, values, depth)}')
             return f'"{{" ({pair} ("," {pair})*)? "}}"'
         in_order = sorted(properties_of(branch), key=lambda each: each[0].lower())  # as the template sorts them

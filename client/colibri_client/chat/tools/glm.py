@@ -7,11 +7,11 @@ from colibri_client.chat.messages import Call, Tool
 from colibri_client.chat.tools.arguments import objects_of
 from colibri_client.chat.tools.bare_values import arguments_of, value_rules
 from colibri_client.chat.tools.literals import literal
-from colibri_client.chat.tools.syntax import GAP, Rules, Schemas, Syntax, Taken, Text
+from colibri_client.chat.tools.syntax import GAP, BareText, ParsedCalls, Rules, Schemas, ToolSyntax
 from colibri_client.grammar.json_types import Schema
 
 
-class Glm(Syntax):
+class Glm(ToolSyntax):
     opening, closing = "<tool_call>", "</tool_call>"
     inner = ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
 
@@ -26,40 +26,44 @@ class Glm(Syntax):
         self._value_ends = re.compile(rf"{value_end}(?={following})|\n?(?={key}[^<]*{key_end})")
         self._gap = "" if "</arg_key><arg_value>" in template else GAP  # GLM-4.5 and 4.6 break lines
 
-    def take(self, text: str, schemas: Schemas, is_final: bool) -> Taken:
+    def parse(self, text: str, schemas: Schemas, is_final: bool) -> ParsedCalls:
         if self.trimmed(text).startswith("{"):  # as Qwen3 would write it
-            return super().take(text, schemas, is_final)
+            return super().parse(text, schemas, is_final)
         is_closed = text.rstrip().endswith(closing := self.marked(self.closing))
         if not is_closed and not is_final and not text.rstrip().endswith(self._value_end):
             raise ValueError(text)
         labels, values = self._split(text.rstrip().removesuffix(closing), schemas, may_end_open=is_closed and is_final)
         if not values:
-            return Taken([self._without_markup(labels[0], schemas, is_closed)])
+            return ParsedCalls([self._without_markup(labels[0], schemas, is_closed)])
         name, first_key = self._name_and_key(labels[0], schemas)
         keys = [self.without_markers(each).strip() for each in (first_key, *labels[1:])]
         if keys.pop() or not all(keys):
             raise ValueError(text)
-        return Taken([Call(name, dict(zip(keys, values, strict=True)))])
+        return ParsedCalls([Call(name, dict(zip(keys, values, strict=True)))])
 
-    def _split(self, body: str, schemas: Schemas, may_end_open: bool) -> tuple[list[str], list[Text]]:
+    def _split(self, body: str, schemas: Schemas, may_end_open: bool) -> tuple[list[str], list[BareText]]:
         """The values, and the text before, between and after them."""
-        labels, values = list[str](), list[Text]()
+        labels = list[str]()
+        values = list[BareText]()
         position = searched = 0
         while start := self._value_start.search(body, searched):
             searched = start.end()
             label, _, key = body[position : start.start()].partition(self._key)
-            label, key = self.without_markers(label).strip(), self.without_markers(key).strip()
+            label = self.without_markers(label).strip()
+            key = self.without_markers(key).strip()
             if not key and (not label or (not values and label in schemas)):
                 continue  # no argument's name comes before it, so it is stray
             if end := self._value_ends.search(body, start.end()):
-                value, searched = body[start.end() : end.start()], end.end()
+                value = body[start.end() : end.start()]
+                searched = end.end()
             elif may_end_open and self._value_end not in body[start.end() :]:
-                value, searched = body[start.end() :].removesuffix("\n"), len(body)
+                value = body[start.end() :].removesuffix("\n")
+                searched = len(body)
                 value = value.removesuffix(self._key_end)  # written in place of the value's own marker
             else:
                 raise ValueError(body)
             labels.append(body[position : start.start()])
-            values.append(Text(value))
+            values.append(BareText(value))
             position = searched
         return [*labels, body[position:]], values
 
@@ -70,7 +74,8 @@ class Glm(Syntax):
         words = self.without_markers(label, " ").split(maxsplit=1)
         if len(words) == 2:
             return words[0], words[1]
-        if not (names := [each for each in schemas if words[0].startswith(each)]):
+        names = [each for each in schemas if words[0].startswith(each)]
+        if not names:
             raise ValueError(label)
         return (name := max(names, key=len)), words[0].removeprefix(name)
 

@@ -4,8 +4,8 @@ import itertools
 import re
 
 from colibri_client.chat.messages import Call
-from colibri_client.chat.stops import held_from
-from colibri_client.chat.tools.scanner import CallScanner
+from colibri_client.chat.stops import partial_match_start
+from colibri_client.chat.tools.parser import ToolCallParser
 
 _NO_TOKEN = -1
 
@@ -13,19 +13,20 @@ _NO_TOKEN = -1
 class ReasoningCalls:
     """Holds the reasoning back from where a call opens, until the rest of the turn shows what it was."""
 
-    def __init__(self, scanner: CallScanner) -> None:
-        self._scanner = scanner
+    def __init__(self, parser: ToolCallParser) -> None:
+        self._parser = parser
         self._before = ""  # white space, and what may be the start of an opening
         self._held: list[tuple[int, str]] = []  # tokens and their text, from the opening on
 
     def feed(self, token: int, thought: str) -> str:
         """The reasoning that can be shown now."""
-        if self._held or token in self._scanner.markers:
+        if self._held or token in self._parser.markers:
             self._held.append((token, thought))
             return ""
-        text, openings = self._before + thought, self._scanner.openings
+        text = self._before + thought
+        openings = self._parser.openings
         starts = [text.find(each) for each in openings if each in text]
-        shown = text[: min(starts) if starts else held_from(text, openings)].rstrip()
+        shown = text[: min(starts) if starts else partial_match_start(text, openings)].rstrip()
         self._before = text[len(shown) :]
         if starts:
             self._held.append((_NO_TOKEN, ""))
@@ -33,7 +34,8 @@ class ReasoningCalls:
 
     def as_reasoning(self) -> str:
         text = self._before + "".join(text for _, text in self._held)
-        self._before, self._held = "", []
+        self._before = ""
+        self._held = []
         return text
 
     def as_calls(self, may_be_drafts: bool) -> tuple[str, list[Call]]:
@@ -41,9 +43,9 @@ class ReasoningCalls:
         found = []
         for token, text in [(_NO_TOKEN, self._before), *self._held]:
             # Cut after whatever may end a call, so that text that follows one is found after it.
-            parts = [text] if token in self._scanner.markers else re.split(r"(?<=[>}\]])", text)
-            found += [self._scanner.feed(token, part) for part in parts]
-        found.append(self._scanner.flush(is_cut=False))
+            parts = [text] if token in self._parser.markers else re.split(r"(?<=[>}\]])", text)
+            found += [self._parser.feed(token, part) for part in parts]
+        found.append(self._parser.flush(is_cut=False))
         calls = [call for _, some in found for call in some]
         after_calls = itertools.takewhile(lambda each: not each[1], reversed(found))
         if not calls or (may_be_drafts and any(text.strip() for text, _ in after_calls)):

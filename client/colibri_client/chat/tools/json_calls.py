@@ -7,7 +7,7 @@ import xxhash
 
 from colibri_client.chat.messages import Tool
 from colibri_client.chat.tools.literals import first_literal
-from colibri_client.chat.tools.syntax import Rules, Schemas, Syntax, Taken, Turn, call_from
+from colibri_client.chat.tools.syntax import ParsedCalls, Rules, Schemas, ToolSyntax, Turn, call_from
 from colibri_client.grammar.schemas import json_value
 
 _MISTRAL_ID = "/[a-zA-Z0-9]{9}/"
@@ -28,7 +28,7 @@ def _with_instructions(turns: list[Turn], text: str) -> list[Turn]:
     return [turns[0] | {"content": f"{turns[0]['content']}\n\n{text}"}, *turns[1:]]
 
 
-class Hermes(Syntax):
+class Hermes(ToolSyntax):
     """Qwen3, and many fine-tunes."""
 
     opening, closing = "<tool_call>", "</tool_call>"
@@ -37,17 +37,17 @@ class Hermes(Syntax):
         return f'{self.literal(self.opening)} "\\n" {_object_rule(tool)} "\\n" {self.literal(self.closing)}'
 
 
-class _Listed(Syntax):
+class _JsonList(ToolSyntax):
     """One marker, and then a list of calls. They are taken one at a time."""
 
     other_endings = ("}", "]")
 
-    def take(self, text: str, schemas: Schemas, is_final: bool) -> Taken:
+    def parse(self, text: str, schemas: Schemas, is_final: bool) -> ParsedCalls:
         body = re.sub(rf"\A(?:{re.escape(self.marked(self.opening))}|[\s\[,}}])*", "", text)
         if body.startswith("]"):
-            return Taken([], body[1:])
+            return ParsedCalls([], body[1:])
         value, rest = first_literal(body)
-        return Taken([call_from(value)], rest, is_last=False)
+        return ParsedCalls([call_from(value)], rest, is_last=False)
 
     def call_rule(self, rules: Rules, tool: Tool) -> str:
         return _object_rule(tool)
@@ -64,9 +64,10 @@ class _Listed(Syntax):
         return [f"{self.text_until(rules, opening)} {calls}" for opening in self.spelled_openings]
 
 
-class Granite(_Listed):
-    opening, spelled_openings = "<|tool_call|>", ("<tool_call>",)
-    is_unreliable = True
+class Granite(_JsonList):
+    opening = "<|tool_call|>"
+    spelled_openings = ("<tool_call>",)
+    needs_grammar = True
 
     def adapt(self, turns: list[Turn], declarations: list[Turn]) -> list[Turn]:
         """Its template shows no calls, and says how to make them only when there is no system message."""
@@ -79,7 +80,7 @@ class Granite(_Listed):
         return turns
 
 
-class Mistral(_Listed):
+class Mistral(_JsonList):
     opening = "[TOOL_CALLS]"
 
     def call_rule(self, rules: Rules, tool: Tool) -> str:
@@ -102,15 +103,15 @@ class MistralArgs(Mistral):
 
     inner = ("[CALL_ID]", "[ARGS]")
 
-    def take(self, text: str, schemas: Schemas, is_final: bool) -> Taken:
+    def parse(self, text: str, schemas: Schemas, is_final: bool) -> ParsedCalls:
         if self.trimmed(text).startswith(("[", "{", ",", "]")):  # the older syntax
-            return super().take(text, schemas, is_final)
+            return super().parse(text, schemas, is_final)
         head, brace, rest = text.partition("{")
         name = self.without_markers(self.trimmed(head).partition(self.marked("[CALL_ID]"))[0]).strip()
         if not brace and is_final and name in schemas:
             brace = "{}"
         arguments, rest = first_literal(brace + rest)
-        return Taken([call_from({"name": name, "arguments": arguments})], rest)
+        return ParsedCalls([call_from({"name": name, "arguments": arguments})], rest)
 
     def call_rule(self, rules: Rules, tool: Tool) -> str:
         # SentencePiece may put a space after a marker.
@@ -120,32 +121,33 @@ class MistralArgs(Mistral):
         return f"{opening} {json.dumps(tool.name)} {identifier} {before_arguments} {arguments}"
 
     def calls_rule(self, call: str, is_parallel: bool) -> str:
-        return call + "+" * is_parallel
+        return f"{call}+" if is_parallel else call
 
 
 def _deepseek(words: str) -> str:
     return "<\uff5c" + words.replace(" ", "\u2581") + "\uff5c>"
 
 
-class DeepSeek(Syntax):
+class DeepSeek(ToolSyntax):
     """V3.1 writes a name and its JSON. V3 and R1 put the JSON in a fence."""
 
-    opening, closing = _deepseek("tool call begin"), _deepseek("tool call end")
+    opening = _deepseek("tool call begin")
+    closing = _deepseek("tool call end")
     inner = (_deepseek("tool sep"), _deepseek("tool calls begin"), _deepseek("tool calls end"))
 
-    def take(self, text: str, schemas: Schemas, is_final: bool) -> Taken:
+    def parse(self, text: str, schemas: Schemas, is_final: bool) -> ParsedCalls:
         head, brace, rest = text.partition("{")
         words = self.without_markers(re.sub("```(json)?", " ", head), " ").split()
         if len(words) > 1 and words[0] == "function":
             del words[0]
         if not words:  # the name is within the JSON
-            return super().take(text, schemas, is_final)
+            return super().parse(text, schemas, is_final)
         name = " ".join(words)
         arguments, after = first_literal(brace + rest) if brace else ({}, "")
         is_whole = brace or text.rstrip().endswith(self.marked(self.closing))
         if not is_whole or self.without_markers(after).strip(" \r\n`}"):
             raise ValueError(text)
-        return Taken([call_from({"name": name, "arguments": arguments})])
+        return ParsedCalls([call_from({"name": name, "arguments": arguments})])
 
     def _around_arguments(self, name: str) -> tuple[str, str]:
         if "```json" in self._template:

@@ -28,7 +28,9 @@ def _as_in_json(escape: re.Match[str]) -> str:
 
 class _Parser:
     def __init__(self, text: str, quote: str | None) -> None:
-        self._text, self._quote, self.position = text, quote, 0
+        self._text = text
+        self._quote = quote
+        self.position = 0
 
     def _skip(self, *wanted: str) -> bool:
         """Go past any white space, and past one of these if it is next."""
@@ -38,14 +40,16 @@ class _Parser:
         return bool(found)
 
     def _match(self, pattern: re.Pattern[str]) -> str:
-        if not (found := pattern.match(self._text, self.position)):
+        found = pattern.match(self._text, self.position)
+        if not found:
             raise ValueError(f"no value at {self.position}")
         self.position = found.end()
         return found[0]
 
     def _string(self) -> str | None:
         if self._quote and self._skip(self._quote):
-            start, end = self.position, self._text.index(self._quote, self.position)
+            start = self.position
+            end = self._text.index(self._quote, self.position)
             self.position = end + len(self._quote)
             return self._text[start:end]
         self._skip()
@@ -55,7 +59,8 @@ class _Parser:
         return str(json.loads(f'"{escaped}"', strict=False))  # models put bare line breaks in strings
 
     def _pair(self) -> tuple[str, Any]:
-        if (key := self._string()) is None:
+        key = self._string()
+        if key is None:
             key = self._match(_BARE_KEY).strip()
         if not self._skip(":", "="):
             raise ValueError(f"no colon at {self.position}")
@@ -70,15 +75,18 @@ class _Parser:
         return members
 
     def value(self) -> Any:
-        if (string := self._string()) is not None:
+        string = self._string()
+        if string is not None:
             return string
         if self._skip("{"):
             return dict(self._members("}", are_pairs=True))
         if self._skip("["):
             return self._members("]", are_pairs=False)
-        if (word := self._match(_SCALAR)) in _WORDS:
+        word = self._match(_SCALAR)
+        if word in _WORDS:
             return _WORDS[word]
-        if isinstance(number := json.loads(word), float) and not math.isfinite(number):
+        number = json.loads(word)
+        if isinstance(number, float) and not math.isfinite(number):
             raise ValueError(f"{word} is too large")
         return number
 

@@ -7,7 +7,7 @@ from colibri_client.chat.messages import Call, Tool
 from colibri_client.chat.tools.arguments import free_values_of, objects_of, parameter_names
 from colibri_client.chat.tools.bare_values import ANY_NAME, arguments_of, value_rules
 from colibri_client.chat.tools.literals import first_literal
-from colibri_client.chat.tools.syntax import ANY_TEXT, GAP, Rules, Schemas, Syntax, Taken, Text
+from colibri_client.chat.tools.syntax import ANY_TEXT, GAP, BareText, ParsedCalls, Rules, Schemas, ToolSyntax
 from colibri_client.grammar.json_types import Schema
 
 _FUNCTION = re.compile(r"<function=([^>\n]*)>")
@@ -31,19 +31,23 @@ _PAST_AN_END = (
 _ENDS_FUNCTION = r"/(?s:.*<\/parameter>\s*<\/function>.*)/"
 
 
-class QwenCoder(Syntax):
-    opening, closing, other_endings = "<tool_call>", "</tool_call>", ("</function>",)
+class QwenCoder(ToolSyntax):
+    opening = "<tool_call>"
+    closing = "</tool_call>"
+    other_endings = ("</function>",)
 
     def headers(self, names: list[str]) -> list[str]:
         return [f"<function={name}>" for name in names]
 
-    def take(self, text: str, schemas: Schemas, is_final: bool) -> Taken:
+    def parse(self, text: str, schemas: Schemas, is_final: bool) -> ParsedCalls:
         start = len(text) - len(text.lstrip())
         while text.startswith(opening := self.marked(self.opening), start):
             start = len(text) - len(text[start + len(opening) :].lstrip())
-        if not (function := _FUNCTION.match(text, start)):
-            return super().take(text, schemas, is_final)  # as Qwen3 would write it
-        if (name := self.without_markers(function[1]).strip()) not in schemas:
+        function = _FUNCTION.match(text, start)
+        if not function:
+            return super().parse(text, schemas, is_final)  # as Qwen3 would write it
+        name = self.without_markers(function[1]).strip()
+        if name not in schemas:
             raise ValueError(name)
         body = text[function.end() :]
         if is_final and "</function>" not in body:
@@ -54,18 +58,23 @@ class QwenCoder(Syntax):
             arguments, body = first_literal(body)
         else:
             arguments, body = self._parameters(body, schemas, name, is_final)
-        if not (end := _FUNCTION_END.match(body)):
+        end = _FUNCTION_END.match(body)
+        if not end:
             raise ValueError(body)
-        return Taken([Call(name, arguments)], body[end.end() :])
+        return ParsedCalls([Call(name, arguments)], body[end.end() :])
 
-    def _parameters(self, body: str, schemas: Schemas, name: str, is_final: bool) -> tuple[dict[str, Text], str]:
+    def _parameters(self, body: str, schemas: Schemas, name: str, is_final: bool) -> tuple[dict[str, BareText], str]:
         """With the text that follows them."""
-        arguments, position, names = dict[str, Text](), 0, parameter_names(schemas[name])
+        arguments = dict[str, BareText]()
+        position = 0
+        names = parameter_names(schemas[name])
         while parameter := _PARAMETER.match(body, position):
-            start, key = parameter.end(), parameter[1].strip()
+            start = parameter.end()
+            key = parameter[1].strip()
             ends = list((_ENDS_IN_LINES if body.startswith("\n", start) else _ENDS_INLINE).finditer(body, start))
             for end in ends:
-                if (other := end["next"]) is not None:
+                other = end["next"]
+                if other is not None:
                     if other != key and other not in arguments and (names is None or other in names):
                         break
                 elif end["last"] is None or self._is_function_over(body[end.end() :], schemas, is_final):
@@ -73,7 +82,7 @@ class QwenCoder(Syntax):
             else:
                 end = self._last_resort(body, start, is_final)
             value = body[start : end.start()].removeprefix("\n")
-            arguments[key], position = Text(re.sub(r"\n</parameter>\Z", "", value)), end.end()  # it may be doubled
+            arguments[key], position = BareText(re.sub(r"\n</parameter>\Z", "", value)), end.end()  # it may be doubled
         return arguments, body[position:]
 
     def _is_function_over(self, text: str, schemas: Schemas, is_final: bool) -> bool:
@@ -93,7 +102,8 @@ class QwenCoder(Syntax):
         """It allows the slips that are read as calls too. Forbidding one would make it part of a string."""
         closing = f"{GAP} ({self.literal(self.closing)})?"
         end = rules.add(f'"</function>" {closing}')
-        if (values := free_values_of(form)) is not None:
+        values = free_values_of(form)
+        if values is not None:
 
             def any_named(own: str) -> str:
                 after = f'("<parameter=" {own} | {end})'
@@ -101,7 +111,9 @@ class QwenCoder(Syntax):
 
             return f'"\\n" ("<parameter=" {rules.recursive(any_named)} | {end})'
         # Built from the last parameter back: what may follow a closed value, and what may follow "<parameter=".
-        following, named, may_end = end, None, True
+        following = end
+        named = None
+        may_end = True
         for name, schema, times in reversed(arguments_of(form)):
             value = self._value(rules, tool, schema, following, named, closing if may_end else None)
             named = rules.any_of([f'{name} ">" ({value})', *([named] if named and times else [])])
@@ -121,7 +133,9 @@ class QwenCoder(Syntax):
                 text = f'("\\n" {string} {json.dumps(ending)}) & ~{_PAST_AN_END}'
                 return rules.lexeme(text if may_end_function else f"{text} & ~{_ENDS_FUNCTION}")
 
-            closed, left_open, last = until("\n</parameter>\n"), until("\n<parameter="), until("\n</function>\n", True)
+            closed = until("\n</parameter>\n")
+            left_open = until("\n<parameter=")
+            last = until("\n</function>\n", True)
             options.append(f"{rules.add(closed, '[lazy]')} {following}")
             options += [f"{rules.add(left_open, '[lazy]')} {named}"] if named else []
             options += [f"{last} {closing}"] if closing else []
@@ -135,7 +149,8 @@ class QwenCoder(Syntax):
         return f'({self.literal(self.opening)} "\\n")? {json.dumps(header)} {self._function_rule(rules, tool)}'
 
     def spelled_rules(self, rules: Rules, tools: list[Tool], call: str, is_parallel: bool) -> list[str]:
-        headers, more = self.headers([tool.name for tool in tools]), f"({call} {GAP})*" * is_parallel
+        headers = self.headers([tool.name for tool in tools])
+        more = f"({call} {GAP})*" if is_parallel else ""
         return [
             f"{self.text_until(rules, header, ANY_TEXT)} {self._function_rule(rules, tool)} {GAP} {more}"
             for header, tool in zip(headers, tools, strict=True)

@@ -1,4 +1,4 @@
-"""What every family's way of spelling a call has in common."""
+"""The base of every family's tool call syntax: reading calls, and writing a grammar for them."""
 
 import json
 import re
@@ -23,11 +23,11 @@ Turn = dict[str, Any]  # a message, as a chat template takes it
 Schemas = Mapping[str, Schema]  # of the arguments, by the tool's name
 
 
-class Text(str):
+class BareText(str):
     """An argument that came with no quotes, so that only the schema can tell its type."""
 
 
-class Taken(NamedTuple):
+class ParsedCalls(NamedTuple):
     calls: list[Call]
     rest: str = ""
     is_last: bool = True  # before the answer's text goes on
@@ -52,7 +52,8 @@ def call_from(value: object) -> Call:
 
 def json_calls(text: str) -> list[Call]:
     """One object or more, perhaps in a list or a code fence, and perhaps with a closing brace too many."""
-    rest, calls = re.sub(r"\A```(?:json)?|```\Z", "", text.strip()), list[Call]()
+    rest = re.sub(r"\A```(?:json)?|```\Z", "", text.strip())
+    calls = list[Call]()
     while rest or not calls:
         value, rest = first_literal(rest)
         calls += map(call_from, value if isinstance(value, list) else [value])
@@ -61,7 +62,7 @@ def json_calls(text: str) -> list[Call]:
 
 
 class Rules:
-    """A Lark grammar in the making."""
+    """Builds a Lark grammar, rule by rule."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -79,7 +80,8 @@ class Rules:
 
     def recursive(self, expression_for: Callable[[str], str]) -> str:
         """For an expression that needs its own rule's name. Making it may add other rules."""
-        if (key := (expression_for("self"), "recursive")) not in self._names:
+        key = (expression_for("self"), "recursive")
+        if key not in self._names:
             name = self._names[key] = f"recursive_{len(self._names)}"
             self.lines.append(f"{name}: {expression_for(name)}")
         return self._names[key]
@@ -98,13 +100,13 @@ class Rules:
         return self.add(expression, prefix="PART")
 
 
-class Syntax(ABC):
+class ToolSyntax(ABC):
     opening: ClassVar[str]
     closing: ClassVar[str] = ""
     inner: ClassVar[tuple[str, ...]] = ()  # other markers, which may be tokens of their own
     other_endings: ClassVar[tuple[str, ...]] = ()  # plain text at which a call may be whole, as it may at the closing
     spelled_openings: ClassVar[tuple[str, ...]] = ()  # that models write in plain tokens
-    is_unreliable: ClassVar[bool] = False  # its models often get a call wrong unless a grammar holds them
+    needs_grammar: ClassVar[bool] = False  # its models often get a call wrong unless a grammar holds them
     has_text_after_calls: ClassVar[bool] = False  # its template puts a turn's text there
 
     def __init__(self, template: str, controls: Mapping[str, int]) -> None:
@@ -132,20 +134,20 @@ class Syntax(ABC):
         """For each tool, plain text that opens a call of it and is part of the call, if the family has such."""
         return []
 
-    def take(self, text: str, schemas: Schemas, is_final: bool) -> Taken:
+    def parse(self, text: str, schemas: Schemas, is_final: bool) -> ParsedCalls:
         """The calls that `text` starts with. It follows an opening, and reaches to an ending unless it is final.
 
         Final text is all that the call will get, so what it lacks at its end is a slip. ValueError means no call.
         """
         body = self.trimmed(text)
         try:
-            return Taken(json_calls(body))
+            return ParsedCalls(json_calls(body))
         except ValueError:
             if not is_final:
                 raise
         if not body.endswith("}"):
             raise ValueError(body)
-        return Taken(json_calls(body + "}"))
+        return ParsedCalls(json_calls(body + "}"))
 
     @abstractmethod
     def call_rule(self, rules: Rules, tool: Tool) -> str:
@@ -153,7 +155,7 @@ class Syntax(ABC):
 
     def calls_rule(self, call: str, is_parallel: bool) -> str:
         """For all the calls of a turn."""
-        return f"({call} {GAP}){'+' * is_parallel}"
+        return f"({call} {GAP}){'+' if is_parallel else ''}"
 
     def spelled_rules(self, rules: Rules, tools: list[Tool], call: str, is_parallel: bool) -> list[str]:
         """For text, and then calls that are opened in plain tokens."""

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import click
 import uvloop
 
-from colibri_client.api.answering import Desk
-from colibri_client.api.fleet import Fleet, Loading
-from colibri_client.api.guard import Access
-from colibri_client.api.questions import Defaults
+from colibri_client.api.access import AccessPolicy
+from colibri_client.api.generation_request import Defaults
+from colibri_client.api.handler import ServerState
+from colibri_client.api.model_pool import LoadOptions, ModelPool
 from colibri_client.api.routes import build_app
 from colibri_client.api.server import listen, serve, url_of
-from colibri_client.cli.opening import open_model
+from colibri_client.cli.loading import open_model
 from colibri_client.dashboard.routes import Dashboard
 from colibri_client.engine.runner import Runner
 from colibrid.common.errors import UnknownModelError
@@ -34,11 +34,11 @@ class Flags(NamedTuple):
     queue: int
     verbose: bool
 
-    def access(self) -> Access:
+    def access(self) -> AccessPolicy:
         hosts = frozenset(name.lower() for name in (self.host, *self.allow_host))
         origins = frozenset(url.lower().rstrip("/") for url in self.allow_origin)
         keys = tuple(os.fsencode(key.strip()) for key in self.api_key if key.strip())
-        return Access(keys, hosts, origins)
+        return AccessPolicy(keys, hosts, origins)
 
 
 def _first_model(model: str | None, loading: dict[str, Any]) -> Runner | None:
@@ -67,15 +67,15 @@ def run_server(model: str | None, flags: Flags, loading: dict[str, Any], default
         unserved = [_first_model(model, loading)]  # so that no variable keeps it in memory once it is let go
         start_logging()
         logging.getLogger("colibri_client").setLevel(logging.DEBUG if flags.verbose else logging.INFO)
-        each = Loading(**{key: value for key, value in loading.items() if key != "yes"}, parallel=flags.parallel)
+        each = LoadOptions(**{key: value for key, value in loading.items() if key != "yes"}, parallel=flags.parallel)
 
         if opens_page:  # its request waits in the socket's queue until we are ready
             _open_page(url_of(listener))
 
         async def main() -> bool:
-            desk = Desk(Fleet(each, unserved.pop()), defaults, flags.parallel + flags.queue)
-            app = build_app(desk, access, Dashboard(desk).routes())
-            return await serve(listener, app, desk.fleet)
+            state = ServerState(ModelPool(each, unserved.pop()), defaults, flags.parallel + flags.queue)
+            app = build_app(state, access, Dashboard(state).routes())
+            return await serve(listener, app, state.pool)
 
         if uvloop.run(main()):
             raise click.exceptions.Exit(130)

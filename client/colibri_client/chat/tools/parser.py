@@ -9,15 +9,15 @@ from typing import Any
 import msgspec
 
 from colibri_client.chat.messages import Call, Toolset
-from colibri_client.chat.reasoning import BRACKETS
-from colibri_client.chat.stops import held_from
+from colibri_client.chat.reasoning import REASONING_MARKERS
+from colibri_client.chat.stops import partial_match_start
 from colibri_client.chat.tools.arguments import typed
-from colibri_client.chat.tools.syntax import MARK, Syntax, Taken, Text, without_marks
+from colibri_client.chat.tools.syntax import MARK, BareText, ParsedCalls, ToolSyntax, without_marks
 from colibrid.common.documents import require_shallow
 from colibrid.common.errors import ColibriError
 
 _PLAIN_NAME = re.compile(r"[\w.:/-]+")
-_BRACKET = re.compile("|".join(re.escape(each) for row in BRACKETS for each in row[:2]))
+_REASONING_MARKER = re.compile("|".join(re.escape(each) for row in REASONING_MARKERS for each in row[:2]))
 
 
 def _any_of(texts: list[str]) -> re.Pattern[str]:
@@ -32,12 +32,14 @@ def _unmarked(value: Any) -> Any:
     return without_marks(value) if isinstance(value, str) else value
 
 
-class CallScanner:
-    def __init__(self, syntax: Syntax, toolset: Toolset, reads_spelled: bool = True) -> None:
-        self._syntax, self._toolset = syntax, toolset
+class ToolCallParser:
+    def __init__(self, syntax: ToolSyntax, toolset: Toolset, reads_spelled: bool = True) -> None:
+        self._syntax = syntax
+        self._toolset = toolset
         self._schemas = {tool.name: tool.parameters for tool in toolset.tools}
         self.markers = {token: marker for marker, token in syntax.tokens.items()}
-        self._opening, self._closing = syntax.marked(syntax.opening), syntax.marked(syntax.closing)
+        self._opening = syntax.marked(syntax.opening)
+        self._closing = syntax.marked(syntax.closing)
         self._headers = syntax.headers(list(self._schemas)) if reads_spelled else []
         self.openings = [self._opening, *(syntax.spelled_openings if reads_spelled else ()), *self._headers]
         self._any_opening = _any_of(self.openings)
@@ -47,9 +49,9 @@ class CallScanner:
         self._tried = 0  # the endings in `_held` up to here have ended nothing
         self._has_called = self._is_after_call = False
 
-    def another(self, reads_spelled: bool) -> "CallScanner":
+    def another(self, reads_spelled: bool) -> "ToolCallParser":
         """For another text of the same answer."""
-        return CallScanner(self._syntax, self._toolset, reads_spelled)
+        return ToolCallParser(self._syntax, self._toolset, reads_spelled)
 
     @property
     def is_done(self) -> bool:
@@ -65,24 +67,28 @@ class CallScanner:
     def flush(self, is_cut: bool) -> tuple[str, list[Call]]:
         """At the end of the turn. A call that has no plain reading is shown as text, and a cut one is left out."""
         text, calls = ("", []) if is_cut else self._scan(is_final=True)
-        held, self._held = self._held, ""
+        held = self._held
+        self._held = ""
         if self.is_done or self._opened is not None:
             return text, calls
         return text + (held.strip() if self._is_after_call else held), calls
 
     def _scan(self, is_final: bool) -> tuple[str, list[Call]]:
-        shown, calls = "", list[Call]()
+        shown = ""
+        calls = list[Call]()
         while not self.is_done:
             if self._opened is None:
                 shown += self._text()
             if self._opened is None:
                 break
-            taken, is_hopeless = self._take(is_final)
-            if taken:
-                calls += taken.calls if self._toolset.is_parallel else taken.calls[:1]
-                self._has_called |= bool(taken.calls)
-                self._is_after_call |= bool(taken.calls)
-                self._held, self._opened, self._tried = taken.rest, None if taken.is_last else "", 0
+            parsed, is_hopeless = self._parse(is_final)
+            if parsed:
+                calls += parsed.calls if self._toolset.is_parallel else parsed.calls[:1]
+                self._has_called |= bool(parsed.calls)
+                self._is_after_call |= bool(parsed.calls)
+                self._held = parsed.rest
+                self._opened = None if parsed.is_last else ""
+                self._tried = 0
             elif is_hopeless:
                 shown += self._give_up()
             else:
@@ -93,31 +99,37 @@ class CallScanner:
         """Up to the next opening. White space beside a call belongs to the syntax, and so does a stray marker."""
         opening = self._any_opening.search(self._held)
         end = opening.start() if opening else len(self._held)
-        text, rest = self._held[:end], self._held[end:]
+        text = self._held[:end]
+        rest = self._held[end:]
         for marker in self.markers.values():
             text = text.replace(MARK + marker, "")
         if self._is_after_call:
             text = re.sub(rf"\A(?:\s|{re.escape(self._closing)})*", "", text)
         if not opening:
             is_closing = self._is_after_call and self._closing.startswith(text)
-            shown = "" if is_closing else text[: held_from(text, self.openings)].rstrip()
+            shown = "" if is_closing else text[: partial_match_start(text, self.openings)].rstrip()
             self._held = text[len(shown) :]
         else:
-            shown, length = text.rstrip(), 0 if opening[0] in self._headers else len(opening[0])
-            self._opened, self._held, self._tried = text[len(shown) :] + rest[:length], rest[length:], 0
+            shown = text.rstrip()
+            length = 0 if opening[0] in self._headers else len(opening[0])
+            self._opened = text[len(shown) :] + rest[:length]
+            self._held = rest[length:]
+            self._tried = 0
         self._is_after_call &= not shown
         return shown
 
-    def _take(self, is_final: bool) -> tuple[Taken | None, bool]:
+    def _parse(self, is_final: bool) -> tuple[ParsedCalls | None, bool]:
         """The calls that `_held` starts with. Failing that, whether more text could no longer help."""
         held = self._held
         for ending in self._any_ending.finditer(held, self._tried):
-            self._tried, end, is_closed = ending.end(), ending.end(), False
+            self._tried = ending.end()
+            end = ending.end()
+            is_closed = False
             if ending[0] == self._opening:  # of the next call, unless it is doubled or within a string
                 end = ending.start()
                 is_closed = bool(self._closing) and held[:end].rstrip().endswith(self._closing)
-            if taken := self._read(held[:end], is_final=is_closed):
-                return taken._replace(rest=taken.rest + held[end:]), False
+            if parsed := self._read(held[:end], is_final=is_closed):
+                return parsed._replace(rest=parsed.rest + held[end:]), False
             if is_closed:
                 return None, True
         return (self._read(held, is_final=True), True) if is_final else (None, False)
@@ -126,20 +138,22 @@ class CallScanner:
         """What is no call is text, up to the next opening."""
         assert self._opened is not None
         end = self._held.find(self._opening) if self._opening in self._held else len(self._held)
-        text, self._held, self._opened = self._opened + self._held[:end], self._held[end:], None
+        text = self._opened + self._held[:end]
+        self._held = self._held[end:]
+        self._opened = None
         text = text.strip() if self._is_after_call else text
         self._is_after_call &= not text
         return without_marks(text)
 
-    def _read(self, text: str, is_final: bool) -> Taken | None:
+    def _read(self, text: str, is_final: bool) -> ParsedCalls | None:
         try:
-            taken = self._syntax.take(text, self._schemas, is_final)
-            return taken._replace(calls=list(map(self._finished, taken.calls)))
+            parsed = self._syntax.parse(text, self._schemas, is_final)
+            return parsed._replace(calls=list(map(self._finished, parsed.calls)))
         except (ValueError, ColibriError):
             return None
 
     def _name(self, text: str) -> str:
-        cleaned = _BRACKET.sub("", self._syntax.without_markers(without_marks(text)))
+        cleaned = _REASONING_MARKER.sub("", self._syntax.without_markers(without_marks(text)))
         return text if cleaned == text else cleaned.strip()
 
     def _finished(self, call: Call) -> Call:
@@ -147,7 +161,7 @@ class CallScanner:
         if name not in self._schemas and not _PLAIN_NAME.fullmatch(name):
             raise ValueError(name)
         arguments = {
-            self._name(key): Text(without_marks(value)) if isinstance(value, Text) else value
+            self._name(key): BareText(without_marks(value)) if isinstance(value, BareText) else value
             for key, value in call.arguments.items()
         }
         arguments = require_shallow(typed(arguments, self._schemas.get(name, {})), "a call")

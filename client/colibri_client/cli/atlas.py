@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from colibri_client.cli.opening import open_model, threads_option, yes_option
+from colibri_client.cli.loading import open_model, threads_option, yes_option
 from colibrid.common.terminal import json_option, print_json, progress_bars, say, socket_option
 from colibrid.ipc import protocol
 from colibrid.ipc.launch import reconnect
@@ -73,13 +73,13 @@ def atlas(
 
     Each UTF-8 file that you give is one more topic, named after the file. The model's learned heat is left as it is.
     """
-    from colibri_client.atlas.survey import read_topics, survey, tokenise
+    from colibri_client.atlas.profiling import profile, read_topics, tokenise
 
     texts = read_topics(text_files, not no_built_in)
     with closing(open_model(model, socket, yes, None, threads, None)) as runner, progress_bars(is_bytes=False) as add:
         encoded = tokenise(runner, texts, tokens)
         advance = add("Routing", sum(map(len, encoded.values())))
-        topics = [survey(runner, name, each, advance) for name, each in encoded.items()]
+        topics = [profile(runner, name, each, advance) for name, each in encoded.items()]
     with reconnect(runner.socket) as connection:
         for number, topic in enumerate(topics):
             connection.ask(protocol.SaveTopic(runner.name, topic, number, topic is topics[-1]), protocol.Done)

@@ -26,39 +26,40 @@ def is_anthropic(path: str) -> bool:
     return path.startswith("/v1/messages")
 
 
-class RefusalError(Exception):
+class ApiError(Exception):
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self._code = status, code or _CODES.get(status)
+        self.status = status
+        self._code = code or _CODES.get(status)
 
     def body(self, path: str) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
         if not is_anthropic(path):
             return {"error": {"message": str(self), "type": kind, "param": None, "code": self._code}}
         # Agents shorten their history when they read these words.
-        message = "prompt is too long: " * (self._code == _TOO_LONG) + str(self)
+        message = f"prompt is too long: {self}" if self._code == _TOO_LONG else str(self)
         return {"type": "error", "error": {"type": _ANTHROPIC_TYPES.get(self.status, kind), "message": message}}
 
     def response(self, path: str) -> JSONResponse:
         return JSONResponse(self.body(path), self.status, _HEADERS.get(self.status))
 
 
-def stopping() -> RefusalError:
-    return RefusalError(503, "the server is stopping")
+def stopping() -> ApiError:
+    return ApiError(503, "the server is stopping")
 
 
-def refusal_for(error: BaseException, status: int = 400) -> RefusalError:
-    """`status` is for an error of ours that has none of its own."""
+def api_error_for(error: BaseException, status: int = 400) -> ApiError:
+    """`status` is used for a ColibriError that has no more specific one."""
     match error:
-        case RefusalError():
+        case ApiError():
             return error
         case UnknownModelError():
-            return RefusalError(404, str(error), "model_not_found")
+            return ApiError(404, str(error), "model_not_found")
         case ContextFullError():
-            return RefusalError(400, str(error), _TOO_LONG)
+            return ApiError(400, str(error), _TOO_LONG)
         case GrammarError():
-            return RefusalError(400, str(error))
+            return ApiError(400, str(error))
         case ColibriError():
-            return RefusalError(status, str(error))
+            return ApiError(status, str(error))
     log.error("a request failed", exc_info=error)
-    return RefusalError(500, f"internal error: {type(error).__name__}. The server's log has more")
+    return ApiError(500, f"internal error: {type(error).__name__}. The server's log has more")

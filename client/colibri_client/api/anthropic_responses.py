@@ -5,7 +5,7 @@ import json
 import secrets
 from collections.abc import Iterator
 
-from colibri_client.api.questions import Json, Writer
+from colibri_client.api.generation_request import Json, ResponseWriter
 from colibri_client.generation.report import FullPiece, Report
 
 # Claude Code gives up on a stream that has had only pings for ten minutes, but an empty delta counts as progress.
@@ -23,11 +23,14 @@ def _blocks(piece: FullPiece) -> Iterator[Json]:
     yield from ({"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments} for call in piece.calls)
 
 
-class MessageWriter(Writer):
+class MessageWriter(ResponseWriter):
     def __init__(self, model: str, report: Report) -> None:
         self._head = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant", "model": model}
-        self._report, self._has_begun, self._has_called = report, False, False
-        self._index, self._has_ended = -1, False
+        self._report = report
+        self._has_begun = False
+        self._has_called = False
+        self._index = -1
+        self._has_ended = False
         self._open: str | None = None  # the type of the block at that index
 
     def _usage(self, output_tokens: int) -> Json:
@@ -49,14 +52,17 @@ class MessageWriter(Writer):
             yield {"type": "content_block_stop", "index": self._index}
 
     def _add(self, block: Json) -> Iterator[Json]:
-        if (kind := block["type"]) == "tool_use":
+        kind = block["type"]
+        if kind == "tool_use":
             empty: Json = block | {"input": {}}
             delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"], ensure_ascii=False)}
         else:
-            empty, delta = _block(kind, ""), {"type": f"{kind}_delta", kind: block[kind]}
+            empty = _block(kind, "")
+            delta = {"type": f"{kind}_delta", kind: block[kind]}
         if kind != self._open:
             yield from self._close()
-            self._index, self._open = self._index + 1, kind
+            self._index = self._index + 1
+            self._open = kind
             yield {"type": "content_block_start", "index": self._index, "content_block": empty}
         yield {"type": "content_block_delta", "index": self._index, "delta": delta}
         if kind == "tool_use":

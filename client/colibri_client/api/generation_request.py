@@ -1,4 +1,4 @@
-"""What every protocol's request comes to, and what its replies are made from."""
+"""The one kind of request that every protocol's is turned into, and the interface for writing responses."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from colibri_client.chat.context import Context
 from colibri_client.chat.messages import Message, Toolset
 from colibri_client.chat.template import Rendering
-from colibri_client.chat.tools.choice import declared
-from colibri_client.engine.answer import Answer
+from colibri_client.chat.tools.choice import declared_tools
+from colibri_client.engine.generation import Generation
 from colibri_client.engine.runner import Runner
 from colibri_client.generation.report import FullPiece, Report
 from colibrid.common.errors import ColibriError
@@ -26,7 +26,7 @@ class Defaults(NamedTuple):
 
 
 @dataclass
-class Question:
+class GenerationRequest:
     options: dict[str, object]
     messages: list[Message] = field(default_factory=list)
     toolset: Toolset | None = None
@@ -54,17 +54,17 @@ class Question:
         opening = [Message("system", system)] if system is not None and self.messages else []
         rendering = replace(
             self.rendering,
-            tools=declared(runner.template.syntax, self.toolset) if self.toolset else [],
+            tools=declared_tools(runner.template.syntax, self.toolset) if self.toolset else [],
             think=defaults.think if self.rendering.think is None else self.rendering.think,
         )
         return runner.template.encode_messages(opening + self.messages[count:], rendering, context)
 
-    def answer(self, runner: Runner, defaults: Defaults, caller: str) -> Answer:
+    def new_generation(self, runner: Runner, defaults: Defaults, caller: str) -> Generation:
         """`caller` stands for the request's API key. No salt lets one caller find another's cached prompts."""
         options = {**defaults.options, **{key: value for key, value in self.options.items() if value is not None}}
         if caller or options.get("cache_salt"):
             options["cache_salt"] = f"{caller}:{options.get('cache_salt', '')}"
-        return runner.answer(self.prompt(runner, defaults, runner.context), options, Report(), self.toolset)
+        return runner.new_generation(self.prompt(runner, defaults, runner.context), options, Report(), self.toolset)
 
 
 def checked_toolset(toolset: Toolset) -> Toolset | None:
@@ -83,7 +83,7 @@ def text_only(kind: str) -> ColibriError:
 
 
 def left_out(block: Json) -> str:
-    """For what isn't text in a tool's result. An agent sends it with every turn, so a refusal would end its run."""
+    """For what isn't text in a tool's result. An agent sends it with every turn, so an error would end its run."""
     kind = str(block.get("type"))[:40]
     if kind == "tool_reference":
         return f"[The tool {block.get('tool_name')!s:.200} is available.]"
@@ -92,7 +92,7 @@ def left_out(block: Json) -> str:
     return f"[Content of type {kind} was left out: this model reads only text.]"
 
 
-class Writer(ABC):
+class ResponseWriter(ABC):
     """One answer, in a protocol's shapes."""
 
     @abstractmethod

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from colibri_client.cli.opening import open_model, threads_option, yes_option
+from colibri_client.cli.loading import open_model, threads_option, yes_option
 from colibrid.common.errors import ColibriError
 from colibrid.common.terminal import json_option, print_json, progress_bar, socket_option
 

@@ -7,20 +7,22 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar
 
-from colibri_client.api.questions import Json, Writer
+from colibri_client.api.generation_request import Json, ResponseWriter
 from colibri_client.chat.messages import Call
 from colibri_client.chat.tools.syntax import without_marks
 from colibri_client.engine.runner import Runner
 from colibri_client.generation.report import FullPiece, Logprobs, Report
 
 
-class _Writer(Writer):
+class _Writer(ResponseWriter):
     prefix: ClassVar[str]
     kinds: ClassVar[tuple[str, str]]  # of a whole answer, and of a chunk
 
     def __init__(self, runner: Runner, report: Report, has_logprobs: bool, has_usage: bool) -> None:
         self._head = {"id": self.prefix + secrets.token_hex(12), "created": int(time.time()), "model": runner.name}
-        self._report, self._has_usage, self._calls = report, has_usage, 0
+        self._report = report
+        self._has_usage = has_usage
+        self._calls = 0
         self._spelling = runner.tokenizer.guidance if has_logprobs else None
 
     @abstractmethod
@@ -80,7 +82,8 @@ def _call(call: Call) -> Json:
 
 
 class ChatWriter(_Writer):
-    prefix, kinds = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
+    prefix = "chatcmpl-"
+    kinds = ("chat.completion", "chat.completion.chunk")
     _has_begun = False
 
     def _content(self, piece: FullPiece, is_whole: bool) -> Json:
@@ -97,14 +100,15 @@ class ChatWriter(_Writer):
 
     def _logprobs(self, each: tuple[Logprobs, ...]) -> Json:
         entries = [
-            self._entry(token, chosen) | {"top_logprobs": [self._entry(*rival) for rival in best]}
+            self._entry(token, chosen) | {"top_logprobs": [self._entry(*other) for other in best]}
             for token, chosen, best in each
         ]
         return {"content": entries}
 
 
 class CompletionWriter(_Writer):
-    prefix, kinds = "cmpl-", ("text_completion", "text_completion")
+    prefix = "cmpl-"
+    kinds = ("text_completion", "text_completion")
     _characters = 0
 
     def _content(self, piece: FullPiece, is_whole: bool) -> Json:
@@ -118,6 +122,6 @@ class CompletionWriter(_Writer):
         return {
             "tokens": [self._text(token) for token, _, _ in each],
             "token_logprobs": [chosen for _, chosen, _ in each],
-            "top_logprobs": [{self._text(rival): logprob for rival, logprob in best} for _, _, best in each],
+            "top_logprobs": [{self._text(other): logprob for other, logprob in best} for _, _, best in each],
             "text_offset": offsets,
         }

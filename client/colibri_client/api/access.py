@@ -1,4 +1,4 @@
-"""Who may ask. A web page must not reach the server through a visitor's browser, by its origin or by its DNS."""
+"""API keys, and the checks of Host and Origin that keep web pages from reaching the server through a browser."""
 
 import hashlib
 import hmac
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from colibri_client.api.refusals import RefusalError
+from colibri_client.api.errors import ApiError
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 _OPEN_PATHS = re.compile(r"/|/health|/dashboard/files/[\w.-]+")
 
 
-class Access(NamedTuple):
+class AccessPolicy(NamedTuple):
     keys: tuple[bytes, ...]  # with none, anyone may ask
     hosts: frozenset[str]  # in lower case; "*" is any
     origins: frozenset[str]
@@ -37,9 +37,10 @@ def _is_address(name: str) -> bool:
     return False
 
 
-class Guard:
-    def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app, self._access = app, access
+class AccessMiddleware:
+    def __init__(self, app: ASGIApp, access: AccessPolicy) -> None:
+        self._app = app
+        self._access = access
 
     def _caller(self, headers: Headers) -> str:
         scheme, _, token = headers.get("authorization", "").partition(" ")
@@ -47,23 +48,23 @@ class Guard:
         keys = [key for each in given for key in self._access.keys if hmac.compare_digest(each.encode("latin-1"), key)]
         return hashlib.sha256(keys[0]).hexdigest() if keys else ""
 
-    def _refusal(self, headers: Headers, path: str) -> RefusalError | None:
-        host, origin = headers.get("host", "").lower(), headers.get("origin", "").lower()
+    def _rejection(self, headers: Headers, path: str) -> ApiError | None:
+        host = headers.get("host", "").lower()
+        origin = headers.get("origin", "").lower()
         name = re.sub(r":\d*$", "", host)
         if not _is_address(name) and not {name, "*"} & {"localhost", *self._access.hosts}:
-            return RefusalError(403, f"this server doesn't answer to {name!r:.100}. Start it with --allow-host NAME")
+            return ApiError(403, f"this server doesn't answer to {name!r:.100}. Start it with --allow-host NAME")
         if origin and origin.partition("://")[2] != host and not {origin, "*"} & self._access.origins:
-            return RefusalError(
-                403, f"pages from {origin!r:.100} are refused. Start the server with --allow-origin URL"
-            )
+            return ApiError(403, f"pages from {origin!r:.100} are refused. Start the server with --allow-origin URL")
         if self._access.keys and not _OPEN_PATHS.fullmatch(path) and not self._caller(headers):
-            return RefusalError(401, "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`")
+            return ApiError(401, "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`")
         return None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, path = Headers(scope=scope), scope["path"]
-        if refusal := self._refusal(headers, path):
-            log.info("%.100r: %d, %s", path, refusal.status, refusal)
-            await refusal.response(path)(scope, receive, send)
+        headers = Headers(scope=scope)
+        path = scope["path"]
+        if api_error := self._rejection(headers, path):
+            log.info("%.100r: %d, %s", path, api_error.status, api_error)
+            await api_error.response(path)(scope, receive, send)
         else:
             await self._app({**scope, "colibri.caller": self._caller(headers)}, receive, send)

@@ -1,4 +1,4 @@
-"""One answer, from its prompt's tokens to its last piece. Any number of them can share a forward pass."""
+"""One request's progress, from its prompt's tokens to its last piece. Any number of them can share a forward pass."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -8,25 +8,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibri_client.chat.tokenizer import Tokenizer
-from colibri_client.chat.tools.scanner import CallScanner
+from colibri_client.chat.tools.parser import ToolCallParser
 from colibri_client.engine.engine import Engine
 from colibri_client.engine.mtp import HeadDrafts
 from colibri_client.generation.drafts import MAX_DRAFT_TOKENS, Drafter
 from colibri_client.generation.options import Options
+from colibri_client.generation.output import OutputProcessor
 from colibri_client.generation.reasoning_budget import ReasoningBudget
 from colibri_client.generation.report import FinishReason, FullPiece, Report
 from colibri_client.generation.sampling import Sampler, logprobs_of
-from colibri_client.generation.transcript import Transcript
 from colibri_client.runtime.batch import Chunk
 from colibri_kernels.common.layout import KV_BLOCK
 
-_WORTH_WAITING_FOR = 2 * KV_BLOCK  # tokens
+_MIN_SHARED_TOKENS = 2 * KV_BLOCK  # a shorter shared prefix is not worth waiting for
 
 
-class Answer:
-    """After `begin`, ask for a `chunk`, have it computed, and `take` its logits, until it is finished. Then `close`.
+class Generation:
+    """Call `begin`. Then, until it is finished: get its `next_chunk`, compute that, and `process_logits`. Then `close`.
 
-    A chunk that is never computed does no harm. Decoding's clock stops between `take` and the next `chunk`.
+    A chunk that is never computed does no harm. The decode clock stops between `process_logits` and the next chunk.
     """
 
     def __init__(
@@ -36,11 +36,14 @@ class Answer:
         options: Options,
         context: int,
         report: Report,
-        calls: CallScanner | None,
+        calls: ToolCallParser | None,
     ) -> None:
-        self.prompt, self.report, self._options, self._vocabulary = prompt, report, options, tokenizer.size
+        self.prompt = prompt
+        self.report = report
+        self._options = options
+        self._vocabulary = tokenizer.size
         self._sampler = Sampler(tokenizer, prompt, options, calls.markers if calls else ())
-        self._transcript = Transcript(tokenizer, prompt, options, report, calls, self._sampler.constraint)
+        self._output = OutputProcessor(tokenizer, prompt, options, report, calls, self._sampler.constraint)
         self._budget = ReasoningBudget(tokenizer, prompt, options)
         self._forced: list[int] = []  # by the grammar, after `_token`
         self._last_position = min(context, len(prompt) + (options.max_tokens or context) - 1)
@@ -51,9 +54,10 @@ class Answer:
         report.prompt_tokens = len(prompt)
 
     def begin(self, engine: Engine) -> None:
-        self._started, self._engine = time.perf_counter(), engine
+        self._started = time.perf_counter()
+        self._engine = engine
         self._sequence = sequence = self._resources.enter_context(engine.new_sequence())
-        self._head = HeadDrafts(engine, sequence, self._options, self._vocabulary) if engine.decoder.mtp else None
+        self._mtp = HeadDrafts(engine, sequence, self._options, self._vocabulary) if engine.decoder.mtp else None
         cached = sequence.resume(self._history, self._options.cache_salt) if self._options.prompt_cache else 0
         if self._token is None:
             self.report.cached_tokens = self.prompt_done = cached
@@ -66,66 +70,78 @@ class Answer:
 
     @property
     def has_grammar(self) -> bool:
-        """Then `take` computes the grammar's masks, which can be slow. It may run in any thread."""
+        """If so, `process_logits` computes masks, which can be slow. It may run in any thread."""
         return bool(self._options.grammar)
 
-    def would_repeat(self, other: "Answer") -> bool:
+    def shares_pending_prefix(self, other: "Generation") -> bool:
         """Whether the other, which has begun, is about to compute blocks that this one could then reuse."""
-        end = len(other._sequence.tokens) + _WORTH_WAITING_FOR
+        end = len(other._sequence.tokens) + _MIN_SHARED_TOKENS
         is_shared = self._options.prompt_cache and other._options.prompt_cache
         is_shared = is_shared and self._options.cache_salt == other._options.cache_salt
         return is_shared and end <= len(other.prompt) and self.prompt[:end] == other.prompt[:end]
 
-    def chunk(self, prompt_tokens: int, is_alone: bool = True) -> Chunk:
-        """Beside other answers a pass is full enough, and its time would say nothing of a draft's cost."""
-        sequence, done = self._sequence, len(self._sequence.tokens)
+    def next_chunk(self, prompt_tokens: int, is_alone: bool = True) -> Chunk:
+        """Up to `prompt_tokens` of the prompt, or else the last sampled token and a draft.
+
+        It drafts only when alone: a shared pass is full enough, and its time says nothing of a draft's cost.
+        """
+        sequence = self._sequence
+        done = len(self._sequence.tokens)
         if self.prompt_left:
             is_sampled = self._token is None and prompt_tokens >= self.prompt_left
             return Chunk(sequence, self._history[done : done + prompt_tokens], int(is_sampled))
         assert self._token is not None
         self._started, room = time.perf_counter(), self._last_position - done - 1
         draft = self._forced[: min(room, MAX_DRAFT_TOKENS)]
-        self._drafted = None
+        self._draft_time = None
         if is_alone and not draft:
-            draft, self._drafted = self._drafter.draft(room), time.perf_counter()
+            draft = self._drafter.draft(room)
+            self._draft_time = time.perf_counter()
         sequence.reserve(1 + len(draft))  # here, so that a refusal ends this answer and not the whole pass
         return Chunk(sequence, [self._token, *draft], 1 + len(draft))
 
-    def take(self, chunk: Chunk, logits: NDArray[np.float32]) -> list[FullPiece]:
+    def process_logits(self, chunk: Chunk, logits: NDArray[np.float32]) -> list[FullPiece]:
         logits = logits[:, : self._vocabulary]
         if len(self._sequence.tokens) > len(self._history):
-            pieces = self._take_drafted(chunk.tokens[1:], logits)
+            pieces = self._process_decode(chunk.tokens[1:], logits)
         else:
-            pieces = self._take_prompt(chunk, logits)
+            pieces = self._process_prefill(chunk, logits)
         if self._options.draft and not self.prompt_left and not self.report.finish_reason:
             self._forced = self._sampler.forced()
         return pieces
 
-    def _take_prompt(self, chunk: Chunk, logits: NDArray[np.float32]) -> list[FullPiece]:
+    def _process_prefill(self, chunk: Chunk, logits: NDArray[np.float32]) -> list[FullPiece]:
         end = len(self._sequence.tokens)
-        token, piece = self._history[end] if self.prompt_left else self._token, None
+        # The token after this chunk is known, unless the chunk ends the prompt and none has been sampled yet.
+        token = self._history[end] if self.prompt_left else self._token
+        piece = None
         if token is None:
             token, piece = self._sample(logits[0], end)
-        self._settle([*chunk.tokens[1:], token])
+        self._commit([*chunk.tokens[1:], token])
         self.prompt_done = min(len(self.prompt), end)
-        started, self._started = self._started, time.perf_counter()
-        self.report.prefill_seconds += self._started - started
+        now = time.perf_counter()
+        self.report.prefill_seconds += now - self._started
+        self._started = now
         if not self.prompt_left:
-            self._token, self._drafter = token, Drafter([*self._history, token], self._options.draft, self._head)
+            self._token, self._drafter = token, Drafter([*self._history, token], self._options.draft, self._mtp)
         return [piece] if piece else []
 
-    def _take_drafted(self, draft: list[int], logits: NDArray[np.float32]) -> list[FullPiece]:
-        if self._drafted:
-            self._drafter.note_time(len(draft), time.perf_counter() - self._drafted)
-        report, position = self.report, len(self._sequence.tokens) - len(draft)
-        tokens, pieces = list[int](), list[FullPiece]()
+    def _process_decode(self, draft: list[int], logits: NDArray[np.float32]) -> list[FullPiece]:
+        if self._draft_time:
+            self._drafter.note_time(len(draft), time.perf_counter() - self._draft_time)
+        report = self.report
+        position = len(self._sequence.tokens) - len(draft)
+        tokens = list[int]()
+        pieces = list[FullPiece]()
+        # Sample at each position for as long as the draft has been right.
         while tokens == draft[: len(tokens)] and len(tokens) <= len(draft) and not report.finish_reason:
             self._token, piece = self._sample(logits[len(tokens)], position + len(tokens))
             self._drafter.append(self._token)
             tokens.append(self._token)
-            pieces += [piece] if piece else []
+            if piece:
+                pieces.append(piece)
         del self._sequence.tokens[position + len(tokens) - 1 :]  # the rest of the draft was wrong
-        self._settle(tokens)
+        self._commit(tokens)
         report.decode_seconds += time.perf_counter() - self._started
         report.decoded_tokens += len(tokens)
         report.drafted_tokens += len(draft)
@@ -133,19 +149,21 @@ class Answer:
         return pieces
 
     def _sample(self, logits: NDArray[np.float32], position: int) -> tuple[int, FullPiece | None]:
-        token, count = self._sampler.choose(self._budget.limited(logits), position), self._options.logprobs
+        token = self._sampler.choose(self._budget.limited(logits), position)
+        count = self._options.logprobs
         self._budget.count(token)
         ending: FinishReason | None = "length" if position >= self._last_position else None
         logprobs = None if count is None else logprobs_of(logits, token, count)
-        return token, self._transcript.add(token, logprobs, "stop" if self._sampler.is_complete else ending)
+        return token, self._output.add(token, logprobs, "stop" if self._sampler.is_complete else ending)
 
-    def _settle(self, following: list[int]) -> None:
-        if self._head:
-            self._head.follow(following)
+    def _commit(self, following: list[int]) -> None:
+        """Publish the KV blocks that are now full. `following` has the token after each one that was computed."""
+        if self._mtp:
+            self._mtp.follow(following)
         if self._options.prompt_cache:
             self._sequence.commit()
 
-    def pause(self) -> None:
+    def preempt(self) -> None:
         """Give its KV state back. The next `begin` finds it again, or computes it."""
         self._history = max(self._history, self._sequence.tokens, key=len)
         self.close()
@@ -155,26 +173,29 @@ class Answer:
 
 
 def forward(
-    engine: Engine, chunks: Mapping[Answer, Chunk], check: Callable[[], None] | None = None
+    engine: Engine, chunks: Mapping[Generation, Chunk], check: Callable[[], None] | None = None
 ) -> list[NDArray[np.float32]]:
     """Each chunk's logits, from one pass. `check` may raise, to give the pass up."""
-    lengths = [
-        (len(x.sequence.tokens), len(x.sequence.tokens) + each.prompt_left)
-        for each, x in chunks.items()
-        if each.prompt_left
-    ]
-    engine.note_prefill((sum(done for done, _ in lengths), sum(total for _, total in lengths)) if lengths else None)
+    done = left = 0  # prompt tokens, for `status`
+    for generation, chunk in chunks.items():
+        if generation.prompt_left:
+            done += len(chunk.sequence.tokens)
+            left += generation.prompt_left
+    engine.note_prefill((done, done + left) if left else None)
     tally = engine.misses.tally
-    hits, misses, before = tally.hits, tally.misses, engine.spent
-    logits, parts = engine.forward(list(chunks.values()), check), []
+    hits = tally.hits
+    misses = tally.misses
+    before = engine.spent
+    logits = engine.forward(list(chunks.values()), check)
+    parts = []
     disk, experts, attention = (now - then for now, then in zip(engine.spent, before, strict=True))
-    for answer, chunk in chunks.items():
-        answer.report.disk_wait_seconds += disk
-        answer.report.expert_seconds += experts
-        answer.report.attention_seconds += attention
-        answer.report.forwards += 1
-        answer.report.expert_hits += tally.hits - hits
-        answer.report.expert_misses += tally.misses - misses
+    for generation, chunk in chunks.items():
+        generation.report.disk_wait_seconds += disk
+        generation.report.expert_seconds += experts
+        generation.report.attention_seconds += attention
+        generation.report.forwards += 1
+        generation.report.expert_hits += tally.hits - hits
+        generation.report.expert_misses += tally.misses - misses
         parts.append(logits[: chunk.outputs])
         logits = logits[chunk.outputs :]
     return parts

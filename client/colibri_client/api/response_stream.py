@@ -1,4 +1,4 @@
-"""An answer's way to the client, kept alive on a wall clock, since a slow model may be silent for hours."""
+"""Writing a response, streamed or whole. It sends pings by the clock, since a slow model may be silent for hours."""
 
 import asyncio
 import time
@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import msgspec
 from starlette.types import Receive, Scope, Send
 
-from colibri_client.api.questions import Json, Writer
-from colibri_client.api.refusals import RefusalError, is_anthropic
+from colibri_client.api.errors import ApiError, is_anthropic
+from colibri_client.api.generation_request import Json, ResponseWriter
 
 PING_SECONDS = 1
 # The first byte settles the status, so it waits for the request to be checked. But a model may take long to load.
@@ -16,22 +16,27 @@ CHECK_SECONDS = 15
 STALL_SECONDS = 120  # for a client that has stopped reading
 
 
-class Reply:
+class ResponseStream:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.status = 499  # until it ends: the client has left
-        self._scope, self._receive, self._send, self._path = scope, receive, send, scope["path"]
+        self._scope = scope
+        self._receive = receive
+        self._send = send
+        self._path = scope["path"]
         self._is_streamed = self._has_begun = False
-        self._ping_at, self._writing = float("inf"), asyncio.Lock()
-        self._writer: Writer | None = None
+        self._ping_at = float("inf")
+        self._writing = asyncio.Lock()
+        self._writer: ResponseWriter | None = None
         self._silent_since = time.monotonic()
 
     def expect(self, is_streamed: bool, seconds: float) -> None:
         """Pings begin if nothing has been written by then."""
         self._is_streamed, self._ping_at = is_streamed, min(self._ping_at, time.monotonic() + seconds)
 
-    def expect_answer(self, writer: Writer) -> None:
+    def expect_answer(self, writer: ResponseWriter) -> None:
         """The request has been checked."""
-        self._writer, self._silent_since = writer, time.monotonic()
+        self._writer = writer
+        self._silent_since = time.monotonic()
         self.expect(self._is_streamed, PING_SECONDS)
 
     def _framed(self, event: Json) -> bytes:
@@ -77,11 +82,12 @@ class Reply:
         self.status = 200
         await self._write(msgspec.json.encode(whole), is_last=True)
 
-    async def refuse(self, refusal: RefusalError) -> None:
-        self.status, self._ping_at = refusal.status, float("inf")
+    async def send_error(self, api_error: ApiError) -> None:
+        self.status = api_error.status
+        self._ping_at = float("inf")
         if not self._has_begun:
-            await refusal.response(self._path)(self._scope, self._receive, self._send)
+            await api_error.response(self._path)(self._scope, self._receive, self._send)
         elif self._is_streamed:
-            await self._write(self._framed(refusal.body(self._path)), is_last=True)
+            await self._write(self._framed(api_error.body(self._path)), is_last=True)
         else:  # 200 has been sent. Left unfinished, the response can't be taken for an answer
-            await self._write(msgspec.json.encode(refusal.body(self._path)))
+            await self._write(msgspec.json.encode(api_error.body(self._path)))

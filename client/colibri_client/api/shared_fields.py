@@ -6,9 +6,9 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct, field
 
 from colibri_client.api.bodies import convert, parse_fields
-from colibri_client.api.constraints import ConstraintFields
-from colibri_client.api.fields import check_other_fields
-from colibri_client.api.questions import Question, Writer
+from colibri_client.api.constraint_fields import ConstraintFields
+from colibri_client.api.generation_request import GenerationRequest, ResponseWriter
+from colibri_client.api.unsupported_fields import check_other_fields
 from colibri_client.chat.template import THINKING_SWITCHES, Rendering
 from colibri_client.engine.runner import Runner
 from colibri_client.generation.report import Report
@@ -64,10 +64,10 @@ class Body(ConstraintFields, kw_only=True):
             "cache_salt": self.cache_salt,
         }
 
-    def question(self) -> Question:
+    def to_request(self) -> GenerationRequest:
         raise NotImplementedError
 
-    def writer(self, runner: Runner, report: Report) -> Writer:
+    def writer(self, runner: Runner, report: Report) -> ResponseWriter:
         raise NotImplementedError
 
 

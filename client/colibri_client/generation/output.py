@@ -1,18 +1,18 @@
 """From sampled tokens to pieces: whole characters, reasoning, tool calls and stop strings."""
 
 from colibri_client.chat.messages import Call
-from colibri_client.chat.reasoning import ReasoningScanner
-from colibri_client.chat.stops import StopScanner
+from colibri_client.chat.reasoning import ReasoningParser
+from colibri_client.chat.stops import StopStringMatcher
 from colibri_client.chat.tokenizer import Tokenizer
 from colibri_client.chat.tools.in_reasoning import ReasoningCalls
-from colibri_client.chat.tools.scanner import CallScanner
+from colibri_client.chat.tools.parser import ToolCallParser
 from colibri_client.chat.tools.syntax import without_marks
 from colibri_client.generation.constraint import Constraint
 from colibri_client.generation.options import Options
 from colibri_client.generation.report import FinishReason, FullPiece, Logprobs, Report
 
 
-class Transcript:
+class OutputProcessor:
     """A `constraint` must have accepted each token before it is added here."""
 
     def __init__(
@@ -21,13 +21,17 @@ class Transcript:
         prompt: list[int],
         options: Options,
         report: Report,
-        calls: CallScanner | None,
+        calls: ToolCallParser | None,
         constraint: Constraint | None = None,
     ) -> None:
-        self._report, self._calls, self._constraint = report, calls, constraint
-        self._ends, self._ignores_ends = tokenizer.end_tokens, options.ignore_eos
+        self._report = report
+        self._calls = calls
+        self._constraint = constraint
+        self._ends = tokenizer.end_tokens
+        self._ignores_ends = options.ignore_eos
         self._decode = tokenizer.text_stream(options.raw)
-        self._reasoning, self._stops = ReasoningScanner(tokenizer, prompt, options.raw), StopScanner(options.stop)
+        self._reasoning = ReasoningParser(tokenizer, prompt, options.raw)
+        self._stops = StopStringMatcher(options.stop)
         # A grammar follows only those calls in the reasoning that a marker token opens.
         self._reasoning_calls = ReasoningCalls(calls.another(reads_spelled=not constraint)) if calls else None
         self._has_answered = False
@@ -49,7 +53,8 @@ class Transcript:
             ending = "stop" if self._calls.is_done else ending
         text = self._stops.feed(text)
         if self._stops.found:
-            calls, ending = [], "stop"
+            calls = []
+            ending = "stop"
         elif ending or calls:
             text += self._stops.flush()
         return self._piece(text, thought, calls, ending) if text or thought or calls or ending else None
@@ -68,14 +73,16 @@ class Transcript:
     ) -> tuple[str, str, list[Call]]:
         assert self._calls
         assert self._reasoning_calls
-        is_reasoning, calls = self._reasoning.is_open, list[Call]()
+        is_reasoning = self._reasoning.is_open
+        calls = list[Call]()
         if is_reasoning or thought:
             thought = self._reasoning_calls.feed(token, thought)
         if not is_reasoning:
             text, calls = self._calls.feed(token, text)
         if ending:
             last_text, last_calls = self._calls.flush(is_cut=ending == "length")
-            text, calls = text + last_text, calls + last_calls
+            text = text + last_text
+            calls = calls + last_calls
         self._has_answered |= bool(text.strip() or calls)
         are_allowed = self._constraint is None or self._constraint.allows_calls_in_reasoning
         if ending == "stop" and not self._has_answered and are_allowed:
@@ -87,7 +94,10 @@ class Transcript:
         return thought, text, calls
 
     def _piece(self, text: str, thought: str, calls: list[Call], ending: FinishReason | None) -> FullPiece:
-        report, tokens, logprobs = self._report, tuple(self._tokens), tuple(self._logprobs)
+        report = self._report
+        tokens = tuple(self._tokens)
+        logprobs = tuple(self._logprobs)
         report.text, report.reasoning, report.finish_reason = report.text + text, report.reasoning + thought, ending
-        self._tokens, self._logprobs = [], []
+        self._tokens = []
+        self._logprobs = []
         return FullPiece(text, tokens, ending, thought, tuple(calls), logprobs, self._stops.found)

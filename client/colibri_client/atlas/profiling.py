@@ -1,4 +1,4 @@
-"""Routing texts through a model, to count its choices. The daemon learns nothing from that, and saves no state."""
+"""Counting the experts that a model chooses for some texts. This changes no heat, and saves no KV state."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -46,7 +46,7 @@ def tokenise(runner: Runner, texts: dict[str, str], most_tokens: int) -> dict[st
     return encoded
 
 
-def survey(runner: Runner, name: str, tokens: list[int], advance: Callable[[int], None]) -> protocol.Topic:
+def profile(runner: Runner, name: str, tokens: list[int], advance: Callable[[int], None]) -> protocol.Topic:
     engine, tally = runner.engine, runner.engine.misses.tally
     tally.is_survey, counts = True, np.zeros_like(tally.counts)
     size = runner.prefill_chunk
@@ -54,7 +54,8 @@ def survey(runner: Runner, name: str, tokens: list[int], advance: Callable[[int]
         window = tokens[start : start + runner.context.tokens]
         with engine.new_sequence() as sequence:
             for first in range(0, len(window), size):
-                engine.forward([Chunk(sequence, chunk := window[first : first + size], 0)])
+                chunk = window[first : first + size]
+                engine.forward([Chunk(sequence, chunk, 0)])
                 counts += tally.counts
                 advance(len(chunk))
     return protocol.Topic(name, len(tokens), counts.astype("<u2").tobytes())

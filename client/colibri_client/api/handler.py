@@ -1,0 +1,175 @@
+"""Handling a request that generates text: reading it, queueing it, scheduling it and responding."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive, Scope, Send
+
+from colibri_client.api.access import caller_of
+from colibri_client.api.bodies import Uploads
+from colibri_client.api.errors import ApiError, api_error_for
+from colibri_client.api.generation_request import Defaults, ResponseWriter
+from colibri_client.api.metrics import Metrics
+from colibri_client.api.model_pool import ModelPool
+from colibri_client.api.recent import RecentGenerations
+from colibri_client.api.response_stream import CHECK_SECONDS, ResponseStream
+from colibri_client.api.scheduler import Job, Scheduler
+from colibri_client.api.shared_fields import Body, parse_request
+from colibri_client.chat.context import CountingLimit
+from colibri_client.engine.generation import Generation
+from colibri_client.engine.runner import Runner
+from colibri_client.generation.report import FullPiece, timings
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# Templates, tokenizers and grammars take time, which the event loop doesn't have. More threads would slow the kernels.
+PREPARING_THREADS = 2
+
+
+class ServerState:
+    """What all requests share. `slots` is how many may be running or waiting at once."""
+
+    def __init__(self, pool: ModelPool, defaults: Defaults, slots: int) -> None:
+        self.pool = pool
+        self.defaults = defaults
+        self.metrics = Metrics(pool)
+        self.recent = RecentGenerations()
+        self.uploads = Uploads()
+        self._slots = slots
+        self._used_slots = 0
+        self._threads = ThreadPoolExecutor(PREPARING_THREADS, "colibri-requests")
+
+    @contextmanager
+    def queue_slot(self) -> Iterator[None]:
+        if self._used_slots >= self._slots:
+            raise ApiError(429, f"the queue is full: --parallel and --queue allow {self._slots}. Try again later")
+        self._used_slots += 1
+        try:
+            yield
+        finally:
+            self._used_slots -= 1
+
+    async def prepare(self, work: Callable[[], T]) -> T:
+        """Run slow work off the event loop."""
+        return await asyncio.wrap_future(self._threads.submit(work))
+
+    @asynccontextmanager
+    async def prompt(self, request: Request, kind: type[Body]) -> AsyncIterator[tuple[Runner, list[int]]]:
+        """For a request that wants only its tokens."""
+        text = await self.uploads.read(request)
+        with self.queue_slot():
+            body = await self.prepare(lambda: parse_request(text, kind))
+            async with self.pool.use(body.model) as (runner, _):
+                limit = CountingLimit.beside(runner.context)
+                yield runner, await self.prepare(lambda: body.to_request().prompt(runner, self.defaults, limit))
+
+
+class GenerationHandler:
+    """The ASGI application of one route."""
+
+    def __init__(self, state: ServerState, kind: type[Body]) -> None:
+        self._state = state
+        self._kind = kind
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response = ResponseStream(scope, receive, send)
+        try:
+            text = await self._state.uploads.read(Request(scope, receive))  # first, so a stalled one takes no place
+            with self._state.queue_slot():
+                generating = self._generate(text, caller_of(scope), response)
+                await _until_one_ends(generating, response.keep_alive(), response.until_client_leaves())
+        except (ClientDisconnect, TimeoutError):
+            pass
+        except Exception as error:
+            api_error = api_error_for(error)
+            log.info("%s: %d, %.500r", scope["path"], api_error.status, str(api_error))
+            with suppress(TimeoutError):
+                await response.send_error(api_error)
+        finally:
+            self._state.metrics.requests.labels(scope["path"], response.status).inc()
+
+    async def _generate(self, text: bytes, caller: str, response: ResponseStream) -> None:
+        state = self._state
+        started = time.monotonic()
+        body = await asyncio.to_thread(parse_request, text, self._kind)
+        response.expect(body.stream, CHECK_SECONDS)
+        request = await state.prepare(body.to_request)
+        async with state.pool.use(body.model) as (runner, scheduler):
+            generation = await state.prepare(lambda: request.new_generation(runner, state.defaults, caller))
+            writer = await state.prepare(lambda: body.writer(runner, generation.report))
+            response.expect_answer(writer)
+            with self._job(runner.name, scheduler, generation, started) as pieces:
+                if body.stream:
+                    await self._stream(pieces, writer, response)
+                else:
+                    await self._collect(pieces, writer, response)
+
+    @contextmanager
+    def _job(
+        self, model: str, scheduler: Scheduler, generation: Generation, started: float
+    ) -> Iterator[AsyncIterator[FullPiece]]:
+        """Schedule the generation, and yield its pieces as they come. Leaving the block cancels it."""
+        loop = asyncio.get_running_loop()
+        queue = asyncio.Queue[FullPiece | ApiError]()
+        report = generation.report
+
+        def deliver(item: FullPiece | ApiError) -> None:
+            if not job.is_cancelled:
+                loop.call_soon_threadsafe(queue.put_nowait, item)
+
+        async def pieces() -> AsyncIterator[FullPiece]:
+            while True:
+                piece = await queue.get()
+                if isinstance(piece, ApiError):
+                    raise piece
+                if tracked.first_token_seconds is None:
+                    tracked.first_token_seconds = time.monotonic() - started
+                    self._state.metrics.first_token.labels(model).observe(tracked.first_token_seconds)
+                yield piece
+                if piece.finish_reason:
+                    return
+
+        job = Job(generation, deliver)
+        scheduler.submit(job)
+        tracked = self._state.recent.begin(model, generation)
+        try:
+            yield pieces()
+        finally:
+            scheduler.cancel(job)
+            self._state.recent.end(tracked)
+            self._state.metrics.count(model, report)
+            counts = (report.prompt_tokens, report.cached_tokens, report.sampled_tokens, time.monotonic() - started)
+            ending = report.finish_reason or "unfinished"
+            log.info("%s: %d prompt tokens, %d cached, %d answered in %.2f s: %s", model, *counts, ending)
+            log.debug(timings(report))
+
+    @staticmethod
+    async def _stream(pieces: AsyncIterator[FullPiece], writer: ResponseWriter, response: ResponseStream) -> None:
+        async for piece in pieces:
+            await response.stream(writer.events(piece))
+        await response.end_stream()
+
+    @staticmethod
+    async def _collect(pieces: AsyncIterator[FullPiece], writer: ResponseWriter, response: ResponseStream) -> None:
+        collected = [piece async for piece in pieces]
+        await response.end_with(await asyncio.to_thread(writer.whole, collected))
+
+
+async def _until_one_ends(*works: Coroutine[None, None, None]) -> None:
+    tasks = [asyncio.create_task(work) for work in works]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()
