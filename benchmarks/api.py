@@ -20,7 +20,7 @@ import click
 import colibri_client
 from benchmarks.latency import command
 from benchmarks.setting import Setting, colibrid, spread, verdict
-from colibri_client.api.scheduler import TIDY_SECONDS
+from colibri_client.api.model_thread import IDLE_TRIM_SECONDS
 from colibrid.common.sizes import MIB
 from colibrid.formats.converted import read_converted
 
@@ -153,7 +153,7 @@ def _mixed(setting: Setting) -> bool:
         for seeds in (range(-200, 0), range(MIXED_REQUESTS)):
             list(threads.map(lambda seed: _visit(server, seed), seeds))
             server.answer("Hi", 2)
-            time.sleep(TIDY_SECONDS + 1)
+            time.sleep(IDLE_TRIM_SECONDS + 1)
             sizes.append(server.own_bytes())
         colibrid("kv", "clear")
         time.sleep(1)

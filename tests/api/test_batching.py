@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from colibri_client.api.scheduler import split_token_budget
+from colibri_client.engine.scheduler import split_token_budget
 from tests.support import tiny
 from tests.support.api import user, write_agent
 from tests.support.sandbox import wait_until

@@ -7,8 +7,9 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from colibri_client.api.scheduler import Job, Scheduler
+from colibri_client.api.model_thread import ModelThread
 from colibri_client.engine.runner import Runner
+from colibri_client.engine.scheduler import Job
 from colibri_client.generation.constraint import Constraint
 from colibri_client.generation.report import Report
 from colibri_client.grammar.lark import from_regex
@@ -71,13 +72,14 @@ def test_a_mask_that_takes_long_holds_up_only_its_own_answer(sandbox, agent, mon
         runner.new_generation([1, 2], {"max_tokens": 20, "ignore_eos": True, "raw": True, "grammar": grammar}, Report())
         for grammar in (from_regex("ab"), None)
     )
-    with closing(Scheduler(lambda: runner, 2)) as scheduler:
-        scheduler.submit(Job(slow, lambda _: None))
+    with closing(ModelThread(lambda: runner, 2)) as thread:
+        thread.loaded.result()
+        thread.submit(Job(slow, lambda _: None))
         assert is_stuck.wait(30)
-        scheduler.submit(Job(plain, lambda _: None))
+        thread.submit(Job(plain, lambda _: None))
         wait_until(lambda: plain.report.finish_reason)
         assert not slow.report.token_ids
         may_go_on.set()
         wait_until(lambda: slow.report.finish_reason)
-    scheduler.join()
+    thread.join()
     assert slow.report.text == "ab"

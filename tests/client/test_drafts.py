@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from colibri_client.engine.runner import Runner
-from colibri_client.generation.drafts import Drafter, Lookup
+from colibri_client.generation.drafts import Drafter, NgramLookup
 from colibri_client.generation.report import Report
 from tests.support import tiny
 
@@ -22,7 +22,7 @@ def answer(runner, prompt, **options):
 def test_a_continuation_is_what_last_followed_the_longest_match(tokens):
     earlier = [(n, end) for n in (2, 4, 8) for end in range(n, len(tokens)) if tokens[end - n : end] == tokens[-n:]]
     length, end = max(earlier, default=(0, len(tokens)))
-    assert Lookup(tokens).continuation(1) == (length, tokens[end : end + 1])
+    assert NgramLookup(tokens).continuation(1) == (length, tokens[end : end + 1])
 
 
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"temperature": 1.5, "top_k": 2}], ids=["greedy", "sampled"])

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ import pytest
 
 import colibri_client
 from colibri_client import ColibriError
+from colibri_client.engine.runner import Runner
+from colibri_client.generation.report import Report
 from colibri_client.models import BUILDERS
 from colibrid.formats.families import FAMILIES
 from tests.support import tiny
@@ -165,3 +168,17 @@ print((model.logits([1, 2]) == expected).all())
 """
     refusal, *results = sandbox.run("python", "-c", script, small).stdout.splitlines()
     assert ("doesn't survive a fork" in refusal, results) == (True, ["True", "True"])
+
+
+def test_threads_share_passes_and_an_answer_that_nobody_reads_is_not_computed(sandbox, small):
+    options = {"max_tokens": 200, "ignore_eos": True, "draft": 0, "temperature": 0}
+    with closing(Runner(small, None, None, None, None)) as runner, ThreadPoolExecutor(4) as threads:
+        unread, reports, sizes, forward = Report(), [Report() for _ in range(4)], [], runner.engine.forward
+        paused = runner.generate(PROMPT, options, unread)
+        next(paused)
+        passes_before = unread.forwards
+        runner.engine.forward = lambda chunks, check: sizes.append(len(chunks)) or forward(chunks, check)
+        list(threads.map(lambda report: list(runner.generate(PROMPT, options, report)), reports))
+        assert (max(sizes) > 1, unread.forwards) == (True, passes_before)
+        list(paused)
+        assert [report.token_ids for report in reports] == [unread.token_ids] * 4

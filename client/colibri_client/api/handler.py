@@ -17,13 +17,14 @@ from colibri_client.api.errors import ApiError, api_error_for
 from colibri_client.api.generation_request import Defaults, ResponseWriter
 from colibri_client.api.metrics import Metrics
 from colibri_client.api.model_pool import ModelPool
+from colibri_client.api.model_thread import ModelThread
 from colibri_client.api.recent import RecentGenerations
 from colibri_client.api.response_stream import CHECK_SECONDS, ResponseStream
-from colibri_client.api.scheduler import Job, Scheduler
 from colibri_client.api.shared_fields import Body, parse_request
 from colibri_client.chat.context import CountingLimit
 from colibri_client.engine.generation import Generation
 from colibri_client.engine.runner import Runner
+from colibri_client.engine.scheduler import Failure, Job
 from colibri_client.generation.report import FullPiece, timings
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ T = TypeVar("T")
 
 # Templates, tokenizers and grammars take time, which the event loop doesn't have. More threads would slow the kernels.
 PREPARING_THREADS = 2
+_STATUS_BY_CAUSE = {"request": 400, "engine": 500, "daemon": 503}
 
 
 class ServerState:
@@ -102,11 +104,11 @@ class GenerationHandler:
         body = await asyncio.to_thread(parse_request, text, self._kind)
         response.expect(body.stream, CHECK_SECONDS)
         request = await state.prepare(body.to_request)
-        async with state.pool.use(body.model) as (runner, scheduler):
+        async with state.pool.use(body.model) as (runner, thread):
             generation = await state.prepare(lambda: request.new_generation(runner, state.defaults, caller))
             writer = await state.prepare(lambda: body.writer(runner, generation.report))
             response.expect_answer(writer)
-            with self._job(runner.name, scheduler, generation, started) as pieces:
+            with self._job(runner.name, thread, generation, started) as pieces:
                 if body.stream:
                     await self._stream(pieces, writer, response)
                 else:
@@ -114,22 +116,22 @@ class GenerationHandler:
 
     @contextmanager
     def _job(
-        self, model: str, scheduler: Scheduler, generation: Generation, started: float
+        self, model: str, thread: ModelThread, generation: Generation, started: float
     ) -> Iterator[AsyncIterator[FullPiece]]:
         """Schedule the generation, and yield its pieces as they come. Leaving the block cancels it."""
         loop = asyncio.get_running_loop()
-        queue = asyncio.Queue[FullPiece | ApiError]()
+        queue = asyncio.Queue[FullPiece | Failure]()
         report = generation.report
 
-        def deliver(item: FullPiece | ApiError) -> None:
+        def deliver(item: FullPiece | Failure) -> None:
             if not job.is_cancelled:
                 loop.call_soon_threadsafe(queue.put_nowait, item)
 
         async def pieces() -> AsyncIterator[FullPiece]:
             while True:
                 piece = await queue.get()
-                if isinstance(piece, ApiError):
-                    raise piece
+                if isinstance(piece, Failure):
+                    raise api_error_for(piece.error, _STATUS_BY_CAUSE[piece.cause])
                 if tracked.first_token_seconds is None:
                     tracked.first_token_seconds = time.monotonic() - started
                     self._state.metrics.first_token.labels(model).observe(tracked.first_token_seconds)
@@ -138,12 +140,12 @@ class GenerationHandler:
                     return
 
         job = Job(generation, deliver)
-        scheduler.submit(job)
+        thread.submit(job)
         tracked = self._state.recent.begin(model, generation)
         try:
             yield pieces()
         finally:
-            scheduler.cancel(job)
+            thread.cancel(job)
             self._state.recent.end(tracked)
             self._state.metrics.count(model, report)
             counts = (report.prompt_tokens, report.cached_tokens, report.sampled_tokens, time.monotonic() - started)

@@ -65,8 +65,8 @@ class Metrics:
         }
         active = Gauge("colibri_requests_active", "Requests that are being computed", registry=registry)
         waiting = Gauge("colibri_requests_waiting", "Requests in the queue", registry=registry)
-        active.set_function(lambda: sum(len(each.active) for each in pool.schedulers.values()))
-        waiting.set_function(lambda: sum(len(each.waiting) for each in pool.schedulers.values()))
+        active.set_function(lambda: sum(len(each.active) for each in pool.loaded.values()))
+        waiting.set_function(lambda: sum(len(each.waiting) for each in pool.loaded.values()))
 
     def count(self, model: str, report: Report) -> None:
         for name, counter in self._tokens.items():

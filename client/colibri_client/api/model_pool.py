@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from colibri_client.api.errors import api_error_for, stopping
-from colibri_client.api.scheduler import Scheduler
+from colibri_client.api.model_thread import ModelThread
 from colibri_client.engine.runner import Runner
 from colibrid.common.errors import ColibriError
 from colibrid.common.machine import default_threads
@@ -34,7 +34,7 @@ class ModelPool:
     """Use it only from the event loop's thread."""
 
     def __init__(self, options: LoadOptions, first: Runner | None) -> None:
-        self.schedulers: dict[str, Scheduler] = {}
+        self.loaded: dict[str, ModelThread] = {}
         self.threads = options.threads or default_threads()
         self.socket = options.socket
         self.default = first.name if first else None
@@ -43,7 +43,7 @@ class ModelPool:
         self._is_closed = False
         self._timers: dict[str, asyncio.TimerHandle] = {}
         if first:
-            self.schedulers[first.name] = Scheduler(lambda: first, options.parallel)
+            self.loaded[first.name] = ModelThread(lambda: first, options.parallel)
             self._start_idle_timer(first.name)
 
     async def ask(
@@ -61,31 +61,31 @@ class ModelPool:
     async def name_of(self, model: str) -> str:
         """Only the daemon's list is looked at: a request can't make us open a path or download anything."""
         wanted = model[:200] or self.default
-        if wanted is not None and wanted in self.schedulers:
+        if wanted is not None and wanted in self.loaded:
             return wanted
         return (await self.ask(protocol.Find(wanted), protocol.ModelInfo)).name
 
     @asynccontextmanager
-    async def use(self, model: str) -> AsyncIterator[tuple[Runner, Scheduler]]:
+    async def use(self, model: str) -> AsyncIterator[tuple[Runner, ModelThread]]:
         """Load the model if need be, and keep it loaded until the block ends."""
         name = await self.name_of(model)
         if self._is_closed:
             raise stopping()
-        known = self.schedulers.get(name)
+        known = self.loaded.get(name)
         if known and known.loaded.done() and known.loaded.exception():
             self._unload(name)
-        scheduler = self.schedulers.get(name) or self._start(name)
+        thread = self.loaded.get(name) or self._start(name)
         self._users[name] += 1
         if timer := self._timers.pop(name, None):
             timer.cancel()
         try:
-            yield await asyncio.shield(asyncio.wrap_future(scheduler.loaded)), scheduler
+            yield await asyncio.shield(asyncio.wrap_future(thread.loaded)), thread
         finally:
             self._users[name] -= 1
-            if not self._users[name] and name in self.schedulers:
+            if not self._users[name] and name in self.loaded:
                 self._start_idle_timer(name)
 
-    def _start(self, name: str) -> Scheduler:
+    def _start(self, name: str) -> ModelThread:
         idle = [self._unload(other) for other in list(self._timers)]
         options = self._options
 
@@ -96,20 +96,20 @@ class ModelPool:
             runner.limit_context(options.context)
             return runner
 
-        self.schedulers[name] = Scheduler(load, options.parallel)
-        return self.schedulers[name]
+        self.loaded[name] = ModelThread(load, options.parallel)
+        return self.loaded[name]
 
     def _start_idle_timer(self, name: str) -> None:
         self._timers[name] = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._unload, name)
 
-    def _unload(self, name: str) -> Scheduler:
+    def _unload(self, name: str) -> ModelThread:
         if timer := self._timers.pop(name, None):
             timer.cancel()
-        scheduler = self.schedulers.pop(name)
-        scheduler.close()
-        return scheduler
+        thread = self.loaded.pop(name)
+        thread.close()
+        return thread
 
     async def close(self) -> None:
         self._is_closed = True
-        for scheduler in [self._unload(name) for name in list(self.schedulers)]:
-            await asyncio.to_thread(scheduler.join, CLOSE_SECONDS)
+        for thread in [self._unload(name) for name in list(self.loaded)]:
+            await asyncio.to_thread(thread.join, CLOSE_SECONDS)

@@ -55,7 +55,7 @@ class Generation:
 
     def begin(self, engine: Engine) -> None:
         self._started = time.perf_counter()
-        self._engine = engine
+        self.engine = engine
         self._sequence = sequence = self._resources.enter_context(engine.new_sequence())
         self._mtp = HeadDrafts(engine, sequence, self._options, self._vocabulary) if engine.decoder.mtp else None
         cached = sequence.resume(self._history, self._options.cache_salt) if self._options.prompt_cache else 0

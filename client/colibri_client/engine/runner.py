@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 import threading
+import weakref
 from collections.abc import Generator, Mapping
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -19,8 +20,9 @@ from colibri_client.chat.tokenizer import Tokenizer
 from colibri_client.chat.tools.choice import grammar_for
 from colibri_client.chat.tools.parser import ToolCallParser
 from colibri_client.engine.engine import Engine
-from colibri_client.engine.generation import Generation, forward
+from colibri_client.engine.generation import Generation
 from colibri_client.engine.limits import MAX_PREFILL_CHUNK, MAX_THREADS
+from colibri_client.engine.scheduler import Scheduler
 from colibri_client.generation.options import choose_options, model_defaults
 from colibri_client.generation.report import Piece, Report
 from colibri_client.runtime.batch import Chunk
@@ -74,6 +76,7 @@ class Runner:
         self._documents = dict[str, str]()
         self._attaching = threading.Lock()
         self._is_closed = False
+        self.scheduler = Scheduler(weakref.proxy(self))  # weak, so that dropping a model detaches it at once
         with ExitStack() as on_failure:
             connection = on_failure.enter_context(connect_or_start(socket))
             self.socket = connection.path
@@ -188,17 +191,11 @@ class Runner:
         """A bad prompt or option is refused now, not at the first piece."""
         self.stay_attached()
         generation = self.new_generation(prompt, given, report)
-        engine = self.engine
 
         def pieces() -> Generator[Piece, None, None]:
-            with closing(generation):
-                generation.begin(engine)
-                while not report.finish_reason:
-                    chunk = generation.next_chunk(self.prefill_chunk if generation.prompt_left else 0)
-                    [logits] = forward(engine, {generation: chunk})
-                    for piece in generation.process_logits(chunk, logits):
-                        yield Piece(piece.text, piece.token_ids, piece.finish_reason, piece.reasoning)
-            self.count_bytes_read(report)
+            with closing(self.scheduler.stream(generation)) as stream:
+                for piece in stream:
+                    yield Piece(piece.text, piece.token_ids, piece.finish_reason, piece.reasoning)
 
         return pieces()
 
@@ -210,4 +207,5 @@ class Runner:
 
     def close(self) -> None:
         self._is_closed = True
+        self.scheduler.close()
         self.engine.close()

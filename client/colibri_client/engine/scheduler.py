@@ -1,0 +1,303 @@
+"""Continuous batching: all the generations of one model share its forward passes.
+
+The arithmetic is the same for a token alone and in a batch, so batching changes only the speed of a generation.
+The scheduler has no thread of its own. The HTTP server calls `step` in a loop, and other callers use `stream`.
+"""
+
+import functools
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from colibri_client.engine.engine import Engine
+from colibri_client.engine.generation import Generation, forward
+from colibri_client.generation.report import FullPiece, Report
+from colibri_client.runtime.batch import Chunk
+from colibrid.common.errors import ColibriError
+
+log = logging.getLogger(__name__)
+
+MAX_ACTIVE = 1024  # as many sequences as the daemon allows a client
+SHARED_PREFILL_TOKENS = 128  # the most prompt tokens in a pass while other jobs are decoding
+DECODE_SHARE = 0.5  # after such a pass, decoding has the engine to itself for this share of the pass's time
+MASK_SECONDS = 0.01  # the next pass waits this long for a grammar's masks, and then goes on without that job
+MAX_OVERTAKEN_SECONDS = 60  # later jobs may overtake one that waits for memory, but only for so long
+
+
+class LoadedModel(Protocol):
+    """What the scheduler needs of a `Runner`."""
+
+    name: str
+    engine: Engine
+
+    @property
+    def prefill_chunk(self) -> int: ...
+
+    def stay_attached(self) -> None: ...
+
+    def count_bytes_read(self, report: Report) -> None: ...
+
+
+class Failure(NamedTuple):
+    error: Exception
+    cause: Literal["request", "engine", "daemon"]
+
+
+@dataclass(eq=False)
+class Job:
+    generation: Generation
+    deliver: Callable[[FullPiece | Failure], None]  # called by whichever thread runs the step
+    is_wanted: bool = True  # false while its caller is busy with a piece, and may never ask for another
+    is_cancelled: bool = False
+    is_blocked: bool = False  # there is no room for its KV state until another job ends
+    sampling: Future[list[FullPiece]] | None = None  # while a worker thread has it
+    is_slow: bool = False  # its latest masks took longer than a pass waits
+    arrived: float = field(default_factory=time.monotonic)
+
+
+class _AbandonedError(Exception):
+    """Most of the tokens in a pass belong to cancelled jobs."""
+
+
+def split_token_budget(tokens: int, needs: list[int]) -> list[int]:
+    """Split a pass's tokens evenly between prompts. What one doesn't need goes to the others."""
+    counts = [0] * len(needs)
+    smallest_first = sorted(range(len(needs)), key=needs.__getitem__)
+    for served, index in enumerate(smallest_first):
+        even_share = -(-tokens // (len(needs) - served))
+        counts[index] = min(needs[index], even_share)
+        tokens -= counts[index]
+    return counts
+
+
+class Scheduler:
+    """Any thread may submit and cancel. Only one at a time may step."""
+
+    def __init__(self, model: LoadedModel) -> None:
+        self.max_active = MAX_ACTIVE
+        self.waiting: list[Job] = []
+        self.active: list[Job] = []
+        self._model = model
+        # Reentrant, since the garbage collector may close an abandoned stream at any point.
+        self._queue_lock = threading.RLock()
+        self._step_lock = threading.RLock()
+        self._is_stepping = False
+        self._decode_until = 0.0
+        self._workers = ThreadPoolExecutor(MAX_ACTIVE, "colibri-grammar")
+
+    def submit(self, job: Job) -> None:
+        with self._queue_lock:
+            self.waiting = [*self.waiting, job]
+
+    def cancel(self, job: Job) -> None:
+        """The next step frees its KV state. Cancelling a job that has ended does no harm."""
+        job.is_cancelled = True
+        self._dequeue(job)
+
+    def close(self) -> None:
+        self._workers.shutdown()
+
+    def stream(self, generation: Generation) -> Generator[FullPiece, None, None]:
+        """Run steps in the calling thread until each piece is there. Threads that stream at once are batched."""
+        arrived: deque[FullPiece | Failure] = deque()
+        job = Job(generation, arrived.append)
+        try:
+            self.submit(job)
+            while True:
+                job.is_wanted = True
+                while not arrived:
+                    with self._step_lock:
+                        if not arrived:
+                            self.step()
+                job.is_wanted = False
+                piece = arrived.popleft()
+                if isinstance(piece, Failure):
+                    raise piece.error
+                yield piece
+                if piece.finish_reason:
+                    return
+        finally:
+            self.cancel(job)
+            with self._step_lock:
+                if not self._is_stepping:
+                    self._end(job)
+
+    def step(self) -> None:
+        """Collect finished sampling, drop cancelled jobs, admit waiting ones, and run one forward pass."""
+        try:
+            self._is_stepping = True
+            self._collect()
+            self._admit()
+            chunks = self._choose_chunks()
+            if chunks:
+                self._compute(chunks)
+            else:
+                # Only briefly, since a new job may come meanwhile.
+                wait([job.sampling for job in self.active if job.sampling], MASK_SECONDS, FIRST_COMPLETED)
+        except Exception as error:  # whatever it is, the next job is served
+            self._fail(self._running(), error, "engine")
+        except BaseException:  # Ctrl-C may have left any of them between a pass and its sampling
+            self._fail(self._running(), ColibriError("the forward pass was interrupted"), "engine")
+            raise
+        finally:
+            self._is_stepping = False
+
+    def _running(self) -> list[Job]:
+        return [job for job in self.active if job.is_wanted]
+
+    def _dequeue(self, job: Job) -> None:
+        with self._queue_lock:
+            self.waiting = [each for each in self.waiting if each is not job]
+
+    def _collect(self) -> None:
+        for job in self.active:
+            if job.sampling and job.sampling.done():
+                self._deliver(job, job.sampling.result)
+        for job in self.active:
+            if job.is_cancelled and not job.sampling:
+                self._end(job)
+            elif job.is_wanted and job.generation.engine is not self._model.engine:
+                self._fail([job], ColibriError("the daemon was restarted during this answer"), "daemon")
+
+    def _admit(self) -> None:
+        if not self._running():  # then nothing is about to free memory, so waiting for it would never end
+            for job in self.waiting:
+                job.is_blocked = False
+        for job in self.waiting:
+            if len(self.active) < self.max_active and not job.is_blocked and not job.is_cancelled:
+                self._begin(job)
+            if job.is_blocked and time.monotonic() - job.arrived > MAX_OVERTAKEN_SECONDS:
+                break
+
+    def _begin(self, job: Job) -> None:
+        """Start a waiting job, unless it should wait for a shared prefix or for memory."""
+        others = self._running()
+        if any(job.generation.shares_pending_prefix(other.generation) for other in others):
+            return
+        try:
+            if not others:
+                self._model.stay_attached()
+            self._model.engine.require_room(len(job.generation.prompt))  # again: a new daemon may have less
+        except Exception as error:
+            self._fail([job], error, "request")
+            return
+        try:
+            job.generation.begin(self._model.engine)
+        except Exception as error:
+            if others and isinstance(error, ColibriError):
+                job.generation.close()
+                job.is_blocked = True
+            else:
+                self._fail([job], error, "request")
+            return
+        with self._queue_lock:
+            self.active = [*self.active, job]
+            self._dequeue(job)
+
+    def _choose_chunks(self) -> dict[Job, Chunk]:
+        """The tokens of the next pass: one or a draft for each decoding job, and then parts of prompts."""
+        running = self._running()
+        ready = [job for job in running if not job.sampling]
+        chunks: dict[Job, Chunk] = {}
+        out_of_memory: dict[Job, ColibriError] = {}
+        for job in ready:
+            if not job.generation.prompt_left:
+                try:
+                    chunks[job] = job.generation.next_chunk(0, is_alone=len(running) == 1)
+                except ColibriError as error:  # its KV state can't grow unless another job ends
+                    out_of_memory[job] = error
+        if not chunks or time.monotonic() >= self._decode_until:
+            prefilling = [job for job in ready if job.generation.prompt_left]
+            chunks |= self._prefill_chunks(prefilling, is_beside_decoding=bool(chunks))
+        if out_of_memory and not chunks and len(ready) == len(running):
+            # Nothing can go on. The latest job makes room for the others, or fails if it is the only one.
+            latest, reason = out_of_memory.popitem()
+            if out_of_memory:
+                self._preempt(latest)
+            else:
+                self._fail([latest], reason, "request")
+        return chunks
+
+    def _prefill_chunks(self, jobs: list[Job], is_beside_decoding: bool) -> dict[Job, Chunk]:
+        if not jobs:
+            return {}
+        budget = self._model.prefill_chunk
+        if is_beside_decoding:
+            budget = min(budget, SHARED_PREFILL_TOKENS)
+        counts = split_token_budget(budget, [job.generation.prompt_left for job in jobs])
+        return {job: job.generation.next_chunk(count) for job, count in zip(jobs, counts, strict=True) if count}
+
+    def _preempt(self, job: Job) -> None:
+        job.generation.preempt()
+        log.info("%s: an answer is paused until there is memory for its KV state", self._model.name)
+        with self._queue_lock:
+            job.is_blocked = True
+            if not job.is_cancelled:
+                self.waiting = [job, *self.waiting]
+            self.active = [each for each in self.active if each is not job]
+
+    def _compute(self, chunks: dict[Job, Chunk]) -> None:
+        started = time.monotonic()
+        tokens = sum(len(chunk.tokens) for chunk in chunks.values())
+        prefilling = [job for job in chunks if job.generation.prompt_left]
+
+        def check() -> None:
+            if 2 * sum(len(chunk.tokens) for job, chunk in chunks.items() if job.is_cancelled) > tokens:
+                raise _AbandonedError
+
+        try:
+            all_logits = forward(self._model.engine, {job.generation: chunk for job, chunk in chunks.items()}, check)
+        except _AbandonedError:
+            return
+        for (job, chunk), logits in zip(chunks.items(), all_logits, strict=True):
+            if job.generation.has_grammar:
+                job.sampling = self._workers.submit(self._sample_timed, job, chunk, logits)
+            else:
+                self._deliver(job, functools.partial(job.generation.process_logits, chunk, logits))
+        if quick := [job.sampling for job in chunks if job.sampling and not job.is_slow]:
+            wait(quick, MASK_SECONDS)
+        if any(job.generation.prompt_left for job in prefilling):
+            self._decode_until = time.monotonic() + DECODE_SHARE * (time.monotonic() - started)
+
+    @staticmethod
+    def _sample_timed(job: Job, chunk: Chunk, logits: NDArray[np.float32]) -> list[FullPiece]:
+        started = time.thread_time()
+        pieces = job.generation.process_logits(chunk, logits)
+        job.is_slow = time.thread_time() - started > MASK_SECONDS
+        return pieces
+
+    def _deliver(self, job: Job, sample: Callable[[], list[FullPiece]]) -> None:
+        job.sampling = None
+        try:
+            pieces = sample()
+            if job.generation.report.finish_reason:
+                self._model.count_bytes_read(job.generation.report)
+                self._end(job)
+        except Exception as error:
+            self._fail([job], error, "engine")
+            return
+        for piece in pieces:
+            job.deliver(piece)
+
+    def _end(self, job: Job) -> None:
+        self._dequeue(job)
+        self.active = [each for each in self.active if each is not job]
+        for waiting in self.waiting:
+            waiting.is_blocked = False
+        if job.sampling:  # its state is in use until then
+            wait([job.sampling])
+        job.generation.close()
+
+    def _fail(self, jobs: list[Job], error: Exception, cause: Literal["request", "engine", "daemon"]) -> None:
+        failure = Failure(error, cause if self._model.engine.is_attached else "daemon")
+        for job in jobs:
+            self._end(job)
+            job.deliver(failure)
