@@ -40,7 +40,7 @@ def time_ours(model: str, threads: int, batches: list[list[int]], warm_up: Seque
 
     def forward(tokens: list[int]) -> np.ndarray:
         logits = engine.forward([Chunk(sequence, tokens, 1)])
-        routing.append(engine.misses.tally.counts.copy())
+        routing.append(engine.misses.routing_counts.counts.copy())
         return logits
 
     for tokens in warm_up:

@@ -65,7 +65,7 @@ def record(threads: int) -> Iterator[list[Step]]:
             )
             while len(steps) <= ANSWER_TOKENS * LAYERS and tokens[-1] not in runner.tokenizer.end_tokens:
                 logits = runner.engine.forward([Chunk(sequence, tokens, 1)])
-                steps += steps_of(len(tokens), runner.engine.misses.tally.counts)
+                steps += steps_of(len(tokens), runner.engine.misses.routing_counts.counts)
                 tokens = [sample(logits[0], options, len(sequence.tokens))]
             yield steps
 

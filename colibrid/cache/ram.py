@@ -114,7 +114,7 @@ class RamTier:
         self.fetcher.serve()
 
     def learn(self, model: ResidentModel, routed: protocol.Routed) -> None:
-        if routed.is_survey:
+        if routed.is_profiling:
             model.cache.heat.clear_predictions()
         elif routed.experts:
             self.placement.learn(model.cache, routed.tokens, routed.experts, routed.counts)

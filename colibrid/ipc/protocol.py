@@ -287,7 +287,7 @@ class Routed(Message):
     counts: list[Count]
     hits: Count
     misses: Count
-    is_survey: bool = False  # Set for profiling runs. Their texts are not real use, so they don't change the heat.
+    is_profiling: bool = False  # Set for profiling runs. Their texts are not real use, so they don't change the heat.
 
 
 class Fetch(Message):

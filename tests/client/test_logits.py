@@ -122,7 +122,7 @@ def test_an_expert_overwritten_during_a_pause_is_computed_again(sandbox, tmp_pat
         assert same_bits(runner.logits([5]), expected)
         assert pauses
         assert victim.misses.retries > 0
-        assert (victim.misses.tally.misses == 0) == is_resident
+        assert (victim.misses.routing_counts.misses == 0) == is_resident
 
 
 @pytest.mark.parametrize("changes", [{}, tiny.GLM | {"index_topk": 300}])

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from colibri_client.experts.gpu.race import RETRY_LAYERS, Race
+from colibri_client.experts.gpu.autotune import RETRY_LAYERS, Autotuner
 from colibrid.common.sizes import MIB
 from colibrid.policy.heat import History
 from colibrid.policy.placement import EvictionLevel, Placement
@@ -104,12 +104,12 @@ def test_a_copy_of_what_is_in_vram_leaves_ram_first_unless_a_client_has_no_gpu()
 
 
 def test_a_long_prompt_goes_the_way_that_measures_faster():
-    race = Race()
+    autotuner = Autotuner()
     for costs in ({True: 1.0, False: 3.0}, {True: 9.0, False: 3.0}, {True: 0.1, False: 3.0}):
         ways = []
         for _ in range(6 * RETRY_LAYERS):
-            ways.append(race.should_carry())
-            race.note(ways[-1], costs[ways[-1]] * 50, 50)
+            ways.append(autotuner.should_stream())
+            autotuner.note(ways[-1], costs[ways[-1]] * 50, 50)
         assert ways[-RETRY_LAYERS:].count(min(costs, key=costs.get)) == RETRY_LAYERS - 1
 
 

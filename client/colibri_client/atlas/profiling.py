@@ -47,8 +47,8 @@ def tokenise(runner: Runner, texts: dict[str, str], most_tokens: int) -> dict[st
 
 
 def profile(runner: Runner, name: str, tokens: list[int], advance: Callable[[int], None]) -> protocol.Topic:
-    engine, tally = runner.engine, runner.engine.misses.tally
-    tally.is_survey, counts = True, np.zeros_like(tally.counts)
+    engine, routing_counts = runner.engine, runner.engine.misses.routing_counts
+    routing_counts.is_profiling, counts = True, np.zeros_like(routing_counts.counts)
     size = runner.prefill_chunk
     for start in range(0, len(tokens), runner.context.tokens):
         window = tokens[start : start + runner.context.tokens]
@@ -56,6 +56,6 @@ def profile(runner: Runner, name: str, tokens: list[int], advance: Callable[[int
             for first in range(0, len(window), size):
                 chunk = window[first : first + size]
                 engine.forward([Chunk(sequence, chunk, 0)])
-                counts += tally.counts
+                counts += routing_counts.counts
                 advance(len(chunk))
     return protocol.Topic(name, len(tokens), counts.astype("<u2").tobytes())

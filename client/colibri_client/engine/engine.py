@@ -149,11 +149,11 @@ class Engine:
             return sum(self._batch(shape)[0].scratch_bytes for shape in shapes)
 
     @property
-    def share_in_memory(self) -> float:
+    def fraction_in_memory(self) -> float:
         """The fraction of the model's experts that are in RAM or VRAM."""
         with self._lock:
             self._require_open()
-            return self.experts.share_in_memory
+            return self.experts.fraction_in_memory
 
     def forget_batches(self) -> None:
         """Free the recorded batches and their scratch, except those of a single token."""

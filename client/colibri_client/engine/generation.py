@@ -182,9 +182,9 @@ def forward(
             done += len(chunk.sequence.tokens)
             left += generation.prompt_left
     engine.note_prefill((done, done + left) if left else None)
-    tally = engine.misses.tally
-    hits = tally.hits
-    misses = tally.misses
+    routing_counts = engine.misses.routing_counts
+    hits = routing_counts.hits
+    misses = routing_counts.misses
     before = engine.spent
     logits = engine.forward(list(chunks.values()), check)
     parts = []
@@ -194,8 +194,8 @@ def forward(
         generation.report.expert_seconds += experts
         generation.report.attention_seconds += attention
         generation.report.forwards += 1
-        generation.report.expert_hits += tally.hits - hits
-        generation.report.expert_misses += tally.misses - misses
+        generation.report.expert_hits += routing_counts.hits - hits
+        generation.report.expert_misses += routing_counts.misses - misses
         parts.append(logits[: chunk.outputs])
         logits = logits[chunk.outputs :]
     return parts

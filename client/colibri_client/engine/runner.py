@@ -118,7 +118,7 @@ class Runner:
 
     @property
     def prefill_chunk(self) -> int:
-        if self._prefill_chunk or self.engine.share_in_memory >= NEARLY_ALL:
+        if self._prefill_chunk or self.engine.fraction_in_memory >= NEARLY_ALL:
             return self._prefill_chunk or SHORT_CHUNK
         fitting = LONG_CHUNK_SCRATCH_BYTES // self.engine.scratch_bytes_per_token
         return max(SHORT_CHUNK, min(LONG_CHUNK, fitting - fitting % KV_BLOCK))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_client.experts.gpu.race import LONG_PROMPT_TOKENS, Race
+from colibri_client.experts.gpu.autotune import LONG_PROMPT_TOKENS, Autotuner
 from colibri_client.experts.gpu.vram import Job, Vram
 from colibri_client.experts.misses import LayerPass, Misses, Prediction
 from colibri_client.runtime.weights import Weights, find_matrix
@@ -42,7 +42,7 @@ class Experts:
         in_vram = self._versions(slice(count, 2 * count))
         self.vram = Vram(attached.cards, self._placed, in_vram, lambda: connection.tell(protocol.LeaveVram()))
         self.misses = Misses(count, connection, pool, self._residency)
-        self._autotuners: defaultdict[int, Race] = defaultdict(Race)  # by the bit length of a batch's size
+        self._autotuners: defaultdict[int, Autotuner] = defaultdict(Autotuner)  # by the bit length of a batch's size
 
     def __contains__(self, layer: int) -> bool:
         return layer in self._numbers
@@ -73,7 +73,7 @@ class Experts:
         return self._versions(numbers) != 0, self.vram.has_experts(numbers)
 
     @property
-    def share_in_memory(self) -> float:
+    def fraction_in_memory(self) -> float:
         """The fraction of the model's experts that are in RAM or VRAM."""
         is_in_ram, is_in_vram = self._residency(slice(0, len(self._placed)))
         return float((is_in_ram | is_in_vram).mean())
@@ -100,7 +100,7 @@ class Experts:
         on_cpu.extend(layer_pass.compute)
         on_cpu.pause_if(mixture.pending, partial(misses.on_overwrite, layer_pass))
 
-        mixture.sort_by_expert(program, misses.tally.counts[layer.numbers])
+        mixture.sort_by_expert(program, misses.routing_counts.counts[layer.numbers])
         if self.vram:
             job = Job(layer.numbers.start, mixture, activations)
             program.pause_if(mixture.pending, partial(self._run_with_gpu, job, layer_pass, on_cpu, verify))
@@ -123,7 +123,7 @@ class Experts:
         """Compute a long prompt's pending experts on the GPU or the CPU, and time that without the waits for disk."""
         autotuner = self._autotuners[len(job.activations).bit_length()]
         assignments, _ = job.mixture.assignments_of(job.mixture.is_pending.nonzero()[0])
-        is_streamed = autotuner.should_carry()
+        is_streamed = autotuner.should_stream()
         seconds = 0.0
 
         def compute() -> None:

@@ -60,7 +60,7 @@ Residency = Callable[[slice], tuple[NDArray[np.bool_], NDArray[np.bool_]]]
 
 class Misses:
     def __init__(self, experts: int, connection: Connection, pool: Pool, residency: Residency) -> None:
-        self.tally = RoutingCounts(experts)
+        self.routing_counts = RoutingCounts(experts)
         self.predictor = Predictor()
         self._throttle = PrefetchThrottle()
         self._costs = PassCosts()
@@ -121,13 +121,13 @@ class Misses:
         if prediction:
             self._costs.prediction_seconds += time.perf_counter() - started
         if missed or compute:
-            self.tally.missed += missed
+            self.routing_counts.missed += missed
             self._fetch_and_compute(layer_pass, predicted, compute)
 
     def _fetch(self, layer_pass: LayerPass, predicted: list[int], attempt: int = 0) -> int:
         self.report()
         self._has_fetched = True
-        routed = self.tally.take_layers(layer_pass.numbers.stop)
+        routed = self.routing_counts.take_layers(layer_pass.numbers.stop)
         return self._connection.send(protocol.Fetch(sorted(layer_pass.pending), attempt, predicted, routed))
 
     def _fetch_and_compute(
@@ -167,17 +167,17 @@ class Misses:
         return isinstance(answer, protocol.Landed)
 
     def begin_forward(self, tokens: int) -> None:
-        self.tally.begin(tokens)
+        self.routing_counts.begin(tokens)
         self.predictor.forget()
         self._costs = PassCosts()
         self._is_prompt = tokens > PROMPT_TOKENS
         self.is_predicting[0] &= self._may_predict
 
     def end_forward(self) -> None:
-        rest = self.tally.end()
+        rest = self.routing_counts.end()
         if rest:
             self._connection.send(rest)
-        elif self.tally.is_due:
+        elif self.routing_counts.is_due:
             self.report()
         if not self._is_prompt:
             self._throttle.note(self._costs)
@@ -185,9 +185,9 @@ class Misses:
 
     def end_draft(self) -> None:
         """Call this in place of `end_forward` after a pass of the MTP layer."""
-        if not self.tally.counts.any():
+        if not self.routing_counts.counts.any():
             return
-        routed = self.tally.end(is_draft=True)
+        routed = self.routing_counts.end(is_draft=True)
         if routed:
             self._connection.send(routed)
 
@@ -200,6 +200,6 @@ class Misses:
 
     def report(self) -> None:
         """Send the routing counts of the finished passes that the daemon has not heard of."""
-        earlier = self.tally.take_earlier()
+        earlier = self.routing_counts.take_earlier()
         if earlier:
             self._connection.send(earlier)

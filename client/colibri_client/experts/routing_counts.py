@@ -17,7 +17,7 @@ class RoutingCounts:
         self.hits = self.misses = 0
         self.counts = np.zeros(experts, np.int64)  # of the forward pass that is running. The kernels add to it
         self.missed = 0  # experts that missed in that pass
-        self.is_survey = False  # if set, the daemon learns nothing from these counts
+        self.is_profiling = False  # if set, the daemon learns nothing from these counts
         self._reported_at = time.monotonic()
         self._tokens = self._reported_experts = 0
         self._earlier = np.zeros(experts, np.int64)  # of whole passes that are not yet reported
@@ -68,4 +68,6 @@ class RoutingCounts:
         self._reported_hits = self.hits
         self._reported_misses = self.misses
         self._reported_at = time.monotonic()
-        return protocol.Routed(tokens, (chosen + first).tolist(), counts[chosen].tolist(), hits, misses, self.is_survey)
+        return protocol.Routed(
+            tokens, (chosen + first).tolist(), counts[chosen].tolist(), hits, misses, self.is_profiling
+        )

@@ -8,13 +8,13 @@ _TRIAL_LAYERS = 2  # for each way, since the first also pays for setting up
 
 
 @dataclass
-class Race:
+class Autotuner:
     """Measures both ways, for batches of one size."""
 
     layers: int = 0
     _costs: dict[bool, float] = field(default_factory=dict)  # seconds per assignment, streamed or not
 
-    def should_carry(self) -> bool:
+    def should_stream(self) -> bool:
         """Decide whether the next layer's experts are streamed to the GPU."""
         self.layers += 1
         if self.layers <= 2 * _TRIAL_LAYERS or len(self._costs) < 2:
