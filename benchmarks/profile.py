@@ -29,7 +29,7 @@ def _profile(engine: Engine, sequence: Sequence, passes: list[list[int]]) -> str
     """Each step is given a timer of its own."""
     engine.forward([Chunk(sequence, passes[0], 1)])
     del sequence.tokens[-len(passes[0]) :]
-    table = next(reversed(engine._batches.values()))[0].program.table
+    table = next(reversed(engine._batches.values())).lowering.program.table
     pool = engine._pool
     timers = table[:, TIMER].copy()
     totals = pool.spent_ns

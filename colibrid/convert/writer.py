@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from colibri_kernels import ops
 from colibri_kernels.common.layout import FP8_BLOCK, Bytes1D, padded, zeros
+from colibri_kernels.cpu import steps
 from colibri_kernels.cpu.pool import Pool
 from colibri_kernels.cpu.program import Program
 from colibri_kernels.quant.encodings import ENCODINGS
@@ -63,9 +63,9 @@ def _strips(source: Manifest, planned: PlannedTensor, pool: Pool) -> Iterator[tu
         raw = _read(source, tensor, first * row_bytes, count * row_bytes)
         values = zeros((padded(count), padded(columns)))
         skipped = ENCODINGS[tensor.encoding].scale_bytes((first, columns))
-        stored = ops.Matrix(tensor.encoding, raw.ctypes.data, count, columns, scales.ctypes.data + skipped)
+        stored = steps.Matrix(tensor.encoding, raw.ctypes.data, count, columns, scales.ctypes.data + skipped)
         decoding = Program()
-        ops.embed(decoding, stored, np.arange(count), 1.0, values[:count])
+        steps.embed(decoding, stored, np.arange(count), 1.0, values[:count])
         pool.run(decoding)
         if planned.encoding == FLOAT32:
             yield np.ascontiguousarray(values[:count, :columns]).data, raw.size
@@ -75,7 +75,7 @@ def _strips(source: Manifest, planned: PlannedTensor, pool: Pool) -> Iterator[tu
             raise BadWeightsError(f"{where} holds NaN, infinite or huge weights, which can't be quantised")
         tiles = zeros(ENCODINGS[planned.encoding].nbytes((count, columns)), np.uint8)
         encoding = Program()
-        ops.encode(encoding, planned.encoding, values, tiles)
+        steps.encode(encoding, planned.encoding, values, tiles)
         pool.run(encoding)
         yield tiles.data, raw.size
 

@@ -33,7 +33,7 @@ def test_the_heads_logits_match_numpy_in_every_round_and_after_a_reused_prefix(s
 
         def watched(chunk, position, states):
             outputs = forward(chunk, position, states)
-            seen.extend((len(chunk.sequence.tokens), logits[:259]) for logits in outputs.logits)
+            seen.extend((len(chunk.sequence.tokens), logits[:259]) for logits in outputs[0])
             return outputs
 
         runner.engine.forward_mtp = watched

@@ -7,6 +7,7 @@ import numpy as np
 from colibri_client.experts.gpu.worker import Task, header_of
 from colibri_kernels import ops
 from colibri_kernels.common.layout import activation_width, padded, zeros
+from colibri_kernels.cpu import steps
 from colibri_kernels.cuda import abi
 from colibri_kernels.quant.encodings import ENCODINGS
 from colibrid.gpu.slots import slot_for
@@ -54,9 +55,9 @@ def make_case(pool, encodings, model_dim, hidden_dim, tokens, activation=ops.SIL
     hidden = zeros((tokens, activation_width(hidden_dim)))
     expected = zeros((tokens, padded(model_dim)))
     order = random.permutation(tokens)
-    run(pool, ops.linear, matrices[:2], x, both)
-    run(pool, ops.gate, both, hidden_dim, activation, hidden)
-    run(pool, ops.linear, matrices[2:], hidden, expected)
+    run(pool, steps.linear, matrices[:2], x, both)
+    run(pool, steps.gate, both, hidden_dim, activation, hidden)
+    run(pool, steps.linear, matrices[2:], hidden, expected)
     assert np.isfinite(expected).all()
     headers = np.array([header_of(placed)] * tokens)
     shape = abi.Shape(model_dim, hidden_dim)

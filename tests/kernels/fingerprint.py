@@ -7,8 +7,8 @@ import sys
 import numpy as np
 
 import colibri_client
-from colibri_kernels import ops
 from colibri_kernels.common.layout import zeros
+from colibri_kernels.cpu import steps
 from colibri_kernels.cpu.pool import Pool
 from colibri_kernels.quant.encodings import ENCODINGS
 from tests.kernels.helpers import encode, fitted, multiply, run
@@ -26,7 +26,7 @@ def results(pool, models):
     halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     halves = halves[~np.isnan(halves)]
     widened = zeros((1, 1 << 16))
-    run(pool, ops.embed, ops.Matrix("f16", halves.ctypes.data, 1, len(halves)), np.array([0]), 1.0, widened)
+    run(pool, steps.embed, steps.Matrix("f16", halves.ctypes.data, 1, len(halves)), np.array([0]), 1.0, widened)
     yield "every float16", widened
     for name in models:
         with colibri_client.load(name) as model:

@@ -3,8 +3,8 @@
 import ml_dtypes
 import numpy as np
 
-from colibri_kernels import ops
 from colibri_kernels.common.layout import activation_width, ceil_div, padded, zeros
+from colibri_kernels.cpu import steps
 from colibri_kernels.cpu.program import Program
 from colibri_kernels.quant.blocks import QUANT_FORMATS
 from colibri_kernels.quant.encodings import ENCODINGS
@@ -56,26 +56,26 @@ def encode(pool, encoding, values):
         codes, scales, _ = quantise(values, encoding)
         return np.frombuffer(b"\0" + codes.tobytes() + scales.tobytes(), np.uint8, offset=1)
     stored = zeros(ENCODINGS[encoding].nbytes(values.shape), np.uint8)
-    run(pool, ops.encode, encoding, pad(values), stored)
+    run(pool, steps.encode, encoding, pad(values), stored)
     return stored
 
 
 def matrix(encoding, stored, shape):
     scales_at = len(stored) - ENCODINGS[encoding].scale_bytes(shape)
-    return ops.Matrix(encoding, stored.ctypes.data, *shape, stored.ctypes.data + scales_at)
+    return steps.Matrix(encoding, stored.ctypes.data, *shape, stored.ctypes.data + scales_at)
 
 
 def activations(pool, x):
     tokens, columns = x.shape
     rows = zeros((tokens, activation_width(columns)))
     rows[:, :columns] = x
-    run(pool, ops.quantize, rows, columns)
+    run(pool, steps.quantize, rows, columns)
     return rows
 
 
 def multiply(pool, encoding, stored, shape, x):
     out = np.full((len(x), padded(shape[0])), np.nan, np.float32)
-    run(pool, ops.linear, [matrix(encoding, stored, shape)], activations(pool, x), out)
+    run(pool, steps.linear, [matrix(encoding, stored, shape)], activations(pool, x), out)
     return out
 
 

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from colibri_kernels.common.layout import KV_BLOCK, activation_width, kv_head_values, padded, zeros
-from colibri_kernels.ops import attention
+from colibri_kernels.cpu.steps import attention
 from tests.kernels.helpers import run, same_bits
 
 heads = st.builds(

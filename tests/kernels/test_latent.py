@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from colibri_kernels.common.layout import KV_BLOCK, activation_width, latent_values, padded, zeros
-from colibri_kernels.ops import attention
+from colibri_kernels.cpu.steps import attention
 from colibri_kernels.quant.encodings import ENCODINGS
 from tests.kernels.helpers import encode, matrix, pad, run, same_bits
 
@@ -94,7 +94,7 @@ def test_the_indexer_keeps_the_best_positions_and_of_equals_the_earliest(pool, c
     weights = random.integers(-2, 3, (tokens, queries))
     positions = random.integers(count, length, tokens)
     cache = Cache(cached, length, padded(dim))
-    selection = attention.Selection(tokens, count)
+    selection = attention.Selector(tokens, count)
     run(pool, attention.append_index, rows_of(keys), dim, cache.location(np.arange(length)))
     scoring = (rows_of(asked.reshape(tokens, -1)), rows_of(weights), attention.Heads(queries, 1, dim))
     run(pool, selection.choose, *scoring, cache.location(positions))

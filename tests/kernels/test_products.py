@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from colibri_kernels import ops
 from colibri_kernels.common.layout import padded, zeros
+from colibri_kernels.cpu import steps
 from colibri_kernels.quant.blocks import QUANT_FORMATS
 from colibri_kernels.quant.encodings import ENCODINGS
 from tests.kernels.helpers import encode, fitted, matrix, multiply, pad, run, same_bits
@@ -97,7 +97,7 @@ def test_a_published_layout_decodes_to_what_was_written(encoding, shape, random)
 def test_known_bytes(pool, encoding, codes, values):
     stored = np.frombuffer(bytes(codes) + np.float32(0.5).tobytes(), np.uint8)
     out = zeros((1, 32))
-    run(pool, ops.embed, matrix(encoding, stored, (1, len(values))), np.array([0]), 2.0, out)
+    run(pool, steps.embed, matrix(encoding, stored, (1, len(values))), np.array([0]), 2.0, out)
     assert out[0, : len(values)].tolist() == values
 
 
@@ -108,7 +108,7 @@ def test_any_gguf_block_has_the_values_that_the_gguf_package_gives_it(pool, name
     shape = fitted(f"gguf-{name}-v1", shape)
     stored = random.integers(256, size=ENCODINGS[encoding].nbytes(shape), dtype=np.uint8)
     out = zeros(shape)
-    run(pool, ops.embed, matrix(encoding, stored, shape), np.arange(shape[0]), 1.0, out)
+    run(pool, steps.embed, matrix(encoding, stored, shape), np.arange(shape[0]), 1.0, out)
     with np.errstate(all="ignore"):
         expected = gguf.dequantize(stored.reshape(shape[0], -1), gguf.GGMLQuantizationType[name.upper()])
         np.testing.assert_array_equal(ENCODINGS[encoding].decode(stored, shape), expected)
@@ -132,7 +132,7 @@ def test_an_embedding_is_the_decoded_row(pool, encoding, shape, random):
     stored = encode(pool, encoding, random.standard_normal(shape))
     ids = random.integers(shape[0], size=5)
     out = zeros((5, padded(shape[1])))
-    run(pool, ops.embed, matrix(encoding, stored, shape), ids, 2.0, out)
+    run(pool, steps.embed, matrix(encoding, stored, shape), ids, 2.0, out)
     assert (out == pad(2 * ENCODINGS[encoding].decode(stored, shape))[ids]).all()
 
 

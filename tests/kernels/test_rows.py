@@ -4,16 +4,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from colibri_kernels import ops
 from colibri_kernels.common.layout import activation_width, zeros
+from colibri_kernels.cpu import steps
 from colibri_kernels.cpu.pool import Pool
 from colibri_kernels.cpu.program import Program
-from colibri_kernels.ops.mixture import Routing
+from colibri_kernels.cpu.steps.mixture import RoutingArrays
 from tests.kernels.helpers import pad, run
 
 
 def route(pool, logits, top_k):
-    routing = Routing(len(logits), top_k)
+    routing = RoutingArrays(len(logits), top_k)
     run(pool, routing.top_k_softmax, logits, logits.shape[1])
     return routing
 
@@ -24,7 +24,7 @@ def test_rms_norm_matches_float64(pool, columns, seed):
     x = random.standard_normal((4, columns), np.float32)
     weight = random.standard_normal(columns, np.float32)
     out = zeros((2, activation_width(columns)))
-    run(pool, ops.rms_norm, pad(x), np.array([3, 1]), weight, 1e-2, out)
+    run(pool, steps.rms_norm, pad(x), np.array([3, 1]), weight, 1e-2, out)
     picked = x[[3, 1]].astype(np.float64)
     np.testing.assert_allclose(
         out[:, :columns], picked / np.sqrt((picked**2).mean(1, keepdims=True) + 1e-2) * weight, 1e-6
@@ -42,7 +42,7 @@ def test_routing_breaks_ties_by_lowest_index(pool, logits, top_k):
 
 @given(logits=arrays(np.float32, (4, 9)), top_k=st.integers(1, 9))
 def test_routing_is_in_range_for_any_logits(pool, logits, top_k):
-    grouped = Routing(4, top_k)
+    grouped = RoutingArrays(4, top_k)
     run(pool, grouped.top_k_sigmoid, pad(logits)[:4], logits[0], 3, 2, True)
     for chosen in [*route(pool, logits, top_k).experts, *grouped.experts]:
         assert len(set(chosen) & set(range(9))) == top_k
@@ -54,11 +54,11 @@ def test_routing_is_in_range_for_any_logits(pool, logits, top_k):
     groups=st.sampled_from([(1, 1), (3, 1), (4, 2), (6, 5)]),
 )
 def test_a_sigmoid_router_chooses_with_its_bias_and_weights_without(pool, logits, bias, groups):
-    plain = Routing(5, 12)
+    plain = RoutingArrays(5, 12)
     run(pool, plain.top_k_sigmoid, pad(logits)[:5], np.zeros(12, np.float32), 1, 1, False)
     scores = np.take_along_axis(plain.weights, plain.experts.argsort(axis=1), axis=1)
     np.testing.assert_allclose(scores, 1 / (1 + np.exp(-logits)), rtol=1e-6)
-    routing = Routing(5, 4)
+    routing = RoutingArrays(5, 4)
     run(pool, routing.top_k_sigmoid, pad(logits)[:5], bias, *groups, True)
     grouped = (scores + bias).reshape(5, groups[0], -1)
     ranks = np.argsort(-np.sort(grouped)[..., -2:].sum(axis=2), kind="stable").argsort()
@@ -80,7 +80,7 @@ def test_every_work_item_of_every_step_runs_exactly_once(threads):
     ones = np.ones((100, 32), np.float32)
     totals = zeros((100, 32))
     for rows in range(101):
-        ops.add_scaled(program, ones[:rows], 1.0, totals)
+        steps.add_scaled(program, ones[:rows], 1.0, totals)
     with Pool(threads) as pool:
         for _ in range(200):
             pool.run(program)
@@ -92,7 +92,7 @@ def test_a_program_pauses_only_while_its_flag_is_set(pool):
     flag = np.array([1])
     total = zeros((1, 32))
     seen = []
-    ops.add_scaled(program, np.ones((1, 32), np.float32), 1.0, total)
+    steps.add_scaled(program, np.ones((1, 32), np.float32), 1.0, total)
     program.pause_if(flag, lambda: seen.append(total[0, 0]))
     twice = Program()
     twice.extend(program)
@@ -106,4 +106,4 @@ def test_a_program_pauses_only_while_its_flag_is_set(pool):
 @pytest.mark.parametrize("wrong", [np.ones((1, 32)), np.ones(32, np.float32), np.ones((2, 64), np.float32)[:, ::2]])
 def test_an_array_of_the_wrong_kind_never_reaches_compiled_code(wrong):
     with pytest.raises(TypeError, match="add_scaled takes f2"):
-        ops.add_scaled(Program(), wrong, 1.0, zeros((2, 32)))
+        steps.add_scaled(Program(), wrong, 1.0, zeros((2, 32)))

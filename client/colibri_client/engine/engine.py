@@ -13,13 +13,15 @@ from numpy.typing import NDArray
 
 from colibri_client.experts.dispatch import Experts
 from colibri_client.experts.gpu.watch import closing_with_daemon
-from colibri_client.layers.parts import Parts
+from colibri_client.layers.parts import KVLayout, Parts
 from colibri_client.models import build_decoder
-from colibri_client.runtime.batch import Batch, Chunk, Outputs
-from colibri_client.runtime.kv import BlockLayout, KVSpace, Sequence
+from colibri_client.runtime.batch import Batch, Chunk
+from colibri_client.runtime.kv import KVSpace, Sequence
 from colibri_client.runtime.weights import Weights
 from colibri_kernels.common.layout import ATTENTION, EXPERTS, KV_SPLIT, Floats2D, ceil_div
+from colibri_kernels.cpu.lowering import Lowering
 from colibri_kernels.cpu.pool import Pool
+from colibri_kernels.ops import OpList
 from colibrid.common.errors import ColibriError
 from colibrid.ipc import protocol
 from colibrid.ipc.connection import Connection
@@ -82,12 +84,13 @@ class Engine:
         self._prefill: tuple[int, int] | None = None  # as the daemon last heard
         self._problems: set[str] = set()  # that the user has been told of
         self._latest_shape: _BatchShape | None = None
-        self._batches: dict[_BatchShape, tuple[Batch, Outputs]] = {}
+        self._batches: dict[_BatchShape, Batch] = {}
         with ExitStack() as resources:
             resources.enter_context(connection)
             weights = Weights(attached, connection.receive_descriptor())
+            self._weights_address = weights.arena.ctypes.data  # `experts` keeps it mapped
             self._pool = resources.enter_context(Pool(threads))
-            layout = BlockLayout(weights.is_quantised)
+            layout = KVLayout(weights.is_quantised)
             self.experts = Experts(attached, weights, connection, self._pool)
             self.misses = self.experts.misses
             resources.callback(self.experts.close)
@@ -97,7 +100,8 @@ class Engine:
             self.decoder = build_decoder(config, Parts(weights, self.experts, layout))
             self._exact_tokens = self.decoder.exact_tokens  # until the user has been warned
             # An MTP head's state at a position depends on the token after it.
-            self._kv = KVSpace(connection, self._lock, config, layout, lookahead=int(self.decoder.mtp is not None))
+            lookahead = int(self.decoder.mtp is not None)
+            self._kv = KVSpace(connection, self._lock, config, layout.encoding, layout.block_bytes, lookahead)
             self._finalizer = weakref.finalize(self, resources.pop_all().close)
 
     def new_sequence(self) -> Sequence:
@@ -120,7 +124,7 @@ class Engine:
         if not self._finalizer.alive:
             raise ColibriError("this model is closed. Load it again")
 
-    def _batch(self, shape: _BatchShape) -> tuple[Batch, Outputs]:
+    def _batch(self, shape: _BatchShape) -> Batch:
         self._require_open()
         if shape != self._latest_shape:
             self._latest_shape = shape
@@ -132,12 +136,19 @@ class Engine:
         else:
             if len(self._batches) >= KEPT_BATCHES:
                 del self._batches[next(iter(self._batches))]
-            batch = Batch(shape.tokens, shape.outputs, shape.splits)
-            decoder = self.decoder
-            mtp = decoder.mtp if shape.is_mtp else None
-            outputs = mtp.record(batch, decoder.embedding, decoder.head) if mtp else decoder.record(batch)
-            self._batches[shape] = batch, outputs
+            self._batches[shape] = self._record_and_lower(shape)
         return self._batches[shape]
+
+    def _record_and_lower(self, shape: _BatchShape) -> Batch:
+        decoder = self.decoder
+        ops = OpList(shape.tokens, shape.outputs)
+        if shape.is_mtp and decoder.mtp:
+            logits, states = decoder.mtp.record(ops, decoder.embedding, decoder.head)
+        else:
+            logits, states = decoder.record(ops)
+        lowering = Lowering(ops, self._weights_address, shape.splits, self.experts.add_steps)
+        unpadded_states = lowering.array(states)[:, : decoder.embedding.columns] if states else None
+        return Batch(lowering, lowering.array(logits), unpadded_states)
 
     @functools.cached_property
     def scratch_bytes_per_token(self) -> int:
@@ -146,7 +157,7 @@ class Engine:
             shapes = [_BatchShape(1, 1, 0)]
             if self.decoder.mtp:
                 shapes.append(_BatchShape(1, 0, 0, is_mtp=True))
-            return sum(self._batch(shape)[0].scratch_bytes for shape in shapes)
+            return sum(self._batch(shape).scratch_bytes for shape in shapes)
 
     @property
     def fraction_in_memory(self) -> float:
@@ -176,7 +187,8 @@ class Engine:
         end = max(len(x.sequence.tokens) + len(x.tokens) for x in chunks)
         shape = _BatchShape(count, sum(each.outputs for each in chunks), _kv_splits(count, end))
         with self._lock:
-            batch, (logits, states) = self._batch(shape)
+            batch = self._batch(shape)
+            states = batch.states
             for chunk in chunks:
                 chunk.sequence.reserve(len(chunk.tokens))
                 self._warn_if_inexact(len(chunk.sequence.tokens) + len(chunk.tokens))
@@ -187,23 +199,23 @@ class Engine:
                 if states is not None:
                     sequence.states = states[: len(tokens)].copy()
                     states = states[len(tokens) :]
-            return logits[:, : self.decoder.vocabulary] / np.float32(self.decoder.logit_divisor)
+            return batch.logits[:, : self.decoder.vocabulary] / np.float32(self.decoder.logit_divisor)
 
-    def forward_mtp(self, chunk: Chunk, position: int, states: Floats2D) -> Outputs:
+    def forward_mtp(self, chunk: Chunk, position: int, states: Floats2D) -> tuple[Floats2D, Floats2D | None]:
         """Run the MTP layer on the hidden states from `position` on, each with the token after it.
 
-        The sequence gains no token.
+        It returns the logits and the next hidden states. The sequence gains no token.
         """
         assert self.decoder.mtp
         with self._lock:
             splits = _kv_splits(len(chunk.tokens), position + len(chunk.tokens)) if chunk.outputs else 0
-            batch, outputs = self._batch(_BatchShape(len(chunk.tokens), chunk.outputs, splits, is_mtp=True))
+            batch = self._batch(_BatchShape(len(chunk.tokens), chunk.outputs, splits, is_mtp=True))
             chunk.sequence.reserve(position + len(chunk.tokens) - len(chunk.sequence.tokens))
             batch.fill([chunk])
-            batch.positions[:] = batch.rows + position
-            self.decoder.mtp.inputs(batch)[:, : states.shape[1]] = states
+            batch.lowering.positions[:] = batch.lowering.rows + position
+            batch.lowering.array(self.decoder.mtp.input(len(chunk.tokens)))[:, : states.shape[1]] = states
             self._run(batch, self.misses.end_draft)
-            return Outputs(outputs.logits.copy(), None if outputs.states is None else outputs.states.copy())
+            return batch.logits.copy(), None if batch.states is None else batch.states.copy()
 
     def _warn_if_inexact(self, tokens: int) -> None:
         if self._exact_tokens and tokens > self._exact_tokens:
@@ -216,8 +228,8 @@ class Engine:
 
     def _run(self, batch: Batch, end: Callable[[], None], check: Callable[[], None] | None = None) -> None:
         try:
-            self.misses.begin_forward(batch.size)
-            self._pool.run(batch.program, check)
+            self.misses.begin_forward(len(batch.lowering.rows))
+            self._pool.run(batch.lowering.program, check)
             # Dense weights have no version: they were intact only if the daemon still counts us as attached.
             self._connection.check_alive()
             end()

@@ -11,20 +11,18 @@ import numpy as np
 
 from colibri_client.chat.template import check_templates
 from colibri_client.chat.tokenizer import Tokenizer
-from colibri_client.experts.dispatch import ExpertLayer, Experts
 from colibri_client.generation.options import model_defaults
-from colibri_client.layers.parts import Parts
+from colibri_client.layers.parts import KVLayout, Parts
 from colibri_client.models import build_decoder
-from colibri_client.runtime.kv import BlockLayout
-from colibri_client.runtime.weights import Weights, check_shape, find_matrix, missing
+from colibri_client.runtime.weights import check_shape, find_matrix, missing
 from colibri_kernels.common.layout import Floats1D
-from colibri_kernels.ops import Matrix
+from colibri_kernels.ops import Weight
 from colibrid.common.errors import ColibriError
 from colibrid.ipc.preflight import Preflight, Shapes
 from colibrid.ipc.protocol import SCALES, Placed
 
 
-class _NoWeights(Weights):
+class _NoWeights:
     """Stands in for the weights, and checks only their names and shapes."""
 
     def __init__(self, shapes: Shapes) -> None:
@@ -38,25 +36,24 @@ class _NoWeights(Weights):
             raise missing(name)
         check_shape(name, self._shapes[name], shape)
 
-    def matrix(self, name: str, rows: int, columns: int) -> Matrix:
+    def matrix(self, name: str, rows: int, columns: int) -> Weight:
         self._check(name, rows, columns)
-        return Matrix("f32", 0, rows, columns)
+        return Weight("f32", 0, rows, columns)
 
     def vector(self, name: str, length: int) -> Floats1D:
         self._check(name, length)
         return np.ones(length, np.float32)
 
 
-class _NoExperts(Experts):
+class _NoExperts:
     def __init__(self, shapes: Mapping[int, Shapes]) -> None:
         self._shapes = shapes
 
     def __contains__(self, layer: int) -> bool:
         return layer in self._shapes
 
-    def layer(self, layer: int, count: int, model_dim: int, hidden_dim: int) -> ExpertLayer:
+    def load_layer(self, layer: int, count: int, model_dim: int, hidden_dim: int) -> None:
         check_shape(f"an expert's down matrix in layer {layer}", self._shapes[layer]["down"], (model_dim, hidden_dim))
-        return ExpertLayer(slice(0), np.zeros((0, 0, 0), np.int64))
 
 
 def _check_scales(tensors: Mapping[str, Placed]) -> None:
@@ -66,7 +63,7 @@ def _check_scales(tensors: Mapping[str, Placed]) -> None:
 
 
 def check(model: Preflight) -> None:
-    parts = Parts(_NoWeights(model.dense), _NoExperts(model.experts), BlockLayout(is_quantised=True))
+    parts = Parts(_NoWeights(model.dense), _NoExperts(model.experts), KVLayout(is_quantised=True))
     build_decoder(model.documents["config.json"], parts)
     model_defaults(model.documents)
     if "tokenizer.json" in model.documents:

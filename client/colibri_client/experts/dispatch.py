@@ -17,9 +17,12 @@ from colibri_client.experts.gpu.vram import Job, Vram
 from colibri_client.experts.misses import LayerPass, Misses, Prediction
 from colibri_client.runtime.weights import Weights, find_matrix
 from colibri_kernels.common.layout import MATRIX_WORDS, Floats2D, Ints1D, Ints3D
+from colibri_kernels.cpu.lowering import LoweredHint
 from colibri_kernels.cpu.pool import Pool
 from colibri_kernels.cpu.program import Program
-from colibri_kernels.ops.mixture import Mixture
+from colibri_kernels.cpu.steps import Matrix
+from colibri_kernels.cpu.steps.mixture import Mixture
+from colibri_kernels.ops import Weight
 from colibrid.common.errors import ColibriError
 from colibrid.ipc import protocol
 from colibrid.ipc.connection import Connection
@@ -30,6 +33,11 @@ class ExpertLayer(NamedTuple):
     matrices: Ints3D
 
 
+def _in_slot(weight: Weight) -> list[int]:
+    """The kernels' descriptor of an expert's matrix, with addresses that count from the start of its slot."""
+    return Matrix(weight.encoding, weight.offset, weight.rows, weight.columns, weight.scales_offset or 0).describe()
+
+
 class Experts:
     def __init__(self, attached: protocol.Attached, weights: Weights, connection: Connection, pool: Pool) -> None:
         self._placed = attached.experts
@@ -38,6 +46,7 @@ class Experts:
         self._numbers: dict[int, list[int]] = {}  # by layer
         for number, expert in enumerate(self._placed):
             self._numbers.setdefault(expert.layer, []).append(number)
+        self._layers: dict[int, ExpertLayer] = {}
         self._arena = weights.arena  # the one reference that keeps it mapped, once the model is built
         in_vram = self._versions(slice(count, 2 * count))
         self.vram = Vram(attached.cards, self._placed, in_vram, lambda: connection.tell(protocol.LeaveVram()))
@@ -47,7 +56,7 @@ class Experts:
     def __contains__(self, layer: int) -> bool:
         return layer in self._numbers
 
-    def layer(self, layer: int, count: int, model_dim: int, hidden_dim: int) -> ExpertLayer:
+    def load_layer(self, layer: int, count: int, model_dim: int, hidden_dim: int) -> None:
         """Check a layer's experts against the config, and describe their matrices for the kernels."""
         numbers = self._numbers.get(layer, [])
         if len(numbers) != count:
@@ -60,10 +69,10 @@ class Experts:
                 described[index] = described[index - 1]
                 continue
             try:
-                described[index] = [find_matrix(matrices, name, *shape).describe() for name, shape in shapes.items()]
+                described[index] = [_in_slot(find_matrix(matrices, name, *shape)) for name, shape in shapes.items()]
             except ColibriError as error:
                 raise ColibriError(f"in expert {index} of layer {layer}, {error}") from error
-        return ExpertLayer(slice(numbers[0], numbers[-1] + 1), described)
+        self._layers[layer] = ExpertLayer(slice(numbers[0], numbers[-1] + 1), described)
 
     def _versions(self, numbers: slice) -> Ints1D:
         """These experts' entries in the version table, which lies at the start of the arena."""
@@ -78,15 +87,12 @@ class Experts:
         is_in_ram, is_in_vram = self._residency(slice(0, len(self._placed)))
         return float((is_in_ram | is_in_vram).mean())
 
-    def record(
-        self,
-        program: Program,
-        layer: ExpertLayer,
-        mixture: Mixture,
-        activations: Floats2D,
-        prediction: Prediction | None,
+    def add_steps(
+        self, program: Program, number: int, mixture: Mixture, activations: Floats2D, hint: LoweredHint | None
     ) -> None:
-        """Record the steps after which `mixture` holds the output of every routed expert."""
+        """Add the steps after which `mixture` holds the output of every routed expert of this layer."""
+        layer = self._layers[number]
+        prediction = Prediction(hint.program, hint.predicted, self._layers[hint.layer].numbers) if hint else None
         misses = self.misses
         on_cpu = Program()
         verify = Program()

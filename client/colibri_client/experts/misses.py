@@ -16,7 +16,7 @@ from colibri_client.experts.routing_counts import RoutingCounts
 from colibri_kernels.common.layout import Ints1D, Ints2D
 from colibri_kernels.cpu.pool import Pool
 from colibri_kernels.cpu.program import Program
-from colibri_kernels.ops.mixture import Mixture
+from colibri_kernels.cpu.steps.mixture import Mixture
 from colibrid.common.errors import ColibriError
 from colibrid.ipc import protocol
 from colibrid.ipc.connection import Connection

@@ -1,4 +1,4 @@
-"""The sublayers that families are composed of. Each `record`s its steps for a batch.
+"""The sublayers that families are composed of. Each `record`s its ops, and computes nothing itself.
 
-It imports `experts`, `runtime` and the kernels' ops.
+It imports the kernels' `ops`, and no other folder of this package. So it knows no address and no device.
 """

@@ -7,10 +7,8 @@ import numpy as np
 from colibri_client.layers.norm import RmsNorm
 from colibri_client.layers.parts import Layer
 from colibri_client.layers.rope import Rope
-from colibri_client.runtime.batch import Batch
-from colibri_kernels import ops
-from colibri_kernels.common.layout import ATTENTION, MAX_HEAD_DIM, Floats2D, kv_head_values, padded
-from colibri_kernels.ops import attention
+from colibri_kernels.common.layout import MAX_HEAD_DIM, kv_head_values, padded
+from colibri_kernels.ops import Buffer, OpList, attention, dense
 from colibri_kernels.ops.attention import NO_WINDOW, Heads
 from colibrid.common.errors import ColibriError
 
@@ -56,22 +54,20 @@ class Attention:
         self._is_interleaved = is_interleaved
         self._kv = layer.parts.kv.reserve(heads.kv * kv_head_values(heads.dim))
 
-    def write_kv(self, batch: Batch, residual: Floats2D) -> Floats2D:
+    def write_kv(self, ops: OpList, residual: Buffer) -> Buffer:
         """Project to queries, keys and values, and store the keys and values in the cache. Return all three."""
-        qkv = batch.project("qkv", self._qkv, self._norm.record(batch, residual))
+        qkv = ops.matmul("qkv", self._qkv, self._norm.record(ops, residual))
         if self._bias is not None:
-            ops.add_bias(batch.program, self._bias, qkv)
+            ops.add(dense.AddBias(self._bias, qkv))
         for norm, first, slices in self._norms:
-            norm.record_in_place(batch, qkv, first, slices)
-        rope_table = self._rope.record(batch)
-        attention.append(batch.program, qkv, rope_table, self._heads, batch.kv_location(self._kv), self._is_interleaved)
+            norm.record_in_place(ops, qkv, first, slices)
+        rope_table = self._rope.record(ops)
+        ops.add(attention.AppendKV(qkv, rope_table, self._is_interleaved, self._heads, self._kv))
         return qkv
 
-    def record(self, batch: Batch, residual: Floats2D, scale: float, total: Floats2D) -> None:
-        with batch.program.timed_as(ATTENTION):
-            qkv = self.write_kv(batch, residual)
-            attended = batch.activations("attended", self._output.columns)
-            location = batch.kv_location(self._kv)
-            partials = batch.partials(self._heads.queries, self._heads.dim)
-            attention.attend(batch.program, qkv, self._heads, location, self._window, self._scale, partials, attended)
-            ops.add_scaled(batch.program, batch.project("projected", [self._output], attended), scale, total)
+    def record(self, ops: OpList, residual: Buffer, scale: float, total: Buffer) -> None:
+        with ops.stage("attention"):
+            qkv = self.write_kv(ops, residual)
+            attended = ops.activations("attended", self._output.columns)
+            ops.add(attention.Attend(qkv, self._heads, self._kv, self._window, self._scale, attended))
+            ops.add(dense.AddScaled(ops.matmul("projected", [self._output], attended), scale, total))

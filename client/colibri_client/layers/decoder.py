@@ -4,18 +4,16 @@ from typing import NamedTuple
 
 from colibri_client.layers.mtp import Mtp
 from colibri_client.layers.norm import RmsNorm
-from colibri_client.layers.parts import Sublayer
-from colibri_client.runtime.batch import Batch, Outputs
-from colibri_kernels import ops
-from colibri_kernels.common.layout import Floats2D, padded, zeros
-from colibri_kernels.ops import Matrix
+from colibri_client.layers.parts import Outputs, Sublayer
+from colibri_kernels.common.layout import padded
+from colibri_kernels.ops import Buffer, OpList, Weight, dense
 
 
 class Decoder(NamedTuple):
-    embedding: Matrix
+    embedding: Weight
     sublayers: list[Sublayer]
     norm: RmsNorm
-    head: Matrix
+    head: Weight
     context: int
     mtp: Mtp | None = None
     embedding_scale: float = 1.0
@@ -28,16 +26,15 @@ class Decoder(NamedTuple):
     def vocabulary(self) -> int:
         return self.head.rows
 
-    def record(self, batch: Batch) -> Outputs:
+    def record(self, ops: OpList) -> Outputs:
         """Record a forward pass. The caller divides the logits by `logit_divisor`."""
-        dim = self.embedding.columns
-        residual = batch.buffer("residual", padded(dim))
-        ops.embed(batch.program, self.embedding, batch.token_ids, self.embedding_scale, residual)
+        residual = ops.buffer("residual", padded(self.embedding.columns))
+        ops.add(dense.Embed(self.embedding, self.embedding_scale, residual))
         for sublayer in self.sublayers:
-            sublayer.record(batch, residual, self.residual_scale, residual)
-        logits: Floats2D = zeros((len(batch.output_rows), padded(self.vocabulary)))
-        if len(logits):
-            ops.linear(batch.program, [self.head], self.norm.record(batch, residual, batch.output_rows), logits)
+            sublayer.record(ops, residual, self.residual_scale, residual)
+        logits = Buffer("logits", ops.outputs, padded(self.vocabulary))
+        if ops.outputs:
+            ops.add(dense.Matmul([self.head], self.norm.record(ops, residual, only_outputs=True), logits))
             if self.logit_cap:
-                ops.soft_cap(batch.program, logits, self.logit_cap)
-        return Outputs(logits, self.norm.record(batch, residual)[:, :dim] if self.mtp else None)
+                ops.add(dense.SoftCap(logits, self.logit_cap))
+        return Outputs(logits, self.norm.record(ops, residual) if self.mtp else None)

@@ -2,10 +2,8 @@
 
 from colibri_client.layers.parts import Layer
 from colibri_client.layers.rope import Rope
-from colibri_client.runtime.batch import Batch
-from colibri_kernels import ops
-from colibri_kernels.common.layout import KV_BLOCK, Floats2D, padded
-from colibri_kernels.ops import attention
+from colibri_kernels.common.layout import KV_BLOCK, padded
+from colibri_kernels.ops import Buffer, OpList, attention, dense
 from colibri_kernels.ops.attention import Heads, Selection
 from colibrid.common.errors import ColibriError
 
@@ -26,22 +24,18 @@ class Indexer:
         self._bias = layer.vector("self_attn.indexer.k_norm.bias", heads.dim)
         self._heads = heads
         self._rope = rope
-        self._count = count
+        self.selection = Selection(count)  # valid until the next indexer chooses
         self._kv = layer.parts.kv.reserve(KV_BLOCK * padded(heads.dim))
 
-    def selection(self, batch: Batch) -> Selection:
-        """The selected positions. They are valid until the next indexer chooses."""
-        return batch.shared((Selection, self._count), lambda: Selection(batch.size, self._count))
+    def write_kv(self, ops: OpList, x: Buffer) -> None:
+        keys = ops.matmul("index keys", [self._key], x)
+        ops.add(dense.LayerNormInPlace(keys, self._gain, self._bias, _NORM_EPS))
+        ops.add(attention.Rotate(keys, 0, 1, 0, self._rope.record(ops), is_interleaved=True))
+        ops.add(attention.AppendIndexKeys(keys, self._heads.dim, self._kv))
 
-    def write_kv(self, batch: Batch, x: Floats2D) -> None:
-        keys = batch.project("index keys", [self._key], x)
-        ops.layer_norm(batch.program, keys, self._gain, self._bias, _NORM_EPS)
-        attention.rotate(batch.program, keys, 0, 1, 0, self._rope.record(batch), is_interleaved=True)
-        attention.append_index(batch.program, keys, self._heads.dim, batch.kv_location(self._kv))
-
-    def choose(self, batch: Batch, x: Floats2D, query_latents: Floats2D) -> None:
-        queries = batch.project("index queries", [self._query], query_latents)
+    def choose(self, ops: OpList, x: Buffer, query_latents: Buffer) -> None:
+        queries = ops.matmul("index queries", [self._query], query_latents)
         heads = self._heads
-        attention.rotate(batch.program, queries, 0, heads.queries, heads.dim, self._rope.record(batch), True)
-        weights = batch.project("index weights", [self._weights], x)
-        self.selection(batch).choose(batch.program, queries, weights, heads, batch.kv_location(self._kv))
+        ops.add(attention.Rotate(queries, 0, heads.queries, heads.dim, self._rope.record(ops), True))
+        weights = ops.matmul("index weights", [self._weights], x)
+        ops.add(attention.SelectPositions(queries, weights, heads, self._kv, self.selection))

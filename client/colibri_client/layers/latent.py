@@ -3,10 +3,8 @@
 from colibri_client.layers.indexer import Indexer
 from colibri_client.layers.parts import Layer
 from colibri_client.layers.rope import Rope
-from colibri_client.runtime.batch import Batch
-from colibri_kernels import ops
-from colibri_kernels.common.layout import ATTENTION, KV_BLOCK, MAX_HEAD_DIM, Floats2D, activation_width, latent_values
-from colibri_kernels.ops import Matrix, attention
+from colibri_kernels.common.layout import KV_BLOCK, MAX_HEAD_DIM, latent_values
+from colibri_kernels.ops import Buffer, OpList, Weight, attention, dense
 from colibri_kernels.ops.attention import LatentHeads
 from colibrid.common.errors import ColibriError
 
@@ -38,7 +36,7 @@ class LatentAttention:
         self._down = layer.matrix("self_attn.kv_a_proj_with_mqa", heads.rank + heads.rotary)
         self._latent_norm = layer.norm("self_attn.kv_a_layernorm", heads.rank)
         if layer.has("self_attn.k_b_proj"):  # a GGUF has the key rows apart, and transposed
-            self._keys: Matrix | None = layer.matrix("self_attn.k_b_proj", heads.queries * heads.rank, heads.nope)
+            self._keys: Weight | None = layer.matrix("self_attn.k_b_proj", heads.queries * heads.rank, heads.nope)
             self._up = layer.matrix("self_attn.v_b_proj", heads.queries * heads.value, heads.rank)
         else:
             self._keys = None
@@ -52,45 +50,38 @@ class LatentAttention:
         self._own_indexer = indexer if indexer and indexer.layer == layer.number else None
         self._kv = layer.parts.kv.reserve(KV_BLOCK * latent_values(heads.rank, heads.rotary))
 
-    def write_kv(self, batch: Batch, residual: Floats2D) -> Floats2D:
+    def write_kv(self, ops: OpList, residual: Buffer) -> Buffer:
         """Store the latents, and the indexer's keys, in the cache. Return the normed input."""
-        x = self._norm.record(batch, residual)
-        latents = batch.project("latents", [self._down], x)
-        self._latent_norm.record_in_place(batch, latents)
-        attention.rotate(batch.program, latents, self._heads.rank, 1, 0, self._rope.record(batch), self._is_interleaved)
-        attention.append_latent(batch.program, latents, self._heads, batch.kv_location(self._kv))
+        x = self._norm.record(ops, residual)
+        latents = ops.matmul("latents", [self._down], x)
+        self._latent_norm.record_in_place(ops, latents)
+        ops.add(attention.Rotate(latents, self._heads.rank, 1, 0, self._rope.record(ops), self._is_interleaved))
+        ops.add(attention.AppendLatent(latents, self._heads, self._kv))
         if self._own_indexer:
-            self._own_indexer.write_kv(batch, x)
+            self._own_indexer.write_kv(ops, x)
         return x
 
-    def record(self, batch: Batch, residual: Floats2D, scale: float, total: Floats2D) -> None:
-        with batch.program.timed_as(ATTENTION):
-            self._attend(batch, residual, scale, total)
+    def record(self, ops: OpList, residual: Buffer, scale: float, total: Buffer) -> None:
+        with ops.stage("attention"):
+            self._attend(ops, residual, scale, total)
 
-    def _attend(self, batch: Batch, residual: Floats2D, scale: float, total: Floats2D) -> None:
-        program = batch.program
+    def _attend(self, ops: OpList, residual: Buffer, scale: float, total: Buffer) -> None:
         heads = self._heads
-        rope_table = self._rope.record(batch)
-        x = query_input = self.write_kv(batch, residual)
+        rope_table = self._rope.record(ops)
+        x = query_input = self.write_kv(ops, residual)
         if self._query_down:
             down, norm = self._query_down
-            query_input = norm.record(batch, batch.project("query latents", [down], x), into="query latents")
+            query_input = norm.record(ops, ops.matmul("query latents", [down], x), into="query latents")
         if self._own_indexer:
-            self._own_indexer.choose(batch, x, query_input)
-        selected = self._indexer.selection(batch).positions if self._indexer else None
-        queries = batch.project("queries", [self._query], query_input)
-        absorbed = batch.buffer(f"absorbed {heads}", latent_values(heads.rank, heads.rotary), heads.queries)
-        latents = batch.buffer(f"attended {heads}", activation_width(heads.rank), heads.queries)
-        attended = batch.activations("attended", self._output.columns)
+            self._own_indexer.choose(ops, x, query_input)
+        selected = self._indexer.selection if self._indexer else None
+        queries = ops.matmul("queries", [self._query], query_input)
+        absorbed = ops.buffer(f"absorbed {heads}", latent_values(heads.rank, heads.rotary), heads.queries)
+        latents = ops.activations("attended latents", heads.rank, heads.queries)
+        attended = ops.activations("attended", self._output.columns)
         stride = heads.nope + heads.rotary
-        attention.rotate(program, queries, heads.nope, heads.queries, stride, rope_table, self._is_interleaved)
-        if self._keys:
-            parts = batch.buffer(f"plain {heads}", activation_width(heads.nope), heads.queries)
-            attention.absorb_transposed(program, self._keys, queries, heads, parts, absorbed)
-        else:
-            attention.absorb(program, self._up, queries, heads, absorbed)
-        location = batch.kv_location(self._kv)
-        partials = batch.partials(heads.queries, heads.rank)
-        attention.attend_latent(program, absorbed, heads, location, selected, self._scale, partials, latents)
-        attention.expand(program, self._up, latents, heads, attended)
-        ops.add_scaled(program, batch.project("projected", [self._output], attended), scale, total)
+        ops.add(attention.Rotate(queries, heads.nope, heads.queries, stride, rope_table, self._is_interleaved))
+        ops.add(attention.AbsorbKeys(self._keys or self._up, self._keys is not None, queries, heads, absorbed))
+        ops.add(attention.AttendLatent(absorbed, heads, self._kv, selected, self._scale, latents))
+        ops.add(attention.ExpandValues(self._up, latents, heads, attended))
+        ops.add(dense.AddScaled(ops.matmul("projected", [self._output], attended), scale, total))

@@ -1,10 +1,7 @@
 """A gated feed-forward network that every token takes: a dense layer's, or a mixture's shared experts."""
 
 from colibri_client.layers.parts import Layer
-from colibri_client.runtime.batch import Batch
-from colibri_kernels import ops
-from colibri_kernels.common.layout import Floats2D
-from colibri_kernels.ops import SILU, Activation
+from colibri_kernels.ops import SILU, Activation, Buffer, OpList, dense
 
 
 class Mlp:
@@ -21,11 +18,11 @@ class Mlp:
         self._gate_and_up = [layer.matrix(f"{name}.{x}_proj", hidden_dim) for x in ("gate", "up")]
         self._down = layer.matrix(f"{name}.down_proj", layer.dim, hidden_dim)
 
-    def record(self, batch: Batch, residual: Floats2D, scale: float, total: Floats2D) -> None:
-        self.record_normed(batch, self._norm.record(batch, residual), scale, total)
+    def record(self, ops: OpList, residual: Buffer, scale: float, total: Buffer) -> None:
+        self.record_normed(ops, self._norm.record(ops, residual), scale, total)
 
-    def record_normed(self, batch: Batch, x: Floats2D, scale: float, total: Floats2D) -> None:
-        gate_and_up = batch.project("gate and up", self._gate_and_up, x)
-        hidden = batch.activations("hidden", self._down.columns)
-        ops.gate(batch.program, gate_and_up, self._down.columns, self._activation, hidden)
-        ops.add_scaled(batch.program, batch.project("projected", [self._down], hidden), scale, total)
+    def record_normed(self, ops: OpList, x: Buffer, scale: float, total: Buffer) -> None:
+        gate_and_up = ops.matmul("gate and up", self._gate_and_up, x)
+        hidden = ops.activations("hidden", self._down.columns)
+        ops.add(dense.Gate(gate_and_up, self._down.columns, self._activation, hidden))
+        ops.add(dense.AddScaled(ops.matmul("projected", [self._down], hidden), scale, total))

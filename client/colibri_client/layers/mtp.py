@@ -5,11 +5,9 @@ At position t it takes the model's final hidden state there and the token at t +
 
 from colibri_client.layers.attention import Attention
 from colibri_client.layers.latent import LatentAttention
-from colibri_client.layers.parts import Layer, Sublayer
-from colibri_client.runtime.batch import Batch, Outputs
-from colibri_kernels import ops
-from colibri_kernels.common.layout import Floats2D, padded, zeros
-from colibri_kernels.ops import Matrix
+from colibri_client.layers.parts import Layer, Outputs, Sublayer
+from colibri_kernels.common.layout import padded
+from colibri_kernels.ops import Buffer, OpList, Weight, dense
 
 
 class Mtp:
@@ -22,26 +20,26 @@ class Mtp:
         self._mixture = mixture
         self._norm = layer.norm("shared_head.norm")
 
-    def inputs(self, batch: Batch) -> Floats2D:
+    def input(self, tokens: int) -> Buffer:
         """The buffer where the caller puts the model's hidden states."""
-        return batch.buffer("given states", padded(self._join.rows))
+        return Buffer("given states", tokens, padded(self._join.rows))
 
-    def record(self, batch: Batch, embedding: Matrix, head: Matrix) -> Outputs:
+    def record(self, ops: OpList, embedding: Weight, head: Weight) -> Outputs:
         """Record a pass. With no outputs it only fills its KV cache, which needs no expert."""
-        program, dim = batch.program, self._join.rows
-        embedded = batch.buffer("embedded", padded(dim))
-        joined = batch.activations("joined", 2 * dim)
-        ops.embed(program, embedding, batch.token_ids, 1.0, embedded)
-        ops.copy(program, self._token_norm.record(batch, embedded), dim, joined)
-        ops.copy(program, self._state_norm.record(batch, self.inputs(batch)), dim, joined, first=dim)
-        ops.quantize(program, joined, 2 * dim)
-        residual = batch.project("residual", [self._join], joined)
-        logits: Floats2D = zeros((len(batch.output_rows), padded(head.rows)))
-        if not len(logits):
-            self._attention.write_kv(batch, residual)
+        dim = self._join.rows
+        embedded = ops.buffer("embedded", padded(dim))
+        joined = ops.activations("joined", 2 * dim)
+        ops.add(dense.Embed(embedding, 1.0, embedded))
+        ops.add(dense.Copy(self._token_norm.record(ops, embedded), dim, joined))
+        ops.add(dense.Copy(self._state_norm.record(ops, self.input(ops.tokens)), dim, joined, first=dim))
+        ops.add(dense.Quantize(joined, 2 * dim))
+        residual = ops.matmul("residual", [self._join], joined)
+        logits = Buffer("logits", ops.outputs, padded(head.rows))
+        if not ops.outputs:
+            self._attention.write_kv(ops, residual)
             return Outputs(logits, None)
         for sublayer in (self._attention, self._mixture):
-            sublayer.record(batch, residual, 1.0, residual)
-        states = self._norm.record(batch, residual, batch.output_rows)
-        ops.linear(program, [head], states, logits)
-        return Outputs(logits, states[:, :dim])
+            sublayer.record(ops, residual, 1.0, residual)
+        states = self._norm.record(ops, residual, only_outputs=True)
+        ops.add(dense.Matmul([head], states, logits))
+        return Outputs(logits, states)

@@ -1,33 +1,71 @@
 """What a family is built from."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from colibri_client.experts.dispatch import Experts
-from colibri_client.experts.misses import Prediction
 from colibri_client.layers.norm import RmsNorm
-from colibri_client.runtime.batch import Batch
-from colibri_client.runtime.kv import BlockLayout
-from colibri_client.runtime.weights import Weights
-from colibri_kernels.common.layout import Floats1D, Floats2D
-from colibri_kernels.ops import Matrix
+from colibri_kernels.common.layout import Floats1D
+from colibri_kernels.ops import Buffer, OpList, Weight
+from colibri_kernels.ops.attention import KVRegion
+from colibri_kernels.ops.mixture import PrefetchHint
 
 
 class Sublayer(Protocol):
-    def record(self, batch: Batch, residual: Floats2D, scale: float, total: Floats2D) -> None:
-        """Record `total += scale * sublayer(norm(residual))`. `total` and `residual` are usually one array."""
+    def record(self, ops: OpList, residual: Buffer, scale: float, total: Buffer) -> None:
+        """Record `total += scale * sublayer(norm(residual))`. `total` and `residual` are usually one buffer."""
+
+
+class Outputs(NamedTuple):
+    """Where a recorded pass leaves its results."""
+
+    logits: Buffer
+    states: Buffer | None  # hidden states after the last norm, for an MTP head
+
+
+class DenseWeights(Protocol):
+    """Finds tensors by their names in a checkpoint, and refuses one that has another shape."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def matrix(self, name: str, rows: int, columns: int) -> Weight: ...
+
+    def vector(self, name: str, length: int) -> Floats1D: ...
+
+
+class ExpertWeights(Protocol):
+    def __contains__(self, layer: int) -> bool: ...
+
+    def load_layer(self, layer: int, count: int, model_dim: int, hidden_dim: int) -> None:
+        """Refuse a layer whose experts have another number or shape."""
+
+
+class PredictsRouting(Protocol):
+    def predict(self, tokens: int, residual: Buffer) -> PrefetchHint: ...
+
+
+class KVLayout:
+    """Each attention layer reserves its part of a KV block while the model is built."""
+
+    def __init__(self, is_quantised: bool) -> None:
+        # Unquantised models are held to a float32 reference, which 16 bits would miss.
+        self.encoding = "f16" if is_quantised else "f32"
+        self._value_bytes = 2 if is_quantised else 4
+        self.block_bytes = 0
+
+    def reserve(self, values: int) -> KVRegion:
+        offset = self.block_bytes
+        self.block_bytes += values * self._value_bytes
+        return KVRegion(self.encoding, offset)
 
 
 @dataclass(frozen=True)
 class Parts:
     """What every layer is built on: the dense weights, the experts, and the layout of a KV block."""
 
-    weights: Weights
-    experts: Experts
-    kv: BlockLayout
-    # By layer: a function that records the prediction of its experts from an earlier residual.
-    predictors: dict[int, Callable[[Batch, Floats2D], Prediction]] = field(default_factory=dict)
+    weights: DenseWeights
+    experts: ExpertWeights
+    kv: KVLayout
+    moe_layers: dict[int, PredictsRouting] = field(default_factory=dict)  # each enters itself, by its number
 
 
 @dataclass(frozen=True)
@@ -46,7 +84,7 @@ class Layer:
     def has_experts(self) -> bool:
         return self.number in self.parts.experts
 
-    def matrix(self, name: str, rows: int, columns: int | None = None) -> Matrix:
+    def matrix(self, name: str, rows: int, columns: int | None = None) -> Weight:
         return self.parts.weights.matrix(f"model.layers.{self.number}.{name}.weight", rows, columns or self.dim)
 
     def vector(self, whole_name: str, length: int) -> Floats1D:

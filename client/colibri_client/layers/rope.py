@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from colibri_client.runtime.batch import Batch
-from colibri_kernels.common.layout import Floats1D, Floats2D, zeros
-from colibri_kernels.ops import attention
+from colibri_kernels.common.layout import Floats1D
+from colibri_kernels.ops import Buffer, OpList, attention
 
 
 class Yarn(NamedTuple):
@@ -53,12 +52,9 @@ class Rope(NamedTuple):
         high = min(high, self.dim - 1)
         return np.clip((np.arange(self.dim // 2, dtype=np.float32) - low) / (high - low or 0.001), 0, 1).ravel()
 
-    def record(self, batch: Batch) -> Floats2D:
-        """Record the batch's RoPE table, once for all layers that have these parameters."""
-
-        def compute() -> Floats2D:
-            table = zeros((batch.size, self.dim))
-            attention.fill_rope_table(batch.program, batch.positions, self._frequencies(), self.gain, table)
-            return table
-
-        return batch.shared(self, compute)
+    def record(self, ops: OpList) -> Buffer:
+        """Record the pass's RoPE table, once for all layers that have these parameters."""
+        table = ops.buffer(f"table of {self}", self.dim)
+        if ops.is_first_use(table):
+            ops.add(attention.FillRopeTable(self._frequencies(), self.gain, table))
+        return table

@@ -3,29 +3,26 @@
 from typing import NamedTuple
 
 from colibri_client.layers.norm import RmsNorm
-from colibri_kernels.common.layout import Floats1D, Floats2D
-from colibri_kernels.cpu.program import Program
-from colibri_kernels.ops import Matrix
-from colibri_kernels.ops.mixture import Routing
+from colibri_kernels.common.layout import Floats1D
+from colibri_kernels.ops import Buffer, OpList, Weight
+from colibri_kernels.ops.mixture import RouteSigmoid, RouteSoftmax, Routing, ScaleRouting
 
 
 class SoftmaxRouter(NamedTuple):
-    matrix: Matrix
+    matrix: Weight
     top_k: int
     renormalise: bool = True  # else the chosen experts keep their weights from a softmax over all
     expert_scales: Floats1D | None = None
     norm: RmsNorm | None = None  # its own, if its input is not the experts' input
 
-    def choose(self, program: Program, logits: Floats2D, routing: Routing) -> None:
-        routing.top_k_softmax(program, logits, self.matrix.rows)
-        if not self.renormalise:
-            routing.softmax_over_all(program, logits, self.matrix.rows)
+    def choose(self, ops: OpList, logits: Buffer, routing: Routing) -> None:
+        ops.add(RouteSoftmax(logits, self.matrix.rows, self.renormalise, routing))
         if self.expert_scales is not None:
-            routing.scale_weights(program, self.expert_scales)
+            ops.add(ScaleRouting(routing, self.expert_scales))
 
 
 class SigmoidRouter(NamedTuple):
-    matrix: Matrix
+    matrix: Weight
     top_k: int
     bias: Floats1D
     groups: int
@@ -34,9 +31,9 @@ class SigmoidRouter(NamedTuple):
     expert_scales: Floats1D
     norm: None = None
 
-    def choose(self, program: Program, logits: Floats2D, routing: Routing) -> None:
-        routing.top_k_sigmoid(program, logits, self.bias, self.groups, self.kept_groups, self.renormalise)
-        routing.scale_weights(program, self.expert_scales)
+    def choose(self, ops: OpList, logits: Buffer, routing: Routing) -> None:
+        ops.add(RouteSigmoid(logits, self.bias, self.groups, self.kept_groups, self.renormalise, routing))
+        ops.add(ScaleRouting(routing, self.expert_scales))
 
 
 Router = SoftmaxRouter | SigmoidRouter

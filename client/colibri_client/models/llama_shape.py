@@ -29,7 +29,7 @@ def llama_shape(
             mtp = Mtp(mtp_layer, *sublayers_of(mtp_layer))
         except ColibriError as error:
             log.warning("Warning: the MTP head will not draft tokens: %s", error)
-        parts.predictors.pop(mtp_layer.number, None)  # it doesn't follow the last layer in any pass
+        parts.moe_layers.pop(mtp_layer.number, None)  # it doesn't follow the last layer in any pass
     embedding = weights.matrix("model.embed_tokens.weight", config.vocab_size, dim)
     is_tied = config.tie_word_embeddings and "lm_head.weight" not in weights
     head = embedding if is_tied else weights.matrix("lm_head.weight", config.vocab_size, dim)

@@ -1,4 +1,4 @@
-"""What a forward pass works on: the mapped weights, the KV blocks, and the buffers of one batch.
+"""What a forward pass runs on: the mapped weights, the KV blocks, and a lowered batch.
 
 It imports no other folder of this package.
 """

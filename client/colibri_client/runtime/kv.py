@@ -31,28 +31,6 @@ assert KV_BLOCK == protocol.KV_BLOCK_TOKENS
 _BLOCKS_PER_REQUEST = 2048
 
 
-class LayerRegion(NamedTuple):
-    """A layer's part of every block."""
-
-    encoding: str
-    offset: int
-
-
-class BlockLayout:
-    """Each attention layer reserves its part of a block while the model is built."""
-
-    def __init__(self, is_quantised: bool) -> None:
-        # Unquantised models are held to a float32 reference, which 16 bits would miss.
-        self.encoding, self._value_bytes = ("f16", 2) if is_quantised else ("f32", 4)
-        self.block_bytes = 0
-
-    def reserve(self, values: int) -> LayerRegion:
-        """Give a layer room for this many values in every block."""
-        offset = self.block_bytes
-        self.block_bytes += values * self._value_bytes
-        return LayerRegion(self.encoding, offset)
-
-
 class _PartialBlock(NamedTuple):
     """The unfinished block that an answer ended in. The daemon shares only full blocks, so we keep this one."""
 
@@ -66,18 +44,24 @@ class KVSpace:
     """This user's blocks of one model. `lock` is the one that guards the connection."""
 
     def __init__(
-        self, connection: Connection, lock: threading.RLock, config: str, layout: BlockLayout, lookahead: int
+        self,
+        connection: Connection,
+        lock: threading.RLock,
+        config: str,
+        encoding: str,
+        block_bytes: int,
+        lookahead: int,
     ) -> None:
         self.connection = connection
         self.lock = lock
         self.lookahead = lookahead
-        self.slot_bytes = round_up(layout.block_bytes, mmap.PAGESIZE)
+        self.slot_bytes = round_up(block_bytes, mmap.PAGESIZE)
         self._numbers = itertools.count()
         self._open: dict[int, weakref.ref[Sequence]] = {}
         self.tail: _PartialBlock | None = None
         # A converted model's identity is that of its weights, and its config can be edited.
         digest = xxhash.xxh3_128_hexdigest(config.encode())
-        fingerprint = f"arithmetic {ARITHMETIC_VERSION}, {protocol.KV_ENCODING}, {layout.encoding}, {digest}"
+        fingerprint = f"arithmetic {ARITHMETIC_VERSION}, {protocol.KV_ENCODING}, {encoding}, {digest}"
         self._limit = connection.ask(protocol.OpenKV(fingerprint, self.slot_bytes, lookahead), protocol.KVLimit)
         descriptor = connection.receive_descriptor()
         try:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 
 from colibri_kernels.common.layout import MAX_PACKED_COLUMNS, Floats1D
-from colibri_kernels.ops import Matrix
+from colibri_kernels.ops import Weight
 from colibri_kernels.quant.encodings import encoding_named
 from colibrid.common.errors import ColibriError
 from colibrid.common.mapping import map_arena
@@ -21,7 +21,7 @@ def check_shape(name: str, found: tuple[int, ...], expected: tuple[int, ...]) ->
         raise ColibriError(f"{name} has the shape {found}, but config.json calls for {expected}")
 
 
-def find_matrix(placed: Mapping[str, protocol.Placed], name: str, rows: int, columns: int, base: int = 0) -> Matrix:
+def find_matrix(placed: Mapping[str, protocol.Placed], name: str, rows: int, columns: int) -> Weight:
     found = placed[name]
     scales = placed.get(name + protocol.SCALES)
     if scales and scales.encoding != "f32":
@@ -31,7 +31,7 @@ def find_matrix(placed: Mapping[str, protocol.Placed], name: str, rows: int, col
     _check(name, found, (rows, columns), scales.nbytes if scales else 0)
     if scales and columns > MAX_PACKED_COLUMNS:
         raise ColibriError(f"{name} has {columns} columns; the limit for {found.encoding} is {MAX_PACKED_COLUMNS}")
-    return Matrix(found.encoding, base + found.offset, rows, columns, base + scales.offset if scales else 0)
+    return Weight(found.encoding, found.offset, rows, columns, scales.offset if scales else None)
 
 
 def _check(name: str, placed: protocol.Placed, shape: tuple[int, ...], scale_bytes: int = 0) -> None:
@@ -42,7 +42,7 @@ def _check(name: str, placed: protocol.Placed, shape: tuple[int, ...], scale_byt
 
 
 class Weights:
-    """Finds dense weights by name. A matrix is a bare address, which is valid for as long as someone keeps `arena`."""
+    """Finds dense weights by name. Their offsets count from the start of `arena`."""
 
     def __init__(self, attached: protocol.Attached, descriptor: int) -> None:
         try:
@@ -59,9 +59,9 @@ class Weights:
         if name not in self._dense:
             raise missing(name)
 
-    def matrix(self, name: str, rows: int, columns: int) -> Matrix:
+    def matrix(self, name: str, rows: int, columns: int) -> Weight:
         self._require(name)
-        return find_matrix(self._dense, name, rows, columns, self.arena.ctypes.data)
+        return find_matrix(self._dense, name, rows, columns)
 
     def vector(self, name: str, length: int) -> Floats1D:
         """Return a float32 copy, since vectors are too small to be worth a kernel for each encoding."""

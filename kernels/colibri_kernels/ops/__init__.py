@@ -1,44 +1,10 @@
-"""The operations that layers are made of. Each adds its steps to a program for the CPU.
+"""The op list: what a forward pass computes, with shapes, and with no address or device.
 
-The dense ones are named here, and the others are in `attention` and `mixture`. It imports `cpu`, `quant` and `common`.
+Layers record ops over buffers. A back end lowers the list once for each batch shape: `cpu/lowering.py` is the CPU's.
+The ops are in `dense`, `attention` and `mixture`. This folder imports only `common`.
 """
 
-from colibri_kernels.ops.dense import (
-    GELU_TANH,
-    SILU,
-    Activation,
-    Matrix,
-    add_bias,
-    add_scaled,
-    clear,
-    copy,
-    embed,
-    encode,
-    gate,
-    layer_norm,
-    linear,
-    norm_slices,
-    quantize,
-    rms_norm,
-    soft_cap,
-)
+from colibri_kernels.ops.op_list import OpList
+from colibri_kernels.ops.operands import GELU_TANH, SILU, Activation, Buffer, Weight
 
-__all__ = [
-    "GELU_TANH",
-    "SILU",
-    "Activation",
-    "Matrix",
-    "add_bias",
-    "add_scaled",
-    "clear",
-    "copy",
-    "embed",
-    "encode",
-    "gate",
-    "layer_norm",
-    "linear",
-    "norm_slices",
-    "quantize",
-    "rms_norm",
-    "soft_cap",
-]
+__all__ = ["GELU_TANH", "SILU", "Activation", "Buffer", "OpList", "Weight"]

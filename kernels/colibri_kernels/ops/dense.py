@@ -1,117 +1,100 @@
-"""The dense operations. Each adds its steps to a program, and says how they split into work items."""
+"""Ops that treat each token alone. docs/arithmetic.md gives the order of their sums."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from colibri_kernels.common.layout import (
-    PANEL,
-    TOKEN_BLOCK,
-    Bytes1D,
-    Floats1D,
-    Floats2D,
-    Ints1D,
-    ceil_div,
-    padded,
-)
-from colibri_kernels.cpu.library import load_library
-from colibri_kernels.cpu.program import Program
-from colibri_kernels.quant.encodings import encoding_named
+from colibri_kernels.common.layout import Floats1D
+from colibri_kernels.ops.operands import Activation, Buffer, Weight
 
 
-class Matrix(NamedTuple):
-    """A view of a weight matrix in memory. Whoever makes one keeps that memory mapped while programs use it."""
+class Embed(NamedTuple):
+    """Each token's row of the table, times `scale`."""
 
-    encoding: str
-    address: int
-    rows: int
+    table: Weight
+    scale: float
+    out: Buffer
+
+
+class RmsNorm(NamedTuple):
+    """`out` gets activations: of every token, or only of those that want logits."""
+
+    x: Buffer
+    weight: Floats1D
+    eps: float
+    out: Buffer
+    only_outputs: bool = False
+
+
+class RmsNormInPlace(NamedTuple):
+    """Normalise `slices` runs of columns apart, each as wide as `weight`, from column `first`."""
+
+    x: Buffer
+    first: int
+    slices: int
+    weight: Floats1D
+    eps: float
+
+
+class LayerNormInPlace(NamedTuple):
+    x: Buffer
+    weight: Floats1D
+    bias: Floats1D
+    eps: float
+
+
+class Matmul(NamedTuple):
+    """Multiply activations by each weight. The products lie side by side in `out`, each padded to whole panels."""
+
+    weights: Sequence[Weight]
+    x: Buffer
+    out: Buffer
+
+
+class Gate(NamedTuple):
+    """`out` gets activations: activation(gate) * up, where each of the two has `columns` columns."""
+
+    gate_and_up: Buffer
     columns: int
-    scales: int = 0  # their address, where the encoding keeps them apart
-
-    def function(self, name: str) -> int:
-        encoding = encoding_named(self.encoding)
-        return load_library(encoding.library).addresses[f"{encoding.kernels}_{name}"]
-
-    def describe(self) -> list[int]:
-        """Return the descriptor that kernels take. `common/layout.py` lists its fields."""
-        routines = [self.function("product"), self.function("row")]
-        group = encoding_named(self.encoding).group
-        return [*routines, self.address, self.scales, self.rows, self.columns, group or self.columns]
+    activation: Activation
+    out: Buffer
 
 
-class Activation(NamedTuple):
-    """x times the sigmoid of `linear * x + cubic * x ** 3`."""
+class Quantize(NamedTuple):
+    """Fill in the int8 part of activations from their float32 part."""
 
-    linear: float
-    cubic: float
-
-
-SILU = Activation(1.0, 0.0)
-GELU_TANH = Activation(2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715)
+    x: Buffer
+    columns: int
 
 
-def embed(program: Program, table: Matrix, token_ids: Ints1D, scale: float, out: Floats2D) -> None:
-    program.add("embed", len(out), np.array(table.describe()), token_ids, scale, out)
+class Copy(NamedTuple):
+    """The first `columns` columns of `x`, times `scale`, go to `out` from column `first` on."""
+
+    x: Buffer
+    columns: int
+    out: Buffer
+    first: int = 0
+    scale: float = 1.0
 
 
-def rms_norm(program: Program, x: Floats2D, row_indices: Ints1D, weight: Floats1D, eps: float, out: Floats2D) -> None:
-    """Normalise the rows of `x` that `row_indices` lists. `out` gets rows of activations."""
-    program.add("rms_norm", len(row_indices), x, row_indices, weight, eps, out)
+class Clear(NamedTuple):
+    x: Buffer
 
 
-def norm_slices(program: Program, x: Floats2D, first: int, columns: int, weight: Floats1D, eps: float) -> None:
-    """Normalise `columns` columns of each row in place, in slices as wide as `weight`."""
-    program.add("norm_slices", len(x), x, first, columns // len(weight), weight, eps)
+class SoftCap(NamedTuple):
+    """x = cap * tanh(x / cap)"""
+
+    x: Buffer
+    cap: float
 
 
-def layer_norm(program: Program, x: Floats2D, weight: Floats1D, bias: Floats1D, eps: float) -> None:
-    program.add("layer_norm", len(x), x, weight, bias, eps)
+class AddBias(NamedTuple):
+    bias: Floats1D  # padded like a row of `x`
+    x: Buffer
 
 
-def linear(program: Program, matrices: Sequence[Matrix], activations: Floats2D, out: Floats2D) -> None:
-    """The products lie side by side in `out`, each padded to whole panels."""
-    width = sum(padded(matrix.rows) for matrix in matrices)
-    if out.shape != (len(activations), width):
-        raise ValueError(f"the products need {len(activations)} rows of {width} values, not {out.shape}")
-    described = np.array([matrix.describe() for matrix in matrices], np.int64)
-    program.add("linear", ceil_div(len(out), TOKEN_BLOCK) * width // PANEL, described, activations, out)
+class AddScaled(NamedTuple):
+    """total += scale * x"""
 
-
-def gate(program: Program, gate_and_up: Floats2D, columns: int, activation: Activation, out: Floats2D) -> None:
-    program.add("gate_rows", len(out), gate_and_up, columns, *activation, out)
-
-
-def quantize(program: Program, activations: Floats2D, columns: int) -> None:
-    """Fill in the int8 part of rows of activations, from their float32 part."""
-    program.add("quantize_rows", len(activations), activations, columns)
-
-
-def copy(program: Program, x: Floats2D, columns: int, out: Floats2D, first: int = 0, scale: float = 1.0) -> None:
-    program.add("copy_columns", len(x), x, columns, scale, out, first)
-
-
-def clear(program: Program, x: Floats2D) -> None:
-    program.add("clear", len(x), x)
-
-
-def soft_cap(program: Program, x: Floats2D, cap: float) -> None:
-    program.add("soft_cap", len(x), x, cap)
-
-
-def add_bias(program: Program, bias: Floats1D, x: Floats2D) -> None:
-    """`bias` is padded like a row of `x`."""
-    program.add("add_bias", len(x), bias, x)
-
-
-def add_scaled(program: Program, x: Floats2D, scale: float, total: Floats2D) -> None:
-    program.add("add_scaled", len(x), x, scale, total)
-
-
-def encode(program: Program, encoding: str, values: Floats2D, out: Bytes1D) -> None:
-    """Quantise weights that are padded to whole tiles."""
-    chosen = encoding_named(encoding)
-    if values.shape != tuple(map(padded, values.shape)) or out.size != chosen.nbytes(values.shape):
-        raise ValueError(f"{values.shape} values don't fill {out.size} bytes of {encoding}")
-    program.add(f"{chosen.kernels}_encode", len(values) // PANEL, values, out)
+    x: Buffer
+    scale: float
+    total: Buffer

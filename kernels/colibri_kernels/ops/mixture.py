@@ -1,132 +1,66 @@
-"""The steps of a mixture-of-experts layer, and the scratch that they share.
+"""The ops of a mixture of experts."""
 
-Experts lie in slots that the daemon may overwrite at any moment, so they are read as under a seqlock. `claim` notes
-each expert's entry in the version table, `compute` writes its outputs to scratch, and `verify` accepts only the experts
-whose entry is unchanged. Repeat the three until nothing is pending; only then may `combine` read the scratch.
-"""
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from colibri_kernels.common.layout import (
-    ABSENT,
-    EXPERTS,
-    HIDDEN_ITEMS,
-    OUTPUT_ITEMS,
-    PANEL,
-    PENDING,
-    READY,
-    Floats1D,
-    Floats2D,
-    Ints1D,
-    Ints2D,
-    Ints3D,
-    activation_width,
-    padded,
-    zeros,
-)
-from colibri_kernels.cpu.program import Program
-from colibri_kernels.ops.dense import Activation
+from colibri_kernels.common.layout import Floats1D
+from colibri_kernels.ops.op_list import OpList
+from colibri_kernels.ops.operands import Activation, Buffer
 
 
-class Routing:
-    """Each token's top-k experts, best first, and their routing weights."""
+class Routing(NamedTuple):
+    """Each token's top-k experts and their routing weights. Like buffers, equal routings are the same memory."""
 
-    def __init__(self, tokens: int, top_k: int) -> None:
-        self.experts = zeros((tokens, top_k), np.int64)
-        self.weights = zeros((tokens, top_k))
-
-    def top_k_softmax(self, program: Program, logits: Floats2D, experts: int) -> None:
-        """Choose the top k. Their weights are a softmax over the chosen experts alone."""
-        program.add("top_k_softmax", len(logits), logits, experts, self.experts, self.weights)
-
-    def softmax_over_all(self, program: Program, logits: Floats2D, experts: int) -> None:
-        """Replace the weights with those of a softmax over all experts."""
-        program.add("softmax_over_all", len(logits), logits, experts, self.experts, self.weights)
-
-    def top_k_sigmoid(
-        self, program: Program, logits: Floats2D, bias: Floats1D, groups: int, kept_groups: int, renormalise: bool
-    ) -> None:
-        """Only experts of the strongest `kept_groups` may be chosen. A group needs at least two."""
-        choosing = (bias, groups, kept_groups, int(renormalise))
-        program.add("top_k_sigmoid", len(logits), logits, *choosing, self.experts, self.weights)
-
-    def scale_weights(self, program: Program, scales: Floats1D) -> None:
-        """Multiply each routing weight by its expert's factor."""
-        program.add("scale_weights", len(self.weights), scales, self.experts, self.weights)
+    name: str
+    top_k: int
 
 
-class Mixture:
-    """The scratch of one MoE layer for one batch.
+class RouteSoftmax(NamedTuple):
+    logits: Buffer
+    experts: int
+    renormalise: bool  # the softmax is over the chosen experts alone
+    out: Routing
 
-    An assignment is a (token, expert) pair. Assignments are sorted by expert, and each has one row of `outputs`. An
-    expert is pending from when it is routed to until its outputs are verified.
-    """
 
-    def __init__(
-        self, tokens: int, experts: int, top_k: int, model_dim: int, hidden_dim: int, activation: Activation
-    ) -> None:
-        assignments = tokens * top_k
-        self.routing = Routing(tokens, top_k)
-        self.dims = (model_dim, hidden_dim)
-        self.activation = activation
-        self.is_pending = zeros(experts, np.int64)
-        self._assignments = zeros((tokens, top_k), np.int64)
-        self.sorted_tokens = zeros(assignments, np.int64)
-        self._expert_offsets = zeros(experts + 1, np.int64)
-        self._claims = zeros((experts, 2), np.int64)  # an expert and its entry in the version table
-        self._hidden = zeros((assignments, activation_width(hidden_dim)))
-        self.outputs = zeros((assignments, padded(model_dim)))
-        self._panels = (padded(hidden_dim) // PANEL, padded(model_dim) // PANEL)
-        self._counts = zeros(5, np.int64)
-        self.pending = self._counts[PENDING:]
-        self.absent = self._counts[ABSENT:]
-        self.ready = self._counts[READY:]
+class RouteSigmoid(NamedTuple):
+    """Choose by sigmoid plus bias, among the experts of the strongest `kept_groups`. The weights have no bias."""
 
-    @property
-    def claimed(self) -> Ints2D:
-        """Between `claim` and `verify`, a row for each claimed expert: its index and its entry in the version table."""
-        return self._claims[: self.ready[0]]
+    logits: Buffer
+    bias: Floats1D
+    groups: int
+    kept_groups: int
+    renormalise: bool
+    out: Routing
 
-    def assignments_of(self, experts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Return the assignments of these experts, concatenated, and how many each expert has."""
-        firsts = self._expert_offsets[experts]
-        counts = self._expert_offsets[experts + 1] - firsts
-        return np.arange(counts.sum()) + (firsts - counts.cumsum() + counts).repeat(counts), counts
 
-    def set_pending(self, experts: NDArray[np.int64] | list[int], is_pending: bool) -> None:
-        """Mark experts that are computed outside these steps, as on a GPU."""
-        self.is_pending[experts] = is_pending
-        self.pending[0] = np.count_nonzero(self.is_pending)
+class ScaleRouting(NamedTuple):
+    """Multiply each routing weight by its expert's factor."""
 
-    def sort_by_expert(self, program: Program, routing_counts: Ints1D) -> None:
-        """Sort the assignments, make each routed expert pending, and add its token count to `routing_counts`."""
-        sorting = (self._expert_offsets, self.sorted_tokens, self._assignments)
-        program.add("sort_by_expert", 1, self.routing.experts, *sorting, self.is_pending, routing_counts, self._counts)
+    routing: Routing
+    scales: Floats1D
 
-    def claim(self, program: Program, versions: Ints1D) -> None:
-        program.add("claim", 1, versions, self.is_pending, *self._panels, self._claims, self._counts)
 
-    def compute(self, program: Program, arena: int, matrices: Ints3D, activations: Floats2D) -> None:
-        """`matrices` describes each expert's gate, up and down, with addresses counted from the start of its slot."""
-        claimed = (arena, matrices, self._claims, self._expert_offsets)
-        hidden_items = self._counts[HIDDEN_ITEMS:]
-        output_items = self._counts[OUTPUT_ITEMS:]
-        with program.timed_as(EXPERTS):
-            program.add(
-                "experts_hidden",
-                hidden_items,
-                *claimed,
-                self.sorted_tokens,
-                *self.activation,
-                activations,
-                self._hidden,
-            )
-            program.add("experts_output", output_items, *claimed, self._hidden, self.outputs)
+class ExpertShape(NamedTuple):
+    experts: int  # in one layer
+    model_dim: int
+    hidden_dim: int
+    activation: Activation
 
-    def verify(self, program: Program, versions: Ints1D) -> None:
-        program.add("verify", 1, versions, self._claims, self.is_pending, self._counts)
 
-    def combine(self, program: Program, scale: float, total: Floats2D) -> None:
-        """Add each token's weighted sum of expert outputs, times `scale`, to `total`."""
-        program.add("combine", len(total), self.outputs, self._assignments, self.routing.weights, scale, total)
+class PrefetchHint(NamedTuple):
+    """Ops that predict a later layer's routing. A back end may run them to prefetch. They change no result."""
+
+    layer: int
+    ops: OpList
+    routing: Routing
+
+
+class RunExperts(NamedTuple):
+    """total += scale * each token's weighted sum of its experts' outputs. Finding the weights is the back end's job."""
+
+    layer: int
+    shape: ExpertShape
+    routing: Routing
+    x: Buffer
+    scale: float
+    total: Buffer
+    hint: PrefetchHint | None

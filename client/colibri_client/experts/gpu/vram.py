@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 from colibri_client.experts.gpu.worker import Ints, Task, Worker, header_of
 from colibri_kernels import KernelError
 from colibri_kernels.common.layout import PAGE_BYTES, PAGE_MASK, Floats2D
+from colibri_kernels.cpu.steps.mixture import Mixture
 from colibri_kernels.cuda import abi
-from colibri_kernels.ops.mixture import Mixture
 from colibrid.common.errors import GpuError
 from colibrid.common.sizes import MIB
 from colibrid.gpu.driver import Gpu, find_gpus

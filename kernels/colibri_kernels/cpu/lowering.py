@@ -1,0 +1,197 @@
+"""Lowering an op list for the CPU: buffers become arrays, and ops become the steps of a program."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+
+from colibri_kernels import KernelError
+from colibri_kernels.common.layout import ATTENTION, OTHER, Floats2D, Ints2D, activation_width, zeros
+from colibri_kernels.cpu import steps
+from colibri_kernels.cpu.program import Program
+from colibri_kernels.cpu.steps import attention as attention_steps
+from colibri_kernels.cpu.steps.attention import KVLocation, Selector
+from colibri_kernels.cpu.steps.mixture import Mixture, RoutingArrays
+from colibri_kernels.ops import Buffer, OpList, Weight, attention, dense, mixture
+from colibri_kernels.ops.op_list import Op
+
+T = TypeVar("T")
+
+_TIMERS = {"attention": ATTENTION, "other": OTHER}
+
+
+class LoweredHint(NamedTuple):
+    layer: int
+    program: Program
+    predicted: Ints2D  # each token's experts, which the program writes
+
+
+# Adds the steps that compute a layer's routed experts. Only the client knows where their weights are.
+AddExpertSteps = Callable[[Program, int, Mixture, Floats2D, LoweredHint | None], None]
+
+
+class Lowering:
+    """The program of one op list, with the arrays that it works on. Fill in the inputs before each run."""
+
+    def __init__(self, op_list: OpList, weights_address: int, kv_splits: int, add_expert_steps: AddExpertSteps) -> None:
+        """If `kv_splits` isn't 0, attention computes that many splits in parallel, and no token may lie past them."""
+        self._tokens = op_list.tokens
+        self._weights_address = weights_address
+        self._kv_splits = kv_splits
+        self._add_expert_steps = add_expert_steps
+        self._scratch: dict[Hashable, Any] = {}
+        self.rows = np.arange(op_list.tokens)
+        self.token_ids = np.zeros(op_list.tokens, np.int64)
+        self.positions = np.zeros(op_list.tokens, np.int64)
+        self.block_tables = np.zeros(op_list.tokens, np.int64)  # for each token, the address of its sequence's
+        self.output_rows = np.zeros(op_list.outputs, np.int64)
+        self.program = self._lower_all(op_list)
+
+    def array(self, buffer: Buffer) -> Floats2D:
+        return self._shared(buffer, lambda: zeros((buffer.rows, buffer.width)))
+
+    @property
+    def scratch_bytes(self) -> int:
+        total = 0
+        for value in self._scratch.values():
+            # A value is an array, or an object whose attributes may be arrays.
+            parts = vars(value).values() if hasattr(value, "__dict__") else [value]
+            total += sum(part.nbytes for part in parts if isinstance(part, np.ndarray))
+        return total
+
+    def _shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._scratch:
+            self._scratch[key] = make()
+        return cast("T", self._scratch[key])
+
+    def _matrix(self, weight: Weight) -> steps.Matrix:
+        scales = 0 if weight.scales_offset is None else self._weights_address + weight.scales_offset
+        return steps.Matrix(weight.encoding, self._weights_address + weight.offset, weight.rows, weight.columns, scales)
+
+    def _location(self, region: attention.KVRegion) -> KVLocation:
+        return KVLocation(region.encoding, self.block_tables, self.positions, region.offset)
+
+    def _partials(self, heads: int, dim: int) -> Floats2D:
+        queries = self._tokens * heads
+        return self._shared(
+            ("partials", heads, dim), lambda: attention_steps.partials_for(self._kv_splits, queries, dim)
+        )
+
+    def _selector(self, selection: attention.Selection) -> Selector:
+        return self._shared(selection, lambda: Selector(self._tokens, selection.size))
+
+    def _routing(self, routing: mixture.Routing) -> RoutingArrays:
+        return self._shared(routing, lambda: RoutingArrays(self._tokens, routing.top_k))
+
+    def _lower_all(self, op_list: OpList) -> Program:
+        program = Program()
+        for op, stage in op_list.ops:
+            with program.timed_as(_TIMERS[stage]):
+                if not (self._dense(program, op) or self._attention(program, op) or self._mixture(program, op)):
+                    raise KernelError(f"the op {type(op).__name__} has no lowering for the CPU")
+        return program
+
+    def _dense(self, program: Program, op: Op) -> bool:
+        """Like the next two, it returns false for an op that is not of its kind."""
+        array = self.array
+        match op:
+            case dense.Embed():
+                steps.embed(program, self._matrix(op.table), self.token_ids, op.scale, array(op.out))
+            case dense.RmsNorm():
+                rows = self.output_rows if op.only_outputs else self.rows
+                steps.rms_norm(program, array(op.x), rows, op.weight, op.eps, array(op.out))
+            case dense.RmsNormInPlace():
+                steps.norm_slices(program, array(op.x), op.first, op.slices * len(op.weight), op.weight, op.eps)
+            case dense.LayerNormInPlace():
+                steps.layer_norm(program, array(op.x), op.weight, op.bias, op.eps)
+            case dense.Matmul():
+                steps.linear(program, [self._matrix(weight) for weight in op.weights], array(op.x), array(op.out))
+            case dense.Gate():
+                steps.gate(program, array(op.gate_and_up), op.columns, op.activation, array(op.out))
+            case dense.Quantize():
+                steps.quantize(program, array(op.x), op.columns)
+            case dense.Copy():
+                steps.copy(program, array(op.x), op.columns, array(op.out), op.first, op.scale)
+            case dense.Clear():
+                steps.clear(program, array(op.x))
+            case dense.SoftCap():
+                steps.soft_cap(program, array(op.x), op.cap)
+            case dense.AddBias():
+                steps.add_bias(program, op.bias, array(op.x))
+            case dense.AddScaled():
+                steps.add_scaled(program, array(op.x), op.scale, array(op.total))
+            case _:
+                return False
+        return True
+
+    def _attention(self, program: Program, op: Op) -> bool:
+        array = self.array
+        match op:
+            case attention.FillRopeTable():
+                attention_steps.fill_rope_table(program, self.positions, op.frequencies, op.gain, array(op.out))
+            case attention.Rotate():
+                table = array(op.table)
+                attention_steps.rotate(program, array(op.x), op.first, op.heads, op.stride, table, op.is_interleaved)
+            case attention.AppendKV():
+                location = self._location(op.kv)
+                attention_steps.append(program, array(op.qkv), array(op.table), op.heads, location, op.is_interleaved)
+            case attention.Attend():
+                location = self._location(op.kv)
+                partials = self._partials(op.heads.queries, op.heads.dim)
+                out = array(op.out)
+                attention_steps.attend(program, array(op.qkv), op.heads, location, op.window, op.scale, partials, out)
+            case attention.AppendLatent():
+                attention_steps.append_latent(program, array(op.latents), op.heads, self._location(op.kv))
+            case attention.AbsorbKeys():
+                self._absorb_keys(program, op)
+            case attention.AttendLatent():
+                selected = self._selector(op.selection).positions if op.selection else None
+                partials = self._partials(op.heads.queries, op.heads.rank)
+                location = self._location(op.kv)
+                attention_steps.attend_latent(
+                    program, array(op.queries), op.heads, location, selected, op.scale, partials, array(op.out)
+                )
+            case attention.ExpandValues():
+                attention_steps.expand(program, self._matrix(op.weight), array(op.latents), op.heads, array(op.out))
+            case attention.AppendIndexKeys():
+                attention_steps.append_index(program, array(op.keys), op.dim, self._location(op.kv))
+            case attention.SelectPositions():
+                location = self._location(op.kv)
+                self._selector(op.out).choose(program, array(op.queries), array(op.head_weights), op.heads, location)
+            case _:
+                return False
+        return True
+
+    def _absorb_keys(self, program: Program, op: attention.AbsorbKeys) -> None:
+        matrix = self._matrix(op.weight)
+        queries = self.array(op.queries)
+        if op.is_transposed:
+            parts = self.array(Buffer(f"unrotated queries of {op.heads}", op.out.rows, activation_width(op.heads.nope)))
+            attention_steps.absorb_transposed(program, matrix, queries, op.heads, parts, self.array(op.out))
+        else:
+            attention_steps.absorb(program, matrix, queries, op.heads, self.array(op.out))
+
+    def _mixture(self, program: Program, op: Op) -> bool:
+        match op:
+            case mixture.RouteSoftmax():
+                self._routing(op.out).top_k_softmax(program, self.array(op.logits), op.experts)
+                if not op.renormalise:
+                    self._routing(op.out).softmax_over_all(program, self.array(op.logits), op.experts)
+            case mixture.RouteSigmoid():
+                logits = self.array(op.logits)
+                self._routing(op.out).top_k_sigmoid(program, logits, op.bias, op.groups, op.kept_groups, op.renormalise)
+            case mixture.ScaleRouting():
+                self._routing(op.routing).scale_weights(program, op.scales)
+            case mixture.RunExperts():
+                self._run_experts(program, op)
+            case _:
+                return False
+        return True
+
+    def _run_experts(self, program: Program, op: mixture.RunExperts) -> None:
+        scratch = self._shared((op.shape, op.routing), lambda: Mixture(self._routing(op.routing), *op.shape))
+        hint = None
+        if op.hint:
+            hint = LoweredHint(op.hint.layer, self._lower_all(op.hint.ops), self._routing(op.hint.routing).experts)
+        self._add_expert_steps(program, op.layer, scratch, self.array(op.x), hint)
+        scratch.combine(program, op.scale, self.array(op.total))

@@ -1,0 +1,38 @@
+"""How each kind of work becomes steps of a program: which kernels to call, and over how many work items.
+
+These take arrays and addresses. `lowering.py` calls them for ops, and `pull` and the tests call them directly.
+"""
+
+from colibri_kernels.cpu.steps.dense import (
+    Matrix,
+    add_bias,
+    add_scaled,
+    clear,
+    copy,
+    embed,
+    encode,
+    gate,
+    layer_norm,
+    linear,
+    norm_slices,
+    quantize,
+    rms_norm,
+    soft_cap,
+)
+
+__all__ = [
+    "Matrix",
+    "add_bias",
+    "add_scaled",
+    "clear",
+    "copy",
+    "embed",
+    "encode",
+    "gate",
+    "layer_norm",
+    "linear",
+    "norm_slices",
+    "quantize",
+    "rms_norm",
+    "soft_cap",
+]

@@ -1,0 +1,36 @@
+"""What ops read and write. A model's small vectors, such as a norm's weights, are plain NumPy arrays."""
+
+import math
+from typing import NamedTuple
+
+
+class Buffer(NamedTuple):
+    """Rows of float32 scratch, which start as zeros. Equal buffers are the same memory, so layers share by name.
+
+    A buffer of activations holds each row twice, so that any weight can multiply it: as float32, then as int8 groups.
+    """
+
+    name: str
+    rows: int
+    width: int
+
+
+class Weight(NamedTuple):
+    """A matrix of the model. Its offsets count from the start of the model's dense weights, wherever those lie."""
+
+    encoding: str
+    offset: int
+    rows: int
+    columns: int
+    scales_offset: int | None = None  # where the encoding keeps its scales apart
+
+
+class Activation(NamedTuple):
+    """x times the sigmoid of `linear * x + cubic * x ** 3`."""
+
+    linear: float
+    cubic: float
+
+
+SILU = Activation(1.0, 0.0)
+GELU_TANH = Activation(2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715)
