@@ -29,7 +29,7 @@ def _measure(setting: Setting, title: str, folder: Path) -> bool:
     colibrid("stop")
     colibrid("serve", "--detach", "--no-preload", "--ram=12G")
     shape = shape_of_files(Blocks(read_manifest(folder)))
-    token_bytes = shape.dense_bytes_per_token + shape.experts_per_token * int(shape.shelf.slot_bytes.mean())
+    token_bytes = shape.dense_bytes_per_token + shape.experts_per_token * int(shape.cache.slot_bytes.mean())
     tokens = np.random.default_rng(0).integers(CONFIG["vocab_size"], size=DEEP_TOKENS).tolist()
     singly = [[token] for token in tokens[:DECODE_TOKENS]]
     chunks = [tokens[start : start + PREFILL_TOKENS] for start in range(0, DEEP_TOKENS, PREFILL_TOKENS)]

@@ -18,7 +18,7 @@ from benchmarks.replay import steps_of
 from benchmarks.setting import Setting, colibrid, own_process, require_agreement, spread, verdict
 from colibrid.common.machine import available_memory
 from colibrid.common.terminal import say
-from colibrid.formats.converted import LABEL_FILE
+from colibrid.formats.converted import METADATA_FILE
 from colibrid.formats.folders import read_manifest
 from colibrid.ipc import protocol
 from colibrid.ipc.connection import connect
@@ -79,7 +79,7 @@ def _prepare(setting: Setting) -> None:
         raise click.ClickException("this suite needs swap to be off, or the memory that it holds would leave")
     wide, gguf = setting.home / "wide", setting.home / "wide-q4_0.gguf"
     say("Widening Granite for both engines: 33 GB of disk")
-    if not (wide / LABEL_FILE).exists():
+    if not (wide / METADATA_FILE).exists():
         widening.widen_ours(setting.granite, wide)
     if not gguf.exists():
         widening.widen_gguf(setting.path("Q4_0"), gguf)

@@ -21,7 +21,7 @@ from colibrid.storage.readers import Priority, Readers, ReadHandle
 from colibrid.storage.store import AbandonedError
 
 # Doubled at each attempt, so that a client that is only slow gets through in the end.
-FIRST_HOLD_SECONDS = 1.0
+FIRST_LEASE_SECONDS = 1.0
 LONGEST_LEASE_SECONDS = 64.0
 # For each model. A read takes its slot when it is queued, so a long queue would only shrink the cache.
 MAX_READS = {Priority.DEMAND: 16, Priority.PREFETCH: 8, Priority.WARM_UP: 4}
@@ -70,7 +70,7 @@ class Fetcher:
     ) -> None:
         self._release(client, None)
         client.notify = notify
-        client.lease_seconds = min(FIRST_HOLD_SECONDS * 2 ** min(request.attempt, 16), LONGEST_LEASE_SECONDS)
+        client.lease_seconds = min(FIRST_LEASE_SECONDS * 2 ** min(request.attempt, 16), LONGEST_LEASE_SECONDS)
         # Cached experts are leased first, or the reads of the others might evict them.
         client.wanted = dict.fromkeys(sorted(request.experts, key=client.model.cache.has_slot, reverse=True))
         self._set_prefetch(client, request.prefetch)
@@ -207,7 +207,7 @@ class Fetcher:
             else:
                 self._release(client, [expert])
                 client.wanted = {expert: None} | client.wanted
-                client.notify(protocol.Landed())  # It may be keeping leases, since it was told that nobody waits.
+                client.notify(protocol.ExpertsReady())  # It may be keeping leases, since it was told that nobody waits.
         self.serve()
 
     def _quarantine(self, model: ResidentModel, expert: int, ended: asyncio.Future[None]) -> None:
@@ -226,7 +226,7 @@ class Fetcher:
     def _notify_ready(self, client: AttachedClient) -> None:
         self._start_lease_timer(client)
         is_crowded = bool(client.wanted or self._room_waiters) or len(self.clients) > 1
-        client.notify(protocol.Landed(is_crowded))
+        client.notify(protocol.ExpertsReady(is_crowded))
 
     def _start_lease_timer(self, client: AttachedClient) -> None:
         if not client.expiry:
@@ -237,7 +237,7 @@ class Fetcher:
         if self.clients == [client] and not self._room_waiters:
             self._start_lease_timer(client)  # it is in nobody's way
         else:
-            client.notify(protocol.Expired())
+            client.notify(protocol.LeaseExpired())
             self.release(client, None)
 
     def audit(self, model: ResidentModel) -> None:

@@ -113,7 +113,7 @@ class RamTier:
         model.plan_warm_up()
         self.fetcher.serve()
 
-    def learn(self, model: ResidentModel, routed: protocol.Routed) -> None:
+    def learn(self, model: ResidentModel, routed: protocol.RoutingReport) -> None:
         if routed.is_profiling:
             model.cache.heat.clear_predictions()
         elif routed.experts:

@@ -101,7 +101,7 @@ def _warn_if_too_large(manifest: Manifest, budget: int) -> None:
     from colibrid.planning.forecast import shape_of_files
     from colibrid.policy.placement import Placement
 
-    needed = Placement.minimum_bytes([shape_of_files(Blocks(manifest)).shelf])
+    needed = Placement.minimum_bytes([shape_of_files(Blocks(manifest)).cache])
     if needed > budget:
         say(f"Warning: this model needs --ram {format_flag(needed)}, and the daemon has {format_size(budget)}.")
 
@@ -110,11 +110,11 @@ def _check_fit(checkpoint: Manifest, quant: str, is_chosen: bool, budget: int) -
     from colibrid.planning.forecast import shape_after_pull
     from colibrid.policy.placement import Placement
 
-    cache = shape_after_pull(checkpoint, quant).shelf
+    cache = shape_after_pull(checkpoint, quant).cache
     needed = Placement.minimum_bytes([cache])
     if needed <= budget:
         return
-    smallest = shape_after_pull(checkpoint, "int4").shelf
+    smallest = shape_after_pull(checkpoint, "int4").cache
     problem = (
         f"at {quant} this model's dense weights take {format_size(cache.fixed_bytes)} of RAM, and it needs "
         f"--ram {format_flag(needed)}. The daemon has {format_size(budget)}"

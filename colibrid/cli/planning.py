@@ -37,7 +37,7 @@ class _Subject(NamedTuple):
 
 def _of_files(folder: Path, mirrors: list[str], quant: str | None) -> _Subject:
     from colibrid.formats.blocks import Blocks
-    from colibrid.formats.converted import LABEL_FILE
+    from colibrid.formats.converted import METADATA_FILE
     from colibrid.formats.folders import read_manifest
     from colibrid.formats.mirrors import mirror_contents, own_contents
     from colibrid.planning import forecast, probes
@@ -56,7 +56,7 @@ def _of_files(folder: Path, mirrors: list[str], quant: str | None) -> _Subject:
             rates[device] = probes.drive_speed(paths).bytes_per_second * len(each.places) / len(blocks.layouts)
     if quant in (None, manifest.quant):
         return _Subject(manifest.quant, forecast.shape_of_files(blocks), sum(rates.values()))
-    if LABEL_FILE in manifest.stamps:
+    if METADATA_FILE in manifest.stamps:
         raise ColibriError(f"{folder} is already converted to {manifest.quant}. For --quant, plan its source")
     assert quant
     return _Subject(quant, forecast.shape_after_pull(manifest, quant), sum(rates.values()))

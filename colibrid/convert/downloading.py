@@ -19,7 +19,7 @@ from colibrid.hub.gguf import GgufRepository
 
 
 def _earlier(target: Path, source: str) -> downloads.DownloadMetadata | None:
-    if (target / downloads.LABEL_FILE).exists():
+    if (target / downloads.METADATA_FILE).exists():
         metadata = downloads.read_metadata(target)
         if metadata.source != source:
             raise ColibriError(f"{target} already holds {metadata.source}. {ELSEWHERE}")
@@ -50,7 +50,7 @@ def _fetch(repository: GgufRepository, manifest: Manifest, metadata: downloads.D
     wanted = {file: name for file, name in names.items() if _size(target / name) != metadata.files[name]}
     left = sum(metadata.files[name] - _size(unfinished / name) for name in wanted.values())
     require_space(target, left, "the download", "choose another drive with --to")
-    write_metadata(target / downloads.LABEL_FILE, metadata)
+    write_metadata(target / downloads.METADATA_FILE, metadata)
     unfinished.mkdir(exist_ok=True)
     checksums = DownloadChecksums(manifest, target / downloads.CHECKSUMS_FILE)
     try:

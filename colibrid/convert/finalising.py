@@ -14,7 +14,7 @@ from colibrid.formats.blocks import Blocks
 from colibrid.formats.checksums import BlockChecksums
 from colibrid.formats.converted import (
     CHECKSUMS_FILE,
-    LABEL_FILE,
+    METADATA_FILE,
     ConvertedMetadata,
     digest_of,
     metadata_checksum,
@@ -60,5 +60,5 @@ def finalise(folder: Path, metadata: ConvertedMetadata, documents: dict[str, str
     digest = digest_of(manifest, metadata, documents["config.json"])
     metadata = replace(metadata, digest=digest, file_checksums=checksums_of(manifest, documents))
     metadata = replace(metadata, checksum=metadata_checksum(metadata))
-    write_metadata(folder / LABEL_FILE, metadata)
+    write_metadata(folder / METADATA_FILE, metadata)
     return metadata

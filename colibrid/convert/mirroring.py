@@ -41,7 +41,7 @@ def _hottest(blocks: Blocks, heat: list[float], budget_bytes: int | None) -> lis
 
 def _claim(target: Path, blocks: Blocks) -> list[str]:
     """The files of this model's earlier mirror there. Any other folder must be empty."""
-    if (target / mirrors.LABEL_FILE).exists():
+    if (target / mirrors.METADATA_FILE).exists():
         metadata = mirrors.read_metadata(target)
         if metadata.weights != mirrors.fingerprint(bytes(blocks.checksums)):
             raise ColibriError(f"{target} holds a mirror of other weights. Delete it, or choose another folder")
@@ -91,7 +91,7 @@ def make_mirror(blocks: Blocks, heat: list[float], target: Path, budget_bytes: i
         for path in earlier:
             path.unlink()
         # The metadata is written first, so that after a failure the folder is known to be ours.
-        write_metadata(target / mirrors.LABEL_FILE, metadata)
+        write_metadata(target / mirrors.METADATA_FILE, metadata)
         with progress_bar("Copying", nbytes) as advance:
             if is_packed:
                 for layer, members in layers.items():

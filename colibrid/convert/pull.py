@@ -16,7 +16,7 @@ from colibrid.convert.staging_folder import ConversionProgress, StagingFolder
 from colibrid.convert.storage import locked, names_in
 from colibrid.convert.writer import BadWeightsError
 from colibrid.formats.checkpoint import read_checkpoint
-from colibrid.formats.converted import LABEL_FILE, ConvertedMetadata, read_metadata
+from colibrid.formats.converted import METADATA_FILE, ConvertedMetadata, read_metadata
 from colibrid.formats.folders import read_documents
 from colibrid.formats.manifest import UNFINISHED_FOLDER, Manifest
 from colibrid.hub.checkpoint import Repository
@@ -121,9 +121,9 @@ def pull(
     is_new = not target.exists()
     if isinstance(source, Path) and not source.is_dir():
         raise ColibriError(f"{source} is a GGUF, which needs no conversion. `colibrid add` serves it as it is")
-    if isinstance(source, Path) and (source / LABEL_FILE).exists():
+    if isinstance(source, Path) and (source / METADATA_FILE).exists():
         raise ColibriError(f"{source} is already converted. `colibrid add` serves it as it is")
-    if (target / LABEL_FILE).exists():
+    if (target / METADATA_FILE).exists():
         _check_same(read_metadata(target), source, quant, compress, target)
         if staging.folder.exists():
             staging.remove()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from colibrid.common.documents import Versioned, read_versioned
 from colibrid.convert.storage import write_metadata
-from colibrid.formats.converted import LABEL_FILE, ConvertedMetadata, read_metadata
+from colibrid.formats.converted import METADATA_FILE, ConvertedMetadata, read_metadata
 from colibrid.formats.manifest import UNFINISHED_FOLDER
 
 FORMAT_VERSION = 1
@@ -64,7 +64,7 @@ class StagingFolder:
         return sum(path.lstat().st_blocks * 512 for path in self.folder.rglob("*") if not path.is_dir())
 
     def finished_metadata(self) -> ConvertedMetadata | None:
-        return read_metadata(self.converted) if (self.converted / LABEL_FILE).exists() else None
+        return read_metadata(self.converted) if (self.converted / METADATA_FILE).exists() else None
 
     def move_into_target(self, metadata: ConvertedMetadata) -> None:
         """The metadata goes last. An earlier try may have moved some of the files."""

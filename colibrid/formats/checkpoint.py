@@ -10,9 +10,9 @@ import xxhash
 from colibrid.common.documents import read_json
 from colibrid.common.errors import ColibriError
 from colibrid.formats import colibri, fp8
+from colibrid.formats.expert_layout import Config, expert_layout_of
 from colibrid.formats.experts import take_experts
 from colibrid.formats.families import FAMILIES, Family
-from colibrid.formats.grid import Config, grid_of
 from colibrid.formats.manifest import FLOATS, Expert, FileStamp, Manifest, Tensor, lasting, require_plain_names
 from colibrid.formats.mtp import add_mtp, take_extra_layers
 from colibrid.formats.safetensors import Shard, read_shard
@@ -62,7 +62,7 @@ def _gather(shards: dict[str, Shard], family: Family, folder: Path) -> dict[str,
 
 def assemble(config: Config, shards: dict[str, Shard], folder: Path) -> Manifest:
     """Build a manifest from headers alone. The files needn't be there yet."""
-    layout = grid_of(config, folder / "config.json")
+    layout = expert_layout_of(config, folder / "config.json")
     tensors = _gather(shards, FAMILIES[layout.family], folder)
     stamps = {file: shard.stamp for file, shard in shards.items()}
     # Hashing hundreds of GB is too slow, and sampling them would confuse fine-tunes.
@@ -91,7 +91,7 @@ def assemble(config: Config, shards: dict[str, Shard], folder: Path) -> Manifest
 def read_checkpoint(folder: Path) -> Manifest:
     stamp = FileStamp.of((folder / "config.json").stat())
     config = read_json(folder / "config.json", Config)
-    grid_of(config, folder / "config.json")  # Report an unknown family before any missing shard.
+    expert_layout_of(config, folder / "config.json")  # Report an unknown family before any missing shard.
     manifest = assemble(config, {file: read_shard(folder / file) for file in shard_names(folder)}, folder)
     manifest.stamps["config.json"] = stamp
     return manifest

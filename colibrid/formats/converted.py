@@ -9,13 +9,13 @@ from colibrid.common.documents import Versioned, parse_json, read_json, read_ver
 from colibrid.common.errors import ColibriError
 from colibrid.common.sizes import round_up
 from colibrid.formats.blocks import Blocks
-from colibrid.formats.grid import grid_of
+from colibrid.formats.expert_layout import expert_layout_of
 from colibrid.formats.manifest import EXPERT_MATRICES, Expert, FileStamp, Manifest, Tensor, require_own_files
 from colibrid.formats.packs import FRAMES_KEY, expert_name, layer_file, read_frames
 from colibrid.formats.safetensors import Entry, Shard, Size, encode_header, read_shard
 from colibrid.ipc.protocol import PAGE_BYTES
 
-LABEL_FILE = "colibrid.json"
+METADATA_FILE = "colibrid.json"
 CHECKSUMS_FILE = "checksums.xxh3"
 FORMAT_VERSION = 1
 METADATA_KEY = "colibrid.tensors"
@@ -35,7 +35,7 @@ class ConvertedMetadata(Versioned):
 
     @property
     def files(self) -> list[str]:
-        return [*self.shards, *self.documents, CHECKSUMS_FILE, LABEL_FILE]
+        return [*self.shards, *self.documents, CHECKSUMS_FILE, METADATA_FILE]
 
 
 class Quantised(msgspec.Struct, array_like=True):
@@ -51,8 +51,8 @@ def expert_tensor_name(layer: int, index: int, matrix: str) -> str:
 
 
 def read_metadata(folder: Path) -> ConvertedMetadata:
-    metadata = read_versioned(folder / LABEL_FILE, ConvertedMetadata, FORMAT_VERSION)
-    require_own_files(metadata.shards + metadata.documents, folder / LABEL_FILE)
+    metadata = read_versioned(folder / METADATA_FILE, ConvertedMetadata, FORMAT_VERSION)
+    require_own_files(metadata.shards + metadata.documents, folder / METADATA_FILE)
     return metadata
 
 
@@ -104,7 +104,7 @@ def _read_tensors(path: Path) -> tuple[Shard, dict[str, Tensor], dict[str, bytes
 
 def read_shards(folder: Path, metadata: ConvertedMetadata) -> Manifest:
     """All of the manifest but its checksums."""
-    layout = grid_of(read_json(folder / "config.json", dict[str, object]), folder / "config.json")
+    layout = expert_layout_of(read_json(folder / "config.json", dict[str, object]), folder / "config.json")
     stamps = {"config.json": FileStamp.of((folder / "config.json").stat())}
     tensors: dict[str, Tensor] = {}
     frames: dict[str, bytes] = {}
@@ -143,7 +143,7 @@ def read_converted(folder: Path) -> Manifest:
     path = folder / CHECKSUMS_FILE
     if not path.is_file():
         raise ColibriError(f"{path} is missing. Copy it again, or remove the model and pull it again")
-    manifest.stamps |= {name: FileStamp.of((folder / name).stat()) for name in (LABEL_FILE, CHECKSUMS_FILE)}
+    manifest.stamps |= {name: FileStamp.of((folder / name).stat()) for name in (METADATA_FILE, CHECKSUMS_FILE)}
     size = manifest.stamps[CHECKSUMS_FILE].size
     expected = Blocks(manifest).checksum_bytes
     if size != expected:

@@ -7,7 +7,7 @@ import msgspec
 from colibrid.common.documents import Versioned, read_versioned
 from colibrid.formats.manifest import require_plain_names
 
-LABEL_FILE = "colibrid-download.json"
+METADATA_FILE = "colibrid-download.json"
 CHECKSUMS_FILE = "colibrid-download.blocks"
 FORMAT_VERSION = 1
 
@@ -21,6 +21,6 @@ class DownloadMetadata(Versioned):
 
 
 def read_metadata(folder: Path) -> DownloadMetadata:
-    metadata = read_versioned(folder / LABEL_FILE, DownloadMetadata, FORMAT_VERSION)
-    require_plain_names(list(metadata.files), folder / LABEL_FILE)
+    metadata = read_versioned(folder / METADATA_FILE, DownloadMetadata, FORMAT_VERSION)
+    require_plain_names(list(metadata.files), folder / METADATA_FILE)
     return metadata

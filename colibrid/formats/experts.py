@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from colibrid.common.errors import ColibriError
+from colibrid.formats.expert_layout import ExpertLayout
 from colibrid.formats.families import FAMILIES
-from colibrid.formats.grid import ExpertLayout
 from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Tensor
 from colibrid.ipc.protocol import SCALES
 

@@ -32,9 +32,9 @@ def _converted(manifest: Manifest, config: str, found: dict[str, str]) -> PullRe
     metadata = converted.read_metadata(manifest.path)
     if metadata.checksum or metadata.file_checksums:
         if metadata.checksum != converted.metadata_checksum(metadata):
-            return PullRecord("", {converted.LABEL_FILE: _UNKNOWN})
+            return PullRecord("", {converted.METADATA_FILE: _UNKNOWN})
         return PullRecord(
-            metadata.checksum, metadata.file_checksums | {converted.LABEL_FILE: found[converted.LABEL_FILE]}
+            metadata.checksum, metadata.file_checksums | {converted.METADATA_FILE: found[converted.METADATA_FILE]}
         )
     # Older metadata names the documents, and has only its digest to check them with.
     files = {name: _UNKNOWN for name in metadata.documents if name not in found}
@@ -45,7 +45,7 @@ def _converted(manifest: Manifest, config: str, found: dict[str, str]) -> PullRe
 
 def _downloaded(manifest: Manifest) -> PullRecord:
     folder = Path(manifest.folder)
-    if (folder / downloads.LABEL_FILE).exists():
+    if (folder / downloads.METADATA_FILE).exists():
         metadata = downloads.read_metadata(folder)
         if manifest.first_file in metadata.header_checksums:
             return PullRecord(
@@ -72,10 +72,10 @@ def find_changes(folder: Path, found: dict[str, str], recorded: dict[str, str], 
         elif name == "config.json" and pulled.files.get(name) == _UNKNOWN:
             detail = (
                 f"{path}, a shard's header or {converted.CHECKSUMS_FILE} is damaged or different: "
-                f"the digest in {converted.LABEL_FILE} fails"
+                f"the digest in {converted.METADATA_FILE} fails"
             )
         else:
-            is_whole = name in (*DOCUMENTS, converted.LABEL_FILE, converted.CHECKSUMS_FILE)
+            is_whole = name in (*DOCUMENTS, converted.METADATA_FILE, converted.CHECKSUMS_FILE)
             what = "its checksum" if is_whole else "the checksum of its header"
             detail = f"{path} is damaged or different: {what} fails"
         faults.append(Fault(str(path), detail))

@@ -9,7 +9,7 @@ import msgspec
 from colibrid.common.documents import read_text
 from colibrid.common.errors import ColibriError
 from colibrid.formats.checkpoint import read_checkpoint, shard_names
-from colibrid.formats.converted import LABEL_FILE, read_converted
+from colibrid.formats.converted import METADATA_FILE, read_converted
 from colibrid.formats.gguf.files import is_gguf, models_among, split_names
 from colibrid.formats.gguf.reading import read_gguf, read_gguf_documents
 from colibrid.formats.indexer import with_indexer
@@ -41,7 +41,7 @@ def model_path(path: Path) -> Path:
             raise ColibriError(f"{path} is not a model. Give a GGUF file, or a folder with config.json and safetensors")
         path = path.parent
     path = snapshot_of(path)
-    if (path / UNFINISHED_FOLDER).exists() and not (path / LABEL_FILE).exists():
+    if (path / UNFINISHED_FOLDER).exists() and not (path / METADATA_FILE).exists():
         raise ColibriError(f"{path} holds an unfinished pull. Run that `colibrid pull` again to finish it")
     if not any(path.glob("*.safetensors")) and (models := models_among([each.name for each in path.glob("*")])):
         if len(models) > 1:
@@ -67,7 +67,7 @@ def read_manifest(path: Path, indexer: str = "") -> Manifest:
     read: Callable[[Path], Manifest] = read_checkpoint
     if path.is_file():
         read = read_gguf
-    elif (path / LABEL_FILE).exists():
+    elif (path / METADATA_FILE).exists():
         read = read_converted
     manifest = msgspec.structs.replace(read(path), reader_version=READER_VERSION)
     for name in manifest.stamps.keys() - manifest.headers.keys():  # the small files, which are read whole
@@ -77,7 +77,7 @@ def read_manifest(path: Path, indexer: str = "") -> Manifest:
 
 def is_current(manifest: Manifest) -> bool:
     """Whether the files are unchanged, with no new shard. A container's MTP head or indexer may be added later."""
-    is_fixed = manifest.first_file or LABEL_FILE in manifest.stamps
+    is_fixed = manifest.first_file or METADATA_FILE in manifest.stamps
     try:
         is_same = manifest.reader_version == READER_VERSION and manifest.has_same_stamps()
         has_no_more = is_fixed or {*shard_names(manifest.path)} <= {*manifest.stamps}

@@ -14,7 +14,7 @@ from colibrid.formats.manifest import FileStamp, require_own_files
 from colibrid.formats.packs import expert_name, read_frames
 from colibrid.formats.safetensors import read_shard
 
-LABEL_FILE = "colibrid-mirror.json"
+METADATA_FILE = "colibrid-mirror.json"
 FORMAT_VERSION = 1
 
 
@@ -41,8 +41,8 @@ def fingerprint(checksums: bytes) -> str:
 
 
 def read_metadata(folder: Path) -> MirrorMetadata:
-    metadata = read_versioned(folder / LABEL_FILE, MirrorMetadata, FORMAT_VERSION)
-    require_own_files(metadata.files, folder / LABEL_FILE)
+    metadata = read_versioned(folder / METADATA_FILE, MirrorMetadata, FORMAT_VERSION)
+    require_own_files(metadata.files, folder / METADATA_FILE)
     return metadata
 
 
@@ -52,7 +52,7 @@ def own_contents(blocks: Blocks) -> FolderContents:
 
 def _in_packs(folder: Path, metadata: MirrorMetadata, blocks: Blocks) -> FolderContents:
     items = {expert_name(expert.layer, expert.index): item for item, expert in enumerate(blocks.manifest.experts)}
-    contents = FolderContents(folder, {LABEL_FILE: FileStamp.of((folder / LABEL_FILE).stat())}, {})
+    contents = FolderContents(folder, {METADATA_FILE: FileStamp.of((folder / METADATA_FILE).stat())}, {})
     for file in metadata.files:
         shard = read_shard(folder / file)
         contents.stamps[file] = shard.stamp
@@ -87,11 +87,11 @@ def mirror_contents(folder: Path, blocks: Blocks) -> FolderContents:
         raise ColibriError(f"{folder} is missing")
     folder = snapshot_of(folder)
     different = ColibriError(f"{folder} holds different weights")
-    if (folder / LABEL_FILE).exists() and (metadata := read_metadata(folder)).is_packed:
+    if (folder / METADATA_FILE).exists() and (metadata := read_metadata(folder)).is_packed:
         if metadata.weights != fingerprint(checksums):
             raise different
         contents = _in_packs(folder, metadata, blocks)
-    elif (folder / converted.LABEL_FILE).exists() and _is_whole(folder):
+    elif (folder / converted.METADATA_FILE).exists() and _is_whole(folder):
         # Its own headers say where things are, since one of the two may be compressed.
         other = converted.read_converted(folder)
         if other.checksums != checksums:

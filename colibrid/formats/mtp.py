@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from colibrid.formats.expert_layout import ExpertLayout
 from colibrid.formats.experts import MissingExpertError
 from colibrid.formats.families import FAMILIES
-from colibrid.formats.grid import ExpertLayout
 from colibrid.formats.manifest import Expert, Manifest, Tensor
 
 _LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")

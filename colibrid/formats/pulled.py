@@ -11,11 +11,13 @@ from colibrid.formats.manifest import TOOL_TEMPLATE, UNFINISHED_FOLDER
 
 def _files_from(folder: Path, source: str) -> list[str]:
     with suppress(ColibriError):  # with damaged metadata, nothing is known to be ours
-        if (folder / converted.LABEL_FILE).exists() and (metadata := converted.read_metadata(folder)).source == source:
+        if (folder / converted.METADATA_FILE).exists() and (
+            metadata := converted.read_metadata(folder)
+        ).source == source:
             return metadata.files
-        if (folder / downloads.LABEL_FILE).exists() and (listed := downloads.read_metadata(folder)).source == source:
+        if (folder / downloads.METADATA_FILE).exists() and (listed := downloads.read_metadata(folder)).source == source:
             unfinished = [f"{UNFINISHED_FOLDER}/{name}" for name in listed.files]
-            return [*listed.files, *unfinished, downloads.CHECKSUMS_FILE, downloads.LABEL_FILE]
+            return [*listed.files, *unfinished, downloads.CHECKSUMS_FILE, downloads.METADATA_FILE]
     return []
 
 

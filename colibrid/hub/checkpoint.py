@@ -15,8 +15,8 @@ from colibrid.common.documents import read_json, read_text
 from colibrid.common.errors import ColibriError
 from colibrid.formats import colibri
 from colibrid.formats.checkpoint import SHARD_INDEX, assemble, indexed_shards
+from colibrid.formats.expert_layout import Config, expert_layout_of
 from colibrid.formats.gguf.files import models_among
-from colibrid.formats.grid import Config, grid_of
 from colibrid.formats.manifest import DOCUMENTS, FileStamp, Manifest
 from colibrid.formats.safetensors import Shard, header_length, parse_header, read_shard
 from colibrid.hub.files import PARALLEL_REQUESTS, HubFiles, explained
@@ -70,7 +70,7 @@ class Repository:
             raise ColibriError(f"{name} is not a safetensors checkpoint: it lacks config.json or model.safetensors")
         with explained(name):
             self._config = read_json(self._fetch("config.json"), Config)
-            grid_of(self._config, name)
+            expert_layout_of(self._config, name)
             if self.is_container:
                 shards = fnmatch.filter(hub.names, "out-*.safetensors")
             else:

@@ -99,7 +99,7 @@ class Connection:
             raise ColibriError(welcome.refusal)
         return address, welcome
 
-    def send(self, body: protocol.Question | protocol.Notification) -> int:
+    def send(self, body: protocol.Request | protocol.Notification) -> int:
         self._require_same_process()
         if self.is_closed:
             raise ColibriError("this connection to the daemon is closed")
@@ -127,18 +127,18 @@ class Connection:
                 raise (UnknownModelError if envelope.body.unknown_model else ColibriError)(envelope.body.message)
             return envelope.body
 
-    def tell(self, request: protocol.Question | protocol.Notification) -> None:
+    def tell(self, request: protocol.Request | protocol.Notification) -> None:
         """Send a request without waiting for its response. If the daemon is gone, nothing happens."""
         with suppress(ColibriError):
             self.send(request)
 
-    def discard_replies(self) -> None:
+    def discard_responses(self) -> None:
         """Drop unread responses. The daemon disconnects a client that lets them pile up."""
         with suppress(zmq.Again):
             while True:
                 self._requests.recv(zmq.DONTWAIT)
 
-    def ask(self, request: protocol.Question, kind: type[A]) -> A:
+    def ask(self, request: protocol.Request, kind: type[A]) -> A:
         """Send a request, and wait for its response, which must be a `kind`."""
         response = self.receive(self.send(request))
         if not isinstance(response, kind):

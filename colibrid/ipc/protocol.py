@@ -16,7 +16,7 @@ from msgspec import Meta, Struct
 
 from colibrid.common.errors import ColibriError
 
-VERSION = 3
+VERSION = 2
 REQUESTS_SUFFIX = ".zmq"
 MAX_REQUEST_BYTES = 1 << 20
 MAX_TOKENS_PER_REPORT = 1 << 20
@@ -102,8 +102,8 @@ class Inspect(Message):
     model: Name
 
 
-class Watch(Message):
-    """-> Glance"""
+class GetSnapshot(Message):
+    """-> Snapshot"""
 
     model: Name
 
@@ -276,7 +276,7 @@ class DeleteConversation(Message):
 # Notifications from an attached client. They get no response of their own.
 
 
-class Routed(Message):
+class RoutingReport(Message):
     """Routing counts: of `tokens` tokens, `counts[i]` were routed to `experts[i]`.
 
     A report covers every layer from that of its lowest expert to that of its highest.
@@ -293,14 +293,14 @@ class Routed(Message):
 class Fetch(Message):
     """Load these experts and lease them, as many at a time as there is room for. This replaces the last Fetch.
 
-    `Landed` follows whenever some are ready, and `Expired` if the client keeps its leases for too long. Each further
+    `ExpertsReady` follows whenever some are ready, and `LeaseExpired` if the client keeps its leases for too long. Each further
     `attempt` gets longer leases.
     """
 
     experts: list[Count]
     attempt: Count = 0
     prefetch: list[Count] = []  # the next layer's experts to read when the drives are idle, likeliest first
-    routed: Routed | None = None  # applied first, so that evictions take it into account
+    routed: RoutingReport | None = None  # applied first, so that evictions take it into account
 
 
 class Release(Message):
@@ -331,14 +331,14 @@ class Done(Message):
     pass
 
 
-class Landed(Message):
+class ExpertsReady(Message):
     """Some of a Fetch's experts are ready. The version table says which."""
 
     # Whether anyone may be waiting for the client's slots. If not, it can keep them until its next Fetch.
     is_crowded: bool = True
 
 
-class Expired(Message):
+class LeaseExpired(Message):
     """The daemon has taken back the client's leases. The client must send its Fetch again."""
 
 
@@ -398,7 +398,7 @@ class Details(Message):
     indexer: str
 
 
-class Glance(Message):
+class Snapshot(Message):
     """A snapshot of the expert cache, cheap enough to ask for several times a second.
 
     Each array has one little-endian number for each expert.
@@ -563,7 +563,7 @@ class ExpertCopy(Message):
     matrices: dict[str, MatrixCopy]
 
 
-StateQuestion = (
+StateRequest = (
     OpenKV
     | MatchKV
     | GrowKV
@@ -576,15 +576,15 @@ StateQuestion = (
     | SaveConversation
     | DeleteConversation
 )
-Question = (
-    StateQuestion
+Request = (
+    StateRequest
     | GetStatus
     | Stop
     | Add
     | SetMirrors
     | SetChecksums
     | Inspect
-    | Watch
+    | GetSnapshot
     | SaveTopic
     | ReadAtlas
     | Find
@@ -594,15 +594,15 @@ Question = (
     | GetUsage
     | ReadExpert
 )
-Notification = Fetch | Release | Routed | Prefilling | LeaveVram
+Notification = Fetch | Release | RoutingReport | Prefilling | LeaveVram
 StateResponse = KVLimit | Slots | KVListing | KVCopy | Deleted | Found | Saved
-ModelResponse = ModelInfo | Details | Glance | Atlas | Attached | ExpertCopy
-Response = StateResponse | ModelResponse | Done | Landed | Expired | Failure | Usage | Status
+ModelResponse = ModelInfo | Details | Snapshot | Atlas | Attached | ExpertCopy
+Response = StateResponse | ModelResponse | Done | ExpertsReady | LeaseExpired | Failure | Usage | Status
 
 
 class RequestEnvelope(Struct, array_like=True):
     id: Count
-    body: Question | Notification
+    body: Request | Notification
 
 
 class ResponseEnvelope(Struct, array_like=True):

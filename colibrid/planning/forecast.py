@@ -26,7 +26,7 @@ SECONDS_PER_MISS = 0.0005  # of messages and bookkeeping
 
 
 class ModelShape(NamedTuple):
-    shelf: ExpertCache
+    cache: ExpertCache
     dense_bytes_per_token: int
     experts_per_token: int  # in all layers
     vram_sizes: list[int]  # of each expert's slot there, or 0
@@ -96,7 +96,7 @@ def forecast(
     shape: ModelShape, budget_bytes: int, memory_rate: float, drive_rate: float, vram_bytes: int = 0
 ) -> Forecast:
     """VRAM counts only for the reads that it spares: no GPU's speed is measured."""
-    cache = shape.shelf
+    cache = shape.cache
     total = len(cache.slots)
     in_vram = _count_in_vram(shape.vram_sizes, vram_bytes)
     if in_vram:  # experts go there through a buffer

@@ -30,7 +30,7 @@ _MAP_BYTES = 1 << 34
 
 def _read_pulled(folder: Path) -> tuple[Record, Manifest]:
     """`pull` names a folder after its model, and records the source in its metadata."""
-    if (folder / downloads.LABEL_FILE).exists():
+    if (folder / downloads.METADATA_FILE).exists():
         metadata = downloads.read_metadata(folder)
         source = metadata.source
         path = folder / next(iter(metadata.files), "")

@@ -29,7 +29,7 @@ class Reports:
         self._misses: Counter[str] = Counter()
         self._routing_counts: dict[str, NDArray[np.uint64]] = {}
 
-    def count(self, model: ResidentModel, routed: protocol.Routed) -> None:
+    def count(self, model: ResidentModel, routed: protocol.RoutingReport) -> None:
         identity = model.manifest.identity
         self._hits[identity] += routed.hits
         self._misses[identity] += routed.misses
@@ -40,7 +40,7 @@ class Reports:
             self._routing_counts[manifest.identity] = np.zeros(len(manifest.experts), np.uint64)
         return self._routing_counts[manifest.identity]
 
-    def snapshot(self, manifest: Manifest, history: History | None, atlas_saved_at: float) -> protocol.Glance:
+    def snapshot(self, manifest: Manifest, history: History | None, atlas_saved_at: float) -> protocol.Snapshot:
         places = np.full(len(manifest.experts), protocol.ON_DISK, np.uint8)
         if model := self._ram.models.get(manifest.identity):
             history = model.cache.heat.history
@@ -49,7 +49,7 @@ class Reports:
             places[in_ram] = protocol.IN_RAM
             places[pinned] = protocol.PINNED
         heat = np.ceil(history.rates.clip(0, 1) * 0xFFFF) if history else np.zeros(len(places))
-        return protocol.Glance(
+        return protocol.Snapshot(
             layers=manifest.layers,
             places=places.tobytes(),
             heat=heat.astype("<u2").tobytes(),

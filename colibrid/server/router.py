@@ -107,7 +107,7 @@ class Router:
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
-    async def _respond(self, peer: Peer, request_id: int, request: protocol.Question) -> None:
+    async def _respond(self, peer: Peer, request_id: int, request: protocol.Request) -> None:
         async with peer.request_lock:
             # A client that doesn't read can keep one large response in our memory, not a queue of them.
             while peer.last_response and not peer.last_response.done and not peer.is_gone:

@@ -60,12 +60,12 @@ class Service:
         self._arriving: dict[str, bytes] = {}  # each model's uploaded checksums, until the last part comes
         self._accepting: set[str] = set()  # the identities whose checksums are being replaced
 
-    async def handle(self, peer: Peer, request: protocol.Question) -> protocol.Response:
+    async def handle(self, peer: Peer, request: protocol.Request) -> protocol.Response:
         if isinstance(request, OWNERS_ONLY) and not peer.is_owner:
             raise ColibriError("only the user who runs the daemon may add, change, remove, unload or stop")
         if isinstance(request, protocol.OpenKV) and peer in self._loading:  # the client has built the model
             await asyncio.to_thread(self._registry.checksums.record_files, *self._loading.pop(peer))
-        if isinstance(request, protocol.StateQuestion):
+        if isinstance(request, protocol.StateRequest):
             return await self._state.handle(peer, request)
         self._drop_orphans()
         match request:
@@ -85,7 +85,7 @@ class Service:
                 checked = await self._check(stored)
                 record = self._registry.find(request.model)  # it has been indexed again, if its files had changed
                 return self._reports.details(record, stored, checked, warning)
-            case protocol.Watch():
+            case protocol.GetSnapshot():
                 return await self._watch(peer, self._registry.find(request.model))
             case protocol.ReadAtlas():
                 return self._atlases.read(peer, self._registry.find(request.model))
@@ -123,12 +123,12 @@ class Service:
             self._ram.leave_vram(client)
             return
         model = client.model
-        routed: protocol.Routed | None = None
+        routed: protocol.RoutingReport | None = None
         _check_numbers(notification.experts or [], model.expert_count, peer.model_name)
         if isinstance(notification, protocol.Fetch):
             _check_numbers(notification.prefetch, model.expert_count, peer.model_name)
             routed = notification.routed
-        elif isinstance(notification, protocol.Routed):
+        elif isinstance(notification, protocol.RoutingReport):
             routed = notification
         if routed is not None:
             _check_numbers(routed.experts, model.expert_count, peer.model_name)
@@ -221,7 +221,7 @@ class Service:
         finally:
             self._accepting.discard(record.identity)
 
-    async def _watch(self, peer: Peer, record: Record) -> protocol.Glance:
+    async def _watch(self, peer: Peer, record: Record) -> protocol.Snapshot:
         model = self._ram.models.get(record.identity)
         stored = StoredModel(model.manifest, []) if model else (await self._stored(record))[0]
         return self._reports.snapshot(stored.manifest, stored.history, self._atlases.read(peer, record).saved_at)

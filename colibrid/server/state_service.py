@@ -43,7 +43,7 @@ class StateService:
     async def _on_thread(self, work: Callable[..., T], *arguments: object) -> T:
         return await asyncio.wrap_future(self._thread.submit(work, *arguments))
 
-    async def handle(self, peer: Peer, request: protocol.StateQuestion) -> protocol.Response:
+    async def handle(self, peer: Peer, request: protocol.StateRequest) -> protocol.Response:
         match request:
             case protocol.OpenKV():
                 return self._open(peer, request)

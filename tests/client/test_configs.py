@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from colibri_client.models.config import MixtureConfig
 from colibrid.common.errors import ColibriError
+from colibrid.formats.expert_layout import expert_layout_of
 from colibrid.formats.families import FAMILIES, ROPE_KEYS
-from colibrid.formats.grid import grid_of
 from tests.client.test_logits import logits_of
 from tests.support import tiny
 
@@ -65,17 +65,17 @@ def config_of(name, **changes):
 )
 def test_an_option_that_we_lack_is_refused_from_the_config_alone(name, changes, named):
     with pytest.raises(ColibriError, match=named):
-        grid_of(config_of(name, **changes), "config.json")
+        expert_layout_of(config_of(name, **changes), "config.json")
 
 
 @pytest.mark.parametrize("where", ["outside", "inside"])
 @pytest.mark.parametrize("changes", [{"is_causal": False}, {"quantization_config": {"quant_method": "gptq"}}])
 def test_a_multimodal_config_is_checked_at_both_levels(changes, where):
     whole = {"model_type": "gemma4", "text_config": config_of("gemma4")}
-    grid_of(whole, "config.json")
+    expert_layout_of(whole, "config.json")
     (whole if where == "outside" else whole["text_config"]).update(changes)
     with pytest.raises(ColibriError, match="not supported"):
-        grid_of(whole, "config.json")
+        expert_layout_of(whole, "config.json")
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,9 @@ def test_a_multimodal_config_is_checked_at_both_levels(changes, where):
     ],
 )
 def test_what_published_configs_say_and_changes_no_answer_is_accepted(name, changes):
-    assert grid_of(config_of(name) | changes, "config.json") == grid_of(config_of(name), "config.json")
+    assert expert_layout_of(config_of(name) | changes, "config.json") == expert_layout_of(
+        config_of(name), "config.json"
+    )
 
 
 KEYS = st.sampled_from([*FAMILIES["gemma4"].supported, *ROPE_KEYS, "rope_parameters", "rope_scaling", "layer_types"])
@@ -105,7 +107,7 @@ VALUES = st.recursive(
 def test_any_value_is_accepted_or_refused_by_name(name, changes):
     config = {key: value for key, value in (tiny.CONFIG | tiny.REFERENCES[name]).items() if key != "dtype"}
     with suppress(ColibriError):
-        assert grid_of(config | changes, "config.json") == grid_of(config, "config.json")
+        assert expert_layout_of(config | changes, "config.json") == expert_layout_of(config, "config.json")
 
 
 def test_an_empty_rope_scaling_hides_no_yarn():

@@ -10,7 +10,7 @@ import colibri_client
 from colibri_client.engine.runner import Runner
 from colibri_client.runtime.batch import Chunk
 from colibri_kernels.cpu.program import Program
-from colibrid.cache.fetching import FIRST_HOLD_SECONDS
+from colibrid.cache.fetching import FIRST_LEASE_SECONDS
 from tests.kernels.helpers import same_bits
 from tests.support import tiny, worker
 
@@ -108,7 +108,7 @@ def test_an_expert_overwritten_during_a_pause_is_computed_again(sandbox, tmp_pat
             [mixture] = [each for each in victim._batches[1, 1, 0, False][0]._shared.values() if hasattr(each, "ready")]
             if mixture.ready[0] and not pauses:
                 pauses.append(step)
-                time.sleep(0 if is_resident else FIRST_HOLD_SECONDS * 1.5)  # a miss is leased, until that expires
+                time.sleep(0 if is_resident else FIRST_LEASE_SECONDS * 1.5)  # a miss is leased, until that expires
                 rival.logits(tiny.TOKENS)
 
         def add_with_pause(program, kernel, *arguments):

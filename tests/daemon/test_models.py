@@ -12,7 +12,7 @@ import colibri_client
 from colibri_client import ColibriError
 from colibrid.common.sizes import MIB
 from colibrid.formats import folders
-from colibrid.formats.converted import LABEL_FILE
+from colibrid.formats.converted import METADATA_FILE
 from colibrid.formats.folders import read_manifest
 from colibrid.formats.safetensors import read_shard
 from tests.support import tiny, worker
@@ -273,7 +273,7 @@ def test_a_file_name_that_is_not_utf8_is_an_error_and_no_hang(sandbox, tmp_path)
 
 def test_a_pulled_model_with_damaged_metadata_can_still_be_removed(sandbox, small):
     sandbox.colibrid("pull", small)
-    (sandbox.home / "models/small" / LABEL_FILE).write_text("{")
+    (sandbox.home / "models/small" / METADATA_FILE).write_text("{")
     assert "Its files stay in" in sandbox.colibrid("rm", "small").stderr
     assert not sandbox.status()["models"]
 

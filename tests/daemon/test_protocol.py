@@ -68,7 +68,7 @@ def test_malformed_and_oversized_messages_get_errors(sandbox, resources):
 
 def test_damaged_requests_each_get_a_reply(sandbox, resources):
     client, chance = RawClient(sandbox.socket, resources), random.Random(0)
-    samples = [protocol.ReadExpert("small", 1, 2), protocol.Find("small"), protocol.Routed(1, [1], [1], 1, 0)]
+    samples = [protocol.ReadExpert("small", 1, 2), protocol.Find("small"), protocol.RoutingReport(1, [1], [1], 1, 0)]
     kinds = set()
     for _ in range(1000):
         message = bytearray(encode([7, chance.choice(samples)]))
@@ -83,17 +83,17 @@ def test_an_attached_client_can_name_only_its_models_experts(sandbox, resources)
     for notice, cause in [
         (protocol.Fetch([16]), "no expert 16"),
         (protocol.Fetch([], prefetch=[17]), "no expert 17"),
-        (protocol.Fetch([], routed=protocol.Routed(1, [18], [1], 0, 0)), "no expert 18"),
+        (protocol.Fetch([], routed=protocol.RoutingReport(1, [18], [1], 0, 0)), "no expert 18"),
         (protocol.Fetch([0] * 500_000), "lists 500000 experts"),
         (protocol.Release([1 << 40]), "no expert"),
-        (protocol.Routed(1, [1, 2], [1], 0, 0), "one count for each"),
+        (protocol.RoutingReport(1, [1, 2], [1], 0, 0), "one count for each"),
         (protocol.Attach("small"), "already attached"),
     ]:
         with pytest.raises(ColibriError, match=cause):
             connection.receive(connection.send(notice))
     connection.send(protocol.Release([3, 3]))
-    connection.send(protocol.Routed(1, [], [], 0, 0))
-    assert connection.receive(connection.send(protocol.Fetch([3, 3], attempt=1 << 40))) == protocol.Landed(False)
+    connection.send(protocol.RoutingReport(1, [], [], 0, 0))
+    assert connection.receive(connection.send(protocol.Fetch([3, 3], attempt=1 << 40))) == protocol.ExpertsReady(False)
 
 
 def test_a_client_cannot_write_to_the_arena(sandbox, resources):

@@ -98,7 +98,7 @@ def test_random_clients_with_failing_reads_all_finish(wide, other, monkeypatch, 
             assert await tier.unload(identity)
 
     monkeypatch.setattr(files, "read_exactly", flaky)
-    monkeypatch.setattr(fetching, "FIRST_HOLD_SECONDS", 60)
+    monkeypatch.setattr(fetching, "FIRST_LEASE_SECONDS", 60)
     asyncio.run(main())
 
 
@@ -123,17 +123,17 @@ def test_leases_expire_only_in_someones_way_and_last_longer_at_each_attempt(wide
         slow.fetch([0, 1])
         await settle(tier)
         await asyncio.sleep(0.1)
-        assert protocol.Expired() not in slow.heard
+        assert protocol.LeaseExpired() not in slow.heard
         await attach(tier, wide)
         for _ in range(100):
             tier.fetcher.release(slow.attached, [7])  # it doesn't hold that one, so this is no progress
             await asyncio.sleep(0.001)
-        assert (slow.heard[-1], slow.landed()) == (protocol.Expired(), [])
+        assert (slow.heard[-1], slow.landed()) == (protocol.LeaseExpired(), [])
         slow.fetch([0], attempt=12)
         await asyncio.sleep(0.1)
         assert slow.landed() == [0]
 
-    monkeypatch.setattr(fetching, "FIRST_HOLD_SECONDS", 0.01)
+    monkeypatch.setattr(fetching, "FIRST_LEASE_SECONDS", 0.01)
     asyncio.run(main())
 
 

@@ -117,7 +117,7 @@ def test_vram_follows_the_heat(sandbox, expected):
         connection = model._runner.engine._connection
         for hot in ([1, 2, 9, 10], [5, 6, 14, 15]):
             for _ in range(300):
-                connection.send(protocol.Routed(16, hot, [16] * 4, 0, 0))
+                connection.send(protocol.RoutingReport(16, hot, [16] * 4, 0, 0))
             wait_until(lambda hot=hot: sandbox.ask(protocol.Inspect("m")).in_vram == hot)
         assert same_bits(model.logits(TOKENS), expected)
 
@@ -133,7 +133,9 @@ def test_an_expert_that_is_overwritten_while_the_gpu_has_it_is_computed_again(sa
             monkeypatch.setattr(Worker, "_launch", launch)
             others = sorted(set(range(16)) - set(sandbox.ask(protocol.Inspect("m")).in_vram))
             for _ in range(300):
-                connection.send(protocol.Routed(16, list(range(16)), [16 * (x in others) for x in range(16)], 0, 0))
+                connection.send(
+                    protocol.RoutingReport(16, list(range(16)), [16 * (x in others) for x in range(16)], 0, 0)
+                )
             wait_until(lambda: sandbox.ask(protocol.Inspect("m")).in_vram == others)
             launch(*arguments)
 

@@ -11,8 +11,8 @@ import transformers
 from transformers import modeling_rope_utils
 
 from colibri_client import models
+from colibrid.formats.expert_layout import expert_layout_of
 from colibrid.formats.families import FAMILIES, FP8_OPTIONS, ROPE_KEYS
-from colibrid.formats.grid import grid_of
 from tests.support import tiny
 
 # Those that formats/options.py and formats/grid.py check or read in code of their own.
@@ -116,4 +116,6 @@ def test_fp8s_keys():
 def test_a_config_that_spells_out_every_default_is_accepted(tmp_path, name):
     folder = tiny.write_model(tmp_path, **TINY[name])
     spelled_out = json.loads(transformers.AutoConfig.from_pretrained(folder).to_json_string(use_diff=False))
-    assert grid_of(spelled_out, name) == grid_of(json.loads((folder / "config.json").read_text()), name)
+    assert expert_layout_of(spelled_out, name) == expert_layout_of(
+        json.loads((folder / "config.json").read_text()), name
+    )

@@ -99,9 +99,9 @@ class Sandbox:
     def set_rules(self, rules):
         write_rules(self.rules, rules)
 
-    def ask(self, question):
+    def ask(self, request):
         with Connection(self.socket) as connection:
-            return connection.receive(connection.send(question))
+            return connection.receive(connection.send(request))
 
     def unload(self, name):
         wait_until(lambda: not self.status()["clients"])

@@ -47,11 +47,11 @@ class ModelPool:
             self._start_idle_timer(first.name)
 
     async def ask(
-        self, question: protocol.Question, kind: type[A], connect: Callable[[Path | None], Connection] | None = None
+        self, request: protocol.Request, kind: type[A], connect: Callable[[Path | None], Connection] | None = None
     ) -> A:
         def ask() -> A:
             with (connect or connect_or_start)(self.socket) as connection:
-                return connection.ask(question, kind)
+                return connection.ask(request, kind)
 
         try:
             return await asyncio.to_thread(ask)

@@ -83,7 +83,7 @@ def atlas(
     with reconnect(runner.socket) as connection:
         for number, topic in enumerate(topics):
             connection.ask(protocol.SaveTopic(runner.name, topic, number, topic is topics[-1]), protocol.Done)
-        summary = _summary(topics, connection.ask(protocol.Watch(runner.name), protocol.Glance).layers)
+        summary = _summary(topics, connection.ask(protocol.GetSnapshot(runner.name), protocol.Snapshot).layers)
     if as_json:
         print_json({"model": runner.name, "topics": summary})
     else:

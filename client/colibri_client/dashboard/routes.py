@@ -59,11 +59,11 @@ class Dashboard:
             raise HTTPException(404)
         return Response(path.read_bytes(), headers=_HEADERS, media_type=_TYPES.get(path.suffix))
 
-    def _ask(self, question: protocol.Question, kind: type[A]) -> A:
+    def _ask(self, request: protocol.Request, kind: type[A]) -> A:
         """Looking starts no daemon."""
         if self._connection is None or not self._connection.is_alive:
             self._connection = connect(self._server.pool.socket)
-        return self._connection.ask(question, kind)
+        return self._connection.ask(request, kind)
 
     def _look(self, wanted: str, has_experts: bool) -> dict[str, Any]:
         found = dict(_NOTHING)
@@ -72,7 +72,7 @@ class Dashboard:
             names = [model.name for model in status.models]
             found["model"] = next((name for name in (wanted, self._server.pool.default, *names) if name in names), None)
             if found["model"] and has_experts:
-                found["glance"] = self._ask(protocol.Watch(found["model"]), protocol.Glance)
+                found["glance"] = self._ask(protocol.GetSnapshot(found["model"]), protocol.Snapshot)
         except ColibriError as error:
             found["problem"] = str(error)
         return found

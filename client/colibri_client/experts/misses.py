@@ -117,7 +117,7 @@ class Misses:
         if is_any_absent and not missed and not compute:
             # This leases the current layer's experts too, or the prefetches might evict them.
             self._fetch(layer_pass, predicted)
-            self._connection.discard_replies()
+            self._connection.discard_responses()
         if prediction:
             self._costs.prediction_seconds += time.perf_counter() - started
         if missed or compute:
@@ -154,7 +154,7 @@ class Misses:
             if used and self._is_crowded:
                 self._connection.send(protocol.Release(sorted(used)))
                 used = set()
-        self._connection.discard_replies()
+        self._connection.discard_responses()
 
     def _wait(self, request: int) -> bool:
         """Wait for the daemon's next reply to `request`. Return False if our leases have expired."""
@@ -163,8 +163,8 @@ class Misses:
         waited = time.perf_counter() - started
         self._costs.waited_seconds += waited
         self.waited_seconds += waited
-        self._is_crowded = not isinstance(answer, protocol.Landed) or answer.is_crowded
-        return isinstance(answer, protocol.Landed)
+        self._is_crowded = not isinstance(answer, protocol.ExpertsReady) or answer.is_crowded
+        return isinstance(answer, protocol.ExpertsReady)
 
     def begin_forward(self, tokens: int) -> None:
         self.routing_counts.begin(tokens)

@@ -33,7 +33,7 @@ class RoutingCounts:
         self._reported_experts = 0
         self.missed = 0
 
-    def end(self, is_draft: bool = False) -> protocol.Routed | None:
+    def end(self, is_draft: bool = False) -> protocol.RoutingReport | None:
         """Finish a pass. Return a report if one must be sent now; otherwise the counts wait for a later one.
 
         A pass whose first layers have been reported is reported to its end. A draft's report covers just the MTP layer.
@@ -46,13 +46,13 @@ class RoutingCounts:
         self._earlier_tokens += self._tokens
         return None
 
-    def take_layers(self, stop: int) -> protocol.Routed:
+    def take_layers(self, stop: int) -> protocol.RoutingReport:
         """Report the running pass's counts, from where the last report ended up to expert `stop`."""
         start = self._reported_experts
         self._reported_experts = stop
         return self._report(self._tokens, self.counts[start:stop], start)
 
-    def take_earlier(self) -> protocol.Routed | None:
+    def take_earlier(self) -> protocol.RoutingReport | None:
         """Report the finished passes that have not been reported yet, if there are any."""
         if not self._earlier_tokens:
             return None
@@ -61,13 +61,13 @@ class RoutingCounts:
         self._earlier.fill(0)
         return report
 
-    def _report(self, tokens: int, counts: NDArray[np.int64], first: int) -> protocol.Routed:
+    def _report(self, tokens: int, counts: NDArray[np.int64], first: int) -> protocol.RoutingReport:
         [chosen] = counts.nonzero()
         hits = self.hits - self._reported_hits
         misses = self.misses - self._reported_misses
         self._reported_hits = self.hits
         self._reported_misses = self.misses
         self._reported_at = time.monotonic()
-        return protocol.Routed(
+        return protocol.RoutingReport(
             tokens, (chosen + first).tolist(), counts[chosen].tolist(), hits, misses, self.is_profiling
         )

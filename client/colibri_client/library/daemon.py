@@ -49,11 +49,11 @@ class Daemon:
         self._lock = threading.Lock()
         self._is_closed = False
 
-    def _ask(self, question: protocol.Question, kind: type[A]) -> A:
+    def _ask(self, request: protocol.Request, kind: type[A]) -> A:
         with self._lock:
             if not self._is_closed and not self._connection.is_alive:
                 self._connection = reconnect(self._connection.path, may_start=False)
-            return self._connection.ask(question, kind)
+            return self._connection.ask(request, kind)
 
     def status(self) -> dict[str, Any]:
         """The same as `colibrid status --json`."""

@@ -106,9 +106,9 @@ class KVSpace:
             self.connection.tell(protocol.CloseKV(number))
             self._open.pop(number, None)
 
-    def addresses(self, question: protocol.StateQuestion) -> list[int]:
+    def addresses(self, request: protocol.StateRequest) -> list[int]:
         with self.lock:
-            answer = self.connection.ask(question, protocol.Slots)
+            answer = self.connection.ask(request, protocol.Slots)
         if answer.warning:
             log.warning("Warning: %s", answer.warning)
         return [self.memory.ctypes.data + slot * self.slot_bytes for slot in answer.slots]

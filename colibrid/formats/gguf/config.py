@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from colibrid.common.errors import ColibriError
+from colibrid.formats.expert_layout import Config
 from colibrid.formats.gguf.header import Metadata
 from colibrid.formats.gguf.keys import Keys
 from colibrid.formats.gguf.names import ARCHITECTURES
-from colibrid.formats.grid import Config
 
 # Keys that differ only in name: GGUF's, and config.json's.
 _RENAMED = {

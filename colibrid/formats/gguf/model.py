@@ -7,13 +7,13 @@ import msgspec
 import xxhash
 
 from colibrid.common.errors import ColibriError
+from colibrid.formats.expert_layout import Config, ExpertLayout, expert_layout_of
 from colibrid.formats.experts import MissingExpertError, split_stack
 from colibrid.formats.gguf.config import architecture_of, config_of
 from colibrid.formats.gguf.header import Header
 from colibrid.formats.gguf.keys import Keys
 from colibrid.formats.gguf.names import ARCHITECTURES
 from colibrid.formats.gguf.vocabulary import vocabulary_documents
-from colibrid.formats.grid import Config, ExpertLayout, grid_of
 from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Manifest, Tensor, lasting
 from colibrid.formats.mtp import add_mtp, take_extra_layers
 
@@ -112,7 +112,7 @@ def assemble(headers: list[Header]) -> Manifest:
     architecture_of(headers[0].metadata, path)  # Report an unknown architecture before any unknown encoding.
     tensors = _our_tensors(headers)
     config = _config(headers)
-    layout = grid_of(config, path)
+    layout = expert_layout_of(config, path)
     identity = xxhash.xxh3_128_hexdigest(msgspec.json.encode((config, [lasting(x.stamp, x.path) for x in headers])))
     mtp = take_extra_layers(tensors, layout)
     experts = [expert for layer in layout.layers for expert in _take_experts(tensors, layout, layer, path)]

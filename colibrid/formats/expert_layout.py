@@ -44,7 +44,7 @@ def _sparse_layers(config: Config, family: str, depth: int, origin: object) -> l
     return list(range(depth))
 
 
-def grid_of(whole: Config, origin: object) -> ExpertLayout:
+def expert_layout_of(whole: Config, origin: object) -> ExpertLayout:
     name = whole.get("model_type")
     if not isinstance(name, str) or name not in FAMILIES:
         listed = ", ".join(FAMILIES)
