@@ -1,15 +1,13 @@
 """Which experts a GPU can compute, and how one lies in a slot of VRAM."""
 
-import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from colibri_kernels.quant.encodings import ENCODINGS
 from colibrid.common.sizes import round_up
 from colibrid.ipc.protocol import PAGE_BYTES, SCALES, Placed
 
-_ENCODINGS = re.compile(r"(int[48]-tile|gguf-q[46]_k|(?P<rows>int4-(row|g\d+)))-v1")
 _ALIGNMENT = 256  # a GPU faults on a load that isn't aligned, and a file's tensors may start anywhere
-_ROW_COLUMNS = 32  # so that rows are aligned too
 
 
 class Slot(NamedTuple):
@@ -22,11 +20,12 @@ def obstacle(tensors: Mapping[str, Placed]) -> str | None:
     for name, matrix in tensors.items():
         if name.endswith(SCALES):
             continue
-        match = _ENCODINGS.fullmatch(matrix.encoding)
-        if not match:
+        encoding = ENCODINGS.get(matrix.encoding)
+        if encoding is None or encoding.cuda_kernel is None:
             return f"there is no GPU kernel for {matrix.encoding}"
-        if match["rows"] and matrix.shape[-1] % _ROW_COLUMNS:
-            return f"the GPU's kernel for {matrix.encoding} needs rows of a multiple of {_ROW_COLUMNS} values"
+        multiple = encoding.cuda_row_multiple
+        if matrix.shape[-1] % multiple:
+            return f"the GPU's kernel for {matrix.encoding} needs rows of a multiple of {multiple} values"
     return None
 
 

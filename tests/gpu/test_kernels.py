@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from colibri_client.experts.gpu import worker as workers
 from colibri_kernels import ops
 from colibri_kernels.cuda import abi
-from colibri_kernels.quant.encodings import ENCODINGS
+from colibri_kernels.quant.encodings import ENCODINGS, CudaKernel
 from colibrid.gpu.driver import find_gpus
 from colibrid.gpu.slots import obstacle
 from colibrid.ipc.protocol import Placed
@@ -21,7 +21,8 @@ from tests.kernels.helpers import same_bits
 from tests.support.sandbox import ROOT
 
 INT4, INT8, Q4_K, Q6_K, G64 = "int4-tile-v1", "int8-tile-v1", "gguf-q4_k-v1", "gguf-q6_k-v1", "int4-g64-v1"
-FAMILIES = [[INT4, INT8], [Q4_K, Q6_K], [name for name, form in abi.ENCODING_IDS.items() if form == abi.INT4_ROWS]]
+INT4_ROWS = [name for name, encoding in ENCODINGS.items() if encoding.cuda_kernel is CudaKernel.INT4_ROWS]
+FAMILIES = [[INT4, INT8], [Q4_K, Q6_K], INT4_ROWS]
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ import pytest
 
 import colibri_client
 from colibri_client.experts.gpu.worker import Worker
-from colibri_kernels.quant.blocks import QUANT_FORMATS
+from colibri_kernels.quant.encodings import ENCODINGS
 from colibrid.ipc import protocol
 from tests.client.test_containers import g64
 from tests.daemon.test_service import ALICE, GROUP, as_root, guest  # noqa: F401  (a fixture)
@@ -84,7 +84,7 @@ def write_k_quants(folder, monkeypatch):
     def quantize(values, kind):
         if kind == Type.F32:
             return values
-        return random_blocks(QUANT_FORMATS[kind.name.lower()], values).reshape(*values.shape[:-1], -1)
+        return random_blocks(ENCODINGS[f"gguf-{kind.name.lower()}-v1"].block, values).reshape(*values.shape[:-1], -1)
 
     monkeypatch.setattr("gguf.quantize", quantize)
     source = tiny.write_model(folder / "source", hidden_size=256, intermediate_size=256)

@@ -6,7 +6,6 @@ import numpy as np
 from colibri_kernels.common.layout import activation_width, ceil_div, padded, zeros
 from colibri_kernels.cpu import steps
 from colibri_kernels.cpu.program import Program
-from colibri_kernels.quant.blocks import QUANT_FORMATS
 from colibri_kernels.quant.encodings import ENCODINGS
 from tests.support.containers import quantise
 
@@ -24,7 +23,7 @@ def pad(values):
 
 
 def block_of(encoding):
-    return QUANT_FORMATS.get(encoding.removeprefix("gguf-").removesuffix("-v1"))
+    return ENCODINGS[encoding].block
 
 
 def fitted(encoding, shape):

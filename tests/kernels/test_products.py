@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from colibri_kernels.common.layout import padded, zeros
 from colibri_kernels.cpu import steps
-from colibri_kernels.quant.blocks import QUANT_FORMATS
 from colibri_kernels.quant.encodings import ENCODINGS
 from tests.kernels.helpers import encode, fitted, matrix, multiply, pad, run, same_bits
 from tests.support.containers import FP8, INTEGERS, quantise
@@ -101,16 +100,17 @@ def test_known_bytes(pool, encoding, codes, values):
     assert out[0, : len(values)].tolist() == values
 
 
-@pytest.mark.parametrize("name", QUANT_FORMATS)
+@pytest.mark.parametrize("encoding", [name for name, encoding in ENCODINGS.items() if encoding.block])
 @given(shape=shapes, random=randoms)
-def test_any_gguf_block_has_the_values_that_the_gguf_package_gives_it(pool, name, shape, random):
-    encoding = f"gguf-{name}-v1"
-    shape = fitted(f"gguf-{name}-v1", shape)
+def test_any_gguf_block_has_the_values_that_the_gguf_package_gives_it(pool, encoding, shape, random):
+    shape = fitted(encoding, shape)
     stored = random.integers(256, size=ENCODINGS[encoding].nbytes(shape), dtype=np.uint8)
     out = zeros(shape)
     run(pool, steps.embed, matrix(encoding, stored, shape), np.arange(shape[0]), 1.0, out)
     with np.errstate(all="ignore"):
-        expected = gguf.dequantize(stored.reshape(shape[0], -1), gguf.GGMLQuantizationType[name.upper()])
+        expected = gguf.dequantize(
+            stored.reshape(shape[0], -1), gguf.GGMLQuantizationType(ENCODINGS[encoding].gguf_type)
+        )
         np.testing.assert_array_equal(ENCODINGS[encoding].decode(stored, shape), expected)
     np.testing.assert_array_equal(out, expected)
 

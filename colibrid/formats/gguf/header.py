@@ -1,12 +1,12 @@
 """The GGUF container. The `gguf` package takes seconds over a vocabulary, and can't read a header without its file."""
 
-import math
 import os
 import struct
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from colibri_kernels.quant.encodings import ENCODINGS
 from colibrid.common.errors import ColibriError
 from colibrid.common.sizes import MIB, format_size, round_up
 from colibrid.formats.manifest import FileStamp, HeaderChecksum, Tensor
@@ -19,26 +19,10 @@ MAX_ARRAY_LENGTH = 1 << 22
 
 Metadata = dict[str, Any]
 
-# By number: a name, and the values and bytes in a block.
-TYPES = {
-    0: ("f32", 1, 4),
-    1: ("f16", 1, 2),
-    30: ("bf16", 1, 2),
-    2: ("q4_0", 32, 18),
-    6: ("q5_0", 32, 22),
-    8: ("q8_0", 32, 34),
-    10: ("q2_k", 256, 84),
-    11: ("q3_k", 256, 110),
-    12: ("q4_k", 256, 144),
-    13: ("q5_k", 256, 176),
-    14: ("q6_k", 256, 210),
-    20: ("iq4_nl", 32, 18),
-    23: ("iq4_xs", 256, 136),
-    39: ("mxfp4", 32, 17),
-}
+# The name of the encoding for each of GGUF's type numbers that has one.
+ENCODING_NAMES = {each.gguf_type: name for name, each in ENCODINGS.items() if each.gguf_type is not None}
+# These only name a type in the message that refuses it.
 _OTHER_TYPES = {
-    3: "Q4_1",
-    7: "Q5_1",
     9: "Q8_1",
     15: "Q8_K",
     16: "IQ2_XXS",
@@ -80,16 +64,19 @@ class Header(NamedTuple):
 
     def tensor(self, name: str) -> Tensor:
         shape, number, offset = self.entries[name]
-        if number not in TYPES:
+        if number not in ENCODING_NAMES:
+            supported = ", ".join(ENCODINGS[each].kernels.upper() for each in ENCODING_NAMES.values())
             raise ColibriError(
                 f"{name} in {self.path} is encoded as {_OTHER_TYPES.get(number, f'type {number}')}, which is not "
-                f"supported. Supported: {', '.join(each.upper() for each, _, _ in TYPES.values())}"
+                f"supported. Supported: {supported}"
             )
-        kind, values, nbytes = TYPES[number]
-        if not shape or not all(shape) or shape[-1] % values:
-            raise ColibriError(f"{name} in {self.path} has the shape {shape}, which is not whole blocks of {kind}")
-        encoding = kind if values == 1 else f"gguf-{kind}-v1"
-        return Tensor(encoding, shape, self.path.name, offset, math.prod(shape) // values * nbytes)
+        encoding = ENCODINGS[ENCODING_NAMES[number]]
+        block_columns, _ = encoding.unit
+        if not shape or not all(shape) or shape[-1] % block_columns:
+            raise ColibriError(
+                f"{name} in {self.path} has the shape {shape}, which is not whole blocks of {encoding.kernels}"
+            )
+        return Tensor(ENCODING_NAMES[number], shape, self.path.name, offset, encoding.nbytes(shape))
 
     def tensors(self) -> dict[str, Tensor]:
         tensors = {name: self.tensor(name) for name in self.entries}

@@ -14,14 +14,8 @@ from colibri_kernels.common.code_cache import cache_path, load_compiled
 from colibri_kernels.common.layout import GROUP, GROUP_BYTES, PANEL, ceil_div
 from colibri_kernels.quant.encodings import ENCODINGS
 
-INT4_TILES, INT8_TILES, INT4_ROWS, Q4_K, Q6_K = range(5)
-ENCODING_IDS = {
-    "int4-tile-v1": INT4_TILES,
-    "int8-tile-v1": INT8_TILES,
-    **{name: INT4_ROWS for name, encoding in ENCODINGS.items() if encoding.kernels.endswith("rows4")},
-    "gguf-q4_k-v1": Q4_K,
-    "gguf-q6_k-v1": Q6_K,
-}
+# What a header holds for each encoding that a GPU can compute: the number of its kernel.
+ENCODING_IDS = {name: int(each.cuda_kernel) for name, each in ENCODINGS.items() if each.cuda_kernel is not None}
 
 # A header is 64-bit words: these for each of gate, up and down, and then the address of the expert's slot.
 # A matrix's addresses count from there, and are multiples of 16.

@@ -1,4 +1,6 @@
-"""GGUF's block encodings, each described once, by where its bits lie. NumPy and the kernels both work from this.
+"""How to describe where the bits of a GGUF block lie, and a decoder that follows such a description.
+
+The descriptions themselves are in the table in `encodings.py`. The CPU's kernels are generated from them too.
 
 A row is whole blocks. A block is cut into sub-blocks of columns that share a scale:
 
@@ -33,6 +35,7 @@ class Scale(NamedTuple):
     factor_at: int  # a float16
     packed_int: PackedInt | None = None
     is_exponent: bool = False  # the factor is one byte instead, e, for 2 ^ (e - 128)
+    sign: int = 1  # -1 for a minimum that is added to the weights, and not subtracted
 
 
 class QuantFormat(NamedTuple):
@@ -46,7 +49,7 @@ class QuantFormat(NamedTuple):
     minimum: Scale | None = None
 
 
-def _striped(start: int, stripe: int, width: int) -> Callable[[int], Bits]:
+def striped(start: int, stripe: int, width: int) -> Callable[[int], Bits]:
     """`stripe` values lie in the lowest bits of as many bytes, the next in the bits above, and so on to new bytes."""
     each = 8 // width
     return lambda index: Bits(
@@ -54,15 +57,16 @@ def _striped(start: int, stripe: int, width: int) -> Callable[[int], Bits]:
     )
 
 
-def _packed_int(*parts: Callable[[int], Bits], bias: int = 0, table: Sequence[int] = ()) -> PackedInt:
+def packed(*parts: Callable[[int], Bits], bias: int = 0, table: Sequence[int] = ()) -> PackedInt:
+    """An integer whose bits lie in these parts, the least significant first."""
     return PackedInt(lambda index: [part(index) for part in parts], bias, table)
 
 
-def _signed_bytes(start: int) -> PackedInt:
-    return _packed_int(_striped(start, 1, 8), bias=128)._replace(flip=128)
+def signed_bytes(start: int) -> PackedInt:
+    return packed(striped(start, 1, 8), bias=128)._replace(flip=128)
 
 
-def _six_bits(start: int, nibble: int) -> PackedInt:
+def six_bits(start: int, nibble: int) -> PackedInt:
     """Q4_K's scales and minimums. The last four of each take their top bits from the bytes of the first four."""
     return PackedInt(
         lambda sub_block: (
@@ -71,46 +75,6 @@ def _six_bits(start: int, nibble: int) -> PackedInt:
             else [Bits(8 + sub_block, nibble, 4), Bits(start + sub_block - 4, 6, 2)]
         )
     )
-
-
-_K_SCALES = (Scale(0, _six_bits(4, 0)), Scale(2, _six_bits(8, 4)))
-_IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_E2M1_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
-
-QUANT_FORMATS = {
-    "q4_0": QuantFormat(32, 18, 32, _packed_int(_striped(2, 16, 4), bias=8), Scale(0)),
-    "q5_0": QuantFormat(32, 22, 32, _packed_int(_striped(6, 16, 4), _striped(2, 1, 1), bias=16), Scale(0)),
-    "q8_0": QuantFormat(32, 34, 32, _signed_bytes(2), Scale(0)),
-    "q2_k": QuantFormat(
-        256,
-        84,
-        16,
-        _packed_int(_striped(16, 32, 2)),
-        Scale(80, _packed_int(lambda sub_block: Bits(sub_block, 0, 4))),
-        Scale(82, _packed_int(lambda sub_block: Bits(sub_block, 4, 4))),
-    ),
-    "q3_k": QuantFormat(
-        256,
-        110,
-        16,
-        _packed_int(_striped(32, 32, 2), _striped(0, 32, 1), bias=4),
-        Scale(108, _packed_int(_striped(96, 8, 4), _striped(104, 4, 2), bias=32)),
-    ),
-    "q4_k": QuantFormat(256, 144, 32, _packed_int(_striped(16, 32, 4)), *_K_SCALES),
-    "q5_k": QuantFormat(256, 176, 32, _packed_int(_striped(48, 32, 4), _striped(16, 32, 1)), *_K_SCALES),
-    "q6_k": QuantFormat(
-        256, 210, 16, _packed_int(_striped(0, 64, 4), _striped(128, 32, 2), bias=32), Scale(208, _signed_bytes(192))
-    ),
-    "iq4_nl": QuantFormat(32, 18, 32, _packed_int(_striped(2, 16, 4), table=_IQ4), Scale(0)),
-    "iq4_xs": QuantFormat(
-        256,
-        136,
-        32,
-        _packed_int(_striped(8, 16, 4), table=_IQ4),
-        Scale(0, _packed_int(_striped(4, 1, 4), _striped(2, 1, 2), bias=32)),
-    ),
-    "mxfp4": QuantFormat(32, 17, 32, _packed_int(_striped(1, 16, 4), table=_E2M1_DOUBLED), Scale(0, is_exponent=True)),
-}
 
 
 def _values(packed_int: PackedInt, blocks: NDArray[np.uint8], count: int) -> NDArray[np.float32]:
@@ -128,6 +92,7 @@ def _spread(scale: Scale, block: QuantFormat, blocks: NDArray[np.uint8]) -> NDAr
     if scale.is_exponent:
         return np.asarray(np.ldexp(1.0, blocks[:, scale.factor_at, None].astype(int) - 128), np.float32)
     factors = blocks[:, scale.factor_at : scale.factor_at + 2].copy().view(np.float16).astype(np.float32)
+    factors *= scale.sign
     if scale.packed_int is None:
         return factors
     return (factors * _values(scale.packed_int, blocks, block.columns // block.sub_block)).repeat(

@@ -38,7 +38,8 @@ from colibri_kernels.cpu.native.simd import (
     write_f32,
 )
 from colibri_kernels.cpu.native.unpacking import MINIMUMS_AT, SCALES_AT, STEP_BYTES, UNPACKED_BYTES, code_bias, unpacker
-from colibri_kernels.quant.blocks import QUANT_FORMATS, QuantFormat
+from colibri_kernels.quant.blocks import QuantFormat
+from colibri_kernels.quant.encodings import ENCODINGS
 
 K_BLOCK = 256  # columns: whole blocks of every encoding, and small enough for the L1 cache
 BLOCK_STRIPS, BLOCK_TOKENS = BACKEND.product_strips, BACKEND.product_tokens
@@ -256,5 +257,6 @@ def _define(name: str, block: QuantFormat) -> None:
     routine(row, f"{name}_")
 
 
-for _name, _block in QUANT_FORMATS.items():
-    _define(_name, _block)
+for _encoding in ENCODINGS.values():
+    if _encoding.block:
+        _define(_encoding.kernels, _encoding.block)

@@ -4,6 +4,7 @@ from colibri_kernels.cpu.native.bits import Field, nibbles, unpacker
 from colibri_kernels.cpu.native.language import Bytes, helper
 from colibri_kernels.cpu.native.row_major import STEP, Packing, define
 from colibri_kernels.cpu.native.simd import read_bytes
+from colibri_kernels.quant.encodings import ENCODINGS
 
 _EVEN_THEN_ODD = [*range(0, STEP, 2), *range(1, STEP, 2)]
 _BY_FOURS = sorted(range(STEP), key=lambda column: column % 8 >= 4)
@@ -23,8 +24,9 @@ _INT3_FIELDS = [
 ]
 _read_int3 = unpacker(48, _BY_FOURS, _INT3_FIELDS, bias=8 - 4)
 
-define(Packing("rows8", 1, 1, "byte", _BY_FOURS, _read_int8, subgroup=STEP))
-define(Packing("rows4", 2, 1, "nibble", _EVEN_THEN_ODD, _read_int4))
-define(Packing("fine_rows4", 2, 1, "nibble", _EVEN_THEN_ODD, _read_int4, subgroup=16))
-define(Packing("rows3", 64, 24, "nibble", _BY_FOURS, _read_int3))
-define(Packing("rows2", 4, 1, "nibble", _BY_FOURS, _read_int2, subgroup=STEP))
+define(Packing(ENCODINGS["int8-row-v1"], "byte", _BY_FOURS, _read_int8, subgroup=STEP))
+# Every int4 encoding shares the kernels of one of these two, by whether its group is a multiple of 64.
+define(Packing(ENCODINGS["int4-g64-v1"], "nibble", _EVEN_THEN_ODD, _read_int4))
+define(Packing(ENCODINGS["int4-g16-v1"], "nibble", _EVEN_THEN_ODD, _read_int4, subgroup=16))
+define(Packing(ENCODINGS["int3-g64-v1"], "nibble", _BY_FOURS, _read_int3))
+define(Packing(ENCODINGS["int2-row-v1"], "nibble", _BY_FOURS, _read_int2, subgroup=STEP))

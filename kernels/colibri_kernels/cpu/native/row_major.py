@@ -44,6 +44,7 @@ from colibri_kernels.cpu.native.simd import (
     write_f32,
     write_i32,
 )
+from colibri_kernels.quant.encodings import Encoding
 
 STEP = 8 * LANES
 BLOCK_ROWS = BLOCK_TOKENS = 2 * BACKEND.product_strips  # rows and tokens that are multiplied together
@@ -56,9 +57,7 @@ _TAIL_WORDS = BLOCK_ROWS * STEP // 8
 
 
 class Packing(NamedTuple):
-    name: str
-    unit_columns: int  # a row is whole units of so many columns,
-    unit_bytes: int  # in so many bytes each
+    encoding: Encoding
     dot: str  # see integer_dot
     order: Sequence[int]  # the column of each code of a step
     read: Callable[[int, int], Bytes]  # a step's address, and which of its two vectors
@@ -92,7 +91,8 @@ def define(packing: Packing) -> None:
 
 
 def _define_product(packing: Packing) -> None:
-    name, unit_columns, unit_bytes, dot, order, read, subgroup = packing
+    encoding, dot, order, read, subgroup = packing
+    unit_columns, unit_bytes = encoding.unit
     step_bytes = STEP // unit_columns * unit_bytes
     subgroups = STEP // subgroup
     arrange = shuffler(order)
@@ -205,11 +205,12 @@ def _define_product(packing: Packing) -> None:
                     multiply_block(descriptor, base, first, scale_offsets, arranged, 1, target, out_stride)
             token += count
 
-    routine(product, f"{name}_")
+    routine(product, f"{encoding.kernels}_")
 
 
 def _define_row(packing: Packing) -> None:
-    name, unit_columns, unit_bytes, dot, order, read, _ = packing
+    encoding, dot, order, read, _ = packing
+    unit_columns, unit_bytes = encoding.unit
     step_bytes = STEP // unit_columns * unit_bytes
     bias = 8 if dot == "nibble" else 0
     restore = shuffler([order.index(column) for column in range(STEP)])
@@ -236,4 +237,4 @@ def _define_row(packing: Packing) -> None:
                 values = to_floats(subtract(read_i8(plain + column - start), repeat_int(bias))) * repeat_f32(scale)
                 write_f32(out + 4 * column, LANES, keep_first(values, columns - column, splat(0.0)))
 
-    routine(row, f"{name}_")
+    routine(row, f"{encoding.kernels}_")

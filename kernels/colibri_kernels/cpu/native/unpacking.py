@@ -1,4 +1,4 @@
-"""From a description in `blocks.py` to the code that unpacks one block of 16 rows, with a row in each lane.
+"""From an encoding's `QuantFormat` to the code that unpacks one block of 16 rows, with a row in each lane.
 
 That is how tiles lie, so a product needs no sum across lanes, and the scales of 16 rows are taken apart at once. The
 rows are transposed 16 bytes at a time, within 128-bit lanes, which every instruction set does cheaply.
@@ -109,7 +109,7 @@ class _Rows:
     def scales(self, scale: Scale, gain: float) -> Callable[[int], Any]:
         """Return a function that gives each sub-block's scales, times `gain`."""
         builder, packed_int = self._builder, scale.packed_int
-        factor = builder.fmul(self._factor(scale), Floats.llvm(gain))
+        factor = builder.fmul(self._factor(scale), Floats.llvm(gain * scale.sign))
 
         def of_sub_block(sub_block: int) -> Any:
             if packed_int is None:

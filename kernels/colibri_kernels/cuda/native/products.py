@@ -13,19 +13,7 @@ import numpy as np
 from numba import cuda
 
 from colibri_kernels.common.layout import GROUP, GROUP_BYTES, GROUP_SCALE_AT, LANES, PANEL
-from colibri_kernels.cuda.abi import (
-    CODES,
-    ENCODING_ID,
-    INT4_TILES,
-    INT8_TILES,
-    MATRIX_WORDS,
-    PRODUCT_THREADS,
-    Q4_K,
-    Q6_K,
-    SCALE_COLUMNS,
-    SCALES,
-    SLOT,
-)
+from colibri_kernels.cuda.abi import CODES, ENCODING_ID, MATRIX_WORDS, PRODUCT_THREADS, SCALE_COLUMNS, SCALES, SLOT
 from colibri_kernels.cuda.native import weight_groups
 from colibri_kernels.cuda.native.intrinsics import (
     add,
@@ -41,6 +29,7 @@ from colibri_kernels.cuda.native.intrinsics import (
     write_f32,
 )
 from colibri_kernels.cuda.native.weight_groups import NIBBLES, Factors
+from colibri_kernels.quant.encodings import CudaKernel
 
 K_BLOCK = 32  # groups
 _GROUP_WORDS = GROUP_BYTES // 4
@@ -179,15 +168,15 @@ def products(
     codes = slot + read_i64(matrix + 8 * CODES)
     inputs += cuda.blockIdx.x * input_bytes
     out += ((cuda.blockIdx.x * cuda.gridDim.z + cuda.blockIdx.z) * cuda.gridDim.y + cuda.blockIdx.y) * 4 * PANEL
-    if encoding == INT4_TILES:
+    if encoding == CudaKernel.INT4_TILES:
         _int4_tiles(codes, rows, groups, inputs, out, x, factors)
-    elif encoding == INT8_TILES:
+    elif encoding == CudaKernel.INT8_TILES:
         _int8_tiles(codes, rows, groups, inputs, out, x, factors)
-    elif encoding == Q4_K:
+    elif encoding == CudaKernel.Q4_K:
         _q4_k(codes, rows, groups, inputs, out, x, factors)
-    elif encoding == Q6_K:
+    elif encoding == CudaKernel.Q6_K:
         _q6_k(codes, rows, groups, inputs, out, x, factors)
-    else:
+    else:  # CudaKernel.INT4_ROWS
         scales = slot + read_i64(matrix + 8 * SCALES)
         width = read_i64(matrix + 8 * SCALE_COLUMNS)
         _int4_rows(codes, scales, _non_negative(width), rows, _non_negative(columns), inputs, out, factors)

@@ -22,8 +22,7 @@ from colibri_kernels.cuda.native.intrinsics import (
     read_words,
     to_float,
 )
-from colibri_kernels.quant.blocks import QUANT_FORMATS
-from colibri_kernels.quant.encodings import INT4_TILE_BYTES, INT8_TILE_BYTES, SCALE_BYTES
+from colibri_kernels.quant.encodings import ENCODINGS, INT4_TILE_BYTES, INT8_TILE_BYTES, SCALE_BYTES
 
 Factors = tuple[float, float, float, float]
 
@@ -31,8 +30,8 @@ NIBBLES = 0x0F0F0F0F
 _SCALE = GROUP_SCALE_AT // 4
 _OFFSET = GROUP_OFFSET_AT // 4
 _HALF_OFFSET = GROUP_HALF_OFFSET_AT // 4
-_Q4_K_BYTES = QUANT_FORMATS["q4_k"].nbytes
-_Q6_K_BYTES = QUANT_FORMATS["q6_k"].nbytes
+_, _Q4_K_BYTES = ENCODINGS["gguf-q4_k-v1"].unit
+_, _Q6_K_BYTES = ENCODINGS["gguf-q6_k-v1"].unit
 
 
 @device
