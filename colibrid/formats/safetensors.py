@@ -1,4 +1,8 @@
-"""The safetensors container. We need the tensors' byte offsets, which the `safetensors` library hides."""
+"""The safetensors container.
+
+The `safetensors` package decides whether a header is valid. Our own code does what the package can't: it finds the
+tensors' byte offsets, says how much of a short file is missing, and writes headers that align the data.
+"""
 
 import math
 import os
@@ -6,6 +10,7 @@ from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import msgspec
+from safetensors import SafetensorError, safe_open
 
 from colibrid.common.documents import parse_json
 from colibrid.common.errors import ColibriError
@@ -13,7 +18,8 @@ from colibrid.common.sizes import round_up
 from colibrid.formats.manifest import FileStamp, HeaderChecksum, Tensor
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U8": 1, "F8_E4M3": 1}
+_MAX_CAUSE_LENGTH = 400  # the package's messages quote the header
+ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U8": 1, "F8_E4M3": 1}  # of the types that we can use
 
 Size = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
 
@@ -63,22 +69,57 @@ def read_shard(path: Path) -> Shard:
         return parse_header(file.read(length), stamp, path)
 
 
+def _check_with_package(header: bytes, size: int) -> None:
+    """Check the types, that each tensor's size fits its shape, and that the tensors cover the data with no gap.
+
+    The package only opens files, and it maps them. A drive that failed, or a file that shrank, would then end the
+    daemon with SIGBUS. So it gets a sparse copy in memory that holds the header alone, which works as well for a header
+    that came from the hub without its file.
+    """
+    with os.fdopen(os.memfd_create("colibrid-header"), "wb") as copy:
+        copy.write(header)
+        copy.truncate(size)
+        with safe_open(f"/proc/self/fd/{copy.fileno()}", framework="numpy"):
+            pass
+
+
+def _name_misshapen_tensor(tensors: dict[str, Tensor], path: Path) -> None:
+    """The package refuses a tensor of the wrong size without saying which it is."""
+    for name, tensor in tensors.items():
+        item_bytes = ITEM_BYTES.get(tensor.encoding.upper())
+        if item_bytes and tensor.nbytes != math.prod(tensor.shape) * item_bytes:
+            raise ColibriError(
+                f"{name} in {path} has {tensor.nbytes} bytes, which doesn't fit its shape {tensor.shape}"
+            )
+
+
 def parse_header(header: bytes, stamp: FileStamp, path: Path) -> Shard:
     """A tensor's encoding is its type in lower case, whether or not we can use it."""
+    # The package hides offsets, and the order of names and metadata, on which a model's identity depends.
     entries = parse_json(header, dict[str, msgspec.Raw], f"the header of {path}")
     raw = bytes(entries.pop("__metadata__", b"null"))
     metadata = {} if raw == b"null" else parse_json(raw, dict[str, str], f"the metadata of {path}")
+    whole_header = len(header).to_bytes(8, "little") + header
+    data_start = len(whole_header)
     tensors = {}
     file = path.name
     where = f" in {path}"
     for name, described in entries.items():
         entry = parse_json(bytes(described), Entry, name + where)
         start, end = entry.data_offsets
-        if entry.dtype in ITEM_BYTES and end - start != math.prod(entry.shape) * ITEM_BYTES[entry.dtype]:
-            raise ColibriError(f"{name}{where} has {end - start} bytes, which doesn't fit its shape {entry.shape}")
-        tensors[name] = Tensor(entry.dtype.lower(), entry.shape, file, 8 + len(header) + start, end - start)
-    require_size(path, max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0), stamp.size)
-    return Shard(stamp, tensors, metadata, HeaderChecksum.of(len(header).to_bytes(8, "little") + header))
+        tensors[name] = Tensor(entry.dtype.lower(), entry.shape, file, data_start + start, end - start)
+    # Bytes after the last tensor do no harm, so the package, which would refuse them, isn't shown any.
+    data_end = max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=data_start)
+    require_size(path, data_end, stamp.size)
+    try:
+        _check_with_package(whole_header, data_end)
+    except SafetensorError as error:
+        _name_misshapen_tensor(tensors, path)
+        cause = str(error).removeprefix("Error while deserializing header: ")[:_MAX_CAUSE_LENGTH]
+        raise ColibriError(f"{path} is damaged, or not supported: {cause}. Download or copy it again") from error
+    except (OSError, MemoryError) as error:
+        raise ColibriError(f"can't check the header of {path}, which lists {data_end} bytes: {error}") from error
+    return Shard(stamp, tensors, metadata, HeaderChecksum.of(whole_header))
 
 
 def encode_header(entries: dict[str, Entry], metadata: dict[str, str], alignment: int, at_least: int = 0) -> bytes:
