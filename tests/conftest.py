@@ -69,7 +69,7 @@ def wide(tmp_path_factory):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     tiny.write_parrot(tmp_path / "hub/acme/Parrot", [*b"Hey", tiny.END], shards=2)
-    tiny.write_model(tmp_path / "hub/acme/dense", model_type="llama")
+    tiny.write_model(tmp_path / "hub/acme/mamba", model_type="mamba")
     with serve_hub(tmp_path / "hub") as (address, downloads):
         for name, value in {"HF_ENDPOINT": address, "HF_HOME": tmp_path / "hf", "NO_PROXY": "127.0.0.1"}.items():
             monkeypatch.setenv(name, str(value))

@@ -39,7 +39,7 @@ def _staging_start(blocks: Blocks) -> int:
 
 
 def _staging_bytes(blocks: Blocks) -> int:
-    return max(layout.end for layout in blocks.layouts[:-1])
+    return max((layout.end for layout in blocks.layouts[:-1]), default=0)
 
 
 def expert_cache_for(blocks: Blocks, uses_vram: bool = False) -> ExpertCache:

@@ -86,7 +86,12 @@ def add_mirrors(connection: Connection, model: str, folders: list[Path]) -> None
         except ColibriError as error:
             say(f"Warning: {error}. It is left out until that is put right; `colibrid mirror --forget` removes it.")
             continue
-        say(f"{folder} mirrors {len(copy.contents.places.keys() - {blocks.dense})} of its {blocks.dense} experts.")
+        held = len(copy.contents.places.keys() - {blocks.dense})
+        say(
+            f"{folder} mirrors {held} of its {blocks.dense} experts."
+            if blocks.dense
+            else f"{folder} mirrors all of it."
+        )
         if folder.stat().st_dev == Path(details.info.path).stat().st_dev:
             say("It is on the same drive as the model, so it adds no speed.")
 

@@ -62,18 +62,20 @@ def _show(found: Inspection) -> None:
     dense = ", ".join(
         f"{format_size(nbytes)} of {encoding}" for encoding, nbytes in found.dense_bytes_by_encoding.items()
     )
+    experts = f"{found.experts_per_token} experts a token in each layer" if found.layers else "no experts"
     for title, text in [
-        (
-            "Model",
-            f"{found.model}: {found.family}, {found.quant}, {found.experts_per_token} experts a token in each layer",
-        ),
+        ("Model", f"{found.model}: {found.family}, {found.quant}, {experts}"),
         ("Path", found.path),
         *(("Mirror", mirror) for mirror in found.mirrors),
         ("Dense", dense),
         ("Checksums", "recorded" if found.has_checksums else "of the blocks read so far: `colibrid verify` reads all"),
-        ("Heat", f"from about {found.heat_tokens} tokens" if found.heat_tokens else "none yet: it is learned from use"),
     ]:
         facts.add_row(Text(title, "bold"), Text(text))
+    if not found.layers:
+        console().print(facts)
+        return
+    heat = f"from about {found.heat_tokens} tokens" if found.heat_tokens else "none yet: it is learned from use"
+    facts.add_row(Text("Heat", "bold"), Text(heat))
     layers = table("LAYER", "ENCODING", "SIZE", "IN MEMORY", "PINNED", "HEAT", "HOTTEST")
     top = max(max(layer.heat) for layer in found.layers)
     for layer in found.layers:

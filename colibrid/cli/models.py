@@ -138,8 +138,8 @@ def pull(
 ) -> None:
     """Quantise a Hugging Face repository or a local checkpoint, and register it. REPO:QUANT downloads a GGUF as it is.
 
-    int4-experts keeps everything but the experts at int8. int4 is smaller and faster, and less faithful. int8 is
-    nearly exact. If it is interrupted, the same command resumes it.
+    int4-experts keeps everything but the experts at int8, and so all of a dense model. int4 is smaller and faster, and
+    less faithful. int8 is nearly exact. If it is interrupted, the same command resumes it.
     """
     from colibrid.convert.downloading import download
     from colibrid.convert.pull import pull

@@ -134,6 +134,8 @@ def _vram_bytes(wanted: SizeOrAuto | None, socket: Path | None) -> int:
 
 
 def _vram_line(found: "Forecast") -> str:
+    if not found.experts.total:
+        return "not used: it holds only experts"
     fit = f"{found.experts.vram} of {found.experts.total} experts fit in {format_size(found.vram_budget_bytes)}"
     if found.vram_problem:
         return f"{fit}. {'Some' if found.experts.vram else 'All'} stay in RAM: {found.vram_problem}"
@@ -144,6 +146,8 @@ def _experts_line(found: "Forecast") -> str:
     total = found.experts.total
     in_vram = found.experts.vram
     in_ram = found.experts.ram
+    if not total:
+        return "none: it is a dense model"
     if in_vram == total:
         return f"all {total} fit in VRAM, so none needs RAM"
     rest = total - in_vram
@@ -165,11 +169,13 @@ def _lines(subject: _Subject, found: "Forecast", origin: str, memory_rate: float
         is_streamed = found.experts.ram + found.experts.vram < found.experts.total
         reads = f", reading {format_size(found.read_bytes_per_token)} a token" if is_streamed else ""
         lines += [("Experts", _experts_line(found))]
-        kv = f"{format_size(found.kv_bytes_per_token)} a token, in place of experts; {found.max_kv_tokens} would fit"
+        displaced = ", in place of experts" if found.experts.total else ""
+        kv = f"{format_size(found.kv_bytes_per_token)} a token{displaced}; {found.max_kv_tokens} would fit"
         lines += [("KV state", kv)]
         lines += [("Speed", f"about {found.tokens_per_second:g} tokens/s once warm{reads}. This is an estimate")]
     else:
-        lines += [("Experts", f"do not fit: the minimum is --ram {format_flag(found.min_ram_bytes)}")]
+        title = "Experts" if found.experts.total else "Weights"
+        lines += [(title, f"do not fit: the minimum is --ram {format_flag(found.min_ram_bytes)}")]
     lines += [("Measured", f"memory {format_size(int(memory_rate))}/s, disk {format_size(int(subject.drive_rate))}/s")]
     if subject.free_bytes is not None:
         sizes = f"{format_size(subject.download_bytes)} to download, and {format_size(found.full_ram_bytes)} to keep"

@@ -41,7 +41,9 @@ def _models(status: protocol.Status) -> RenderableType:
         memory = format_size(model.ram_bytes) if model.ram_bytes else "on disk"
         hits = f"{model.hits / routed:.1%}" if routed else "-"
         cached = experts.vram + experts.ram
-        cells: list[RenderableType] = [Text(model.name), bar(cached, experts.total), f"{cached}/{experts.total}"]
+        cells: list[RenderableType] = [Text(model.name), Text("no experts", "dim"), ""]
+        if experts.total:
+            cells[1:] = [bar(cached, experts.total), f"{cached}/{experts.total}"]
         if has_vram:
             cells.append(str(experts.vram))
         models.add_row(*cells, str(experts.pinned), memory, hits)

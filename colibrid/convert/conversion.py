@@ -103,6 +103,10 @@ class Conversion:
         if missing:
             say(f"Downloading {progress.source} ({format_size(missing)}), one shard at a time")
         mtp = "; the MTP head at int8" if self._checkpoint.mtp_layer is not None else ""
-        say(f"Converting to {progress.quant}: {PRESETS[progress.quant].summary}{mtp}; norms and routers at float32")
+        preset = PRESETS[progress.quant]
+        if self._checkpoint.experts:
+            say(f"Converting to {progress.quant}: {preset.summary}{mtp}; norms and routers at float32")
+        else:
+            say(f"Converting to {progress.quant}: {preset.dense_summary}; norms at float32")
         for warning in self._checkpoint.warnings:
             say(f"Warning: {warning}.")

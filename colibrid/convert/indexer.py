@@ -24,7 +24,7 @@ from colibrid.formats import colibri, fp8, indexer
 from colibrid.formats.blocks import INDEXER_BLOCK_BYTES
 from colibrid.formats.checkpoint import SHARD_INDEX, ShardIndex
 from colibrid.formats.checksums import checksum
-from colibrid.formats.expert_layout import Config
+from colibrid.formats.config_values import Config
 from colibrid.formats.folders import snapshot_of
 from colibrid.formats.manifest import FLOATS, FileStamp, HeaderChecksum, Manifest, Tensor, require_plain_names
 from colibrid.formats.safetensors import Entry, Shard, encode_header, header_length, parse_header

@@ -66,6 +66,8 @@ def make_mirror(blocks: Blocks, heat: list[float], target: Path, budget_bytes: i
     folder = Path(blocks.manifest.folder)
     if target == folder or target.is_relative_to(manifest.path):
         raise ColibriError(f"{target} is in the model's own folder. A mirror belongs on another drive")
+    if not manifest.experts and (compress or budget_bytes is not None):
+        raise ColibriError("--budget and --compress copy only experts, and this model has no experts. Leave them out")
     experts = _hottest(blocks, heat, budget_bytes)
     layers = by_layer(blocks, experts)
     is_packed = compress or budget_bytes is not None or any(expert.frames for expert in manifest.experts)

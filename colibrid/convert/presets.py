@@ -11,12 +11,23 @@ class Preset(NamedTuple):
     experts: str
     layers: str  # attention, dense feed-forward layers and shared experts
     summary: str
+    dense_summary: str  # for a model with no experts
 
 
 PRESETS = {
-    "int4-experts": Preset(INT4, INT8, "experts at int4; attention, embeddings and head at int8"),
-    "int4": Preset(INT4, INT4, "experts and attention at int4; embeddings and head at int8"),
-    "int8": Preset(INT8, INT8, "experts, attention, embeddings and head at int8"),
+    "int4-experts": Preset(
+        INT4,
+        INT8,
+        "experts at int4; attention, embeddings and head at int8",
+        "it has no experts, so every matrix at int8",
+    ),
+    "int4": Preset(
+        INT4,
+        INT4,
+        "experts and attention at int4; embeddings and head at int8",
+        "attention and MLPs at int4; embeddings and head at int8",
+    ),
+    "int8": Preset(INT8, INT8, "experts, attention, embeddings and head at int8", "every matrix at int8"),
 }
 DEFAULT_PRESET = "int4-experts"
 MTP_PRESET = PRESETS["int8"]  # at 4 bits, its drafts are almost never right

@@ -74,6 +74,8 @@ def _convert(
                 f"Run `hf download {source} --local-dir DIR`, and then `colibrid add DIR`"
             )
         checkpoint = repository.manifest(staging.downloads)
+    if compress and not checkpoint.experts:
+        raise ColibriError(f"--compress is for experts, and {source} has no experts. Leave it out")
     conversion = Conversion(checkpoint, repository, quant, staging)
     revision = repository.revision if repository else _revision_of(checkpoint)
     progress = ConversionProgress(

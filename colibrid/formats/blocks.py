@@ -59,7 +59,7 @@ class Blocks:
         self.dense = len(manifest.experts)  # the item number of the dense weights
         self.layouts = [*(lay_out(expert.matrices) for expert in manifest.experts), lay_out(manifest.dense)]
         self._block_bytes = [block_bytes_for(layout.end) for layout in self.layouts[:-1]]
-        self.largest_expert_block_bytes = max(self._block_bytes)
+        self.largest_expert_block_bytes = max(self._block_bytes, default=0)
         self._block_bytes.append(block_bytes_for(_own_bytes(self.layouts[-1].runs)))
         counts = (
             sum(-(-run.nbytes // self._step(item, run)) for run in layout.runs)

@@ -10,10 +10,21 @@ import xxhash
 from colibrid.common.documents import read_json
 from colibrid.common.errors import ColibriError
 from colibrid.formats import colibri, fp8
-from colibrid.formats.expert_layout import Config, expert_layout_of
+from colibrid.formats.config_values import Config
+from colibrid.formats.expert_layout import expert_layout_of
 from colibrid.formats.experts import take_experts
-from colibrid.formats.families import FAMILIES, Family
-from colibrid.formats.manifest import FLOATS, Expert, FileStamp, Manifest, Tensor, lasting, require_plain_names
+from colibrid.formats.families import FAMILIES
+from colibrid.formats.families.common.family import Family
+from colibrid.formats.manifest import (
+    FLOATS,
+    Expert,
+    FileStamp,
+    Manifest,
+    Tensor,
+    lasting,
+    mlp_matrices,
+    require_plain_names,
+)
 from colibrid.formats.mtp import add_mtp, take_extra_layers
 from colibrid.formats.safetensors import Shard, read_shard
 
@@ -79,7 +90,8 @@ def assemble(config: Config, shards: dict[str, Shard], folder: Path) -> Manifest
             )
     mtp = take_extra_layers(tensors, layout)
     experts: list[Expert] = [each for layer in layout.layers for each in take_experts(tensors, layout, layer, folder)]
-    [(encoding, _)] = Counter(expert.matrices["down"].encoding for expert in experts).most_common(1)
+    matrices = [expert.matrices["down"] for expert in experts] or mlp_matrices(tensors, folder)
+    [(encoding, _)] = Counter(each.encoding for each in matrices).most_common(1)
     quant = encoding.removesuffix("-v1")
     manifest = Manifest(str(folder), identity, layout.family, quant, layout.top_k, stamps, tensors, experts)
     manifest.headers = {file: shard.header for file, shard in shards.items()}

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from colibrid.common.documents import parse_json
 from colibrid.common.errors import ColibriError
-from colibrid.formats.expert_layout import MAX_WIDTH, Config, count_in
+from colibrid.formats.config_values import MAX_WIDTH, Config, count_in
 from colibrid.formats.fp8 import FP8, block_counts
 from colibrid.formats.manifest import Tensor
 from colibrid.formats.safetensors import Shard

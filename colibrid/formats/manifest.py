@@ -81,7 +81,7 @@ class Manifest(Struct):
     top_k: int  # experts that a token chooses in each layer
     stamps: dict[str, FileStamp]  # of every file that the manifest was read from
     dense: dict[str, Tensor]
-    experts: list[Expert]  # by layer, then index
+    experts: list[Expert]  # by layer, then index. A dense model has none
     checksums: bytes = b""  # a uint64 for each block, if it is converted
     mtp_layer: int | None = None  # the last layer with experts, if it only drafts
     warnings: list[str] = []
@@ -104,6 +104,8 @@ class Manifest(Struct):
     @property
     def layers(self) -> list[int]:
         """The layers that have experts."""
+        if not self.experts:
+            return []
         each = self.experts[-1].index + 1
         return [expert.layer for expert in self.experts[::each]]
 
@@ -133,6 +135,14 @@ class Manifest(Struct):
                 if HeaderChecksum.of(file.read(header.nbytes)) != header:
                     return False
         return True
+
+
+def mlp_matrices(dense: dict[str, Tensor], origin: Path) -> list[Tensor]:
+    """A dense model is known by the encoding of these, as an MoE model is by its experts'."""
+    matrices = [tensor for name, tensor in dense.items() if ".mlp." in name and name.endswith("_proj.weight")]
+    if not matrices:
+        raise ColibriError(f"{origin} has no feed-forward weights, so it is not a whole model")
+    return matrices
 
 
 def require_plain_names(names: list[str], origin: Path) -> list[str]:

@@ -99,7 +99,9 @@ def mirror_contents(folder: Path, blocks: Blocks) -> FolderContents:
         contents = own_contents(Blocks(other))
     else:
         contents = _in_copied_files(folder, blocks)
-    if not contents.places.keys() - {blocks.dense}:
+    if not blocks.manifest.experts and not contents.places:
+        raise ColibriError(f"{folder} lacks some of the model's weights")
+    if blocks.manifest.experts and not contents.places.keys() - {blocks.dense}:
         raise ColibriError(f"{folder} holds none of the model's experts")
     return contents
 

@@ -3,17 +3,12 @@
 from collections.abc import Mapping
 from typing import NoReturn
 
-import msgspec
-
 from colibrid.common.errors import ColibriError
-from colibrid.formats.families import COMMON_OPTIONS, FAMILIES, FP8_OPTIONS, ROPE_KEYS, Family
+from colibrid.formats.config_values import Config, shown
+from colibrid.formats.families import FAMILIES
+from colibrid.formats.families.common.family import Family
+from colibrid.formats.families.common.options import COMMON_OPTIONS, FP8_OPTIONS, ROPE_KEYS
 from colibrid.formats.fp8 import USE_THE_ORIGINAL
-
-Config = dict[str, object]
-
-
-def shown(value: object) -> str:
-    return msgspec.json.encode(value).decode()[:100]
 
 
 def _without_nulls(config: Config) -> Config:
@@ -61,8 +56,8 @@ class _Checker:
     def check_layer_types(self, config: Config) -> None:
         kinds = config.get("layer_types", [])
         supported = self._family.layer_types
-        if self._name == "mixtral" and "sliding_window" in config:
-            supported = ("sliding_attention",)  # Its window applies to every layer.
+        if self._family.windows_every_layer and "sliding_window" in config:
+            supported = ("sliding_attention",)
         if not isinstance(kinds, list):
             self._refuse("layer_types", kinds)
         for kind in kinds:
@@ -95,7 +90,7 @@ class _Checker:
         self.check_values({"rope_type": rope.get("type")}, self._family.supported)
         self.check_values(rope, self._family.supported)
         # transformers looks for these beside RoPE's own parameters too, and our client does not.
-        if "yarn" in (rope.get("type"), rope.get("rope_type")):
+        if any(rope.get(key) in ("yarn", "llama3") for key in ("type", "rope_type")):
             key = "original_max_position_embeddings"
             if key in config and config[key] != rope.get(key, config.get("max_position_embeddings")):
                 self._refuse(f"{key}, outside RoPE's parameters,", config[key])

@@ -15,7 +15,8 @@ from colibrid.common.documents import read_json, read_text
 from colibrid.common.errors import ColibriError
 from colibrid.formats import colibri
 from colibrid.formats.checkpoint import SHARD_INDEX, assemble, indexed_shards
-from colibrid.formats.expert_layout import Config, expert_layout_of
+from colibrid.formats.config_values import Config
+from colibrid.formats.expert_layout import expert_layout_of
 from colibrid.formats.gguf.files import models_among
 from colibrid.formats.manifest import DOCUMENTS, FileStamp, Manifest
 from colibrid.formats.safetensors import Shard, header_length, parse_header, read_shard

@@ -74,9 +74,10 @@ def shape_of_files(blocks: Blocks) -> ModelShape:
 
 def shape_after_pull(checkpoint: Manifest, quant: str) -> ModelShape:
     dense, *layers = plan_shards(checkpoint, PRESETS[quant])
-    count = len(checkpoint.experts) // len(layers)
+    count = len(checkpoint.experts) // max(1, len(layers))
     expert_bytes = [(layer.nbytes - len(layer.header)) // count for layer in layers for _ in range(count)]
-    fixed_bytes = table_bytes(len(expert_bytes)) + dense.nbytes + frame_buffer_bytes(block_bytes_for(max(expert_bytes)))
+    fixed_bytes = table_bytes(len(expert_bytes)) + dense.nbytes
+    fixed_bytes += frame_buffer_bytes(block_bytes_for(max(expert_bytes)) if expert_bytes else 0)
     sizes = {each.name: each.nbytes for each in dense.contents}
     return ModelShape(
         ExpertCache(fixed_bytes, expert_bytes, len(layers), checkpoint.kv_token_bytes(is_quantised=True)),
@@ -109,17 +110,21 @@ def forecast(
     all_slabs = sum(
         -(-n // each.slots_per_slab) * each.slab_bytes for n, each in zip(members, cache.classes, strict=True)
     )
-    cache_bytes = min(all_slabs, room_bytes // cache.largest_slab_bytes * cache.largest_slab_bytes)
-    if room_bytes >= all_slabs:
-        cache_bytes = all_slabs
-    in_ram = min(total - in_vram, total * cache_bytes // all_slabs)
-    expert_bytes = int(cache.slot_bytes.mean())
-    # Granite's replayed misses follow this within a few points. A model with a more even router would miss more.
-    read_bytes = (1 - (in_ram + in_vram) / total) ** 2 * shape.experts_per_token * expert_bytes
+    cache_bytes = all_slabs
+    if room_bytes < all_slabs:
+        cache_bytes = room_bytes // cache.largest_slab_bytes * cache.largest_slab_bytes
+    in_ram = expert_bytes = 0
+    misses = 0.0  # for each token
+    if total:
+        in_ram = min(total - in_vram, total * cache_bytes // all_slabs)
+        expert_bytes = int(cache.slot_bytes.mean())
+        # Granite's replayed misses follow this within a few points. A model with a more even router would miss more.
+        misses = (1 - (in_ram + in_vram) / total) ** 2 * shape.experts_per_token
+    read_bytes = misses * expert_bytes
     computing = (shape.dense_bytes_per_token + shape.experts_per_token * expert_bytes) / (BANDWIDTH_USED * memory_rate)
     shorter, longer = sorted((computing, read_bytes / drive_rate))
     fits = budget_bytes >= minimum
-    speed = 1 / (longer + UNHIDDEN_SHARE * shorter + SECONDS_PER_MISS * read_bytes / expert_bytes) if fits else 0.0
+    speed = 1 / (longer + UNHIDDEN_SHARE * shorter + SECONDS_PER_MISS * misses) if fits else 0.0
     return Forecast(
         fits=fits,
         ram_budget_bytes=budget_bytes,

@@ -35,11 +35,11 @@ class History(NamedTuple):
 
 
 class Heat:
-    """Experts are numbered layer by layer, and every layer has as many."""
+    """Experts are numbered layer by layer, and every layer has as many. A dense model has no such layer."""
 
     def __init__(self, layers: int, experts: int) -> None:
         self.updates = 0  # changes whenever the history does
-        shape = (layers, experts // layers)
+        shape = (layers, experts // layers if layers else 0)
         self._latest = np.zeros(shape)
         self._recent = np.zeros(shape)
         self._history = np.zeros(shape)
@@ -50,7 +50,7 @@ class Heat:
 
     @property
     def history(self) -> History:
-        return History(self._history.ravel().copy(), float(self._history_tokens.max()))
+        return History(self._history.ravel().copy(), float(self._history_tokens.max(initial=0)))
 
     @property
     def is_predicted(self) -> NDArray[np.bool_]:

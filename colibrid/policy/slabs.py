@@ -83,7 +83,7 @@ class ExpertCache:
             self._class_numbers[members] = len(self.classes)
             self.classes.append(SizeClass(self.end, largest, int(members.sum()), slab_bytes))
         self.slots = np.full(len(sizes), EMPTY)
-        self.slot_bytes = np.array([each.slot_bytes for each in self.classes])[self._class_numbers]
+        self.slot_bytes = np.array([each.slot_bytes for each in self.classes], np.int64)[self._class_numbers]
         self.heat = Heat(layers, len(sizes))
         self.is_pinned = np.zeros(len(sizes), bool)
         # Lease counts. With two extra entries, the index QUARANTINED reads as leased and the index EMPTY as not.
@@ -106,7 +106,7 @@ class ExpertCache:
 
     @property
     def largest_slab_bytes(self) -> int:
-        return max(size_class.slab_bytes for size_class in self.classes)
+        return max((size_class.slab_bytes for size_class in self.classes), default=0)
 
     @property
     def used_bytes(self) -> int:

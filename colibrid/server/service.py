@@ -287,6 +287,8 @@ class Service:
         record = self._registry.find(request.model)
         stored, _ = await self._require_intact(record, (await self._stored(record))[0])
         manifest = stored.manifest
+        if not manifest.experts:
+            raise ColibriError(f"{request.model} is a dense model: it has no experts")
         for number, expert in enumerate(manifest.experts):
             if (expert.layer, expert.index) == (request.layer, request.expert):
                 return await self._ram.copy_expert(stored, number)

@@ -28,7 +28,7 @@ def engine_id(family: str) -> int:
 
 def read_usage(manifest: Manifest) -> History | None:
     path = Path(manifest.folder, USAGE_FILE)
-    if not path.exists():
+    if not manifest.experts or not path.exists():
         return None
     text = read_text(path)
     rows = {layer: row for row, layer in enumerate(manifest.layers)}

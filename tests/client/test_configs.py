@@ -9,10 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from colibri_client.models.config import MixtureConfig
+from colibri_client.models.common.config import MixtureConfig, RopeConfig
+from colibrid.common.discovery import modules_in
 from colibrid.common.errors import ColibriError
 from colibrid.formats.expert_layout import expert_layout_of
-from colibrid.formats.families import FAMILIES, ROPE_KEYS
+from colibrid.formats.families import FAMILIES
+from colibrid.formats.families.common.options import ROPE_KEYS
 from tests.client.test_logits import logits_of
 from tests.support import tiny
 
@@ -27,6 +29,12 @@ def config_of(name, **changes):
     [
         ("f32", {"attention_bias": True}, "attention_bias to true"),
         ("f32", {"hidden_act": "gelu"}, 'hidden_act to "gelu"'),
+        ("llama", {"attention_bias": True}, "attention_bias to true"),
+        ("llama", {"mlp_bias": True}, "mlp_bias to true"),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, 'rope_type to "dynamic"'),
+        ("llama3", {"original_max_position_embeddings": 64}, "original_max_position_embeddings"),
+        ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
+        ("qwen3-dense", {"attention_bias": True}, "attention_bias to true"),
         ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),
         ("qwen3", {"use_sliding_window": True}, "use_sliding_window"),
         ("qwen3", {"rope_scaling": {"type": "linear"}}, 'rope_type to "linear"'),
@@ -83,6 +91,8 @@ def test_a_multimodal_config_is_checked_at_both_levels(changes, where):
     [
         ("qwen3", {"sliding_window": 32768, "use_sliding_window": False, "layer_types": ["full_attention"] * 2}),
         ("qwen3-yarn", {"original_max_position_embeddings": 128, "max_window_layers": 48, "attention_dropout": 0.1}),
+        ("llama", {"pretraining_tp": 1, "rope_interleaved": False, "mlp_bias": False, "rope_scaling": None}),
+        ("qwen2", {"sliding_window": 32768, "use_sliding_window": False, "max_window_layers": 21, "use_mrope": False}),
         ("mixtral", {"sliding_window": None, "router_jitter_noise": 0.01, "is_causal": True, "per_layer_config": {}}),
         ("deepseek", {"quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0"}}),
         ("glm", {"layer_types": ["deepseek_sparse_attention"] * 4, "moe_router_dtype": "float32", "ep_size": 1}),
@@ -114,6 +124,23 @@ def test_an_empty_rope_scaling_hides_no_yarn():
     yarn = config_of("qwen3-yarn")
     moved = yarn | {"rope_scaling": {}, "rope_parameters": yarn["rope_scaling"]}
     assert msgspec.convert(moved, MixtureConfig).rope() == msgspec.convert(yarn, MixtureConfig).rope()
+
+
+@pytest.mark.parametrize("scaling", [{"type": "linear"}, {"type": "llama3", "factor": 8.0}])
+def test_rope_scaling_that_lacks_a_parameter_is_refused(scaling):
+    with pytest.raises(ColibriError, match="RoPE needs a factor"):
+        msgspec.convert(config_of("llama", rope_scaling=scaling), RopeConfig).rope()
+
+
+def test_a_familys_file_is_found_by_name_and_its_import_error_is_not_hidden(tmp_path, monkeypatch):
+    for package, source in {"sound_families": "FAMILY = 7", "broken_families": "import no_such_module"}.items():
+        (tmp_path / package / "common").mkdir(parents=True)
+        for name, text in {"__init__.py": "", "common/__init__.py": "", "new.py": source}.items():
+            (tmp_path / package / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert {name: module.FAMILY for name, module in modules_in("sound_families").items()} == {"new": 7}
+    with pytest.raises(ImportError, match="no_such_module"):
+        modules_in("broken_families")
 
 
 def test_fp8_with_a_scale_for_each_row_is_not_told_to_use_fp8(sandbox, hub, tmp_path):

@@ -14,8 +14,10 @@ from tests.support.gguf_files import write_gguf
 
 # Only what a GGUF can say. It has one mscale, and Qwen3 always renormalises.
 YARN = {"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 128}
+DENSE = ("llama", "llama3", "llama-linear", "qwen2", "qwen3-dense")
 MODELS = {
-    name: tiny.REFERENCES[name] for name in ("f32", "mixtral", "olmoe", "qwen3", "glm4", "glm", "glm-odd", "gemma4")
+    name: tiny.REFERENCES[name]
+    for name in ("f32", "mixtral", "olmoe", "qwen3", "glm4", "glm", "glm-odd", "gemma4", *DENSE)
 } | {
     "qwen3-yarn": tiny.REFERENCES["qwen3"] | {"rope_scaling": YARN},
     "deepseek": tiny.REFERENCES["deepseek"] | {"rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
@@ -43,6 +45,28 @@ def test_an_older_file_keeps_its_latent_matrix_whole(sandbox, tmp_path):
     metadata = {f"deepseek2.attention.{key}": size for key, size in sizes.items()}
     path = write_gguf(folder, tmp_path / "m.gguf", metadata=metadata, is_latent_split=False)
     np.testing.assert_allclose(logits(path), logits(folder), atol=1e-4)
+
+
+def test_a_llama_file_that_states_no_experts_is_dense(sandbox, tmp_path):
+    folder = tiny.write_model(tmp_path / "checkpoint", **MODELS["llama"])
+    path = write_gguf(folder, tmp_path / "m.gguf", Type.Q8_0, {"llama.expert_count": 0, "llama.expert_used_count": 0})
+    assert np.median(np.abs(logits(path) - logits(folder))) < 0.05
+    assert (sandbox.model_status("m")["family"], sandbox.model_status("m")["quant"]) == ("llama", "Q8_0")
+
+
+@pytest.mark.parametrize(
+    ("name", "metadata", "named"),
+    [
+        ("qwen2", {"qwen2.expert_count": 4}, "qwen2 model with experts"),
+        ("mixtral", {"llama.expert_count": 0}, "has the tensor blk.0.ffn_"),
+        ("llama", {"llama.rope.scaling.type": "longrope"}, "longrope"),
+        ("llama", {"llama.rope.dimension_count": 12}, "dimension_count"),
+    ],
+)
+def test_a_file_that_is_not_the_dense_family_is_refused(tmp_path, name, metadata, named):
+    folder = tiny.write_model(tmp_path / "checkpoint", **MODELS[name])
+    with pytest.raises(ColibriError, match=named):
+        read_gguf(write_gguf(folder, tmp_path / "m.gguf", metadata=metadata))
 
 
 def without_groups(architecture):

@@ -12,10 +12,11 @@ from transformers import modeling_rope_utils
 
 from colibri_client import models
 from colibrid.formats.expert_layout import expert_layout_of
-from colibrid.formats.families import FAMILIES, FP8_OPTIONS, ROPE_KEYS
+from colibrid.formats.families import FAMILIES
+from colibrid.formats.families.common.options import FP8_OPTIONS, ROPE_KEYS
 from tests.support import tiny
 
-# Those that formats/options.py and formats/grid.py check or read in code of their own.
+# Those that formats/options.py and formats/expert_layout.py check or read in code of their own.
 CHECKED = {"model_type", "quantization_config", "layer_types", "per_layer_config", "original_max_position_embeddings"}
 READ_BY_THE_DAEMON = {
     "qwen3_moe": {"decoder_sparse_step", "mlp_only_layers"},
@@ -40,6 +41,8 @@ NO_EFFECT = {
 }
 NO_EFFECT_IN = {
     "qwen3_moe": {"sliding_window"},  # without use_sliding_window
+    "qwen2": {"sliding_window", "max_window_layers"},
+    "qwen3": {"sliding_window", "max_window_layers"},
     "deepseek_v3": {"qk_head_dim"},  # the sum of two others
     "glm_moe_dsa": {"qk_head_dim"},
     "gemma4_text": {"vocab_size_per_layer_input", "mlp_layer_types"},  # with no per-layer inputs; only validated
@@ -99,7 +102,7 @@ def test_the_keys_around_gemmas_text_model():
     assert {key for key in keys if not for_other_inputs.fullmatch(key)} == {"text_config"}
 
 
-@pytest.mark.parametrize("kind", ["yarn", "proportional"])
+@pytest.mark.parametrize("kind", ["yarn", "proportional", "linear", "llama3"])
 def test_ropes_keys(kind):
     source = inspect.getsource(inspect.unwrap(modeling_rope_utils.ROPE_INIT_FUNCTIONS[kind]))
     keys = set(re.findall(r'rope_parameters(?:_dict)?(?:\[|\.get\()"(\w+)"', source))

@@ -41,7 +41,9 @@ def test_tiny_models_and_their_recording(sandbox, tmp_path, name):
     np.testing.assert_allclose(np.load(tiny.RECORDED_LOGITS)[name], expected[tiny.RECORDED_POSITIONS], atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["f32", "mixtral", "olmoe", "qwen3", "glm", "deepseek", "glm4", "gemma4"])
+@pytest.mark.parametrize(
+    "name", ["f32", "mixtral", "olmoe", "qwen3", "glm", "deepseek", "glm4", "gemma4", "llama3", "qwen2"]
+)
 @pytest.mark.parametrize("as_published", [True, False], ids=["published names", "its own names"])
 def test_a_model_that_transformers_saved(sandbox, tmp_path, name, as_published):
     small = tiny.write_model(tmp_path / name, **tiny.REFERENCES[name])

@@ -11,6 +11,9 @@ from safetensors.numpy import load_file
 
 ARCHITECTURES = {
     "granitemoe": "granitemoe",
+    "llama": "llama",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
     "mixtral": "llama",
     "olmoe": "olmoe",
     "qwen3_moe": "qwen3moe",
@@ -65,7 +68,11 @@ def _particulars(config, family):
         yield "attention.value_length_mla", config["v_head_dim"]
     if kinds := config.get("indexer_types"):
         yield "attention.indexer.types", [kind == "full" for kind in kinds]
-    if yarn := config.get("rope_scaling"):
+    scaling = config.get("rope_scaling", {})
+    if scaling.get("type") == "linear":
+        yield from {"rope.scaling.type": "linear", "rope.scaling.factor": scaling["factor"]}.items()
+    if scaling.get("type") == "yarn":
+        yarn = scaling
         yield from {"rope.scaling.type": "yarn", "rope.scaling.factor": yarn["factor"]}.items()
         yield "rope.scaling.original_context_length", yarn["original_max_position_embeddings"]
         if "mscale_all_dim" in yarn:
@@ -82,10 +89,9 @@ def _particulars(config, family):
 def _metadata(config, architecture):
     found = {key: config[name] for key, name in KEYS.items() if config.get(name) is not None}
     found["block_count"] = config["num_hidden_layers"] + config.get("num_nextn_predict_layers", 0)
-    found["expert_count"] = next(
-        filter(None, map(config.get, ("n_routed_experts", "num_experts", "num_local_experts")))
-    )
-    found["expert_used_count"] = config.get("top_k_experts") or config["num_experts_per_tok"]
+    if experts := config.get("n_routed_experts") or config.get("num_experts") or config.get("num_local_experts"):
+        found["expert_count"] = experts
+        found["expert_used_count"] = config.get("top_k_experts") or config["num_experts_per_tok"]
     found["rope.freq_base"] = float(found.get("rope.freq_base", 0))
     return {f"{architecture}.{key}": x for key, x in (found | dict(_particulars(config, config["model_type"]))).items()}
 
@@ -108,6 +114,15 @@ def _vocabulary(folder, size):
     }
 
 
+def _llama3_divisors(config):
+    scaling, dim = config["rope_scaling"], config["hidden_size"] // config["num_attention_heads"]
+    wavelengths = 2 * np.pi * config["rope_theta"] ** (np.arange(0, dim, 2) / dim)
+    rotations = scaling["original_max_position_embeddings"] / wavelengths
+    return 1 / np.interp(
+        rotations, [scaling["low_freq_factor"], scaling["high_freq_factor"]], [1 / scaling["factor"], 1]
+    )
+
+
 def _rearranged(weights, config, is_latent_split):
     """Still by a checkpoint's names, or by final ones where the package's table has none."""
     heads = config["num_attention_heads"]
@@ -128,7 +143,7 @@ def _rearranged(weights, config, is_latent_split):
             yield from zip(
                 (f"{block}.ffn_{x}_exps.weight" for x in ("gate", "up")), np.split(values, 2, 1), strict=True
             )
-        elif family in ("granitemoe", "mixtral") and re.search(r"[qk]_proj", name):
+        elif family in ("granitemoe", "llama", "mixtral") and re.search(r"[qk]_proj", name):
             count = heads if "q_proj" in name else config["num_key_value_heads"]
             yield name, values.reshape(count, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
         elif "kv_b_proj" in name and is_latent_split:
@@ -144,6 +159,8 @@ def _rearranged(weights, config, is_latent_split):
     if family == "gemma4_text":
         pairs = config["global_head_dim"] // 2
         yield "rope_freqs.weight", np.where(np.arange(pairs) < pairs // 4, 1, 1e30)
+    if config.get("rope_scaling", {}).get("rope_type") == "llama3":
+        yield "rope_freqs.weight", _llama3_divisors(config)
 
 
 def write_gguf(folder, path, encoding=Type.F32, metadata=None, edit=None, tensors_per_file=0, is_latent_split=True):

@@ -1,5 +1,6 @@
 """The tensors that each family's published checkpoints hold, and their shapes."""
 
+DENSE = ("llama", "qwen2", "qwen3")
 SIGMOID = ("deepseek_v3", "glm4_moe", "glm_moe_dsa")
 
 
@@ -13,15 +14,17 @@ def _mlp(prefix, hidden, dim, names=("gate_proj", "up_proj", "down_proj")):
 
 
 def _is_dense(config, layer):
+    if config["model_type"] in DENSE:
+        return True
     return layer < config.get("first_k_dense_replace", 0) or layer in config.get("mlp_only_layers", [])
 
 
 def _feed_forward(config, layer):
     family, dim = config["model_type"], config["hidden_size"]
-    experts = config.get("n_routed_experts") or config.get("num_experts") or config["num_local_experts"]
-    hidden = config.get("moe_intermediate_size", config["intermediate_size"])
     if _is_dense(config, layer):
         return _mlp("mlp", config["intermediate_size"], dim)
+    experts = config.get("n_routed_experts") or config.get("num_experts") or config["num_local_experts"]
+    hidden = config.get("moe_intermediate_size", config["intermediate_size"])
     if family == "gemma4_text":
         norms = ["pre_feedforward_layernorm", "pre_feedforward_layernorm_2"]
         norms += [f"post_feedforward_layernorm{suffix}" for suffix in ("", "_1", "_2")]
@@ -84,9 +87,10 @@ def _attention(config, layer):
     widths = {"q": head_dim * config["num_attention_heads"], "k": head_dim * kv_heads, "v": head_dim * kv_heads}
     shapes = {f"{x}_proj": (width, dim) for x, width in widths.items() if not (is_global and x == "v")}
     shapes["o_proj"] = (dim, widths["q"])
-    if family in ("olmoe", "qwen3_moe", "gemma4_text") or config.get("use_qk_norm"):
+    if family in ("olmoe", "qwen3", "qwen3_moe", "gemma4_text") or config.get("use_qk_norm"):
         shapes |= {f"{x}_norm": (widths[x] if family == "olmoe" else head_dim,) for x in "qk"}
-    biases = {f"{x}_proj.bias": (width,) for x, width in widths.items() if config.get("attention_bias")}
+    has_bias = family == "qwen2" or config.get("attention_bias")
+    biases = {f"{x}_proj.bias": (width,) for x, width in widths.items() if has_bias}
     return _weights(shapes) | biases
 
 

@@ -101,6 +101,15 @@ GEMMA = {
     "tie_word_embeddings": True,
     "rope_theta": None,
 }
+LLAMA = {"model_type": "llama", "num_local_experts": None, "num_experts_per_tok": None}
+# Of a head's 8 frequencies, this keeps 2, blends 1 and divides 5.
+_LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "original_max_position_embeddings": 128,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+}
 # The models whose logits are recorded from transformers.
 REFERENCES = {
     "f32": {"dtype": np.float32},
@@ -153,6 +162,11 @@ REFERENCES = {
         "num_nextn_predict_layers": 1,
     },
     "gemma4": GEMMA,
+    "llama": LLAMA | {"head_dim": 24, "shards": 2},
+    "llama3": LLAMA | {"rope_scaling": _LLAMA3, "tie_word_embeddings": True, "dtype": ml_dtypes.bfloat16},
+    "llama-linear": LLAMA | {"rope_scaling": {"type": "linear", "factor": 4.0}},
+    "qwen2": LLAMA | {"model_type": "qwen2", "tie_word_embeddings": True, "rope_scaling": _YARN},
+    "qwen3-dense": LLAMA | {"model_type": "qwen3", "head_dim": 24},
 }
 # Past one span of the attention's softmax.
 TOKENS = np.random.RandomState(1).randint(0, 259, 300).tolist()

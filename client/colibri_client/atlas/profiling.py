@@ -37,6 +37,11 @@ def read_topics(files: Sequence[Path], has_built_in: bool) -> dict[str, str]:
     return texts
 
 
+def _require_experts(runner: Runner) -> None:
+    if not runner.engine.experts.count:
+        raise ColibriError(f"{runner.name} is a dense model: it has no experts to make an atlas of")
+
+
 def tokenise(runner: Runner, texts: dict[str, str], most_tokens: int) -> dict[str, list[int]]:
     tokenizer, start = runner.tokenizer, runner.tokenizer.start_tokens
     encoded = {name: (start + tokenizer.encode_plain(x))[:most_tokens] for name, x in texts.items()}
@@ -47,6 +52,7 @@ def tokenise(runner: Runner, texts: dict[str, str], most_tokens: int) -> dict[st
 
 
 def profile(runner: Runner, name: str, tokens: list[int], advance: Callable[[int], None]) -> protocol.Topic:
+    _require_experts(runner)
     engine, routing_counts = runner.engine, runner.engine.misses.routing_counts
     routing_counts.is_profiling, counts = True, np.zeros_like(routing_counts.counts)
     size = runner.prefill_chunk

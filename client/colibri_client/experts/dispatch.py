@@ -42,7 +42,7 @@ class Experts:
     def __init__(self, attached: protocol.Attached, weights: Weights, connection: Connection, pool: Pool) -> None:
         self._placed = attached.experts
         self._pool = pool
-        count = len(attached.experts)
+        self.count = count = len(attached.experts)
         self._numbers: dict[int, list[int]] = {}  # by layer
         for number, expert in enumerate(self._placed):
             self._numbers.setdefault(expert.layer, []).append(number)
@@ -83,7 +83,9 @@ class Experts:
 
     @property
     def fraction_in_memory(self) -> float:
-        """The fraction of the model's experts that are in RAM or VRAM."""
+        """The fraction of the model's experts that are in RAM or VRAM. A dense model is all in memory."""
+        if not self._placed:
+            return 1.0
         is_in_ram, is_in_vram = self._residency(slice(0, len(self._placed)))
         return float((is_in_ram | is_in_vram).mean())
 

@@ -5,8 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from colibri_client.layers.parts import DenseWeights
 from colibri_kernels.common.layout import Floats1D
 from colibri_kernels.ops import Buffer, OpList, attention
+
+_STORED_DIVISORS = "model.rope_divisors.weight"  # a GGUF's `rope_freqs`
 
 
 class Yarn(NamedTuple):
@@ -19,13 +22,35 @@ class Yarn(NamedTuple):
     is_truncated: bool
 
 
+class Llama3Scaling(NamedTuple):
+    """Llama 3 also divides only low frequencies. Its ramp is linear in their rotations within the trained context."""
+
+    factor: float
+    trained_context: int
+    low_freq_factor: float
+    high_freq_factor: float
+
+    def scale(self, frequencies: Floats1D) -> Floats1D:
+        rotations = self.trained_context / (2 * math.pi / frequencies)
+        kept = np.clip((rotations - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor), 0, 1)
+        return ((1 - kept) * frequencies / self.factor + kept * frequencies).astype(np.float32).ravel()
+
+
 class Rope(NamedTuple):
     dim: int  # the first so many values of a head are rotated
     theta: float
     gain: float = 1.0
     yarn: Yarn | None = None
     rotary_fraction: float = 1.0  # of the pairs. The rest, which have the lowest frequencies, are not rotated
-    divisors: tuple[float, ...] = ()  # of each pair's frequency, which is how a GGUF leaves pairs unrotated
+    divisors: tuple[float, ...] = ()  # of each pair's frequency
+    llama3: Llama3Scaling | None = None
+
+    def with_stored_divisors(self, weights: DenseWeights) -> "Rope":
+        """A GGUF states Llama 3's scaling, and Gemma's unrotated pairs, as a divisor for each frequency."""
+        if _STORED_DIVISORS not in weights:
+            return self
+        stored = weights.vector(_STORED_DIVISORS, self.dim // 2)
+        return self._replace(divisors=tuple((stored * np.array(self.divisors or 1.0)).tolist()))
 
     def _frequencies(self) -> Floats1D:
         # Rounded to float32 at the same places as in transformers: far positions magnify the last bit.
@@ -35,6 +60,8 @@ class Rope(NamedTuple):
         if self.yarn:
             kept = 1 - self._ramp(self.yarn)
             frequencies = np.reciprocal(self.yarn.factor * periods) * (1 - kept) + frequencies * kept
+        if self.llama3:
+            frequencies = self.llama3.scale(frequencies.ravel())
         if self.divisors:
             frequencies /= np.array(self.divisors, np.float32)
         frequencies[int(self.rotary_fraction * self.dim // 2) :] = 0

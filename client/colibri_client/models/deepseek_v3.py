@@ -2,9 +2,9 @@
 
 from colibri_client.layers.decoder import Decoder
 from colibri_client.layers.parts import Parts
-from colibri_client.models.config import Positive
-from colibri_client.models.deepseek_shape import LatentConfig
-from colibri_client.models.llama_shape import llama_shape
+from colibri_client.models.common.causal_lm import causal_lm
+from colibri_client.models.common.config import Positive
+from colibri_client.models.common.deepseek import LatentConfig
 from colibrid.common.documents import parse_json
 
 
@@ -16,4 +16,4 @@ class Config(LatentConfig, kw_only=True):
 
 def build(config_json: str, parts: Parts) -> Decoder:
     config = parse_json(config_json, Config, "config.json")
-    return llama_shape(config, parts, lambda layer: (config.attention(layer), config.feed_forward(layer)))
+    return causal_lm(config, parts, lambda layer: (config.attention(layer), config.feed_forward(layer)))

@@ -3,9 +3,9 @@
 from colibri_client.layers.attention import Attention, query_key_norms
 from colibri_client.layers.decoder import Decoder
 from colibri_client.layers.parts import Layer, Parts, Sublayer
-from colibri_client.models.config import Fraction, Positive, Scale
-from colibri_client.models.deepseek_shape import SigmoidConfig
-from colibri_client.models.llama_shape import llama_shape
+from colibri_client.models.common.causal_lm import causal_lm
+from colibri_client.models.common.config import Fraction, Positive, Scale
+from colibri_client.models.common.deepseek import SigmoidConfig
 from colibrid.common.documents import parse_json
 
 
@@ -28,4 +28,4 @@ def build(config_json: str, parts: Parts) -> Decoder:
         attention = Attention(layer, heads, config.rope(), norms=norms, has_bias=config.attention_bias)
         return attention, config.feed_forward(layer)
 
-    return llama_shape(config, parts, sublayers)
+    return causal_lm(config, parts, sublayers)

@@ -1,4 +1,4 @@
-"""Z.ai's GLM-5: DeepSeek's shape, with an indexer in some layers whose selected positions the next ones share."""
+"""Z.ai's GLM-5: DeepSeek V3, with an indexer in some layers whose selected positions the next ones share."""
 
 from typing import Annotated, Literal
 
@@ -7,9 +7,9 @@ from msgspec import Meta
 from colibri_client.layers.decoder import Decoder
 from colibri_client.layers.indexer import Indexer
 from colibri_client.layers.parts import Layer, Parts, Sublayer
-from colibri_client.models.config import Positive, Scale
-from colibri_client.models.deepseek_shape import LatentConfig
-from colibri_client.models.llama_shape import llama_shape
+from colibri_client.models.common.causal_lm import causal_lm
+from colibri_client.models.common.config import Positive, Scale
+from colibri_client.models.common.deepseek import LatentConfig
 from colibri_kernels.ops.attention import Heads
 from colibrid.common.documents import parse_json
 from colibrid.common.errors import ColibriError
@@ -60,4 +60,4 @@ def build(config_json: str, parts: Parts) -> Decoder:
             indexer = None
         return config.attention(layer, indexer), config.feed_forward(layer)
 
-    return llama_shape(config, parts, sublayers)._replace(exact_tokens=None if is_sparse else config.index_topk)
+    return causal_lm(config, parts, sublayers)._replace(exact_tokens=None if is_sparse else config.index_topk)

@@ -1,12 +1,12 @@
-"""IBM's Granite 3 MoE: a Llama shape with four multipliers, and a softmax over the chosen experts alone."""
+"""IBM's Granite 3 MoE: Llama's attention, four multipliers, and a softmax over the chosen experts alone."""
 
 from colibri_client.layers.attention import Attention
 from colibri_client.layers.decoder import Decoder
 from colibri_client.layers.moe import SparseMoe
 from colibri_client.layers.parts import Layer, Parts, Sublayer
 from colibri_client.layers.routers import SoftmaxRouter
-from colibri_client.models.config import MixtureConfig, Positive, Scale
-from colibri_client.models.llama_shape import llama_shape
+from colibri_client.models.common.causal_lm import causal_lm
+from colibri_client.models.common.config import MixtureConfig, Positive, Scale
 from colibrid.common.documents import parse_json
 
 
@@ -30,7 +30,7 @@ def build(config_json: str, parts: Parts) -> Decoder:
         )
         return attention, SparseMoe(layer, router, config.intermediate_size)
 
-    return llama_shape(config, parts, sublayers)._replace(
+    return causal_lm(config, parts, sublayers)._replace(
         embedding_scale=config.embedding_multiplier,
         residual_scale=config.residual_multiplier,
         logit_divisor=config.logits_scaling,

@@ -1,12 +1,12 @@
-"""Mistral's Mixtral: a Llama shape, with a softmax over the chosen experts alone."""
+"""Mistral's Mixtral: Llama's attention, and a softmax over the chosen experts alone."""
 
 from colibri_client.layers.attention import Attention
 from colibri_client.layers.decoder import Decoder
 from colibri_client.layers.moe import SparseMoe
 from colibri_client.layers.parts import Layer, Parts, Sublayer
 from colibri_client.layers.routers import SoftmaxRouter
-from colibri_client.models.config import MixtureConfig, Positive, Scale
-from colibri_client.models.llama_shape import llama_shape
+from colibri_client.models.common.causal_lm import causal_lm
+from colibri_client.models.common.config import MixtureConfig, Positive, Scale
 from colibrid.common.documents import parse_json
 
 
@@ -29,4 +29,4 @@ def build(config_json: str, parts: Parts) -> Decoder:
         router = SoftmaxRouter(layer.matrix("block_sparse_moe.gate", config.experts), config.num_experts_per_tok)
         return attention, SparseMoe(layer, router, config.intermediate_size)
 
-    return llama_shape(config, parts, sublayers)
+    return causal_lm(config, parts, sublayers)

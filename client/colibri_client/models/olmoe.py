@@ -1,12 +1,12 @@
-"""Ai2's OLMoE: a Llama shape that normalises all of a token's queries, and all of its keys, as one row."""
+"""Ai2's OLMoE: Llama's attention, but it normalises all of a token's queries, and all of its keys, as one row."""
 
 from colibri_client.layers.attention import Attention, query_key_norms
 from colibri_client.layers.decoder import Decoder
 from colibri_client.layers.moe import SparseMoe
 from colibri_client.layers.parts import Layer, Parts, Sublayer
 from colibri_client.layers.routers import SoftmaxRouter
-from colibri_client.models.config import MixtureConfig, Positive, Scale
-from colibri_client.models.llama_shape import llama_shape
+from colibri_client.models.common.causal_lm import causal_lm
+from colibri_client.models.common.config import MixtureConfig, Positive, Scale
 from colibrid.common.documents import parse_json
 
 
@@ -29,4 +29,4 @@ def build(config_json: str, parts: Parts) -> Decoder:
         )
         return Attention(layer, heads, config.rope(), norms=norms), SparseMoe(layer, router, config.intermediate_size)
 
-    return llama_shape(config, parts, sublayers)
+    return causal_lm(config, parts, sublayers)

@@ -1,4 +1,4 @@
-"""Alibaba's Qwen3 MoE: a Llama shape that normalises each head's query and key."""
+"""Alibaba's Qwen3 MoE: Llama's attention, but it normalises each head's query and key."""
 
 from colibri_client.layers.attention import Attention, query_key_norms
 from colibri_client.layers.decoder import Decoder
@@ -6,8 +6,8 @@ from colibri_client.layers.mlp import Mlp
 from colibri_client.layers.moe import SparseMoe
 from colibri_client.layers.parts import Layer, Parts, Sublayer
 from colibri_client.layers.routers import SoftmaxRouter
-from colibri_client.models.config import MixtureConfig, Positive
-from colibri_client.models.llama_shape import llama_shape
+from colibri_client.models.common.causal_lm import causal_lm
+from colibri_client.models.common.config import MixtureConfig, Positive
 from colibrid.common.documents import parse_json
 
 
@@ -33,4 +33,4 @@ def build(config_json: str, parts: Parts) -> Decoder:
         )
         return attention, SparseMoe(layer, router, config.moe_intermediate_size)
 
-    return llama_shape(config, parts, sublayers)
+    return causal_lm(config, parts, sublayers)

@@ -11,6 +11,8 @@ from colibrid.common.errors import ColibriError
 from colibrid.common.mapping import map_arena
 from colibrid.ipc import protocol
 
+_FIRST_MLP = "model.layers.0.mlp.down_proj.weight"
+
 
 def missing(name: str) -> ColibriError:
     return ColibriError(f"config.json calls for {name}, and none of the shards holds it. Is one of them missing?")
@@ -49,8 +51,13 @@ class Weights:
             self.arena = map_arena(descriptor, mmap.PROT_READ)
         finally:
             os.close(descriptor)
-        self.is_quantised = encoding_named(attached.experts[0].matrices["down"].encoding).quantised
         self._dense = attached.dense
+        if attached.experts:
+            down = attached.experts[0].matrices["down"]
+        else:
+            self._require(_FIRST_MLP)
+            down = self._dense[_FIRST_MLP]
+        self.is_quantised = encoding_named(down.encoding).quantised
 
     def __contains__(self, name: str) -> bool:
         return name in self._dense

@@ -7,17 +7,17 @@ import msgspec
 import xxhash
 
 from colibrid.common.errors import ColibriError
-from colibrid.formats.expert_layout import Config, ExpertLayout, expert_layout_of
+from colibrid.formats.config_values import Config
+from colibrid.formats.expert_layout import ExpertLayout, expert_layout_of
 from colibrid.formats.experts import MissingExpertError, split_stack
-from colibrid.formats.gguf.config import architecture_of, config_of
+from colibrid.formats.gguf.config import config_of, family_of
 from colibrid.formats.gguf.header import Header
-from colibrid.formats.gguf.keys import Keys
-from colibrid.formats.gguf.names import ARCHITECTURES
 from colibrid.formats.gguf.vocabulary import vocabulary_documents
-from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Manifest, Tensor, lasting
+from colibrid.formats.gguf_keys import Keys
+from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Manifest, Tensor, lasting, mlp_matrices
 from colibrid.formats.mtp import add_mtp, take_extra_layers
 
-# The mixtures that llama.cpp's quantiser names. Otherwise a model is known by its experts' encoding.
+# The mixtures that llama.cpp's quantiser names. Otherwise a model is known by its commonest encoding.
 _MIXTURES = {
     10: "Q2_K",
     11: "Q3_K_S",
@@ -52,13 +52,15 @@ def _config(headers: list[Header]) -> Config:
 
 
 def _our_tensors(headers: list[Header]) -> dict[str, Tensor]:
-    name = architecture_of(headers[0].metadata, headers[0].path)
+    _, architecture = family_of(headers[0].metadata, headers[0].path)
     tensors = {}
     for header in headers:
         for theirs, tensor in header.tensors().items():
-            ours = ARCHITECTURES[name].our_name(theirs)
+            ours = architecture.our_name(theirs)
             if not ours:
-                raise ColibriError(f"{header.path} has the tensor {theirs:.100}, which is not supported for {name}")
+                raise ColibriError(
+                    f"{header.path} has the tensor {theirs:.100}, which is not supported for {architecture.name}"
+                )
             is_by_head = ours.endswith(("k_b_proj.weight", "v_b_proj.weight")) and len(tensor.shape) == 3
             tensors[ours] = split_stack(tensor, 1)[0] if is_by_head else tensor
     return tensors
@@ -97,8 +99,9 @@ def _take_experts(tensors: dict[str, Tensor], layout: ExpertLayout, layer: int, 
     return experts
 
 
-def _quant(header: Header, experts: list[Expert]) -> str:
-    [(encoding, _)] = Counter(each.encoding for expert in experts for each in expert.matrices.values()).most_common(1)
+def _quant(header: Header, dense: dict[str, Tensor], experts: list[Expert]) -> str:
+    matrices = [each for expert in experts for each in expert.matrices.values()] or mlp_matrices(dense, header.path)
+    [(encoding, _)] = Counter(each.encoding for each in matrices).most_common(1)
     if not encoding.startswith("gguf-"):
         return encoding
     mixture = Keys(header.metadata, "general.", header.path).get("file_type", int, -1)
@@ -109,7 +112,7 @@ def assemble(headers: list[Header]) -> Manifest:
     """Build a manifest from headers alone. The files needn't be there yet."""
     _check_set(headers)
     path = headers[0].path
-    architecture_of(headers[0].metadata, path)  # Report an unknown architecture before any unknown encoding.
+    family_of(headers[0].metadata, path)  # Report an unknown architecture before any unknown encoding.
     tensors = _our_tensors(headers)
     config = _config(headers)
     layout = expert_layout_of(config, path)
@@ -120,7 +123,7 @@ def assemble(headers: list[Header]) -> Manifest:
         folder=str(path.parent),
         identity=identity,
         family=layout.family,
-        quant=_quant(headers[0], experts),
+        quant=_quant(headers[0], tensors, experts),
         top_k=layout.top_k,
         stamps={each.path.name: each.stamp for each in headers},
         dense=tensors,

@@ -9,7 +9,7 @@ import msgspec
 from colibrid.common.end_tokens import END_TOKENS
 from colibrid.common.errors import ColibriError
 from colibrid.formats.gguf.header import Metadata
-from colibrid.formats.gguf.keys import Keys
+from colibrid.formats.gguf_keys import Keys
 
 Json = dict[str, Any]
 

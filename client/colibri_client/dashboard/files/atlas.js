@@ -164,11 +164,12 @@ export function showAtlas() {
   byId("unmeasured").hidden = Boolean(atlas) || !width;
   byId("galaxy-frame").hidden = byId("atlas-help").hidden = !atlas;
   byId("atlas-command").textContent = `colibri-client atlas ${model}`;
+  if (!atlas) byId("atlas-title").textContent = experts.isDense ? "This model has no experts" : "Atlas";
   if (atlas !== shown) {
     [shown, chosenTopic, pointed] = [atlas, undefined, undefined];
     ({ anchors, stars } = atlas ? layOut() : { anchors: [], stars: [] });
     byId("topics").replaceChildren(...(atlas?.topics.map(topicButton) ?? []));
-    byId("atlas-title").textContent = atlas ? `${count(stars.length)} experts, from the most even in the core to the most devoted outside` : "Atlas";
+    if (atlas) byId("atlas-title").textContent = `${count(stars.length)} experts, from the most even in the core to the most devoted outside`;
     showExpert();
     redraw();
   } else if (pointed) {

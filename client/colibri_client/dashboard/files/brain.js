@@ -111,7 +111,7 @@ export function showBrain(routed, hasVram) {
   glows = Float32Array.from(heat, (value) => DIMMEST + (1 - DIMMEST) * (value / hottest) ** 0.65);
   if (!routed || flashes.length !== heat.length) flashes = new Float32Array(heat.length);
   routed?.forEach((tokens, expert) => (flashes[expert] = Math.max(flashes[expert], ((isCalm.matches ? 0.3 : 1) * tokens) / busiest)));
-  byId("brain-title").textContent = width ? `${count(heat.length)} experts: ${layers.length} layers of ${width}` : "Brain";
+  byId("brain-title").textContent = width ? `${count(heat.length)} experts: ${layers.length} layers of ${width}` : experts.isDense ? "This model has no experts" : "Brain";
   const keys = [[VRAM, "VRAM"], [RAM, "RAM"], [DISK, "Disk only"], [FLASH, "Just chosen"]].slice(hasVram ? 0 : 1);
   fill(byId("brain-legend"), keys.map(([colour, name]) => keyed(`rgb(${colour})`, name)), "Brighter is hotter");
   redraw();

@@ -6,7 +6,7 @@ import { decoded, get } from "./server.js";
 const PLACES = ["disk only", "RAM", "RAM, pinned", "VRAM"];
 const SHOWN_TOPICS = 3;
 
-export const experts = { model: null, layers: [], width: 0, places: [], heat: [], routings: [], atlas: null };
+export const experts = { model: null, layers: [], width: 0, isDense: false, places: [], heat: [], routings: [], atlas: null };
 
 /** Returns how many tokens have chosen each expert since the last update, if that is known. */
 export function updateExperts(model, glance) {
@@ -14,6 +14,7 @@ export function updateExperts(model, glance) {
   const { layers = [], places = "", heat = "", routings = "" } = glance ?? {};
   Object.assign(experts, { model, layers, places: decoded(places, Uint8Array), heat: decoded(heat, Uint16Array), routings: decoded(routings, Uint32Array) });
   experts.width = experts.places.length / layers.length || 0;
+  experts.isDense = Boolean(glance) && !layers.length;
   if (experts.atlas?.model !== model || experts.atlas.saved_at !== glance?.atlas_saved_at) experts.atlas = null;
   return isSame && before.length === experts.routings.length ? experts.routings.map((now, x) => Math.max(0, now - before[x])) : null;
 }

@@ -41,7 +41,7 @@ function showHits(model, earlier) {
   const [newHits, newMisses] = [hits - (earlier?.hits ?? hits), misses - (earlier?.misses ?? misses)];
   const overall = hits + misses ? percent(hits / (hits + misses)) : undefined;
   if (newHits + newMisses > 0) figure("hit-rate", percent(newHits / (newHits + newMisses)), "now", `${overall} in all`);
-  else figure("hit-rate", overall, "in all", overall ? `${count(misses)} misses` : "nothing routed yet");
+  else figure("hit-rate", overall, "in all", overall ? `${count(misses)} misses` : model?.experts.total === 0 ? "no experts" : "nothing routed yet");
 }
 
 function showTiers(model, hasVram) {

@@ -11,7 +11,7 @@ from colibri_client.layers.mlp import Mlp
 from colibri_client.layers.moe import SparseMoe
 from colibri_client.layers.parts import Layer, Sublayer
 from colibri_client.layers.routers import SigmoidRouter
-from colibri_client.models.config import MixtureConfig, Positive, Scale
+from colibri_client.models.common.config import MixtureConfig, Positive, Scale
 from colibri_kernels.ops.attention import LatentHeads
 from colibrid.common.errors import ColibriError
 

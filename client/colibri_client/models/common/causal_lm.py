@@ -7,13 +7,13 @@ from colibri_client.layers.decoder import Decoder
 from colibri_client.layers.mtp import Mtp
 from colibri_client.layers.norm import RmsNorm
 from colibri_client.layers.parts import Layer, Parts, Sublayer
-from colibri_client.models.config import DecoderConfig
+from colibri_client.models.common.config import DecoderConfig
 from colibrid.common.errors import ColibriError
 
 log = logging.getLogger(__name__)
 
 
-def llama_shape(
+def causal_lm(
     config: DecoderConfig, parts: Parts, sublayers_of: Callable[[Layer], tuple[Sublayer, Sublayer]]
 ) -> Decoder:
     """`sublayers_of` is given each layer in order, and then the MTP layer if there is one."""

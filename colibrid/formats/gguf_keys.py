@@ -1,12 +1,12 @@
 """A GGUF's metadata, checked as it is read."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
 from colibrid.common.errors import ColibriError
-from colibrid.formats.gguf.header import Metadata
 
 T = TypeVar("T")
 
@@ -14,7 +14,7 @@ T = TypeVar("T")
 class Keys:
     """The keys that start with `prefix`. The methods take them without it."""
 
-    def __init__(self, metadata: Metadata, prefix: str, path: Path) -> None:
+    def __init__(self, metadata: Mapping[str, Any], prefix: str, path: Path) -> None:
         self._metadata = metadata
         self._prefix = prefix
         self.path = path

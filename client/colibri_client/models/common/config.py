@@ -5,8 +5,10 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from colibri_client.layers.rope import Rope, Yarn
+from colibri_client.layers.rope import Llama3Scaling, Rope, Yarn
+from colibri_kernels.common.layout import MAX_HEAD_DIM
 from colibri_kernels.ops.attention import Heads
+from colibrid.common.errors import ColibriError
 
 Positive = Annotated[int, Meta(gt=0, le=1 << 31)]
 Scale = Annotated[float, Meta(gt=0)]
@@ -27,6 +29,8 @@ class RopeParameters(Struct):
     mscale: Strength | None = None
     mscale_all_dim: Strength | None = None
     truncate: bool = True
+    low_freq_factor: Scale | None = None
+    high_freq_factor: Scale | None = None
 
     @property
     def kind(self) -> str:
@@ -54,7 +58,7 @@ class DecoderConfig(Struct):
 
     @property
     def experts(self) -> int:
-        """The daemon has refused a config with none."""
+        """The daemon has refused an MoE family's config with none."""
         return self.num_local_experts or self.num_experts or self.n_routed_experts or 0
 
     def heads(self) -> Heads:
@@ -62,8 +66,9 @@ class DecoderConfig(Struct):
         return Heads(queries, self.num_key_value_heads or queries, self.head_dim or self.hidden_size // queries)
 
 
-class MixtureConfig(DecoderConfig):
-    num_experts_per_tok: Positive = 2
+class RopeConfig(DecoderConfig):
+    """For a family whose layers all have the same RoPE."""
+
     partial_rotary_factor: Fraction | None = None
     rope_theta: Annotated[float, Meta(gt=1)] = 10000.0
     rope_scaling: RopeParameters | None = None
@@ -85,6 +90,27 @@ class MixtureConfig(DecoderConfig):
         factor = given.factor or self.max_position_embeddings / trained
         return Yarn(factor, trained, given.beta_fast or 32, given.beta_slow or 1, given.truncate)
 
+    def _llama3(self) -> Llama3Scaling | None:
+        given = self._rope
+        if given.kind != "llama3":
+            return None
+        low, high = given.low_freq_factor, given.high_freq_factor
+        if not (given.factor and low and high and low < high):
+            raise ColibriError(
+                "config.json's llama3 RoPE needs a factor, and a low_freq_factor below its high_freq_factor"
+            )
+        return Llama3Scaling(
+            given.factor, given.original_max_position_embeddings or self.max_position_embeddings, low, high
+        )
+
+    def _linear_divisors(self, dim: int) -> tuple[float, ...]:
+        given = self._rope
+        if given.kind != "linear":
+            return ()
+        if not given.factor:
+            raise ColibriError("config.json's linear RoPE needs a factor")
+        return (given.factor,) * (min(dim, MAX_HEAD_DIM) // 2)  # Attention refuses a larger head.
+
     def rope(self, dim: int | None = None) -> Rope:
         given = self._rope
         yarn = self._yarn()
@@ -96,9 +122,13 @@ class MixtureConfig(DecoderConfig):
             gain = given.attention_factor or _yarn_gain(yarn.factor, 1)
         # An older kind of YaRN block may have been added to a current config.
         theta = given.rope_theta or (self.rope_parameters or given).rope_theta or self.rope_theta
-        return Rope(dim, theta, gain, yarn)
+        return Rope(dim, theta, gain, yarn, divisors=self._linear_divisors(dim), llama3=self._llama3())
 
     def score_gain(self) -> float:
         """What YaRN adds to the scale of latent attention."""
         yarn = self._yarn()
         return _yarn_gain(yarn.factor, self._rope.mscale_all_dim or 0) ** 2 if yarn else 1.0
+
+
+class MixtureConfig(RopeConfig):
+    num_experts_per_tok: Positive = 2

@@ -1,0 +1,9 @@
+"""One file of facts for each family, named after its `model_type`. The client has the maths.
+
+Each defines `FAMILY`: what checkpoints and GGUFs call its tensors, and what its configs may say.
+"""
+
+from colibrid.common.discovery import modules_in
+from colibrid.formats.families.common.family import Family
+
+FAMILIES: dict[str, Family] = {name: module.FAMILY for name, module in modules_in(__name__).items()}

@@ -1,0 +1,60 @@
+"""The facts that describe a family."""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
+
+from colibrid.formats.config_values import Config
+from colibrid.formats.families.common.gguf_names import OUTER
+from colibrid.formats.families.common.options import PLAIN_OPTIONS, Supported
+from colibrid.formats.gguf_keys import Keys
+
+_SINGLE_EXPERT = re.compile(r"ffn_(gate|up|down)\.(\d{1,9})\.weight", re.ASCII)
+
+
+class Architecture(NamedTuple):
+    """How llama.cpp writes a family. The tables map its names for tensors to a checkpoint's."""
+
+    name: str  # `general.architecture`. A dense family and an MoE one may share it
+    config: Callable[[Keys, Collection[str]], Config]  # the family's own part of config.json, from keys and tensors
+    layer: Mapping[str, str]  # what follows a layer's number
+    outer: Mapping[str, str] = OUTER
+    may_split_experts: bool = False  # the first Mixtral files have a tensor for each matrix of each expert
+    has_sliding_window: bool = False
+
+    def our_name(self, name: str) -> str | None:
+        match = re.fullmatch(r"blk\.(\d{1,9})\.(.+)", name, re.ASCII)
+        if not match:
+            return self.outer.get(name)
+        if self.may_split_experts and (single := _SINGLE_EXPERT.fullmatch(match[2])):
+            return f"model.layers.{int(match[1])}.experts.{single[1]}.{int(single[2])}"
+        return f"model.layers.{int(match[1])}.{self.layer[match[2]]}" if match[2] in self.layer else None
+
+
+def every_layer(config: Config, depth: int, origin: object) -> list[int]:
+    return list(range(depth))
+
+
+class Family(NamedTuple):
+    gguf: Architecture | None
+    defaults: Mapping[str, object] = {}  # for what the daemon reads of a config
+    # Lists the layers that have experts. A dense family has None.
+    moe_layers: Callable[[Config, int, object], list[int]] | None = every_layer
+    experts_key: str = "num_experts"
+    top_k_key: str = "num_experts_per_tok"
+    supported: Supported = PLAIN_OPTIONS  # among the text model's options, and among RoPE's
+    supported_outside_rope: Mapping[str, tuple[object, ...]] = {}
+    is_multimodal: bool = False  # whether the text model's options lie in `text_config`
+    layer_types: tuple[str, ...] = ("full_attention", "attention")  # the second is an older name
+    windows_every_layer: bool = False  # whether a `sliding_window` applies to all layers
+    per_layer_keys: tuple[str, ...] = ()  # what `per_layer_config` may override
+    has_rope_by_layer_type: bool = False
+    router_suffix: str = ".gate.weight"
+    # Experts are stacked in two tensors for each layer, or else have one for each of gate, up and down.
+    gate_up: str = "model.layers.{layer}.mlp.experts.gate_up_proj"  # [expert, gate's rows then up's, column]
+    down: str = "model.layers.{layer}.mlp.experts.down_proj"  # [expert, row, column]
+    single: str | None = "model.layers.{layer}.mlp.experts.{index}.{matrix}.weight"
+    matrix_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    aliases: Mapping[str, str] = {}  # parts of names that other versions of transformers write, and what we call them
+    ignored: tuple[str, ...] = ()  # the beginnings of names that are no part of the text model
+    has_mtp: bool = False  # whether a layer past the last may draft tokens
