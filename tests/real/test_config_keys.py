@@ -41,8 +41,9 @@ NO_EFFECT = {
 }
 NO_EFFECT_IN = {
     "qwen3_moe": {"sliding_window"},  # without use_sliding_window
-    "qwen2": {"sliding_window", "max_window_layers"},
-    "qwen3": {"sliding_window", "max_window_layers"},
+    # The first two need use_sliding_window, and the last is only validated.
+    "qwen2": {"sliding_window", "max_window_layers", "mlp_layer_types"},
+    "qwen3": {"sliding_window", "max_window_layers", "mlp_layer_types"},
     "deepseek_v3": {"qk_head_dim"},  # the sum of two others
     "glm_moe_dsa": {"qk_head_dim"},
     "gemma4_text": {"vocab_size_per_layer_input", "mlp_layer_types"},  # with no per-layer inputs; only validated

@@ -5,15 +5,8 @@ from collections.abc import Collection
 from colibrid.common.errors import ColibriError
 from colibrid.formats.config_values import MAX_LAYERS, Config, count_in
 from colibrid.formats.families.common.family import Architecture, Family
-from colibrid.formats.families.common.gguf_config import (
-    SIGMOID_GATING,
-)
-from colibrid.formats.families.common.gguf_names import (
-    MOE,
-    QUERY_AND_OUTPUT,
-    mlp,
-    weights,
-)
+from colibrid.formats.families.common.gguf_config import SIGMOID_GATING
+from colibrid.formats.families.common.gguf_names import MOE, QUERY_AND_OUTPUT, mlp, weights
 from colibrid.formats.families.common.options import PLAIN_OPTIONS, Supported
 from colibrid.formats.gguf_keys import Keys
 

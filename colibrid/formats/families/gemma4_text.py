@@ -5,19 +5,8 @@ from typing import Any
 
 from colibrid.formats.config_values import Config
 from colibrid.formats.families.common.family import Architecture, Family
-from colibrid.formats.families.common.gguf_config import (
-    head_dim_of,
-    rope_of,
-)
-from colibrid.formats.families.common.gguf_names import (
-    ATTENTION,
-    EXPERTS,
-    OUTER,
-    QK_NORMS,
-    ROPE_DIVISORS,
-    mlp,
-    weights,
-)
+from colibrid.formats.families.common.gguf_config import head_dim_of, rope_of
+from colibrid.formats.families.common.gguf_names import ATTENTION, EXPERTS, OUTER, QK_NORMS, ROPE_DIVISORS, mlp, weights
 from colibrid.formats.families.common.options import COMMON_OPTIONS
 from colibrid.formats.gguf_keys import Keys
 

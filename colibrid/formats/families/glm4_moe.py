@@ -4,21 +4,9 @@ from collections.abc import Collection
 
 from colibrid.formats.config_values import Config
 from colibrid.formats.families.common.family import Architecture, Family
-from colibrid.formats.families.common.gguf_config import (
-    head_dim_of,
-)
-from colibrid.formats.families.common.gguf_names import (
-    ATTENTION,
-    QK_NORMS,
-    QKV_BIASES,
-    weights,
-)
-from colibrid.formats.families.deepseek_v3 import (
-    SIGMOID_OPTIONS,
-    SIGMOID_TENSORS,
-    after_dense_layers,
-    sigmoid_config,
-)
+from colibrid.formats.families.common.gguf_config import head_dim_of
+from colibrid.formats.families.common.gguf_names import ATTENTION, QK_NORMS, QKV_BIASES, weights
+from colibrid.formats.families.deepseek_v3 import SIGMOID_OPTIONS, SIGMOID_TENSORS, after_dense_layers, sigmoid_config
 from colibrid.formats.gguf_keys import Keys
 
 _TENSORS = ATTENTION | QK_NORMS | QKV_BIASES | SIGMOID_TENSORS | weights(post_attention_norm="post_attention_layernorm")

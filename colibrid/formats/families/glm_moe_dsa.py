@@ -5,12 +5,7 @@ from collections.abc import Collection
 from colibrid.common.errors import ColibriError
 from colibrid.formats.config_values import Config
 from colibrid.formats.families.common.family import Architecture, Family
-from colibrid.formats.families.deepseek_v3 import (
-    LATENT_TENSORS,
-    SIGMOID_OPTIONS,
-    after_dense_layers,
-    latent_config,
-)
+from colibrid.formats.families.deepseek_v3 import LATENT_TENSORS, SIGMOID_OPTIONS, after_dense_layers, latent_config
 from colibrid.formats.gguf_keys import Keys
 
 _INDEXER = {

@@ -4,15 +4,8 @@ from collections.abc import Collection
 
 from colibrid.formats.config_values import Config
 from colibrid.formats.families.common.family import Architecture, Family
-from colibrid.formats.families.common.gguf_config import (
-    head_dim_of,
-    softmax_config,
-)
-from colibrid.formats.families.common.gguf_names import (
-    ATTENTION,
-    MOE,
-    weights,
-)
+from colibrid.formats.families.common.gguf_config import head_dim_of, softmax_config
+from colibrid.formats.families.common.gguf_names import ATTENTION, MOE, weights
 from colibrid.formats.gguf_keys import Keys
 
 

@@ -4,15 +4,8 @@ from collections.abc import Collection
 
 from colibrid.formats.config_values import Config
 from colibrid.formats.families.common.family import Architecture, Family
-from colibrid.formats.families.common.gguf_config import (
-    dense_config,
-)
-from colibrid.formats.families.common.gguf_names import (
-    ATTENTION,
-    DENSE_MLP,
-    OUTER,
-    ROPE_DIVISORS,
-)
+from colibrid.formats.families.common.gguf_config import dense_config
+from colibrid.formats.families.common.gguf_names import ATTENTION, DENSE_MLP, OUTER, ROPE_DIVISORS
 from colibrid.formats.families.common.options import PLAIN_OPTIONS
 from colibrid.formats.gguf_keys import Keys
 

@@ -5,14 +5,8 @@ from collections.abc import Collection
 from colibrid.common.errors import ColibriError
 from colibrid.formats.config_values import MAX_LAYERS, Config, count_in, shown
 from colibrid.formats.families.common.family import Architecture, Family
-from colibrid.formats.families.common.gguf_config import (
-    softmax_config,
-)
-from colibrid.formats.families.common.gguf_names import (
-    ATTENTION,
-    MOE,
-    QK_NORMS,
-)
+from colibrid.formats.families.common.gguf_config import softmax_config
+from colibrid.formats.families.common.gguf_names import ATTENTION, MOE, QK_NORMS
 from colibrid.formats.families.common.options import WINDOWED_OPTIONS
 from colibrid.formats.gguf_keys import Keys
 

@@ -36,11 +36,11 @@ def every_layer(config: Config, depth: int, origin: object) -> list[int]:
 
 
 class Family(NamedTuple):
-    gguf: Architecture | None
+    gguf: Architecture | None  # None if no GGUF is read as this family
     defaults: Mapping[str, object] = {}  # for what the daemon reads of a config
     # Lists the layers that have experts. A dense family has None.
     moe_layers: Callable[[Config, int, object], list[int]] | None = every_layer
-    experts_key: str = "num_experts"
+    experts_key: str = "num_experts"  # The config's key for a layer's number of experts.
     top_k_key: str = "num_experts_per_tok"
     supported: Supported = PLAIN_OPTIONS  # among the text model's options, and among RoPE's
     supported_outside_rope: Mapping[str, tuple[object, ...]] = {}
