@@ -4,7 +4,6 @@ PYTHON ?= $(firstword $(foreach python,python3 python3.14 python3.13 python3.12 
 	$(shell $(python) -c 'import sys; sys.version_info >= (3, 11) and print("$(python)")' 2>/dev/null)))
 BIN := .venv/bin
 GRANITE := ibm-granite/granite-3.1-1b-a400m-instruct
-PYTEST_ON_CORES := $(BIN)/pytest --numprocesses logical --maxprocesses 8
 
 .PHONY: chat test test-all test-slow test-real test-peer test-web test-cuda test-gpu lint bench bench-gpu reference
 
@@ -13,12 +12,13 @@ chat: .venv/has-base
 	@$(BIN)/colibri-client chat granite
 
 test: .venv/has-dev
-	$(PYTEST_ON_CORES) -m "not slow" --dist worksteal
+	$(BIN)/pytest -m "not slow" --numprocesses logical --maxprocesses 8 --dist worksteal
 
 test-all: test test-slow test-real test-web test-cuda
 
+# One at a time: several of these time a throttled drive.
 test-slow: .venv/has-dev
-	$(PYTEST_ON_CORES) -m slow --dist loadfile
+	$(BIN)/pytest -m slow
 
 test-real: .venv/has-dev .venv/has-reference
 	$(BIN)/pytest tests/real/test_*.py

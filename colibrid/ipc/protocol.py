@@ -293,8 +293,8 @@ class RoutingReport(Message):
 class Fetch(Message):
     """Load these experts and lease them, as many at a time as there is room for. This replaces the last Fetch.
 
-    `ExpertsReady` follows whenever some are ready, and `LeaseExpired` if the client keeps its leases for too long. Each further
-    `attempt` gets longer leases.
+    `ExpertsReady` follows whenever some are ready, and `LeaseExpired` if the client keeps its leases for too long.
+    Each further `attempt` gets longer leases.
     """
 
     experts: list[Count]
@@ -407,7 +407,7 @@ class Snapshot(Message):
     layers: list[int]  # those with experts
     places: bytes  # uint8: ON_DISK, IN_RAM, PINNED or IN_VRAM
     heat: bytes  # uint16: the share of tokens that choose it, of 65,535
-    routings: bytes  # uint32: routing counts since the daemon started
+    routing_counts: bytes  # uint32: routing counts since the daemon started
     atlas_saved_at: float  # 0 if there is none
 
 

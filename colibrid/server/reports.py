@@ -53,7 +53,7 @@ class Reports:
             layers=manifest.layers,
             places=places.tobytes(),
             heat=heat.astype("<u2").tobytes(),
-            routings=self._routing_counts_of(manifest).astype("<u4").tobytes(),
+            routing_counts=self._routing_counts_of(manifest).astype("<u4").tobytes(),
             atlas_saved_at=atlas_saved_at,
         )
 

@@ -105,7 +105,7 @@ def test_the_api_and_the_dashboards_routes(sandbox, tmp_path):
         assert server.chat(temperature=0).choices[0].message.content == "Hey"
         assert server.metric("colibri_experts", model="m") == 0
         state = server.http.get("/dashboard/state?experts").json()
-        assert (state["problem"], state["glance"]["layers"]) == (None, [])
+        assert (state["problem"], state["snapshot"]["layers"]) == (None, [])
         assert server.http.get("/dashboard/atlas?model=m").json()["topics"] == []
     finally:
         server.close()

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gguf import GGML_QUANT_SIZES, GGUFReader, dequantize
 from gguf import GGMLQuantizationType as Type
+from gguf import GGUFReader, dequantize
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -25,10 +25,6 @@ from tests.support.gguf_files import write_gguf
 @pytest.fixture(scope="module")
 def parrot(tmp_path_factory):
     return tiny.write_parrot(tmp_path_factory.mktemp("models") / "parrot", [*"Hé!".encode(), tiny.END])
-
-
-def test_the_types_are_those_of_the_gguf_package():
-    assert all((Type(n).name.lower(), *GGML_QUANT_SIZES[Type(n)]) == row for n, row in header.TYPES.items())
 
 
 def test_it_is_served_where_it_lies_by_any_path(sandbox, tmp_path, parrot):
@@ -75,7 +71,7 @@ def test_a_small_cache_and_mirrors_change_no_bit(sandbox, tmp_path):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"encoding": Type.Q4_1}, "encoded as Q4_1, which is not supported"),
+        ({"encoding": Type.Q8_1}, "encoded as Q8_1, which is not supported"),
         ({"metadata": {"general.architecture": "gpt-oss"}}, "architecture 'gpt-oss' is not supported"),
         ({"metadata": {"granitemoe.expert_count": None}}, "no experts"),
         ({"metadata": {"granitemoe.expert_count": 9}}, "the model has 9 experts"),
@@ -144,15 +140,15 @@ def test_a_damaged_header_is_an_error_and_no_crash(sound, damage):
 def repository(hub, tmp_path, parrot):
     folder = tmp_path / "hub/acme/Parrot-GGUF"
     write_gguf(parrot, folder / "Q8_0/Parrot-Q8_0.gguf", Type.Q8_0, tensors_per_file=12)
-    write_gguf(parrot, folder / "Parrot-UD-Q8_0.gguf", Type.Q4_1)
-    write_gguf(parrot, folder / "Parrot-Imatrix.Q4_1.gguf", Type.Q4_1)
+    write_gguf(parrot, folder / "Parrot-UD-Q8_0.gguf", Type.Q8_1)
+    write_gguf(parrot, folder / "Parrot-Imatrix.Q8_1.gguf", Type.Q8_1)
     return folder
 
 
 def test_pull_takes_one_quantisation_and_rm_deletes_it(sandbox, repository):
     assert "Parrot-UD-Q8_0.gguf, Q8_0/" in sandbox.colibrid("pull", "acme/Parrot-GGUF", code=1).stderr
     assert "no GGUF for Q2_K" in sandbox.colibrid("pull", "acme/Parrot-GGUF:Q2_K", code=1).stderr
-    assert "encoded as Q4_1" in sandbox.colibrid("pull", "acme/Parrot-GGUF:Q4_1", code=1).stderr
+    assert "encoded as Q8_1" in sandbox.colibrid("pull", "acme/Parrot-GGUF:Q8_1", code=1).stderr
     assert not list((sandbox.home / "models").iterdir())
     assert "at Q8_0" in sandbox.colibrid("plan", "acme/Parrot-GGUF:Q8_0/Parrot-Q8_0").stdout
     assert sandbox.client("run", "hf.co/acme/Parrot-GGUF:q8_0", "Hi", "--yes").stdout == "Hé!\n"

@@ -163,6 +163,12 @@ def _rearranged(weights, config, is_latent_split):
         yield "rope_freqs.weight", _llama3_divisors(config)
 
 
+def _encoded(values, encoding):
+    if encoding == Type.Q8_1:  # the tests' unsupported type, which the package can't quantise to either
+        return np.zeros(gguf.quant_shape_to_byte_shape(values.shape, encoding), np.uint8)
+    return gguf.quantize(np.ascontiguousarray(values, np.float32), encoding)
+
+
 def write_gguf(folder, path, encoding=Type.F32, metadata=None, edit=None, tensors_per_file=0, is_latent_split=True):
     """Returns its first file. Matrices whose rows aren't whole blocks stay in float32, and so do routers."""
     config = json.loads((folder / "config.json").read_text())
@@ -190,7 +196,7 @@ def write_gguf(folder, path, encoding=Type.F32, metadata=None, edit=None, tensor
             values.ndim > 1 and "gate_inp" not in name and not values.shape[-1] % gguf.GGML_QUANT_SIZES[encoding][0]
         )
         chosen = encoding if is_encoded else Type.F32
-        writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values, np.float32), chosen), raw_dtype=chosen)
+        writer.add_tensor(name, _encoded(values, chosen), raw_dtype=chosen)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

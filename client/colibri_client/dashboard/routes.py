@@ -22,7 +22,7 @@ from colibrid.ipc.connection import Connection, connect
 A = TypeVar("A", bound=protocol.Message)
 
 PATIENCE_SECONDS = 3
-_NOTHING: dict[str, Any] = dict.fromkeys(("status", "model", "glance", "problem"))
+_NOTHING: dict[str, Any] = dict.fromkeys(("status", "model", "snapshot", "problem"))
 _FILES = {path.name: path for path in Path(__file__).with_name("files").iterdir()}
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 # Should a model's text ever pass for markup, it could still run nothing and call nobody.
@@ -72,7 +72,7 @@ class Dashboard:
             names = [model.name for model in status.models]
             found["model"] = next((name for name in (wanted, self._server.pool.default, *names) if name in names), None)
             if found["model"] and has_experts:
-                found["glance"] = self._ask(protocol.GetSnapshot(found["model"]), protocol.Snapshot)
+                found["snapshot"] = self._ask(protocol.GetSnapshot(found["model"]), protocol.Snapshot)
         except ColibriError as error:
             found["problem"] = str(error)
         return found

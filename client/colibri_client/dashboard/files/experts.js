@@ -6,17 +6,17 @@ import { decoded, get } from "./server.js";
 const PLACES = ["disk only", "RAM", "RAM, pinned", "VRAM"];
 const SHOWN_TOPICS = 3;
 
-export const experts = { model: null, layers: [], width: 0, isDense: false, places: [], heat: [], routings: [], atlas: null };
+export const experts = { model: null, layers: [], width: 0, isDense: false, places: [], heat: [], routing_counts: [], atlas: null };
 
 /** Returns how many tokens have chosen each expert since the last update, if that is known. */
-export function updateExperts(model, glance) {
-  const [before, isSame] = [experts.routings, experts.model === model];
-  const { layers = [], places = "", heat = "", routings = "" } = glance ?? {};
-  Object.assign(experts, { model, layers, places: decoded(places, Uint8Array), heat: decoded(heat, Uint16Array), routings: decoded(routings, Uint32Array) });
+export function updateExperts(model, snapshot) {
+  const [before, isSame] = [experts.routing_counts, experts.model === model];
+  const { layers = [], places = "", heat = "", routing_counts = "" } = snapshot ?? {};
+  Object.assign(experts, { model, layers, places: decoded(places, Uint8Array), heat: decoded(heat, Uint16Array), routing_counts: decoded(routing_counts, Uint32Array) });
   experts.width = experts.places.length / layers.length || 0;
-  experts.isDense = Boolean(glance) && !layers.length;
-  if (experts.atlas?.model !== model || experts.atlas.saved_at !== glance?.atlas_saved_at) experts.atlas = null;
-  return isSame && before.length === experts.routings.length ? experts.routings.map((now, x) => Math.max(0, now - before[x])) : null;
+  experts.isDense = Boolean(snapshot) && !layers.length;
+  if (experts.atlas?.model !== model || experts.atlas.saved_at !== snapshot?.atlas_saved_at) experts.atlas = null;
+  return isSame && before.length === experts.routing_counts.length ? experts.routing_counts.map((now, x) => Math.max(0, now - before[x])) : null;
 }
 
 export async function loadAtlas() {
@@ -53,7 +53,7 @@ export function showExpert(expert, canvas, x, y) {
     el("h3", {}, `Layer ${experts.layers[Math.floor(expert / experts.width)]}, expert ${expert % experts.width}`),
     fact("Lies in", PLACES[experts.places[expert]]),
     fact("Heat", `${percent(experts.heat[expert] / 0xffff)} of tokens`),
-    fact("Chosen", `${count(experts.routings[expert])} times`),
+    fact("Chosen", `${count(experts.routing_counts[expert])} times`),
     topicsOf(expert),
   );
   const { left, top } = canvas.getBoundingClientRect();

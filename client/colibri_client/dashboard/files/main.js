@@ -28,7 +28,7 @@ function showView(name) {
     byId(each).hidden = each !== view;
     Object.assign(byId(`${each}-tab`), { ariaSelected: String(each === view), tabIndex: each === view ? 0 : -1 });
   }
-  experts.routings = []; // or all that was routed meanwhile would flash
+  experts.routing_counts = []; // or all that was routed meanwhile would flash
   showExpert();
   lookNow();
 }
@@ -47,7 +47,7 @@ function noticeOf({ status, model, problem }) {
 async function look() {
   const [wanted, hasExperts] = [picker.value, view !== "dashboard"];
   const state = await get("state", { model: wanted, ...(hasExperts && { experts: "" }) });
-  const { status, model, glance } = state;
+  const { status, model, snapshot } = state;
   if (wanted !== picker.value) return;
   showNotice(noticeOf(state), !status);
   showFigures(state);
@@ -58,8 +58,8 @@ async function look() {
   if (work !== lastWork || state.answers.some((answer) => answer.is_running)) busyUntil = performance.now() + LINGER_MS;
   lastWork = work;
   if (!hasExperts) return;
-  const routed = updateExperts(model, glance);
-  if (glance?.atlas_saved_at && !experts.atlas) await loadAtlas();
+  const routed = updateExperts(model, snapshot);
+  if (snapshot?.atlas_saved_at && !experts.atlas) await loadAtlas();
   if (view === "brain") showBrain(routed, status.vram.budget_bytes > 0);
   if (view === "atlas") showAtlas();
 }
