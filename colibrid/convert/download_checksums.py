@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from colibrid.common.errors import ColibriError
+from colibrid.common.hashing import checksum
 from colibrid.formats.blocks import Blocks, ChecksumBlock
-from colibrid.formats.checksums import UNRECORDED, ChecksumTable, checksum, read_table, write_table
+from colibrid.formats.checksums import UNRECORDED, ChecksumTable, read_table, write_table
 from colibrid.formats.manifest import Manifest
 
 

@@ -16,6 +16,7 @@ from colibri_kernels.quant.encodings import ENCODINGS
 from colibrid.common.documents import parse_json
 from colibrid.common.durable import sync_folder, write_durably
 from colibrid.common.errors import ColibriError
+from colibrid.common.hashing import checksum
 from colibrid.common.home import make_private
 from colibrid.common.hub_ids import hub_id
 from colibrid.common.terminal import progress_bar
@@ -23,7 +24,6 @@ from colibrid.convert.storage import require_space
 from colibrid.formats import colibri, fp8, indexer
 from colibrid.formats.blocks import INDEXER_BLOCK_BYTES
 from colibrid.formats.checkpoint import SHARD_INDEX, ShardIndex
-from colibrid.formats.checksums import checksum
 from colibrid.formats.config_values import Config
 from colibrid.formats.folders import snapshot_of
 from colibrid.formats.manifest import FLOATS, FileStamp, HeaderChecksum, Manifest, Tensor, require_plain_names

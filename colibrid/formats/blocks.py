@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from colibrid.common.errors import ColibriError
+from colibrid.common.hashing import checksum
 from colibrid.common.sizes import MIB, round_up
-from colibrid.formats.checksums import BlockChecksums, Words, checksum
+from colibrid.formats.checksums import BlockChecksums, Words
 from colibrid.formats.manifest import Manifest
 from colibrid.formats.runs import Run, is_added, lay_out, split
 from colibrid.ipc.protocol import PAGE_BYTES

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from colibrid.common.documents import require_format
 from colibrid.common.durable import sync_folder, write_durably
 from colibrid.common.errors import ColibriError
+from colibrid.common.hashing import checksum
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +29,6 @@ SYNC_SECONDS = 1.0
 _HEADER = struct.Struct("<8sQQQ")  # the magic, the format, the number of blocks, and the checksum of their keys
 
 Words = NDArray[np.uint64]
-
-
-def checksum(data: bytes | memoryview) -> int:
-    # Older releases of xxhash keep the GIL in their one-call functions, and release it here.
-    return xxhash.xxh3_64(data).intdigest()
 
 
 class ChecksumTable(NamedTuple):

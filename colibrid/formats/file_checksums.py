@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from colibrid.common.hashing import checksum
 from colibrid.formats import converted, downloads
-from colibrid.formats.checksums import checksum
 from colibrid.formats.manifest import DOCUMENTS, Manifest
 from colibrid.ipc.protocol import Fault
 

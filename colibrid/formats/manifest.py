@@ -8,7 +8,7 @@ from typing import Self
 from msgspec import Struct, structs
 
 from colibrid.common.errors import ColibriError
-from colibrid.formats.checksums import checksum
+from colibrid.common.hashing import checksum
 
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 # The text files that a client needs beside the weights. `pull` copies them.

@@ -11,9 +11,10 @@ from pathlib import Path
 import zstandard
 
 from colibrid.common.errors import ColibriError
+from colibrid.common.hashing import checksum
 from colibrid.common.sizes import round_up
 from colibrid.formats.blocks import Blocks, ChecksumBlock
-from colibrid.formats.checksums import UNRECORDED, checksum
+from colibrid.formats.checksums import UNRECORDED
 from colibrid.formats.mirrors import FolderContents
 from colibrid.ipc.protocol import PAGE_BYTES
 from colibrid.policy.striping import Throughput

@@ -49,7 +49,7 @@ def test_a_model_with_added_minimums_computes_what_its_decoded_weights_do(sandbo
 
 @pytest.mark.parametrize(
     ("module", "unwanted"),
-    [("colibrid.server.service", {"llvmlite", "numba"}), ("colibrid.__main__", {"llvmlite", "numba", "numpy"})],
+    [("colibrid.server.service", {"llvmlite", "numba"}), ("colibrid.cli.main", {"llvmlite", "numba", "numpy"})],
 )
 def test_the_table_brings_no_compiler_into_the_daemon(module, unwanted):
     script = f"import sys, {module}; print(*sys.modules)"

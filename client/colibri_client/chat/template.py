@@ -16,7 +16,6 @@ from colibri_client.chat.context import Context
 from colibri_client.chat.messages import Message, Tool
 from colibri_client.chat.reasoning import REASONING_MARKERS
 from colibri_client.chat.tokenizer import Tokenizer
-from colibri_client.chat.tools.choice import syntax_of
 from colibri_client.chat.tools.syntax import ToolSyntax, Turn
 from colibri_client.chat.turns import alternating, as_declaration, as_turns, fold_system_messages
 from colibrid.common.chat_templates import environment
@@ -98,6 +97,8 @@ class ChatTemplate:
     @functools.cached_property
     def syntax(self) -> ToolSyntax:
         """Of its tool calls."""
+        from colibri_client.chat.tools.choice import syntax_of  # slow to import, and most chats have no tools
+
         return syntax_of(self._tools_source, self._tokenizer.control_tokens)
 
     def encode(

@@ -17,7 +17,6 @@ from colibri_client.chat.context import Context
 from colibri_client.chat.messages import Toolset
 from colibri_client.chat.template import ChatTemplate
 from colibri_client.chat.tokenizer import Tokenizer
-from colibri_client.chat.tools.choice import grammar_for
 from colibri_client.chat.tools.parser import ToolCallParser
 from colibri_client.engine.engine import Engine
 from colibri_client.engine.generation import Generation
@@ -183,6 +182,8 @@ class Runner:
             raise ColibriError("the prompt is empty")
         self.engine.check_tokens(prompt)
         if toolset:
+            from colibri_client.chat.tools.choice import grammar_for
+
             options = replace(options, grammar=grammar_for(self.template.syntax, toolset, options.grammar))
             calls = None if toolset.choice == "none" else ToolCallParser(self.template.syntax, toolset)
         return Generation(self.tokenizer, prompt, options, self.context.tokens, report, calls)

@@ -6,7 +6,6 @@ the expert lies, and then the token's quantised activations. Three launches comp
 """
 
 import functools
-from importlib import metadata
 from typing import NamedTuple
 
 from colibri_kernels import KernelError
@@ -76,6 +75,8 @@ def launches(
 @functools.cache
 def load_ptx() -> dict[str, bytes]:
     """Return each kernel's PTX, by name. The driver turns it into code for the card, and caches that itself."""
+    from importlib import metadata  # slow to import, and most clients have no GPU
+
     try:
         compiler = metadata.version("numba-cuda")
     except metadata.PackageNotFoundError:
