@@ -91,7 +91,11 @@ class ChecksumStore:
     def _check(self, manifest: Manifest, documents: dict[str, str]) -> CheckResult:
         found = checksums_of(manifest, documents)
         record = self._find(manifest)
-        pulled = _pulled(manifest, documents, found, is_needed=not (record and manifest.first_file))
+        if manifest.checksums and record and record.files == found:
+            # A converted model that is as it was recorded. Checking an older one's digest would parse every header.
+            pulled = PullRecord(record.origin, {})
+        else:
+            pulled = _pulled(manifest, documents, found, is_needed=not (record and manifest.first_file))
         if record and pulled.origin not in ("", record.origin):
             record = None  # another pull has taken this one's place
         recorded = record.files if record else {}

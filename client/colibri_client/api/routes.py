@@ -1,4 +1,4 @@
-"""Every route."""
+"""Every route but the dashboard's."""
 
 import logging
 from datetime import UTC, datetime

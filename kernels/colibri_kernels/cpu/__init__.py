@@ -1,4 +1,4 @@
 """Running kernels on the CPU: lowering an op list, loading compiled code, and the threads that replay it.
 
-`native/` is the Numba source. It imports `ops`, `quant` and `common`.
+`native/` is the Numba source. This folder imports `ops`, `quant` and `common`.
 """
