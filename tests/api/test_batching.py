@@ -77,6 +77,7 @@ def test_a_long_prompt_starves_nobody(sandbox, serve, slowed):
         assert sandbox.status()["clients"][0]["prefill"]["done_tokens"] < 1000
 
 
+@pytest.mark.slow
 def test_those_whose_state_would_not_fit_together_take_turns(sandbox, serve, agent):
     sandbox.serve("6M")  # room for one of these
     server = serve(agent)
@@ -183,6 +184,7 @@ def test_pings_keep_a_stalled_request_alive_and_add_no_text(sandbox, serve, tmp_
     assert [answer.result() for answer in answers] == [expected] * 4
 
 
+@pytest.mark.slow
 def test_clients_that_come_and_go_leave_nothing_behind(sandbox, serve, agent):
     server = serve(agent, "--parallel=3")
 

@@ -36,6 +36,7 @@ def test_flags_are_defaults_for_requests(serve, small, tmp_path):
     assert "drafts accepted" in server.log.read_text()
 
 
+@pytest.mark.slow
 def test_it_starts_with_no_model_and_lets_an_idle_one_go(sandbox, serve, agent, small, tmp_path):
     server = serve()
     with pytest.raises(openai.NotFoundError, match="name a model"):
@@ -73,6 +74,7 @@ def test_a_killed_daemon_is_an_error_and_the_next_request_gets_another(serve, sl
     assert server.chat(max_tokens=1).choices
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
 def test_it_tells_systemd_and_its_clients_when_it_stops(sandbox, serve, slow, number, code):
     address = f"@colibri-api-test-{os.getpid()}"

@@ -42,6 +42,7 @@ def packed(tmp_path_factory, wide):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "source", [["add"], ["pull", "--quant=int8"], ["pull", "--quant=int8", "--compress"]], ids=" ".join
 )

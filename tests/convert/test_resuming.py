@@ -75,6 +75,7 @@ def test_a_shard_stays_only_while_a_matrix_or_its_scales_are_to_come(sandbox, tm
     assert len(sandbox.answer("glm", "Hi", "--max-tokens=3", "--ignore-eos")["token_ids"]) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stop", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_an_interrupted_download_goes_on_from_its_shard(sandbox, tmp_path, hub, fp8, stop, code):
     sandbox.colibrid("pull", "acme/glm", "--to", tmp_path / "whole", "--name=whole")
@@ -143,6 +144,7 @@ def test_fp8_with_16_bit_scales_is_converted_but_not_served_in_place(sandbox, tm
     assert "has bf16 scales" in sandbox.client("run", tmp_path / "m", "Hi", code=1).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damaged", ["downloads/*.safetensors", "converted/experts-002.safetensors"])
 def test_what_an_earlier_try_left_is_not_trusted(sandbox, tmp_path, hub, fp8, damaged):
     sandbox.colibrid("pull", "acme/glm", "--to", tmp_path / "whole", "--name=whole")
@@ -190,6 +192,7 @@ def test_a_model_that_would_not_load_is_refused_before_any_download(sandbox, tmp
     assert message in sandbox.colibrid("add", path.parent, code=1).stderr
 
 
+@pytest.mark.slow
 def test_a_container_on_the_hub_can_be_planned_and_says_how_to_get_it(sandbox, tmp_path, hub):
     write_container(tmp_path / "hub/acme/container", lambda _: "int8-row-v1")
     assert "at int8-row" in sandbox.colibrid("plan", "acme/container").stdout

@@ -27,6 +27,7 @@ def details(sandbox, name="wide"):
     return sandbox.ask(protocol.Inspect(name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
 def test_the_hottest_experts_are_back_before_any_client_asks(sandbox, wide, ending):
     pid = sandbox.serve("11M")

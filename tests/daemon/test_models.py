@@ -190,6 +190,7 @@ def test_a_shard_cut_short_while_serving_fails_that_request_alone(sandbox, tmp_p
     assert warm_up(small).any()
 
 
+@pytest.mark.slow
 def test_two_models_with_different_expert_sizes_trade_the_whole_budget(sandbox, tmp_path, wide):
     other = tiny.write_model(tmp_path / "other", seed=1, intermediate_size=2600)
     sandbox.serve("15M")
@@ -205,6 +206,7 @@ def test_two_models_with_different_expert_sizes_trade_the_whole_budget(sandbox, 
     assert [set(worker.digests_of(each)) for each in together] == [{expected["wide"]}, {expected["other"]}]
 
 
+@pytest.mark.slow
 def test_models_that_both_stay_attached_trade_slabs_by_heat(sandbox, tmp_path, wide):
     other = tiny.write_model(tmp_path / "other", seed=1, intermediate_size=2600)
     sandbox.serve("15M")

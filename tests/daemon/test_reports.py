@@ -53,6 +53,7 @@ def test_a_plan_from_the_hub_downloads_no_weights_and_comes_true(sandbox, tmp_pa
         assert before[key] == after[key], key
 
 
+@pytest.mark.slow
 def test_doctor_changes_nothing_and_finds_what_is_broken(sandbox, tmp_path):
     assert "not running" in sandbox.colibrid("doctor").stdout
     assert not sandbox.home.exists()

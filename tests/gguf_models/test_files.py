@@ -145,6 +145,7 @@ def repository(hub, tmp_path, parrot):
     return folder
 
 
+@pytest.mark.slow
 def test_pull_takes_one_quantisation_and_rm_deletes_it(sandbox, repository):
     assert "Parrot-UD-Q8_0.gguf, Q8_0/" in sandbox.colibrid("pull", "acme/Parrot-GGUF", code=1).stderr
     assert "no GGUF for Q2_K" in sandbox.colibrid("pull", "acme/Parrot-GGUF:Q2_K", code=1).stderr

@@ -67,9 +67,9 @@ def test_ids_that_spell_the_same_are_kept():
     source.add_tokens(["ab"])
     tokenizer, ab = Tokenizer({"tokenizer.json": source.to_str()}), 259
     sampled = [tiny.TEXT, *b"ab", tiny.END, *b"ab"]
-    assert tokenizer.as_before([tiny.TEXT, ab, tiny.END, ab, tiny.END, ab], sampled) == [*sampled, tiny.END, ab]
-    assert tokenizer.as_before([tiny.TEXT, *b"x", tiny.END, ab], sampled) == [tiny.TEXT, *b"x", tiny.END, ab]
-    assert tokenizer.as_before([*b"<|end|>"], [tiny.END]) == [*b"<|end|>"]
+    assert tokenizer.reuse_token_ids([tiny.TEXT, ab, tiny.END, ab, tiny.END, ab], sampled) == [*sampled, tiny.END, ab]
+    assert tokenizer.reuse_token_ids([tiny.TEXT, *b"x", tiny.END, ab], sampled) == [tiny.TEXT, *b"x", tiny.END, ab]
+    assert tokenizer.reuse_token_ids([*b"<|end|>"], [tiny.END]) == [*b"<|end|>"]
 
 
 def test_clear_and_a_full_context_leave_the_conversation_as_it_is(sandbox, dated):

@@ -59,7 +59,7 @@ def test_a_heads_restored_state_drafts_as_a_fresh_one_does(sandbox, tmp_path):
             forward = runner.engine.forward_mtp
             runner.engine.forward_mtp = lambda *given, call=forward: drafts.append(call(*given)) or drafts[-1]
             assert answer(runner, tokens, draft=1, max_tokens=3, prompt_cache=bool(expected)).cached_tokens == expected
-    first, second, third = (each.logits for each in drafts if len(each.logits))
+    first, second, third = (logits for logits, _ in drafts if len(logits))
     assert same_bits(first, third)
     assert same_bits(second, third)
 
