@@ -38,18 +38,9 @@ def _read_pulled(folder: Path) -> tuple[Record, Manifest]:
         source = converted.read_metadata(folder).source
         path = folder
     manifest = read_manifest(model_path(path))
-    record = Record(
-        name=check_name(folder.name),
-        path=str(manifest.path),
-        identity=manifest.identity,
-        family=manifest.family,
-        quant=manifest.quant,
-        size_bytes=sum(stamp.size for stamp in manifest.stamps.values()),
-        expert_count=len(manifest.experts),
-        pulled_from=source,
-        warnings=manifest.warnings,
-        owns_files=not folder.is_symlink(),
-    )
+    record = Record.of(check_name(folder.name), manifest)
+    record.pulled_from = source
+    record.owns_files = not folder.is_symlink()
     return record, manifest
 
 

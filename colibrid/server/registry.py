@@ -130,16 +130,7 @@ class Registry:
         old = self.records.get(name)
         if old and (self._indexed(name) is manifest or self._indexed(name) == manifest):
             return old
-        record = Record(
-            name=name,
-            path=str(manifest.path),
-            identity=manifest.identity,
-            family=manifest.family,
-            quant=manifest.quant,
-            size_bytes=sum(stamp.size for stamp in manifest.stamps.values()),
-            expert_count=len(manifest.experts),
-            warnings=manifest.warnings,
-        )
+        record = Record.of(name, manifest)
         if old:
             record.chat_template = old.chat_template
             record.pulled_from = old.pulled_from

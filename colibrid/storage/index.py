@@ -39,6 +39,20 @@ class Record(msgspec.Struct):
     warnings: list[str] = []
     owns_files: bool = False  # `pull` wrote them at this very path, so `rm` deletes them
 
+    @classmethod
+    def of(cls, name: str, manifest: Manifest) -> "Record":
+        """With all that the files tell, and nothing that the user has set."""
+        return cls(
+            name=name,
+            path=str(manifest.path),
+            identity=manifest.identity,
+            family=manifest.family,
+            quant=manifest.quant,
+            size_bytes=sum(stamp.size for stamp in manifest.stamps.values()),
+            expert_count=len(manifest.experts),
+            warnings=manifest.warnings,
+        )
+
 
 class _StoredHistory(msgspec.Struct):
     tokens: float
