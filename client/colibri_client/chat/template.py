@@ -167,9 +167,9 @@ class ChatTemplate:
 
     def _arrangements(self, messages: list[Message]) -> Iterator[list[Message]]:
         """From the messages as they are, to the form that the strictest template takes. None loses any text."""
-        drops_first, drops_late = self._drops_system_messages
         has_first = messages[0].role == "system"
         has_late = any(message.role == "system" for message in messages[1:])
+        drops_first, drops_late = self._drops_system_messages if has_first or has_late else (False, False)
         if not (has_first and drops_first):
             if not (has_late and drops_late):
                 yield messages
