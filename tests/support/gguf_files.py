@@ -68,7 +68,7 @@ def _particulars(config, family):
         yield "attention.value_length_mla", config["v_head_dim"]
     if kinds := config.get("indexer_types"):
         yield "attention.indexer.types", [kind == "full" for kind in kinds]
-    scaling = config.get("rope_scaling", {})
+    scaling = (config.get("rope_scaling") or {})
     if scaling.get("type") == "linear":
         yield from {"rope.scaling.type": "linear", "rope.scaling.factor": scaling["factor"]}.items()
     if scaling.get("type") == "yarn":
@@ -159,7 +159,7 @@ def _rearranged(weights, config, is_latent_split):
     if family == "gemma4_text":
         pairs = config["global_head_dim"] // 2
         yield "rope_freqs.weight", np.where(np.arange(pairs) < pairs // 4, 1, 1e30)
-    if config.get("rope_scaling", {}).get("rope_type") == "llama3":
+    if (config.get("rope_scaling") or {}).get("rope_type") == "llama3":
         yield "rope_freqs.weight", _llama3_divisors(config)
 
 
