@@ -33,7 +33,10 @@ def read_text(path: Path) -> str:
         size = path.stat().st_size
         if size > MAX_DOCUMENT_BYTES:
             raise ColibriError(f"{path} is {format_size(size)}; the limit is {format_size(MAX_DOCUMENT_BYTES)}")
-        return require_no_nuls(path.read_text(encoding="utf-8-sig"), path)
+        # Not `read_text`: over a tokenizer, its handling of line ends takes 20 ms of every client's start.
+        data = path.read_bytes()
+        text = require_no_nuls(data.decode("utf-8-sig"), path)
+        return text.replace("\r\n", "\n").replace("\r", "\n") if b"\r" in data else text
     except OSError as error:
         raise ColibriError(describe(error)) from error
     except UnicodeDecodeError as error:
