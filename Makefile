@@ -30,7 +30,7 @@ test-web: .venv/has-dev .venv/has-browser
 	$(BIN)/pytest tests/web/test_*.py
 
 test-cuda: .venv/has-dev .venv/has-cuda
-	$(BIN)/pytest tests/gpu/test_*.py
+	$(BIN)/pytest tests/gpu/test_*.py --numprocesses logical --maxprocesses 8 --dist worksteal
 
 test-gpu: .venv/has-dev .venv/has-cuda
 	$(BIN)/pytest tests/gpu/test_*.py --hardware
@@ -44,7 +44,7 @@ lint: .venv/has-dev
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-gpu: .venv/has-cuda
+bench-gpu: .venv/has-dev .venv/has-cuda
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 reference: .venv/has-dev .venv/has-reference

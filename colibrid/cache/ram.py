@@ -74,6 +74,7 @@ class RamTier:
                         model.cache.heat.restore(stored.history)
                     await self.fetcher.wait_for_room(lambda: self.placement.admit(model.cache))
                     await model.read_dense(handle)
+                await self.vram.add(model)
             except Exception:
                 model.cache.users -= 1
                 if not was_loaded:
@@ -82,14 +83,13 @@ class RamTier:
             client = AttachedClient(model, handle.bytes_read)
             self.fetcher.join(client)
             self._wake(model)
-            self.vram.add(model)
             return client
 
-    def leave_vram(self, client: AttachedClient) -> None:
-        """This client can't use VRAM, so while it is attached, the experts in VRAM are needed in RAM too."""
-        if client.uses_vram:
-            client.uses_vram = False
-            client.model.cache.users_without_vram += 1
+    def use_vram(self, client: AttachedClient, is_used: bool) -> None:
+        """While a client that doesn't use VRAM is attached, the experts in VRAM are needed in RAM too."""
+        if is_used != client.uses_vram:
+            client.uses_vram = is_used
+            client.model.cache.users_without_vram += -1 if is_used else 1
             if client.model.cache.is_in_vram.any():
                 self._rebalance()
 

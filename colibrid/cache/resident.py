@@ -13,7 +13,7 @@ from colibrid.cache.arena import Arena, table_bytes
 from colibrid.common.sizes import round_up
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.manifest import Manifest
-from colibrid.gpu.slots import slot_sizes
+from colibrid.gpu.slots import slot_for
 from colibrid.ipc import protocol
 from colibrid.policy.slabs import ExpertCache
 from colibrid.storage.copies import FrameBuffers
@@ -55,14 +55,15 @@ def expert_cache_for(blocks: Blocks, uses_vram: bool = False) -> ExpertCache:
 class ResidentModel:
     def __init__(self, blocks: Blocks, readers: Readers, vram_slab_bytes: int = 0) -> None:
         self.expert_count = len(blocks.manifest.experts)
-        self.vram_sizes: list[int] = []  # each expert's slot size in VRAM, or 0 if it can't go there
+        self.vram_sizes: list[int] = []  # each expert's slot size in VRAM, or 0 if it is larger than a slab
         if vram_slab_bytes:
-            sizes = slot_sizes(layout.placed for layout in blocks.layouts[:-1])
+            sizes = (slot_for(layout.placed).nbytes for layout in blocks.layouts[:-1])
             self.vram_sizes = [size if size <= vram_slab_bytes else 0 for size in sizes]
         self.cache = expert_cache_for(blocks, any(self.vram_sizes))
         self.arena = Arena(self.cache.end, self.expert_count)
         buffers = self.arena.bytes[_buffers_start(blocks) :][: FrameBuffers.bytes_for(blocks)]
         self.store = Store(blocks, readers, FrameBuffers(buffers.data))
+        self.staging_lock = asyncio.Lock()  # A read that hangs may still write `staging`, so it keeps this.
         self.reads: dict[int, PendingRead] = {}
         self.quarantined = 0  # slots that an abandoned read may still write
         self.to_warm: deque[int] = deque()  # to be read in the background, while there is room

@@ -1,95 +1,206 @@
-"""The VRAM tier: the hottest experts, copied in the background into memory that clients map by CUDA IPC.
+"""The VRAM tier. Its budget goes to dense weights first, then to clients' KV state and scratch, and then to experts.
 
-A second version table says where they lie, by the same rule as RAM's: a word is cleared before its slot is
-overwritten, and published after the bytes have landed. One expert moves at a time, so no slot needs a lease.
+Clients map each card's allocation by CUDA IPC. A model's dense weights stay where they are while a client is attached.
 """
 
 import asyncio
 import logging
+import os
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
+from colibrid.cache.card import Card
+from colibrid.cache.clients import AttachedClient
+from colibrid.cache.promoter import Promoter
 from colibrid.cache.resident import ResidentModel
 from colibrid.cache.vram_budget import VramBudget
 from colibrid.common.errors import ColibriError, GpuError
 from colibrid.gpu.driver import Gpu
-from colibrid.gpu.slots import slot_for
+from colibrid.gpu.slots import DenseGroup, dense_groups
 from colibrid.ipc import protocol
-from colibrid.policy.promotion import VramExpertCache, VramPlacement
-from colibrid.policy.slabs import ExpertCache
-from colibrid.storage import sources
-from colibrid.storage.readers import Priority, Readers, ReadHandle
-from colibrid.storage.store import AbandonedError
+from colibrid.policy.promotion import VramExpertCache
+from colibrid.policy.vram_layout import dense_slabs, split_layers
+from colibrid.storage.readers import Readers
 
 log = logging.getLogger(__name__)
 
-PAUSE_SECONDS = 0.25  # between checks of the heat, while nothing is worth moving
-RETRY_SECONDS = 10  # for an expert that could not be read
+PAUSE_SECONDS = 0.05  # between checks of the heat, while nothing is worth moving
+EXIT_GRACE_SECONDS = 2  # for the driver to stop the kernels of a process that has ended
 
 
-@dataclass(eq=False)
-class _CachedModel:
-    """A model with experts that may come to VRAM."""
+@dataclass
+class _DenseWeights:
+    """A model's dense weights in VRAM."""
 
-    model: ResidentModel
-    cache: VramExpertCache
-    staging: NDArray[np.uint8]  # keeps it mapped until it is unpinned, which may be after the model has closed
-    slabs: dict[int, int] = field(default_factory=dict)  # the numbers of its VRAM slabs, by their offset in `cache`
-    handle: ReadHandle | None = None  # of the read into `staging`
-    staging_task: asyncio.Task[bool] | None = None
-    is_page_locked: bool = False
+    groups: list[DenseGroup]
+    cards: dict[int | None, Card] = field(default_factory=dict)  # by layer, for the groups that are on one
+    slabs: dict[Card, range] = field(default_factory=dict)
+    offsets: dict[Card, dict[str, int]] = field(default_factory=dict)  # by tensor
 
 
 class VramTier:
-    """Clients see the cards' allocations end to end, and a word's page number counts along all of them."""
-
     def __init__(self, budget: VramBudget, readers: Readers, on_settled: Callable[[], None]) -> None:
-        """`on_settled` is called after each run of promotions."""
-        self._readers = readers
-        self._on_settled = on_settled
+        """`on_settled` is called when the experts in VRAM have changed."""
         self.vram_slab_bytes = budget.vram_slab_bytes
         self.problem = budget.problem
-        self.promotion = VramPlacement(budget.nbytes, self)
-        self._cards: list[protocol.Card] = []
-        self._slabs: list[tuple[Gpu, int]] = []
-        for (gpu, count), (address, handle) in zip(budget.slabs.items(), budget.allocations, strict=True):
-            self._cards.append(protocol.Card(gpu.uuid, handle, count * self.vram_slab_bytes))
-            self._slabs += [(gpu, address + number * self.vram_slab_bytes) for number in range(count)]
-        self._names = [gpu.name for gpu in budget.slabs]
-        # Free slabs are taken from the end. In this order they come from each card in turn.
-        index_on_card = [index for count in budget.slabs.values() for index in range(count)]
-        self._free_slabs = sorted(range(len(self._slabs)), key=index_on_card.__getitem__, reverse=True)
-        self._cached_models: dict[ExpertCache, _CachedModel] = {}
+        self._on_settled = on_settled
         self._thread = ThreadPoolExecutor(1, "colibrid-vram")  # the driver's calls block, and must keep their order
         self._woken = asyncio.Event()
+        self._promoter = Promoter(readers, self._thread, self._woken)
+        self._cards = [
+            Card(gpu, allocation, slabs, budget.vram_slab_bytes, self._promoter.evict)
+            for (gpu, slabs), allocation in zip(budget.slabs.items(), budget.allocations, strict=True)
+        ]
+        self._dense: dict[ResidentModel, _DenseWeights] = {}
+        self._leases: dict[AttachedClient, set[tuple[Card, int]]] = {}
 
     def status(self) -> protocol.Vram:
-        used_bytes = sum(
-            int(each.cache.slot_bytes @ each.model.cache.is_in_vram) for each in self._cached_models.values()
-        )
-        return protocol.Vram(self.promotion.budget_bytes, used_bytes, self._names, self.problem)
+        dense_bytes = self.vram_slab_bytes * sum(len(run) for x in self._dense.values() for run in x.slabs.values())
+        state_bytes = self.vram_slab_bytes * sum(map(len, self._leases.values()))
+        used_bytes = dense_bytes + state_bytes + self._promoter.used_bytes
+        names = [card.gpu.name for card in self._cards]
+        budget_bytes = sum(card.nbytes for card in self._cards)
+        return protocol.Vram(budget_bytes, used_bytes, dense_bytes, state_bytes, names, self.problem)
 
-    def _cached_model_of(self, model: ResidentModel) -> _CachedModel | None:
-        return next((cached for cached in self._cached_models.values() if cached.model is model), None)
+    def layer_counts(self, model: ResidentModel) -> tuple[int, int]:
+        """How many of its layers run on GPUs, and how many on the CPU."""
+        dense = self._dense.get(model, _DenseWeights([]))
+        layers = {group.layer for group in dense.groups} - {None, model.manifest.mtp_layer}
+        return len(layers & dense.cards.keys()), len(layers - dense.cards.keys())
 
     def cards_for(self, model: ResidentModel) -> list[protocol.Card]:
-        return self._cards if self._cached_model_of(model) else []
+        if self.problem or model not in self._dense:
+            return []
+        return [
+            protocol.Card(self._cards.index(card), card.gpu.uuid, card.handle, card.nbytes, card.slab_bytes, offsets)
+            for card, offsets in self._dense[model].offsets.items()
+        ]
 
-    def add(self, model: ResidentModel) -> None:
-        if any(model.vram_sizes) and not self.problem and not self._cached_model_of(model):
-            cache = VramExpertCache(model.cache, model.vram_sizes, self.vram_slab_bytes)
-            self._cached_models[cache] = _CachedModel(model, cache, model.staging)
-            self.promotion.admit(cache)
+    # Dense weights
+
+    async def add(self, model: ResidentModel) -> None:
+        """Call this for each client that attaches, once the model's dense weights are in RAM."""
+        if self._cards and not self.problem and (model not in self._dense or model.cache.users == 1):
+            sizes = {name: tensor.nbytes for name, tensor in model.manifest.dense.items()}
+            groups = dense_groups(sizes, model.manifest.mtp_layer)
+            cards = self._split(model, groups)
+            if model not in self._dense or len(cards) > len(self._dense[model].cards):
+                self.remove(model)
+                try:
+                    await self._place(model, groups, cards)
+                except GpuError as error:
+                    self._drop(error)
         self.wake()
 
+    def _split(self, model: ResidentModel, groups: list[DenseGroup]) -> list[Card]:
+        """The card of each group that gets one. Idle models' dense weights don't stand in the way."""
+        rooms = []
+        for card in self._cards:
+            is_available = ~card.is_reserved
+            for other, dense in self._dense.items():
+                if other is model or not other.cache.users:
+                    is_available[list(dense.slabs.get(card, ()))] = True
+            rooms.append(dense_slabs(is_available) * card.slab_bytes)
+        expert_bytes = Counter[int | None]()
+        for expert, nbytes in zip(model.manifest.experts, model.vram_sizes, strict=True):
+            expert_bytes[expert.layer] += nbytes
+        dense_bytes = [group.slot.nbytes for group in groups]
+        numbers = split_layers(dense_bytes, [expert_bytes[group.layer] for group in groups], rooms)
+        return [self._cards[number] for number in numbers]
+
+    async def _place(self, model: ResidentModel, groups: list[DenseGroup], cards: list[Card]) -> None:
+        self._dense[model] = dense = _DenseWeights(groups)
+        for card in dict.fromkeys(cards):
+            own = [group for group, holder in zip(groups, cards, strict=False) if holder is card]
+            slabs = self._reserve(card, -(-sum(group.slot.nbytes for group in own) // card.slab_bytes))
+            assert slabs, "the split has counted on these"
+            dense.slabs[card] = slabs
+            dense.offsets[card] = {}
+            start = slabs[0] * card.slab_bytes
+            for layer, slot in own:
+                dense.cards[layer] = card
+                dense.offsets[card] |= {name: start + offset for name, offset in slot.offsets.items()}
+                start += slot.nbytes
+        tensors = model.placed_dense()
+        for card, offsets in dense.offsets.items():
+            copies = [(card.address + offset, tensors[name]) for name, offset in offsets.items()]
+            await asyncio.wrap_future(self._thread.submit(_upload, card.gpu, model.arena.bytes, copies))
+        if not self.problem:
+            self._promoter.add(model, dense.cards)
+
     def remove(self, model: ResidentModel) -> None:
-        if cached := self._cached_model_of(model):
-            self.promotion.remove(cached.cache)
+        self._promoter.remove(model)
+        for card, slabs in self._dense.pop(model, _DenseWeights([])).slabs.items():
+            card.release(slabs)
+
+    def _reserve(self, card: Card, count: int) -> range | None:
+        while not (slabs := card.reserve(count)) and self._remove_idle_model(card):
+            pass
+        return slabs
+
+    def _remove_idle_model(self, card: Card) -> bool:
+        idle = [model for model, dense in self._dense.items() if card in dense.slabs and not model.cache.users]
+        if idle:
+            self.remove(min(idle, key=lambda model: model.used_at))
+        return bool(idle)
+
+    # Clients' KV state and scratch
+
+    def _card_numbered(self, number: int) -> Card:
+        if number >= len(self._cards):
+            raise ColibriError(f"there is no card {number}: the daemon has {len(self._cards)}")
+        return self._cards[number]
+
+    async def lease(self, client: AttachedClient, number: int, count: int) -> int | None:
+        """Return the first of `count` slabs that are now the client's, or None if there is no room."""
+        card = self._card_numbered(number)
+        slabs = None if self.problem or count > len(card.is_reserved) else self._reserve(card, count)
+        if not slabs:
+            return None
+        self._leases.setdefault(client, set()).update((card, slab) for slab in slabs)
+        await asyncio.wrap_future(self._thread.submit(lambda: None))  # an expert may be on its way into one of them
+        self._on_settled()
+        self.wake()
+        return slabs[0]
+
+    def release(self, client: AttachedClient, number: int, slabs: list[int]) -> None:
+        card = self._card_numbered(number)
+        own = self._leases.get(client, set())
+        released = own & {(card, slab) for slab in slabs}
+        own -= released
+        card.release(slab for _, slab in released)
+        self.wake()
+
+    def release_after_exit(self, client: AttachedClient, pid: int) -> None:
+        """For a client that has gone. While its process lives, its kernels may still write what it had leased."""
+        loop = asyncio.get_running_loop()
+
+        def release_all() -> None:
+            for card, slab in self._leases.pop(client, ()):
+                card.release([slab])
+            self.wake()
+
+        def on_exit(process: int) -> None:
+            loop.remove_reader(process)
+            os.close(process)
+            loop.call_later(EXIT_GRACE_SECONDS, release_all)
+
+        if not self._leases.get(client):
+            self._leases.pop(client, None)
+            return
+        try:
+            process = os.pidfd_open(pid)
+        except OSError:  # it has ended already
+            loop.call_later(EXIT_GRACE_SECONDS, release_all)
+        else:
+            loop.add_reader(process, on_exit, process)
+
+    # Experts
 
     def wake(self) -> None:
         """Look for experts to promote, because the heat has changed or a client has come or gone."""
@@ -99,126 +210,38 @@ class VramTier:
         try:
             while await self._woken.wait():
                 self._woken.clear()
-                moves = 0
-                while chosen := self.promotion.promote():
-                    cache, expert = chosen
-                    if await self._move(self._cached_models[cache], expert):
-                        moves += 1
-                if moves:
+                if await self._promoter.promote_all(self._cards):
                     self._on_settled()
+                if any(_is_too_small(card) and self._remove_idle_model(card) for card in self._cards):
+                    self.wake()
                 await asyncio.sleep(PAUSE_SECONDS)
         except GpuError as error:
-            log.warning("the VRAM tier is dropped until the daemon restarts: %s", error)
-            self.problem = str(error)
-            for cached in list(self._cached_models.values()):
-                self.promotion.remove(cached.cache)
-            self._on_settled()
+            self._drop(error)
 
-    async def _move(self, cached: _CachedModel, expert: int) -> bool:
-        cache = cached.cache
-        size_class = cache.class_of(expert)
-        within = (cache.offset(expert) - size_class.start) % self.vram_slab_bytes
-        slab_offset = cache.offset(expert) - within
-        if slab_offset not in cached.slabs:
-            cached.slabs[slab_offset] = self._free_slabs.pop()
-        slab = cached.slabs[slab_offset]
-        tensors = cached.model.store.blocks.layouts[expert].placed
-        is_staged = await self._stage(cached, expert)
-        if is_staged:
-            gpu, address = self._slabs[slab]
-            await asyncio.wrap_future(self._thread.submit(_upload, gpu, address + within, cached, tensors))
-        if cache not in self._cached_models:  # its model has been unloaded meanwhile
-            return False
-        if is_staged:
-            cached.model.arena.vram.publish(expert, slab * self.vram_slab_bytes + within)
-            cached.model.cache.is_in_vram[expert] = True
-        else:
-            cache.vacate(expert)
-        return is_staged
-
-    async def _stage(self, cached: _CachedModel, expert: int) -> bool:
-        """Read an expert into the staging buffer. A drive that hangs or fails pauses only its own model."""
-        cached.cache.is_paused = True
-        cached.staging_task = asyncio.create_task(self._read(cached, expert))
-        done, _ = await asyncio.wait([cached.staging_task], timeout=sources.STALL_SECONDS)
-        return bool(done) and cached.staging_task.result() and cached.cache in self._cached_models
-
-    async def _read(self, cached: _CachedModel, expert: int) -> bool:
-        loop = asyncio.get_running_loop()
-        cached.handle = ReadHandle(Priority.WARM_UP, may_stripe=False)
-        pause_seconds = 0.0
-        try:
-            if cached.cache in self._cached_models:
-                await cached.model.stage_expert(expert, cached.handle)
-                return True
-        except AbandonedError as abandoned:
-            await asyncio.wait([abandoned.ended])
-        except (ColibriError, OSError) as error:  # a client that needs this expert will be told the same
-            log.warning("an expert is left out of VRAM for now: %s", sources.explain_read(error))
-            cached.cache.is_eligible[expert] = False
-            pause_seconds = sources.STALL_SECONDS
-            loop.call_later(RETRY_SECONDS, self._allow, cached.cache, expert)
-        finally:
-            cached.handle = None
-            if pause_seconds:
-                loop.call_later(pause_seconds, self._resume, cached.cache)
-            else:
-                self._resume(cached.cache)
-        return False
-
-    def _resume(self, cache: VramExpertCache) -> None:
-        cache.is_paused = False
-        self._wake_if_in_use(cache)
-
-    def _allow(self, cache: VramExpertCache, expert: int) -> None:
-        cache.is_eligible[expert] = True
-        self._wake_if_in_use(cache)
-
-    def _wake_if_in_use(self, cache: VramExpertCache) -> None:
-        if cache.ram_cache.users:  # or a damaged expert would be tried for ever
-            self.wake()
+    def _drop(self, error: GpuError) -> None:
+        log.warning("the VRAM tier is dropped until the daemon restarts: %s", error)
+        self.problem = str(error)
+        for model in list(self._dense):
+            self.remove(model)  # nothing writes VRAM from now on, so attached clients' dense weights stay intact
+        self._on_settled()
 
     def audit(self) -> None:
-        self.promotion.audit()
-        taken = [slab for cached in self._cached_models.values() for slab in cached.slabs.values()]
-        assert sorted(taken + self._free_slabs) == list(range(len(self._slabs))), "a slab is lost or doubled"
-        for cache, cached in self._cached_models.items():
-            is_published = cached.model.arena.vram.residency
-            assert (is_published == cached.model.cache.is_in_vram).all(), "RAM's policy is wrong about VRAM"
-            assert (cache.slots[is_published] >= 0).all(), "an expert in VRAM has no slot"
-
-    # The `MemoryBackend` methods, through which the VRAM placement acts.
-
-    def evict(self, cache: ExpertCache, expert: int) -> None:
-        model = self._cached_models[cache].model
-        model.arena.vram.unpublish(expert)
-        model.cache.is_in_vram[expert] = False
-
-    def free(self, cache: ExpertCache, offset: int, nbytes: int) -> None:
-        self._free_slabs.append(self._cached_models[cache].slabs.pop(offset))
-
-    def drop(self, cache: ExpertCache) -> None:
-        for expert in np.flatnonzero(cache.slots >= 0).tolist():
-            self.evict(cache, expert)
-        cached = self._cached_models.pop(cache)
-        self._free_slabs += cached.slabs.values()
-        if cached.handle:
-            self._readers.change(cached.handle, Priority.CANCELLED)
-        self._thread.submit(_unpin, self._slabs[0][0], cached)
+        self._promoter.audit()
+        leased = Counter(card for slabs in self._leases.values() for card, _ in slabs)
+        for card in self._cards:
+            card.audit()
+            dense = sum(len(each.slabs.get(card, ())) for each in self._dense.values())
+            assert card.is_reserved.sum() == dense + leased[card], "a reserved slab is lost or doubled"
 
 
-def _upload(gpu: Gpu, slot: int, cached: _CachedModel, tensors: dict[str, protocol.Placed]) -> None:
-    source = cached.staging.ctypes.data
-    with gpu:
-        if not cached.is_page_locked:
-            gpu.pin(source, len(cached.staging))
-            cached.is_page_locked = True
-        for name, offset in slot_for(tensors).offsets.items():
-            gpu.upload(slot + offset, source + tensors[name].offset, tensors[name].nbytes)
-        gpu.wait()
+def _is_too_small(card: Card) -> bool:
+    """Whether it is full, while a model that is in use has experts that could come."""
+    caches = [cache for cache in card.placement.caches if isinstance(cache, VramExpertCache)]
+    is_full = card.placement.used_bytes == card.placement.budget_bytes
+    return is_full and any(cache.ram_cache.users and cache.lacks_experts for cache in caches)
 
 
-def _unpin(gpu: Gpu, cached: _CachedModel) -> None:
-    if cached.is_page_locked:
-        with suppress(GpuError), gpu:
-            gpu.unpin(cached.staging.ctypes.data)
+def _upload(gpu: Gpu, arena: NDArray[np.uint8], copies: list[tuple[int, protocol.Placed]]) -> None:
+    for address, tensor in copies:
+        gpu.upload(address, arena.ctypes.data + tensor.offset, tensor.nbytes)
+    gpu.wait()

@@ -1,7 +1,7 @@
 """From `--vram` to a share of each card.
 
 Clients map a card's share as one allocation, which can't grow or shrink while they do. So it is cut into slabs of one
-size, any of which can serve any model and size class: memory then moves between models with no fragmentation.
+size, any of which can hold dense weights, a client's state or experts: memory then moves between those, and models.
 """
 
 from typing import NamedTuple
@@ -11,9 +11,10 @@ from colibrid.common.sizes import GIB, MIB, SizeOrAuto, format_size
 from colibrid.gpu.driver import Gpu, find_gpus
 from colibrid.policy.slabs import HUGE_PAGE_BYTES
 
-HEADROOM_BYTES = GIB  # of each card, for clients' contexts and scratch
+HEADROOM_BYTES = GIB  # of each card, for clients' CUDA contexts, and for the desktop
 _FEWEST_SLABS = 16
-_LARGEST_SLAB_BYTES = 512 * MIB
+_LARGEST_SLAB_BYTES = 256 * MIB
+_OVERREAD_BYTES = 256  # kernels load whole words, also at the end of the last slab
 
 
 class VramBudget(NamedTuple):
@@ -39,11 +40,6 @@ def vram_slab_bytes_for(nbytes: int) -> int:
     return max(1, nbytes // slabs // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES
 
 
-def _usable_bytes(gpu: Gpu) -> int:
-    with gpu:
-        return max(0, gpu.free_bytes - HEADROOM_BYTES)
-
-
 def _distribute(nbytes: int, free_bytes: dict[Gpu, int]) -> VramBudget:
     """Give a slab to each card in turn, so that they share the work."""
     vram_slab_bytes = vram_slab_bytes_for(nbytes)
@@ -56,9 +52,8 @@ def _distribute(nbytes: int, free_bytes: dict[Gpu, int]) -> VramBudget:
 
 
 def _allocate(gpu: Gpu, nbytes: int) -> tuple[int, bytes]:
-    with gpu:
-        address = gpu.allocate(nbytes)
-        return address, gpu.share(address)
+    address = gpu.allocate(nbytes + _OVERREAD_BYTES)
+    return address, gpu.share(address)
 
 
 def choose_vram(wanted: SizeOrAuto, is_trial: bool = False) -> VramBudget:
@@ -70,7 +65,7 @@ def choose_vram(wanted: SizeOrAuto, is_trial: bool = False) -> VramBudget:
     gpus: list[Gpu] = []
     try:
         gpus = find_gpus()
-        free_bytes = {gpu: _usable_bytes(gpu) for gpu in gpus}
+        free_bytes = {gpu: max(0, gpu.free_bytes - HEADROOM_BYTES) for gpu in gpus}
         room = sum(free_bytes.values())
         budget = _distribute(room if wanted == "auto" else wanted, free_bytes)
         for gpu in free_bytes.keys() - budget.slabs.keys():

@@ -40,7 +40,7 @@ WATCH_SECONDS = 1.0
     envvar="COLIBRI_VRAM",
     show_envvar=True,
     callback=parsed_by(parse_size_or_auto),
-    help="Memory of NVIDIA GPUs for the hottest experts. By default 0: this has not yet run on a real GPU.",
+    help="Memory of NVIDIA GPUs to run models in. By default 0: this has not yet run on a real GPU.",
 )
 @click.option(
     "--share-vram/--no-share-vram",

@@ -9,7 +9,7 @@ import click
 import msgspec
 
 from colibrid.common import saved_settings
-from colibrid.common.errors import ColibriError, NoDaemonError, UnknownModelError
+from colibrid.common.errors import ColibriError, GpuError, NoDaemonError, UnknownModelError
 from colibrid.common.home import find_home
 from colibrid.common.hub_ids import hub_id, is_hub_id, names_gguf
 from colibrid.common.settings import choose_budget, read_settings
@@ -133,13 +133,28 @@ def _vram_bytes(wanted: SizeOrAuto | None, socket: Path | None) -> int:
     return budget.nbytes
 
 
+def _vram_rate() -> tuple[int, str]:
+    from colibrid.gpu.driver import find_gpus
+    from colibrid.planning.vram_split import TYPICAL_VRAM_RATE
+
+    try:
+        gpu = find_gpus()[0]
+        return gpu.memory_bytes_per_second or TYPICAL_VRAM_RATE, f"as {gpu.name} is rated"
+    except GpuError:
+        return TYPICAL_VRAM_RATE, "assumed, since no GPU is here"
+
+
 def _vram_line(found: "Forecast") -> str:
-    if not found.experts.total:
-        return "not used: it holds only experts"
-    fit = f"{found.experts.vram} of {found.experts.total} experts fit in {format_size(found.vram_budget_bytes)}"
-    if found.vram_problem:
-        return f"{fit}. {'Some' if found.experts.vram else 'All'} stay in RAM: {found.vram_problem}"
-    return fit if found.experts.vram else f"{fit}: it must be at least 16 times the size of one"
+    budget = format_size(found.vram_budget_bytes)
+    if not found.gpu_layers:
+        return f"not used: {budget} holds no layer beside its KV state"
+    layers = f"all {found.gpu_layers} layers run on the GPU"
+    if found.cpu_layers:
+        layers = f"{found.gpu_layers} layers run on the GPU and {found.cpu_layers} on the CPU"
+    line = f"{layers}. Their dense weights take {format_size(found.vram_dense_bytes)} of {budget}"
+    if found.experts.total:
+        line += f", and {found.experts.vram} of {found.experts.total} experts fit beside them"
+    return f"{line}: {found.vram_problem}" if found.vram_problem else line
 
 
 def _experts_line(found: "Forecast") -> str:
@@ -205,11 +220,18 @@ def plan(
     subject = _find(model, quant, socket)
     budget, origin = _budget(ram, socket)
     memory_rate = memory_bytes_per_second()
-    found = forecast(subject.shape, budget, memory_rate, subject.drive_rate, _vram_bytes(vram, socket))
+    vram_bytes = _vram_bytes(vram, socket)
+    vram_rate, vram_origin = _vram_rate() if vram_bytes else (0, "")
+    found = forecast(subject.shape, budget, memory_rate, subject.drive_rate, vram_bytes, vram_rate or 1)
     if as_json:
         rates = {"memory_bytes_per_second": int(memory_rate), "drive_bytes_per_second": int(subject.drive_rate)}
+        rates["vram_bytes_per_second"] = vram_rate
         about = {"model": model, "quant": subject.quant, "download_bytes": subject.download_bytes}
         print_json(about | {"fits_on_disk": _fits_on_disk(subject, found)} | msgspec.structs.asdict(found) | rates)
     else:
-        for title, text in [("Model", f"{model} at {subject.quant}"), *_lines(subject, found, origin, memory_rate)]:
+        lines = [("Model", f"{model} at {subject.quant}"), *_lines(subject, found, origin, memory_rate)]
+        if found.gpu_layers:
+            caveat = "The GPU's part of the estimate has not been held to a real card"
+            lines.append(("GPU", f"memory {format_size(vram_rate)}/s, {vram_origin}. {caveat}"))
+        for title, text in lines:
             print(f"{title:9} {text}")

@@ -31,7 +31,9 @@ def _drives(status: protocol.Status, rates: list[float]) -> RenderableType:
 
 def _models(status: protocol.Status) -> RenderableType:
     has_vram = bool(status.vram.gpus)
-    models = table("MODEL", "EXPERTS IN MEMORY", "", *(["IN VRAM"] if has_vram else []), "PINNED", "RAM", "HITS")
+    models = table(
+        "MODEL", "EXPERTS IN MEMORY", "", *(["IN VRAM", "GPU LAYERS"] if has_vram else []), "PINNED", "RAM", "HITS"
+    )
     for model in status.models:
         if model.same_as:
             models.add_row(Text(model.name), Text(f"the same as {model.same_as}", "dim"))
@@ -45,7 +47,8 @@ def _models(status: protocol.Status) -> RenderableType:
         if experts.total:
             cells[1:] = [bar(cached, experts.total), f"{cached}/{experts.total}"]
         if has_vram:
-            cells.append(str(experts.vram))
+            layers = model.gpu_layers + model.cpu_layers
+            cells += [str(experts.vram), f"{model.gpu_layers}/{layers}" if layers else "-"]
         models.add_row(*cells, str(experts.pinned), memory, hits)
     return models
 
@@ -65,6 +68,12 @@ def _client(client: protocol.ClientInfo) -> str:
     return line
 
 
+def _vram_parts(vram: protocol.Vram) -> str:
+    expert_bytes = vram.used_bytes - vram.dense_bytes - vram.state_bytes
+    parts = {"dense": vram.dense_bytes, "state": vram.state_bytes, "experts": expert_bytes}
+    return ", ".join(f"{name} {format_size(nbytes)}" for name, nbytes in parts.items())
+
+
 def _tiers(status: protocol.Status) -> RenderableType:
     tiers = table("", "", "")
     gpus = " and ".join(status.vram.gpus)
@@ -72,6 +81,8 @@ def _tiers(status: protocol.Status) -> RenderableType:
         if budget := tier.budget_bytes:
             used = Text(f"{format_size(tier.used_bytes)} of {format_size(budget)}{where}")
             tiers.add_row(title, bar(tier.used_bytes, budget), used)
+            if isinstance(tier, protocol.Vram) and tier.used_bytes:
+                tiers.add_row("", "", Text(_vram_parts(tier), "dim"))
     if not status.vram.problem:
         return Group(tiers)
     return Group(tiers, Text(f"VRAM is {'dropped' if gpus else 'not used'}: {status.vram.problem}", "red"))

@@ -1,4 +1,4 @@
-"""NVIDIA GPUs, as the daemon and its clients both see them: the driver, and how an expert lies in VRAM.
+"""NVIDIA GPUs, as the daemon and its clients both see them: the driver, and how weights lie in VRAM.
 
-It imports only `common`, `ipc` and the kernels' table of encodings. The client may import it.
+It imports only `common` and `ipc`. The client may import it.
 """

@@ -1,11 +1,11 @@
-"""Which experts a GPU can compute, and how one lies in a slot of VRAM."""
+"""How an expert lies in a slot of VRAM, and how a model's dense weights are grouped to go there."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from colibri_kernels.quant.encodings import ENCODINGS
 from colibrid.common.sizes import round_up
-from colibrid.ipc.protocol import PAGE_BYTES, SCALES, Placed
+from colibrid.ipc.protocol import PAGE_BYTES, Placed
 
 _ALIGNMENT = 256  # a GPU faults on a load that isn't aligned, and a file's tensors may start anywhere
 
@@ -15,29 +15,38 @@ class Slot(NamedTuple):
     nbytes: int
 
 
-def obstacle(tensors: Mapping[str, Placed]) -> str | None:
-    """Return the reason why an expert must stay in RAM, or None if a GPU can compute it."""
-    for name, matrix in tensors.items():
-        if name.endswith(SCALES):
-            continue
-        encoding = ENCODINGS.get(matrix.encoding)
-        if encoding is None or encoding.cuda_kernel is None:
-            return f"there is no GPU kernel for {matrix.encoding}"
-        multiple = encoding.cuda_row_multiple
-        if matrix.shape[-1] % multiple:
-            return f"the GPU's kernel for {matrix.encoding} needs rows of a multiple of {multiple} values"
-    return None
+class DenseGroup(NamedTuple):
+    """Dense tensors that go to one card together, or else stay in RAM."""
+
+    layer: int | None  # None for the head
+    slot: Slot
 
 
-def slot_for(tensors: Mapping[str, Placed]) -> Slot:
+def _lay_out(sizes: Mapping[str, int]) -> Slot:
     offsets = {}
     end = 0
-    for name in sorted(tensors):
+    for name in sorted(sizes):
         offsets[name] = end
-        end = round_up(end + tensors[name].nbytes, _ALIGNMENT)
+        end = round_up(end + sizes[name], _ALIGNMENT)
     return Slot(offsets, round_up(end, PAGE_BYTES))
 
 
-def slot_sizes(experts: Iterable[Mapping[str, Placed]]) -> list[int]:
-    """Return each expert's size in VRAM, or 0 if it must stay in RAM."""
-    return [0 if obstacle(tensors) else slot_for(tensors).nbytes for tensors in experts]
+def slot_for(tensors: Mapping[str, Placed]) -> Slot:
+    return _lay_out({name: tensor.nbytes for name, tensor in tensors.items()})
+
+
+def dense_groups(sizes: Mapping[str, int], mtp_layer: int | None) -> list[DenseGroup]:
+    """From each dense tensor's size, the groups in the order that they run in: layers, the head, an MTP layer.
+
+    A token reads one row of the embeddings, so those stay in RAM unless they are the head too.
+    """
+    by_layer: dict[int | None, dict[str, int]] = {}
+    head = "lm_head.weight" if "lm_head.weight" in sizes else "model.embed_tokens.weight"
+    for name, nbytes in sizes.items():
+        if found := re.match(r"model\.layers\.(\d+)\.", name):
+            by_layer.setdefault(int(found[1]), {})[name] = nbytes
+        elif name.startswith(head):
+            by_layer.setdefault(None, {})[name] = nbytes
+    layers = sorted(layer for layer in by_layer if layer is not None and layer != mtp_layer)
+    order = dict.fromkeys([*layers, None, mtp_layer])
+    return [DenseGroup(layer, _lay_out(by_layer[layer])) for layer in order if layer in by_layer]

@@ -16,7 +16,7 @@ from msgspec import Meta, Struct
 
 from colibrid.common.errors import ColibriError
 
-VERSION = 2
+VERSION = 3
 REQUESTS_SUFFIX = ".zmq"
 MAX_REQUEST_BYTES = 1 << 20
 MAX_TOKENS_PER_REPORT = 1 << 20
@@ -160,6 +160,20 @@ class Attach(Message):
 
 class GetUsage(Message):
     """-> Usage"""
+
+
+class LeaseVram(Message):
+    """-> VramLease. Borrow neighbouring slabs of a card, for KV state and scratch. Experts make way for them."""
+
+    card: Count
+    slabs: Annotated[int, Meta(ge=1, le=1 << 40)]
+
+
+class ReleaseVram(Message):
+    """-> Done. Give back leased slabs, which the GPU has finished with."""
+
+    card: Count
+    slabs: list[Count]
 
 
 class ReadExpert(Message):
@@ -309,8 +323,10 @@ class Release(Message):
     experts: list[Count] | None = None
 
 
-class LeaveVram(Message):
-    """The client can't use the GPUs, and needs every expert in RAM."""
+class UseVram(Message):
+    """Whether the client computes on the GPUs. While it doesn't, it needs every expert in RAM."""
+
+    is_used: bool
 
 
 class Progress(Struct):
@@ -352,6 +368,10 @@ class Usage(Message):
     problems: list[str] = []  # why copies of the model are dropped, if any are
 
 
+class VramLease(Message):
+    first_slab: int | None  # None if there is no room
+
+
 class ExpertCounts(Struct):
     """An expert is counted only in the fastest tier that has it."""
 
@@ -371,6 +391,8 @@ class ModelInfo(Message):
     experts: ExpertCounts
     mirrors: list[str]
     ram_bytes: int = 0
+    gpu_layers: int = 0  # both are 0 unless it is loaded and the daemon has VRAM
+    cpu_layers: int = 0
     hits: int = 0
     misses: int = 0
     same_as: str | None = None  # an earlier name for the same weights, whose cache and figures these are too
@@ -422,6 +444,8 @@ class Tier(Struct):
 
 
 class Vram(Tier):
+    dense_bytes: int = 0  # these two are part of `used_bytes`, and experts have the rest
+    state_bytes: int = 0  # leased to clients
     gpus: list[str] = []
     problem: str | None = None  # why the tier is dropped, or `auto` chose none
 
@@ -535,11 +559,14 @@ class PlacedExpert(Struct, array_like=True):
 
 
 class Card(Struct):
-    """The daemon's allocation on one GPU. The pages of VRAM are numbered along all cards, in their order."""
+    """The daemon's allocation on one GPU. An expert lies on the card that has its layer's dense weights."""
 
+    number: int
     uuid: bytes
     handle: bytes  # of CUDA IPC
     nbytes: int
+    slab_bytes: int
+    dense: dict[str, int]  # the offset of each of this model's dense tensors that lies there
 
 
 class Attached(Message):
@@ -550,7 +577,7 @@ class Attached(Message):
     dense: dict[str, Placed]
     experts: list[PlacedExpert]
     warnings: list[str] = []
-    cards: list[Card] = []  # none unless this client may use VRAM, and this model can
+    cards: list[Card] = []  # those with a part of this model, if this client may use them
 
 
 class MatrixCopy(Struct):
@@ -592,12 +619,14 @@ Request = (
     | Unload
     | Attach
     | GetUsage
+    | LeaseVram
+    | ReleaseVram
     | ReadExpert
 )
-Notification = Fetch | Release | RoutingReport | Prefilling | LeaveVram
+Notification = Fetch | Release | RoutingReport | Prefilling | UseVram
 StateResponse = KVLimit | Slots | KVListing | KVCopy | Deleted | Found | Saved
 ModelResponse = ModelInfo | Details | Snapshot | Atlas | Attached | ExpertCopy
-Response = StateResponse | ModelResponse | Done | ExpertsReady | LeaseExpired | Failure | Usage | Status
+Response = StateResponse | ModelResponse | Done | ExpertsReady | LeaseExpired | Failure | Usage | Status | VramLease
 
 
 class RequestEnvelope(Struct, array_like=True):

@@ -8,13 +8,13 @@ from msgspec import Struct
 
 from colibrid.cache.arena import table_bytes
 from colibrid.cache.resident import expert_cache_for
-from colibrid.cache.vram_budget import vram_slab_bytes_for
 from colibrid.common.sizes import round_up
 from colibrid.convert.plan import plan_shards
 from colibrid.convert.presets import PRESETS
 from colibrid.formats.blocks import Blocks, block_bytes_for
 from colibrid.formats.manifest import Manifest
-from colibrid.gpu.slots import obstacle, slot_sizes
+from colibrid.gpu.slots import slot_for
+from colibrid.planning.vram_split import VramShape, split_vram, vram_shape
 from colibrid.policy.placement import Placement
 from colibrid.policy.slabs import HUGE_PAGE_BYTES, ExpertCache
 from colibrid.storage.copies import frame_buffer_bytes
@@ -29,8 +29,7 @@ class ModelShape(NamedTuple):
     cache: ExpertCache
     dense_bytes_per_token: int
     experts_per_token: int  # in all layers
-    vram_sizes: list[int]  # of each expert's slot there, or 0
-    obstacle: str | None  # why some have to stay in RAM
+    vram: VramShape
 
 
 class ExpertsByTier(Struct):
@@ -50,6 +49,9 @@ class Forecast(Struct):
     experts: ExpertsByTier
     vram_budget_bytes: int
     vram_problem: str | None
+    vram_dense_bytes: int
+    gpu_layers: int
+    cpu_layers: int
     read_bytes_per_token: int
     tokens_per_second: float
     kv_bytes_per_token: int
@@ -67,9 +69,9 @@ def _read_by_each_token(manifest: Manifest, dense_sizes: dict[str, int]) -> tupl
 
 def shape_of_files(blocks: Blocks) -> ModelShape:
     sizes = {name: tensor.nbytes for name, tensor in blocks.manifest.dense.items()}
-    experts = [layout.placed for layout in blocks.layouts[:-1]]
-    on_gpu = (slot_sizes(experts), next(filter(None, map(obstacle, experts)), None))
-    return ModelShape(expert_cache_for(blocks), *_read_by_each_token(blocks.manifest, sizes), *on_gpu)
+    slots = [slot_for(layout.placed).nbytes for layout in blocks.layouts[:-1]]
+    in_vram = vram_shape(blocks.manifest, sizes, slots)
+    return ModelShape(expert_cache_for(blocks), *_read_by_each_token(blocks.manifest, sizes), in_vram)
 
 
 def shape_after_pull(checkpoint: Manifest, quant: str) -> ModelShape:
@@ -82,24 +84,22 @@ def shape_after_pull(checkpoint: Manifest, quant: str) -> ModelShape:
     return ModelShape(
         ExpertCache(fixed_bytes, expert_bytes, len(layers), checkpoint.kv_token_bytes(is_quantised=True)),
         *_read_by_each_token(checkpoint, sizes),
-        expert_bytes,
-        None,
+        vram_shape(checkpoint, sizes, expert_bytes),
     )
 
 
-def _count_in_vram(sizes: list[int], vram_bytes: int) -> int:
-    vram_slab_bytes = vram_slab_bytes_for(vram_bytes)
-    slabs = [1 / (vram_slab_bytes // size) for size in sizes if 0 < size <= vram_slab_bytes]
-    return min(len(slabs), int(vram_bytes // vram_slab_bytes / np.mean(slabs) + 1e-6)) if slabs else 0
-
-
 def forecast(
-    shape: ModelShape, budget_bytes: int, memory_rate: float, drive_rate: float, vram_bytes: int = 0
+    shape: ModelShape,
+    budget_bytes: int,
+    memory_rate: float,
+    drive_rate: float,
+    vram_bytes: int = 0,
+    vram_rate: float = 1.0,
 ) -> Forecast:
-    """VRAM counts only for the reads that it spares: no GPU's speed is measured."""
     cache = shape.cache
     total = len(cache.slots)
-    in_vram = _count_in_vram(shape.vram_sizes, vram_bytes)
+    split = split_vram(shape.vram, vram_bytes)
+    in_vram = split.experts
     if in_vram:  # experts go there through a buffer
         cache = copy.copy(cache)
         cache.fixed_bytes += round_up(int(cache.slot_bytes.max()), HUGE_PAGE_BYTES)
@@ -121,7 +121,13 @@ def forecast(
         # Granite's replayed misses follow this within a few points. A model with a more even router would miss more.
         misses = (1 - (in_ram + in_vram) / total) ** 2 * shape.experts_per_token
     read_bytes = misses * expert_bytes
-    computing = (shape.dense_bytes_per_token + shape.experts_per_token * expert_bytes) / (BANDWIDTH_USED * memory_rate)
+    cpu_rate = BANDWIDTH_USED * memory_rate
+    used_expert_bytes = shape.experts_per_token * expert_bytes
+    # The CPU computes the experts that are not in VRAM while the card computes the others.
+    outside_vram = (1 - in_vram / max(1, total)) ** 2
+    on_card = split.seconds_for((1 - outside_vram) * used_expert_bytes, vram_rate)
+    computing = max(outside_vram * used_expert_bytes / cpu_rate, on_card) + split.dense_seconds(vram_rate)
+    computing += max(0, shape.dense_bytes_per_token - split.dense_bytes_per_token) / cpu_rate
     shorter, longer = sorted((computing, read_bytes / drive_rate))
     fits = budget_bytes >= minimum
     speed = 1 / (longer + UNHIDDEN_SHARE * shorter + SECONDS_PER_MISS * misses) if fits else 0.0
@@ -135,7 +141,10 @@ def forecast(
         expert_bytes=expert_bytes,
         experts=ExpertsByTier(total, in_vram, in_ram),
         vram_budget_bytes=vram_bytes,
-        vram_problem=shape.obstacle,
+        vram_problem=split.problem,
+        vram_dense_bytes=split.dense_bytes,
+        gpu_layers=split.gpu_layers,
+        cpu_layers=split.cpu_layers,
         read_bytes_per_token=int(read_bytes),
         tokens_per_second=float(f"{speed:.2g}"),
         kv_bytes_per_token=cache.kv_token_bytes,

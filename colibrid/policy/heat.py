@@ -23,6 +23,7 @@ _BATCH_AS_RECENT = 8
 _BATCH_AS_HISTORY = 16
 # An expert loses its pin while its recent rate is below this share of its historical rate.
 _PIN_MIN_RECENT_SHARE = 0.25
+_CHANCE_CHANGE = 2 * (1 - 0.5 ** (1 / RECENT_HALF_LIFE_TOKENS))  # what two tokens add to a recent rate
 _LEAST_RATE = 1e-4
 _PRIOR_COUNT = 8  # Additive smoothing: `steady_rates` credits every expert with this many tokens.
 
@@ -102,11 +103,20 @@ class Heat:
         return np.ravel(1 / (until_its_layer[:, None] + miss_chance / rate))
 
     def steady_rates(self) -> Rates:
-        """The history, smoothed towards its mean while it is short. VRAM fills slowly, so it goes by these."""
+        """The history, smoothed towards its mean while it is short."""
         mean = self._history.mean() + _LEAST_RATE
         return np.ravel(
             (self._history * self._history_tokens + _PRIOR_COUNT) / (self._history_tokens + _PRIOR_COUNT / mean)
         )
+
+    def conversation_rates(self) -> Rates:
+        """What VRAM goes by: the history, moved towards the recent rates by as much as chance doesn't explain.
+
+        One conversation's experts say little of the next one's. But following noise would only cost copies.
+        """
+        steady = self.steady_rates()
+        change = self._recent.ravel() - steady
+        return steady + change - np.clip(change, -_CHANCE_CHANGE, _CHANCE_CHANGE)
 
     def hottest(self) -> NDArray[np.intp]:
         """The experts that are hot in the history and still in recent use, hottest first."""

@@ -1,4 +1,4 @@
-"""Which experts go to VRAM. It is RAM's policy, but it scores experts by their long-term heat.
+"""Which experts go to VRAM. It is RAM's policy, but it scores experts by their heat in the present conversation.
 
 No miss waits for VRAM, so it is filled in the background. An expert is promoted only for a clear gain, since the one
 that it evicts may have no copy in RAM.
@@ -27,6 +27,10 @@ class VramExpertCache(ExpertCache):
         self.is_eligible = np.array(slot_sizes) > 0
         self.is_paused = False  # while its drive is in trouble
 
+    @property
+    def lacks_experts(self) -> bool:
+        return bool((self.is_eligible & (self.slots < 0)).any())
+
 
 class _Move(NamedTuple):
     rank: tuple[bool, bool, float]  # whether a slot is free, whether the model is in use, and the score per byte
@@ -38,8 +42,13 @@ class _Move(NamedTuple):
 class VramPlacement(Placement):
     def _scores_of(self, cache: ExpertCache) -> Rates:
         if cache not in self._scores:
-            self._scores[cache] = np.append(cache.heat.steady_rates() * cache.activity, (0, 0))
+            self._scores[cache] = np.append(cache.heat.conversation_rates() * cache.activity, (0, 0))
         return self._scores[cache]
+
+    def close_slab_at(self, cache: ExpertCache, offset: int) -> None:
+        """Evict the experts in the slab that starts at this offset of `cache`."""
+        size_class = next(each for each in cache.classes if each.start <= offset < each.end)
+        self._close(cache, size_class, (offset - size_class.start) // size_class.slab_bytes)
 
     def promote(self) -> tuple[VramExpertCache, int] | None:
         """Give a slot to the expert that most deserves one, if any does."""

@@ -76,6 +76,7 @@ class Reports:
         )
         if model := self._ram.models.get(record.identity):
             info.ram_bytes = model.arena.used_bytes
+            info.gpu_layers, info.cpu_layers = self._ram.vram.layer_counts(model)
             experts.vram, experts.ram, experts.pinned = map(len, _experts_by_tier(model))
         return info
 

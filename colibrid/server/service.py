@@ -98,6 +98,12 @@ class Service:
             case protocol.GetUsage():
                 client = _client_of(peer)
                 return protocol.Usage(client.bytes_read, client.model.store.problems)
+            case protocol.LeaseVram():
+                if not self._may_use_vram(peer):
+                    raise ColibriError("only the user who runs the daemon may use its VRAM, unless it has --share-vram")
+                return protocol.VramLease(await self._ram.vram.lease(_client_of(peer), request.card, request.slabs))
+            case protocol.ReleaseVram():
+                self._ram.vram.release(_client_of(peer), request.card, request.slabs)
             case protocol.ReadExpert():
                 return await self._copy_expert(request)
             case protocol.Unload():
@@ -119,8 +125,8 @@ class Service:
         if isinstance(notification, protocol.Prefilling):
             peer.prefill = notification.progress
             return
-        if isinstance(notification, protocol.LeaveVram):
-            self._ram.leave_vram(client)
+        if isinstance(notification, protocol.UseVram):
+            self._ram.use_vram(client, notification.is_used and self._may_use_vram(peer))
             return
         model = client.model
         routed: protocol.RoutingReport | None = None
@@ -148,6 +154,7 @@ class Service:
         if peer.client:
             self._attached.remove(peer)
             self._histories.save(peer.client.model)
+            self._ram.vram.release_after_exit(peer.client, peer.pid)
             self._ram.detach(peer.client)
             peer.client = None
             self._drop_orphans()
@@ -257,10 +264,12 @@ class Service:
         dense = client.model.placed_dense()
         experts = client.model.placed_experts()
         warnings = self._reports.describe(self._registry.records.get(record.name, record)).warnings
-        cards = self._ram.vram.cards_for(client.model) if peer.is_owner or self._shares_vram else []
-        if not cards:
-            self._ram.leave_vram(client)
+        cards = self._ram.vram.cards_for(client.model) if self._may_use_vram(peer) else []
+        self._ram.use_vram(client, bool(cards))
         return protocol.Attached(record.name, documents, dense, experts, warnings, cards)
+
+    def _may_use_vram(self, peer: Peer) -> bool:
+        return peer.is_owner or self._shares_vram
 
     async def _join(self, stored: StoredModel) -> AttachedClient:
         if self._preloading.locked():

@@ -117,8 +117,6 @@ def test_an_expert_overwritten_during_a_pause_is_computed_again(sandbox, tmp_pat
             add(program, kernel, *arguments)
             if kernel == step:
                 program.pause_if(np.array([1]), pause)
-                # An empty step, to carry the engine's own pause.
-                add(program, "add_scaled", 0, np.zeros((0, 0), np.float32), 0.0, np.zeros((0, 0), np.float32))
 
         monkeypatch.setattr(Program, "add", add_with_pause)
         assert same_bits(runner.logits([5]), expected)

@@ -1,18 +1,24 @@
 """The VRAM tier's policy, and what happens with no GPU. `tests/gpu` has the rest."""
 
 import json
+from contextlib import suppress
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from colibri_client.experts.gpu.autotune import RETRY_LAYERS, Autotuner
+from colibri_client.gpu.memory import LeasedMemory, OutOfVramError
+from colibrid.cache.card import Card
 from colibrid.common.sizes import MIB
+from colibrid.gpu.slots import dense_groups
+from colibrid.planning.forecast import ModelShape, forecast
+from colibrid.planning.vram_split import VramShape
 from colibrid.policy.heat import History
 from colibrid.policy.placement import EvictionLevel, Placement
 from colibrid.policy.promotion import MARGIN, VramExpertCache, VramPlacement
 from colibrid.policy.slabs import ExpertCache
+from colibrid.policy.vram_layout import dense_slabs, split_layers
 from tests.daemon.test_placement import Ledger
 
 VRAM_SLAB_BYTES, NO_GPU = 4 * MIB, {"CUDA_VISIBLE_DEVICES": ""}
@@ -48,7 +54,7 @@ def test_it_settles_on_the_hottest_whatever_the_sizes_and_the_history(data):
             cache.ram_cache.users, cache.ram_cache.steady_activity = data.draw(st.integers(0, 1)), random.random()
         settle(promotion)
         for cache in caches:
-            rates, is_in = cache.heat.steady_rates(), cache.slots >= 0
+            rates, is_in = cache.heat.conversation_rates(), cache.slots >= 0
             assert not is_in[~cache.is_eligible].any()
             for size in set(cache.slot_bytes):
                 is_out = (cache.slot_bytes == size) & cache.is_eligible & ~is_in
@@ -85,7 +91,7 @@ def test_two_models_that_take_turns_share_it_without_swapping():
         chosen = random.choice(256, 8, replace=False, p=rates / rates.sum()).tolist()
         placement.learn(caches[token // 64 % 2].ram_cache, 1, chosen, [1] * 8)
         moves.append(settle(promotion))
-    assert sum(moves[1:]) < 16
+    assert sum(moves[1:]) < 64  # a swap would take 32 at every turn
 
 
 def test_a_copy_of_what_is_in_vram_leaves_ram_first_unless_a_client_has_no_gpu():
@@ -103,14 +109,52 @@ def test_a_copy_of_what_is_in_vram_leaves_ram_first_unless_a_client_has_no_gpu()
     assert ledger.evicted == [0]
 
 
-def test_a_long_prompt_goes_the_way_that_measures_faster():
-    autotuner = Autotuner()
-    for costs in ({True: 1.0, False: 3.0}, {True: 9.0, False: 3.0}, {True: 0.1, False: 3.0}):
-        ways = []
-        for _ in range(6 * RETRY_LAYERS):
-            ways.append(autotuner.should_stream())
-            autotuner.note(ways[-1], costs[ways[-1]] * 50, 50)
-        assert ways[-RETRY_LAYERS:].count(min(costs, key=costs.get)) == RETRY_LAYERS - 1
+@given(
+    layers=st.lists(st.tuples(st.integers(1, 50), st.integers(0, 500)), max_size=30),
+    rooms=st.lists(st.integers(0, 600), min_size=1, max_size=4),
+)
+def test_cards_take_the_first_layers_in_order_and_within_their_room(layers, rooms):
+    dense, experts = [each for each, _ in layers], [each for _, each in layers]
+    cards = split_layers(dense, experts, rooms)
+    assert cards == sorted(cards)
+    used = [sum(size for size, each in zip(dense, cards, strict=False) if each == card) for card in range(len(rooms))]
+    assert all(np.less_equal(used, rooms))
+    assert len(cards) == len(layers) or used[-1] + dense[len(cards)] > rooms[-1]
+    if sum(dense) <= rooms[-1]:
+        assert len(cards) == len(layers)
+
+
+def test_cards_share_a_model_by_their_size_and_leave_room_for_state():
+    assert np.bincount(split_layers([10] * 48 + [250], [350] * 48 + [0], [16000, 8000])).tolist() == [32, 17]
+    assert [dense_slabs(np.ones(slabs, bool)) for slabs in (1, 2, 32)] == [0, 1, 28]
+    assert dense_slabs(np.array([1, 1, 0, 1, 1, 1, 0, 1], bool)) == 3
+
+
+@given(st.lists(st.one_of(st.integers(1, 9 * MIB), st.none()), max_size=40), st.randoms())
+def test_a_clients_memory_never_overlaps_itself_or_an_expert_and_all_comes_back(sizes, random):
+    card = Card(None, (0, b""), 8, VRAM_SLAB_BYTES, lambda *_: None)
+    cache = cache_in(card.placement, [MIB] * 40)
+    memory = LeasedMemory(VRAM_SLAB_BYTES, lambda count: next(iter(card.reserve(count) or [None])), card.release)
+    held = {}
+    for nbytes in sizes:
+        if nbytes:
+            with suppress(OutOfVramError):
+                held[memory.allocate(nbytes)] = nbytes
+        elif held:
+            memory.free(offset := random.choice(list(held)))
+            del held[offset]
+            memory.trim()
+        while chosen := card.placement.promote():
+            card.locate(*chosen)
+        card.audit()
+        experts = [(card.locate(cache, expert), MIB) for expert in np.flatnonzero(cache.slots >= 0)]
+        edges = [edge for start, size in sorted([*held.items(), *experts]) for edge in (start, start + size)]
+        assert edges == sorted(edges)
+        assert len(experts) == 4 * np.count_nonzero(~card.is_reserved)
+    for offset in held:
+        memory.free(offset)
+    memory.trim()
+    assert not card.is_reserved.any()
 
 
 def test_without_a_gpu_a_size_is_refused_and_auto_says_why(sandbox, small):
@@ -126,14 +170,26 @@ def test_without_a_gpu_a_size_is_refused_and_auto_says_why(sandbox, small):
     assert len(sandbox.answer(small, "Hi", "--max-tokens=3", "--ignore-eos")["token_ids"]) == 3
 
 
-def test_plan_counts_the_experts_that_vram_would_hold(sandbox, wide):
-    arguments = ("plan", wide, "--ram=64M", "--vram=2M")
-    assert (
-        "0 of 16 experts fit in 2.0 MiB. All stay in RAM: there is no GPU kernel for f32"
-        in sandbox.colibrid(*arguments).stdout
-    )
-    plan = json.loads(sandbox.colibrid(*arguments, "--quant=int8", "--json").stdout)
-    assert (plan["experts"]["vram"], plan["experts"]["ram"]) == (
-        2 * MIB // plan["expert_bytes"],
-        16 - plan["experts"]["vram"],
-    )
+def test_plan_shows_the_split_for_a_card_that_is_not_here(sandbox, wide):
+    def plan(vram, *flags):
+        return sandbox.colibrid("plan", wide, "--ram=64M", f"--vram={vram}", *flags, env=NO_GPU).stdout
+
+    assert "not used: 2.0 MiB holds no layer" in plan("2M")
+    shown = plan("8M")
+    assert "all 2 layers run on the GPU" in shown
+    assert "4 of 16 experts fit beside them" in shown
+    assert "assumed, since no GPU is here" in shown
+    found = json.loads(plan("6M", "--quant=int8", "--json"))
+    assert found["experts"]["vram"] == 2 * MIB // found["expert_bytes"] == 16 - found["experts"]["ram"]
+
+
+def test_plan_expects_more_of_a_larger_card():
+    dense = {f"model.layers.{layer}.q.weight": 12 * MIB for layer in range(48)} | {"lm_head.weight": 250 * MIB}
+    experts = [(layer, 3 * MIB) for layer in range(48) for _ in range(128)]
+    cache = ExpertCache(sum(dense.values()), [3 * MIB] * len(experts), 48)
+    shape = ModelShape(cache, sum(dense.values()), 48 * 8, VramShape(dense_groups(dense, None), experts, None))
+    found = [forecast(shape, 64 << 30, 50e9, 3e9, int(gib * 2**30), 400e9) for gib in (0, 0.5, 2, 8, 24)]
+    speeds = [each.tokens_per_second for each in found]
+    assert speeds == sorted(set(speeds))
+    assert [each.cpu_layers for each in found] == [48, 11, 0, 0, 0]
+    assert found[-1].experts.vram == len(experts)

@@ -1,119 +1,215 @@
-import re
-import subprocess
-import sys
-from contextlib import ExitStack
-from importlib import metadata
+"""Each kernel against the CPU's, bit for bit, on random shapes."""
 
 import numpy as np
 import pytest
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from colibri_client.experts.gpu import worker as workers
+from colibri_client.gpu import checks
+from colibri_client.layers.attention import Attention
+from colibri_client.layers.indexer import Indexer
+from colibri_client.layers.latent import LatentAttention
+from colibri_client.layers.mlp import Mlp
+from colibri_client.layers.moe import SparseMoe
+from colibri_client.layers.parts import KVLayout, Layer, Parts
+from colibri_client.layers.rope import Rope
+from colibri_client.layers.routers import SoftmaxRouter
 from colibri_kernels import ops
-from colibri_kernels.cuda import abi
-from colibri_kernels.quant.encodings import ENCODINGS, CudaKernel
-from colibrid.gpu.driver import find_gpus
-from colibrid.gpu.slots import obstacle
-from colibrid.ipc.protocol import Placed
-from tests.gpu.cases import fitting, make_case
-from tests.kernels.helpers import same_bits
-from tests.support.sandbox import ROOT
+from colibri_kernels.common.layout import padded
+from colibri_kernels.cuda.launches import attention as attention_launches
+from colibri_kernels.cuda.library import load_library
+from colibri_kernels.cuda.lowering import LOWERINGS
+from colibri_kernels.ops import OpList, attention, dense, mixture
+from colibri_kernels.ops.attention import Heads, LatentHeads
+from colibri_kernels.quant.encodings import ENCODINGS
+from tests.gpu.helpers import agree, random_weights
+from tests.kernels.helpers import fitted
 
-INT4, INT8, Q4_K, Q6_K, G64 = "int4-tile-v1", "int8-tile-v1", "gguf-q4_k-v1", "gguf-q6_k-v1", "int4-g64-v1"
-INT4_ROWS = [name for name, encoding in ENCODINGS.items() if encoding.cuda_kernel is CudaKernel.INT4_ROWS]
-FAMILIES = [[INT4, INT8], [Q4_K, Q6_K], INT4_ROWS]
+SEEDS = st.integers(0, 1000)
+# Sequences that share a pass, each with a first position and some tokens.
+SPANS = st.lists(st.tuples(st.integers(0, 700), st.integers(1, 12)), min_size=1, max_size=3).map(
+    lambda pairs: [range(start, start + count) for start, count in pairs]
+)
 
 
-@pytest.fixture(scope="module")
-def compute():
-    gpu = find_gpus()[0]
-    with gpu, ExitStack() as resources:
-        worker = workers.Worker(gpu, resources)
+def products_agree(card, pool, encoding, shape, tokens, spread=1.0, seed=0):
+    rows, columns = fitted(encoding, shape)
+    weights = random_weights(pool, encoding, seed=seed)
+    matrices = [weights.matrix("", rows, columns), weights.matrix("", 3, columns)]
+    recorded = OpList(tokens, 0)
+    x = recorded.activations("x", columns)
+    total = recorded.buffer("total", padded(rows))
+    recorded.add(dense.Embed(matrices[0], 1.5, recorded.buffer("rows", padded(columns))))
+    recorded.add(dense.Quantize(x, columns))
+    products = recorded.matmul("products", matrices, x)
+    recorded.add(dense.MatmulAdd(matrices[0], x, 0.7, total))
+    values = np.zeros((tokens, x.width))
+    values[:, :columns] = spread * weights.random.standard_normal((tokens, columns))
+    expected = agree(card, pool, recorded, weights, [range(tokens)], {x: values, total: 0.25}, rows)
+    assert np.isfinite(expected.array(products)).all()
+    assert expected.array(products).any() or spread < 1
 
-        def compute(case):
-            slot = gpu.allocate(len(case.slot))
-            gpu.upload(slot, case.slot.ctypes.data, len(case.slot))
-            worker.start(case.at(slot))
-            worker.finish(case.task)
-            gpu.free(slot)
-            return case.task.outputs
 
-        yield compute
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_every_encoding_has_the_cpus_bits(card, pool, encoding, monkeypatch):
+    products_agree(card, pool, encoding, (150, 2300), 2)
+    products_agree(card, pool, encoding, (150, 333), 75)
+    if card.has_tensor_cores and (ENCODINGS[encoding].block or ENCODINGS[encoding].tile_bytes):
+        monkeypatch.setattr(card, "has_tensor_cores", False)
+        products_agree(card, pool, encoding, (150, 333), 75)
 
 
 @given(
-    encodings=st.sampled_from(FAMILIES).flatmap(lambda family: st.tuples(*[st.sampled_from(family)] * 3)),
-    dims=st.tuples(st.integers(1, 1400), st.integers(1, 300)).flatmap(st.permutations),
-    tokens=st.integers(1, 4),
+    encoding=st.sampled_from(["int4-tile-v1", "gguf-q4_k-v1", "gguf-q6_k-v1", "int4-g48-v1", "f32"]),
+    shape=st.tuples(st.integers(1, 300), st.integers(1, 700)),
+    tokens=st.sampled_from([1, 3, 16, 17, 64, 65]),
+    spread=st.sampled_from([1.0, 0.0, 1e-20, 1e-35, 1e4]),  # as far as subnormals
+    seed=SEEDS,
+)
+def test_products_of_any_shape(card, pool, encoding, shape, tokens, spread, seed):
+    products_agree(card, pool, encoding, shape, tokens, spread, seed)
+
+
+def layer_for(pool, dim, is_quantised=True, seed=0, encoding="f32", names=()):
+    weights = random_weights(pool, encoding, names, seed)
+    return Layer(Parts(weights, weights, KVLayout(is_quantised)), 0, dim, 1e-5)
+
+
+def sublayer_agrees(card, pool, layer, sublayer, spans, spread=1.0):
+    recorded = OpList(sum(map(len, spans)), 0)
+    residual = recorded.buffer("residual", padded(layer.dim))
+    sublayer.record(recorded, residual, 0.9, residual)
+    values = np.zeros((recorded.tokens, residual.width), np.float32)
+    values[:, : layer.dim] = spread * layer.parts.weights.random.standard_normal((recorded.tokens, layer.dim))
+    expected = agree(card, pool, recorded, layer.parts.weights, spans, {residual: values})
+    assert np.isfinite(expected.array(residual)).all()
+    assert (expected.array(residual) != values).any()
+
+
+@settings(max_examples=40)
+@given(
+    group=st.integers(1, 9),
+    kv_heads=st.integers(1, 2),
+    dims=st.tuples(st.integers(1, 40), st.integers(0, 21)),
+    window=st.one_of(st.none(), st.integers(1, 600)),
+    flags=st.tuples(st.booleans(), st.booleans()),
+    spans=SPANS,
+    seed=SEEDS,
+)
+@example(group=2, kv_heads=1, dims=(256, 0), window=None, flags=(True, False), spans=[range(255, 258)], seed=0)
+@example(group=1, kv_heads=1, dims=(8, 0), window=3, flags=(True, True), spans=[range(245, 270)], seed=0)
+def test_grouped_query_attention(card, pool, group, kv_heads, dims, window, flags, spans, seed):
+    is_quantised, is_interleaved = flags
+    rotary = 2 * dims[0]
+    layer = layer_for(pool, 20, is_quantised, seed)
+    heads = Heads(group * kv_heads, kv_heads, rotary + dims[1])
+    norms = {"q": layer.norm("", heads.dim), "k": layer.norm("", kv_heads * heads.dim)}
+    sublayer = Attention(layer, heads, Rope(rotary, 1e4), norms=norms, window=window, is_interleaved=is_interleaved)
+    sublayer_agrees(card, pool, layer, sublayer, spans)
+
+
+@settings(max_examples=25)
+@given(
+    heads=st.builds(
+        LatentHeads, st.integers(1, 10), st.integers(1, 70), st.integers(1, 40), st.just(6), st.integers(1, 40)
+    ),
+    selected=st.one_of(st.none(), st.integers(1, 400)),
+    index_heads=st.integers(1, 10),  # with few, many scores tie at 0
+    encoding=st.sampled_from(["f32", "int4-tile-v1"]),
+    is_transposed=st.booleans(),
+    spans=SPANS,
+    seed=SEEDS,
+)
+@example(
+    heads=LatentHeads(2, 512, 8, 64, 8),
+    selected=None,
+    index_heads=1,
+    encoding="f32",
+    is_transposed=False,
+    spans=[range(300, 301)],
+    seed=0,
+)
+def test_latent_attention_and_its_indexer(
+    card, pool, heads, selected, index_heads, encoding, is_transposed, spans, seed
+):
+    names = ["model.layers.0.self_attn.k_b_proj.weight"] * is_transposed
+    layer = layer_for(pool, 20, encoding != "f32", seed, encoding, names)
+    rope = Rope(heads.rotary, 1e4)
+    indexer = Indexer(layer, Heads(index_heads, 1, 11), 9, rope, selected) if selected else None
+    sublayer = LatentAttention(layer, heads, 9, rope, is_interleaved=seed % 2 == 0, gain=1.3, indexer=indexer)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(attention_launches, "INDEX_SCORE_BYTES", 16384)  # a few tokens at a time
+        sublayer_agrees(card, pool, layer, sublayer, spans)
+
+
+@settings(max_examples=25)
+@given(
+    dims=st.tuples(st.integers(1, 300), st.integers(1, 300)),
     activation=st.sampled_from([ops.SILU, ops.GELU_TANH]),
-    spread=st.sampled_from([1.0, 0.0, 1e-20, 1e-35, 30.0, 1e4]),  # as far as subnormals and the ends of exp
-    seed=st.integers(0, 1000),
+    spread=st.sampled_from([1.0, 1e-3, 1e4]),
+    seed=SEEDS,
 )
-@example(encodings=(Q4_K, Q4_K, Q6_K), dims=(2304, 1280), tokens=2, activation=ops.SILU, spread=1.0, seed=0)
-@example(encodings=(INT4, INT8, INT4), dims=(2100, 1100), tokens=2, activation=ops.SILU, spread=1.0, seed=0)
-def test_an_expert_has_the_cpus_bits(pool, compute, encodings, dims, tokens, activation, spread, seed):
-    model_dim = fitting(dims[0], *encodings[:2])
-    hidden_dim = fitting(dims[1], encodings[2])
-    case = make_case(pool, encodings, model_dim, hidden_dim, tokens, activation, seed, spread)
-    assert same_bits(compute(case), case.expected)
+def test_feed_forward_networks(card, pool, dims, activation, spread, seed):
+    layer = layer_for(pool, dims[0], seed=seed, encoding="int4-tile-v1")
+    shared = Mlp(layer, dims[1], activation=activation)
+    sublayer = SparseMoe(layer, SoftmaxRouter(layer.matrix("", 4), 2), dims[1], shared=shared, activation=activation)
+    sublayer_agrees(card, pool, layer, sublayer, [range(3)], spread)
 
 
-@pytest.mark.parametrize("encoding", abi.ENCODING_IDS)
-def test_every_encoding_has_them(pool, compute, encoding):
-    case = make_case(pool, [encoding] * 3, fitting(400, encoding), fitting(150, encoding), 3)
-    assert same_bits(compute(case), case.expected)
-    assert case.expected.any()
-
-
-def test_a_task_larger_than_the_buffers_goes_in_waves(pool, compute, monkeypatch):
-    monkeypatch.setattr(workers, "BUFFER_BYTES", 8192)
-    case = make_case(pool, [INT4] * 3, 96, 64, 20)
-    assert same_bits(compute(case), case.expected)
-
-
-@pytest.mark.parametrize("encoding", [INT4, INT8, Q4_K, Q6_K, G64])
-def test_a_torn_expert_faults_nothing(pool, compute, encoding):
-    case = make_case(pool, [encoding] * 3, 256, 256, 1)
-    torn = case._replace(slot=np.random.default_rng(0).integers(256, size=len(case.slot), dtype=np.uint8))
-    assert not same_bits(compute(torn), case.expected)
-    assert same_bits(compute(case), case.expected)
-
-
-def test_the_daemon_sends_to_vram_just_what_has_a_kernel():
-    assert {
-        name for name in ENCODINGS if not obstacle({"up": Placed(name, (256, 256), 0, 0)})
-    } == abi.ENCODING_IDS.keys()
-    assert "multiple of 32" in obstacle({"up": Placed(G64, (256, 40), 0, 0)})
-
-
-@pytest.mark.parametrize(
-    "case", [(42, 23, INT4, INT8, INT4), (160, 32, G64, "int4-g16-v1", "int4-row-v1"), (256, 32, Q4_K, Q6_K, INT8)]
+@given(
+    groups=st.integers(1, 9),
+    size=st.integers(2, 70),
+    share=st.floats(0, 1),
+    levels=st.sampled_from([2, 5, 10**6]),  # few make many ties
+    renormalise=st.booleans(),
+    seed=SEEDS,
 )
-def test_the_source_has_the_cpus_bits_in_numbas_simulator(case):
-    command = [sys.executable, "-m", "tests.gpu.simulated", *map(str, case)]
-    found, expected = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout.split()
-    assert found == expected
-    assert expected.strip(b"0")
+def test_routers(card, pool, groups, size, share, levels, renormalise, seed):
+    weights = random_weights(pool, seed=seed)
+    experts = groups * size
+    kept = 1 + seed % groups
+    recorded = OpList(3, 0)
+    logits = recorded.buffer("logits", padded(experts))
+    first, second = (mixture.Routing(name, 1 + int(share * (min(20, kept * size) - 1))) for name in "ab")
+    bias = weights.random.integers(2, size=experts).astype(np.float32) / 8
+    recorded.add(mixture.RouteSoftmax(logits, experts, renormalise, first))
+    recorded.add(mixture.RouteSigmoid(logits, bias, groups, kept, renormalise, second))
+    recorded.add(mixture.ScaleRouting(second, weights.vector("", experts)))
+    values = weights.random.integers(-levels, levels, (3, logits.width)) * 100 / levels
+    agree(card, pool, recorded, weights, [range(3)], {logits: values * weights.random.choice([-1, 1], values.shape)})
 
 
-def test_the_ptx_rounds_as_the_cpu_does():
-    code = b"".join(abi.load_ptx().values()).decode()
-    instructions = set(re.findall(r"^\s*(?:@\S+\s+)?([a-z]\w*\.[\w.]+)\s", code, re.MULTILINE))
-    arithmetic = {each for each in instructions if "f32" in each and not each.startswith(("ld", "st", "mov", "selp"))}
-    explicit = {f"{name}.rn.f32" for name in ("add", "sub", "mul", "div", "fma")}
-    assert arithmetic == explicit | {"abs.f32", "cvt.rn.f32.s32", "cvt.rni.s32.f32"}
-    assert "dp4a.s32.s32" in instructions
-    assert not re.search(r"\.f64|\.ftz|\.approx|\.local|\bcall\b", code)
-    # A fused product that the compiler made itself would stand outside our own assembly.
-    assert "fma" not in re.sub(r"// begin inline asm.*?// end inline asm", "", code, flags=re.DOTALL)
+def test_a_router_that_is_given_nans_still_chooses_distinct_experts(card, pool):
+    weights = random_weights(pool)
+    recorded = OpList(1, 0)
+    logits = recorded.buffer("logits", 32)
+    recorded.add(mixture.RouteSoftmax(logits, 32, True, mixture.Routing("a", 4)))
+    agree(card, pool, recorded, weights, [range(1)], {logits: np.nan})
 
 
-@pytest.mark.parametrize("card", ["sm_61", "sm_75", "sm_86", "sm_90", "sm_120"])
-def test_nvidias_assembler_takes_the_ptx_and_spills_nothing(card, tmp_path):
-    [assembler] = [each.locate() for each in metadata.files("nvidia-cuda-nvcc-cu12") if each.name == "ptxas"]
-    for ptx in abi.load_ptx().values():
-        (tmp_path / "kernel.ptx").write_bytes(ptx)
-        command = [assembler, "-v", f"-arch={card}", "kernel.ptx"]
-        said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
-        assert "0 bytes stack frame, 0 bytes spill stores" in said
+def test_every_op_has_a_lowering_but_the_table_of_sines():
+    modules = (dense, attention, mixture)
+    classes = {each for module in modules for each in vars(module).values() if hasattr(each, "_fields")}
+    defined = {each.__name__ for each in classes if each.__module__ in {module.__name__ for module in modules}}
+    not_ops = {"Heads", "LatentHeads", "KVRegion", "Selection", "Routing", "ExpertShape", "PrefetchHint"}
+    assert defined - not_ops - {each.__name__ for each in LOWERINGS} == {"FillRopeTable", "RunExperts"}
+
+
+def test_a_clients_checks_run_every_kernel(card, pool, emulator):
+    for trials, kernels in (
+        ([*checks.core_trials("f16"), *checks.core_trials("f32")], load_library("core").keys() | load_library("f32")),
+        (checks.encoding_trials("gguf-q4_k-v1"), load_library("q4_k").keys() - {"matrix_product"}),
+    ):
+        emulator.launched.clear()
+        for trial in trials:
+            assert list(trial.differences(card, pool)) == []
+        assert kernels - emulator.launched.keys() == set()
+
+
+@pytest.mark.parametrize("encoding", {each.kernels: name for name, each in ENCODINGS.items()}.values())
+def test_a_clients_check_of_an_encoding_compares_real_numbers(card, pool, encoding):
+    for trial in checks.encoding_trials(encoding):
+        assert list(trial.differences(card, pool)) == []
+        products = trial.expected.array(trial._operands()[-1])
+        assert np.isfinite(products).all()
+        assert len(np.unique(products)) > 40

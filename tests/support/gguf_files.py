@@ -68,7 +68,7 @@ def _particulars(config, family):
         yield "attention.value_length_mla", config["v_head_dim"]
     if kinds := config.get("indexer_types"):
         yield "attention.indexer.types", [kind == "full" for kind in kinds]
-    scaling = (config.get("rope_scaling") or {})
+    scaling = config.get("rope_scaling") or {}
     if scaling.get("type") == "linear":
         yield from {"rope.scaling.type": "linear", "rope.scaling.factor": scaling["factor"]}.items()
     if scaling.get("type") == "yarn":

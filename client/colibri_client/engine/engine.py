@@ -6,25 +6,29 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from colibri_client.experts.dispatch import Experts
-from colibri_client.experts.gpu.watch import closing_with_daemon
+from colibri_client.layers.decoder import Decoder
 from colibri_client.layers.parts import KVLayout, Parts
 from colibri_client.models import build_decoder
-from colibri_client.runtime.batch import Batch, Chunk
+from colibri_client.runtime.batch import Batch, BatchShape, Chunk, Recorded, Span, Work
 from colibri_client.runtime.kv import KVSpace, Sequence
 from colibri_client.runtime.weights import Weights
 from colibri_kernels.common.layout import ATTENTION, EXPERTS, KV_SPLIT, Floats2D, ceil_div
 from colibri_kernels.cpu.lowering import Lowering
 from colibri_kernels.cpu.pool import Pool
+from colibri_kernels.cpu.program import Program
 from colibri_kernels.ops import OpList
 from colibrid.common.errors import ColibriError
 from colibrid.ipc import protocol
 from colibrid.ipc.connection import Connection
+
+if TYPE_CHECKING:
+    from colibri_client.gpu.backend import Gpus
 
 log = logging.getLogger(__name__)
 
@@ -37,22 +41,25 @@ SPLIT_KV_MAX_TOKENS = 4
 MAX_SPLITS = 512  # for all of a batch's tokens together, since each split takes scratch
 
 
-class _BatchShape(NamedTuple):
-    tokens: int
-    outputs: int
-    splits: int
-    is_mtp: bool = False
+def _is_kept(shape: BatchShape, latest: BatchShape) -> bool:
+    """Whether a recorded batch of this shape is worth keeping, now that `latest` runs.
 
-    def is_kept_after(self, latest: "_BatchShape") -> bool:
-        """Whether a recorded batch of this shape is worth keeping, now that `latest` runs.
+    Small batches recur, though not with the few splits of a much shorter context. Large ones take much scratch.
+    """
+    if shape.tokens <= SMALL_BATCH_TOKENS:
+        return not 0 < shape.splits < latest.splits // 2
+    if latest.tokens <= SMALL_BATCH_TOKENS:
+        return shape.tokens <= LARGEST_KEPT_TOKENS
+    return shape.is_mtp != latest.is_mtp
 
-        Small batches recur, though not with the few splits of a much shorter context. Large ones take much scratch.
-        """
-        if self.tokens <= SMALL_BATCH_TOKENS:
-            return not 0 < self.splits < latest.splits // 2
-        if latest.tokens <= SMALL_BATCH_TOKENS:
-            return self.tokens <= LARGEST_KEPT_TOKENS
-        return self.is_mtp != latest.is_mtp
+
+def _record(decoder: Decoder, shape: BatchShape) -> Recorded:
+    ops = OpList(shape.tokens, shape.outputs)
+    dim = decoder.embedding.columns
+    if shape.is_mtp and decoder.mtp:
+        logits, states = decoder.mtp.record(ops, decoder.embedding, decoder.head)
+        return Recorded(ops, logits, states, decoder.mtp.input(shape.tokens), dim)
+    return Recorded(ops, *decoder.record(ops), None, dim)
 
 
 def _kv_splits(tokens: int, end: int) -> int:
@@ -83,26 +90,36 @@ class Engine:
         self._lock = threading.RLock()
         self._prefill: tuple[int, int] | None = None  # as the daemon last heard
         self._problems: set[str] = set()  # that the user has been told of
-        self._latest_shape: _BatchShape | None = None
-        self._batches: dict[_BatchShape, Batch] = {}
+        self._latest_shape: BatchShape | None = None
+        self._batches: dict[BatchShape, Batch] = {}
         with ExitStack() as resources:
             resources.enter_context(connection)
             weights = Weights(attached, connection.receive_descriptor())
-            self._weights_address = weights.arena.ctypes.data  # `experts` keeps it mapped
             self._pool = resources.enter_context(Pool(threads))
             layout = KVLayout(weights.is_quantised)
             self.experts = Experts(attached, weights, connection, self._pool)
             self.misses = self.experts.misses
             resources.callback(self.experts.close)
-            if self.experts.vram:
-                resources.enter_context(closing_with_daemon(self.experts.vram, connection, self._lock))
             config = attached.documents["config.json"]
             self.decoder = build_decoder(config, Parts(weights, self.experts, layout))
             self._exact_tokens = self.decoder.exact_tokens  # until the user has been warned
             # An MTP head's state at a position depends on the token after it.
             lookahead = int(self.decoder.mtp is not None)
             self._kv = KVSpace(connection, self._lock, config, layout.encoding, layout.block_bytes, lookahead)
+            self.gpus: Gpus | None = None
+            if attached.cards:
+                self.gpus = self._open_gpus(attached, layout.encoding, resources)
             self._finalizer = weakref.finalize(self, resources.pop_all().close)
+
+    def _open_gpus(self, attached: protocol.Attached, kv_encoding: str, resources: ExitStack) -> "Gpus":
+        from colibri_client.gpu.backend import Gpus  # only now, so that a client with no GPU starts sooner
+        from colibri_client.gpu.watch import watching
+
+        gpus = Gpus(self._connection, self.experts, self._kv, self._pool, functools.partial(_record, self.decoder))
+        resources.callback(gpus.close)
+        gpus.open(attached, self.decoder.mtp is not None, kv_encoding)
+        resources.enter_context(watching(gpus, self._connection, self._lock))
+        return gpus
 
     def new_sequence(self) -> Sequence:
         return Sequence(self._kv)
@@ -118,19 +135,17 @@ class Engine:
     @property
     def spent(self) -> Spent:
         experts, attention = (int(self._pool.spent_ns[account]) / 1e9 for account in (EXPERTS, ATTENTION))
-        return Spent(self.misses.waited_seconds, experts + self.experts.vram.seconds, attention)
+        return Spent(self.misses.waited_seconds, experts, attention)
 
     def _require_open(self) -> None:
         if not self._finalizer.alive:
             raise ColibriError("this model is closed. Load it again")
 
-    def _batch(self, shape: _BatchShape) -> Batch:
+    def _batch(self, shape: BatchShape) -> Batch:
         self._require_open()
         if shape != self._latest_shape:
             self._latest_shape = shape
-            self._batches = {
-                key: kept for key, kept in self._batches.items() if key == shape or key.is_kept_after(shape)
-            }
+            self._batches = {key: kept for key, kept in self._batches.items() if key == shape or _is_kept(key, shape)}
         if shape in self._batches:
             self._batches[shape] = self._batches.pop(shape)  # the latest goes last
         else:
@@ -139,24 +154,18 @@ class Engine:
             self._batches[shape] = self._record_and_lower(shape)
         return self._batches[shape]
 
-    def _record_and_lower(self, shape: _BatchShape) -> Batch:
-        decoder = self.decoder
-        ops = OpList(shape.tokens, shape.outputs)
-        if shape.is_mtp and decoder.mtp:
-            logits, states = decoder.mtp.record(ops, decoder.embedding, decoder.head)
-        else:
-            logits, states = decoder.record(ops)
-        lowering = Lowering(ops, self._weights_address, shape.splits, self.experts.add_steps)
-        unpadded_states = lowering.array(states)[:, : decoder.embedding.columns] if states else None
-        return Batch(lowering, lowering.array(logits), unpadded_states)
+    def _record_and_lower(self, shape: BatchShape) -> Batch:
+        recorded = _record(self.decoder, shape)
+        lowering = Lowering(recorded.ops, self.experts.arena_address, shape.splits, self.experts.add_steps)
+        return Batch.of(lowering, recorded)
 
     @functools.cached_property
     def scratch_bytes_per_token(self) -> int:
         """The scratch that one token of a prompt takes, with the MTP head's if there is one."""
         with self._lock:
-            shapes = [_BatchShape(1, 1, 0)]
+            shapes = [BatchShape(1, 1, 0)]
             if self.decoder.mtp:
-                shapes.append(_BatchShape(1, 0, 0, is_mtp=True))
+                shapes.append(BatchShape(1, 0, 0, is_mtp=True))
             return sum(self._batch(shape).scratch_bytes for shape in shapes)
 
     @property
@@ -169,6 +178,8 @@ class Engine:
     def forget_batches(self) -> None:
         """Free the recorded batches and their scratch, except those of a single token."""
         with self._lock:
+            if self.gpus:
+                self.gpus.forget_passes()
             self._batches = {
                 shape: kept for shape, kept in self._batches.items() if (shape.tokens, shape.splits) == (1, 0)
             }
@@ -183,17 +194,14 @@ class Engine:
         """Return the chunks' output logits, in order. If this raises, as `check` may make it, no sequence changes."""
         for chunk in chunks:
             self.check_tokens(chunk.tokens)
+        spans = [Span(x.sequence, len(x.sequence.tokens), len(x.sequence.tokens) + len(x.tokens)) for x in chunks]
         count = sum(len(x.tokens) for x in chunks)
-        end = max(len(x.sequence.tokens) + len(x.tokens) for x in chunks)
-        shape = _BatchShape(count, sum(each.outputs for each in chunks), _kv_splits(count, end))
+        end = max(span.stop for span in spans)
+        shape = BatchShape(count, sum(each.outputs for each in chunks), _kv_splits(count, end))
         with self._lock:
-            batch = self._batch(shape)
+            self._warn_if_inexact(end)
+            batch = self._compute(Work(chunks, spans), shape, self.misses.end_forward, check)
             states = batch.states
-            for chunk in chunks:
-                chunk.sequence.reserve(len(chunk.tokens))
-                self._warn_if_inexact(len(chunk.sequence.tokens) + len(chunk.tokens))
-            batch.fill(chunks)
-            self._run(batch, self.misses.end_forward, check)
             for sequence, tokens, _ in chunks:
                 sequence.tokens += tokens
                 if states is not None:
@@ -207,14 +215,11 @@ class Engine:
         It returns the logits and the next hidden states. The sequence gains no token.
         """
         assert self.decoder.mtp
+        span = Span(chunk.sequence, position, position + len(chunk.tokens))
+        splits = _kv_splits(len(chunk.tokens), span.stop) if chunk.outputs else 0
+        shape = BatchShape(len(chunk.tokens), chunk.outputs, splits, is_mtp=True)
         with self._lock:
-            splits = _kv_splits(len(chunk.tokens), position + len(chunk.tokens)) if chunk.outputs else 0
-            batch = self._batch(_BatchShape(len(chunk.tokens), chunk.outputs, splits, is_mtp=True))
-            chunk.sequence.reserve(position + len(chunk.tokens) - len(chunk.sequence.tokens))
-            batch.fill([chunk])
-            batch.lowering.positions[:] = batch.lowering.rows + position
-            batch.lowering.array(self.decoder.mtp.input(len(chunk.tokens)))[:, : states.shape[1]] = states
-            self._run(batch, self.misses.end_draft)
+            batch = self._compute(Work([chunk], [span], states), shape, self.misses.end_draft)
             return batch.logits.copy(), None if batch.states is None else batch.states.copy()
 
     def _warn_if_inexact(self, tokens: int) -> None:
@@ -226,13 +231,28 @@ class Engine:
             )
             self._exact_tokens = None
 
-    def _run(self, batch: Batch, end: Callable[[], None], check: Callable[[], None] | None = None) -> None:
+    def _compute(
+        self, work: Work, shape: BatchShape, end: Callable[[], None], check: Callable[[], None] | None = None
+    ) -> Batch:
+        """Run a pass, on the GPUs if they can, and return the batch that has its results."""
+
+        def run(program: Program) -> None:
+            self.misses.begin_forward(shape.tokens)
+            self._pool.run(program, check)
+
+        self._require_open()
+        for sequence, _, stop in work.spans:
+            sequence.reserve(stop - len(sequence.tokens))
         try:
-            self.misses.begin_forward(len(batch.lowering.rows))
-            self._pool.run(batch.lowering.program, check)
+            batch = self.gpus.run(work, shape, run) if self.gpus else None
+            if batch is None:
+                batch = self._batch(shape)
+                batch.fill(work)
+                run(batch.lowering.program)
             # Dense weights have no version: they were intact only if the daemon still counts us as attached.
             self._connection.check_alive()
             end()
+            return batch
         finally:
             self.misses.release_leases()
             if self._connection.is_closed:

@@ -38,7 +38,7 @@ from colibrid.ipc.model_lookup import find_or_add
 log = logging.getLogger(__name__)
 
 # A few hundred tokens use every expert, so each prefill chunk reads all those that are not in memory.
-# A model that streams from disk therefore gets long chunks.
+# A model that streams from disk therefore gets long chunks, and so does a GPU.
 SHORT_CHUNK, LONG_CHUNK, LONG_CHUNK_SCRATCH_BYTES = 512, 4096, GIB
 NEARLY_ALL = 0.95  # of the experts
 _WITHOUT_INDEXER = (
@@ -117,9 +117,11 @@ class Runner:
 
     @property
     def prefill_chunk(self) -> int:
-        if self._prefill_chunk or self.engine.fraction_in_memory >= NEARLY_ALL:
+        engine = self.engine
+        if self._prefill_chunk or (not engine.gpus and engine.fraction_in_memory >= NEARLY_ALL):
             return self._prefill_chunk or SHORT_CHUNK
-        fitting = LONG_CHUNK_SCRATCH_BYTES // self.engine.scratch_bytes_per_token
+        scratch_bytes = engine.gpus.prefill_scratch_bytes if engine.gpus else LONG_CHUNK_SCRATCH_BYTES
+        fitting = min(scratch_bytes, LONG_CHUNK_SCRATCH_BYTES) // engine.scratch_bytes_per_token
         return max(SHORT_CHUNK, min(LONG_CHUNK, fitting - fitting % KV_BLOCK))
 
     @property

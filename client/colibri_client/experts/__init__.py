@@ -1,4 +1,4 @@
 """The seam between routing and storage: finding the chosen experts, fetching the missing ones, and prefetch.
 
-Of this package, it imports only `runtime`. `gpu/` computes the experts that lie in VRAM.
+Of this package, it imports only `runtime`.
 """

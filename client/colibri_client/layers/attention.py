@@ -70,4 +70,4 @@ class Attention:
             qkv = self.write_kv(ops, residual)
             attended = ops.activations("attended", self._output.columns)
             ops.add(attention.Attend(qkv, self._heads, self._kv, self._window, self._scale, attended))
-            ops.add(dense.AddScaled(ops.matmul("projected", [self._output], attended), scale, total))
+            ops.add(dense.MatmulAdd(self._output, attended, scale, total))

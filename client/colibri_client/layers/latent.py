@@ -84,4 +84,4 @@ class LatentAttention:
         ops.add(attention.AbsorbKeys(self._keys or self._up, self._keys is not None, queries, heads, absorbed))
         ops.add(attention.AttendLatent(absorbed, heads, self._kv, selected, self._scale, latents))
         ops.add(attention.ExpandValues(self._up, latents, heads, attended))
-        ops.add(dense.AddScaled(ops.matmul("projected", [self._output], attended), scale, total))
+        ops.add(dense.MatmulAdd(self._output, attended, scale, total))

@@ -25,4 +25,4 @@ class Mlp:
         gate_and_up = ops.matmul("gate and up", self._gate_and_up, x)
         hidden = ops.activations("hidden", self._down.columns)
         ops.add(dense.Gate(gate_and_up, self._down.columns, self._activation, hidden))
-        ops.add(dense.AddScaled(ops.matmul("projected", [self._down], hidden), scale, total))
+        ops.add(dense.MatmulAdd(self._down, hidden, scale, total))

@@ -1,10 +1,11 @@
 """A forward pass of one size, lowered once and replayed with new tokens."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from colibri_client.runtime.kv import Sequence
 from colibri_kernels.common.layout import Floats2D
 from colibri_kernels.cpu.lowering import Lowering
+from colibri_kernels.ops import Buffer, OpList
 
 
 class Chunk(NamedTuple):
@@ -15,24 +16,68 @@ class Chunk(NamedTuple):
     outputs: int
 
 
+class Span(NamedTuple):
+    """The positions of a sequence that a pass computes."""
+
+    sequence: Sequence
+    start: int
+    stop: int
+
+
+class Work(NamedTuple):
+    """The inputs of one pass."""
+
+    chunks: list[Chunk]
+    spans: list[Span]  # one for each chunk
+    states: Floats2D | None = None  # the model's hidden states, for a pass of the MTP head
+
+
+class BatchShape(NamedTuple):
+    tokens: int
+    outputs: int
+    splits: int  # that the CPU's attention computes in parallel
+    is_mtp: bool = False
+
+
+class Recorded(NamedTuple):
+    """The ops of a pass, and the buffers that its caller writes and reads."""
+
+    ops: OpList
+    logits: Buffer
+    states: Buffer | None
+    given_states: Buffer | None
+    dim: int  # of a state
+
+
 class Batch(NamedTuple):
     """Chunks of any lengths lie end to end in it, a row for each token."""
 
     lowering: Lowering
     logits: Floats2D  # padded
     states: Floats2D | None  # hidden states after the last norm, for an MTP head
+    given_states: Floats2D | None  # the same, where that head reads them
 
-    def fill(self, chunks: list[Chunk]) -> None:
+    @classmethod
+    def of(cls, lowering: Lowering, recorded: Recorded) -> Self:
+        states, given_states = (
+            lowering.array(buffer)[:, : recorded.dim] if buffer else None
+            for buffer in (recorded.states, recorded.given_states)
+        )
+        return cls(lowering, lowering.array(recorded.logits), states, given_states)
+
+    def fill(self, work: Work) -> None:
         inputs = self.lowering
         row = output = 0
-        for sequence, tokens, outputs in chunks:
+        for (sequence, tokens, outputs), span in zip(work.chunks, work.spans, strict=True):
             end = row + len(tokens)
             inputs.token_ids[row:end] = tokens
-            inputs.positions[row:end] = inputs.rows[: len(tokens)] + len(sequence.tokens)
+            inputs.positions[row:end] = inputs.rows[: len(tokens)] + span.start
             inputs.block_tables[row:end] = sequence.table.ctypes.data
             inputs.output_rows[output : output + outputs] = inputs.rows[end - outputs : end]
             row = end
             output += outputs
+        if self.given_states is not None:
+            self.given_states[:] = work.states
 
     @property
     def scratch_bytes(self) -> int:

@@ -11,6 +11,7 @@ import mmap
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -58,6 +59,7 @@ class KVSpace:
         self.slot_bytes = round_up(block_bytes, mmap.PAGESIZE)
         self._numbers = itertools.count()
         self._open: dict[int, weakref.ref[Sequence]] = {}
+        self.on_close: Callable[[int], None] = lambda _: None  # is given the number of each sequence that closes
         self.tail: _PartialBlock | None = None
         # A converted model's identity is that of its weights, and its config can be edited.
         digest = xxhash.xxh3_128_hexdigest(config.encode())
@@ -83,6 +85,11 @@ class KVSpace:
                 f"Shorten the conversation, or restart the daemon with --ram {format_flag(enough)} or more"
             )
 
+    def reserved_blocks(self) -> int:
+        """Of all open sequences. A sequence reserves its whole prompt before it computes any."""
+        sequences = [owner() for owner in list(self._open.values())]
+        return sum(len(sequence.table) for sequence in sequences if sequence)
+
     def _has_daemon_ended(self) -> bool:
         if not self.lock.acquire(blocking=False):
             return False  # a forward pass is using the daemon
@@ -105,6 +112,7 @@ class KVSpace:
         with self.lock:
             self.connection.tell(protocol.CloseKV(number))
             self._open.pop(number, None)
+            self.on_close(number)
 
     def addresses(self, request: protocol.StateRequest) -> list[int]:
         with self.lock:
@@ -134,7 +142,7 @@ class Sequence:
         self.table = np.zeros(0, np.int64)  # the block table: each block's address
         self.states: Floats2D | None = None  # of the latest chunk's tokens, if the model has an MTP head
         self._space = space
-        self._number = space.open(self)
+        self.number = space.open(self)
         self._committed_blocks = 0
         self._final_tokens = 0  # the length at the last `commit`
         self._salt = b""
@@ -151,7 +159,7 @@ class Sequence:
         for start in range(0, len(prompt), _BLOCKS_PER_REQUEST * KV_BLOCK):
             if len(found) * KV_BLOCK == start:
                 part = prompt[start : start + _BLOCKS_PER_REQUEST * KV_BLOCK + 1]
-                found += space.addresses(protocol.MatchKV(self._number, _packed(part), self._salt))
+                found += space.addresses(protocol.MatchKV(self.number, _packed(part), self._salt))
         self.table = np.array(found, np.int64)
         self._committed_blocks = len(found)
         self.tokens = prompt[: len(found) * KV_BLOCK]
@@ -168,7 +176,7 @@ class Sequence:
         """Make room for this many more tokens."""
         missing = ceil_div(len(self.tokens) + tokens, KV_BLOCK) - len(self.table)
         if missing > 0:
-            added = self._space.addresses(protocol.GrowKV(self._number, missing))
+            added = self._space.addresses(protocol.GrowKV(self.number, missing))
             for address in added:
                 set_writable(address, self._space.slot_bytes, True)
             self.table = np.append(self.table, added)
@@ -184,7 +192,7 @@ class Sequence:
             for address in self.table[first:last].tolist():
                 set_writable(address, space.slot_bytes, False)
             tokens = self.tokens[first * KV_BLOCK : last * KV_BLOCK + space.lookahead]
-            self.table[first:last] = space.addresses(protocol.CommitKV(self._number, _packed(tokens)))
+            self.table[first:last] = space.addresses(protocol.CommitKV(self.number, _packed(tokens)))
             self._committed_blocks = last
         self._final_tokens = len(self.tokens)
 
@@ -198,7 +206,7 @@ class Sequence:
         for address in self.table[self._committed_blocks :].tolist():
             set_writable(address, space.slot_bytes, False)
         self.table = self.table[:0]
-        space.close(self._number)
+        space.close(self.number)
 
     def __enter__(self) -> Self:
         return self

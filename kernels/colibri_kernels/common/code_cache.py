@@ -9,6 +9,7 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import platformdirs
@@ -19,12 +20,19 @@ from colibri_kernels import KernelError
 Signatures = dict[str, list[str]]
 
 
-def cache_path(name: str, compiler: str) -> Path:
+def _source_files(sources: Sequence[str]) -> Iterator[Path]:
+    for source in ("common", "quant", *sources):
+        path = Path(__file__).parents[1] / source
+        yield from sorted(path.rglob("*.py")) if path.is_dir() else [path]
+
+
+def cache_path(name: str, compiler: str, sources: Sequence[str]) -> Path:
+    """`sources` are the back end's own files and folders, within this package."""
     numba = importlib.util.find_spec("numba")
     if numba is None or numba.origin is None:
         raise KernelError("Numba is not installed: reinstall colibrid with its dependencies")
     key = xxhash.xxh3_128(compiler.encode())
-    for source in (Path(numba.origin).with_name("_version.py"), *sorted(Path(__file__).parents[1].rglob("*.py"))):
+    for source in (Path(numba.origin).with_name("_version.py"), *_source_files(sources)):
         key.update(source.read_bytes())
     folder = os.environ.get("CACHE_DIRECTORY") or platformdirs.user_cache_dir("colibrid")
     return Path(folder, "kernels", f"{name}-{key.hexdigest()}.bin")

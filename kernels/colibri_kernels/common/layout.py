@@ -1,5 +1,6 @@
 """The shapes in memory that compiled code and its callers agree on."""
 
+import mmap
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,14 @@ PAGE_MASK = (1 << 32) - 1
 # The counters that the expert kernels keep for one layer of one batch.
 PENDING, ABSENT, READY, HIDDEN_ITEMS, OUTPUT_ITEMS = range(5)
 
+# An item of a GPU's work list for experts: the address of an expert's slot, its kind (experts of one kind have the same
+# encodings), and a range of its assignments.
+WORK_SLOT, WORK_KIND, WORK_FIRST, WORK_TOKENS, WORK_WORDS = range(5)
+
+# A run is part of one position's KV state: COUNT elements, STRIDE apart, from OFFSET in a block. Each position's lie
+# POSITION_STRIDE after the last one's. When a position's runs are packed, this one starts at TARGET. All are in bytes.
+RUN_OFFSET, RUN_COUNT, RUN_STRIDE, RUN_POSITION_STRIDE, RUN_TARGET, RUN_WORDS = range(6)
+
 # A step of a program: a kernel, and the addresses of its arguments, its number of work items and its pause flag.
 # Its time is added to one of the pool's timers.
 KERNEL, ARGUMENTS, ITEMS, PAUSE, TIMER, STEP_WORDS = range(6)
@@ -57,10 +66,13 @@ def padded(count: int) -> int:
 
 
 def zeros(shape: int | tuple[int, ...], dtype: type[np.generic] = np.float32) -> np.ndarray[Any, Any]:
-    """Zeros that start on a cache line, so that no vector straddles two."""
+    """Zeros that start on a cache line, so that no vector straddles two.
+
+    No other array shares their pages, so they can be page-locked for a GPU.
+    """
     nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    memory = np.zeros(nbytes + 64, np.uint8)
-    start = -memory.ctypes.data % 64
+    memory = np.zeros(nbytes + 2 * mmap.PAGESIZE + 64, np.uint8)
+    start = mmap.PAGESIZE + -memory.ctypes.data % 64
     return memory[start : start + nbytes].view(dtype).reshape(shape)
 
 

@@ -8,7 +8,7 @@ import llvmlite.binding as llvm
 from colibri_kernels.common.code_cache import Signatures, cache_path, load_compiled
 from colibri_kernels.cpu.backends import Backend, choose_backend
 
-# The modules in `native` that are compiled together. Nobody waits for encodings that their models don't have.
+# The modules in `native` that are compiled together. Nobody waits for code that their models don't need.
 LIBRARIES = {
     "core": (
         "scheduler",
@@ -26,7 +26,9 @@ LIBRARIES = {
     ),
     "containers": ("row_encodings",),
     "gguf": ("gguf_blocks",),
+    "gpu": ("hand_off",),
 }
+_SOURCES = ("cpu/native", "cpu/backends.py", "cpu/library.py")
 
 
 class Kernels:
@@ -44,7 +46,7 @@ class Kernels:
 
 
 def library_path(backend: Backend, library: str = "core") -> Path:
-    return cache_path(f"{backend.name}-{library}", f"{backend.machine} {llvm.llvm_version_info}")
+    return cache_path(f"{backend.name}-{library}", f"{backend.machine} {llvm.llvm_version_info}", _SOURCES)
 
 
 @functools.cache

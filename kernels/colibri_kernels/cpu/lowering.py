@@ -1,6 +1,6 @@
 """Lowering an op list for the CPU: buffers become arrays, and ops become the steps of a program."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -13,7 +13,8 @@ from colibri_kernels.cpu.steps import attention as attention_steps
 from colibri_kernels.cpu.steps.attention import KVLocation, Selector
 from colibri_kernels.cpu.steps.mixture import Mixture, RoutingArrays
 from colibri_kernels.ops import Buffer, OpList, Weight, attention, dense, mixture
-from colibri_kernels.ops.op_list import Op
+from colibri_kernels.ops.dataflow import Operand
+from colibri_kernels.ops.op_list import Op, Stage
 
 T = TypeVar("T")
 
@@ -41,14 +42,29 @@ class Lowering:
         self._add_expert_steps = add_expert_steps
         self._scratch: dict[Hashable, Any] = {}
         self.rows = np.arange(op_list.tokens)
-        self.token_ids = np.zeros(op_list.tokens, np.int64)
-        self.positions = np.zeros(op_list.tokens, np.int64)
+        self.inputs = zeros(2 * op_list.tokens + op_list.outputs, np.int64)  # in one piece, for a GPU to copy
+        self.token_ids, self.positions, self.output_rows = np.split(self.inputs, [op_list.tokens, 2 * op_list.tokens])
         self.block_tables = np.zeros(op_list.tokens, np.int64)  # for each token, the address of its sequence's
-        self.output_rows = np.zeros(op_list.outputs, np.int64)
-        self.program = self._lower_all(op_list)
+        self.program = self.lower(op_list.ops)
 
     def array(self, buffer: Buffer) -> Floats2D:
         return self._shared(buffer, lambda: zeros((buffer.rows, buffer.width)))
+
+    def arrays(self, operand: Operand) -> list[np.ndarray[Any, Any]]:
+        """A routing has its experts, and then its weights."""
+        if isinstance(operand, Buffer):
+            return [self.array(operand)]
+        if isinstance(operand, attention.Selection):
+            return [self._selector(operand).positions]
+        return [self._routing(operand).experts, self._routing(operand).weights]
+
+    def mixture_of(self, op: mixture.RunExperts) -> Mixture:
+        return self._shared((op.shape, op.routing), lambda: Mixture(self._routing(op.routing), *op.shape))
+
+    def hint_of(self, op: mixture.RunExperts) -> LoweredHint | None:
+        if op.hint is None:
+            return None
+        return LoweredHint(op.hint.layer, self.lower(op.hint.ops.ops), self._routing(op.hint.routing).experts)
 
     @property
     def scratch_bytes(self) -> int:
@@ -83,9 +99,10 @@ class Lowering:
     def _routing(self, routing: mixture.Routing) -> RoutingArrays:
         return self._shared(routing, lambda: RoutingArrays(self._tokens, routing.top_k))
 
-    def _lower_all(self, op_list: OpList) -> Program:
+    def lower(self, ops: Sequence[tuple[Op, Stage]]) -> Program:
+        """Another program over the same arrays."""
         program = Program()
-        for op, stage in op_list.ops:
+        for op, stage in ops:
             with program.timed_as(_TIMERS[stage]):
                 if not (self._dense(program, op) or self._attention(program, op) or self._mixture(program, op)):
                     raise KernelError(f"the op {type(op).__name__} has no lowering for the CPU")
@@ -106,6 +123,10 @@ class Lowering:
                 steps.layer_norm(program, array(op.x), op.weight, op.bias, op.eps)
             case dense.Matmul():
                 steps.linear(program, [self._matrix(weight) for weight in op.weights], array(op.x), array(op.out))
+            case dense.MatmulAdd():
+                products = array(op.total._replace(name="projected"))
+                steps.linear(program, [self._matrix(op.weight)], array(op.x), products)
+                steps.add_scaled(program, products, op.scale, array(op.total))
             case dense.Gate():
                 steps.gate(program, array(op.gate_and_up), op.columns, op.activation, array(op.out))
             case dense.Quantize():
@@ -189,9 +210,6 @@ class Lowering:
         return True
 
     def _run_experts(self, program: Program, op: mixture.RunExperts) -> None:
-        scratch = self._shared((op.shape, op.routing), lambda: Mixture(self._routing(op.routing), *op.shape))
-        hint = None
-        if op.hint:
-            hint = LoweredHint(op.hint.layer, self._lower_all(op.hint.ops), self._routing(op.hint.routing).experts)
-        self._add_expert_steps(program, op.layer, scratch, self.array(op.x), hint)
+        scratch = self.mixture_of(op)
+        self._add_expert_steps(program, op.layer, scratch, self.array(op.x), self.hint_of(op))
         scratch.combine(program, op.scale, self.array(op.total))

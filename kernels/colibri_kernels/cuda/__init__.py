@@ -1,4 +1,5 @@
-"""The kernels for NVIDIA GPUs, and what their callers must know to launch them.
+"""Running an op list on NVIDIA GPUs: the kernels, and the lowering from ops to launches of them.
 
-`native/` is the Numba source. This folder imports `quant` and `common`.
+Nothing here calls the driver, so all of it works without a card. `native/` is the Numba source. This folder imports
+`ops`, `quant` and `common`.
 """

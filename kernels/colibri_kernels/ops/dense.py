@@ -50,6 +50,15 @@ class Matmul(NamedTuple):
     out: Buffer
 
 
+class MatmulAdd(NamedTuple):
+    """total += scale * (activations times the weight)"""
+
+    weight: Weight
+    x: Buffer
+    scale: float
+    total: Buffer
+
+
 class Gate(NamedTuple):
     """`out` gets activations: activation(gate) * up, where each of the two has `columns` columns."""
 

@@ -1,4 +1,4 @@
 """The weight encodings. Each is one row of the table in `encodings.py`, which is the place to add one.
 
-It is plain NumPy, and imports only `common`. So the daemon may import it, for sizes and for what a GPU can compute.
+It is plain NumPy, and imports only `common`. So the daemon may import it, for sizes.
 """

@@ -1,6 +1,7 @@
 """How to describe where the bits of a GGUF block lie, and a decoder that follows such a description.
 
-The descriptions themselves are in the table in `encodings.py`. The CPU's kernels are generated from them too.
+The descriptions themselves are in the table in `encodings.py`. The CPU's and the GPU's kernels are generated from
+them too.
 
 A row is whole blocks. A block is cut into sub-blocks of columns that share a scale:
 
@@ -77,11 +78,12 @@ def six_bits(start: int, nibble: int) -> PackedInt:
     )
 
 
-def _values(packed_int: PackedInt, blocks: NDArray[np.uint8], count: int) -> NDArray[np.float32]:
-    values = np.zeros((len(blocks), count), np.int16)
+def values_of(packed_int: PackedInt, blocks: NDArray[np.uint8], count: int) -> NDArray[np.float32]:
+    """The first `count` values of each block. A block's bytes lie along the last axis."""
+    values = np.zeros((*blocks.shape[:-1], count), np.int16)
     for index in range(count):
         for byte, lowest, width in reversed(packed_int.parts(index)):
-            values[:, index] = values[:, index] << width | blocks[:, byte] >> lowest & 2**width - 1
+            values[..., index] = values[..., index] << width | blocks[..., byte] >> lowest & 2**width - 1
     return np.asarray(
         np.take(packed_int.table, values) if packed_int.table else (values ^ packed_int.flip) - packed_int.bias,
         np.float32,
@@ -95,12 +97,12 @@ def _spread(scale: Scale, block: QuantFormat, blocks: NDArray[np.uint8]) -> NDAr
     factors *= scale.sign
     if scale.packed_int is None:
         return factors
-    return (factors * _values(scale.packed_int, blocks, block.columns // block.sub_block)).repeat(
+    return (factors * values_of(scale.packed_int, blocks, block.columns // block.sub_block)).repeat(
         block.sub_block, axis=1
     )
 
 
 def decode(block: QuantFormat, data: Bytes1D, shape: tuple[int, ...]) -> NDArray[np.float32]:
     blocks = data.reshape(-1, block.nbytes)
-    weights = _spread(block.scale, block, blocks) * _values(block.code, blocks, block.columns)
+    weights = _spread(block.scale, block, blocks) * values_of(block.code, blocks, block.columns)
     return (weights - _spread(block.minimum, block, blocks) if block.minimum else weights).reshape(shape)

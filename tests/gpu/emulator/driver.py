@@ -1,45 +1,73 @@
 """The driver's functions. Importing this connects them to the library that stands in for the driver.
 
-`EMULATED_GPUS` is JSON, and read at each call: `cards`, `free_bytes`, `capability`, `is_wrong` to spoil one bit of
-every result, and `fail`, a function's name and the number of calls that succeed first. That failure sticks.
+`EMULATED_GPUS` is JSON, and read at each call: `cards`, `free_bytes`, `capability`, `version`, `wrong`, a kernel whose
+multiplications then round towards zero, and `fail`, a function's name and the number of calls that succeed first. That
+failure sticks.
 """
 
 import ctypes
-import hashlib
+import functools
+import itertools
 import json
 import mmap
 import os
+import re
 import struct
+import sys
 import threading
 import traceback
 from collections import Counter
 from ctypes import c_int, c_uint, c_uint64, c_void_p
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from tests.gpu.emulator import compile_c
-from tests.gpu.emulator.ptx import translate
+from tests.gpu.emulator import load_ptx
 
 INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, INVALID_CONTEXT, INVALID_HANDLE, LAUNCH_FAILED = 1, 2, 100, 201, 400, 719
+NOT_WHILE_CAPTURING = 900
 FOLDER = Path(os.environ["EMULATOR_FOLDER"])
 
 _functions = {}
-_calls = Counter()
+calls = Counter()  # of each function
+launched = Counter()  # how often each kernel has run
 _local = threading.local()
 _allocations = {}  # by address: the card, the bytes, and the descriptor if it is ours
 _pinned = {}
 _kernels = []
 _streams = {}
+_captures = {}  # by stream
+_graphs = {}
 _faults = {}
+_retained = Counter()
+_handles = itertools.count(16)
+
+
+class _Kernel(NamedTuple):
+    card: int
+    name: str
+    sizes: list[int]  # of its parameters
+    launch: object
 
 
 class RefusedError(Exception):
     pass
 
 
+@functools.cache
+def _parsed(rules):
+    return {"cards": 1, "free_bytes": 4 << 30, "capability": [8, 6], "version": 12090} | json.loads(rules)
+
+
 def _rules():
-    return {"cards": 1, "free_bytes": 4 << 30, "capability": [8, 6]} | json.loads(os.environ.get("EMULATED_GPUS", "{}"))
+    return _parsed(os.environ.get("EMULATED_GPUS", "{}"))
+
+
+def reset():
+    """As in a new process, for a test whose injected fault kept the last one from cleaning up."""
+    for state in (calls, launched, _faults, _retained, _pinned, _captures, _contexts()):
+        state.clear()
 
 
 def _require(condition, code=INVALID_VALUE):
@@ -62,8 +90,8 @@ def _function(*types):
         def call(*arguments):
             name = function.__name__
             try:
-                _calls[name] += 1
-                if _rules().get("fail", {}).get(name, float("inf")) < _calls[name]:
+                calls[name] += 1
+                if _rules().get("fail", {}).get(name, float("inf")) < calls[name]:
                     _faults.update(dict.fromkeys(_contexts()[-1:], LAUNCH_FAILED))
                     return LAUNCH_FAILED
                 function(*arguments)
@@ -105,6 +133,7 @@ def _map(out, descriptor, nbytes, is_ours):
 def _queue(stream):
     card, queue = _streams[stream]
     _require(card == _card(), INVALID_HANDLE)
+    _require(stream not in _captures, NOT_WHILE_CAPTURING)
     return queue
 
 
@@ -135,17 +164,32 @@ def cuDeviceGetUuid(out, device):
 
 @_function(c_void_p, c_int, c_int)
 def cuDeviceGetAttribute(out, attribute, device):
-    _put(out, "i", _rules()["capability"][(75, 76).index(attribute)])
+    major, minor = _rules()["capability"]
+    _put(out, "i", {36: 7_000_000, 37: 256, 75: major, 76: minor}[attribute])
+
+
+@_function(c_void_p)
+def cuDriverGetVersion(out):
+    _put(out, "i", _rules()["version"])
+
+
+@_function(ctypes.c_char_p, c_void_p, c_int, c_uint64, c_void_p)
+def cuGetProcAddress(name, found, version, flags, status):
+    _look_up(name, found)
+    _put(status, "i", 0)
 
 
 @_function(c_void_p, c_int)
 def cuDevicePrimaryCtxRetain(out, device):
+    _retained[device] += 1
     _put(out, "Q", device + 1)
 
 
 @_function(c_int)
 def cuDevicePrimaryCtxRelease(device):
-    _faults.pop(device, None)
+    _retained[device] -= 1
+    if not _retained[device]:
+        _faults.pop(device, None)
 
 
 @_function(c_void_p)
@@ -179,12 +223,20 @@ def cuMemFree(address):
 @_function(c_void_p, c_uint64, c_uint)
 def cuMemHostRegister(address, nbytes, flags):
     _card()
-    _require(address not in _pinned, 712)
+    _require(all(address + nbytes <= start or start + size <= address for start, size in list(_pinned.items())), 712)
     _pinned[address] = nbytes
+
+
+@_function(c_void_p, c_uint64, c_uint)
+def cuMemHostGetDevicePointer(out, address, flags):
+    _card()
+    _require(_is_pinned(address, 1))
+    _put(out, "Q", address)
 
 
 @_function(c_void_p)
 def cuMemHostUnregister(address):
+    _require(address in _pinned, 713)
     del _pinned[address]
 
 
@@ -212,8 +264,9 @@ def cuIpcCloseMemHandle(address):
 
 @_function(c_void_p, c_uint)
 def cuStreamCreate(out, flags):
-    _streams[_calls["cuStreamCreate"] + 16] = (_card(), [])
-    _put(out, "Q", _calls["cuStreamCreate"] + 16)
+    stream = next(_handles)
+    _streams[stream] = (_card(), [])
+    _put(out, "Q", stream)
 
 
 @_function(c_void_p)
@@ -238,60 +291,93 @@ def cuMemcpyHtoDAsync(target, source, nbytes, stream):
 @_function(c_void_p, c_uint64, c_uint64, c_void_p)
 def cuMemcpyDtoHAsync(target, source, nbytes, stream):
     _require_on_card(source, nbytes)
-
-    def copy():
-        ctypes.memmove(target, source, nbytes)
-        ctypes.c_uint8.from_address(target).value ^= _rules().get("is_wrong", False)
-
-    _queue(stream).append(copy)
-
-
-@_function(c_uint64, c_uint64, c_uint64, c_void_p)
-def cuMemcpyDtoDAsync(target, source, nbytes, stream):
-    for address in (target, source):
-        _require_on_card(address, nbytes)
     _queue(stream).append(lambda: ctypes.memmove(target, source, nbytes))
+
+
+@_function(c_uint64, ctypes.c_uint8, c_uint64, c_void_p)
+def cuMemsetD8Async(target, value, nbytes, stream):
+    _require_on_card(target, nbytes)
+    _queue(stream).append(lambda: ctypes.memset(target, value, nbytes))
 
 
 @_function(c_void_p, ctypes.c_char_p)
 def cuModuleLoadData(out, image):
     ptx = image.decode()
-    source = translate(ptx)
-    path = FOLDER / f"{hashlib.sha256(source.encode()).hexdigest()}.so"
-    if not path.exists():
-        draft = path.with_suffix(f".{os.getpid()}")
-        compile_c(source, draft, "-fwrapv", "-march=native")
-        draft.replace(path)
-    _kernels.append((_card(), ptx, ctypes.CDLL(path).launch))
+    major, minor = _rules()["capability"]
+    _require(int(re.search(r"\.target sm_(\d+)", ptx)[1]) <= 10 * major + minor, 209)
+    name = re.search(r"\.entry (\w+)", ptx)[1]
+    if name == _rules().get("wrong"):
+        ptx = ptx.replace("mul.rn.f32", "mul.rz.f32")
+    sizes = [int(bits) // 8 for bits in re.findall(r"\t\.param \.[a-z](\d+)", ptx)]
+    _kernels.append(_Kernel(_card(), name, sizes, load_ptx(ptx, FOLDER)))
     _put(out, "Q", len(_kernels))
 
 
 @_function(c_void_p)
 def cuModuleUnload(module):
-    assert _kernels[module - 1][0] == _card()
+    assert _kernels[module - 1].card == _card()
 
 
 @_function(c_void_p, c_void_p, ctypes.c_char_p)
 def cuModuleGetFunction(out, module, name):
-    _require(f".entry {name.decode()}(" in _kernels[module - 1][1], 500)
+    _require(name.decode() == _kernels[module - 1].name, 500)
     _put(out, "Q", module)
 
 
 @_function(c_void_p, *[c_uint] * 7, c_void_p, ctypes.POINTER(c_void_p), c_void_p)
-def cuLaunchKernel(kernel, x, y, z, threads, threads_y, threads_z, shared_bytes, stream, parameters, extra):
-    card, ptx, launch = _kernels[kernel - 1]
-    _require(card == _card(), INVALID_HANDLE)
+def cuLaunchKernel(handle, x, y, z, threads, threads_y, threads_z, shared_bytes, stream, parameters, extra):
+    kernel = _kernels[handle - 1]
+    _require(kernel.card == _card(), INVALID_HANDLE)
     _require(x > 0 and 0 < y < 65536 and 0 < z < 65536 and 0 < threads <= 1024 and threads_y == threads_z == 1)
-    sizes = [int(part[1:3]) // 8 for part in ptx.split("\t.param .")[1:]]
-    values = [ctypes.create_string_buffer(ctypes.string_at(parameters[n], size)) for n, size in enumerate(sizes)]
+    values = b"".join(ctypes.string_at(parameters[n], size).ljust(8, b"\0") for n, size in enumerate(kernel.sizes))
+    _captures[stream].append((kernel, (c_uint * 3)(x, y, z), threads, values))
+
+
+@_function(c_void_p, c_int)
+def cuStreamBeginCapture(stream, mode):
+    _queue(stream)
+    _captures[stream] = []
+
+
+@_function(c_void_p, c_void_p)
+def cuStreamEndCapture(stream, out):
+    _require(stream in _captures, 401)
+    graph = next(_handles)
+    _graphs[graph] = _captures.pop(stream)
+    _put(out, "Q", graph)
+
+
+@_function(c_void_p, c_void_p, c_uint64)
+def cuGraphInstantiateWithFlags(out, graph, flags):
+    instance = next(_handles)
+    _graphs[instance] = _graphs[graph]
+    _put(out, "Q", instance)
+
+
+@_function(c_void_p)
+def cuGraphDestroy(graph):
+    del _graphs[graph]
+
+
+@_function(c_void_p)
+def cuGraphExecDestroy(instance):
+    del _graphs[instance]
+
+
+@_function(c_void_p, c_void_p)
+def cuGraphLaunch(instance, stream):
+    launches = _graphs[instance]
 
     def run():
-        edges = [edge for pair in _own_ranges() for edge in pair]
-        pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
-        code = launch((c_uint * 3)(x, y, z), threads, pointers, (c_uint64 * (len(edges) + 1))(*edges))
-        if code:
-            _faults[card] = code
-            raise RefusedError(code)
+        ranges = sorted(_own_ranges() + [(start, start + size) for start, size in list(_pinned.items())])
+        edges = np.array(ranges, np.uint64)
+        for kernel, blocks, threads, values in launches:
+            launched[kernel.name] += 1
+            code = kernel.launch(blocks, threads, values, c_void_p(edges.ctypes.data), len(edges), next(_handles))
+            if code:
+                print(f"the emulated kernel {kernel.name} failed with {code}", file=sys.stderr)
+                _faults[kernel.card] = code
+                raise RefusedError(code)
 
     _queue(stream).append(run)
 
@@ -303,4 +389,4 @@ def _look_up(name, found):
     return 0
 
 
-c_void_p.in_dll(ctypes.CDLL(FOLDER / "libcuda.so.1"), "look_up").value = ctypes.cast(_look_up, c_void_p).value
+c_void_p.in_dll(ctypes.CDLL("libcuda.so.1"), "look_up").value = ctypes.cast(_look_up, c_void_p).value

@@ -10,7 +10,7 @@ from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
 from colibri_kernels.common.layout import LANES, Floats1D
-from colibri_kernels.cpu.native.language import I64, Floats, helper, primitive
+from colibri_kernels.cpu.native.language import I32, I64, Floats, helper, primitive
 from colibri_kernels.cpu.native.simd import Builder, pointer, read_f32, write_f32
 
 
@@ -78,8 +78,18 @@ def _type_invoke(_: Any, function: Any, arguments: Any) -> Any:
     return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), lower
 
 
+def _type_invoke_for_status(_: Any, function: Any, arguments: Any) -> Any:
+    def lower(context: Any, builder: Builder, _: Any, given: Any) -> Any:
+        words = cgutils.unpack_tuple(builder, given[1])
+        status = builder.call(pointer(builder, given[0], ir.FunctionType(I32, [I64] * len(words))), words)
+        return builder.sext(status, I64)
+
+    return types.int64(types.int64, types.UniTuple(types.int64, len(arguments))), lower
+
+
 address_of: Callable[[Any, int], int] = intrinsic(_type_at)  # of array[index]
 invoke: Callable[[int, tuple[int, ...]], None] = intrinsic(_type_invoke)
+invoke_for_status: Callable[[int, tuple[int, ...]], int] = intrinsic(_type_invoke_for_status)  # of a C `int` function
 
 
 @helper

@@ -69,50 +69,43 @@ class Mixture:
         tokens, top_k = routing.experts.shape
         assignments = tokens * top_k
         self.routing = routing
-        self.dims = (model_dim, hidden_dim)
         self.activation = activation
         self.is_pending = zeros(experts, np.int64)
-        self._assignments = zeros((tokens, top_k), np.int64)
+        self.assignments = zeros((tokens, top_k), np.int64)
         self.sorted_tokens = zeros(assignments, np.int64)
-        self._expert_offsets = zeros(experts + 1, np.int64)
+        self.expert_offsets = zeros(experts + 1, np.int64)
         self._claims = zeros((experts, 2), np.int64)  # an expert and its entry in the version table
         self._hidden = zeros((assignments, activation_width(hidden_dim)))
         self.outputs = zeros((assignments, padded(model_dim)))
         self._panels = (padded(hidden_dim) // PANEL, padded(model_dim) // PANEL)
-        self._counts = zeros(5, np.int64)
-        self.pending = self._counts[PENDING:]
-        self.absent = self._counts[ABSENT:]
-        self.ready = self._counts[READY:]
+        self.counts = zeros(5, np.int64)
+        self.pending = self.counts[PENDING:]
+        self.absent = self.counts[ABSENT:]
+        self.ready = self.counts[READY:]
 
     @property
     def claimed(self) -> Ints2D:
         """Between `claim` and `verify`, a row for each claimed expert: its index and its entry in the version table."""
         return self._claims[: self.ready[0]]
 
-    def assignments_of(self, experts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Return the assignments of these experts, concatenated, and how many each expert has."""
-        firsts = self._expert_offsets[experts]
-        counts = self._expert_offsets[experts + 1] - firsts
-        return np.arange(counts.sum()) + (firsts - counts.cumsum() + counts).repeat(counts), counts
-
-    def set_pending(self, experts: NDArray[np.int64] | list[int], is_pending: bool) -> None:
-        """Mark experts that are computed outside these steps, as on a GPU."""
-        self.is_pending[experts] = is_pending
+    def add_pending(self, experts: NDArray[np.bool_]) -> None:
+        """For experts whose outputs were computed outside these steps, and then found not to count."""
+        self.is_pending[experts] = True
         self.pending[0] = np.count_nonzero(self.is_pending)
 
     def sort_by_expert(self, program: Program, routing_counts: Ints1D) -> None:
         """Sort the assignments, make each routed expert pending, and add its token count to `routing_counts`."""
-        sorting = (self._expert_offsets, self.sorted_tokens, self._assignments)
-        program.add("sort_by_expert", 1, self.routing.experts, *sorting, self.is_pending, routing_counts, self._counts)
+        sorting = (self.expert_offsets, self.sorted_tokens, self.assignments)
+        program.add("sort_by_expert", 1, self.routing.experts, *sorting, self.is_pending, routing_counts, self.counts)
 
     def claim(self, program: Program, versions: Ints1D) -> None:
-        program.add("claim", 1, versions, self.is_pending, *self._panels, self._claims, self._counts)
+        program.add("claim", 1, versions, self.is_pending, *self._panels, self._claims, self.counts)
 
     def compute(self, program: Program, arena: int, matrices: Ints3D, activations: Floats2D) -> None:
         """`matrices` describes each expert's gate, up and down, with addresses counted from the start of its slot."""
-        claimed = (arena, matrices, self._claims, self._expert_offsets)
-        hidden_items = self._counts[HIDDEN_ITEMS:]
-        output_items = self._counts[OUTPUT_ITEMS:]
+        claimed = (arena, matrices, self._claims, self.expert_offsets)
+        hidden_items = self.counts[HIDDEN_ITEMS:]
+        output_items = self.counts[OUTPUT_ITEMS:]
         with program.timed_as(EXPERTS):
             program.add(
                 "experts_hidden",
@@ -126,8 +119,8 @@ class Mixture:
             program.add("experts_output", output_items, *claimed, self._hidden, self.outputs)
 
     def verify(self, program: Program, versions: Ints1D) -> None:
-        program.add("verify", 1, versions, self._claims, self.is_pending, self._counts)
+        program.add("verify", 1, versions, self._claims, self.is_pending, self.counts)
 
     def combine(self, program: Program, scale: float, total: Floats2D) -> None:
         """Add each token's weighted sum of expert outputs, times `scale`, to `total`."""
-        program.add("combine", len(total), self.outputs, self._assignments, self.routing.weights, scale, total)
+        program.add("combine", len(total), self.outputs, self.assignments, self.routing.weights, scale, total)

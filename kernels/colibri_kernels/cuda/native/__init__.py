@@ -1,1 +1,1 @@
-"""The experts' kernels for NVIDIA GPUs. They follow the CPU's arithmetic, bit for bit."""
+"""The Numba source of the kernels for NVIDIA GPUs. They follow docs/arithmetic.md, and so give the CPU's bits."""

@@ -1,37 +1,54 @@
-"""Compile the GPU's kernels to PTX: `python -m colibri_kernels.cuda.native.build FILE`. It needs no GPU."""
+"""Compile libraries to PTX: `python -m colibri_kernels.cuda.native.build LIBRARY FILE ...`. It needs no GPU."""
 
-import inspect
+import importlib
+import multiprocessing
 import os
 import re
 import sys
-from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 from colibri_kernels.common.code_cache import write_cached
 
-OLDEST_CARD = (6, 1)  # the first with dp4a
+MODULES = ("rows", "routing", "kv", "attention", "latent", "indexer", "encodings")
+MAX_PROCESSES = 8
 # The compiler claims its own version, which only new drivers accept. Nothing here is newer than this one.
 PTX_VERSION = "7.0"
 
 
-def _compile(kernel: Callable[..., None]) -> str:
-    from numba import cuda, types
+def _compile(library: str, name: str) -> tuple[list[str], str]:
+    from numba import cuda
 
-    scalars = {int: types.int64, float: types.float32}
-    arguments = tuple(scalars[each.annotation] for each in inspect.signature(kernel).parameters.values())
-    ptx, _ = cuda.compile_ptx(kernel, arguments, cc=OLDEST_CARD)
+    from colibri_kernels.cuda.native import language
+
+    function, oldest_card = language.LIBRARIES[library][name]
+    parameters = language.parameter_types(function)
+    ptx, _ = cuda.compile_ptx(function, tuple(map(language.numba_type, parameters)), cc=oldest_card)
     [symbol] = re.findall(r"\.entry (\w+)", ptx)
-    return re.sub(r"\.version \S+", f".version {PTX_VERSION}", ptx.replace(symbol, kernel.__name__))
+    ptx = re.sub(r"\.version \S+", f".version {PTX_VERSION}", ptx.replace(symbol, name))
+    return ["float" if each is float else "int" for each in parameters], ptx
 
 
-def main(file: str) -> None:
+def main(*libraries_and_files: str) -> None:
     for name in [name for name in os.environ if name.startswith("NUMBA_")]:  # read on import
         del os.environ[name]
-    from colibri_kernels.cuda.native.gating import activate
-    from colibri_kernels.cuda.native.products import products
+    from numba.cuda import dispatcher
 
-    kernels: list[Callable[..., None]] = [products, activate]
-    write_cached(Path(file), {each.__name__: [] for each in kernels}, "\0".join(map(_compile, kernels)).encode())
+    from colibri_kernels.cuda.native import language
+
+    # Numba asks the card which instructions a device function may use. We want the oldest card's, with or without one.
+    dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=language.OLDEST_CARD)
+    for module in MODULES:
+        importlib.import_module(f"colibri_kernels.cuda.native.{module}")
+    files = dict(zip(libraries_and_files[::2], libraries_and_files[1::2], strict=True))
+    processes = min(MAX_PROCESSES, len(os.sched_getaffinity(0)))
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:
+        jobs = {each: {name: pool.submit(_compile, each, name) for name in language.LIBRARIES[each]} for each in files}
+        for library, kernels in jobs.items():
+            signatures = {name: job.result()[0] for name, job in kernels.items()}
+            code = "\0".join(job.result()[1] for job in kernels.values())
+            write_cached(Path(files[library]), signatures, code.encode())
 
 
 if __name__ == "__main__":

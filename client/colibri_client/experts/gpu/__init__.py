@@ -1,1 +1,0 @@
-"""Computing experts on GPUs. Activations move; the weights stay in the daemon's VRAM."""

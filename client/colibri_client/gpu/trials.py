@@ -1,0 +1,191 @@
+"""Running an op list on a card and on the CPU from the same memory, with no daemon, to compare every bit."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from colibri_client.gpu.card import ALIGNMENT, Array, Card, Resources
+from colibri_client.gpu.segments import Segment
+from colibri_kernels.common.layout import KV_BLOCK, PAGE_BYTES, Bytes1D, Floats1D, Floats2D, ceil_div, zeros
+from colibri_kernels.cpu.lowering import LoweredHint, Lowering
+from colibri_kernels.cpu.pool import Pool
+from colibri_kernels.cpu.program import Program
+from colibri_kernels.cpu.steps import Matrix
+from colibri_kernels.cpu.steps.hand_off import scatter_kv
+from colibri_kernels.cpu.steps.mixture import Mixture
+from colibri_kernels.cuda.launches.kv import WrittenKV
+from colibri_kernels.cuda.launches.mixture import ExpertKind, ExpertLaunches
+from colibri_kernels.cuda.lowering import LOWERINGS, lower
+from colibri_kernels.cuda.workspace import Memory, Workspace, context_for
+from colibri_kernels.ops import OpList, Weight, dataflow
+from colibri_kernels.ops.mixture import RunExperts
+from colibri_kernels.quant.encodings import encoding_named
+from colibrid.common.sizes import round_up
+
+Encode = Callable[[str, Floats2D], Bytes1D]
+
+
+def any_finite_bytes(encoding: str, values: Floats2D) -> Bytes1D:
+    """The values themselves as float32. Otherwise noise, without the bit that makes a scale of any kind large."""
+    if encoding == "f32":
+        return values.view(np.uint8).ravel()
+    noise = np.random.default_rng(values.size).integers(256, size=encoding_named(encoding).nbytes(values.shape))
+    return (noise & 0xBF).astype(np.uint8).ravel()
+
+
+class RandomWeights:
+    """Stands in for a model's dense weights and experts, and makes up each one that a layer asks for."""
+
+    def __init__(self, encoding: str, names: Sequence[str] = (), encode: Encode = any_finite_bytes, seed: int = 0):
+        """`names` are those of the optional tensors that it has."""
+        self.data = bytearray()
+        self.experts: dict[int, tuple[ExpertKind, list[int]]] = {}  # by layer, with the offset of each slot
+        self.random = np.random.default_rng(seed)
+        self._encoding = encoding
+        self._names = names
+        self._encode = encode
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def _add(self, part: Bytes1D, alignment: int = ALIGNMENT) -> int:
+        offset = round_up(len(self.data), alignment)
+        self.data += bytes(offset - len(self.data)) + part.tobytes()
+        return offset
+
+    def matrix(self, name: str, rows: int, columns: int) -> Weight:
+        values = self.random.standard_normal((rows, columns), np.float32) / np.float32(math.sqrt(columns))
+        stored = self._encode(self._encoding, values)
+        end = len(stored) - encoding_named(self._encoding).scale_bytes((rows, columns))
+        offset = self._add(stored[:end])
+        return Weight(self._encoding, offset, rows, columns, self._add(stored[end:]) if end < len(stored) else None)
+
+    def vector(self, name: str, length: int) -> Floats1D:
+        return (1 + self.random.standard_normal(length) / 4).astype(np.float32).ravel()
+
+    def load_layer(self, layer: int, count: int, model_dim: int, hidden_dim: int) -> None:
+        slots = []
+        for _ in range(count):
+            slots.append(self._add(np.zeros(0, np.uint8), PAGE_BYTES))
+            shapes = ((hidden_dim, model_dim), (hidden_dim, model_dim), (model_dim, hidden_dim))
+            weights = [self.matrix("", *shape) for shape in shapes]
+        last = slots[-1]
+        kind = (
+            x._replace(offset=x.offset - last, scales_offset=x.scales_offset and x.scales_offset - last)
+            for x in weights
+        )
+        self.experts[layer] = (ExpertKind(*kind), slots)
+
+
+def _same(a: Array, b: Array) -> bool:
+    """Bit for bit, except inside a NaN, which CPUs and GPUs fill differently."""
+    if a.dtype != np.float32:
+        return bool(np.array_equal(a, b))
+    return bool(((a.view(np.uint32) == b.view(np.uint32)) | (np.isnan(a) & np.isnan(b))).all())
+
+
+class Trial:
+    """A pass over `spans`: a range of positions for each of a few sequences, whose earlier KV state is random."""
+
+    def __init__(self, ops: OpList, weights: RandomWeights, spans: Sequence[range], vocabulary: int = 1) -> None:
+        self._ops = ops
+        self._weights = weights
+        self._spans = spans
+        self._arena = zeros(len(weights.data) + ALIGNMENT, np.uint8)
+        self._arena[: len(weights.data)] = np.frombuffer(weights.data, np.uint8)
+        self._token_ids = weights.random.integers(vocabulary, size=ops.tokens)
+        self._written = WrittenKV(op for op, _ in ops.ops)
+        self._blocks = [ceil_div(span.stop, KV_BLOCK) for span in spans]
+        self._order = weights.random.permutation(sum(self._blocks))  # a sequence's blocks needn't be neighbours
+        element = np.dtype(np.float16 if self._written.element_bytes == 2 else np.float32)
+        shape = (len(self._order), round_up(self._written.stop + 1, ALIGNMENT) // element.itemsize)
+        self._kv = weights.random.standard_normal(shape, np.float32).astype(element).view(np.uint8)
+        self.given: dict[dataflow.Operand, Array] = {}  # operands that the pass starts with
+
+    def _tables(self, kv_address: int) -> list[Array]:
+        return np.split(kv_address + self._order * self._kv.shape[1], np.cumsum(self._blocks)[:-1])
+
+    def _add_expert_steps(
+        self, program: Program, layer: int, mixture: Mixture, activations: Floats2D, hint: LoweredHint | None
+    ) -> None:
+        kind, slots = self._weights.experts[layer]
+        versions = 1 << 32 | np.array(slots) // PAGE_BYTES
+        matrices = [Matrix(x.encoding, x.offset, x.rows, x.columns, x.scales_offset or 0).describe() for x in kind]
+        mixture.sort_by_expert(program, np.zeros_like(versions))
+        mixture.claim(program, versions)
+        mixture.compute(program, self._arena.ctypes.data, np.array([matrices] * len(slots)), activations)
+
+    def _host(self, ops: OpList, tables: list[Array]) -> Lowering:
+        host = Lowering(ops, self._arena.ctypes.data, 0, self._add_expert_steps)
+        host.token_ids[:] = self._token_ids
+        host.positions[:] = np.concatenate([np.array(span) for span in self._spans])
+        host.output_rows[:] = host.rows[ops.tokens - ops.outputs :]
+        host.block_tables[:] = np.repeat([table.ctypes.data for table in tables], [len(span) for span in self._spans])
+        for operand, values in self.given.items():
+            host.arrays(operand)[0][:] = values
+        return host
+
+    def _run_on_card(self, card: Card, pool: Pool, host: Lowering, resources: Resources) -> None:
+        def allocate(nbytes: int) -> int:
+            address = card.gpu.allocate(nbytes)
+            resources.on_close(card.gpu.free, address)
+            card.gpu.clear(address, nbytes)
+            return address
+
+        def copy_of(array: Array) -> int:
+            address = allocate(array.nbytes)
+            card.upload(address, np.ascontiguousarray(array))
+            return address
+
+        ops = self._ops
+        arena = copy_of(self._arena)
+        context = context_for(max(span.stop for span in self._spans))
+        memory = Memory(allocate, copy_of, lambda offset: arena + offset)
+        space = Workspace(memory, ops.tokens, ops.outputs, context, card.has_tensor_cores)
+        tables = [copy_of(table) for table in self._tables(copy_of(self._kv))]
+        card.upload(space.block_tables, np.repeat(tables, [len(span) for span in self._spans]))
+        segment = Segment(card, space, host, resources)
+        segment.upload(host.inputs, space.inputs)
+        for operand in self.given:
+            segment.upload_operand(operand)
+        program = Program()
+        for op, stage in ops.ops:
+            if isinstance(op, RunExperts):
+                kind, slots = self._weights.experts[op.layer]
+                launches = ExpertLaunches(space, op)
+                lists = (copy_of(arena + np.array(slots)), allocate(8 * len(slots)), allocate(8 * launches.items))
+                segment.launches += [launches.list_work(*lists), *launches.compute([kind]), launches.combine()]
+            elif type(op) in LOWERINGS:
+                segment.launches += lower(space, op)
+            else:  # a table of the positions, which needs nothing from the card
+                program.extend(host.lower([(op, stage)]))
+                segment.upload_operand(dataflow.operands(op)[0])
+        for operand in self._operands():
+            segment.download_operand(operand)
+        written = self._written
+        packed = zeros(ops.tokens * written.token_bytes, np.uint8)
+        if written.token_bytes:
+            segment.launches.append(written.gather(space, segment.mapped(packed)))
+        segment.finish(program)
+        if written.token_bytes:
+            scatter_kv(program, written.runs, written.element_bytes, packed, host.block_tables, host.positions)
+        pool.run(program)
+
+    def _operands(self) -> list[dataflow.Operand]:
+        return list(dict.fromkeys(operand for op, _ in self._ops.ops for operand in dataflow.operands(op)))
+
+    def differences(self, card: Card, pool: Pool) -> Iterator[str]:
+        """The operands in which the card and the CPU end up differing."""
+        cpu_kv, card_kv = self._kv.copy(), self._kv.copy()
+        cpu_tables, card_tables = self._tables(cpu_kv.ctypes.data), self._tables(card_kv.ctypes.data)
+        self.expected = self._host(self._ops, cpu_tables)
+        pool.run(self.expected.program)
+        found = self._host(OpList(self._ops.tokens, self._ops.outputs), card_tables)
+        with Resources() as resources:
+            self._run_on_card(card, pool, found, resources)
+        for operand in self._operands():
+            if not all(map(_same, found.arrays(operand), self.expected.arrays(operand))):
+                yield getattr(operand, "name", "selection")
+        if not _same(card_kv, cpu_kv):
+            yield "KV state"

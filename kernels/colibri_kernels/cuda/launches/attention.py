@@ -1,0 +1,151 @@
+"""The launches of attention's ops."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from colibri_kernels.common.layout import KV_SPLIT, activation_width, ceil_div, padded, partial_values
+from colibri_kernels.cuda.abi import ABSORB_TOKENS, ATTENTION_QUERIES, ATTENTION_THREADS, SELECT_THREADS, WARP, Launch
+from colibri_kernels.cuda.launches.dense import by_column, quantize
+from colibri_kernels.cuda.launches.products import Part, Rows, decode_rows, product, rows_of
+from colibri_kernels.cuda.tuning import INDEX_SCORE_BYTES, ROW_THREADS, SPLIT_KV_BYTES, SPLIT_KV_MAX_TOKENS
+from colibri_kernels.cuda.workspace import Workspace
+from colibri_kernels.ops import Buffer, attention, dense
+from colibri_kernels.ops.attention import NO_WINDOW, KVRegion
+
+
+def _location(space: Workspace, region: KVRegion) -> tuple[int, int, int]:
+    return space.block_tables, space.positions, region.offset
+
+
+class _Splits(NamedTuple):
+    """How many of attention's splits are computed in parallel, and where their partial results go."""
+
+    blocks: int = 1
+    partials: int = 0  # with none, a block of threads takes all splits in turn
+
+
+def _splits(space: Workspace, heads: int, dim: int, max_positions: int) -> _Splits:
+    count = ceil_div(min(space.context, max_positions), KV_SPLIT)
+    nbytes = 4 * count * space.tokens * heads * partial_values(dim)
+    if space.tokens > SPLIT_KV_MAX_TOKENS or nbytes > SPLIT_KV_BYTES:
+        return _Splits()
+    return _Splits(count, space.scratch(("partials", nbytes), nbytes))
+
+
+def _finish(space: Workspace, heads: int, dim: int, window: int, max_positions: int, out: Buffer) -> list[Launch]:
+    """Make activations of attention's results."""
+    row_heads = heads * space.tokens // out.rows
+    partials = _splits(space, heads, dim, max_positions).partials
+    if not partials:
+        return quantize(space, dense.Quantize(out, row_heads * dim))
+    visibility = (space.positions, window, max_positions)
+    arguments = (partials, space.tokens * heads, heads, dim, *visibility, *rows_of(space, out), row_heads)
+    return [Launch("merge_splits", (out.rows, ceil_div(row_heads * dim, WARP), 1), WARP, arguments)]
+
+
+def rotate(space: Workspace, op: attention.Rotate) -> list[Launch]:
+    pairs = op.table.width // 2
+    x = (space.address(op.x) + 4 * op.first, op.x.width)
+    arguments = (*x, op.heads, op.stride, space.address(op.table), pairs, int(op.is_interleaved))
+    return [by_column("rotate", op.x.rows, op.heads * pairs, *arguments)]
+
+
+def append(space: Workspace, op: attention.AppendKV) -> list[Launch]:
+    pairs = op.table.width // 2
+    rope = (space.address(op.table), pairs, int(op.is_interleaved))
+    arguments = (*rows_of(space, op.qkv), *rope, *op.heads, *_location(space, op.kv))
+    blocks = (space.tokens, op.heads.queries + op.heads.kv, 1)
+    return [Launch(f"{op.kv.encoding}_append", blocks, padded(pairs), arguments)]
+
+
+def attend(space: Workspace, op: attention.Attend) -> list[Launch]:
+    heads, kv_heads, dim = op.heads
+    group = heads // kv_heads
+    queries = (*rows_of(space, op.qkv), space.tokens, heads, group, dim)
+    splits = _splits(space, heads, dim, NO_WINDOW)
+    results = (splits.partials, *rows_of(space, op.out))
+    arguments = (*queries, *_location(space, op.kv), op.window, op.scale, *results)
+    blocks = (ceil_div(space.tokens * group, ATTENTION_QUERIES), kv_heads, splits.blocks)
+    launch = Launch(f"{op.kv.encoding}_attend", blocks, ATTENTION_THREADS, arguments)
+    return [launch, *_finish(space, heads, dim, op.window, NO_WINDOW, op.out)]
+
+
+def append_latent(space: Workspace, op: attention.AppendLatent) -> list[Launch]:
+    arguments = (*rows_of(space, op.latents), op.heads.rank, op.heads.rotary, *_location(space, op.kv))
+    return [Launch(f"{op.kv.encoding}_append_latent", (space.tokens, 1, 1), WARP, arguments)]
+
+
+def absorb_keys(space: Workspace, op: attention.AbsorbKeys) -> list[Launch]:
+    if op.is_transposed:
+        return _absorb_transposed(space, op)
+    heads, rank, nope, rotary, _ = op.heads
+    key_rows = np.arange(heads)[:, None] * (op.weight.rows // heads) + np.arange(nope)
+    keys = rows_of(space, Buffer("decoded key rows", key_rows.size, padded(rank)))
+    decoding = decode_rows(space, op.weight, space.constant(key_rows), key_rows.size, 1.0, keys)
+    sizes = (space.tokens, heads, nope, rotary, rank)
+    arguments = (keys.address, *rows_of(space, op.queries), *sizes, space.address(op.out))
+    return [decoding, Launch("absorb", (ceil_div(space.tokens, ABSORB_TOKENS), heads, 1), ROW_THREADS, arguments)]
+
+
+def _absorb_transposed(space: Workspace, op: attention.AbsorbKeys) -> list[Launch]:
+    heads, rank, nope, rotary, _ = op.heads
+    x = rows_of(space, Buffer(f"unrotated queries of {op.heads}", op.out.rows, activation_width(nope)))
+    out = rows_of(space, op.out)
+    arguments = (*rows_of(space, op.queries), heads, nope, rotary, *x, *out)
+    weight = space.on_card(op.weight)
+    parts = [Part(weight, head * rank, rank, rank, head * x.width, head * out.width) for head in range(heads)]
+    by_token = (Rows(x.address, heads * x.width), Rows(out.address, heads * out.width))
+    separating = Launch("separate_queries", (space.tokens, heads, 1), WARP, arguments)
+    return [separating, *product(space, parts, space.tokens, *by_token)]
+
+
+def attend_latent(space: Workspace, op: attention.AttendLatent) -> list[Launch]:
+    heads = op.heads.queries
+    rank = op.heads.rank
+    selected = space.addresses(op.selection)[0] if op.selection else 0
+    limit = op.selection.size if op.selection else NO_WINDOW
+    queries = (*rows_of(space, op.queries), space.tokens, heads, rank)
+    splits = _splits(space, heads, rank, limit)
+    results = (splits.partials, *rows_of(space, op.out))
+    arguments = (*queries, *_location(space, op.kv), selected, limit, op.scale, *results)
+    blocks = (space.tokens, ceil_div(heads, ATTENTION_QUERIES), splits.blocks)
+    launch = Launch(f"{op.kv.encoding}_attend_latent", blocks, ATTENTION_THREADS, arguments)
+    return [launch, *_finish(space, heads, rank, NO_WINDOW, limit, op.out)]
+
+
+def expand_values(space: Workspace, op: attention.ExpandValues) -> list[Launch]:
+    heads = op.heads.queries
+    size = op.heads.value
+    weight = space.on_card(op.weight)
+    head_rows = weight.rows // heads
+    width = op.latents.width
+    parts = [
+        Part(weight, (head + 1) * head_rows - size, size, size, head * width, head * size) for head in range(heads)
+    ]
+    by_token = Rows(space.address(op.latents), heads * width)
+    products = product(space, parts, space.tokens, by_token, rows_of(space, op.out))
+    return products + quantize(space, dense.Quantize(op.out, heads * size))
+
+
+def append_index_keys(space: Workspace, op: attention.AppendIndexKeys) -> list[Launch]:
+    arguments = (*rows_of(space, op.keys), op.dim, *_location(space, op.kv))
+    return [Launch(f"{op.kv.encoding}_append_index", (space.tokens, 1, 1), WARP, arguments)]
+
+
+def select_positions(space: Workspace, op: attention.SelectPositions) -> list[Launch]:
+    context = space.context
+    size = op.out.size
+    if context <= size:
+        return []
+    at_once = min(space.tokens, max(1, INDEX_SCORE_BYTES // (4 * context)))
+    keys = space.scratch("keys of positions", 4 * at_once * context)
+    queries = (*rows_of(space, op.queries), *rows_of(space, op.head_weights), op.heads.queries, op.heads.dim)
+    launches = []
+    for first in range(0, space.tokens, at_once):
+        tokens = min(at_once, space.tokens - first)
+        scoring = (*queries, *_location(space, op.kv), size, first, keys, context)
+        selecting = (keys, context, space.positions, size, first, *space.addresses(op.out))
+        launches.append(by_column(f"{op.kv.encoding}_score_positions", tokens, context, *scoring))
+        launches.append(Launch("select_positions", (tokens, 1, 1), SELECT_THREADS, selecting))
+    return launches

@@ -1,0 +1,53 @@
+"""Which bytes of a KV block a pass writes, and packing them for the way back to RAM."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from colibri_kernels.common.layout import KV_BLOCK, kv_head_values, latent_values, padded
+from colibri_kernels.cuda.abi import WARP, Launch
+from colibri_kernels.cuda.workspace import Workspace
+from colibri_kernels.ops import attention
+from colibri_kernels.ops.op_list import Op
+
+_KVWriter = attention.AppendKV | attention.AppendLatent | attention.AppendIndexKeys
+
+
+def _runs_of(op: _KVWriter) -> Iterator[tuple[int, int, int, int]]:
+    """Each run's offset, count, stride and position stride, in elements."""
+    match op:
+        case attention.AppendKV(heads=(_, kv_heads, dim)):
+            for keys in range(0, kv_heads * kv_head_values(dim), kv_head_values(dim)):
+                yield keys, dim, KV_BLOCK, 1
+                yield keys + dim * KV_BLOCK, padded(dim), 1, padded(dim)
+        case attention.AppendLatent():
+            width = latent_values(op.heads.rank, op.heads.rotary)
+            yield 0, width, 1, width
+        case attention.AppendIndexKeys():
+            yield 0, op.dim, KV_BLOCK, 1
+
+
+class WrittenKV:
+    """What some ops write for each position. `common/layout.py` describes a run."""
+
+    def __init__(self, ops: Iterable[Op]) -> None:
+        runs: list[tuple[int, ...]] = []
+        self.element_bytes = 0
+        self.token_bytes = 0
+        self.start = self.stop = 0  # of the part of a block that they lie in
+        for op in ops:
+            if isinstance(op, _KVWriter):
+                self.element_bytes = size = 2 if op.kv.encoding == "f16" else 4
+                for offset, count, stride, position_stride in _runs_of(op):
+                    start = op.kv.offset + size * offset
+                    self.start = min(self.start, start) if runs else start
+                    self.stop = max(self.stop, start + size * count * KV_BLOCK)
+                    runs.append((start, count, size * stride, size * position_stride, self.token_bytes))
+                    self.token_bytes += size * count
+        self.runs = np.array(runs, np.int64)
+
+    def gather(self, space: Workspace, out: int) -> Launch:
+        """`out` gets `token_bytes` for each token."""
+        location = (space.block_tables, space.positions)
+        arguments = (space.constant(self.runs), self.element_bytes // 2, *location, out, self.token_bytes)
+        return Launch("gather_kv", (space.tokens, len(self.runs), 1), WARP, arguments)

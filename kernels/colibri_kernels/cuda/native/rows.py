@@ -1,0 +1,148 @@
+"""Kernels that treat each token's row alone. `block_x` is the token, and a `width` is the floats in a row."""
+
+from numba import cuda
+
+from colibri_kernels.common.layout import LANES
+from colibri_kernels.cuda.abi import COPY_WORDS, WARP
+from colibri_kernels.cuda.native.instructions import (
+    ZERO,
+    add,
+    div_mod,
+    divide,
+    fma,
+    multiply,
+    square_root,
+    subtract,
+    to_float,
+)
+from colibri_kernels.cuda.native.language import Floats, Longs, Words, device, kernel
+from colibri_kernels.cuda.native.maths import exp, gated, lane, lane_sum, padded, read_or_zero, write_activation
+from colibri_kernels.cuda.native.memory import at, block_x, block_y, thread
+from colibri_kernels.cuda.tuning import LOADS_IN_FLIGHT, ROW_THREADS
+
+
+@device
+def _column() -> int:
+    """For kernels that give a thread to each column."""
+    return block_y() * ROW_THREADS + thread()
+
+
+@device
+def _reciprocal_deviation(x: Floats, columns: int, mean: float, eps: float) -> float:
+    """Every half warp works this out for itself, which spares a barrier."""
+    squares = ZERO
+    for first in range(0, columns, LOADS_IN_FLIGHT * LANES):
+        for step in range(LOADS_IN_FLIGHT):
+            column = first + step * LANES + lane()
+            value = subtract(x[min(column, columns - 1)], mean)
+            squares = fma(value, value, squares) if column < columns else squares
+    return divide(1.0, square_root(add(divide(lane_sum(squares), to_float(columns)), eps)))
+
+
+@kernel
+def rms_norm(
+    x: Floats, x_width: int, row_indices: Longs, weight: Floats, columns: int, eps: float, out: Floats, out_width: int
+) -> None:
+    source = at(x, row_indices[block_x()] * x_width)
+    reciprocal = _reciprocal_deviation(source, columns, ZERO, eps)
+    for column in range(thread(), padded(columns), ROW_THREADS):
+        value = multiply(multiply(source[column], reciprocal), read_or_zero(weight, column, columns))
+        write_activation(at(out, block_x() * out_width), columns, column, value)
+
+
+@kernel
+def norm_slices(x: Floats, width: int, weight: Floats, columns: int, eps: float) -> None:
+    """An RMS norm in place. `block_y` is the slice."""
+    values = at(x, block_x() * width + block_y() * columns)
+    reciprocal = _reciprocal_deviation(values, columns, ZERO, eps)
+    cuda.syncthreads()
+    for column in range(thread(), columns, WARP):
+        values[column] = multiply(multiply(values[column], reciprocal), weight[column])
+
+
+@kernel
+def layer_norm(x: Floats, width: int, weight: Floats, bias: Floats, columns: int, eps: float) -> None:
+    values = at(x, block_x() * width)
+    total = ZERO
+    for column in range(lane(), columns, LANES):
+        total = add(total, values[column])
+    mean = divide(lane_sum(total), to_float(columns))
+    reciprocal = _reciprocal_deviation(values, columns, mean, eps)
+    cuda.syncthreads()
+    for column in range(thread(), columns, WARP):
+        values[column] = fma(multiply(subtract(values[column], mean), reciprocal), weight[column], bias[column])
+
+
+@kernel
+def gate_rows(both: Floats, columns: int, linear: float, cubic: float, out: Floats, out_width: int) -> None:
+    gates = at(both, block_x() * 2 * padded(columns))
+    column = _column()
+    if column < padded(columns):
+        value = gated(gates[column], gates[padded(columns) + column], linear, cubic)
+        write_activation(at(out, block_x() * out_width), columns, column, value)
+
+
+@kernel
+def quantize_rows(x: Floats, width: int, columns: int) -> None:
+    row = at(x, block_x() * width)
+    if _column() < padded(columns):
+        write_activation(row, columns, _column(), row[_column()])
+
+
+@kernel
+def copy_columns(x: Floats, x_width: int, columns: int, scale: float, out: Floats, out_width: int) -> None:
+    if _column() < columns:
+        out[block_x() * out_width + _column()] = multiply(x[block_x() * x_width + _column()], scale)
+
+
+@kernel
+def clear(x: Floats, width: int) -> None:
+    if _column() < width:
+        x[block_x() * width + _column()] = ZERO
+
+
+@kernel
+def soft_cap(x: Floats, width: int, cap: float) -> None:
+    if _column() < width:
+        index = block_x() * width + _column()
+        tanh = subtract(1.0, divide(2.0, add(exp(multiply(x[index], divide(2.0, cap))), 1.0)))
+        x[index] = multiply(tanh, cap)
+
+
+@kernel
+def add_bias(bias: Floats, x: Floats, width: int) -> None:
+    if _column() < width:
+        index = block_x() * width + _column()
+        x[index] = add(x[index], bias[_column()])
+
+
+@kernel
+def add_scaled(x: Floats, x_width: int, scale: float, total: Floats, width: int) -> None:
+    if _column() < width:
+        index = block_x() * width + _column()
+        total[index] = fma(x[block_x() * x_width + _column()], scale, total[index])
+
+
+@device
+def rotated(a: float, b: float, rope_table: Floats, pairs: int, pair: int) -> tuple[float, float]:
+    cos = rope_table[2 * pairs * block_x() + pair]
+    sin = rope_table[2 * pairs * block_x() + pairs + pair]
+    return subtract(multiply(a, cos), multiply(b, sin)), add(multiply(b, cos), multiply(a, sin))
+
+
+@kernel
+def rotate(x: Floats, width: int, heads: int, stride: int, rope_table: Floats, pairs: int, is_interleaved: int) -> None:
+    head, pair = div_mod(_column(), pairs)
+    if head < heads:
+        first = block_x() * width + head * stride + (2 * pair if is_interleaved else pair)
+        second = first + (1 if is_interleaved else pairs)
+        x[first], x[second] = rotated(x[first], x[second], rope_table, pairs, pair)
+
+
+@kernel
+def copy_words(source: Words, target: Words, count: int) -> None:
+    """Either side may be page-locked RAM. In a graph, a kernel follows another sooner than a copy engine would."""
+    for step in range(COPY_WORDS):
+        index = (block_x() * COPY_WORDS + step) * ROW_THREADS + thread()
+        if index < count:
+            target[index] = source[index]
