@@ -11,12 +11,14 @@ import numpy as np
 
 from benchmarks.setting import Setting, verdict
 from colibri_client.engine.runner import Runner
+from colibri_client.experts.routing_counts import REPORT_TOKENS
 from colibri_client.generation.options import choose_options
 from colibri_client.generation.sampling import sample
 from colibri_client.runtime.batch import Chunk
 from colibrid.common.terminal import say
 from colibrid.policy.heat import History
 from colibrid.policy.placement import EvictionLevel, Placement
+from colibrid.policy.promotion import VramExpertCache, VramPlacement
 from colibrid.policy.slabs import HUGE_PAGE_BYTES, ExpertCache
 
 PROMPTS = (
@@ -167,7 +169,45 @@ def _restart(conversations: list[list[Step]]) -> Iterator[bool]:
         yield not target or warm / cold <= target
 
 
+def in_vram(steps: list[Step], slots: int) -> tuple[float, float]:
+    """The share of decoded tokens' experts that are in VRAM, and the copies there for each token.
+
+    As in a client with no misses in RAM, routing is reported after a prompt and every few tokens. Copies take no time.
+    """
+    placement = VramPlacement(slots * HUGE_PAGE_BYTES, NoMemory())
+    in_ram = ExpertCache(1, [HUGE_PAGE_BYTES] * EXPERTS, LAYERS)
+    in_ram.users = 1
+    cache = VramExpertCache(in_ram, [HUGE_PAGE_BYTES] * EXPERTS, HUGE_PAGE_BYTES)
+    placement.admit(cache)
+    counts = np.zeros(EXPERTS, np.int64)
+    hits = uses = decoded = unreported = 0
+    copies = -slots  # the first filling doesn't count
+    for first in range(0, len(steps), LAYERS):
+        for step in steps[first : first + LAYERS]:
+            counts[step.experts] += step.counts
+            if step.tokens == 1:
+                hits += np.count_nonzero(cache.slots[step.experts] >= 0)
+                uses += len(step.experts)
+        decoded += steps[first].tokens == 1
+        unreported += steps[first].tokens
+        if unreported >= REPORT_TOKENS:
+            cache.heat.learn(unreported, counts.nonzero()[0].tolist(), counts[counts > 0].tolist())
+            counts.fill(0)
+            unreported = 0
+            while placement.promote():
+                copies += 1
+    return hits / uses, copies / decoded
+
+
+def _vram(conversations: list[list[Step]]) -> None:
+    steps = [step for conversation in conversations for step in conversation]
+    for share in TARGETS:
+        hit_rate, copies = in_vram(steps, round(share * EXPERTS))
+        print(f"{share:5.1%} in VRAM: {hit_rate:.3f} hit, with {copies:.1f} copies for each token")
+
+
 def run(setting: Setting) -> bool:
     say("Recording Granite's routing")
     conversations = list(record(setting.threads))
+    _vram(conversations)
     return all([*_steady(conversations), *_restart(conversations)])

@@ -1,0 +1,126 @@
+"""A GGUF with the shapes and encodings of Qwen3-30B-A3B's Q4_K_M (18.6 GB) and random weights, for timing.
+
+A token's embedding outweighs what the layers add, so routing is close to uniform: the worst case for any cache.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+_NOISE_BYTES = 61 << 20  # tensors are cut from this much noise, repeated
+END_TOKEN = 129
+
+
+class Sizes(NamedTuple):
+    layers: int = 48
+    dim: int = 2048
+    heads: int = 32
+    kv_heads: int = 4
+    head_dim: int = 128
+    experts: int = 128
+    top_k: int = 8
+    hidden_dim: int = 768
+    vocabulary: int = 151936
+
+
+class _Tensor(NamedTuple):
+    name: str
+    kind: Type
+    shape: tuple[int, ...]
+    deviation: float = 0  # of its values. With none, they are all 1
+
+
+def _tensors(sizes: Sizes) -> Iterator[_Tensor]:
+    layers, dim, heads, kv_heads, head_dim, experts, _, hidden_dim, vocabulary = sizes
+    unit = dim**-0.5
+    yield _Tensor("token_embd", Type.Q4_K, (vocabulary, dim), 1.0)
+    yield _Tensor("output", Type.Q6_K, (vocabulary, dim), unit)
+    yield _Tensor("output_norm", Type.F32, (dim,))
+    for layer in range(layers):
+        # Q4_K_M gives more bits to two matrices in the first and last eighth of the layers, and in every third between.
+        has_more_bits = not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2
+        finer = Type.Q6_K if has_more_bits else Type.Q4_K
+        for tensor in (
+            _Tensor("attn_norm", Type.F32, (dim,)),
+            _Tensor("ffn_norm", Type.F32, (dim,)),
+            _Tensor("attn_q_norm", Type.F32, (head_dim,)),
+            _Tensor("attn_k_norm", Type.F32, (head_dim,)),
+            _Tensor("attn_q", Type.Q4_K, (heads * head_dim, dim), unit),
+            _Tensor("attn_k", Type.Q4_K, (kv_heads * head_dim, dim), unit),
+            _Tensor("attn_v", finer, (kv_heads * head_dim, dim), unit),
+            _Tensor("attn_output", Type.Q4_K, (dim, heads * head_dim), 0.002),
+            _Tensor("ffn_gate_inp", Type.F32, (experts, dim), unit),
+            _Tensor("ffn_gate_exps", Type.Q4_K, (experts, hidden_dim, dim), unit),
+            _Tensor("ffn_up_exps", Type.Q4_K, (experts, hidden_dim, dim), unit),
+            _Tensor("ffn_down_exps", finer, (experts, dim, hidden_dim), 0.02),
+        ):
+            yield tensor._replace(name=f"blk.{layer}.{tensor.name}")
+
+
+def _nbytes(tensor: _Tensor) -> int:
+    columns, block_bytes = gguf.GGML_QUANT_SIZES[tensor.kind]
+    return int(np.prod(tensor.shape)) // columns * block_bytes
+
+
+def _data(tensor: _Tensor, noise: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    if tensor.kind == Type.F32:
+        values = random.normal(0, tensor.deviation, tensor.shape) if tensor.deviation else np.ones(tensor.shape)
+        return values.astype(np.float32)
+    blocks = np.resize(noise[random.integers(len(noise) // 2) :][: _nbytes(tensor)], _nbytes(tensor))
+    blocks = blocks.reshape(-1, gguf.GGML_QUANT_SIZES[tensor.kind][1])
+    if tensor.kind == Type.Q4_K:  # every scale and minimum is 32, and uniform codes have a deviation of 4.6
+        blocks[:, :4] = (np.array([1, 7.5]) * tensor.deviation / (4.6 * 32)).astype(np.float16).view(np.uint8)
+        blocks[:, 4:16] = [0xA0] * 8 + [0] * 4
+    else:  # scales are 2 and -2 in turn, and the codes' deviation is 18.5
+        blocks[:, 192:208] = np.array([2, -2] * 8, np.int8).view(np.uint8)
+        blocks[:, 208:] = np.array([tensor.deviation / (18.5 * 2)], np.float16).view(np.uint8)
+    return blocks
+
+
+def _add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
+    """Every token is ASCII, since llama-server fails on an answer that isn't UTF-8."""
+    spare = iter(range(256, 512))  # byte-level BPE spells the bytes that don't print with these
+    texts = [chr(byte if 33 <= byte < 127 else next(spare)) for byte in range(128)] + ["ab", "<|im_end|>"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen2")
+    writer.add_token_list(texts + [f"w{number}" for number in range(len(texts), size)])
+    writer.add_token_types([gguf.TokenType.CONTROL if n == END_TOKEN else gguf.TokenType.NORMAL for n in range(size)])
+    writer.add_token_merges(["a b"])
+    writer.add_eos_token_id(END_TOKEN)
+    writer.add_chat_template("{% for message in messages %}{{ message.content }}<|im_end|>{% endfor %}")
+
+
+def write(path: Path, sizes: Sizes) -> None:
+    draft = path.with_suffix(".partial")
+    writer = gguf.GGUFWriter(draft, "qwen3moe")
+    writer.add_block_count(sizes.layers)
+    writer.add_context_length(40960)
+    writer.add_embedding_length(sizes.dim)
+    writer.add_feed_forward_length(6144)
+    writer.add_expert_count(sizes.experts)
+    writer.add_expert_used_count(sizes.top_k)
+    writer.add_expert_feed_forward_length(sizes.hidden_dim)
+    writer.add_head_count(sizes.heads)
+    writer.add_head_count_kv(sizes.kv_heads)
+    writer.add_key_length(sizes.head_dim)
+    writer.add_value_length(sizes.head_dim)
+    writer.add_rope_freq_base(1e6)
+    writer.add_layer_norm_rms_eps(1e-6)
+    _add_vocabulary(writer, sizes.vocabulary)
+    for tensor in _tensors(sizes):
+        writer.add_tensor_info(
+            f"{tensor.name}.weight", tensor.shape, np.dtype(np.float32), _nbytes(tensor), tensor.kind
+        )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    random = np.random.default_rng(0)
+    noise = random.integers(256, size=_NOISE_BYTES, dtype=np.uint8)
+    for tensor in _tensors(sizes):
+        writer.write_tensor_data(_data(tensor, noise, random))
+    writer.close()
+    draft.replace(path)
