@@ -43,6 +43,7 @@ def test_a_pass_is_shared_out_evenly(tokens, needs):
     assert all(min(need, max(shares) - 1) <= share <= need for share, need in zip(shares, needs, strict=True))
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("family", [{}, tiny.GLM], ids=["granite", "glm"])
 def test_each_gets_what_it_would_get_alone(serve, tmp_path, family):
     server = serve(write_agent(tmp_path / "m", **family), "--parallel=5", "--no-prompt-cache", "--draft=2")
@@ -69,6 +70,7 @@ def test_they_share_reads_and_a_common_prompt(sandbox, serve, slowed):
     assert sorted(reply.usage.prompt_tokens_details.cached_tokens >= 832 for reply in replies) == [False, True, True]
 
 
+@pytest.mark.slow
 def test_a_long_prompt_starves_nobody(sandbox, serve, slowed):
     server = serve(slowed, "--prefill-chunk=8")
     with closing(server.begin(prompt=text(2000), max_tokens=1)):
@@ -108,6 +110,7 @@ def test_answers_that_outgrow_the_memory_together_are_paused_and_end_the_same(sa
     assert "paused" in server.log.read_text()
 
 
+@pytest.mark.slow
 def test_one_that_waits_for_memory_holds_nobody_up_and_one_that_never_fits_is_refused(sandbox, serve, slowed):
     server = serve(slowed, "--prefill-chunk=8")
     with closing(server.begin(prompt=text(3000), max_tokens=1)):

@@ -19,6 +19,7 @@ from tests.support.sandbox import wait_until
 HUGE = "word " * 2_000_000
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/completions", "/v1/messages", "/apply-template"])
 def test_a_huge_prompt_gets_a_400(server, route):
     body = {"prompt": HUGE} if route == "/v1/completions" else {"messages": user(HUGE)}

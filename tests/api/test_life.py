@@ -56,6 +56,7 @@ def test_it_starts_with_no_model_and_lets_an_idle_one_go(sandbox, serve, agent, 
     assert server.metric("colibri_experts", model="agent") == 16
 
 
+@pytest.mark.slow
 def test_a_killed_daemon_is_an_error_and_the_next_request_gets_another(serve, slow):
     server = serve(slow[0])
     chunks = server.chat(stream=True, **ENDLESS)

@@ -67,6 +67,7 @@ def test_own_texts_work_as_people_save_them_and_bad_ones_lose_nothing(sandbox, s
     assert sandbox.ask(protocol.ReadAtlas("small")) == atlas
 
 
+@pytest.mark.slow
 @as_root
 def test_a_member_sees_their_own_atlas_or_else_the_daemons(sandbox, guest):  # noqa: F811
     alice, bob = guest(ALICE, GROUP), guest(BOB, GROUP)

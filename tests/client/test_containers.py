@@ -34,6 +34,7 @@ def mixed(name):
     return choices[zlib.crc32(name.encode()) % 6] if ".experts." in name else g64(name)
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("encoding", [*INTEGERS, FP8])
 def test_each_encoding_is_told_from_its_sizes_and_keeps_its_values(sandbox, tmp_path, encoding):
     values = write_container(tmp_path / "m", lambda name: encoding if ".experts." in name else "int8-row-v1", **WIDE)
@@ -44,6 +45,7 @@ def test_each_encoding_is_told_from_its_sizes_and_keeps_its_values(sandbox, tmp_
             assert same_bits(matrix.to_float32(), values[f"model.layers.0.mlp.experts.2.{name}_proj.weight"])
 
 
+@pytest.mark.slow
 def test_a_mixed_container_computes_its_values_at_any_cache_size(sandbox, tmp_path):
     """Every expert is chosen, and all positions: rounded activations would flip a choice now and then."""
     sizes = {"moe_intermediate_size": 2000, "n_routed_experts": 6, "num_experts_per_tok": 6, "index_topk": 300}

@@ -57,6 +57,7 @@ def test_no_family_depends_on_the_cache_when_quantised(sandbox, tmp_path, family
     assert experts["ram"] < experts["total"] / 2
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("quant", [None, "int4-experts"])
 def test_budget_chunks_and_threads_change_no_bit(sandbox, tmp_path, quant):
     folder = tiny.write_model(tmp_path / "m", intermediate_size=9216 if quant else 1280)

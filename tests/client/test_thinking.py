@@ -26,6 +26,7 @@ def write_glm(folder, script, first=THINK, added=("<think>", "</think>")):
     return folder
 
 
+@pytest.mark.slow_variants
 @pytest.mark.usefixtures("hub")
 @pytest.mark.parametrize("end", [tiny.END, USER, OBSERVATION])
 def test_reasoning_goes_apart_and_can_be_turned_off(sandbox, tmp_path, end):

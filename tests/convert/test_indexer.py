@@ -25,6 +25,7 @@ def bare(tmp_path):
     return tmp_path / "bare"
 
 
+@pytest.mark.slow
 def test_with_its_indexer_a_container_is_the_whole_model_and_stays_so(sandbox, tmp_path, bare):
     write_container(whole := tmp_path / "whole", int8)
     expected = logits_of(whole)

@@ -108,6 +108,7 @@ def test_a_partial_mirror_takes_the_hottest_experts(tmp_path, wide):
     assert sorted(mirror_contents(tmp_path / "mirror", blocks).places) == [2, 7, 12]
 
 
+@pytest.mark.slow
 def test_frames_are_read_only_while_decoding_is_faster_than_the_raw_drive(sandbox, tmp_path, wide):
     def share_of_frames():
         raw, frames = sandbox.bytes_read_by(lambda: model.logits(worker.TOKENS), wide, mirror)

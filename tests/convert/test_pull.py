@@ -140,6 +140,7 @@ def test_pull_never_overwrites_and_rm_deletes_only_what_it_wrote(sandbox, tmp_pa
     assert [path.name for path in target.iterdir()] == ["notes.txt"]
 
 
+@pytest.mark.slow
 def test_a_hub_model_is_pulled_on_demand_once_the_user_agrees(sandbox, tmp_path, hub):
     assert "download of 1.4 MiB. Add --yes" in sandbox.client("run", "acme/Parrot", "Hi", code=1).stderr
     assert not [file for file in hub if file.endswith(".safetensors")]
@@ -157,6 +158,7 @@ def test_what_the_hub_cannot_give_is_refused_before_any_weights(sandbox, hub):
     assert hub == ["config.json"]
 
 
+@pytest.mark.slow
 def test_a_failed_pull_leaves_nothing_for_another_repository_to_inherit(sandbox, tmp_path, hub):
     tiny.write_model(tmp_path / "hub/acme/bad", edit=lambda weights: weights["lm_head.weight"].put(0, np.nan))
     tiny.write_parrot(tmp_path / "hub/acme/good", [*b"Ok", tiny.END])

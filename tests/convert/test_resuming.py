@@ -126,6 +126,7 @@ def test_a_full_disk_is_named_and_the_pull_resumes(tmp_path, monkeypatch, fp8):
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_dense_part_that_will_not_fit_is_said_before_any_download(sandbox, tmp_path, hub):
     tiny.write_model(tmp_path / "hub/acme/glm", **tiny.GLM, intermediate_size=30_000, dtype=np.float16)
     sandbox.serve("9M")

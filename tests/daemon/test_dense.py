@@ -22,6 +22,7 @@ def answer_of(sandbox, model):
     return sandbox.answer(model, "Hi " * 20, *GREEDY)["token_ids"]
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("source", ["checkpoint", "pulled", "gguf"])
 def test_every_command(sandbox, tmp_path, dense, source):
     sandbox.serve()
@@ -48,6 +49,7 @@ def test_every_command(sandbox, tmp_path, dense, source):
     assert not sandbox.status()["models"]
 
 
+@pytest.mark.slow
 def test_plan_and_doctor(sandbox, dense):
     sandbox.colibrid("add", dense)
     assert "none: it is a dense model" in sandbox.colibrid("plan", "dense", "--vram=1G").stdout

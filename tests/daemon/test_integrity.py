@@ -35,6 +35,7 @@ def damage(folder, expert=11):
     return file
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("flags", [[], ["--compress"]], ids=["raw", "compressed"])
 @pytest.mark.parametrize(("expert", "name"), [(11, "expert 3 of layer 1"), (None, "the dense weights")])
 def test_a_flipped_bit_in_a_pulled_model_fails_by_name(sandbox, tmp_path, wide, flags, expert, name):
@@ -50,6 +51,7 @@ def test_a_flipped_bit_in_a_pulled_model_fails_by_name(sandbox, tmp_path, wide, 
     assert digest_of("q")
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("kind", ["checkpoint", "gguf", "pulled"])
 def test_decay_after_a_first_read_fails_the_next_and_the_record_outlasts_a_kill_and_the_index(sandbox, tmp_path, kind):
     path = tiny.write_model(tmp_path / "m", intermediate_size=2560)
@@ -219,6 +221,7 @@ def test_a_fine_tune_is_not_taken_for_a_mirror(sandbox, tmp_path, wide, differs)
     assert "the mirror in" in sandbox.colibrid("verify", wide, code=1).stderr
 
 
+@pytest.mark.slow
 def test_doctor_names_a_damaged_index_and_a_damaged_document(sandbox, tmp_path):
     def failures():
         checks = json.loads(sandbox.colibrid("doctor", "--json", code=1).stdout)["checks"]

@@ -127,6 +127,7 @@ def test_an_impossible_budget_is_refused_at_the_start(sandbox):
     assert "COLIBRI_RAM" in sandbox.colibrid("list", env={"COLIBRI_RAM": "lots"}, code=1).stderr
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("ram", ["5M", "256M"], ids=["while missing", "while hitting"])
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
 def test_a_lost_daemon_is_a_clear_error_and_starts_again(sandbox, wide, ram, ending):

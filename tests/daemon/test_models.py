@@ -41,6 +41,7 @@ def test_a_missing_shard_is_named(tmp_path, shard, has_index):
         read_manifest(folder)
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [

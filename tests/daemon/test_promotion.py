@@ -170,6 +170,7 @@ def test_without_a_gpu_a_size_is_refused_and_auto_says_why(sandbox, small):
     assert len(sandbox.answer(small, "Hi", "--max-tokens=3", "--ignore-eos")["token_ids"]) == 3
 
 
+@pytest.mark.slow
 def test_plan_shows_the_split_for_a_card_that_is_not_here(sandbox, wide):
     def plan(vram, *flags):
         return sandbox.colibrid("plan", wide, "--ram=64M", f"--vram={vram}", *flags, env=NO_GPU).stdout

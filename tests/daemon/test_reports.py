@@ -31,6 +31,7 @@ def test_plan_says_what_the_daemon_then_holds(sandbox, wide, ram):
     assert f"{plan['experts']['ram']} of 16 fit" in sandbox.colibrid("plan", "wide").stdout
 
 
+@pytest.mark.slow
 def test_plan_names_the_minimum_that_the_daemon_names(sandbox, tmp_path):
     folder = tiny.write_model(tmp_path / "m", vocab_size=10_000, **tiny.WIDE)
     sandbox.serve("5M")

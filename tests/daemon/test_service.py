@@ -161,6 +161,7 @@ def test_members_share_the_experts_and_nothing_of_their_state(sandbox, guest):
     assert "Permission denied" in bob(f"open({str(path)!r})")
 
 
+@pytest.mark.slow
 @as_root
 def test_members_cannot_change_the_daemon_or_its_cache_and_strangers_cannot_connect(sandbox, guest):
     alice = guest(ALICE, GROUP)

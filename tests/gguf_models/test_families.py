@@ -29,6 +29,7 @@ def logits(model, **options):
         return loaded.logits(tiny.TOKENS)
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("name", MODELS)
 def test_it_matches_its_checkpoint_in_any_chunks(sandbox, tmp_path, name):
     folder = tiny.write_model(tmp_path / "checkpoint", **MODELS[name])

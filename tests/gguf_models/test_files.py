@@ -54,6 +54,7 @@ def test_a_blob_with_no_suffix_shares_its_cache_with_a_link(sandbox, tmp_path, s
         assert (daemon.read_expert("linked", 1, 5)["up"].to_float32() == dequantize(stack.data[5], Type.Q4_0)).all()
 
 
+@pytest.mark.slow
 def test_a_small_cache_and_mirrors_change_no_bit(sandbox, tmp_path):
     path = write_gguf(tiny.write_model(tmp_path / "c", intermediate_size=4096), tmp_path / "m.gguf", Type.Q5_0)
     expected = logits(path).tobytes()

@@ -125,6 +125,7 @@ def test_a_file_of_format_1_opens_and_a_damaged_or_newer_one_is_left_alone(sandb
         assert (folder / f"{name}.json").read_text() == texts[name]
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize(("last_line", "code"), [("", 0), ("x" * 2000, 1)], ids=["leaving", "failing"])
 def test_a_full_disk_is_reported_and_the_turn_is_saved_later(sandbox, dated, last_line, code):
     sandbox.colibrid("add", dated)

@@ -60,6 +60,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_damage_costs_one_warning_and_a_recomputation(sandbox, small, damage):
     def ask():

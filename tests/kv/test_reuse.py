@@ -32,6 +32,7 @@ from tests.support import tiny
 from tests.support.sandbox import wait_until
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("family", ["f32", "glm", "deepseek", "glm4", "gemma4"])
 @pytest.mark.parametrize("quant", [None, "int4"])
 def test_state_from_memory_and_from_disk_gives_the_same_logits(sandbox, tmp_path, monkeypatch, family, quant):
@@ -248,6 +249,7 @@ def test_clearing_does_not_disturb_an_answer(sandbox, small):
     assert sandbox.status()["kv"]["ram_bytes"] == 0
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize(
     "nonsense",
     [

@@ -5,6 +5,8 @@ import re
 import shutil
 from collections import defaultdict
 
+import pytest
+
 import colibri_client
 from tests.kv.helpers import chat
 from tests.support import tiny
@@ -27,6 +29,7 @@ def fields_at(value, place):
     return {name for each in objects for name in each}
 
 
+@pytest.mark.slow
 def test_each_command_prints_the_documented_fields(sandbox, tmp_path):
     sandbox.colibrid("pull", tiny.write_model(tmp_path / "m"), "--name=m")
     sandbox.colibrid("mirror", "m", tmp_path / "mirror")
