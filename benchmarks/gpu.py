@@ -7,11 +7,13 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from pydoc_data.topics import topics
 from statistics import median
 from typing import NamedTuple
 
 import click
 import numpy as np
+import tokenizers
 
 from benchmarks import llama_server, random_qwen
 from benchmarks.setting import colibrid, own_process, spread, verdict
@@ -20,6 +22,7 @@ from colibrid.common.errors import GpuError
 from colibrid.common.machine import default_threads
 from colibrid.common.sizes import MIB, format_size, parse_size
 from colibrid.common.terminal import parsed_by, say
+from colibrid.formats.folders import documents_for, read_manifest
 from colibrid.gpu.driver import Gpu, find_gpus
 
 SMALL = random_qwen.Sizes(layers=2, dim=256, heads=2, kv_heads=1, experts=8, top_k=2, hidden_dim=256, vocabulary=512)
@@ -38,16 +41,25 @@ class Case(NamedTuple):
 
 class Contest(NamedTuple):
     model: Path
-    sizes: random_qwen.Sizes
+    text: list[int]  # prompts are cut from these tokens
     threads: int
     peer: Path | None
 
 
-def _requests(case: Case, vocabulary: int, seed: int) -> list[tuple[list[int], int, dict[str, object]]]:
+def _text_for(model: Path, is_random: bool) -> list[int]:
+    """Real prose for a real model, so that its routing is real."""
+    tokenizer = tokenizers.Tokenizer.from_str(documents_for(read_manifest(model))["tokenizer.json"])
+    if is_random:
+        return (
+            np.random.default_rng(0).integers(random_qwen.END_TOKEN + 1, tokenizer.get_vocab_size(), 1 << 16).tolist()
+        )
+    return tokenizer.encode("\n".join(topics.values())).ids
+
+
+def _requests(case: Case, text: list[int], seed: int) -> list[tuple[list[int], int, dict[str, object]]]:
     """One to warm up with, and then the timed one."""
-    prompts = (
-        np.random.default_rng(seed).integers(random_qwen.END_TOKEN + 1, vocabulary, (2, case.prompt_tokens)).tolist()
-    )
+    starts = np.random.default_rng(seed).integers(len(text) - case.prompt_tokens, size=2)
+    prompts = [text[start : start + case.prompt_tokens] for start in starts]
     return [(prompt, case.decode_tokens + 1, SAMPLING | {"seed": seed + n}) for n, prompt in enumerate(prompts)]
 
 
@@ -65,7 +77,7 @@ def _time_ours(contest: Contest, case: Case, seed: int) -> float:
     deadline = time.monotonic() + FILL_SECONDS
     while engine.fraction_in_memory < 1 and time.monotonic() < deadline:
         time.sleep(0.2)
-    for prompt, tokens, options in _requests(case, contest.sizes.vocabulary, seed):
+    for prompt, tokens, options in _requests(case, contest.text, seed):
         report = Report()
         fixed = {"max_tokens": tokens, "ignore_eos": True, "prompt_cache": False, "draft": 0}
         list(runner.generate(prompt, options | fixed, report))
@@ -88,7 +100,7 @@ def _peers_turn(contest: Contest, case: Case, seed: int, settings: list[object])
     context = case.prompt_tokens + case.decode_tokens + 64
     common = ["-m", contest.model, "-t", contest.threads, "-c", context, "-np", 1, "-fa", "on", "-b", 4096]
     with llama_server.serving(contest.peer, [*common, *settings]) as url:
-        for request in _requests(case, contest.sizes.vocabulary, seed):
+        for request in _requests(case, contest.text, seed):
             prefill, decode = llama_server.complete(url, *request)
     return decode if case.decode_tokens else prefill
 
@@ -167,12 +179,13 @@ def _play(contest: Contest, case: Case, rounds: int) -> bool:
 @click.option("--rounds", type=click.IntRange(min=1), default=3)
 @click.option("--threads", type=click.IntRange(min=1), default=default_threads)
 @click.option("--vram", default="8G", callback=parsed_by(parse_size), help="The size of the smaller card.")
-@click.option("--prompt-tokens", type=click.IntRange(min=1), default=4096)
+@click.option("--prompt-tokens", type=click.IntRange(1, 32768), default=4096)
 @click.option("--decode-tokens", type=click.IntRange(min=1), default=256)
 @click.option(
     "--peer", type=click.Path(exists=True, path_type=Path), help="A llama-server. By default, the one on PATH."
 )
 @click.option("--no-peer", is_flag=True)
+@click.option("--model", type=click.Path(exists=True, path_type=Path), help="A real GGUF, in place of the random one.")
 @click.option("--small", is_flag=True, help="A model of 2 MB, to try the benchmark itself.")
 @click.option("--keep", type=click.Path(path_type=Path), help="Keep the model in this folder for next time.")
 def main(
@@ -183,6 +196,7 @@ def main(
     decode_tokens: int,
     peer: Path | None,
     no_peer: bool,
+    model: Path | None,
     small: bool,
     keep: Path | None,
 ) -> None:
@@ -204,13 +218,14 @@ def main(
         for name in [name for name in os.environ if name.startswith("COLIBRI_") and name != "COLIBRI_SIMD"]:
             del os.environ[name]
         os.environ["COLIBRI_HOME"] = str(home)
-        contest = Contest(home / f"qwen-{sizes.layers}.gguf", sizes, threads, Path(found) if found else None)
+        path = (model or home / f"qwen-{sizes.layers}.gguf").absolute()
         try:
             gpu = find_gpus()[0]
-            if not contest.model.exists():
+            if not path.exists():
                 say("Writing the model")
                 home.mkdir(parents=True, exist_ok=True)
-                random_qwen.write(contest.model, sizes)
+                random_qwen.write(path, sizes)
+            contest = Contest(path, _text_for(path, model is None), threads, Path(found) if found else None)
             print(f"{gpu.name}, {threads} threads. Medians of alternated rounds (lowest to highest)")
             for case in cases:
                 if not case.vram_bytes and gpu.free_bytes < 1.1 * contest.model.stat().st_size + HEADROOM_BYTES:
