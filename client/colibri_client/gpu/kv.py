@@ -39,11 +39,11 @@ class DeviceKV:
         computed = max(span.start, len(span.sequence.tokens))
         for number in range(len(copy.blocks), ceil_div(span.stop, KV_BLOCK)):
             address = device.allocate(self.block_bytes)
-            copy.blocks.append(address)
             if number * KV_BLOCK < computed:
                 device.gpu.upload(address, int(span.sequence.table[number]) + self._start, self.block_bytes)
             else:
                 device.gpu.clear(address, self.block_bytes)
+            copy.blocks.append(address)  # last, so that Ctrl-C can't leave a block listed that has no contents
         if copy.listed < len(copy.blocks):
             table = device.allocate(8 * len(copy.blocks))
             if copy.table:
