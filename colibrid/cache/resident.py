@@ -119,5 +119,5 @@ class ResidentModel:
                     self.arena.free(size_class.slab_offset(slab), size_class.slab_bytes)
 
     def close(self) -> None:
-        self.store.close()
+        self.store.discard()
         self.arena.close()

@@ -4,7 +4,7 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -77,15 +77,22 @@ class Copy:
     def blocks_of(self, item: int) -> list[ChecksumBlock]:
         return self._blocks.at(item, self.contents.places[item])
 
-    def read(self, blocks: list[ChecksumBlock], memory: memoryview) -> None:
-        """Fill consecutive blocks' targets in `memory`, which starts on a page and may be written to the end of one."""
+    def read(
+        self, blocks: list[ChecksumBlock], memory: memoryview, is_freed: Callable[[], bool] = lambda: False
+    ) -> None:
+        """Fill consecutive blocks' targets in `memory`, which starts on a page and may be written to the end of one.
+
+        Memory that is freed meanwhile reads as zeros, whose checksums must be neither recorded nor blamed on the file.
+        """
         if blocks[0].is_among_frames:
             for block in blocks:
                 self._unpack(block, memory[block.target : block.target + block.nbytes])
         else:
             for first, nbytes in _joined(blocks):
                 self._read(first.file, first.offset, nbytes, memory[first.target :])
-        self._check(blocks, [checksum(memory[block.target : block.target + block.nbytes]) for block in blocks])
+        found = [checksum(memory[block.target : block.target + block.nbytes]) for block in blocks]
+        if not is_freed():
+            self._check(blocks, found)
 
     def _check(self, blocks: list[ChecksumBlock], found: list[int]) -> None:
         """A block's first read from the model's own folder sets its checksum. A read from a mirror never does."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -40,6 +41,7 @@ class _Read(NamedTuple):
     memory: memoryview
     handle: ReadHandle
     prepare: Prepare
+    is_freed: Callable[[], bool]
 
 
 class _Share(NamedTuple):
@@ -53,6 +55,7 @@ class Store:
         self.blocks = blocks
         self._readers = readers
         self._buffers = buffers
+        self._freed = threading.Event()
         self._decoders = max(1, default_threads() // 2)  # the cores that decompression may take from the clients
         self.sources = [self._own_source()]
 
@@ -90,14 +93,14 @@ class Store:
 
     async def read_dense(self, memory: memoryview, handle: ReadHandle, prepare: Prepare) -> None:
         """Read from the model's own folder, and a mirror only if that fails: this memory can't be quarantined."""
-        read = _Read(self.blocks.dense, memory, handle, prepare)
+        read = _Read(self.blocks.dense, memory, handle, prepare, self._freed.is_set)
         source = self.sources[0]
         blocks = _copy_of(source).blocks_of(read.item)
         for start in range(0, len(blocks), _DENSE_BLOCKS):
             await self._read_with_retries(read, _split_into_parts(read, source, blocks[start : start + _DENSE_BLOCKS]))
 
     async def read_expert(self, expert: int, memory: memoryview, handle: ReadHandle, prepare: Prepare) -> None:
-        read = _Read(expert, memory, handle, prepare)
+        read = _Read(expert, memory, handle, prepare, self._freed.is_set)
         shares = []
         start = 0
         for source, count in self._stripe(expert, handle):
@@ -189,6 +192,11 @@ class Store:
                 advice += ". After a change on purpose, run `colibrid verify MODEL --accept`"
         raise ColibriError("; ".join(map(sources.explain_read, errors)) + advice)
 
+    def discard(self) -> None:
+        """Close, before freeing the memory that reads may still be filling. What those return is not to be used."""
+        self._freed.set()
+        self.close()
+
     def close(self) -> None:
         for source in self.sources:
             source.close()
@@ -204,7 +212,7 @@ def _split_into_parts(read: _Read, source: Source, blocks: list[ChecksumBlock]) 
 
     def work(some: list[ChecksumBlock]) -> None:
         read.prepare(some[0].target, some[-1].target + some[-1].nbytes - some[0].target)
-        copy.read(some, read.memory)
+        copy.read(some, read.memory, read.is_freed)
 
     largest = max(block.nbytes for block in blocks)
     # Each zstd frame is a part of its own, so that many cores decode one expert.

@@ -1,5 +1,6 @@
 """The VRAM tier's policy, and what happens with no GPU. `tests/gpu` has the rest."""
 
+import asyncio
 import json
 from contextlib import suppress
 
@@ -10,7 +11,10 @@ from hypothesis import strategies as st
 
 from colibri_client.gpu.memory import LeasedMemory, OutOfVramError
 from colibrid.cache.card import Card
+from colibrid.cache.resident import ResidentModel
 from colibrid.common.sizes import MIB
+from colibrid.formats.blocks import Blocks
+from colibrid.formats.folders import read_manifest
 from colibrid.gpu.slots import dense_groups
 from colibrid.planning.forecast import ModelShape, forecast
 from colibrid.planning.vram_split import VramShape
@@ -19,6 +23,8 @@ from colibrid.policy.placement import EvictionLevel, Placement
 from colibrid.policy.promotion import MARGIN, VramExpertCache, VramPlacement
 from colibrid.policy.slabs import ExpertCache
 from colibrid.policy.vram_layout import dense_slabs, split_layers
+from colibrid.storage import copies
+from colibrid.storage.readers import Readers, ReadHandle
 from tests.daemon.test_placement import Ledger
 
 VRAM_SLAB_BYTES, NO_GPU = 4 * MIB, {"CUDA_VISIBLE_DEVICES": ""}
@@ -194,3 +200,23 @@ def test_plan_expects_more_of_a_larger_card():
     assert speeds == sorted(set(speeds))
     assert [each.cpu_layers for each in found] == [48, 11, 0, 0, 0]
     assert found[-1].experts.vram == len(experts)
+
+
+def test_a_model_that_is_unloaded_while_an_expert_is_on_its_way_records_no_checksum_of_freed_memory(small, monkeypatch):
+    blocks = Blocks(read_manifest(small))
+    checksum = copies.checksum
+
+    async def stage_and_unload():
+        model = ResidentModel(blocks, Readers(), VRAM_SLAB_BYTES)
+        closing = iter([model.close])
+
+        def unload_first(memory):
+            next(closing, lambda: None)()
+            return checksum(memory)
+
+        monkeypatch.setattr(copies, "checksum", unload_first)
+        await model.stage_expert(0, ReadHandle(may_stripe=False))
+        assert next(closing, None) is None
+
+    asyncio.run(stage_and_unload())
+    assert not any(bytes(blocks.checksums))

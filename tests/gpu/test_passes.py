@@ -22,6 +22,11 @@ QWEN3 = tiny.REFERENCES["qwen3"] | {"num_hidden_layers": 3}
 FEW = tiny.TOKENS[:12]
 
 
+def new_driver_version():
+    """One that no check has passed on. Clients' notes of those outlast a test."""
+    return secrets.randbits(30)
+
+
 def warnings_in(caplog):
     return [each.getMessage() for each in caplog.records if each.levelno >= logging.WARNING]
 
@@ -262,7 +267,7 @@ def test_a_client_says_once_why_it_goes_on_without_the_gpu(sandbox, small, emula
     arguments = ("run", "m", "Hello", "--max-tokens=12", "--ignore-eos", "--seed=1", "--no-prompt-cache")
     expected = sandbox.client(*arguments).stdout
     restart(sandbox, "64M", "32M")
-    result = sandbox.client(*arguments, env=emulated(version=1, **rules))
+    result = sandbox.client(*arguments, env=emulated(version=new_driver_version(), **rules))
     assert result.stdout == expected
     assert result.stderr.count("going on without the GPU") == 1
     assert cause in result.stderr
@@ -270,7 +275,7 @@ def test_a_client_says_once_why_it_goes_on_without_the_gpu(sandbox, small, emula
 
 def test_the_kernels_are_checked_once_for_each_driver(sandbox, small, emulator, emulated, monkeypatch):
     restart(sandbox, "64M", "32M")
-    first, second = (secrets.randbits(30) for _ in range(2))  # the notes outlast a test
+    first, second = new_driver_version(), new_driver_version()
     for version, is_checked in ((first, True), (first, False), (second, True)):
         monkeypatch.setenv(*emulated(version=version).popitem())
         emulator.launched.clear()
@@ -282,7 +287,7 @@ def test_the_kernels_are_checked_once_for_each_driver(sandbox, small, emulator, 
 def test_a_card_with_no_tensor_cores_gives_the_same_bits(sandbox, small, emulator, emulated, monkeypatch):
     sandbox.colibrid("pull", small, "--name=m")
     expected = logits_of("m")
-    monkeypatch.setenv(*emulated(capability=[6, 1], version=2).popitem())
+    monkeypatch.setenv(*emulated(capability=[6, 1], version=new_driver_version()).popitem())
     restart(sandbox, "64M", "32M")
     emulator.launched.clear()
     assert same_bits(logits_of("m"), expected)
