@@ -1,4 +1,4 @@
 """Running a model: forward passes, one answer's progress through them, and the `Runner` that callers hold.
 
-It imports `models`, `experts`, `generation` and what lies below them.
+It imports `models`, `experts`, `gpu`, `generation` and what lies below them.
 """

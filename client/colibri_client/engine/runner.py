@@ -120,8 +120,10 @@ class Runner:
         engine = self.engine
         if self._prefill_chunk or (not engine.gpus and engine.fraction_in_memory >= NEARLY_ALL):
             return self._prefill_chunk or SHORT_CHUNK
-        scratch_bytes = engine.gpus.prefill_scratch_bytes if engine.gpus else LONG_CHUNK_SCRATCH_BYTES
-        fitting = min(scratch_bytes, LONG_CHUNK_SCRATCH_BYTES) // engine.scratch_bytes_per_token
+        scratch_bytes = LONG_CHUNK_SCRATCH_BYTES
+        if engine.gpus:
+            scratch_bytes = min(scratch_bytes, engine.gpus.prefill_scratch_bytes)
+        fitting = scratch_bytes // engine.scratch_bytes_per_token
         return max(SHORT_CHUNK, min(LONG_CHUNK, fitting - fitting % KV_BLOCK))
 
     @property

@@ -34,7 +34,7 @@ class LayerSteps(NamedTuple):
     on_cpu: Program  # computes the pending experts
 
 
-def _in_slot(weight: Weight) -> list[int]:
+def describe_in_slot(weight: Weight) -> list[int]:
     """The kernels' descriptor of an expert's matrix, with addresses that count from the start of its slot."""
     return Matrix(weight.encoding, weight.offset, weight.rows, weight.columns, weight.scales_offset or 0).describe()
 
@@ -68,7 +68,9 @@ class Experts:
                 described[index] = described[index - 1]
                 continue
             try:
-                described[index] = [_in_slot(find_matrix(matrices, name, *shape)) for name, shape in shapes.items()]
+                described[index] = [
+                    describe_in_slot(find_matrix(matrices, name, *shape)) for name, shape in shapes.items()
+                ]
             except ColibriError as error:
                 raise ColibriError(f"in expert {index} of layer {layer}, {error}") from error
         self._layers[layer] = ExpertLayer(slice(numbers[0], numbers[-1] + 1), described)

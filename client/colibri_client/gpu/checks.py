@@ -88,8 +88,9 @@ def require_agreement(card: Card, pool: Pool, encodings: set[str], kv_encoding: 
     checks = {f"core with {kv_encoding}": core_trials(kv_encoding)}
     checks |= {encoding_named(name).kernels: encoding_trials(name) for name in sorted(encodings)}
     build = library_path("core")
+    driver = driver_version()
     for name, trials in checks.items():
-        key = xxhash.xxh3_128_hexdigest(f"{name} {build.name} {driver_version()}".encode() + card.gpu.uuid)
+        key = xxhash.xxh3_128_hexdigest(f"{name} {build.name} {driver}".encode() + card.gpu.uuid)
         note = build.with_name(f"checked-{key}")
         if not note.exists():
             for trial in trials:

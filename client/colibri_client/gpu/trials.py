@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from colibri_client.experts.dispatch import describe_in_slot
 from colibri_client.gpu.card import ALIGNMENT, Array, Card, Resources
 from colibri_client.gpu.segments import Segment
 from colibri_kernels.common.layout import KV_BLOCK, PAGE_BYTES, Bytes1D, Floats1D, Floats2D, ceil_div, zeros
 from colibri_kernels.cpu.lowering import LoweredHint, Lowering
 from colibri_kernels.cpu.pool import Pool
 from colibri_kernels.cpu.program import Program
-from colibri_kernels.cpu.steps import Matrix
 from colibri_kernels.cpu.steps.hand_off import scatter_kv
 from colibri_kernels.cpu.steps.mixture import Mixture
 from colibri_kernels.cuda.launches.kv import WrittenKV
@@ -22,6 +22,7 @@ from colibri_kernels.ops import OpList, Weight, dataflow
 from colibri_kernels.ops.mixture import RunExperts
 from colibri_kernels.quant.encodings import encoding_named
 from colibrid.common.sizes import round_up
+from colibrid.ipc.protocol import VERSION_SHIFT
 
 Encode = Callable[[str, Floats2D], Bytes1D]
 
@@ -110,8 +111,8 @@ class Trial:
         self, program: Program, layer: int, mixture: Mixture, activations: Floats2D, hint: LoweredHint | None
     ) -> None:
         kind, slots = self._weights.experts[layer]
-        versions = 1 << 32 | np.array(slots) // PAGE_BYTES
-        matrices = [Matrix(x.encoding, x.offset, x.rows, x.columns, x.scales_offset or 0).describe() for x in kind]
+        versions = 1 << VERSION_SHIFT | np.array(slots) // PAGE_BYTES
+        matrices = [describe_in_slot(weight) for weight in kind]
         mixture.sort_by_expert(program, np.zeros_like(versions))
         mixture.claim(program, versions)
         mixture.compute(program, self._arena.ctypes.data, np.array([matrices] * len(slots)), activations)
