@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import xxhash
+from msgspec import UNSET
 
 from colibri_kernels import ARITHMETIC_VERSION, KernelError
 from colibri_kernels.cpu.pool import Pool
@@ -13,6 +14,7 @@ from colibrid.common.sizes import format_size
 from colibrid.common.terminal import progress_bars, say
 from colibrid.convert import writer
 from colibrid.convert.finalising import finalise
+from colibrid.convert.importance import Importance
 from colibrid.convert.plan import plan_shards, plan_steps
 from colibrid.convert.presets import PRESETS
 from colibrid.convert.staging_folder import ConversionProgress, StagingFolder
@@ -24,7 +26,15 @@ from colibrid.hub.checkpoint import Repository
 
 
 class Conversion:
-    def __init__(self, checkpoint: Manifest, repository: Repository | None, quant: str, staging: StagingFolder) -> None:
+    def __init__(
+        self,
+        checkpoint: Manifest,
+        repository: Repository | None,
+        quant: str,
+        imatrix: Path | None,
+        staging: StagingFolder,
+    ) -> None:
+        self._importance = Importance(imatrix, checkpoint) if imatrix else None
         self._checkpoint = checkpoint
         self._repository = repository
         self._staging = staging
@@ -69,6 +79,7 @@ class Conversion:
             shards=[shard.file for shard in self._shards],
             documents=list(documents),
             compressed=progress.compress,
+            imatrix=progress.imatrix or UNSET,
         )
         return finalise(folder, metadata, documents)
 
@@ -93,7 +104,7 @@ class Conversion:
                         self._checkpoint.stamps[file] = self._repository.download(
                             file, self._staging.downloads, downloaded
                         )
-                writer.write(self._checkpoint, step.tasks, self._staging.converted, pool, advance)
+                writer.write(self._checkpoint, step.tasks, self._importance, self._staging.converted, pool, advance)
                 progress.done.append(step.file)
                 self._staging.save_progress(progress)
 
@@ -108,5 +119,9 @@ class Conversion:
             say(f"Converting to {progress.quant}: {preset.summary}{mtp}; norms and routers at float32")
         else:
             say(f"Converting to {progress.quant}: {preset.dense_summary}; norms at float32")
+        if self._importance and self._importance.lacking:
+            say(
+                f"Warning: the importance matrix has nothing for {self._importance.lacking} of the layers with experts."
+            )
         for warning in self._checkpoint.warnings:
             say(f"Warning: {warning}.")

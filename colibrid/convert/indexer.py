@@ -21,15 +21,16 @@ from colibrid.common.home import make_private
 from colibrid.common.hub_ids import hub_id
 from colibrid.common.terminal import progress_bar
 from colibrid.convert.storage import require_space
-from colibrid.formats import colibri, fp8, indexer
+from colibrid.formats import colibri, indexer
 from colibrid.formats.blocks import INDEXER_BLOCK_BYTES
 from colibrid.formats.checkpoint import SHARD_INDEX, ShardIndex
 from colibrid.formats.config_values import Config
 from colibrid.formats.folders import snapshot_of
 from colibrid.formats.manifest import FLOATS, FileStamp, HeaderChecksum, Manifest, Tensor, require_plain_names
 from colibrid.formats.safetensors import Entry, Shard, encode_header, header_length, parse_header
+from colibrid.formats.scales import pair_scales
 from colibrid.hub.files import PARALLEL_REQUESTS, HubFiles
-from colibrid.ipc.protocol import PAGE_BYTES, SCALES
+from colibrid.ipc.protocol import PAGE_BYTES, SCALE_SUFFIXES, SCALES, TENSOR_SCALE
 
 _INDEXER = ".self_attn.indexer."
 _ROUTER = ".mlp.gate.weight"
@@ -135,11 +136,15 @@ def _find_tensors(manifest: Manifest, files: _Files) -> dict[str, Tensor]:
         colibri.pair_scales(tensors, shards, config, folder)
     # The MTP head's own indexer is taken too, unless the model has that one already.
     wanted = {name: tensor for name, tensor in tensors.items() if _INDEXER in name}
-    fp8.pair_scales(wanted, folder)
+    pair_scales(wanted, folder)
     for name, tensor in wanted.items():
-        if tensor.encoding not in ENCODINGS:
+        if tensor.encoding not in ENCODINGS and not name.endswith(SCALE_SUFFIXES):
             raise ColibriError(f"{name} in {folder / tensor.file} is {tensor.encoding.upper()}, which is not supported")
-    return {name: tensor for name, tensor in wanted.items() if name.removesuffix(SCALES) not in manifest.dense}
+    return {
+        name: tensor
+        for name, tensor in wanted.items()
+        if name.removesuffix(SCALES).removesuffix(TENSOR_SCALE) not in manifest.dense
+    }
 
 
 def _encode(source: str, tensors: dict[str, Tensor], contents: dict[str, bytes]) -> tuple[bytes, bytes]:
@@ -177,9 +182,6 @@ def take_indexer(manifest: Manifest, source: str, folder: Path) -> tuple[Path, b
     with progress_bar("Copying the indexer", nbytes) as advance:
         for name, tensor in tensors.items():
             contents[name] = _read_tensor(files, tensor)
-            if name.endswith(SCALES):  # the kernels take only float32 scales
-                contents[name] = _floats(tensor, contents[name]).tobytes()
-                tensors[name] = msgspec.structs.replace(tensor, encoding="f32")
             advance(tensor.nbytes)
     header, data = _encode(files.name, tensors, contents)
     path = folder / indexer.file_name(HeaderChecksum.of(header))

@@ -10,18 +10,18 @@ from colibrid.common.sizes import round_up
 from colibrid.convert.presets import FLOAT32, MTP_PRESET, Preset, dense_encoding
 from colibrid.formats.converted import METADATA_KEY, Quantised, expert_tensor_name
 from colibrid.formats.families import FAMILIES
-from colibrid.formats.fp8 import FP8
-from colibrid.formats.manifest import EXPERT_MATRICES, FLOATS, Manifest, Tensor
+from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Manifest, Tensor
 from colibrid.formats.packs import layer_file
 from colibrid.formats.safetensors import Entry, encode_header
-from colibrid.ipc.protocol import PAGE_BYTES, SCALES
+from colibrid.ipc.protocol import PAGE_BYTES, SCALE_SUFFIXES
 
 
 class PlannedTensor(NamedTuple):
     name: str
     source: Tensor
-    scales: Tensor | None  # of an FP8 source
+    scales: list[Tensor]  # those of an FP8 or FP4 source, and then any tensor scale
     encoding: str
+    expert: tuple[int, int, str] | None = None  # its layer, its expert's index, and which matrix it is
     padding: int = 0
 
     @property
@@ -81,28 +81,30 @@ def plan_shards(source: Manifest, preset: Preset) -> list[ShardPlan]:
     mtp_prefix = f"model.layers.{source.mtp_layer}."
 
     def plan_tensor(name: str, tensors: dict[str, Tensor], key: str, encoding: str) -> PlannedTensor:
-        if source.first_file or tensors[key].encoding not in (*FLOATS, FP8):
+        if source.first_file or tensors[key].encoding.startswith("int"):
             kind = "GGUF" if source.first_file else "colibri container"
             raise ColibriError(
                 f"{source.path} is a {kind}, and quantising it again would only lose more. "
                 "`colibrid add` serves it as it is"
             )
-        return PlannedTensor(name, tensors[key], tensors.get(key + SCALES), encoding)
+        scales = [tensors[key + suffix] for suffix in SCALE_SUFFIXES if key + suffix in tensors]
+        return PlannedTensor(name, tensors[key], scales, encoding)
 
     def plan_dense(name: str, tensor: Tensor) -> PlannedTensor:
         chosen = MTP_PRESET if name.startswith(mtp_prefix) else preset
         return plan_tensor(name, source.dense, name, dense_encoding(chosen, name, tensor.shape, router_suffix))
 
-    dense = [plan_dense(name, tensor) for name, tensor in source.dense.items() if not name.endswith(SCALES)]
+    def plan_expert(expert: Expert, matrix: str) -> PlannedTensor:
+        place = (expert.layer, expert.index, matrix)
+        encoding = (MTP_PRESET if expert.layer == source.mtp_layer else preset).of_experts(matrix)
+        return plan_tensor(expert_tensor_name(*place), expert.matrices, matrix, encoding)._replace(expert=place)
+
+    dense = [plan_dense(name, tensor) for name, tensor in source.dense.items() if not name.endswith(SCALE_SUFFIXES)]
     # Tiles are whole cache lines, so with the floats last every tile stays aligned.
     dense.sort(key=lambda planned: (planned.encoding == FLOAT32, -len(planned.source.shape), planned.name))
     layers: dict[int, list[PlannedTensor]] = {}
     for expert in source.experts:
-        encoding = (MTP_PRESET if expert.layer == source.mtp_layer else preset).experts
-        contents = [
-            plan_tensor(expert_tensor_name(expert.layer, expert.index, matrix), expert.matrices, matrix, encoding)
-            for matrix in EXPERT_MATRICES
-        ]
+        contents = [plan_expert(expert, matrix) for matrix in EXPERT_MATRICES]
         nbytes = sum(planned.nbytes for planned in contents)
         contents[-1] = contents[-1]._replace(padding=round_up(nbytes, PAGE_BYTES) - nbytes)
         layers.setdefault(expert.layer, []).extend(contents)
@@ -117,7 +119,7 @@ def plan_steps(shards: list[ShardPlan]) -> list[Step]:
     for shard in shards:
         offset = len(shard.header)
         for planned in shard.contents:
-            files = [planned.source.file, (planned.scales or planned.source).file]
+            files = [tensor.file for tensor in (planned.source, *planned.scales)]
             tasks.setdefault(max(files), []).append(Task(planned, shard.file, offset))
             last_uses |= {file: max(*files, last_uses.get(file, "")) for file in files}
             offset += planned.nbytes + planned.padding

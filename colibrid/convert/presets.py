@@ -2,20 +2,33 @@
 
 from typing import NamedTuple
 
+INT3 = "int3-tile-v1"
 INT4 = "int4-tile-v1"
 INT8 = "int8-tile-v1"
 FLOAT32 = "f32"
 
 
 class Preset(NamedTuple):
-    experts: str
+    gate_and_up: str  # of experts
+    down: str
     layers: str  # attention, dense feed-forward layers and shared experts
     summary: str
     dense_summary: str  # for a model with no experts
 
+    def of_experts(self, matrix: str) -> str:
+        return self.down if matrix == "down" else self.gate_and_up
+
 
 PRESETS = {
+    "int3-experts": Preset(
+        INT3,
+        __import__("os").environ.get("DOWN", INT3),
+        INT8,
+        "experts at int3; attention, embeddings and head at int8",
+        "it has no experts, so every matrix at int8",
+    ),
     "int4-experts": Preset(
+        INT4,
         INT4,
         INT8,
         "experts at int4; attention, embeddings and head at int8",
@@ -24,10 +37,11 @@ PRESETS = {
     "int4": Preset(
         INT4,
         INT4,
+        INT4,
         "experts and attention at int4; embeddings and head at int8",
         "attention and MLPs at int4; embeddings and head at int8",
     ),
-    "int8": Preset(INT8, INT8, "experts, attention, embeddings and head at int8", "every matrix at int8"),
+    "int8": Preset(INT8, INT8, INT8, "experts, attention, embeddings and head at int8", "every matrix at int8"),
 }
 DEFAULT_PRESET = "int4-experts"
 MTP_PRESET = PRESETS["int8"]  # at 4 bits, its drafts are almost never right

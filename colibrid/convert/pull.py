@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import xxhash
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 
 from colibrid.common.errors import ColibriError
 from colibrid.common.terminal import say
-from colibrid.convert import staging_folder
+from colibrid.convert import importance, staging_folder
 from colibrid.convert.conversion import Conversion
 from colibrid.convert.staging_folder import ConversionProgress, StagingFolder
 from colibrid.convert.storage import locked, names_in
@@ -26,29 +27,53 @@ Review = Callable[[Manifest, dict[str, str]], None]
 ELSEWHERE = "Choose another --name, and another --to if you gave one"
 
 
+class Recipe(NamedTuple):
+    """How to convert. A pull is finished, or resumed, only by the same one."""
+
+    quant: str
+    compress: bool
+    imatrix: Path | None
+    imatrix_digest: str
+
+
+def _with_imatrix(digest: object, recipe: Recipe) -> str:
+    if not digest:
+        return "without --imatrix"
+    return "with another --imatrix" if recipe.imatrix else "with --imatrix"
+
+
 def _revision_of(checkpoint: Manifest) -> str:
     """Without devices and inodes, which change when a drive is plugged in again."""
     stamps = {file: (stamp.size, stamp.modified_ns) for file, stamp in checkpoint.stamps.items()}
     return xxhash.xxh3_128_hexdigest(msgspec.json.encode(stamps))
 
 
-def _check_same(metadata: ConvertedMetadata, source: Path | str, quant: str, compress: bool, target: Path) -> None:
+def _check_same(metadata: ConvertedMetadata, source: Path | str, recipe: Recipe, target: Path) -> None:
     """The hub isn't asked, so that a model that is here works offline."""
     advice = f"{ELSEWHERE}, or `colibrid rm` the old one"
-    if (metadata.source, metadata.quant) != (str(source), quant):
+    if (metadata.source, metadata.quant) != (str(source), recipe.quant):
         raise ColibriError(f"{target} already holds {metadata.source} at {metadata.quant}. {advice}")
-    if compress and not metadata.compressed:
+    if (metadata.imatrix or "") != recipe.imatrix_digest:
+        made = _with_imatrix(metadata.imatrix, recipe)
+        raise ColibriError(f"{target} already holds {metadata.source}, pulled {made}. {advice}")
+    if recipe.compress and not metadata.compressed:
         raise ColibriError(f"{target} already holds {metadata.source}, not compressed. {advice}")
     if isinstance(source, Path) and _revision_of(read_checkpoint(source)) != metadata.revision:
         raise ColibriError(f"{source} has changed since it was converted into {target}. {advice}")
 
 
-def _earlier_try(staging: StagingFolder, source: str, quant: str, compress: bool) -> ConversionProgress | None:
+def _earlier_try(staging: StagingFolder, source: str, recipe: Recipe) -> ConversionProgress | None:
     earlier = staging.progress()
     if not earlier or not earlier.done:
         return None
-    if (earlier.source, earlier.quant, earlier.compress) != (source, quant, compress):
+    is_same_imatrix = earlier.imatrix == recipe.imatrix_digest
+    if (earlier.source, earlier.quant, earlier.compress) != (
+        source,
+        recipe.quant,
+        recipe.compress,
+    ) or not is_same_imatrix:
         flags = f"--quant {earlier.quant}" + (" --compress" if earlier.compress else "")
+        flags += "" if is_same_imatrix else f", {_with_imatrix(earlier.imatrix, recipe)}"
         raise ColibriError(
             f"{staging.target} holds an unfinished pull of {earlier.source} with {flags}. Run that again to finish it, "
             f"or delete {staging.folder}. Or else: {ELSEWHERE.lower()}"
@@ -56,10 +81,9 @@ def _earlier_try(staging: StagingFolder, source: str, quant: str, compress: bool
     return earlier
 
 
-def _convert(
-    staging: StagingFolder, source: Path | str, quant: str, compress: bool, review: Review
-) -> ConvertedMetadata:
-    earlier = _earlier_try(staging, str(source), quant, compress)
+def _convert(staging: StagingFolder, source: Path | str, recipe: Recipe, review: Review) -> ConvertedMetadata:
+    quant, compress, imatrix, imatrix_digest = recipe
+    earlier = _earlier_try(staging, str(source), recipe)
     repository = None
     if earlier and (metadata := staging.finished_metadata()):
         return metadata
@@ -76,10 +100,17 @@ def _convert(
         checkpoint = repository.manifest(staging.downloads)
     if compress and not checkpoint.experts:
         raise ColibriError(f"--compress is for experts, and {source} has no experts. Leave it out")
-    conversion = Conversion(checkpoint, repository, quant, staging)
+    conversion = Conversion(checkpoint, repository, quant, imatrix, staging)
     revision = repository.revision if repository else _revision_of(checkpoint)
     progress = ConversionProgress(
-        staging_folder.FORMAT_VERSION, str(source), revision, quant, compress, conversion.plan_digest, []
+        staging_folder.FORMAT_VERSION,
+        str(source),
+        revision,
+        quant,
+        compress,
+        conversion.plan_digest,
+        [],
+        imatrix_digest,
     )
     if earlier and replace(earlier, done=[]) == progress and conversion.is_intact():
         progress = earlier
@@ -116,17 +147,23 @@ def _require_vacant(staging: StagingFolder) -> None:
 
 
 def pull(
-    source: Path | str, quant: str, target: Path, compress: bool = False, review: Review = lambda *_: None
+    source: Path | str,
+    quant: str,
+    target: Path,
+    compress: bool = False,
+    review: Review = lambda *_: None,
+    imatrix: Path | None = None,
 ) -> bool:
     """`source` is a checkpoint's folder or a hub id. False if `target` already holds that very conversion."""
     staging = StagingFolder(target)
+    recipe = Recipe(quant, compress, imatrix, importance.digest_of(imatrix) if imatrix else "")
     is_new = not target.exists()
     if isinstance(source, Path) and not source.is_dir():
         raise ColibriError(f"{source} is a GGUF, which needs no conversion. `colibrid add` serves it as it is")
     if isinstance(source, Path) and (source / METADATA_FILE).exists():
         raise ColibriError(f"{source} is already converted. `colibrid add` serves it as it is")
     if (target / METADATA_FILE).exists():
-        _check_same(read_metadata(target), source, quant, compress, target)
+        _check_same(read_metadata(target), source, recipe, target)
         if staging.folder.exists():
             staging.remove()
         return False
@@ -134,7 +171,7 @@ def pull(
     target.mkdir(parents=True, exist_ok=True)
     with locked(target, "pull"):
         try:
-            staging.move_into_target(_convert(staging, source, quant, compress, review))
+            staging.move_into_target(_convert(staging, source, recipe, review))
         finally:
             if not staging.has_work():
                 staging.remove()

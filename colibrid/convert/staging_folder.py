@@ -23,6 +23,7 @@ class ConversionProgress(Versioned):
     compress: bool
     plan: str  # a digest of the layout and the arithmetic: a colibrid that differs in either must start again
     done: list[str]  # the source's shards that are converted
+    imatrix: str = ""  # a digest of the importance matrix, if there is one
 
 
 class StagingFolder:

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from colibri_kernels.common.layout import FP8_BLOCK, Bytes1D, padded, zeros
+from colibri_kernels.common.layout import FP8_BLOCK, Bytes1D, Floats2D, padded, zeros
 from colibri_kernels.cpu import steps
 from colibri_kernels.cpu.pool import Pool
 from colibri_kernels.cpu.program import Program
 from colibri_kernels.quant.encodings import ENCODINGS
 from colibrid.common.durable import durable_file
 from colibrid.common.errors import ColibriError
+from colibrid.convert.importance import Importance, Rounding
 from colibrid.convert.plan import PlannedTensor, ShardPlan, Task
 from colibrid.convert.presets import FLOAT32
 from colibrid.formats.manifest import Manifest, Tensor
@@ -24,10 +25,15 @@ STRIP_VALUES = 1 << 21
 MAX_COLUMNS = 1 << 18  # a strip is at least 128 whole rows; GLM-5.2's widest has 16,384
 # Past this a group's scale would not fit float16.
 LARGEST_WEIGHT = 8 * 65504.0
+_NOT_FINITE = "holds NaN, infinite or huge weights, which can't be quantised"
 
 
 class BadWeightsError(ColibriError):
     """The source's weights can't be converted, or their download is damaged."""
+
+
+def _bad(source: Manifest, planned: PlannedTensor, fault: str) -> BadWeightsError:
+    return BadWeightsError(f"{planned.name} in {Path(source.folder, planned.source.file)} {fault}")
 
 
 def create(shard: ShardPlan, folder: Path) -> None:
@@ -44,50 +50,85 @@ def _read(source: Manifest, tensor: Tensor, start: int, nbytes: int) -> Bytes1D:
     return raw
 
 
-def _strips(source: Manifest, planned: PlannedTensor, pool: Pool) -> Iterator[tuple[memoryview, int]]:
-    """The tensor's converted bytes, each part with the number of source bytes that it came from."""
+def _has_nan(tensor: Tensor, raw: Bytes1D) -> bool:
+    """The kernels read FP8's NaNs as numbers."""
+    is_fp8 = tensor.encoding == "f8_e4m3" or "fp8" in tensor.encoding
+    return is_fp8 and bool((raw | 0x80).max() == 0xFF)
+
+
+def _decoded_strips(source: Manifest, planned: PlannedTensor, pool: Pool) -> Iterator[tuple[range, Floats2D, int]]:
+    """Some rows of the tensor, their values padded to whole tiles, and the number of bytes that they came from."""
     tensor = planned.source
-    where = f"{planned.name} in {Path(source.folder, planned.source.file)}"
+    encoding = ENCODINGS[tensor.encoding]
     rows = math.prod(tensor.shape[:-1])
     columns = math.prod(tensor.shape[-1:])
     if not 0 < columns <= MAX_COLUMNS:
-        raise BadWeightsError(f"{where} has {columns} columns; conversion takes 1 to {MAX_COLUMNS}")
-    scales = np.zeros(0, np.float32)
-    if planned.scales:
-        stored_scales = _read(source, planned.scales, 0, planned.scales.nbytes)
-        scales = ENCODINGS[planned.scales.encoding].decode(stored_scales, planned.scales.shape).ravel()
+        raise _bad(source, planned, f"has {columns} columns; conversion takes 1 to {MAX_COLUMNS}")
+    scales = [_read(source, each, 0, each.nbytes) for each in planned.scales]
+    has_bad_scales = any(map(_has_nan, planned.scales, scales))
+    scales_address, tensor_scale_address, *_ = [*(each.ctypes.data for each in scales), 0, 0]
     step = max(1, STRIP_VALUES // padded(columns) // FP8_BLOCK) * FP8_BLOCK
     for first in range(0, rows, step):
         count = min(step, rows - first)
         row_bytes = tensor.nbytes // rows
         raw = _read(source, tensor, first * row_bytes, count * row_bytes)
+        if has_bad_scales or _has_nan(tensor, raw):
+            raise _bad(source, planned, _NOT_FINITE)
         values = zeros((padded(count), padded(columns)))
-        skipped = ENCODINGS[tensor.encoding].scale_bytes((first, columns))
-        stored = steps.Matrix(tensor.encoding, raw.ctypes.data, count, columns, scales.ctypes.data + skipped)
+        first_scale = scales_address + encoding.scale_bytes((first - first % encoding.scale_rows, columns))
+        stored = steps.Matrix(tensor.encoding, raw.ctypes.data, count, columns, first_scale, tensor_scale_address)
         decoding = Program()
         steps.embed(decoding, stored, np.arange(count), 1.0, values[:count])
         pool.run(decoding)
+        yield range(first, first + count), values, raw.size
+
+
+def _strips(
+    source: Manifest, planned: PlannedTensor, rounding: Rounding, pool: Pool
+) -> Iterator[tuple[memoryview, int]]:
+    """The tensor's converted bytes, each part with the number of source bytes that it came from."""
+    columns = math.prod(planned.source.shape[-1:])
+    for rows, values, source_bytes in _decoded_strips(source, planned, pool):
+        weights = values[: len(rows), :columns]
         if planned.encoding == FLOAT32:
-            yield np.ascontiguousarray(values[:count, :columns]).data, raw.size
+            yield np.ascontiguousarray(weights).data, source_bytes
             continue
-        has_fp8_nan = planned.scales and (raw | 0x80).max() == 0xFF
-        if has_fp8_nan or not (values.min() >= -LARGEST_WEIGHT and values.max() <= LARGEST_WEIGHT):
-            raise BadWeightsError(f"{where} holds NaN, infinite or huge weights, which can't be quantised")
-        tiles = zeros(ENCODINGS[planned.encoding].nbytes((count, columns)), np.uint8)
+        if rounding.row_gains is not None:
+            weights *= rounding.row_gains[rows.start : rows.stop, None]
+        if rounding.column_gains is not None:
+            weights *= rounding.column_gains
+        if not (values.min() >= -LARGEST_WEIGHT and values.max() <= LARGEST_WEIGHT):
+            raise _bad(source, planned, _NOT_FINITE)
+        importance = zeros(padded(columns))
+        importance[:columns] = 1 if rounding.importance is None else rounding.importance
+        tiles = zeros(ENCODINGS[planned.encoding].nbytes(weights.shape), np.uint8)
         encoding = Program()
-        steps.encode(encoding, planned.encoding, values, tiles)
+        steps.encode(encoding, planned.encoding, values, importance, tiles)
         pool.run(encoding)
-        yield tiles.data, raw.size
+        yield tiles.data, source_bytes
 
 
-def write(source: Manifest, tasks: list[Task], folder: Path, pool: Pool, advance: Callable[[int], None]) -> None:
+def _rounding(planned: PlannedTensor, importance: Importance | None) -> Rounding:
+    if importance is None:
+        return Rounding()
+    return importance.of_expert(*planned.expert) if planned.expert else importance.of_dense(planned.name)
+
+
+def write(
+    source: Manifest,
+    tasks: list[Task],
+    importance: Importance | None,
+    folder: Path,
+    pool: Pool,
+    advance: Callable[[int], None],
+) -> None:
     """They are on the drive when this returns. `advance` is told of source bytes done."""
     for name, some in itertools.groupby(tasks, lambda task: task.file):
         try:
             with (folder / name).open("r+b") as file:
                 for task in some:
                     file.seek(task.offset)
-                    for data, source_bytes in _strips(source, task.planned, pool):
+                    for data, source_bytes in _strips(source, task.planned, _rounding(task.planned, importance), pool):
                         file.write(data)
                         advance(source_bytes)
                     file.write(bytes(task.planned.padding))

@@ -7,16 +7,16 @@ from pathlib import Path
 import msgspec
 import xxhash
 
+from colibri_kernels.quant.encodings import ENCODINGS
 from colibrid.common.documents import read_json
 from colibrid.common.errors import ColibriError
-from colibrid.formats import colibri, fp8
+from colibrid.formats import colibri
 from colibrid.formats.config_values import Config
 from colibrid.formats.expert_layout import expert_layout_of
 from colibrid.formats.experts import take_experts
 from colibrid.formats.families import FAMILIES
 from colibrid.formats.families.common.family import Family
 from colibrid.formats.manifest import (
-    FLOATS,
     Expert,
     FileStamp,
     Manifest,
@@ -27,6 +27,8 @@ from colibrid.formats.manifest import (
 )
 from colibrid.formats.mtp import add_mtp, take_extra_layers
 from colibrid.formats.safetensors import Shard, read_shard
+from colibrid.formats.scales import pair_scales
+from colibrid.ipc.protocol import SCALE_SUFFIXES
 
 SHARD_INDEX = "model.safetensors.index.json"
 _NUMBERED = re.compile(r"(.+)-(\d{1,5})-of-(\d{1,5})\.safetensors")
@@ -81,12 +83,12 @@ def assemble(config: Config, shards: dict[str, Shard], folder: Path) -> Manifest
     identity = xxhash.xxh3_128_hexdigest(msgspec.json.encode((config, files, tensors)))
     if colibri.is_container(tensors):
         colibri.pair_scales(tensors, shards, config, folder)
-    fp8.pair_scales(tensors, folder)
+    pair_scales(tensors, folder)
     for name, tensor in tensors.items():
-        if tensor.encoding not in FLOATS and not tensor.encoding.endswith("-v1"):
+        if tensor.encoding not in ENCODINGS and not name.endswith(SCALE_SUFFIXES):
             raise ColibriError(
                 f"{name} in {folder / tensor.file} is {tensor.encoding.upper()}, with no scales that we know. Only "
-                "BF16, F16, F32 and FP8 checkpoints, and colibri's containers, are supported"
+                "BF16, F16, F32, FP8 and FP4 checkpoints, and colibri's containers, are supported"
             )
     mtp = take_extra_layers(tensors, layout)
     experts: list[Expert] = [each for layer in layout.layers for each in take_experts(tensors, layout, layer, folder)]

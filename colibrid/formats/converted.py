@@ -32,6 +32,7 @@ class ConvertedMetadata(Versioned):
     # colibrid 0.1 wrote neither of these.
     file_checksums: dict[str, str] = msgspec.field(default_factory=dict)  # of documents, headers and CHECKSUMS_FILE
     checksum: str = ""  # of the rest of this metadata
+    imatrix: str | msgspec.UnsetType = msgspec.UNSET  # a digest of the importance matrix, if there was one
 
     @property
     def files(self) -> list[str]:

@@ -7,7 +7,7 @@ from colibrid.common.errors import ColibriError
 from colibrid.formats.expert_layout import ExpertLayout
 from colibrid.formats.families import FAMILIES
 from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Tensor
-from colibrid.ipc.protocol import SCALES
+from colibrid.ipc.protocol import SCALE_SUFFIXES
 
 
 class MissingExpertError(ColibriError):
@@ -47,8 +47,7 @@ def take_experts(tensors: dict[str, Tensor], layout: ExpertLayout, layer: int, f
         for ours, theirs in zip(EXPERT_MATRICES, family.matrix_names, strict=True):
             name = pattern.format(layer=layer, index=index, matrix=theirs)
             matrices[ours] = take(name, lambda shape: len(shape) == 2, "it should be a matrix")
-            if name + SCALES in tensors:
-                matrices[ours + SCALES] = tensors.pop(name + SCALES)
+            matrices |= {ours + each: tensors.pop(name + each) for each in SCALE_SUFFIXES if name + each in tensors}
         return Expert(layer, index, matrices)
 
     if family.single and family.gate_up.format(layer=layer) not in tensors:

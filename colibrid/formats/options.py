@@ -7,8 +7,8 @@ from colibrid.common.errors import ColibriError
 from colibrid.formats.config_values import Config, shown
 from colibrid.formats.families import FAMILIES
 from colibrid.formats.families.common.family import Family
-from colibrid.formats.families.common.options import COMMON_OPTIONS, FP8_OPTIONS, ROPE_KEYS
-from colibrid.formats.fp8 import USE_THE_ORIGINAL
+from colibrid.formats.families.common.options import COMMON_OPTIONS, ROPE_KEYS
+from colibrid.formats.quantisation_config import check_quantisation
 
 
 def _without_nulls(config: Config) -> Config:
@@ -36,22 +36,6 @@ class _Checker:
         for key, value in _without_nulls(options).items():
             if key in supported and value not in supported[key]:
                 self._refuse(key, value)
-
-    def check_quantisation(self, quantisation: object) -> None:
-        if quantisation is None:
-            return
-        if not isinstance(quantisation, dict):
-            self._refuse("quantization_config", quantisation)
-        method = quantisation.get("quant_method")
-        if method != "fp8":
-            raise ColibriError(
-                f"{self._origin} is of a model quantised with {shown(method)}, which is not supported. "
-                + USE_THE_ORIGINAL
-            )
-        try:
-            self.check_values(quantisation, FP8_OPTIONS)
-        except ColibriError as error:
-            raise ColibriError(f"{error}. {USE_THE_ORIGINAL}") from None
 
     def check_layer_types(self, config: Config) -> None:
         kinds = config.get("layer_types", [])
@@ -102,8 +86,8 @@ def check_options(whole: Config, name: str, origin: object) -> None:
     family = FAMILIES[name]
     config = text_config(whole, name)
     checker = _Checker(name, origin)
-    checker.check_quantisation(whole.get("quantization_config"))
-    checker.check_quantisation(config.get("quantization_config"))
+    check_quantisation(whole.get("quantization_config"), origin)
+    check_quantisation(config.get("quantization_config"), origin)
     if family.is_multimodal:
         checker.check_values(whole | {"text_config": None}, COMMON_OPTIONS)
     checker.check_values(config, {**family.supported, **family.supported_outside_rope})

@@ -19,7 +19,15 @@ from colibrid.formats.manifest import FileStamp, HeaderChecksum, Tensor
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _MAX_CAUSE_LENGTH = 400  # the package's messages quote the header
-ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U8": 1, "F8_E4M3": 1}  # of the types that we can use
+ITEM_BYTES = {
+    "F32": 4,
+    "F16": 2,
+    "BF16": 2,
+    "U8": 1,
+    "I8": 1,
+    "F8_E4M3": 1,
+    "F8_E8M0": 1,
+}  # of the types that we can use
 
 Size = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
 

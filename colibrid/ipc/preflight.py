@@ -20,7 +20,7 @@ class Preflight(msgspec.Struct):
     documents: dict[str, str]
     dense: Shapes
     experts: dict[int, Shapes]  # one of each layer
-    # Groups of tensors that will be served as they are: a conversion can read more kinds of scales than the kernels.
+    # Groups of tensors that will be served as they are, whose sizes must fit their encodings.
     served: list[dict[str, Placed]] = []
     checks_templates: bool = False
 

@@ -35,8 +35,11 @@ MAX_CONVERSATION_NAME = 60
 PAGE_BYTES = 4096
 VERSION_SHIFT = 32
 
-# Some encodings keep their scales in a separate float32 tensor, whose name is the matrix's with this suffix.
+# Some encodings keep their scales in a separate tensor, and NVFP4 has one more scale for the whole matrix. Their names
+# are the matrix's with these suffixes.
 SCALES = ".scales"
+TENSOR_SCALE = ".tensor_scale"
+SCALE_SUFFIXES = (SCALES, TENSOR_SCALE)
 
 ON_DISK, IN_RAM, PINNED, IN_VRAM = range(4)
 

@@ -55,13 +55,14 @@ def encode(pool, encoding, values):
         codes, scales, _ = quantise(values, encoding)
         return np.frombuffer(b"\0" + codes.tobytes() + scales.tobytes(), np.uint8, offset=1)
     stored = zeros(ENCODINGS[encoding].nbytes(values.shape), np.uint8)
-    run(pool, steps.encode, encoding, pad(values), stored)
+    run(pool, steps.encode, encoding, pad(values), np.ones(padded(values.shape[1]), np.float32), stored)
     return stored
 
 
 def matrix(encoding, stored, shape):
-    scales_at = len(stored) - ENCODINGS[encoding].scale_bytes(shape)
-    return steps.Matrix(encoding, stored.ctypes.data, *shape, stored.ctypes.data + scales_at)
+    codes, scales, _ = ENCODINGS[encoding].part_bytes(shape)
+    start = stored.ctypes.data
+    return steps.Matrix(encoding, start, *shape, start + codes, start + codes + scales)
 
 
 def activations(pool, x):

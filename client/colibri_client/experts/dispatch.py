@@ -18,7 +18,6 @@ from colibri_kernels.cpu.pool import Pool
 from colibri_kernels.cpu.program import Program
 from colibri_kernels.cpu.steps import Matrix
 from colibri_kernels.cpu.steps.mixture import Mixture
-from colibri_kernels.ops import Weight
 from colibrid.common.errors import ColibriError
 from colibrid.ipc import protocol
 from colibrid.ipc.connection import Connection
@@ -32,11 +31,6 @@ class ExpertLayer(NamedTuple):
 class LayerSteps(NamedTuple):
     layer_pass: LayerPass
     on_cpu: Program  # computes the pending experts
-
-
-def describe_in_slot(weight: Weight) -> list[int]:
-    """The kernels' descriptor of an expert's matrix, with addresses that count from the start of its slot."""
-    return Matrix(weight.encoding, weight.offset, weight.rows, weight.columns, weight.scales_offset or 0).describe()
 
 
 class Experts:
@@ -69,7 +63,7 @@ class Experts:
                 continue
             try:
                 described[index] = [
-                    describe_in_slot(find_matrix(matrices, name, *shape)) for name, shape in shapes.items()
+                    Matrix.of(find_matrix(matrices, name, *shape)).describe() for name, shape in shapes.items()
                 ]
             except ColibriError as error:
                 raise ColibriError(f"in expert {index} of layer {layer}, {error}") from error

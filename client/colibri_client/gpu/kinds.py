@@ -9,7 +9,7 @@ from colibri_kernels.common.layout import Ints1D
 from colibri_kernels.cuda.launches.mixture import ExpertKind
 from colibri_kernels.ops import Weight
 from colibrid.gpu.slots import slot_for
-from colibrid.ipc.protocol import SCALES, Placed, PlacedExpert
+from colibrid.ipc.protocol import SCALE_SUFFIXES, Placed, PlacedExpert
 
 
 class LayerKinds(NamedTuple):
@@ -23,7 +23,8 @@ def _kind_of(tensors: Mapping[str, Placed]) -> ExpertKind:
 
     def weight(name: str) -> Weight:
         rows, columns = tensors[name].shape
-        return Weight(tensors[name].encoding, offsets[name], rows, columns, offsets.get(name + SCALES))
+        apart = (offsets.get(name + suffix) for suffix in SCALE_SUFFIXES)
+        return Weight(tensors[name].encoding, offsets[name], rows, columns, *apart)
 
     return ExpertKind(weight("gate"), weight("up"), weight("down"))
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from colibri_client.experts.dispatch import describe_in_slot
 from colibri_client.gpu.card import ALIGNMENT, Array, Card, Resources
 from colibri_client.gpu.segments import Segment
 from colibri_kernels.common.layout import KV_BLOCK, PAGE_BYTES, Bytes1D, Floats1D, Floats2D, ceil_div, zeros
 from colibri_kernels.cpu.lowering import LoweredHint, Lowering
 from colibri_kernels.cpu.pool import Pool
 from colibri_kernels.cpu.program import Program
+from colibri_kernels.cpu.steps import Matrix
 from colibri_kernels.cpu.steps.hand_off import scatter_kv
 from colibri_kernels.cpu.steps.mixture import Mixture
 from colibri_kernels.cuda.launches.kv import WrittenKV
@@ -58,9 +58,9 @@ class RandomWeights:
     def matrix(self, name: str, rows: int, columns: int) -> Weight:
         values = self.random.standard_normal((rows, columns), np.float32) / np.float32(math.sqrt(columns))
         stored = self._encode(self._encoding, values)
-        end = len(stored) - encoding_named(self._encoding).scale_bytes((rows, columns))
-        offset = self._add(stored[:end])
-        return Weight(self._encoding, offset, rows, columns, self._add(stored[end:]) if end < len(stored) else None)
+        codes, scale_bytes, _ = encoding_named(self._encoding).part_bytes((rows, columns))
+        offset, *apart = (self._add(x) if len(x) else None for x in np.split(stored, [codes, codes + scale_bytes]))
+        return Weight(self._encoding, offset or 0, rows, columns, *apart)
 
     def vector(self, name: str, length: int) -> Floats1D:
         return (1 + self.random.standard_normal(length) / 4).astype(np.float32).ravel()
@@ -71,11 +71,7 @@ class RandomWeights:
             slots.append(self._add(np.zeros(0, np.uint8), PAGE_BYTES))
             shapes = ((hidden_dim, model_dim), (hidden_dim, model_dim), (model_dim, hidden_dim))
             weights = [self.matrix("", *shape) for shape in shapes]
-        last = slots[-1]
-        kind = (
-            x._replace(offset=x.offset - last, scales_offset=x.scales_offset and x.scales_offset - last)
-            for x in weights
-        )
+        kind = (weight.moved(lambda offset: offset - slots[-1]) for weight in weights)
         self.experts[layer] = (ExpertKind(*kind), slots)
 
 
@@ -112,7 +108,7 @@ class Trial:
     ) -> None:
         kind, slots = self._weights.experts[layer]
         versions = 1 << VERSION_SHIFT | np.array(slots) // PAGE_BYTES
-        matrices = [describe_in_slot(weight) for weight in kind]
+        matrices = [Matrix.of(weight).describe() for weight in kind]
         mixture.sort_by_expert(program, np.zeros_like(versions))
         mixture.claim(program, versions)
         mixture.compute(program, self._arena.ctypes.data, np.array([matrices] * len(slots)), activations)

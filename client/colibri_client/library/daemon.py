@@ -62,12 +62,13 @@ class Daemon:
     def read_expert(self, model: str, layer: int, expert: int) -> dict[str, StoredMatrix]:
         """A copy of one expert's "gate", "up" and "down" matrices."""
         copy = self._ask(protocol.ReadExpert(model, int(layer), int(expert)), protocol.ExpertCopy)
-        scales = {name: each.data for name, each in copy.matrices.items() if name.endswith(protocol.SCALES)}
-        return {
-            name: StoredMatrix(each.encoding, each.shape, each.data + scales.get(name + protocol.SCALES, b""))
-            for name, each in copy.matrices.items()
-            if name not in scales
-        }
+        matrices = {}
+        for name, matrix in copy.matrices.items():
+            if not name.endswith(protocol.SCALE_SUFFIXES):
+                apart = (copy.matrices.get(name + suffix) for suffix in protocol.SCALE_SUFFIXES)
+                data = matrix.data + b"".join(each.data for each in apart if each)
+                matrices[name] = StoredMatrix(matrix.encoding, matrix.shape, data)
+        return matrices
 
     def list_kv(self) -> dict[str, Any]:
         """The same as `colibrid kv list --json`: your cached prompts, and your named conversations."""

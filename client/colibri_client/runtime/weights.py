@@ -25,21 +25,20 @@ def check_shape(name: str, found: tuple[int, ...], expected: tuple[int, ...]) ->
 
 def find_matrix(placed: Mapping[str, protocol.Placed], name: str, rows: int, columns: int) -> Weight:
     found = placed[name]
-    scales = placed.get(name + protocol.SCALES)
-    if scales and scales.encoding != "f32":
-        raise ColibriError(
-            f"{name} has {scales.encoding} scales, which only `colibrid pull` can read. Convert it with that"
-        )
-    _check(name, found, (rows, columns), scales.nbytes if scales else 0)
-    if scales and columns > MAX_PACKED_COLUMNS:
+    scales, tensor_scale = (placed.get(name + suffix) for suffix in protocol.SCALE_SUFFIXES)
+    _check(name, found, (rows, columns), scales.nbytes if scales else 0, tensor_scale.nbytes if tensor_scale else 0)
+    if encoding_named(found.encoding).library == "containers" and columns > MAX_PACKED_COLUMNS:
         raise ColibriError(f"{name} has {columns} columns; the limit for {found.encoding} is {MAX_PACKED_COLUMNS}")
-    return Weight(found.encoding, found.offset, rows, columns, scales.offset if scales else None)
+    return Weight(
+        found.encoding, found.offset, rows, columns, *(x.offset if x else None for x in (scales, tensor_scale))
+    )
 
 
-def _check(name: str, placed: protocol.Placed, shape: tuple[int, ...], scale_bytes: int = 0) -> None:
+def _check(
+    name: str, placed: protocol.Placed, shape: tuple[int, ...], scale_bytes: int = 0, tensor_scale_bytes: int = 0
+) -> None:
     check_shape(name, placed.shape, shape)
-    encoding = encoding_named(placed.encoding)
-    if (placed.nbytes + scale_bytes, scale_bytes) != (encoding.nbytes(shape), encoding.scale_bytes(shape)):
+    if (placed.nbytes, scale_bytes, tensor_scale_bytes) != encoding_named(placed.encoding).part_bytes(shape):
         raise ColibriError(f"{name} has {placed.nbytes} bytes, which doesn't fit {shape} in {placed.encoding}")
 
 

@@ -25,23 +25,14 @@ ENCODING_NAMES = {each.gguf_type: name for name, each in ENCODINGS.items() if ea
 _OTHER_TYPES = {
     9: "Q8_1",
     15: "Q8_K",
-    16: "IQ2_XXS",
-    17: "IQ2_XS",
-    18: "IQ3_XXS",
-    19: "IQ1_S",
-    21: "IQ3_S",
-    22: "IQ2_S",
     24: "I8",
     25: "I16",
     26: "I32",
     27: "I64",
     28: "F64",
-    29: "IQ1_M",
     34: "TQ1_0",
     35: "TQ2_0",
-    40: "NVFP4",
     41: "Q1_0",
-    42: "Q2_0",
     43: "F8_E4M3",
 }
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}

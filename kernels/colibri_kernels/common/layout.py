@@ -21,8 +21,10 @@ FP8_BLOCK = 128  # rows, and columns, that share a scale
 # sum of the codes, and of the first 16.
 GROUP_BYTES, GROUP_SCALE_AT, GROUP_OFFSET_AT, GROUP_HALF_OFFSET_AT = 44, 32, 36, 40
 
-# The fields of a matrix descriptor, each a 64-bit word. SCALE_COLUMNS is how many columns share one of its SCALES.
-PRODUCT, READ_ROW, ADDRESS, SCALES, ROWS, COLUMNS, SCALE_COLUMNS, MATRIX_WORDS = range(8)
+# The fields of a matrix descriptor, each a 64-bit word. SCALE_ROWS by SCALE_COLUMNS weights share one of its SCALES.
+# Each scale is multiplied by the float32 at TENSOR_SCALE, raised to TENSOR_SCALE_POWER: 1, -1, or 0 if there is none.
+PRODUCT, READ_ROW, ADDRESS, SCALES, ROWS, COLUMNS = range(6)
+SCALE_ROWS, SCALE_COLUMNS, TENSOR_SCALE, TENSOR_SCALE_POWER, MATRIX_WORDS = range(6, 11)
 
 # An expert's entry in the version table is 0 if it is absent. Otherwise its high half is a version, and its low half
 # is the number of its slot's first page.

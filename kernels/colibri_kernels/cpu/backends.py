@@ -19,15 +19,22 @@ class Backend(NamedTuple):
     product_tokens: int  # tokens that it computes at once
     attention_rows: int  # queries that attention computes at once
 
+    @property
+    def has_byte_permutes(self) -> bool:
+        """Whether one instruction looks 64 bytes up in a table of 128, and another takes bytes from any bit on."""
+        return "avx512vbmi" in self.cpu_flags
+
 
 _V3 = frozenset({"avx2", "fma", "f16c", "bmi2", "movbe"})
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+_VNNI = _V4 | {"avx512_vnni"}
 
 # Fastest first.
 BACKENDS = {
     backend.name: backend
     for backend in (
-        Backend("avx512-vnni", "x86_64", "x86-64-v4", "+avx512vnni", _V4 | {"avx512_vnni"}, 2, 4, 8),
+        Backend("avx512-vbmi", "x86_64", "x86-64-v4", "+avx512vnni,+avx512vbmi", _VNNI | {"avx512vbmi"}, 2, 4, 8),
+        Backend("avx512-vnni", "x86_64", "x86-64-v4", "+avx512vnni", _VNNI, 2, 4, 8),
         Backend("avx-vnni", "x86_64", "x86-64-v3", "+avxvnni", _V3 | {"avx_vnni"}, 1, 4, 2),
         Backend("avx2", "x86_64", "x86-64-v3", "", _V3, 1, 4, 2),
         Backend("arm-dotprod", "aarch64", "generic", "+neon,+dotprod", frozenset({"asimddp"}), 1, 4, 2),

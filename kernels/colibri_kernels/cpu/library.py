@@ -16,7 +16,7 @@ LIBRARIES = {
         "linear",
         "routing",
         "experts",
-        "floats",
+        "float_encodings",
         "int4",
         "int8",
         "softmax",
@@ -24,8 +24,11 @@ LIBRARIES = {
         "latent",
         "indexer",
     ),
+    "int3": ("int3",),
     "containers": ("row_encodings",),
-    "gguf": ("gguf_blocks",),
+    "gguf": ("gguf_encodings",),
+    "iq": ("iq_encodings",),
+    "fp4_fp8": ("fp4_fp8_encodings",),
     "gpu": ("hand_off",),
 }
 _SOURCES = ("cpu/native", "cpu/backends.py", "cpu/library.py")

@@ -81,8 +81,7 @@ class Lowering:
         return cast("T", self._scratch[key])
 
     def _matrix(self, weight: Weight) -> steps.Matrix:
-        scales = 0 if weight.scales_offset is None else self._weights_address + weight.scales_offset
-        return steps.Matrix(weight.encoding, self._weights_address + weight.offset, weight.rows, weight.columns, scales)
+        return steps.Matrix.of(weight, self._weights_address)
 
     def _location(self, region: attention.KVRegion) -> KVLocation:
         return KVLocation(region.encoding, self.block_tables, self.positions, region.offset)

@@ -62,5 +62,4 @@ class Workspace:
 
     def on_card(self, weight: Weight) -> Weight:
         """A dense weight, with addresses on the card for its offsets."""
-        scales = None if weight.scales_offset is None else self._memory.dense(weight.scales_offset)
-        return weight._replace(offset=self._memory.dense(weight.offset), scales_offset=scales)
+        return weight.moved(self._memory.dense)

@@ -1,6 +1,7 @@
 """What ops read and write. A model's small vectors, such as a norm's weights, are plain NumPy arrays."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 
@@ -23,6 +24,13 @@ class Weight(NamedTuple):
     rows: int
     columns: int
     scales_offset: int | None = None  # where the encoding keeps its scales apart
+    tensor_scale_offset: int | None = None  # where it has one more scale, for the whole matrix
+
+    def moved(self, move: Callable[[int], int]) -> "Weight":
+        """The same matrix, with each of its offsets changed by `move`."""
+        scales = None if self.scales_offset is None else move(self.scales_offset)
+        tensor_scale = None if self.tensor_scale_offset is None else move(self.tensor_scale_offset)
+        return Weight(self.encoding, move(self.offset), self.rows, self.columns, scales, tensor_scale)
 
 
 class Activation(NamedTuple):

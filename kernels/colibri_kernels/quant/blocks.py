@@ -1,4 +1,4 @@
-"""How to describe where the bits of a GGUF block lie, and a decoder that follows such a description.
+"""How to describe where the bits of a block of weights lie, and a decoder that follows such a description.
 
 The descriptions themselves are in the table in `encodings.py`. The CPU's and the GPU's kernels are generated from
 them too.
@@ -14,10 +14,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_kernels.common.layout import Bytes1D
+from colibri_kernels.quant.codebooks import SIGN_BIT, load_codebook
+from colibri_kernels.quant.float_types import widen
 
 
 class Bits(NamedTuple):
+    """A field, which may reach into the next byte."""
+
     byte: int
     lowest: int
     width: int
@@ -31,23 +34,45 @@ class PackedInt(NamedTuple):
     table: Sequence[int] = ()  # or else what each of 16 values stands for
     flip: int = 0  # bits to invert first: with a bias of 128, this makes a signed byte
 
+    @property
+    def width(self) -> int:
+        return sum(part.width for part in self.parts(0))
+
+
+class Grid(NamedTuple):
+    """Codes that are looked up four or eight at a time in a codebook, and then given signs."""
+
+    codebook: str  # see codebooks.py
+    index: PackedInt  # for each lookup: a byte, and maybe higher bits
+    # For each eight columns. It has a bit for each; or for seven, and the last makes the parity even; or one for all.
+    signs: PackedInt
+
 
 class Scale(NamedTuple):
-    factor_at: int  # a float16
+    """A sub-block's scale is `(factor * gain) * (packed_int + offset)`, or only the first of these."""
+
+    factor: PackedInt  # the bits of a float, which most formats share among all sub-blocks
     packed_int: PackedInt | None = None
-    is_exponent: bool = False  # the factor is one byte instead, e, for 2 ^ (e - 128)
-    sign: int = 1  # -1 for a minimum that is added to the weights, and not subtracted
+    float_type: str = "f16"  # see float_types.py
+    gain: float = 1  # a power of two. It is -1 for a minimum that is added to the weights, and not subtracted
+    offset: float = 0
 
 
 class QuantFormat(NamedTuple):
-    """One of GGUF's quantisation types. A block holds `columns` weights in `nbytes`, and a sub-block shares a scale."""
+    """A block holds `columns` weights in `nbytes`, and a sub-block shares a scale."""
 
     columns: int
     nbytes: int
     sub_block: int
-    code: PackedInt
+    code: PackedInt | Grid
     scale: Scale
     minimum: Scale | None = None
+    has_scales_apart: bool = False  # they are a tensor of their own, with a byte for each sub-block
+    has_tensor_scale: bool = False  # one float32 for the whole matrix may multiply or divide each scale
+
+    @property
+    def sub_blocks(self) -> int:
+        return self.columns // self.sub_block
 
 
 def striped(start: int, stripe: int, width: int) -> Callable[[int], Bits]:
@@ -58,9 +83,30 @@ def striped(start: int, stripe: int, width: int) -> Callable[[int], Bits]:
     )
 
 
+def in_words(start: int, stride: int, positions: Sequence[int], width: int) -> Callable[[int], Bits]:
+    """Words lie `stride` bytes apart, and each holds a value at every one of these bit positions."""
+
+    def bits(index: int) -> Bits:
+        word, within = divmod(index, len(positions))
+        byte, lowest = divmod(positions[within], 8)
+        return Bits(start + word * stride + byte, lowest, width)
+
+    return bits
+
+
+def fixed(byte: int, lowest: int, width: int) -> Callable[[int], Bits]:
+    """One value for the whole block."""
+    return lambda _: Bits(byte, lowest, width)
+
+
 def packed(*parts: Callable[[int], Bits], bias: int = 0, table: Sequence[int] = ()) -> PackedInt:
     """An integer whose bits lie in these parts, the least significant first."""
     return PackedInt(lambda index: [part(index) for part in parts], bias, table)
+
+
+def half(byte: int) -> PackedInt:
+    """The bits of a block's float16."""
+    return packed(fixed(byte, 0, 16))
 
 
 def signed_bytes(start: int) -> PackedInt:
@@ -78,31 +124,56 @@ def six_bits(start: int, nibble: int) -> PackedInt:
     )
 
 
-def values_of(packed_int: PackedInt, blocks: NDArray[np.uint8], count: int) -> NDArray[np.float32]:
-    """The first `count` values of each block. A block's bytes lie along the last axis."""
-    values = np.zeros((*blocks.shape[:-1], count), np.int16)
+def table_of(code: PackedInt | Grid) -> Sequence[int]:
+    """What each of 16 looked-up values stands for. It is empty if the codes are plain integers."""
+    return load_codebook(code.codebook).table if isinstance(code, Grid) else code.table
+
+
+def _bits_of(packed_int: PackedInt, blocks: NDArray[np.uint8], count: int) -> NDArray[np.int32]:
+    values = np.zeros((*blocks.shape[:-1], count), np.int32)
     for index in range(count):
         for byte, lowest, width in reversed(packed_int.parts(index)):
-            values[..., index] = values[..., index] << width | blocks[..., byte] >> lowest & 2**width - 1
-    return np.asarray(
-        np.take(packed_int.table, values) if packed_int.table else (values ^ packed_int.flip) - packed_int.bias,
-        np.float32,
-    )
+            field = blocks[..., byte].astype(np.int32)
+            if lowest + width > 8:
+                field |= blocks[..., byte + 1].astype(np.int32) << 8
+            values[..., index] = values[..., index] << width | field >> lowest & 2**width - 1
+    return values
 
 
-def _spread(scale: Scale, block: QuantFormat, blocks: NDArray[np.uint8]) -> NDArray[np.float32]:
-    if scale.is_exponent:
-        return np.asarray(np.ldexp(1.0, blocks[:, scale.factor_at, None].astype(int) - 128), np.float32)
-    factors = blocks[:, scale.factor_at : scale.factor_at + 2].copy().view(np.float16).astype(np.float32)
-    factors *= scale.sign
-    if scale.packed_int is None:
-        return factors
-    return (factors * values_of(scale.packed_int, blocks, block.columns // block.sub_block)).repeat(
-        block.sub_block, axis=1
-    )
+def values_of(packed_int: PackedInt, blocks: NDArray[np.uint8], count: int) -> NDArray[np.float32]:
+    """The first `count` values of each block. A block's bytes lie along the last axis."""
+    bits = _bits_of(packed_int, blocks, count)
+    values = np.take(packed_int.table, bits) if packed_int.table else (bits ^ packed_int.flip) - packed_int.bias
+    return np.asarray(values, np.float32)
 
 
-def decode(block: QuantFormat, data: Bytes1D, shape: tuple[int, ...]) -> NDArray[np.float32]:
-    blocks = data.reshape(-1, block.nbytes)
-    weights = _spread(block.scale, block, blocks) * values_of(block.code, blocks, block.columns)
-    return (weights - _spread(block.minimum, block, blocks) if block.minimum else weights).reshape(shape)
+def _grid_values(grid: Grid, blocks: NDArray[np.uint8], columns: int) -> NDArray[np.float32]:
+    codebook = load_codebook(grid.codebook)
+    levels = codebook.entries[_bits_of(grid.index, blocks, columns // codebook.columns)].reshape(-1, columns)
+    signs = _bits_of(grid.signs, blocks, columns // 8).astype(np.uint8)
+    if grid.signs.width == 7:
+        signs |= np.bitwise_count(signs) << 7
+    elif grid.signs.width == 1:
+        signs *= 255
+    is_negative = np.unpackbits(signs, axis=1, bitorder="little")
+    return np.asarray(np.take(codebook.table, levels | is_negative << SIGN_BIT), np.float32)
+
+
+def scales_of(scale: Scale, blocks: NDArray[np.uint8], count: int) -> NDArray[np.float32]:
+    """The scales of each block's `count` sub-blocks."""
+    scales = widen(scale.float_type, _bits_of(scale.factor, blocks, count)) * np.float32(scale.gain)
+    if scale.packed_int:
+        scales *= values_of(scale.packed_int, blocks, count) + np.float32(scale.offset)
+    return scales
+
+
+def decode(block: QuantFormat, blocks: NDArray[np.uint8], scales: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Each block's weights, given its sub-blocks' scales."""
+    if isinstance(block.code, Grid):
+        codes = _grid_values(block.code, blocks, block.columns)
+    else:
+        codes = values_of(block.code, blocks, block.columns)
+    weights = scales.repeat(block.sub_block, axis=1) * codes
+    if block.minimum:
+        weights -= scales_of(block.minimum, blocks, block.sub_blocks).repeat(block.sub_block, axis=1)
+    return weights

@@ -30,12 +30,14 @@ _FORMULAS = {
     "shr": "b < n ? a >> b : a >> (n - 1) >> 1",
     "bfe": "(__typeof__(a))(a << (n - b - c)) >> (n - c)",
     "bfi": "b & ~(((1ull << d) - 1) << c) | (a & (1ull << d) - 1) << c",
+    "popc": "__builtin_popcount(a)",
     "prmt": "prmt(a, b, c)",
     "dp4a.s32": "dp4a(a, b, c)",
 }
 _BIT_COUNTS = {"shl": [1], "shr": [1], "bfe": [1, 2], "bfi": [2, 3], "selp": [2]}  # operands that are always 32 bits
 _REGISTER = r"%[a-z]+\d+"
 _SHARED_ARRAY = r"\.shared \.align \d+ \.b8 (\w+)\[(\d+)\];"
+_GLOBAL_ARRAY = r"\.global \.align \d+ \.b8 (\w+)\[(\d+)\] = (\{.*?\});"
 _AT_BARRIER, _AT_WARP = 0, 1
 
 
@@ -58,7 +60,8 @@ def _place(space, operand, size):
     """Code that checks an address, and leaves a pointer to it in `there`."""
     base, _, offset = operand[1:-1].partition("+")
     if space == "global":
-        return f"uint64_t there = {base} + ({offset or 0}); int fault = check_global(block, there, {size});"
+        check = f"IS_IN_TABLE(there, {size}) ? 0 : check_global(block, there, {size})"
+        return f"uint64_t there = {base} + ({offset or 0}); int fault = {check};"
     assert space == "shared", f"an access to {space} memory"
     at = f"uint32_t at = {base} + ({offset or 0}); int fault = check_shared(ARRAYS, ARRAY_COUNT, at, {size});"
     return at + "char *there = fault ? 0 : block->shared + ARRAYS[at >> 20][0] + (at & 0xFFFFF);"
@@ -139,6 +142,14 @@ def _shared_arrays(ptx):
     return f"{constants} static const uint32_t ARRAYS[][2] = {{ {''.join(rows)} {{0}} }};"
 
 
+def _global_arrays(ptx):
+    """A module's own tables, which a kernel may read as it does allocated memory."""
+    arrays = re.findall(_GLOBAL_ARRAY, ptx)
+    tables = "".join(f"static const _Alignas(16) uint8_t {name}[{size}] = {values};" for name, size, values in arrays)
+    checks = "".join(f" || (at - (uint64_t){name} <= {size} - n && at % n == 0)" for name, size, _ in arrays)
+    return f"{tables}\n#define IS_IN_TABLE(at, n) (0{checks})\n"
+
+
 def translate(ptx):
     ptx = re.sub(r"//.*", "", ptx).replace("$", "")
     body = re.sub(_SHARED_ARRAY, "", ptx[ptx.index("{", ptx.index(".entry")) :])
@@ -164,7 +175,7 @@ def translate(ptx):
     kept = {register for register, where in stretches.items() if len(where) > 1 and translator.places}
     declared = {x: f"{'uint64_t' if x.startswith('%rd') else 'uint32_t'} {x[1:]};" for x in stretches}
     code = re.sub(_REGISTER, lambda x: f"{'self->' * (x[0] in kept)}{x[0][1:]}", "\n".join(lines))
-    return f"""{_shared_arrays(ptx)}
+    return f"""{_global_arrays(ptx)} {_shared_arrays(ptx)}
         struct Thread {{ char unused; {"".join(declared[x] for x in sorted(kept))} }};
         static int run(struct Thread *self, int place, uint32_t tid, struct Block *block) {{
             {"".join(line for register, line in declared.items() if register not in kept)}

@@ -21,12 +21,6 @@ ROPE_KEYS = (
     *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
     *("low_freq_factor", "high_freq_factor"),
 )
-FP8_OPTIONS: Supported = {
-    "weight_block_size": ([128, 128],),
-    "activation_scheme": ("dynamic",),
-    "scale_fmt": ("float", "ue8m0"),  # the second only says that every scale is a power of two
-    "expert_dtype": ("fp8",),
-}
 WINDOWED_OPTIONS: Supported = {
     **COMMON_OPTIONS,
     "hidden_act": ("silu", "swish"),

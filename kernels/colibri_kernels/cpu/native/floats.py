@@ -1,8 +1,19 @@
-"""Row-major F32, F16, BF16 and FP8 weights, at any alignment, multiplied with float32 activations."""
+"""The loops for row-major floats, at any alignment, which are multiplied with float32 activations."""
 
 from collections.abc import Callable
 
-from colibri_kernels.common.layout import ADDRESS, COLUMNS, FP8_BLOCK, LANES, MATRIX_WORDS, PANEL, ROWS, SCALES, Ints1D
+from colibri_kernels.common.layout import (
+    ADDRESS,
+    COLUMNS,
+    LANES,
+    MATRIX_WORDS,
+    PANEL,
+    ROWS,
+    SCALE_COLUMNS,
+    SCALE_ROWS,
+    SCALES,
+    Ints1D,
+)
 from colibri_kernels.cpu.native.language import BACKEND, Floats, helper, routine
 from colibri_kernels.cpu.native.maths import ceil_div
 from colibri_kernels.cpu.native.memory import floats_at, int_scratch, ints_at
@@ -11,36 +22,40 @@ from colibri_kernels.cpu.native.simd import (
     fma,
     lane_sum,
     prefetch,
-    read_bf16,
     read_e4m3,
-    read_f16,
     read_f32,
     repeat_f32,
     splat,
     write_f32,
 )
+from colibri_kernels.quant.float_types import ITEM_BYTES
 
 BLOCK_ROWS = 2 * BACKEND.product_strips  # rows that are multiplied together
 BLOCK_TOKENS = BACKEND.product_tokens
 
+Read = Callable[[int, int], Floats]  # so many values from an address
+ReadScale = Callable[[int], Floats]
+
 
 @helper
-def _scales_of_row(descriptor: Ints1D, index: int) -> int:
-    return descriptor[SCALES] + 4 * (index // FP8_BLOCK) * ceil_div(descriptor[COLUMNS], FP8_BLOCK)
+def _first_scale(descriptor: Ints1D, row: int) -> int:
+    return row // descriptor[SCALE_ROWS] * ceil_div(descriptor[COLUMNS], descriptor[SCALE_COLUMNS])
 
 
-def _define(prefix: str, element_bytes: int, read: Callable[[int, int], Floats], is_scaled: bool = False) -> None:
+def _define(prefix: str, element_bytes: int, read: Read, scale_bytes: int, read_scale: ReadScale) -> None:
+    """Columns are taken in runs that share a scale. Without scales, `scale_bytes` is 0 and a row is one run."""
+
     @helper
-    def decode(row: int, scales: int, column: int, count: int) -> Floats:
+    def decode(row: int, scale: Floats, column: int, count: int) -> Floats:
         values = read(row + column * element_bytes, count)
-        return values * repeat_f32(scales + 4 * (column // FP8_BLOCK)) if is_scaled else values
+        return values * scale if scale_bytes else values
 
     @helper
     def step(
-        sums: list[Floats], weights: Ints1D, scales: int, inputs: Ints1D, tokens: int, column: int, count: int
+        sums: list[Floats], weights: Ints1D, scales: list[Floats], inputs: Ints1D, tokens: int, column: int, count: int
     ) -> None:
         for row in range(BLOCK_ROWS):
-            values = decode(weights[row], scales, column, count)
+            values = decode(weights[row], scales[row], column, count)
             for token in range(tokens):
                 x = read_f32(inputs[token] + 4 * column, LANES)
                 sums[token * BLOCK_ROWS + row] = fma(values, x, sums[token * BLOCK_ROWS + row])
@@ -50,17 +65,25 @@ def _define(prefix: str, element_bytes: int, read: Callable[[int, int], Floats],
         descriptor: Ints1D, base: int, first: int, inputs: Ints1D, tokens: int, out: int, out_stride: int
     ) -> None:
         sums = float_registers()
+        scales = float_registers()
         weights = int_scratch(BLOCK_ROWS)
+        next_scales = int_scratch(BLOCK_ROWS)
         rows, columns = descriptor[ROWS], descriptor[COLUMNS]
-        scales = base + _scales_of_row(descriptor, min(first, rows - 1))
         for row in range(BLOCK_ROWS):
-            weights[row] = base + descriptor[ADDRESS] + min(first + row, rows - 1) * columns * element_bytes
+            index = min(first + row, rows - 1)
+            weights[row] = base + descriptor[ADDRESS] + index * columns * element_bytes
+            next_scales[row] = base + descriptor[SCALES] + scale_bytes * _first_scale(descriptor, index)
             for token in range(tokens):
                 sums[token * BLOCK_ROWS + row] = splat(0.0)
-        for column in range(0, columns - LANES + 1, LANES):
-            for line in range(0, BLOCK_ROWS * LANES * element_bytes, 64):
-                prefetch(weights[0] + BLOCK_ROWS * (columns + column) * element_bytes + line)
-            step(sums, weights, scales, inputs, tokens, column, LANES)
+        run = descriptor[SCALE_COLUMNS]
+        for number in range(ceil_div(columns, run)):
+            for row in range(BLOCK_ROWS if scale_bytes else 0):
+                scales[row] = read_scale(next_scales[row])
+                next_scales[row] += scale_bytes
+            for column in range(number * run, min((number + 1) * run, columns) - LANES + 1, LANES):
+                for line in range(0, BLOCK_ROWS * LANES * element_bytes, 64):
+                    prefetch(weights[0] + BLOCK_ROWS * (columns + column) * element_bytes + line)
+                step(sums, weights, scales, inputs, tokens, column, LANES)
         if columns % LANES:
             step(sums, weights, scales, inputs, tokens, columns - columns % LANES, columns % LANES)
         for token in range(tokens):
@@ -85,19 +108,27 @@ def _define(prefix: str, element_bytes: int, read: Callable[[int, int], Floats],
     def row(matrix: int, index: int, out: int) -> None:
         descriptor = ints_at(matrix, MATRIX_WORDS)
         columns = descriptor[COLUMNS]
-        scales = _scales_of_row(descriptor, index)
+        next_scale = descriptor[SCALES] + scale_bytes * _first_scale(descriptor, index)
         weights = descriptor[ADDRESS] + index * columns * element_bytes
-        for column in range(0, columns - LANES + 1, LANES):
-            write_f32(out + 4 * column, LANES, decode(weights, scales, column, LANES))
+        scale = splat(1.0)
+        run = descriptor[SCALE_COLUMNS]
+        for number in range(ceil_div(columns, run)):
+            if scale_bytes:
+                scale = read_scale(next_scale)
+                next_scale += scale_bytes
+            for column in range(number * run, min((number + 1) * run, columns) - LANES + 1, LANES):
+                write_f32(out + 4 * column, LANES, decode(weights, scale, column, LANES))
         rest = columns % LANES
         if rest:
-            write_f32(out + 4 * (columns - rest), LANES, decode(weights, scales, columns - rest, rest))
+            write_f32(out + 4 * (columns - rest), LANES, decode(weights, scale, columns - rest, rest))
 
     routine(product, prefix)
     routine(row, prefix)
 
 
-_define("f32_", 4, read_f32)
-_define("f16_", 2, read_f16)
-_define("bf16_", 2, read_bf16)
-_define("fp8_", 1, read_e4m3, is_scaled=True)
+def define_floats(float_type: str, read: Read) -> None:
+    _define(f"{float_type}_", ITEM_BYTES[float_type], read, 0, repeat_f32)
+
+
+def define_fp8(scale_type: str, read_scale: ReadScale) -> None:
+    _define(f"fp8_{scale_type}_", 1, read_e4m3, ITEM_BYTES[scale_type], read_scale)

@@ -1,10 +1,10 @@
 """int4 tiles: a weight is (nibble - 8) times its group's scale."""
 
 from colibri_kernels.cpu.native.bits import nibbles, widener
-from colibri_kernels.cpu.native.language import Bytes, Floats, helper
+from colibri_kernels.cpu.native.language import Bytes, Floats, Ints, helper
 from colibri_kernels.cpu.native.memory import u8s_at
-from colibri_kernels.cpu.native.simd import lane_max, maximum, read_bytes, splat
-from colibri_kernels.cpu.native.tile_codes import define_conversions
+from colibri_kernels.cpu.native.simd import read_bytes
+from colibri_kernels.cpu.native.tile_codes import define_conversions, nearest_integer, scale_search
 from colibri_kernels.cpu.native.tiles import Tiling, define_product
 from colibri_kernels.quant.encodings import INT4_TILE_BYTES
 
@@ -20,7 +20,12 @@ def _byte_at(tile: int, row: int, column: int) -> int:
 
 
 # A nibble less 8 is that nibble with its top bit flipped, read as signed.
-_read_codes = widener(128, [0, 8, 16, 24, 4, 12, 20, 28], bits=4, flip=0x88888888)
+_widen = widener(128, [0, 8, 16, 24, 4, 12, 20, 28], bits=4, flip=0x88888888)
+
+
+@helper
+def _read_codes(tile: int, row: int, column: int) -> Ints:
+    return _widen(_byte_at(tile, row, column))
 
 
 @helper
@@ -30,15 +35,11 @@ def _write_code(tile: int, row: int, column: int, code: int) -> None:
 
 
 @helper
-def _choose_scale(low: Floats, high: Floats) -> float:
-    """The weight of largest magnitude becomes -8, and there is no +8, so the scale carries the sign."""
-    above = lane_max(maximum(low, high))
-    below = lane_max(maximum(splat(0.0) - low, splat(0.0) - high))
-    return above / -8 if above >= below else below / 8
+def _nearest(ratio: Floats) -> Floats:
+    return nearest_integer(ratio, -8, 7)
 
 
-_TILING = Tiling(
-    "int4", INT4_TILE_BYTES, "nibble", -8, 7, _read_step, _byte_at, _read_codes, _write_code, _choose_scale
-)
+_choose_scale = scale_search(_nearest, -8, 7)
+_TILING = Tiling("int4", INT4_TILE_BYTES, "nibble", _read_step, _read_codes, _write_code, _nearest, _choose_scale)
 define_product(_TILING)
 define_conversions(_TILING)

@@ -93,6 +93,14 @@ invoke_for_status: Callable[[int, tuple[int, ...]], int] = intrinsic(_type_invok
 
 
 @helper
+def copy_bytes(source: int, target: int, nbytes: int) -> int:
+    """For a few bytes. Returns `target`."""
+    for index in range(nbytes):
+        u8s_at(target, nbytes)[index] = u8s_at(source, nbytes)[index]
+    return target
+
+
+@helper
 def load(row: Floats1D, index: int) -> Floats:
     return read_f32(address_of(row, index), LANES)
 

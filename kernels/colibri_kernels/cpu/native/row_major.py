@@ -25,7 +25,7 @@ from colibri_kernels.common.layout import (
 from colibri_kernels.cpu.native.bits import read_halves, repeat_byte, shuffler
 from colibri_kernels.cpu.native.language import BACKEND, Bytes, Floats, helper, routine
 from colibri_kernels.cpu.native.maths import ceil_div, padded
-from colibri_kernels.cpu.native.memory import address_of, floats_at, int_scratch, ints_at, u8s_at
+from colibri_kernels.cpu.native.memory import address_of, copy_bytes, floats_at, int_scratch, ints_at
 from colibri_kernels.cpu.native.simd import (
     float_registers,
     fma,
@@ -44,7 +44,7 @@ from colibri_kernels.cpu.native.simd import (
     write_f32,
     write_i32,
 )
-from colibri_kernels.quant.encodings import Encoding
+from colibri_kernels.quant.kinds import Encoding
 
 STEP = 8 * LANES
 BLOCK_ROWS = BLOCK_TOKENS = 2 * BACKEND.product_strips  # rows and tokens that are multiplied together
@@ -65,13 +65,6 @@ class Packing(NamedTuple):
 
 
 _begin_sum, _add_to_sum, _end_sum = integer_dot("nibble")
-
-
-@helper
-def _copy(source: int, target: int, nbytes: int) -> int:
-    for index in range(nbytes):
-        u8s_at(target, nbytes)[index] = u8s_at(source, nbytes)[index]
-    return target
 
 
 @helper
@@ -169,7 +162,7 @@ def _define_product(packing: Packing) -> None:
             done = step * step_bytes
             if done + step_bytes > row_bytes:  # a whole step might read past the matrix
                 for row in range(BLOCK_ROWS):
-                    codes[row] = _copy(codes[row] + done, tails + row * STEP, row_bytes - done) - done
+                    codes[row] = copy_bytes(codes[row] + done, tails + row * STEP, row_bytes - done) - done
             for line in range(0, BLOCK_ROWS * step_bytes, 64):
                 prefetch(ahead + BLOCK_ROWS * done + line)
             prefetch(scales[0] + BLOCK_ROWS * (scale_bytes + scale_offsets[step * subgroups]))
@@ -228,7 +221,7 @@ def _define_row(packing: Packing) -> None:
             codes = descriptor[ADDRESS] + index * row_bytes + done
             prefetch(codes + 8 * row_bytes)
             if done + step_bytes > row_bytes:
-                codes = _copy(codes, tail, row_bytes - done)
+                codes = copy_bytes(codes, tail, row_bytes - done)
             for half in range(2):
                 write_i32(plain + 64 * half, restore(read(codes, 0), read(codes, 1), half))
             for column in range(start, min(start + STEP, columns), LANES):

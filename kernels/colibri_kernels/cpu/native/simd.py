@@ -77,6 +77,31 @@ def _maximum(builder: Builder, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
+def widen(builder: Builder, float_type: str, bits: Any) -> Any:
+    """From the bits of a float in each lane to its value, as `quant/float_types.py` defines it."""
+    ints = Ints.llvm
+    match float_type:
+        case "f16":
+            return call(builder, "simd.from_halves", Floats.llvm, builder.trunc(bits, HALVES))
+        case "e4m3":
+            moved = builder.shl(builder.add(bits, builder.and_(bits, ints(128))), ints(7))  # the sign goes one further
+            return builder.fmul(widen(builder, "f16", moved), Floats.llvm(256.0))
+        case "ue4m3":
+            is_nan = builder.icmp_signed("==", bits, ints(127))
+            return widen(builder, "e4m3", builder.select(is_nan, ints(0), builder.and_(bits, ints(127))))
+        case "e8m0":
+            is_subnormal = builder.icmp_signed("==", bits, ints(0))
+            return builder.bitcast(
+                builder.select(is_subnormal, ints(1 << 22), builder.shl(bits, ints(23))), Floats.llvm
+            )
+        case "halved_e8m0":
+            normal = builder.shl(builder.sub(bits, ints(1)), ints(23))
+            subnormal = builder.shl(builder.add(bits, ints(1)), ints(21))
+            is_subnormal = builder.icmp_signed("<", bits, ints(2))
+            return builder.bitcast(builder.select(is_subnormal, subnormal, normal), Floats.llvm)
+    raise ValueError(float_type)
+
+
 # Memory. Only the first `count` lanes are touched; the others read as 0.
 
 
@@ -150,6 +175,23 @@ def write_bytes(builder: Builder, address: int, x: Bytes) -> None:
 @primitive
 def repeat_f32(builder: Builder, address: int) -> Floats:
     return _splat(builder, builder.load(pointer(builder, address, F32), align=1))
+
+
+@primitive
+def repeat_f16(builder: Builder, address: int) -> Floats:
+    halves = _splat(builder, builder.load(pointer(builder, address, I16), align=1))
+    return call(builder, "simd.from_halves", Floats.llvm, halves)
+
+
+@primitive
+def repeat_bf16(builder: Builder, address: int) -> Floats:
+    bits = builder.zext(builder.load(pointer(builder, address, I16), align=1), I32)
+    return _splat(builder, builder.bitcast(builder.shl(bits, I32(16)), F32))
+
+
+@primitive
+def repeat_e8m0(builder: Builder, address: int) -> Floats:
+    return widen(builder, "e8m0", _splat(builder, builder.zext(builder.load(pointer(builder, address, I8)), I32)))
 
 
 @primitive

@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from colibri_kernels.common.layout import LANES
 from colibri_kernels.cpu.backends import Backend
-from colibri_kernels.cpu.native.language import I16, I32, Bytes, Floats, Ints
+from colibri_kernels.cpu.native.language import I8, I16, I32, Bytes, Floats, Ints
 from colibri_kernels.cpu.native.simd import HALVES, Builder, call, pick_lanes
 
 Rules = dict[str, Callable[..., Any]]
@@ -27,6 +27,10 @@ SIGNATURES = {
     "byte_end": ir.FunctionType(_INTS, [_INTS, _INTS]),
     "unsigned_add": ir.FunctionType(_INTS, [_INTS, _BYTES, _BYTES]),
     "look_up": ir.FunctionType(_BYTES, [_BYTES, _BYTES]),  # 16 entries, repeated in each 128 bits, and the indices
+    "gather": ir.FunctionType(_INTS, [I8.as_pointer(), _INTS]),  # 32-bit words, from a table and their indices
+    # Only with `has_byte_permutes`, where `look_up` also ignores the high nibble of an index.
+    "permute": ir.FunctionType(_BYTES, [_BYTES] * 3),  # 64 entries, indices of 7 bits, and 64 more entries
+    "multishift": ir.FunctionType(_BYTES, [_BYTES, _BYTES]),  # each byte's first bit within 64, and the bits
     "from_halves": ir.FunctionType(_FLOATS, [HALVES]),
     "to_halves": ir.FunctionType(HALVES, [_FLOATS]),
     "relax": ir.FunctionType(ir.VoidType(), []),
@@ -66,6 +70,22 @@ def _look_up(instruction: str, registers: int) -> Callable[..., Any]:
     return lambda builder, table, indices: _by_register(builder, instruction, registers, _BYTES, table, indices)
 
 
+def _portable_gather(builder: Builder, table: Any, indices: Any) -> Any:
+    words = builder.bitcast(table, I32.as_pointer())
+    found = _INTS(ir.Undefined)
+    for lane in map(I32, range(LANES)):
+        word = builder.load(builder.gep(words, [builder.extract_element(indices, lane)]))
+        found = builder.insert_element(found, word, lane)
+    return found
+
+
+def _avx2_gather(builder: Builder, table: Any, indices: Any) -> Any:
+    half = ir.VectorType(I32, LANES // 2)
+    halves = (pick_lanes(builder, indices, indices, range(first, first + half.count)) for first in (0, half.count))
+    found = [call(builder, "llvm.x86.avx2.gather.d.d.256", half, half(0), table, x, half(-1), I8(4)) for x in halves]
+    return pick_lanes(builder, found[0], found[1], range(LANES))
+
+
 def _portable_from_halves(builder: Builder, halves: Any) -> Any:
     """Move the bits into place, and let a multiplication mend the exponent, of subnormals too."""
     bits = builder.zext(halves, _INTS)
@@ -97,6 +117,7 @@ _PORTABLE: Rules = {
     "byte_end": lambda builder, sums, offset: sums,
     "unsigned_add": _portable_dot,
     "look_up": _portable_look_up,
+    "gather": _portable_gather,
     "from_halves": _portable_from_halves,
     "to_halves": _portable_to_halves,
     "relax": lambda builder: None,
@@ -109,6 +130,7 @@ _HARDWARE_HALVES: Rules = _PORTABLE | {
 
 _X86: Rules = _HARDWARE_HALVES | {
     "look_up": _look_up("llvm.x86.avx2.pshuf.b", 2),
+    "gather": _avx2_gather,
     "relax": lambda builder: call(builder, "llvm.x86.sse2.pause", ir.VoidType()),
 }
 
@@ -161,6 +183,13 @@ def _vnni(bits: int) -> Rules:
     }
 
 
+_VBMI: Rules = _vnni(512) | {
+    "look_up": _look_up("llvm.x86.avx512.permvar.qi.512", 1),
+    "permute": lambda builder, *three: call(builder, "llvm.x86.avx512.vpermi2var.qi.512", _BYTES, *three),
+    "multishift": lambda builder, *both: call(builder, "llvm.x86.avx512.pmultishift.qb.512", _BYTES, *both),
+}
+
+
 def _arm_dot(builder: Builder, sums: Any, weights: Any, activations: Any) -> Any:
     return _by_register(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", 4, _INTS, sums, weights, activations)
 
@@ -173,17 +202,25 @@ _ARM: Rules = _HARDWARE_HALVES | {
     "relax": lambda builder: call(builder, "llvm.aarch64.hint", ir.VoidType(), I32(1)),
 }
 
-_RULES = {"avx512-vnni": _vnni(512), "avx-vnni": _vnni(256), "avx2": _AVX2, "arm-dotprod": _ARM, "portable": _PORTABLE}
+_RULES = {
+    "avx512-vbmi": _VBMI,
+    "avx512-vnni": _vnni(512),
+    "avx-vnni": _vnni(256),
+    "avx2": _AVX2,
+    "arm-dotprod": _ARM,
+    "portable": _PORTABLE,
+}
 
 
 def definitions(backend: Backend) -> str:
-    """An LLVM module that defines every intrinsic in SIGNATURES."""
+    """An LLVM module that defines the back end's intrinsics."""
     module = ir.Module()
-    for name, signature in SIGNATURES.items():
+    for name, rule in _RULES[backend.name].items():
+        signature = SIGNATURES[name]
         function = ir.Function(module, signature, f"simd.{name}")
         function.attributes.add("alwaysinline")
         builder = ir.IRBuilder(function.append_basic_block())
-        result = _RULES[backend.name][name](builder, *function.args)
+        result = rule(builder, *function.args)
         if signature.return_type == ir.VoidType():
             builder.ret_void()
         else:

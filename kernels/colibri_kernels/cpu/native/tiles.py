@@ -1,4 +1,4 @@
-"""The products that the tiled encodings share. `encodings.py` describes a tile.
+"""The products that the tiled encodings share. `quant/kinds.py` describes a tile.
 
 A strip is half a panel: 16 rows, one in each lane. A step is four columns. A K block is as many groups of columns as
 are multiplied in one go.
@@ -37,13 +37,14 @@ from colibri_kernels.cpu.native.simd import (
     write_bytes,
     write_f32,
 )
-from colibri_kernels.quant.encodings import INT8_TILE_BYTES, SCALE_BYTES
+from colibri_kernels.quant.encodings import INT8_TILE_BYTES
+from colibri_kernels.quant.kinds import SCALE_BYTES
 
 STEPS = GROUP // 4
 BLOCK_STRIPS, BLOCK_TOKENS = BACKEND.product_strips, BACKEND.product_tokens
 # Enough to carry the stream over a page boundary. Further ahead, what is fetched is often another thread's.
 PREFETCH_BYTES = 1152
-# From so many tokens on, nibbles are first spread into bytes, for as many groups at a time as the L1 cache holds.
+# From so many tokens on, codes are first spread into bytes, for as many groups at a time as the L1 cache holds.
 WORTH_UNPACKING, K_BLOCK = 20, 16
 _UNPACKED_WORDS = K_BLOCK * INT8_TILE_BYTES // 8
 
@@ -54,13 +55,11 @@ class Tiling(NamedTuple):
     name: str
     tile_bytes: int
     dot: str  # see integer_dot
-    lowest_code: int
-    highest_code: int
     read_step: Callable[[int, int, int], Bytes]  # tile, step, strip
-    byte_at: Callable[[int, int, int], int]  # tile, row, column
-    read_codes: Callable[[int], Ints]  # 16 of a row, from the byte of the first
+    read_codes: Callable[[int, int, int], Ints]  # tile, row, and the first of 16 columns
     write_code: Callable[[int, int, int, int], None]  # tile, row, column and code, in order of columns
-    choose_scale: Callable[[Floats, Floats], float]
+    nearest: Callable[[Floats], Floats]  # from weights divided by their scale to codes
+    choose_scale: Callable[[Floats, Floats, Floats, Floats], float]  # a group's halves, and their columns' importance
 
 
 def _micro_kernel(tile_bytes: int, read_step: Callable[[int, int, int], Bytes], dot: str) -> Callable[..., None]:

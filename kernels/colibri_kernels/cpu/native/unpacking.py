@@ -1,147 +1,122 @@
-"""From an encoding's `QuantFormat` to the code that unpacks one block of 16 rows, with a row in each lane.
+"""From an encoding's `QuantFormat` to the code that unpacks one block of 16 rows, into the layout of an int8 tile."""
 
-That is how tiles lie, so a product needs no sum across lanes, and the scales of 16 rows are taken apart at once. The
-rows are transposed 16 bytes at a time, within 128-bit lanes, which every instruction set does cheaply.
-"""
-
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from llvmlite import ir
-
-from colibri_kernels.common.layout import GROUP, LANES, PANEL
-from colibri_kernels.cpu.native.language import I32, I64, Bytes, Floats, Ints, primitive
-from colibri_kernels.cpu.native.simd import HALVES, Builder, call, pick_lanes, pointer
-from colibri_kernels.quant.blocks import PackedInt, QuantFormat, Scale
+from colibri_kernels.common.layout import GROUP, PANEL
+from colibri_kernels.cpu.native.grids import grid_codes
+from colibri_kernels.cpu.native.language import I64, Floats, primitive
+from colibri_kernels.cpu.native.simd import Builder, pointer, widen
+from colibri_kernels.cpu.native.strips import EACH_BYTE, WINDOW_BYTES, Strip, ints, look_up
+from colibri_kernels.quant.blocks import Bits, Grid, PackedInt, QuantFormat, Scale, table_of
 
 # An unpacked group of a panel: its codes as in an int8 tile, then float32 scales and minimums for up to two sub-blocks.
 STEP_BYTES = 4 * PANEL
 SCALES_AT = GROUP * PANEL
 MINIMUMS_AT = SCALES_AT + 2 * STEP_BYTES
 UNPACKED_BYTES = SCALES_AT + 4 * STEP_BYTES
+K_BLOCK = 256  # columns: whole blocks of every encoding, and small enough for the L1 cache
 
-_WINDOW, _EACH_BYTE = 16, 0x01010101
+# (address, offsets, target, multiplier, divisor). `offsets` lists where each row's block lies from `address`. The last
+# two are the tensor scale, or 1.
+Unpack = Callable[[int, int, int, Floats, Floats], None]
 
 
-def code_bias(code: PackedInt) -> int | None:
+def code_range(code: PackedInt | Grid) -> tuple[int, int]:
+    if isinstance(code, PackedInt) and not code.table:
+        return -code.bias, 2**code.width - 1 - code.bias
+    return min(table_of(code)), max(table_of(code))
+
+
+def code_bias(code: PackedInt | Grid) -> int | None:
     """What an unpacked code is too large by, which the activations' offset takes back in eights. None if signed."""
-    return None if code.table or code.flip else -(-code.bias // 8) * 8
+    lowest, highest = code_range(code)
+    bias = -(lowest // 8) * 8
+    return bias if highest + bias < 128 else None
 
 
-def _ints(value: int) -> Any:
-    return Ints.llvm(value - (value >> 31 << 32))
+def _packed_codes(strip: Strip, code: PackedInt, column: int) -> Any:
+    builder = strip.builder
+    codes = ints(0)
+    shift = 0
+    for fields in zip(*(code.parts(column + each) for each in range(4)), strict=True):
+        codes = builder.or_(codes, strip.four(fields, shift))
+        shift += fields[0].width
+    bias = code_bias(code)
+    if code.table:
+        return look_up(builder, [value + (bias or 0) for value in code.table], codes)
+    return codes if bias is None else builder.add(codes, ints((bias - code.bias) * EACH_BYTE))
 
 
-class _Rows:
-    def __init__(self, builder: Builder, block: QuantFormat, address: int, offsets: int) -> None:
-        self._builder = builder
-        self._block = block
-        places = (pointer(builder, builder.add(offsets, I64(8 * row)), I64) for row in range(LANES))
-        self._starts = [builder.add(address, builder.load(place)) for place in places]
-        self._windows: dict[int, list[Any]] = {}
+def _codes(strip: Strip, block: QuantFormat) -> Iterator[tuple[int, Any]]:
+    """Each fourth column, with the four codes of each row from there on."""
+    code = block.code
+    columns = range(0, block.columns, 4)
+    if isinstance(code, Grid):
+        yield from zip(columns, grid_codes(strip, code, block.columns, code_bias(code) or 0), strict=True)
+        return
+    # In the order that they are stored in, so that each window is used up while it is in registers.
+    for column in sorted(columns, key=lambda column: code.parts(column)[0]):
+        yield column, _packed_codes(strip, code, column)
 
-    def _joined(self, parts: list[Any]) -> Any:
-        while len(parts) > 1:
-            both = range(2 * parts[0].type.count)
-            parts = [pick_lanes(self._builder, parts[x], parts[x + 1], both) for x in range(0, len(parts), 2)]
-        return parts[0]
 
-    def _zipped(self, first: Any, second: Any, order: tuple[int, ...]) -> Any:
-        return pick_lanes(self._builder, first, second, [lane + each for lane in range(0, LANES, 4) for each in order])
-
-    def _transposed(self, start: int) -> list[Any]:
-        builder = self._builder
-        quad = ir.VectorType(I32, 4)
-        rows = [builder.load(pointer(builder, builder.add(each, I64(start)), quad), align=1) for each in self._starts]
-        a, b, c, d = (self._joined(rows[first::4]) for first in range(4))
-        return [
-            self._zipped(self._zipped(a, b, words), self._zipped(c, d, words), pairs)
-            for words in ((0, 16, 1, 17), (2, 18, 3, 19))
-            for pairs in ((0, 1, 16, 17), (2, 3, 18, 19))
-        ]
-
-    def bits(self, byte: int, lowest: int, nbytes: int, mask: int, shift: int = 0) -> Any:
-        """From `nbytes` bytes that lie in one word, of a window that is already loaded if there is one."""
-        fitting = (x for x in self._windows if 0 <= byte - x < _WINDOW and (byte - x) % 4 + nbytes <= 4)
-        start = next(fitting, min(byte, self._block.nbytes - _WINDOW))
-        if start not in self._windows:
-            self._windows[start] = self._transposed(start)
-        index, within = divmod(byte - start, 4)
-        assert within + nbytes <= 4
-        builder = self._builder
-        word = self._windows[start][index]
-        down = 8 * within + lowest - shift
-        moved = builder.lshr(word, _ints(down)) if down >= 0 else builder.shl(word, _ints(-down))
-        return builder.and_(moved, _ints(mask << shift))
-
-    def codes(self, column: int) -> Any:
-        """Return four codes of each row, from `column` on."""
-        builder = self._builder
-        code = self._block.code
-        codes = _ints(0)
-        shift = 0
-        for (byte, lowest, width), following in zip(code.parts(column), code.parts(column + 1), strict=True):
-            if following.byte == byte:  # four single bits: a product moves each to its own byte
-                spread = builder.mul(self.bits(byte, lowest, 1, 15), _ints(0x00204081 << shift))
-                part = builder.and_(spread, _ints(_EACH_BYTE << shift))
-            else:
-                part = self.bits(byte, lowest, 4, (2**width - 1) * _EACH_BYTE, shift)
-            codes = builder.or_(codes, part)
-            shift = shift + width
-        if code.table:
-            table = Bytes.llvm([*code.table] * 4)
-            return call(builder, "simd.look_up", Bytes.llvm, table, builder.bitcast(codes, Bytes.llvm))
-        return codes if code.flip else builder.add(codes, _ints(-code.bias % 8 * _EACH_BYTE))
-
-    def _factor(self, scale: Scale) -> Any:
-        builder = self._builder
-        if not scale.is_exponent:
-            halves = builder.trunc(self.bits(scale.factor_at, 0, 2, 0xFFFF), HALVES)
-            return call(builder, "simd.from_halves", Floats.llvm, halves)
-        exponent = self.bits(scale.factor_at, 0, 1, 0xFF)
-        normal = builder.shl(builder.sub(exponent, _ints(1)), _ints(23))
-        subnormal = builder.shl(builder.add(exponent, _ints(1)), _ints(21))
-        return builder.bitcast(
-            builder.select(builder.icmp_signed("<", exponent, _ints(2)), subnormal, normal), Floats.llvm
-        )
-
-    def scales(self, scale: Scale, gain: float) -> Callable[[int], Any]:
-        """Return a function that gives each sub-block's scales, times `gain`."""
-        builder, packed_int = self._builder, scale.packed_int
-        factor = builder.fmul(self._factor(scale), Floats.llvm(gain * scale.sign))
-
-        def of_sub_block(sub_block: int) -> Any:
-            if packed_int is None:
-                return factor
-            value = _ints(0)
-            shift = 0
-            for byte, lowest, width in packed_int.parts(sub_block):
-                value = builder.or_(value, self.bits(byte, lowest, 1, 2**width - 1, shift))
-                shift = shift + width
-            value = builder.sub(builder.xor(value, _ints(packed_int.flip)), _ints(packed_int.bias))
-            return builder.fmul(factor, builder.sitofp(value, Floats.llvm))
-
-        return of_sub_block
+def _scales(strip: Strip, scale: Scale, count: int, gain: float = 1) -> Iterator[Any]:
+    """The scales of `count` sub-blocks, times `gain`."""
+    builder = strip.builder
+    factors: dict[tuple[Bits, ...], Any] = {}
+    for sub_block in range(count):
+        place = tuple(scale.factor.parts(sub_block))
+        if place not in factors:
+            factor = widen(builder, scale.float_type, strip.bits(scale.factor, sub_block))
+            factors[place] = builder.fmul(factor, Floats.llvm(float(gain * scale.gain)))
+        if scale.packed_int is None:
+            yield factors[place]
+            continue
+        bits = builder.xor(strip.bits(scale.packed_int, sub_block), ints(scale.packed_int.flip))
+        value = builder.sitofp(builder.sub(bits, ints(scale.packed_int.bias)), Floats.llvm)
+        if scale.offset:
+            value = builder.fadd(value, Floats.llvm(scale.offset))
+        yield builder.fmul(factors[place], value)
 
 
 def _store(builder: Builder, target: int, offset: int, value: Any) -> None:
     builder.store(value, pointer(builder, builder.add(target, I64(offset)), value.type), align=64)
 
 
-def unpacker(block: QuantFormat) -> Callable[[int, int, int], None]:
+def _store_scales(strip: Strip, block: QuantFormat, count: int, target: int, multiplier: Any, divisor: Any) -> None:
+    """Minimums are divided by 8, to meet the activations' offsets."""
+    builder = strip.builder
+    scales = _scales(strip, block.scale, count)
+    if block.has_tensor_scale:
+        scales = (builder.fdiv(builder.fmul(scale, multiplier), divisor) for scale in scales)
+    minimums = _scales(strip, block.minimum, count, 1 / 8) if block.minimum else ()
+    for place, values in ((SCALES_AT, scales), (MINIMUMS_AT, minimums)):
+        for sub_block, value in enumerate(values):
+            group, column = divmod(sub_block * block.sub_block, GROUP)
+            _store(builder, target, group * UNPACKED_BYTES + place + column // block.sub_block * STEP_BYTES, value)
+
+
+def unpacker(block: QuantFormat) -> Unpack:
+    # A grid's fields lie in whole words, after any float16.
+    starts = range(block.nbytes % 4, block.nbytes, WINDOW_BYTES) if isinstance(block.code, Grid) else ()
+
     @primitive
-    def unpack(builder: Builder, address: int, offsets: int, target: int) -> None:
-        """`offsets` lists where each row's block lies from `address`. Minimums are divided by 8, to meet offsets."""
-        rows = _Rows(builder, block, address, offsets)
-        store = functools.partial(_store, builder, target)
-        kinds = [(SCALES_AT, block.scale, 1.0), (MINIMUMS_AT, block.minimum, 0.125)]
-        for place, of_sub_block in [(place, rows.scales(scale, gain)) for place, scale, gain in kinds if scale]:
-            for sub_block in range(block.columns // block.sub_block):
-                group, column = divmod(sub_block * block.sub_block, GROUP)
-                store(group * UNPACKED_BYTES + place + column // block.sub_block * STEP_BYTES, of_sub_block(sub_block))
-        # In the order that they are stored in, so that each window is used up while it is in registers.
-        for column in sorted(range(0, block.columns, 4), key=lambda column: block.code.parts(column)[0]):
-            store(column // GROUP * UNPACKED_BYTES + column % GROUP // 4 * STEP_BYTES, rows.codes(column))
+    def unpack(builder: Builder, address: int, offsets: int, target: int, multiplier: Floats, divisor: Floats) -> None:
+        strip = Strip(builder, block.nbytes, address, offsets, starts)
+        if not block.has_scales_apart:
+            _store_scales(strip, block, block.sub_blocks, target, multiplier, divisor)
+        for column, codes in _codes(strip, block):
+            _store(builder, target, column // GROUP * UNPACKED_BYTES + column % GROUP // 4 * STEP_BYTES, codes)
+
+    return unpack
+
+
+def scale_unpacker(block: QuantFormat) -> Unpack:
+    """For scales that lie apart. It reads one window of each row, and unpacks a K block's."""
+    count = K_BLOCK // block.sub_block if block.has_scales_apart else 0
+
+    @primitive
+    def unpack(builder: Builder, address: int, offsets: int, target: int, multiplier: Floats, divisor: Floats) -> None:
+        _store_scales(Strip(builder, WINDOW_BYTES, address, offsets), block, count, target, multiplier, divisor)
 
     return unpack

@@ -17,7 +17,7 @@ from colibri_kernels.common.layout import (
 )
 from colibri_kernels.cpu.library import load_library
 from colibri_kernels.cpu.program import Program
-from colibri_kernels.ops import Activation
+from colibri_kernels.ops import Activation, Weight
 from colibri_kernels.quant.encodings import encoding_named
 
 
@@ -29,6 +29,13 @@ class Matrix(NamedTuple):
     rows: int
     columns: int
     scales: int = 0  # their address, where the encoding keeps them apart
+    tensor_scale: int = 0
+
+    @classmethod
+    def of(cls, weight: Weight, base: int = 0) -> "Matrix":
+        """`base` is the address that the weight's offsets count from."""
+        encoding, address, rows, columns, scales, tensor_scale = weight.moved(lambda offset: base + offset)
+        return cls(encoding, address, rows, columns, scales or 0, tensor_scale or 0)
 
     def function(self, name: str) -> int:
         encoding = encoding_named(self.encoding)
@@ -37,8 +44,10 @@ class Matrix(NamedTuple):
     def describe(self) -> list[int]:
         """Return the descriptor that kernels take. `common/layout.py` lists its fields."""
         routines = [self.function("product"), self.function("row")]
-        group = encoding_named(self.encoding).group
-        return [*routines, self.address, self.scales, self.rows, self.columns, group or self.columns]
+        encoding = encoding_named(self.encoding)
+        sharing = [encoding.scale_rows, encoding.group or self.columns]
+        tensor_scale = [self.tensor_scale, encoding.tensor_scale_power]
+        return [*routines, self.address, self.scales, self.rows, self.columns, *sharing, *tensor_scale]
 
 
 def embed(program: Program, table: Matrix, token_ids: Ints1D, scale: float, out: Floats2D) -> None:
@@ -98,9 +107,10 @@ def add_scaled(program: Program, x: Floats2D, scale: float, total: Floats2D) -> 
     program.add("add_scaled", len(x), x, scale, total)
 
 
-def encode(program: Program, encoding: str, values: Floats2D, out: Bytes1D) -> None:
-    """Quantise weights that are padded to whole tiles."""
+def encode(program: Program, encoding: str, values: Floats2D, importance: Floats1D, out: Bytes1D) -> None:
+    """Quantise weights that are padded to whole tiles. `importance` says how much each column's errors count."""
     chosen = encoding_named(encoding)
-    if values.shape != tuple(map(padded, values.shape)) or out.size != chosen.nbytes(values.shape):
+    is_padded = values.shape == (padded(len(values)), padded(len(importance))) == (len(values), len(importance))
+    if not is_padded or out.size != chosen.nbytes(values.shape):
         raise ValueError(f"{values.shape} values don't fill {out.size} bytes of {encoding}")
-    program.add(f"{chosen.kernels}_encode", len(values) // PANEL, values, out)
+    program.add(f"{chosen.kernels}_encode", len(values) // PANEL, values, importance, out, library=chosen.library)

@@ -66,6 +66,14 @@ def _kernel(space: Workspace, name: str, tokens: int) -> tuple[str, int]:
     return "tensor_core_product" if uses_tensor_cores else "matrix_product", tuning.MATRIX_ROWS
 
 
+def _describe(weight: Weight) -> list[int]:
+    """A matrix's fields in a part."""
+    encoding = encoding_named(weight.encoding)
+    addresses = [weight.offset, weight.scales_offset or 0, weight.tensor_scale_offset or 0]
+    sharing = [encoding.scale_rows, encoding.group or weight.columns]
+    return [*addresses, encoding.tensor_scale_power, weight.columns, *sharing]
+
+
 def product(
     space: Workspace,
     parts: Sequence[Part],
@@ -80,21 +88,19 @@ def product(
     for name in dict.fromkeys(part.weight.encoding for part in parts):
         encoding = encoding_named(name)
         alike = [part for part in parts if part.weight.encoding == name]
-        table = np.array([(part.weight.offset, part.weight.scales_offset or 0, *part[1:]) for part in alike], np.int64)
-        columns = alike[0].weight.columns
+        table = np.array([[*_describe(part.weight), *part[1:]] for part in alike], np.int64)
         kernel, tile_rows = _kernel(space, name, tokens)
         listed = work or WorkList(0, ceil_div(tokens, tile_tokens(tokens)), 0, 0)
         blocks = (listed.items, ceil_div(max(part.written for part in alike), tile_rows), len(alike))
-        matrices = (space.constant(table), columns, encoding.group or columns)
         inputs = (tokens, listed.address, listed.kind, *x, listed.x_rows)
         results = (*out, int(gain is not None), gain or 0.0)
-        launches.append(Launch(kernel, blocks, tuning.PRODUCT_THREADS, matrices + inputs + results, encoding.kernels))
+        arguments = (space.constant(table), *inputs, *results)
+        launches.append(Launch(kernel, blocks, tuning.PRODUCT_THREADS, arguments, encoding.kernels))
     return launches
 
 
 def decode_rows(space: Workspace, weight: Weight, listed: int, count: int, gain: float, out: Rows) -> Launch:
     """`listed` is the address of the numbers of `count` rows."""
     encoding = encoding_named(weight.encoding)
-    matrix = space.on_card(weight)
-    arguments = (matrix.offset, matrix.scales_offset or 0, matrix.columns, encoding.group or matrix.columns)
-    return Launch("decode_rows", (count, 1, 1), tuning.ROW_THREADS, (*arguments, listed, gain, *out), encoding.kernels)
+    matrix = space.constant(np.array(_describe(space.on_card(weight)), np.int64))
+    return Launch("decode_rows", (count, 1, 1), tuning.ROW_THREADS, (matrix, listed, gain, *out), encoding.kernels)

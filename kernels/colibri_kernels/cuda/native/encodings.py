@@ -9,7 +9,8 @@ from colibri_kernels.cuda.native.language import kernel
 from colibri_kernels.cuda.native.products import product_kernel
 from colibri_kernels.cuda.native.unpacking import block_unpacker, row_unpacker, tile_unpacker
 from colibri_kernels.cuda.tuning import MATRIX_ROWS, MATRIX_TOKENS, VECTOR_ROWS
-from colibri_kernels.quant.encodings import ENCODINGS, Encoding
+from colibri_kernels.quant.encodings import ENCODINGS
+from colibri_kernels.quant.kinds import Encoding
 
 
 def _define_by_groups(library: str, groups: Groups) -> None:
@@ -32,7 +33,8 @@ def _define(library: str, encoding: Encoding) -> None:
         sub_blocks = GROUP // block.sub_block
         _define_by_groups(library, Groups(block_unpacker(block), sub_blocks, block.minimum is not None, False))
     elif encoding.code is None:
-        _define_by_lanes(library, lane_products.FLOATS[library])
+        lanes = lane_products.fp8(encoding.scale_type) if encoding.quantised else lane_products.floats(library)
+        _define_by_lanes(library, lanes)
     elif encoding.tile_bytes:
         _define_by_groups(library, Groups(tile_unpacker(encoding.code, encoding.tile_bytes), 1, False, True))
     else:

@@ -46,7 +46,7 @@ from colibri_kernels.cuda.native.memory import (
     thread,
     word_registers,
 )
-from colibri_kernels.cuda.native.products import Tile, activations_at, matrix_row, write_result
+from colibri_kernels.cuda.native.products import Tile, activations_at, matrix_of, matrix_row, write_result
 from colibri_kernels.cuda.native.unpacking import UnpackGroup
 from colibri_kernels.cuda.tuning import (
     MATRIX_K_BLOCK,
@@ -98,7 +98,7 @@ def vector_product(encoding: Groups) -> Callable[[Tile], None]:
     def write_factors(tile: Tile, row: int, group: int, x: Words, factors: Floats) -> None:
         codes = word_registers(8)
         scales = float_registers(4)
-        unpack(tile.matrix.codes, ceil_div(tile.matrix.columns, GROUP), matrix_row(tile, row), group, codes, scales)
+        unpack(tile.matrix, matrix_row(tile, row), group, codes, scales)
         offsets = _scaled_offsets(x, sub_blocks)
         for half in range(sub_blocks):
             int_sum = 0
@@ -252,7 +252,7 @@ def matrix_product(encoding: Groups, has_tensor_cores: bool) -> Callable[[Tile],
                 if group < count:
                     target = at(weights, row * _STAGED_ROW + group * _STAGED_GROUP)
                     scales = as_floats(at(target, 8))
-                    unpack(tile.matrix.codes, groups, matrix_row(tile, row), first + group, target, scales)
+                    unpack(tile.matrix, matrix_row(tile, row), first + group, target, scales)
             _stage_tokens(tile, first, count, sub_blocks, x)
             cuda.syncthreads()
             for group in range(count if 16 * warp < tile.rows else 0):
@@ -269,15 +269,13 @@ def matrix_product(encoding: Groups, has_tensor_cores: bool) -> Callable[[Tile],
 def row_decoder(encoding: Groups) -> Callable[..., None]:
     unpack, sub_blocks, has_minimum, _ = encoding
 
-    def decode_rows(
-        matrix: int, scales: int, columns: int, scale_columns: int, rows: Longs, gain: float, out: Floats, width: int
-    ) -> None:
+    def decode_rows(part: Longs, rows: Longs, gain: float, out: Floats, width: int) -> None:
         """Row `block_x` of `out` gets the matrix's row `rows[block_x]`, times `gain`. A thread takes a group."""
         codes = word_registers(8)
         factors = float_registers(4)
-        groups = ceil_div(columns, GROUP)
-        for group in range(thread(), groups, ROW_THREADS):
-            unpack(matrix, groups, rows[block_x()], group, codes, factors)
+        matrix = matrix_of(part, 0)
+        for group in range(thread(), ceil_div(matrix.columns, GROUP), ROW_THREADS):
+            unpack(matrix, rows[block_x()], group, codes, factors)
             for column in range(GROUP):
                 half = column * sub_blocks // GROUP
                 value = multiply(factors[half], to_float(dot4(codes[column >> 2], 1 << 8 * (column & 3), 0)))

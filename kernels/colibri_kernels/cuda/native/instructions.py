@@ -11,6 +11,7 @@ import numpy as np
 from colibri_kernels.cuda.native.language import F32, I16, I32, I64, Builder, IntPair, IntQuad, primitive, ptx
 
 ZERO: float = np.float32(0)  # type: ignore[assignment]  # a literal would make its variable a float64
+ONE: float = np.float32(1)  # type: ignore[assignment]
 
 
 def _words(builder: Builder, *values: Any) -> list[Any]:
@@ -37,9 +38,11 @@ def emit_multiply(builder: Builder, a: float, b: float) -> float:
 multiply = primitive(emit_multiply)
 
 
-@primitive
-def divide(builder: Builder, a: float, b: float) -> float:
+def emit_divide(builder: Builder, a: float, b: float) -> float:
     return ptx(builder, "div.rn.f32 $0, $1, $2;", [F32], a, b)
+
+
+divide = primitive(emit_divide)
 
 
 @primitive
@@ -81,6 +84,31 @@ def emit_from_half(builder: Builder, bits: int) -> float:
 
 
 from_half = primitive(emit_from_half)
+
+
+def emit_widen(builder: Builder, float_type: str, bits: Any) -> Any:
+    """From the bits of a float, in a 32-bit word, to its value as `quant/float_types.py` defines it."""
+    match float_type:
+        case "f32":
+            return builder.bitcast(bits, F32)
+        case "bf16":
+            return builder.bitcast(builder.shl(bits, I32(16)), F32)
+        case "f16":
+            return emit_from_half(builder, bits)
+        case "e4m3":
+            moved = builder.shl(builder.add(bits, builder.and_(bits, I32(128))), I32(7))  # the sign goes one further
+            return emit_multiply(builder, emit_from_half(builder, moved), F32(256))
+        case "ue4m3":
+            is_nan = builder.icmp_signed("==", bits, I32(127))
+            return emit_widen(builder, "e4m3", builder.select(is_nan, I32(0), builder.and_(bits, I32(127))))
+        case "e8m0":
+            is_subnormal = builder.icmp_signed("==", bits, I32(0))
+            return builder.bitcast(builder.select(is_subnormal, I32(1 << 22), builder.shl(bits, I32(23))), F32)
+        case "halved_e8m0":
+            normal = builder.shl(builder.sub(bits, I32(1)), I32(23))
+            subnormal = builder.shl(builder.add(bits, I32(1)), I32(21))
+            return builder.bitcast(builder.select(builder.icmp_signed("<", bits, I32(2)), subnormal, normal), F32)
+    raise ValueError(float_type)
 
 
 @primitive

@@ -6,9 +6,9 @@ A half warp stands for the CPU's vector. The order of these sums has no place fo
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from colibri_kernels.common.layout import FP8_BLOCK, GROUP, LANES
-from colibri_kernels.cuda.native.instructions import ZERO, as_float, div_mod, dot4, fma, from_half, multiply, to_float
-from colibri_kernels.cuda.native.language import Floats, Longs, device
+from colibri_kernels.common.layout import GROUP, LANES
+from colibri_kernels.cuda.native.instructions import ZERO, as_float, div_mod, dot4, emit_widen, fma, multiply, to_float
+from colibri_kernels.cuda.native.language import I32, I64, Builder, Floats, Longs, device, primitive, ptx
 from colibri_kernels.cuda.native.maths import (
     GROUP_WORDS,
     SCALE_WORD,
@@ -21,16 +21,15 @@ from colibri_kernels.cuda.native.maths import (
 from colibri_kernels.cuda.native.memory import (
     at,
     block_x,
-    bytes_at,
     float_registers,
     floats_at,
     long_registers,
-    shorts_at,
     thread,
 )
-from colibri_kernels.cuda.native.products import Matrix, Tile, activations_at, matrix_row, write_result
+from colibri_kernels.cuda.native.products import Matrix, Tile, activations_at, matrix_of, matrix_row, write_result
 from colibri_kernels.cuda.native.unpacking import UnpackEight
 from colibri_kernels.cuda.tuning import LOADS_IN_FLIGHT, MATRIX_ROWS, PRODUCT_THREADS, ROW_THREADS, VECTOR_ROWS
+from colibri_kernels.quant.float_types import ITEM_BYTES
 
 _HALF_WARPS = PRODUCT_THREADS // LANES
 _Eight = tuple[int, int, float]  # codes, and their scale
@@ -46,27 +45,15 @@ class Lanes(NamedTuple):
     decode: Callable[[Matrix, int, int], float]  # one weight
 
 
-@device
-def _read_f32(matrix: Matrix, row: int, column: int) -> float:
-    return floats_at(matrix.codes)[row * matrix.columns + column]
+def _float_reader(float_type: str) -> Callable[[int, int], float]:
+    item_bytes = ITEM_BYTES[float_type]
 
+    @primitive
+    def read(builder: Builder, address: int, index: int) -> float:
+        place = builder.add(address, builder.mul(index, I64(item_bytes)))
+        return emit_widen(builder, float_type, ptx(builder, f"ld.global.nc.u{8 * item_bytes} $0, [$1];", [I32], place))
 
-@device
-def _read_f16(matrix: Matrix, row: int, column: int) -> float:
-    return from_half(shorts_at(matrix.codes)[row * matrix.columns + column])
-
-
-@device
-def _read_bf16(matrix: Matrix, row: int, column: int) -> float:
-    return as_float(shorts_at(matrix.codes)[row * matrix.columns + column] << 16)
-
-
-@device
-def _read_fp8(matrix: Matrix, row: int, column: int) -> float:
-    """As a float16 with a smaller exponent, like the CPU."""
-    value = multiply(from_half(bytes_at(matrix.codes)[row * matrix.columns + column] << 7 & ~0x4000), 256.0)
-    block = div_mod(row, FP8_BLOCK)[0] * ceil_div(matrix.columns, FP8_BLOCK) + div_mod(column, FP8_BLOCK)[0]
-    return multiply(value, floats_at(matrix.scales)[block])
+    return read
 
 
 @device
@@ -74,10 +61,29 @@ def _read_float(x: Floats, columns: int, column: int) -> float:
     return x[column]
 
 
-FLOATS = {
-    name: Lanes(1, read, _read_float, fma, read)
-    for name, read in {"f32": _read_f32, "f16": _read_f16, "bf16": _read_bf16, "fp8": _read_fp8}.items()
-}
+def floats(float_type: str) -> Lanes:
+    read = _float_reader(float_type)
+
+    @device
+    def read_weight(matrix: Matrix, row: int, column: int) -> float:
+        return read(matrix.codes, row * matrix.columns + column)
+
+    return Lanes(1, read_weight, _read_float, fma, read_weight)
+
+
+def fp8(scale_type: str) -> Lanes:
+    read_code = _float_reader("e4m3")
+    read_scale = _float_reader(scale_type)
+
+    @device
+    def read_weight(matrix: Matrix, row: int, column: int) -> float:
+        # A scale serves 32 columns, 128, or the whole row. A shift spares a division for each weight.
+        shift = 5 if matrix.scale_columns == 32 else 7 if matrix.scale_columns == 128 else 31
+        first = div_mod(row, matrix.scale_rows)[0] * ceil_div(matrix.columns, matrix.scale_columns)
+        scale = read_scale(matrix.scales, first + (column >> shift))
+        return multiply(read_code(matrix.codes, row * matrix.columns + column), scale)
+
+    return Lanes(1, read_weight, _read_float, fma, read_weight)
 
 
 @device
@@ -157,11 +163,10 @@ def matrix_product(encoding: Lanes) -> Callable[[Tile], None]:
 def row_decoder(encoding: Lanes) -> Callable[..., None]:
     decode = encoding.decode
 
-    def decode_rows(
-        codes: int, scales: int, columns: int, scale_columns: int, rows: Longs, gain: float, out: Floats, width: int
-    ) -> None:
+    def decode_rows(part: Longs, rows: Longs, gain: float, out: Floats, width: int) -> None:
         """Row `block_x` of `out` gets the matrix's row `rows[block_x]`, times `gain`."""
-        matrix = Matrix(codes, scales, columns, scale_columns)
+        matrix = matrix_of(part, 0)
+        columns = matrix.columns
         for column in range(thread(), padded(columns), ROW_THREADS):
             value = multiply(decode(matrix, rows[block_x()], column), gain) if column < columns else ZERO
             out[block_x() * width + column] = value

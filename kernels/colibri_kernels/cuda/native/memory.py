@@ -78,7 +78,6 @@ def _array(kind: type[AnyPointer], is_shared: bool) -> Callable[[int], AnyPointe
 
 
 floats_at = _global(Floats)
-bytes_at = _global(Bytes)
 shorts_at = _global(Shorts)
 words_at = _global(Words)
 longs_at = _global(Longs)

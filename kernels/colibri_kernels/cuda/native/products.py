@@ -8,8 +8,22 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from colibri_kernels.common.layout import WORK_FIRST, WORK_KIND, WORK_SLOT, WORK_TOKENS, WORK_WORDS
-from colibri_kernels.cuda.abi import CODES, FIRST_ROW, OUT_OFFSET, PART_WORDS, ROWS, SCALES, WRITTEN, X_OFFSET
-from colibri_kernels.cuda.native.instructions import ZERO, fma
+from colibri_kernels.cuda.abi import (
+    CODES,
+    COLUMNS,
+    FIRST_ROW,
+    OUT_OFFSET,
+    PART_WORDS,
+    ROWS,
+    SCALE_COLUMNS,
+    SCALE_ROWS,
+    SCALES,
+    TENSOR_SCALE,
+    TENSOR_SCALE_POWER,
+    WRITTEN,
+    X_OFFSET,
+)
+from colibri_kernels.cuda.native.instructions import ONE, ZERO, fma
 from colibri_kernels.cuda.native.language import Floats, Longs, device
 from colibri_kernels.cuda.native.memory import at, block_x, block_y, block_z, floats_at, longs_at
 
@@ -18,7 +32,10 @@ class Matrix(NamedTuple):
     codes: int  # addresses
     scales: int
     columns: int
-    scale_columns: int  # that share one of `scales`
+    scale_rows: int  # that share one of `scales`
+    scale_columns: int
+    multiplier: float  # the tensor scale, or 1
+    divisor: float
 
 
 class Tile(NamedTuple):
@@ -37,6 +54,21 @@ class Tile(NamedTuple):
     out_width: int
     is_added: int
     gain: float
+
+
+@device
+def matrix_of(part: Longs, slot: int) -> Matrix:
+    power = part[TENSOR_SCALE_POWER]
+    tensor_scale = floats_at(slot + part[TENSOR_SCALE])[0] if power else ONE
+    return Matrix(
+        slot + part[CODES],
+        slot + part[SCALES],
+        part[COLUMNS],
+        part[SCALE_ROWS],
+        part[SCALE_COLUMNS],
+        tensor_scale if power > 0 else ONE,
+        tensor_scale if power < 0 else ONE,
+    )
 
 
 @device
@@ -65,8 +97,6 @@ def write_result(tile: Tile, token: int, row: int, total: float) -> None:
 def product_kernel(tile_rows: int, tile_tokens: int, multiply_tile: Callable[[Tile], None]) -> Callable[..., None]:
     def product(
         parts: Longs,
-        columns: int,
-        scale_columns: int,
         all_tokens: int,
         work: int,
         kind: int,
@@ -90,10 +120,9 @@ def product_kernel(tile_rows: int, tile_tokens: int, multiply_tile: Callable[[Ti
             first = item[WORK_FIRST]
             tokens = item[WORK_TOKENS] if item[WORK_KIND] == kind else 0
         if tokens > 0 and top < part[WRITTEN]:
-            matrix = Matrix(slot + part[CODES], slot + part[SCALES], columns, scale_columns)
             results = floats_at(out + 4 * (first * out_width + part[OUT_OFFSET] + top))
             tile = Tile(
-                matrix,
+                matrix_of(part, slot),
                 part[FIRST_ROW] + top,
                 part[ROWS] - top,
                 part[WRITTEN] - top,

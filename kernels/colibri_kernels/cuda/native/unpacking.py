@@ -15,14 +15,19 @@ from llvmlite import ir
 
 from colibri_kernels import KernelError
 from colibri_kernels.common.layout import GROUP, PANEL
-from colibri_kernels.cuda.native.instructions import emit_from_half, emit_multiply
-from colibri_kernels.cuda.native.language import F32, I32, I64, Builder, Floats, IntPair, Words, primitive, ptx
-from colibri_kernels.quant.blocks import Bits, PackedInt, QuantFormat, Scale
-from colibri_kernels.quant.encodings import SCALE_BYTES, Encoding
+from colibri_kernels.cuda.native.instructions import div_mod, emit_divide, emit_from_half, emit_multiply, emit_widen
+from colibri_kernels.cuda.native.language import F32, I32, I64, Builder, Floats, IntPair, Words, device, primitive, ptx
+from colibri_kernels.cuda.native.maths import ceil_div
+from colibri_kernels.cuda.native.products import Matrix
+from colibri_kernels.quant.blocks import Bits, Grid, PackedInt, QuantFormat, Scale
+from colibri_kernels.quant.codebooks import SIGN_BIT, load_codebook
+from colibri_kernels.quant.kinds import SCALE_BYTES, Encoding
 
-# (matrix, groups in a row, row, group, codes, scales). It writes 8 words of codes, and 4 floats: the scales of two
-# sub-blocks, and then their minimums divided by 8. Both targets must lie on multiples of 16 bytes.
-UnpackGroup = Callable[[int, int, int, int, Words, Floats], None]
+_GLOBAL_MEMORY = 1  # NVVM's number for that address space
+
+# (matrix, row, group, codes, scales). It writes 8 words of codes, and 4 floats: the scales of two sub-blocks, and then
+# their minimums divided by 8. Both targets must lie on multiples of 16 bytes.
+UnpackGroup = Callable[[Matrix, int, int, Words, Floats], None]
 # (matrix, columns, row, column), for the 8 codes from that column on.
 UnpackEight = Callable[[int, int, int, int], IntPair]
 
@@ -92,11 +97,17 @@ def _spread(builder: Builder, bits: Any, four: Sequence[Bits]) -> Any:
 def _signed(builder: Builder, code: PackedInt, word: Any) -> Any:
     if code.flip:  # they are signed bytes already
         return word
-    if not code.table:  # no byte borrows from its neighbour
-        return builder.xor(builder.add(word, _word_of([128 - code.bias] * 4)), _word_of([128] * 4))
+    if code.table:
+        return _from_table(builder, code.table, word)
+    # No byte borrows from its neighbour.
+    return builder.xor(builder.add(word, _word_of([128 - code.bias] * 4)), _word_of([128] * 4))
+
+
+def _from_table(builder: Builder, table: Sequence[int], word: Any) -> Any:
+    """Replace each byte, which is below 16, by its entry."""
     nibbles = _permute(builder, builder.or_(word, builder.lshr(word, I32(4))), I32(0), I32(0x4420))
     within = builder.and_(nibbles, I32(0x7777))
-    quarters = [_word_of(code.table[start : start + 4]) for start in range(0, 16, 4)]
+    quarters = [_word_of(table[start : start + 4]) for start in range(0, 16, 4)]
     lower = _permute(builder, quarters[0], quarters[1], within)
     upper = _permute(builder, quarters[2], quarters[3], within)
     is_upper = builder.and_(builder.lshr(nibbles, I32(1)), I32(0x4444))
@@ -121,41 +132,79 @@ def _codes(builder: Builder, code: PackedInt, block: Any, alignment: int, chunk:
     return [_signed(builder, code, word) for word in words]
 
 
-def _small_int(builder: Builder, packed_int: PackedInt, block: Any, chunk: Any, indices: Sequence[int]) -> Any:
-    """The value at `indices[chunk]`. Some values may have fewer parts than others."""
+def _bits(builder: Builder, packed_int: PackedInt, block: Any, chunk: Any, indices: Sequence[int]) -> Any:
+    """The bits of the value at `indices[chunk]`. Some values may have fewer parts than others."""
     all_parts = [packed_int.parts(index) for index in indices]
     value = I32(0)
     for part in range(max(map(len, all_parts))):
         places = [parts[part] if part < len(parts) else Bits(0, 0, 0) for parts in all_parts]
-        byte = _load(builder, "u8", block, _look_up(builder, [each.byte for each in places], chunk))
-        field = builder.lshr(byte, _look_up(builder, [each.lowest for each in places], chunk))
+        byte = _look_up(builder, [each.byte for each in places], chunk)
+        if all(each.width == 16 for each in places):  # a float16, which is always aligned
+            return _load(builder, "u16", block, byte)
+        field = _load(builder, "u8", block, byte)
+        if any(each.lowest + each.width > 8 for each in places):
+            field = builder.or_(field, builder.shl(_load(builder, "u8", block, builder.add(byte, I32(1))), I32(8)))
+        field = builder.lshr(field, _look_up(builder, [each.lowest for each in places], chunk))
         field = builder.and_(field, _look_up(builder, [2**each.width - 1 for each in places], chunk))
         shifts = [sum(each.width for each in parts[:part]) for parts in all_parts]
         value = builder.or_(value, builder.shl(field, _look_up(builder, shifts, chunk)))
-    return builder.sub(builder.xor(value, I32(packed_int.flip)), I32(packed_int.bias))
+    return value
 
 
-def _scales(builder: Builder, quant: QuantFormat, scale: Scale | None, gain: float, block: Any, group: Any) -> Any:
-    """Those of a group's two halves, times `gain`. The second is only for sub-blocks of 16."""
-    if scale is None:
-        return [F32(0), F32(0)]
-    if scale.is_exponent:
-        exponent = _load(builder, "u8", block, I32(scale.factor_at))
-        normal = builder.shl(builder.sub(exponent, I32(1)), I32(23))
-        subnormal = builder.shl(builder.add(exponent, I32(1)), I32(21))
-        factor = builder.bitcast(builder.select(builder.icmp_signed("<", exponent, I32(2)), subnormal, normal), F32)
-    else:
-        factor = emit_from_half(builder, _load(builder, "u16", block, I32(scale.factor_at)))
-    if gain * scale.sign != 1:
-        factor = emit_multiply(builder, factor, F32(gain * scale.sign))
-    if scale.packed_int is None:
-        return [factor, factor]
+def _codebook_address(builder: Builder, name: str) -> Any:
+    if name not in builder.module.globals:
+        words = load_codebook(name).words()
+        table = ir.GlobalVariable(builder.module, ir.ArrayType(I32, len(words)), name, _GLOBAL_MEMORY)
+        table.initializer = table.value_type(words)
+        table.linkage = "internal"
+    return builder.ptrtoint(builder.module.globals[name], I64)
+
+
+def _sign_byte(builder: Builder, signs: PackedInt, block: Any, chunk: Any, indices: Sequence[int]) -> Any:
+    """A bit for each of eight columns."""
+    bits = _bits(builder, signs, block, chunk, indices)
+    if signs.width == 7:
+        count = ptx(builder, "popc.b32 $0, $1;", [I32], bits)
+        return builder.or_(bits, builder.shl(builder.and_(count, I32(1)), I32(7)))
+    return builder.mul(bits, I32(255)) if signs.width == 1 else bits
+
+
+def _grid_codes(builder: Builder, grid: Grid, block: Any, chunk: Any, columns: int) -> list[Any]:
+    """The words of one group, in a block of `columns`."""
+    codebook = load_codebook(grid.codebook)
+    table = _codebook_address(builder, grid.codebook)
+    words = []
+    for column in range(0, GROUP, 4):
+        same_columns = range(column, columns, GROUP)  # in each of the block's groups
+        if column % 8 == 0:
+            signs = _sign_byte(builder, grid.signs, block, chunk, [each // 8 for each in same_columns])
+        if column % codebook.columns == 0:
+            index = _bits(builder, grid.index, block, chunk, [each // codebook.columns for each in same_columns])
+            entry = _load(builder, "u32", table, builder.shl(index, I32(2)))
+        levels = builder.and_(builder.lshr(entry, I32(column % codebook.columns)), _word_of([15] * 4))
+        four_signs = builder.and_(builder.lshr(signs, I32(column % 8)), I32(15))
+        # A product moves each sign to its own byte.
+        spread = builder.and_(builder.mul(four_signs, I32(0x00204081 << SIGN_BIT)), _word_of([1 << SIGN_BIT] * 4))
+        words.append(_from_table(builder, codebook.table, builder.or_(levels, spread)))
+    return words
+
+
+def _scales(builder: Builder, quant: QuantFormat, scale: Scale, gain: float, block: Any, chunk: Any) -> list[Any]:
+    """Those of a group's sub-blocks, times `gain`."""
     halves = GROUP // quant.sub_block
-    scales = [F32(0), F32(0)]
+    scales = []
     for half in range(halves):
-        indices = range(half, quant.columns // quant.sub_block, halves)
-        value = _small_int(builder, scale.packed_int, block, group, indices)
-        scales[half] = emit_multiply(builder, factor, builder.sitofp(value, F32))
+        indices = range(half, quant.sub_blocks, halves)
+        value = emit_widen(builder, scale.float_type, _bits(builder, scale.factor, block, chunk, indices))
+        if gain * scale.gain != 1:
+            value = emit_multiply(builder, value, F32(gain * scale.gain))
+        if small := scale.packed_int:
+            bits = builder.xor(_bits(builder, small, block, chunk, indices), I32(small.flip))
+            multiple = builder.sitofp(builder.sub(bits, I32(small.bias)), F32)
+            if scale.offset:
+                multiple = ptx(builder, "add.rn.f32 $0, $1, $2;", [F32], multiple, F32(scale.offset))
+            value = emit_multiply(builder, value, multiple)
+        scales.append(value)
     return scales
 
 
@@ -170,28 +219,54 @@ def _store(builder: Builder, target: Any, values: Sequence[Any]) -> None:
 
 def block_unpacker(quant: QuantFormat) -> UnpackGroup:
     chunks = quant.columns // GROUP
+    code = quant.code
 
     @primitive
-    def unpack(builder: Builder, matrix: int, groups: int, row: int, group: int, codes: Words, scales: Floats) -> None:
-        number = builder.add(builder.mul(row, groups), group)
-        block = builder.add(matrix, builder.mul(builder.udiv(number, I64(chunks)), I64(quant.nbytes)))
+    def unpack_numbered(
+        builder: Builder,
+        blocks: int,
+        apart: int,
+        number: int,
+        multiplier: float,
+        divisor: float,
+        codes: Words,
+        out: Floats,
+    ) -> None:
+        """`number` counts groups from the start of the matrix."""
+        block_number = builder.udiv(number, I64(chunks))
         chunk = builder.urem(number, I64(chunks))
-        _store(builder, codes, _codes(builder, quant.code, block, math.gcd(quant.nbytes, 16), chunk, chunks, GROUP))
-        minimums = _scales(builder, quant, quant.minimum, 0.125, block, chunk)
-        _store(builder, scales, _scales(builder, quant, quant.scale, 1.0, block, chunk) + minimums)
+        block = builder.add(blocks, builder.mul(block_number, I64(quant.nbytes)))
+        if isinstance(code, Grid):
+            _store(builder, codes, _grid_codes(builder, code, block, chunk, quant.columns))
+        else:
+            _store(builder, codes, _codes(builder, code, block, math.gcd(quant.nbytes, 16), chunk, chunks, GROUP))
+        if quant.has_scales_apart:
+            block = builder.add(apart, builder.mul(block_number, I64(quant.sub_blocks)))
+        scales = _scales(builder, quant, quant.scale, 1, block, chunk)
+        if quant.has_tensor_scale:
+            scales = [emit_divide(builder, emit_multiply(builder, scale, multiplier), divisor) for scale in scales]
+        minimums = _scales(builder, quant, quant.minimum, 1 / 8, block, chunk) if quant.minimum else [F32(0)]
+        _store(builder, out, [scales[0], scales[-1], minimums[0], minimums[-1]])
+
+    @device
+    def unpack(matrix: Matrix, row: int, group: int, codes: Words, scales: Floats) -> None:
+        number = row * ceil_div(matrix.columns, GROUP) + group
+        unpack_numbered(matrix.codes, matrix.scales, number, matrix.multiplier, matrix.divisor, codes, scales)
 
     return unpack
 
 
 def tile_unpacker(code: PackedInt, tile_bytes: int) -> UnpackGroup:
     @primitive
-    def unpack(builder: Builder, matrix: int, groups: int, row: int, group: int, codes: Words, scales: Floats) -> None:
-        number = builder.add(builder.mul(builder.udiv(row, I64(PANEL)), groups), group)
-        tile = builder.add(matrix, builder.mul(number, I64(tile_bytes)))
-        within = builder.urem(row, I64(PANEL))
-        _store(builder, codes, _codes(builder, code, builder.add(tile, builder.mul(within, I64(4))), 4, None, 1, GROUP))
-        scale = _load(builder, "u16", builder.add(tile, builder.mul(within, I64(2))), I32(tile_bytes - SCALE_BYTES))
+    def unpack_row(builder: Builder, tile: int, row: int, codes: Words, scales: Floats) -> None:
+        _store(builder, codes, _codes(builder, code, builder.add(tile, builder.mul(row, I64(4))), 4, None, 1, GROUP))
+        scale = _load(builder, "u16", builder.add(tile, builder.mul(row, I64(2))), I32(tile_bytes - SCALE_BYTES))
         _store(builder, scales, [emit_from_half(builder, scale), F32(0), F32(0), F32(0)])
+
+    @device
+    def unpack(matrix: Matrix, row: int, group: int, codes: Words, scales: Floats) -> None:
+        panel, within = div_mod(row, PANEL)
+        unpack_row(matrix.codes + (panel * ceil_div(matrix.columns, GROUP) + group) * tile_bytes, within, codes, scales)
 
     return unpack
 

@@ -1,4 +1,4 @@
-"""The loops that GGUF's quantisation formats share.
+"""The loops that GGUF's quantisation types and FP4 share.
 
 A K block (256 columns) of a panel is unpacked once, and then multiplied by every token.
 """
@@ -15,11 +15,14 @@ from colibri_kernels.common.layout import (
     MATRIX_WORDS,
     PANEL,
     ROWS,
+    SCALES,
+    TENSOR_SCALE,
+    TENSOR_SCALE_POWER,
     Ints1D,
 )
 from colibri_kernels.cpu.native.bits import widener
 from colibri_kernels.cpu.native.language import BACKEND, Bytes, Floats, Ints, helper, routine
-from colibri_kernels.cpu.native.memory import address_of, int_scratch, ints_at
+from colibri_kernels.cpu.native.memory import address_of, copy_bytes, int_scratch, ints_at
 from colibri_kernels.cpu.native.simd import (
     float_registers,
     fma,
@@ -37,14 +40,25 @@ from colibri_kernels.cpu.native.simd import (
     to_floats,
     write_f32,
 )
-from colibri_kernels.cpu.native.unpacking import MINIMUMS_AT, SCALES_AT, STEP_BYTES, UNPACKED_BYTES, code_bias, unpacker
+from colibri_kernels.cpu.native.strips import WINDOW_BYTES
+from colibri_kernels.cpu.native.unpacking import (
+    K_BLOCK,
+    MINIMUMS_AT,
+    SCALES_AT,
+    STEP_BYTES,
+    UNPACKED_BYTES,
+    code_bias,
+    code_range,
+    scale_unpacker,
+    unpacker,
+)
 from colibri_kernels.quant.blocks import QuantFormat
-from colibri_kernels.quant.encodings import ENCODINGS
+from colibri_kernels.quant.encodings import encodings_in
 
-K_BLOCK = 256  # columns: whole blocks of every encoding, and small enough for the L1 cache
 BLOCK_STRIPS, BLOCK_TOKENS = BACKEND.product_strips, BACKEND.product_tokens
 _K_BLOCK_WORDS = K_BLOCK // GROUP * UNPACKED_BYTES // 8
 _STRIP_BYTES = 4 * LANES
+_TAIL_WORDS = PANEL * WINDOW_BYTES // 8
 
 # A format's traits are its kind of dot product, its bias divided by 8, its sub-block's size, and whether it has
 # minimums. They are passed as constants, which fold away, so Numba types these loops once and not for each format.
@@ -196,23 +210,88 @@ def _decode(traits: Traits, unpacked: int, columns: int, out: int) -> None:
         write_f32(out + 4 * column, LANES, values)
 
 
+@helper
+def _tensor_scale(descriptor: Ints1D, base: int, power: int) -> Floats:
+    """The tensor scale if it has this power, and otherwise 1."""
+    return repeat_f32(base + descriptor[TENSOR_SCALE]) if descriptor[TENSOR_SCALE_POWER] == power else splat(1.0)
+
+
+@helper
+def _find_scales(
+    descriptor: Ints1D, base: int, sub_block: int, first: int, rows: int, column: int, offsets: Ints1D, tails: int
+) -> int:
+    """List where a panel's scales lie from `column` on, and return the address that those offsets count from.
+
+    Near the end of the tensor they are copied to `tails`, since a whole window might reach past it.
+    """
+    row_bytes = descriptor[COLUMNS] // sub_block
+    end = descriptor[ROWS] * row_bytes
+    start = first * row_bytes + column // sub_block
+    address = base + descriptor[SCALES]
+    for row in range(PANEL):
+        offsets[row] = start + min(row, rows - 1) * row_bytes
+    for row in range(PANEL if offsets[PANEL - 1] + WINDOW_BYTES > end else 0):
+        nbytes = min(WINDOW_BYTES, end - offsets[row])
+        offsets[row] = copy_bytes(address + offsets[row], tails + row * WINDOW_BYTES, nbytes) - address
+    return address
+
+
 def _traits_of(block: QuantFormat) -> Traits:
     bias = code_bias(block.code)
     has_minimum = block.minimum is not None
     if bias is None:
         return _BYTE, 1, block.sub_block, has_minimum
-    is_nibble = sum(part.width for part in block.code.parts(0)) <= 4
+    is_nibble = code_range(block.code)[1] + bias < 16
     return _NIBBLE if is_nibble else _UNSIGNED, bias // 8, block.sub_block, has_minimum
 
 
 def _define(name: str, block: QuantFormat) -> None:
     traits = _traits_of(block)
     unpack = unpacker(block)
-    block_columns = block.columns
-    block_bytes = block.nbytes
+    unpack_scales = scale_unpacker(block)
+    block_columns, block_bytes, sub_block = block[:3]
+    block_groups = block_columns // GROUP
+    has_scales_apart = block.has_scales_apart
     # Half of the prefetches wait for the multiplying, or memory would stand idle meanwhile.
     strip_prefetch_bytes = LANES * block_bytes // 2
     group_prefetch_bytes = PANEL * block_bytes * GROUP // block_columns // 2
+    scale_prefetch_bytes = PANEL * K_BLOCK // sub_block
+
+    @helper
+    def unpack_k_block(
+        descriptor: Ints1D,
+        base: int,
+        first: int,
+        rows: int,
+        strips: int,
+        start: int,
+        offsets: Ints1D,
+        out: int,
+        ahead: int,
+    ) -> int:
+        """Unpack `rows` from `first` on, for the K block at column `start`. Return where to prefetch next."""
+        columns = descriptor[COLUMNS]
+        multiplier, divisor = _tensor_scale(descriptor, base, 1), _tensor_scale(descriptor, base, -1)
+        if has_scales_apart:
+            places = int_scratch(PANEL)
+            tails = address_of(int_scratch(_TAIL_WORDS), 0)
+            scales = _find_scales(descriptor, base, sub_block, first, rows, start, places, tails)
+            for strip in range(strips):
+                unpack_scales(
+                    scales, address_of(places, strip * LANES), out + strip * _STRIP_BYTES, multiplier, divisor
+                )
+            for line in range(0, scale_prefetch_bytes, 64):
+                prefetch(scales + ((first + PANEL) * columns + PANEL * start) // sub_block + line)
+        address = base + descriptor[ADDRESS] + (first * columns + start) // block_columns * block_bytes
+        # One loop for both strips, or it would be unrolled, and the unpacking compiled twice.
+        for item in range(strips * (min(K_BLOCK, columns - start) // block_columns)):
+            number, strip = item // strips, item % strips
+            for line in range(0, strip_prefetch_bytes, 64):
+                prefetch(ahead + line)
+            target = out + number * block_groups * UNPACKED_BYTES + strip * _STRIP_BYTES
+            unpack(address + number * block_bytes, address_of(offsets, strip * LANES), target, multiplier, divisor)
+            ahead += strip_prefetch_bytes
+        return ahead
 
     def product(matrix: int, base: int, panel: int, inputs: int, tokens: int, out: int, out_stride: int) -> None:
         descriptor = ints_at(matrix, MATRIX_WORDS)
@@ -221,21 +300,15 @@ def _define(name: str, block: QuantFormat) -> None:
         columns = descriptor[COLUMNS]
         rows = min(PANEL, descriptor[ROWS] - panel * PANEL)
         row_bytes = columns // block_columns * block_bytes
-        address = base + descriptor[ADDRESS] + panel * PANEL * row_bytes
-        ahead = address + PANEL * row_bytes  # the next panel, in order: the hardware can't follow 32 rows at once
+        # The next panel, in order: the hardware can't follow 32 rows at once.
+        ahead = base + descriptor[ADDRESS] + (panel + 1) * PANEL * row_bytes
         for row in range(PANEL):
             offsets[row] = min(row, rows - 1) * row_bytes
         _clear_from(0, tokens, out, out_stride)
         for start in range(0, columns, K_BLOCK):
             groups = min(K_BLOCK, columns - start) // GROUP
             first = 4 * columns + start // GROUP * GROUP_BYTES
-            for strip in range(2 * groups // (block_columns // GROUP)):
-                for line in range(0, strip_prefetch_bytes, 64):
-                    prefetch(ahead + line)
-                target = unpacked + strip // 2 * UNPACKED_BYTES + strip % 2 * _STRIP_BYTES
-                unpack(address, address_of(offsets, strip % 2 * LANES), target)
-                address = address + strip % 2 * block_bytes
-                ahead = ahead + strip_prefetch_bytes
+            ahead = unpack_k_block(descriptor, base, panel * PANEL, rows, 2, start, offsets, unpacked, ahead)
             _add_for_all(
                 traits, unpacked, groups, inputs, tokens, first, out, out_stride, (ahead, group_prefetch_bytes)
             )
@@ -248,15 +321,16 @@ def _define(name: str, block: QuantFormat) -> None:
         unpacked = address_of(int_scratch(_K_BLOCK_WORDS), 0)
         for lane in range(LANES):
             offsets[lane] = 0
-        blocks = descriptor[COLUMNS] // block_columns
-        for number in range(blocks):
-            unpack(descriptor[ADDRESS] + (index * blocks + number) * block_bytes, address_of(offsets, 0), unpacked)
-            _decode(traits, unpacked, block_columns, out + 4 * number * block_columns)
+        columns = descriptor[COLUMNS]
+        for start in range(0, columns, K_BLOCK):
+            unpack_k_block(descriptor, 0, index, 1, 1, start, offsets, unpacked, unpacked)
+            _decode(traits, unpacked, min(K_BLOCK, columns - start), out + 4 * start)
 
     routine(product, f"{name}_")
     routine(row, f"{name}_")
 
 
-for _encoding in ENCODINGS.values():
-    if _encoding.block:
-        _define(_encoding.kernels, _encoding.block)
+def define_blocks(library: str) -> None:
+    for encoding in encodings_in(library):
+        if encoding.block:
+            _define(encoding.kernels, encoding.block)

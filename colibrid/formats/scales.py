@@ -1,0 +1,105 @@
+"""Pairing a checkpoint's FP8 and FP4 matrices with their scales, which are tensors of their own.
+
+Formats mix within a checkpoint, so each matrix is known by its tensors' types and shapes, and not by the config.
+"""
+
+import math
+from pathlib import Path
+from typing import NoReturn
+
+from colibri_kernels.common.layout import FP8_BLOCK, GROUP, ceil_div
+from colibrid.common.errors import ColibriError
+from colibrid.formats.manifest import FLOATS, Tensor
+from colibrid.ipc.protocol import SCALES, TENSOR_SCALE
+
+FP8 = "fp8-e4m3-b128-v1"
+USE_THE_ORIGINAL = "Use the unquantised (BF16) model that it was made from, which `colibrid pull` quantises, or a GGUF"
+
+# What a quantised module's tensors are called, by transformers, compressed-tensors, ModelOpt and DeepSeek.
+_CODE_NAMES = ("weight", "weight_packed")
+_SCALE_NAMES = ("weight_scale_inv", "weight_scale", "scale")
+_TENSOR_SCALE_NAMES = {"weight_scale_2": "nvfp4-v1", "weight_global_scale": "nvfp4-divided-v1"}
+# These say how other engines may round activations and KV state. Ours keep more precision than that.
+_UNUSED_NAMES = ("input_scale", "input_global_scale", "activation_scale", "k_scale", "v_scale")
+_E8M0 = ("u8", "f8_e8m0")
+_SCALE_TYPES = {"f32": "", "bf16": "-bf16", "f16": "-f16"}
+
+
+def block_counts(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(ceil_div(size, FP8_BLOCK) for size in shape)
+
+
+def _fp8_encoding(shape: tuple[int, int], scales: Tensor) -> str | None:
+    rows, columns = shape
+    if scales.encoding in _E8M0:
+        by_shape = {block_counts(shape): "fp8-e4m3-b128-e8m0-v1", (rows, ceil_div(columns, 32)): "mxfp8-v1"}
+        return by_shape.get(scales.shape)
+    layouts = {(): "tensor", (1,): "tensor", (1, 1): "tensor", (rows,): "row", (rows, 1): "row"}
+    layout = "b128" if scales.shape == block_counts(shape) else layouts.get(scales.shape)
+    return f"fp8-e4m3-{layout}{_SCALE_TYPES[scales.encoding]}-v1" if layout and scales.encoding in FLOATS else None
+
+
+def _fp4_encoding(shape: tuple[int, int], scales: Tensor, tensor_scale_name: str | None) -> str | None:
+    rows, columns = shape
+    if columns % GROUP:
+        return None
+    if tensor_scale_name:
+        is_nvfp4 = (scales.encoding, scales.shape) == ("f8_e4m3", (rows, columns // 16))
+        return _TENSOR_SCALE_NAMES[tensor_scale_name] if is_nvfp4 else None
+    return "mxfp4-v1" if scales.encoding in _E8M0 and scales.shape == (rows, columns // 32) else None
+
+
+def _refuse(module: str, parts: dict[str, Tensor], folder: Path) -> NoReturn:
+    listed = ", ".join(f"{name} {part.encoding.upper()} {part.shape}" for name, part in parts.items())
+    file = next(iter(parts.values())).file
+    raise ColibriError(
+        f"{module} in {folder / file} is quantised in a way that is not supported, or its scales are missing. It has: "
+        f"{listed:.400}. FP8 needs scales by tensor, row, 32 columns or {FP8_BLOCK} by {FP8_BLOCK}, and MXFP4 and "
+        f"NVFP4 need rows of whole groups of {GROUP}. {USE_THE_ORIGINAL}"
+    )
+
+
+def _paired(module: str, parts: dict[str, Tensor], folder: Path) -> dict[str, Tensor]:
+    """A quantised module's matrix and scales, by our suffixes."""
+    kinds = (_CODE_NAMES, _SCALE_NAMES, _TENSOR_SCALE_NAMES)
+    found = [next((name for name in names if name in parts), None) for names in kinds]
+    codes, scales, tensor_scale = (parts[name] if name else None for name in found)
+    # Any other tensor, such as a zero point or a scale for each column, would change the weights.
+    if not codes or not scales or len(codes.shape) != 2 or parts.keys() - found:
+        _refuse(module, parts, folder)
+    if tensor_scale and (tensor_scale.encoding, math.prod(tensor_scale.shape)) != ("f32", 1):
+        _refuse(module, parts, folder)
+    rows, columns = codes.shape
+    encoding = None
+    if codes.encoding == "f8_e4m3" and not tensor_scale:
+        encoding = _fp8_encoding((rows, columns), scales)
+    elif codes.encoding in ("u8", "i8"):
+        columns *= 2
+        encoding = _fp4_encoding((rows, columns), scales, found[2])
+    if not encoding:
+        _refuse(module, parts, folder)
+    paired = {"": Tensor(encoding, (rows, columns), codes.file, codes.offset, codes.nbytes), SCALES: scales}
+    return paired | ({TENSOR_SCALE: tensor_scale} if tensor_scale else {})
+
+
+def _is_quantised(parts: dict[str, Tensor]) -> bool:
+    is_fp8 = "weight" in parts and parts["weight"].encoding == "f8_e4m3"
+    is_bytes = "weight" in parts and parts["weight"].encoding in ("u8", "i8")
+    return is_fp8 or (is_bytes and "scale" in parts) or any(name.startswith("weight_") for name in parts)
+
+
+def pair_scales(tensors: dict[str, Tensor], folder: Path) -> None:
+    """Give each quantised matrix its encoding and its true shape, and its scales our names."""
+    modules: dict[str, dict[str, Tensor]] = {}
+    for name, tensor in list(tensors.items()):
+        module, _, last = name.rpartition(".")
+        if last in _UNUSED_NAMES:
+            del tensors[name]
+        elif last != "bias":
+            modules.setdefault(module, {})[last] = tensor
+    for module, parts in modules.items():
+        if _is_quantised(parts):
+            paired = _paired(module, parts, folder)
+            for last in parts.keys() - {"weight"}:
+                del tensors[f"{module}.{last}"]
+            tensors |= {f"{module}.weight{suffix}": tensor for suffix, tensor in paired.items()}

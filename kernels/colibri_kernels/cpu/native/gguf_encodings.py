@@ -1,0 +1,5 @@
+"""GGUF's quantisation types, but for those with a codebook."""
+
+from colibri_kernels.cpu.native.block_products import define_blocks
+
+define_blocks("gguf")
