@@ -1,5 +1,6 @@
 """Commands that get, list and remove models."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -61,6 +62,24 @@ def _require_servable(manifest: Manifest, checks_templates: bool) -> None:
     model.served = [lay_out(tensors).placed for tensors in (manifest.dense, *one_of_each_layer.values())]
     model.checks_templates = checks_templates
     require_loadable(model)
+    # ollama keeps a model's template outside its GGUF: in Go's template language, or in its own code.
+    if checks_templates and manifest.first_file and "chat_template.jinja" not in model.documents:
+        say(
+            "Warning: this GGUF has no Jinja chat template, which chatting needs. Take chat_template.jinja from the "
+            "original model on Hugging Face, and add it again with --chat-template FILE."
+        )
+
+
+def _locate(source: str) -> tuple[Path, str | None, list[str]]:
+    """The model's path. For one of ollama's, also a better name than its blob's, and what the user should know."""
+    from colibrid.formats.model_names import suggested_name
+    from colibrid.formats.ollama_store import find_model, parse_name
+
+    if os.path.lexists(source) or not (name := parse_name(source)):
+        return Path(source), None, []
+    blob, settings = find_model(name, source)
+    note = f"Not taken from ollama: its {', '.join(settings)}. `ollama show {name} --modelfile` lists them."
+    return blob, suggested_name(Path(name.short)), [note] if settings else []
 
 
 def _is_registered(connection: Connection, path: Path) -> bool:
@@ -188,7 +207,7 @@ def pull(
 
 
 @click.command(short_help="Serve a model's files where they lie.")
-@click.argument("path", type=click.Path(path_type=Path))
+@click.argument("source", metavar="PATH", type=click.Path())
 @name_option
 @click.option(
     "--mirror",
@@ -206,14 +225,19 @@ def pull(
 )
 @socket_option
 def add(
-    path: Path,
+    source: str,
     name: str | None,
     mirrors: tuple[Path, ...],
     chat_template: Path | None,
     indexer: str | None,
     socket: Path | None,
 ) -> None:
-    """Register a GGUF, a checkpoint, a converted folder or a colibri container, to be served where it lies."""
+    """Register a GGUF, a checkpoint, a converted folder or a colibri container, to be served where it lies.
+
+    PATH may also be the name of a model that ollama has, such as qwen3:30b.
+    """
+    path, default_name, notes = _locate(source)
+    name = default_name if name is None else name
     template = _read_template(chat_template) if chat_template else None
     with connect_or_start(socket) as connection:
         # A name that is added again may have been given a template in place of the folder's.
@@ -222,6 +246,8 @@ def add(
             request = protocol.Add(str(path.absolute()), name, template, indexer=indexer_file, must_be_intact=True)
             info = connection.ask(request, protocol.ModelInfo)
         _announce("Added", info)
+        for note in notes:
+            say(note)
         if warning := connection.ask(protocol.Inspect(info.name), protocol.Details).warning:
             say(f"Warning: {warning}.")
         if mirrors:

@@ -64,14 +64,13 @@ def _of_files(folder: Path, mirrors: list[str], quant: str | None) -> _Subject:
 
 def _of_hub(name: str, quant: str | None) -> _Subject:
     from colibrid.formats.blocks import Blocks
-    from colibrid.formats.gguf.model import assemble
     from colibrid.hub.checkpoint import Repository
     from colibrid.hub.gguf import GgufRepository
     from colibrid.planning import forecast, probes
 
     repository = GgufRepository(name) if names_gguf(name) else Repository(name)
     models = find_home().models
-    checkpoint = repository.manifest(models) if isinstance(repository, Repository) else assemble(repository.headers())
+    checkpoint = repository.manifest(models) if isinstance(repository, Repository) else repository.manifest
     if quant is None and (isinstance(repository, GgufRepository) or repository.is_container):
         quant = checkpoint.quant
         shape = forecast.shape_of_files(Blocks(checkpoint))

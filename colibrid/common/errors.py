@@ -13,6 +13,10 @@ class UnknownModelError(ColibriError):
     """No registered model has this name."""
 
 
+class DownloadError(ColibriError):
+    """The hub can't be reached, or won't give a file."""
+
+
 class GpuError(ColibriError):
     """A GPU is missing, or has failed."""
 

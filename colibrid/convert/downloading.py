@@ -12,7 +12,6 @@ from colibrid.convert.storage import locked, names_in, require_space, write_meta
 from colibrid.formats import downloads
 from colibrid.formats.file_checksums import checksums_of
 from colibrid.formats.gguf.model import documents_of
-from colibrid.formats.gguf.reading import manifest_of
 from colibrid.formats.manifest import UNFINISHED_FOLDER, Manifest
 from colibrid.hub.files import HubFiles
 from colibrid.hub.gguf import GgufRepository
@@ -78,10 +77,9 @@ def _complete(
     source: str, earlier: downloads.DownloadMetadata | None, target: Path, review: Review
 ) -> downloads.DownloadMetadata:
     repository = GgufRepository(source, earlier.revision if earlier else None)
-    headers = repository.headers()
-    manifest = manifest_of(headers)
+    manifest = repository.manifest
     if not earlier:
-        review(manifest, documents_of(headers))
+        review(manifest, documents_of(repository.headers))
     sizes = {Path(file).name: repository.hub.size_of(file) for file in repository.files}
     target.mkdir(parents=True, exist_ok=True)
     metadata = downloads.DownloadMetadata(

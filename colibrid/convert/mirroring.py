@@ -43,7 +43,7 @@ def _claim(target: Path, blocks: Blocks) -> list[str]:
     """The files of this model's earlier mirror there. Any other folder must be empty."""
     if (target / mirrors.METADATA_FILE).exists():
         metadata = mirrors.read_metadata(target)
-        if metadata.weights != mirrors.fingerprint(bytes(blocks.checksums)):
+        if not mirrors.is_mirror_of(metadata, blocks):
             raise ColibriError(f"{target} holds a mirror of other weights. Delete it, or choose another folder")
         return metadata.files
     if names_in(target):

@@ -68,7 +68,9 @@ def find_changes(folder: Path, found: dict[str, str], recorded: dict[str, str], 
             continue
         path = folder / name
         if name not in found:
-            detail = f"{path} is missing"
+            detail = (
+                f"{path} is damaged, or another file has taken its place" if path.exists() else f"{path} is missing"
+            )
         elif name == "config.json" and pulled.files.get(name) == _UNKNOWN:
             detail = (
                 f"{path}, a shard's header or {converted.CHECKSUMS_FILE} is damaged or different: "

@@ -11,6 +11,7 @@ from colibrid.common.errors import ColibriError
 from colibrid.formats.checkpoint import read_checkpoint, shard_names
 from colibrid.formats.converted import METADATA_FILE, read_converted
 from colibrid.formats.gguf.files import is_gguf, models_among, split_names
+from colibrid.formats.gguf.mtp_files import heads_beside
 from colibrid.formats.gguf.reading import read_gguf, read_gguf_documents
 from colibrid.formats.indexer import with_indexer
 from colibrid.formats.manifest import DOCUMENTS, UNFINISHED_FOLDER, HeaderChecksum, Manifest
@@ -75,13 +76,18 @@ def read_manifest(path: Path, indexer: str = "") -> Manifest:
     return with_indexer(manifest, Path(indexer)) if indexer else manifest
 
 
+def _has_no_new_files(manifest: Manifest) -> bool:
+    """A container's or a GGUF's MTP head may be added later, and so may a container's indexer."""
+    if manifest.first_file:
+        return heads_beside(manifest.path) == manifest.heads_beside
+    return METADATA_FILE in manifest.stamps or {*shard_names(manifest.path)} <= {*manifest.stamps}
+
+
 def is_current(manifest: Manifest) -> bool:
-    """Whether the files are unchanged, with no new shard. A container's MTP head or indexer may be added later."""
-    is_fixed = manifest.first_file or METADATA_FILE in manifest.stamps
+    """Whether reading the files again would give the same manifest."""
     try:
         is_same = manifest.reader_version == READER_VERSION and manifest.has_same_stamps()
-        has_no_more = is_fixed or {*shard_names(manifest.path)} <= {*manifest.stamps}
-        return bool(is_same and has_no_more and manifest.has_same_headers())
+        return is_same and _has_no_new_files(manifest) and manifest.has_same_headers()
     except (ColibriError, OSError):
         return False
 

@@ -90,6 +90,7 @@ class Manifest(Struct):
     headers: dict[str, HeaderChecksum] = {}  # of all the bytes that the manifest was read from, by file
     indexer: str = ""  # the file that `add --indexer` wrote
     indexer_checksums: list[int] = []
+    heads_beside: dict[str, FileStamp] = {}  # every mtp-*.gguf that lay beside a GGUF, whether it is used or not
 
     @property
     def own_identity(self) -> str:

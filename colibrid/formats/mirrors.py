@@ -3,12 +3,15 @@
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import xxhash
+from msgspec.structs import replace
 
 from colibrid.common.documents import Versioned, read_versioned
 from colibrid.common.errors import ColibriError
 from colibrid.formats import converted
 from colibrid.formats.blocks import Blocks, ItemLocation
+from colibrid.formats.checksums import BlockChecksums, ChecksumTable
 from colibrid.formats.folders import snapshot_of
 from colibrid.formats.manifest import FileStamp, require_own_files
 from colibrid.formats.packs import expert_name, read_frames
@@ -79,7 +82,39 @@ def _in_copied_files(folder: Path, blocks: Blocks) -> FolderContents:
     return FolderContents(folder, stamps, held)
 
 
+def _without_head(blocks: Blocks) -> Blocks | None:
+    """The model as it was before an MTP head in a GGUF of its own joined it. Its other experts keep their numbers."""
+    whole = blocks.manifest
+    head_files = whole.heads_beside.keys() & whole.stamps.keys()
+    if not head_files:
+        return None
+    dense = {name: tensor for name, tensor in whole.dense.items() if tensor.file not in head_files}
+    experts = [expert for expert in whole.experts if expert.layer != whole.mtp_layer]
+    bare = Blocks(replace(whole, dense=dense, experts=experts, mtp_layer=None))
+    table = ChecksumTable(blocks.keys(), np.frombuffer(bytes(blocks.checksums), "<u8"))
+    bare.checksums = BlockChecksums(table.values_for(bare.keys()).tobytes())
+    return bare
+
+
+def is_mirror_of(metadata: MirrorMetadata, blocks: Blocks) -> bool:
+    return any(
+        each and metadata.weights == fingerprint(bytes(each.checksums)) for each in (blocks, _without_head(blocks))
+    )
+
+
 def mirror_contents(folder: Path, blocks: Blocks) -> FolderContents:
+    """A mirror that is older than the model's MTP head still holds the other experts."""
+    try:
+        return _contents(folder, blocks)
+    except ColibriError:
+        if not (bare := _without_head(blocks)):
+            raise
+    contents = _contents(folder, bare)
+    contents.places.pop(bare.dense, None)  # The dense weights are one item, which now has the head's too.
+    return contents
+
+
+def _contents(folder: Path, blocks: Blocks) -> FolderContents:
     checksums = bytes(blocks.checksums)
     if not blocks.checksums.is_complete:
         raise ColibriError(f"{folder} can't be compared with a model that lacks some checksums. Run `colibrid verify`")

@@ -13,7 +13,7 @@ import huggingface_hub
 from huggingface_hub import errors, utils
 from huggingface_hub.utils import httpx
 
-from colibrid.common.errors import ColibriError
+from colibrid.common.errors import ColibriError, DownloadError
 from colibrid.common.sizes import MIB
 
 T = TypeVar("T")
@@ -32,14 +32,14 @@ def explained(repository: str) -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError as error:
-        raise ColibriError(f"{repository} is gated: accept its terms on the hub, then run `hf auth login`") from error
+        raise DownloadError(f"{repository} is gated: accept its terms on the hub, then run `hf auth login`") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise ColibriError(f"{repository} is neither a folder here nor a repository that the hub shows you") from error
+        raise DownloadError(f"{repository} is neither a folder here nor a repository that the hub shows you") from error
     except ColibriError:
         raise
     except Exception as error:  # the hub's client passes on whatever its transports raise
         reason = str(error).strip().partition("\n")[0].removesuffix(": None.").rstrip(".") or type(error).__name__
-        raise ColibriError(f"can't download {repository}: {reason}") from error
+        raise DownloadError(f"can't download {repository}: {reason}") from error
 
 
 def _retried(request: Callable[[], T]) -> T:
@@ -107,7 +107,7 @@ class HubFiles:
                 elif (seconds := next(waits, None)) is not None:
                     time.sleep(seconds)
                 else:
-                    raise ColibriError(
+                    raise DownloadError(
                         f"the download of {file} from {self.name} ended early, at byte {position}, "
                         f"and {len(RETRY_SECONDS)} more tries brought nothing: {problem}. Check the connection"
                     )
@@ -137,4 +137,4 @@ class HubFiles:
             os.fsync(copy.fileno())
         if path.stat().st_size > size or (self.has_digest(file) and not self.is_genuine(file, path)):
             path.unlink()
-            raise ColibriError(f"the download of {file} from {self.name} is not the file that the hub described")
+            raise DownloadError(f"the download of {file} from {self.name} is not the file that the hub described")

@@ -169,8 +169,13 @@ def _encoded(values, encoding):
     return gguf.quantize(np.ascontiguousarray(values, np.float32), encoding)
 
 
-def write_gguf(folder, path, encoding=Type.F32, metadata=None, edit=None, tensors_per_file=0, is_latent_split=True):
-    """Returns its first file. Matrices whose rows aren't whole blocks stay in float32, and so do routers."""
+def write_gguf(
+    folder, path, encoding=Type.F32, metadata=None, edit=None, tensors_per_file=0, is_latent_split=True, called=None
+):
+    """Returns its first file. Matrices whose rows aren't whole blocks stay in float32, and so do routers.
+
+    `called` is another name for its architecture.
+    """
     config = json.loads((folder / "config.json").read_text())
     architecture = ARCHITECTURES[config["model_type"]]
     weights = {name: x for file in sorted(folder.glob("*.safetensors")) for name, x in load_file(file).items()}
@@ -180,6 +185,7 @@ def write_gguf(folder, path, encoding=Type.F32, metadata=None, edit=None, tensor
         names.get_name(name, (".weight", ".bias", ".scale")) or name: values
         for name, values in _rearranged(weights, config, is_latent_split)
     }
+    architecture = called or architecture
     if edit:
         edit(tensors)
     path.parent.mkdir(parents=True, exist_ok=True)

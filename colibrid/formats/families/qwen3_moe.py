@@ -20,7 +20,8 @@ def _moe_layers(config: Config, depth: int, origin: object) -> list[int]:
 
 
 def _gguf_config(keys: Keys, tensors: Collection[str]) -> Config:
-    return softmax_config(keys, tensors) | {"norm_topk_prob": True}
+    """Only ollama's files say whether the chosen experts' weights are renormalised."""
+    return softmax_config(keys, tensors) | {"norm_topk_prob": keys.get("norm_top_k_prob", bool, True)}
 
 
 FAMILY = Family(

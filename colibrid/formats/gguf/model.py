@@ -11,7 +11,9 @@ from colibrid.formats.config_values import Config
 from colibrid.formats.expert_layout import ExpertLayout, expert_layout_of
 from colibrid.formats.experts import MissingExpertError, split_stack
 from colibrid.formats.gguf.config import config_of, family_of
+from colibrid.formats.gguf.fused import unfused
 from colibrid.formats.gguf.header import Header
+from colibrid.formats.gguf.ollama import as_llama_cpp
 from colibrid.formats.gguf.vocabulary import vocabulary_documents
 from colibrid.formats.gguf_keys import Keys
 from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Manifest, Tensor, lasting, mlp_matrices
@@ -44,6 +46,13 @@ def _check_set(headers: list[Header]) -> None:
     listed = sum(len(header.entries) for header in headers)
     if not found == listed == Keys(headers[0].metadata, "split.", headers[0].path).get("tensors.count", int, listed):
         raise ColibriError(f"{headers[0].path} and its other parts are not of one set. Download or copy them again")
+
+
+def _in_usual_form(headers: list[Header]) -> list[Header]:
+    """As llama.cpp's converter writes a text model by default."""
+    headers = [as_llama_cpp(header) for header in headers]
+    _, architecture = family_of(headers[0].metadata, headers[0].path)  # before any unknown encoding is reported
+    return unfused(headers) if "attn_v.weight" in architecture.layer else headers
 
 
 def _config(headers: list[Header]) -> Config:
@@ -108,20 +117,29 @@ def _quant(header: Header, dense: dict[str, Tensor], experts: list[Expert]) -> s
     return _MIXTURES.get(mixture, encoding.split("-")[1].upper())
 
 
+def _identity(config: Config, headers: list[Header]) -> str:
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode((config, [lasting(x.stamp, x.path) for x in headers])))
+
+
+def _require_more_than_a_head(tensors: dict[str, Tensor], mtp: dict[str, Tensor], path: Path) -> None:
+    if mtp and not any(name.startswith("model.layers.") for name in tensors):
+        raise ColibriError(f"{path} holds only an MTP head. Keep it beside its model as mtp-*.gguf, and give the model")
+
+
 def assemble(headers: list[Header]) -> Manifest:
     """Build a manifest from headers alone. The files needn't be there yet."""
     _check_set(headers)
+    headers = _in_usual_form(headers)
     path = headers[0].path
-    family_of(headers[0].metadata, path)  # Report an unknown architecture before any unknown encoding.
     tensors = _our_tensors(headers)
     config = _config(headers)
     layout = expert_layout_of(config, path)
-    identity = xxhash.xxh3_128_hexdigest(msgspec.json.encode((config, [lasting(x.stamp, x.path) for x in headers])))
     mtp = take_extra_layers(tensors, layout)
+    _require_more_than_a_head(tensors, mtp, path)
     experts = [expert for layer in layout.layers for expert in _take_experts(tensors, layout, layer, path)]
     manifest = Manifest(
         folder=str(path.parent),
-        identity=identity,
+        identity=_identity(config, headers),
         family=layout.family,
         quant=_quant(headers[0], tensors, experts),
         top_k=layout.top_k,
@@ -129,12 +147,46 @@ def assemble(headers: list[Header]) -> Manifest:
         dense=tensors,
         experts=experts,
         first_file=path.name,
+        headers={each.path.name: each.checksum for each in headers},
     )
     if mtp:
         add_mtp(manifest, mtp, layout, _take_experts)
     return manifest
 
 
+def _require_like_last_layer(manifest: Manifest, mtp: dict[str, Tensor], experts: list[Expert], depth: int) -> None:
+    """An MTP layer is one more of the model's layers, with a few tensors of its own."""
+    pairs = {name: (x, manifest.dense.get(name.replace(f".{depth}.", f".{depth - 1}.", 1))) for name, x in mtp.items()}
+    pairs |= {f"experts' {name}": (x, manifest.experts[-1].matrices[name]) for name, x in experts[0].matrices.items()}
+    for name, (theirs, ours) in pairs.items():
+        if ours and ours.shape != theirs.shape:
+            raise ColibriError(f"its {name} has the shape {theirs.shape}, and the model's has {ours.shape}")
+
+
+def with_head(manifest: Manifest, headers: list[Header], head: list[Header]) -> Manifest:
+    """The manifest of `headers`, with the MTP layer of other files. Their copies of the embeddings are left out."""
+    _check_set(head)
+    head = _in_usual_form(head)
+    config = _config(_in_usual_form(headers))
+    layout = expert_layout_of(config, manifest.path)
+    mtp = take_extra_layers(_our_tensors(head), layout)
+    if f"model.layers.{layout.depth}.eh_proj.weight" not in mtp:
+        raise ColibriError(f"it has no blk.{layout.depth}.nextn.eh_proj.weight, to follow the model's last layer")
+    experts = _take_experts(mtp, layout, layout.depth, head[0].path)
+    _require_like_last_layer(manifest, mtp, experts, layout.depth)
+    return msgspec.structs.replace(
+        manifest,
+        identity=_identity(config, [*headers, *head]),  # A head has KV state too, so the model's alone won't do.
+        stamps=manifest.stamps | {each.path.name: each.stamp for each in head},
+        headers=manifest.headers | {each.path.name: each.checksum for each in head},
+        dense=manifest.dense | mtp,
+        experts=manifest.experts + experts,
+        mtp_layer=layout.depth,
+        warnings=[],  # about other heads
+    )
+
+
 def documents_of(headers: list[Header]) -> dict[str, str]:
+    headers = _in_usual_form(headers)
     config = msgspec.json.encode(_config(headers)).decode()
     return {"config.json": config, **vocabulary_documents(headers[0].metadata, headers[0].path)}

@@ -6,14 +6,9 @@ from pathlib import Path
 from colibrid.common.errors import ColibriError
 from colibrid.formats.gguf.files import split_names
 from colibrid.formats.gguf.header import Header, read_header
-from colibrid.formats.gguf.model import assemble, documents_of
+from colibrid.formats.gguf.model import documents_of
+from colibrid.formats.gguf.mtp_files import heads_beside, pair
 from colibrid.formats.manifest import HeaderChecksum, Manifest
-
-
-def manifest_of(headers: list[Header]) -> Manifest:
-    manifest = assemble(headers)
-    manifest.headers = {header.path.name: header.checksum for header in headers}
-    return manifest
 
 
 def _read_headers(path: Path) -> list[Header]:
@@ -21,7 +16,9 @@ def _read_headers(path: Path) -> list[Header]:
 
 
 def read_gguf(path: Path) -> Manifest:
-    manifest = manifest_of(_read_headers(path))
+    heads = heads_beside(path)
+    manifest, _ = pair(_read_headers(path), heads, lambda name: read_header(path.with_name(name)))
+    manifest.heads_beside = heads
     read_gguf_documents(manifest)  # so that a tokenizer that we lack is refused now
     return manifest
 

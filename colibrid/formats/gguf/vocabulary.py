@@ -169,6 +169,7 @@ def vocabulary_documents(metadata: Metadata, path: Path) -> dict[str, str]:
     roles = {role: number for role, number in roles.items() if 0 <= number < len(tokens)}
     tokenizer = _tokenizer(keys, tokens, _TOKENIZERS[name](keys), roles)
     ends = [roles[role] for role in ("eos", "eot", "eom") if role in roles]
+    ends += [each for each in keys.get("eos_token_ids", list[int], []) if 0 <= each < len(tokens)]  # ollama's
     # Where `</s>` has the normal type it is an HTML tag, and isn't among the added tokens.
     ends += [each["id"] for each in tokenizer["added_tokens"] if each["content"] in {*END_TOKENS, "</s>"}]
     sampling = Keys(metadata, "general.sampling.", path).renamed(_SAMPLING)

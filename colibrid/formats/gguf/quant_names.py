@@ -1,0 +1,48 @@
+"""What a GGUF's file name says of its quantisation. Only its header can tell for certain."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from colibri_kernels.quant.encodings import ENCODINGS
+from colibrid.formats.gguf.files import stem_of
+
+_QUANT = re.compile(r"(?:^|[-._])((?:UD-)?(?:[IT]?Q\d|(?:BF|FP?)(?:8|16|32)|(?:MX|NV)FP\d)\w*)", re.ASCII | re.I)
+_SIZE_SUFFIX = re.compile(r"_(X*[SML]|MOE)$")
+# Mixtures that are not named after their main encoding.
+_MAIN_ENCODINGS = {
+    "IQ2_S": "IQ2_XS",
+    "IQ2_M": "IQ2_S",
+    "IQ3_XS": "IQ3_S",
+    "IQ3_M": "IQ3_S",
+    "Q8_K_XL": "Q8_0",
+    "UD-TQ1_0": "IQ1_S",
+    "FP16": "F16",
+    "FP32": "F32",
+}
+
+
+class QuantName(NamedTuple):
+    model: str  # the rest of the name
+    quant: str  # in upper case, such as UD-Q4_K_XL. Empty if the name has none
+
+    @property
+    def bits(self) -> int | None:
+        digits = re.search(r"\d+", self.quant)
+        return int(digits[0]) if digits else None
+
+    @property
+    def unsupported_encoding(self) -> str | None:
+        supported = {each.kernels.upper() for each in ENCODINGS.values() if each.gguf_type is not None}
+        plain = self.quant.removeprefix("UD-")
+        named = _MAIN_ENCODINGS.get(self.quant) or _MAIN_ENCODINGS.get(plain, plain)
+        return named if named and not {named, _SIZE_SUFFIX.sub("", named)} & supported else None
+
+
+def quant_name_of(file: str) -> QuantName:
+    stem = stem_of(Path(file).name)
+    matches = list(_QUANT.finditer(stem))
+    if not matches:
+        return QuantName(stem, "")
+    last = matches[-1]
+    return QuantName(stem[: last.start()] + stem[last.end() :], last[1].upper())
