@@ -24,15 +24,19 @@ from colibrid.ipc.launch import connect_or_start
 from colibrid.ipc.preflight import Preflight, require_loadable
 
 name_option = click.option("--name", help="What to call the model. By default, the last part of its id or path.")
+_KEPT_AS_IT_IS = "a GGUF is kept as it is, so it takes neither --quant nor --compress"
 
 
-def _announce(verb: str, info: protocol.ModelInfo) -> None:
+def _announce(verb: str, info: protocol.ModelInfo, as_json: bool = False) -> None:
     say(f"{verb} {info.name}: {info.family}, {info.quant}, {format_size(info.size_bytes)} in {info.path}")
     if Path(info.path).is_dir() and not Path(info.path, "tokenizer.json").exists():
         say(f"Warning: {info.path} has no tokenizer.json. Copy the model's own there before you chat.")
     for warning in info.warnings:
         say(f"Warning: {warning}.")
-    print(info.name)
+    if as_json:
+        print_json({"model": protocol.plain(info)})
+    else:
+        print(info.name)
 
 
 def _read_template(path: Path) -> str:
@@ -146,20 +150,52 @@ def _check_fit(checkpoint: Manifest, quant: str, is_chosen: bool, budget: int) -
 
 
 @click.command(short_help="Download and quantise a model.")
-@click.argument("source")
+@click.argument("source", required=False)
 @name_option
 @click.option("--quant", type=click.Choice(list(PRESETS)), help=f"[default: {DEFAULT_PRESET}]")
 @click.option("--to", type=click.Path(path_type=Path), metavar="DIR", help="Write the model's files to this folder.")
 @click.option("--compress", is_flag=True, help="Store experts with zstd. It pays on slow drives only.")
+@json_option
 @socket_option
 def pull(
-    source: str, name: str | None, quant: str | None, to: Path | None, compress: bool, socket: Path | None
+    source: str | None,
+    name: str | None,
+    quant: str | None,
+    to: Path | None,
+    compress: bool,
+    as_json: bool,
+    socket: Path | None,
 ) -> None:
     """Quantise a Hugging Face repository or a local checkpoint, and register it. REPO:QUANT downloads a GGUF as it is.
 
     int4-experts keeps everything but the experts at int8, and so all of a dense model. int4 is smaller and faster, and
     less faithful. int8 is nearly exact. If it is interrupted, the same command resumes it.
+
+    A repository of GGUFs without :QUANT lists them, with their speeds on this machine. No SOURCE suggests models.
     """
+    from colibrid.cli.offers import show_offers
+    from colibrid.hub.checkpoint import NoQuantError
+
+    is_converting = quant is not None or compress
+    if source is None:
+        if is_converting:
+            raise click.UsageError("--quant and --compress need a SOURCE to convert")
+        show_offers(None, name, to, socket, as_json)
+        return
+    try:
+        info, is_new = _pull(source, name, quant, to, compress, socket)
+    except NoQuantError as error:
+        if is_converting:
+            raise click.UsageError(_KEPT_AS_IT_IS) from None
+        show_offers(error.hub, name, to, socket, as_json)
+    else:
+        _announce("Pulled" if is_new else "Already have", info, as_json)
+
+
+def _pull(
+    source: str, name: str | None, quant: str | None, to: Path | None, compress: bool, socket: Path | None
+) -> tuple[protocol.ModelInfo, bool]:
+    """Also returns whether anything had to be fetched or converted."""
     from colibrid.convert.downloading import download
     from colibrid.convert.pull import pull
     from colibrid.formats.folders import model_path
@@ -170,7 +206,7 @@ def pull(
     origin = hub_id(source) or model_path(Path(source))
     is_gguf = isinstance(origin, str) and names_gguf(origin)
     if is_gguf and (is_chosen or compress):
-        raise click.UsageError("a GGUF is kept as it is, so it takes neither --quant nor --compress")
+        raise click.UsageError(_KEPT_AS_IT_IS)
     if name is None:
         named = Path(re.sub(":.*/", ":", str(origin)) if is_gguf else origin)
         name = suggested_name(named) + ("" if quant == DEFAULT_PRESET else f"-{quant}")
@@ -202,8 +238,7 @@ def pull(
         is_new = pull(origin, quant, target, compress, review)
     with connect_or_start(socket) as connection:
         request = protocol.Add(str(target), name, pulled_from=str(origin), must_be_intact=True)
-        info = connection.ask(request, protocol.ModelInfo)
-    _announce("Pulled" if is_new else "Already have", info)
+        return connection.ask(request, protocol.ModelInfo), is_new
 
 
 @click.command(short_help="Serve a model's files where they lie.")
@@ -268,7 +303,7 @@ def list_(as_json: bool, socket: Path | None) -> None:
 
         show_models(models)
     else:
-        say("No models yet. Try `colibrid pull ibm-granite/granite-3.1-1b-a400m-instruct --name granite`.")
+        say("No models yet. `colibrid pull` suggests some for this machine.")
     for folder in sorted(find_home().models.glob(f"*/{UNFINISHED_FOLDER}")):
         say(f"{folder.parent} holds an unfinished pull. Run it again to finish it, or delete that folder.")
 

@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import click
 import msgspec
 
-from colibrid.common import saved_settings
-from colibrid.common.errors import ColibriError, GpuError, NoDaemonError, UnknownModelError
+from colibrid.cli.machine import nearest_folder, ram_budget, vram_budget, vram_speed
+from colibrid.common.errors import ColibriError, NoDaemonError, UnknownModelError
 from colibrid.common.home import find_home
 from colibrid.common.hub_ids import hub_id, is_hub_id, names_gguf
-from colibrid.common.settings import choose_budget, read_settings
 from colibrid.common.sizes import SizeOrAuto, format_flag, format_size, parse_size, parse_size_or_auto
-from colibrid.common.terminal import json_option, parsed_by, print_json, say, socket_option
+from colibrid.common.terminal import json_option, parsed_by, print_json, socket_option
 from colibrid.convert.presets import DEFAULT_PRESET, PRESETS
 from colibrid.ipc import protocol
 from colibrid.ipc.connection import connect
@@ -79,7 +78,7 @@ def _of_hub(name: str, quant: str | None) -> _Subject:
         quant = quant or DEFAULT_PRESET
         largest = max(each.size for each in checkpoint.stamps.values())
         shape = forecast.shape_after_pull(checkpoint, quant)
-    folder = next(each for each in (models, *models.parents) if each.is_dir())
+    folder = nearest_folder(models)
     rate = probes.empty_drive_speed(folder).bytes_per_second
     return _Subject(quant, shape, rate, repository.download_bytes, shutil.disk_usage(folder).free, largest)
 
@@ -102,45 +101,6 @@ def _find(model: str, quant: str | None, socket: Path | None) -> _Subject:
         if not (quant and is_hub_id(model)):
             raise
     return _of_hub(model, quant) if is_hub_id(model) else _of_files(model_path(Path(model)), [], quant)
-
-
-def _budget(ram: int | None, socket: Path | None) -> tuple[int, str]:
-    if ram is None:
-        with suppress(NoDaemonError), connect(socket) as connection:
-            return connection.ask(protocol.GetStatus(), protocol.Status).ram.budget_bytes, "the running daemon's"
-    home = find_home(socket)
-    if ram is None and (last := saved_settings.restore(home)) and last.flags.ram is not None:
-        return last.flags.ram, "the last daemon's, which the next one keeps"
-    return choose_budget(ram, read_settings(home.config), home.config)
-
-
-def _vram_bytes(wanted: SizeOrAuto | None, socket: Path | None) -> int:
-    """A size needs no GPU, so that one can plan for a card before buying it."""
-    from colibrid.cache.vram_budget import choose_vram
-
-    if wanted is None:
-        with suppress(NoDaemonError), connect(socket) as connection:
-            vram = connection.ask(protocol.GetStatus(), protocol.Status).vram
-            return 0 if vram.problem else vram.budget_bytes
-        home = find_home(socket)
-        last = saved_settings.restore(home)
-        wanted = last.flags.vram if last and last.flags.vram is not None else read_settings(home.config).vram_wanted
-    if wanted != "auto":
-        return wanted
-    budget = choose_vram(wanted, is_trial=True)
-    say(f"--vram auto would take {budget.describe()}.")
-    return budget.nbytes
-
-
-def _vram_rate() -> tuple[int, str]:
-    from colibrid.gpu.driver import find_gpus
-    from colibrid.planning.vram_split import TYPICAL_VRAM_RATE
-
-    try:
-        gpu = find_gpus()[0]
-        return gpu.memory_bytes_per_second or TYPICAL_VRAM_RATE, f"as {gpu.name} is rated"
-    except GpuError:
-        return TYPICAL_VRAM_RATE, "assumed, since no GPU is here"
 
 
 def _vram_line(found: "Forecast") -> str:
@@ -217,10 +177,10 @@ def plan(
     from colibrid.planning.probes import memory_bytes_per_second
 
     subject = _find(model, quant, socket)
-    budget, origin = _budget(ram, socket)
+    budget, origin = ram_budget(ram, socket)
     memory_rate = memory_bytes_per_second()
-    vram_bytes = _vram_bytes(vram, socket)
-    vram_rate, vram_origin = _vram_rate() if vram_bytes else (0, "")
+    vram_bytes = vram_budget(vram, socket)
+    vram_rate, vram_origin = vram_speed() if vram_bytes else (0, "")
     found = forecast(subject.shape, budget, memory_rate, subject.drive_rate, vram_bytes, vram_rate or 1)
     if as_json:
         rates = {"memory_bytes_per_second": int(memory_rate), "drive_bytes_per_second": int(subject.drive_rate)}

@@ -25,6 +25,16 @@ from colibrid.hub.files import PARALLEL_REQUESTS, HubFiles, explained
 _BRIEF_SECONDS = 3
 
 
+class NoQuantError(ColibriError):
+    """A repository of GGUF files was named without one of them."""
+
+    def __init__(self, hub: HubFiles) -> None:
+        super().__init__(
+            f"{hub.name} holds GGUF files. Choose one, as in {hub.name}:Q4_K_M. `colibrid pull {hub.name}` lists them"
+        )
+        self.hub = hub
+
+
 def _reporting_to(advance: Callable[[int], None]) -> type[tqdm]:
     class Bar(tqdm):
         """Draws nothing. With the methods for transfers, the hub's client makes no second bar for those."""
@@ -64,10 +74,8 @@ class Repository:
         self.revision = hub.revision
         self.is_container = colibri.FIRST_SHARD in hub.names
         if "config.json" not in hub.names or not {*hub.names} & {SHARD_INDEX, "model.safetensors", colibri.FIRST_SHARD}:
-            if models := models_among(hub.names):
-                raise ColibriError(
-                    f"{name} holds GGUF files. Choose one, as in {name}:Q4_K_M. It has: {', '.join(models)}"
-                )
+            if models_among(hub.names):
+                raise NoQuantError(hub)
             raise ColibriError(f"{name} is not a safetensors checkpoint: it lacks config.json or model.safetensors")
         with explained(name):
             self._config = read_json(self._fetch("config.json"), Config)

@@ -1,6 +1,7 @@
 """Whether a model fits a budget, and about how fast it would decode. Arithmetic only: the caller measures."""
 
 import copy
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -85,6 +86,27 @@ def shape_after_pull(checkpoint: Manifest, quant: str) -> ModelShape:
         ExpertCache(fixed_bytes, expert_bytes, len(layers), checkpoint.kv_token_bytes(is_quantised=True)),
         *_read_by_each_token(checkpoint, sizes),
         vram_shape(checkpoint, sizes, expert_bytes),
+    )
+
+
+def scaled(shape: ModelShape, ratio: float) -> ModelShape:
+    """The same model, with every weight larger or smaller by `ratio`."""
+
+    def times(nbytes: int) -> int:
+        return math.ceil(nbytes * ratio)
+
+    cache = shape.cache
+    layers = len({layer for layer, _ in shape.vram.experts})
+    slots = [times(each) for each in cache.slot_bytes.tolist()]
+    in_vram = shape.vram._replace(
+        groups=[each._replace(slot=each.slot._replace(nbytes=times(each.slot.nbytes))) for each in shape.vram.groups],
+        experts=[(layer, times(nbytes)) for layer, nbytes in shape.vram.experts],
+    )
+    return ModelShape(
+        ExpertCache(times(cache.fixed_bytes), slots, layers, cache.kv_token_bytes),
+        times(shape.dense_bytes_per_token),
+        shape.experts_per_token,
+        in_vram,
     )
 
 

@@ -148,8 +148,8 @@ def repository(hub, tmp_path, parrot):
 
 @pytest.mark.slow
 def test_pull_takes_one_quantisation_and_rm_deletes_it(sandbox, repository):
-    assert "Parrot-UD-Q8_0.gguf, Q8_0/" in sandbox.colibrid("pull", "acme/Parrot-GGUF", code=1).stderr
-    assert "no GGUF for Q2_K" in sandbox.colibrid("pull", "acme/Parrot-GGUF:Q2_K", code=1).stderr
+    absent = sandbox.colibrid("pull", "acme/Parrot-GGUF:Q2_K", code=1).stderr
+    assert "no GGUF for Q2_K. It has: Parrot-Imatrix.Q8_1.gguf, Parrot-UD-Q8_0.gguf, Q8_0/" in absent
     assert "encoded as Q8_1" in sandbox.colibrid("pull", "acme/Parrot-GGUF:Q8_1", code=1).stderr
     assert not list((sandbox.home / "models").iterdir())
     assert "at Q8_0" in sandbox.colibrid("plan", "acme/Parrot-GGUF:Q8_0/Parrot-Q8_0").stdout

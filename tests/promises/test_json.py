@@ -36,7 +36,8 @@ def test_each_command_prints_the_documented_fields(sandbox, tmp_path):
     chat(sandbox, ["Tell me about hummingbirds, please."], "m", "--session=notes")
     (text := tmp_path / "text.txt").write_text("a" * 64)
     arguments = {
-        **{command: ("colibrid", *command.split()) for command in ("status", "list", "doctor", "kv list")},
+        **{command: ("colibrid", *command.split()) for command in ("status", "list", "doctor", "kv list", "pull")},
+        "pull SOURCE": ("colibrid", "pull", tmp_path / "m", "--name=m"),
         **{command: ("colibrid", command, "m") for command in ("inspect", "plan")},
         "run": ("colibri-client", "run", "m", "Hi", "--max-tokens=2"),
         "eval": ("colibri-client", "eval", "m", text, "--against=m", "--context=16"),

@@ -17,6 +17,7 @@ class Downloads(list):
 
     def __init__(self):
         self.before, self.starts = None, []  # of the ranges that were asked for
+        self.ranged = []  # the file of each of those
         self.drops = []  # for each of the next requests, how many bytes it gets before a hang-up. None: not a header
         self.ignores_ranges = False
 
@@ -42,6 +43,7 @@ def serve_hub(root):
                     start, _, last = span.removeprefix("bytes=").partition("-")
                     body = body[int(start) : int(last) + 1]
                     downloads.starts.append(int(start))
+                    downloads.ranged.append(file)
                 elif self.command == "GET":
                     downloads.append(file)
                     if downloads.before and file.endswith(".safetensors"):

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from colibri_kernels.quant.encodings import ENCODINGS
 from colibrid.formats.gguf.files import stem_of
+from colibrid.formats.gguf.header import ENCODING_NAMES
 
 _QUANT = re.compile(r"(?:^|[-._])((?:UD-)?(?:[IT]?Q\d|(?:BF|FP?)(?:8|16|32)|(?:MX|NV)FP\d)\w*)", re.ASCII | re.I)
 _SIZE_SUFFIX = re.compile(r"_(X*[SML]|MOE)$")
@@ -33,7 +33,7 @@ class QuantName(NamedTuple):
 
     @property
     def unsupported_encoding(self) -> str | None:
-        supported = {each.kernels.upper() for each in ENCODINGS.values() if each.gguf_type is not None}
+        supported = {each.removeprefix("gguf-").partition("-")[0].upper() for each in ENCODING_NAMES.values()}
         plain = self.quant.removeprefix("UD-")
         named = _MAIN_ENCODINGS.get(self.quant) or _MAIN_ENCODINGS.get(plain, plain)
         return named if named and not {named, _SIZE_SUFFIX.sub("", named)} & supported else None
