@@ -19,7 +19,7 @@ PREFIX = "mtp-"
 MAX_TRIED = 8
 
 # The converter puts a size such as 128x9.4B in a model's name, and none in its head's.
-_SIZE_LABEL = re.compile(r"-(\d+x)?[\d.]+[MBT](-A[\d.]+[MBT])?(?=-|$)", re.ASCII | re.IGNORECASE)
+_SIZE_LABEL = re.compile(r"-(\d+x)?[\d.]+[KMBT](-A[\d.]+[MBT])?(?=-|$)", re.ASCII | re.IGNORECASE)
 _SHARED_KEYS = (
     *("embedding_length", "expert_count", "expert_used_count", "expert_feed_forward_length"),
     *("attention.head_count", "attention.kv_lora_rank", "rope.dimension_count", "rope.freq_base"),
