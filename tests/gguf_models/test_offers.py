@@ -69,6 +69,7 @@ def test_the_table_adds_up():
         assert ":" not in each.source or 0.96 < (each.dense_gb + each.experts_gb) / each.download_gb < 1.01
 
 
+@pytest.mark.slow
 def test_suggestions_need_no_hub_and_no_daemon(sandbox, hub):
     result = sandbox.colibrid("pull", "--name", "mine", env={"COLIBRI_RAM": "200M"})
     assert result.stdout.endswith(f"\ncolibrid pull {SUGGESTIONS[0].source} --name mine\n")
@@ -95,6 +96,7 @@ def offers(sandbox, name="acme/Parrot-GGUF"):
     return {each["source"].partition(":")[2]: each for each in listed["models"]}, listed["command"]
 
 
+@pytest.mark.slow
 def test_a_repository_is_listed_from_one_header(sandbox, hub, repository):
     listed, command = offers(sandbox)
     assert {quant: each["problem"] for quant, each in listed.items()} == {
