@@ -1,5 +1,6 @@
 """Commands that get, list and remove models."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -23,15 +24,19 @@ from colibrid.ipc.launch import connect_or_start
 from colibrid.ipc.preflight import Preflight, require_loadable
 
 name_option = click.option("--name", help="What to call the model. By default, the last part of its id or path.")
+_KEPT_AS_IT_IS = "a GGUF is kept as it is, so it takes neither --quant nor --compress"
 
 
-def _announce(verb: str, info: protocol.ModelInfo) -> None:
+def _announce(verb: str, info: protocol.ModelInfo, as_json: bool = False) -> None:
     say(f"{verb} {info.name}: {info.family}, {info.quant}, {format_size(info.size_bytes)} in {info.path}")
     if Path(info.path).is_dir() and not Path(info.path, "tokenizer.json").exists():
         say(f"Warning: {info.path} has no tokenizer.json. Copy the model's own there before you chat.")
     for warning in info.warnings:
         say(f"Warning: {warning}.")
-    print(info.name)
+    if as_json:
+        print_json({"model": protocol.plain(info)})
+    else:
+        print(info.name)
 
 
 def _read_template(path: Path) -> str:
@@ -61,6 +66,24 @@ def _require_servable(manifest: Manifest, checks_templates: bool) -> None:
     model.served = [lay_out(tensors).placed for tensors in (manifest.dense, *one_of_each_layer.values())]
     model.checks_templates = checks_templates
     require_loadable(model)
+    # ollama keeps a model's template outside its GGUF: in Go's template language, or in its own code.
+    if checks_templates and manifest.first_file and "chat_template.jinja" not in model.documents:
+        say(
+            "Warning: this GGUF has no Jinja chat template, which chatting needs. Take chat_template.jinja from the "
+            "original model on Hugging Face, and add it again with --chat-template FILE."
+        )
+
+
+def _locate(source: str) -> tuple[Path, str | None, list[str]]:
+    """The model's path. For one of ollama's, also a better name than its blob's, and what the user should know."""
+    from colibrid.formats.model_names import suggested_name
+    from colibrid.formats.ollama_store import find_model, parse_name
+
+    if os.path.lexists(source) or not (name := parse_name(source)):
+        return Path(source), None, []
+    blob, settings = find_model(name, source)
+    note = f"Not taken from ollama: its {', '.join(settings)}. `ollama show {name} --modelfile` lists them."
+    return blob, suggested_name(Path(name.short)), [note] if settings else []
 
 
 def _is_registered(connection: Connection, path: Path) -> bool:
@@ -127,20 +150,52 @@ def _check_fit(checkpoint: Manifest, quant: str, is_chosen: bool, budget: int) -
 
 
 @click.command(short_help="Download and quantise a model.")
-@click.argument("source")
+@click.argument("source", required=False)
 @name_option
 @click.option("--quant", type=click.Choice(list(PRESETS)), help=f"[default: {DEFAULT_PRESET}]")
 @click.option("--to", type=click.Path(path_type=Path), metavar="DIR", help="Write the model's files to this folder.")
 @click.option("--compress", is_flag=True, help="Store experts with zstd. It pays on slow drives only.")
+@json_option
 @socket_option
 def pull(
-    source: str, name: str | None, quant: str | None, to: Path | None, compress: bool, socket: Path | None
+    source: str | None,
+    name: str | None,
+    quant: str | None,
+    to: Path | None,
+    compress: bool,
+    as_json: bool,
+    socket: Path | None,
 ) -> None:
     """Quantise a Hugging Face repository or a local checkpoint, and register it. REPO:QUANT downloads a GGUF as it is.
 
     int4-experts keeps everything but the experts at int8, and so all of a dense model. int4 is smaller and faster, and
     less faithful. int8 is nearly exact. If it is interrupted, the same command resumes it.
+
+    A repository of GGUFs without :QUANT lists them, with their speeds on this machine. No SOURCE suggests models.
     """
+    from colibrid.cli.offers import show_offers
+    from colibrid.hub.checkpoint import NoQuantError
+
+    is_converting = quant is not None or compress
+    if source is None:
+        if is_converting:
+            raise click.UsageError("--quant and --compress need a SOURCE to convert")
+        show_offers(None, name, to, socket, as_json)
+        return
+    try:
+        info, is_new = _pull(source, name, quant, to, compress, socket)
+    except NoQuantError as error:
+        if is_converting:
+            raise click.UsageError(_KEPT_AS_IT_IS) from None
+        show_offers(error.hub, name, to, socket, as_json)
+    else:
+        _announce("Pulled" if is_new else "Already have", info, as_json)
+
+
+def _pull(
+    source: str, name: str | None, quant: str | None, to: Path | None, compress: bool, socket: Path | None
+) -> tuple[protocol.ModelInfo, bool]:
+    """Also returns whether anything had to be fetched or converted."""
     from colibrid.convert.downloading import download
     from colibrid.convert.pull import pull
     from colibrid.formats.folders import model_path
@@ -151,7 +206,7 @@ def pull(
     origin = hub_id(source) or model_path(Path(source))
     is_gguf = isinstance(origin, str) and names_gguf(origin)
     if is_gguf and (is_chosen or compress):
-        raise click.UsageError("a GGUF is kept as it is, so it takes neither --quant nor --compress")
+        raise click.UsageError(_KEPT_AS_IT_IS)
     if name is None:
         named = Path(re.sub(":.*/", ":", str(origin)) if is_gguf else origin)
         name = suggested_name(named) + ("" if quant == DEFAULT_PRESET else f"-{quant}")
@@ -183,12 +238,11 @@ def pull(
         is_new = pull(origin, quant, target, compress, review)
     with connect_or_start(socket) as connection:
         request = protocol.Add(str(target), name, pulled_from=str(origin), must_be_intact=True)
-        info = connection.ask(request, protocol.ModelInfo)
-    _announce("Pulled" if is_new else "Already have", info)
+        return connection.ask(request, protocol.ModelInfo), is_new
 
 
 @click.command(short_help="Serve a model's files where they lie.")
-@click.argument("path", type=click.Path(path_type=Path))
+@click.argument("source", metavar="PATH", type=click.Path())
 @name_option
 @click.option(
     "--mirror",
@@ -206,14 +260,19 @@ def pull(
 )
 @socket_option
 def add(
-    path: Path,
+    source: str,
     name: str | None,
     mirrors: tuple[Path, ...],
     chat_template: Path | None,
     indexer: str | None,
     socket: Path | None,
 ) -> None:
-    """Register a GGUF, a checkpoint, a converted folder or a colibri container, to be served where it lies."""
+    """Register a GGUF, a checkpoint, a converted folder or a colibri container, to be served where it lies.
+
+    PATH may also be the name of a model that ollama has, such as qwen3:30b.
+    """
+    path, default_name, notes = _locate(source)
+    name = default_name if name is None else name
     template = _read_template(chat_template) if chat_template else None
     with connect_or_start(socket) as connection:
         # A name that is added again may have been given a template in place of the folder's.
@@ -222,6 +281,8 @@ def add(
             request = protocol.Add(str(path.absolute()), name, template, indexer=indexer_file, must_be_intact=True)
             info = connection.ask(request, protocol.ModelInfo)
         _announce("Added", info)
+        for note in notes:
+            say(note)
         if warning := connection.ask(protocol.Inspect(info.name), protocol.Details).warning:
             say(f"Warning: {warning}.")
         if mirrors:
@@ -242,7 +303,7 @@ def list_(as_json: bool, socket: Path | None) -> None:
 
         show_models(models)
     else:
-        say("No models yet. Try `colibrid pull ibm-granite/granite-3.1-1b-a400m-instruct --name granite`.")
+        say("No models yet. `colibrid pull` suggests some for this machine.")
     for folder in sorted(find_home().models.glob(f"*/{UNFINISHED_FOLDER}")):
         say(f"{folder.parent} holds an unfinished pull. Run it again to finish it, or delete that folder.")
 
