@@ -2,9 +2,11 @@
 
 import ctypes
 import functools
+import itertools
 import resource
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -26,16 +28,16 @@ class PeerSettings(NamedTuple):
 
 
 @functools.cache
-def _our_engine(model: str, threads: int) -> Any:
+def _our_runner(model: str, threads: int) -> Any:
     from colibri_client.engine.runner import Runner
 
-    return Runner(model, None, None, threads, None).engine
+    return Runner(model, None, None, threads, None)
 
 
 def time_ours(model: str, threads: int, batches: list[list[int]], warm_up: Sequence[list[int]] = ()) -> Timing:
     from colibri_client.runtime.batch import Chunk
 
-    engine = _our_engine(model, threads)
+    engine = _our_runner(model, threads).engine
     sequence, routing = engine.new_sequence(), []
 
     def forward(tokens: list[int]) -> np.ndarray:
@@ -50,6 +52,22 @@ def time_ours(model: str, threads: int, batches: list[list[int]], warm_up: Seque
         logits = forward(tokens)
     rate = sum(map(len, batches)) / (time.perf_counter() - started)
     return Timing(rate, logits[0], read_by_daemon() - read, routing)
+
+
+def windows_in(text: Path, model: str, threads: int, count: int) -> list[list[int]]:
+    """The windows that `eval` would score, in this model's tokens."""
+    from colibri_client.evaluation.perplexity import windows_of
+
+    with text.open() as file:
+        return list(
+            itertools.islice(windows_of(file, _our_runner(model, threads).tokenizer, 512, lambda _: None), count)
+        )
+
+
+def evaluate_ours(models: list[str], against: str | None, threads: int, windows: list[list[int]]) -> list[Any]:
+    from colibri_client.evaluation.perplexity import evaluate
+
+    return evaluate([_our_runner(each, threads) for each in models], against and _our_runner(against, threads), windows)
 
 
 def read_by_daemon() -> int:
@@ -114,6 +132,20 @@ def time_peer(
     read = 512 * (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - sectors)
     vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(_peer_model(path, settings.repack)))
     return Timing(rate, np.ctypeslib.as_array(llama.llama_get_logits_ith(context, -1), (vocabulary,)).copy(), read)
+
+
+def peer_perplexity(path: Path, threads: int, windows: list[list[int]]) -> float:
+    """Over the second half of each window, as `eval` and llama.cpp's own tool have it."""
+    size = len(windows[0])
+    options = {"n_ctx": size, "n_batch": size, "n_threads_batch": threads, "logits_all": True, "verbose": False}
+    losses = []
+    with closing(quiet_llama().Llama(str(path), **options)) as peer:
+        for window in windows:
+            peer.reset()
+            peer.eval(window)
+            scored = window[size // 2 + 1 :]
+            losses += (-peer.logits_to_logprobs(peer.scores[size // 2 : size - 1])[range(len(scored)), scored]).tolist()
+    return float(np.exp(np.mean(losses)))
 
 
 @functools.cache

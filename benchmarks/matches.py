@@ -45,6 +45,7 @@ class Match(NamedTuple):
     theirs: tuple[str, ...]  # llama.cpp gets the fastest of these
     target: float
     bandwidth_target: float | None = None  # a share of the memory's rate, which would do instead
+    tuned_on: str | None = None  # a like quantisation, whose best settings llama.cpp gets without a search
 
 
 def bytes_per_token(path: Path) -> int:
@@ -76,8 +77,13 @@ def _best_of_peer(setting: Setting, case: Case, quants: tuple[str, ...]) -> tupl
 
 
 def _play(setting: Setting, match: Match) -> bool:
-    (case, quant, _, target, bandwidth_target), threads, figures = match, setting.threads, defaultdict(list)
-    (peer_quant, best), batches = _best_of_peer(setting, case, match.theirs), case.batches(setting.prose())
+    case, quant, theirs, target, bandwidth_target, tuned_on = match
+    peer_quant, best = _best_of_peer(setting, case, (tuned_on,) if tuned_on else theirs)
+    if tuned_on:
+        [peer_quant] = theirs
+    threads = setting.threads
+    batches = case.batches(setting.prose())
+    figures = defaultdict(list)
     with ExitStack() as resources:
         ours, peer, memory = (own_process(resources) for _ in range(3))
         turns: list[tuple[str, Callable[[], Any]]] = [

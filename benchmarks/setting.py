@@ -15,12 +15,13 @@ import click
 import numpy as np
 import tokenizers
 
-from benchmarks import peer_weights
+from benchmarks import importance, peer_weights
 from benchmarks.latency import command
 from colibrid.common.terminal import say
 
 # Long enough for the last contender's threads to have gone to sleep.
 SETTLE_SECONDS = 0.3
+IMATRIX = "-imatrix"  # after the name of a quantisation that is made with an importance matrix
 
 
 class Setting(NamedTuple):
@@ -38,21 +39,41 @@ class Setting(NamedTuple):
         text = "\n".join(topics[name] for name in ("execmodel", "objects", "types"))
         return tokenizers.Tokenizer.from_file(str(self.checkpoint / "tokenizer.json")).encode(text).ids
 
+    def text(self) -> Path:
+        """What quality is measured on: a stretch of each topic of Python's manual, since some repeat others."""
+        path = self.home / "text.txt"
+        path.write_text("\n".join(dict.fromkeys(topics[name][:2000] for name in sorted(topics))))
+        return path
+
+    def imatrix(self) -> Path:
+        if not (path := self.home / "imatrix.gguf").exists():
+            say("Measuring an importance matrix with llama.cpp")
+            importance.write_importance(self.checkpoint, path)
+        return path
+
     def path(self, quant: str) -> Path:
-        """Of Granite in one of our presets, or in one of llama.cpp's, whose names are in capitals."""
+        """Of Granite in one of our presets, or in one of llama.cpp's, whose names are in capitals.
+
+        Either may end in IMATRIX.
+        """
         if quant.islower():
             return self.home / "models" / self.model(quant)
         if not (path := self.home / f"granite-{quant.lower()}.gguf").exists():
+            imatrix = self.imatrix() if quant.endswith(IMATRIX) else None
             say(f"Quantising the same weights to {quant} with llama.cpp")
             with ExitStack() as resources:
-                own_process(resources)(peer_weights.write_quantised, self.checkpoint, path, quant)
+                write = own_process(resources)
+                write(peer_weights.write_quantised, self.checkpoint, path, quant.removesuffix(IMATRIX), imatrix)
         return path
 
     def model(self, quant: str) -> str:
         """Its registered name."""
         name = "granite" if quant == "int4" else f"granite-{quant.lower()}"
-        command = ("pull", self.checkpoint, f"--quant={quant}") if quant.islower() else ("add", self.path(quant))
-        colibrid(*command, f"--name={name}")
+        if quant.islower():
+            flags = [f"--imatrix={self.imatrix()}"] if quant.endswith(IMATRIX) else []
+            colibrid("pull", self.checkpoint, f"--quant={quant.removesuffix(IMATRIX)}", *flags, f"--name={name}")
+        else:
+            colibrid("add", self.path(quant), f"--name={name}")
         return name
 
 

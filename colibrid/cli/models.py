@@ -24,7 +24,7 @@ from colibrid.ipc.launch import connect_or_start
 from colibrid.ipc.preflight import Preflight, require_loadable
 
 name_option = click.option("--name", help="What to call the model. By default, the last part of its id or path.")
-_KEPT_AS_IT_IS = "a GGUF is kept as it is, so it takes neither --quant nor --compress"
+_KEPT_AS_IT_IS = "a GGUF is kept as it is, so it takes no --quant, --imatrix or --compress"
 
 
 def _announce(verb: str, info: protocol.ModelInfo, as_json: bool = False) -> None:
@@ -153,6 +153,11 @@ def _check_fit(checkpoint: Manifest, quant: str, is_chosen: bool, budget: int) -
 @click.argument("source", required=False)
 @name_option
 @click.option("--quant", type=click.Choice(list(PRESETS)), help=f"[default: {DEFAULT_PRESET}]")
+@click.option(
+    "--imatrix",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Round more faithfully, by this importance matrix from llama.cpp.",
+)
 @click.option("--to", type=click.Path(path_type=Path), metavar="DIR", help="Write the model's files to this folder.")
 @click.option("--compress", is_flag=True, help="Store experts with zstd. It pays on slow drives only.")
 @json_option
@@ -161,6 +166,7 @@ def pull(
     source: str | None,
     name: str | None,
     quant: str | None,
+    imatrix: Path | None,
     to: Path | None,
     compress: bool,
     as_json: bool,
@@ -168,22 +174,22 @@ def pull(
 ) -> None:
     """Quantise a Hugging Face repository or a local checkpoint, and register it. REPO:QUANT downloads a GGUF as it is.
 
-    int4-experts keeps everything but the experts at int8, and so all of a dense model. int4 is smaller and faster, and
-    less faithful. int8 is nearly exact. If it is interrupted, the same command resumes it.
+    int4-experts keeps everything but the experts at int8, and so all of a dense model. int4 is faster, int3-experts
+    is smaller, and both are less faithful. int8 is nearly exact. If it is interrupted, the same command resumes it.
 
     A repository of GGUFs without :QUANT lists them, with their speeds on this machine. No SOURCE suggests models.
     """
     from colibrid.cli.offers import show_offers
     from colibrid.hub.checkpoint import NoQuantError
 
-    is_converting = quant is not None or compress
+    is_converting = quant is not None or imatrix is not None or compress
     if source is None:
         if is_converting:
-            raise click.UsageError("--quant and --compress need a SOURCE to convert")
+            raise click.UsageError("--quant, --imatrix and --compress need a SOURCE to convert")
         show_offers(None, name, to, socket, as_json)
         return
     try:
-        info, is_new = _pull(source, name, quant, to, compress, socket)
+        info, is_new = _pull(source, name, quant, imatrix, to, compress, socket)
     except NoQuantError as error:
         if is_converting:
             raise click.UsageError(_KEPT_AS_IT_IS) from None
@@ -193,7 +199,13 @@ def pull(
 
 
 def _pull(
-    source: str, name: str | None, quant: str | None, to: Path | None, compress: bool, socket: Path | None
+    source: str,
+    name: str | None,
+    quant: str | None,
+    imatrix: Path | None,
+    to: Path | None,
+    compress: bool,
+    socket: Path | None,
 ) -> tuple[protocol.ModelInfo, bool]:
     """Also returns whether anything had to be fetched or converted."""
     from colibrid.convert.downloading import download
@@ -205,7 +217,7 @@ def _pull(
     quant = quant or DEFAULT_PRESET
     origin = hub_id(source) or model_path(Path(source))
     is_gguf = isinstance(origin, str) and names_gguf(origin)
-    if is_gguf and (is_chosen or compress):
+    if is_gguf and (is_chosen or imatrix or compress):
         raise click.UsageError(_KEPT_AS_IT_IS)
     if name is None:
         named = Path(re.sub(":.*/", ":", str(origin)) if is_gguf else origin)
@@ -235,7 +247,7 @@ def _pull(
     if is_gguf:
         target, is_new = download(str(origin), target, review)
     else:
-        is_new = pull(origin, quant, target, compress, review)
+        is_new = pull(origin, quant, target, compress, review, imatrix)
     with connect_or_start(socket) as connection:
         request = protocol.Add(str(target), name, pulled_from=str(origin), must_be_intact=True)
         return connection.ask(request, protocol.ModelInfo), is_new

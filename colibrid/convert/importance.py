@@ -30,7 +30,7 @@ class Rounding(NamedTuple):
 
 def digest_of(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 class Importance:
@@ -90,7 +90,7 @@ class Importance:
             return Rounding(importance)
         gains = np.sqrt(np.sqrt(hidden))  # with this power, the weighted error is least
         if matrix == "up":
-            return Rounding(importance, row_gains=1 / gains)
+            return Rounding(importance, row_gains=np.reciprocal(gains))
         return Rounding(hidden / gains**2, column_gains=gains)
 
 

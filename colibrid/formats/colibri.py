@@ -13,9 +13,9 @@ from pathlib import Path
 from colibrid.common.documents import parse_json
 from colibrid.common.errors import ColibriError
 from colibrid.formats.config_values import MAX_WIDTH, Config, count_in
-from colibrid.formats.scales import FP8, block_counts
 from colibrid.formats.manifest import Tensor
 from colibrid.formats.safetensors import Shard
+from colibrid.formats.scales import FP8, block_counts
 from colibrid.ipc.protocol import SCALES
 
 FAMILY = "glm_moe_dsa"

@@ -9,7 +9,7 @@ from colibrid.formats.families.common.options import Supported
 from colibrid.formats.scales import USE_THE_ORIGINAL
 
 _FLOAT_FORMATS = ("float-quantized", "mxfp8-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantized")
-_FP8: Supported = {
+FP8_OPTIONS: Supported = {
     "weight_block_size": ([128, 128], [1, 32]),
     "scale_fmt": ("float", "ue8m0"),  # the second only says that every scale is a power of two
     "expert_dtype": ("fp8", "fp4"),
@@ -25,7 +25,13 @@ _COMPRESSED_TENSORS: Supported = {
     # Weights that were rotated or pruned need steps that we lack.
     **dict.fromkeys(("transform_config", "sparsity_config", "moe_sparsity_config"), ({},)),
 }
-_METHODS = {"fp8": _FP8, "mxfp8": _FP8, "mxfp4": {}, "modelopt": _MODELOPT, "compressed-tensors": _COMPRESSED_TENSORS}
+_METHODS = {
+    "fp8": FP8_OPTIONS,
+    "mxfp8": FP8_OPTIONS,
+    "mxfp4": {},
+    "modelopt": _MODELOPT,
+    "compressed-tensors": _COMPRESSED_TENSORS,
+}
 # The `weights` of each of `config_groups`.
 _WEIGHTS: Supported = {
     "type": ("float",),

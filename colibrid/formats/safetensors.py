@@ -95,7 +95,7 @@ def _name_misshapen_tensor(tensors: dict[str, Tensor], path: Path) -> None:
     """The package refuses a tensor of the wrong size without saying which it is."""
     for name, tensor in tensors.items():
         item_bytes = ITEM_BYTES.get(tensor.encoding.upper())
-        if item_bytes and tensor.nbytes != math.prod(tensor.shape) * item_bytes:
+        if item_bytes and 0 <= tensor.nbytes != math.prod(tensor.shape) * item_bytes:
             raise ColibriError(
                 f"{name} in {path} has {tensor.nbytes} bytes, which doesn't fit its shape {tensor.shape}"
             )

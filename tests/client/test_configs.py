@@ -143,8 +143,8 @@ def test_a_familys_file_is_found_by_name_and_its_import_error_is_not_hidden(tmp_
         modules_in("broken_families")
 
 
-def test_fp8_with_a_scale_for_each_row_is_not_told_to_use_fp8(sandbox, hub, tmp_path):
-    packing = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+def test_a_quantisation_that_we_lack_is_refused_before_any_download(sandbox, hub, tmp_path):
+    packing = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
     folder = tiny.write_model(tmp_path / "hub/acme/GLM-FP8", **tiny.REFERENCES["glm4"], quantization_config=packing)
     for arguments in (("add", folder), ("pull", folder), ("pull", "acme/GLM-FP8")):
         cause, advice = sandbox.colibrid(*arguments, code=1).stderr.split("which is not supported. ")

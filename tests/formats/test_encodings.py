@@ -19,8 +19,9 @@ def logits(model, **options):
         return loaded.logits(tiny.TOKENS)
 
 
-@pytest.mark.parametrize("name", [name for name, encoding in ENCODINGS.items() if encoding.gguf_type is not None])
+@pytest.mark.parametrize("name", [name for name, encoding in ENCODINGS.items() if encoding.gguf_type not in (None, 42)])
 def test_a_row_has_the_gguf_packages_name_and_size_for_its_number(name):
+    """Q2_0, number 42, is newer than the package. `make test-peer` holds it to llama.cpp's own."""
     encoding = ENCODINGS[name]
     kind = Type(encoding.gguf_type)
     assert (encoding.kernels, encoding.unit) == (kind.name.lower(), GGML_QUANT_SIZES[kind])

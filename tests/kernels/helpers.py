@@ -8,6 +8,7 @@ from colibri_kernels.cpu import steps
 from colibri_kernels.cpu.program import Program
 from colibri_kernels.quant.encodings import ENCODINGS
 from tests.support.containers import quantise
+from tests.support.small_floats import FP8_FORMS, quantise_fp8
 
 FLOAT_TYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 
@@ -32,27 +33,44 @@ def fitted(encoding, shape):
     return (shape[0], ceil_div(shape[1], block.columns) * block.columns) if block else shape
 
 
-def random_blocks(block, values):
+def _set_bits(blocks, parts, values):
+    for byte, lowest, width in parts:
+        field = (values & 2**width - 1) << lowest
+        mask = 2**width - 1 << lowest
+        for more in range(ceil_div(lowest + width, 8)):
+            blocks[:, byte + more] = blocks[:, byte + more] & (~mask >> 8 * more & 255) | field >> 8 * more & 255
+        values = values >> width
+
+
+def _small_factors(float_type, random, count):
+    if float_type == "f16":
+        return (random.standard_normal(count) / 4096).astype(np.float16).view(np.uint16).astype(int)
+    return random.integers(*((120, 124) if "e8m0" in float_type else (0, 24)), count)
+
+
+def random_blocks(encoding, values):
     """Only llama.cpp can quantise to most of them. So these are any bits, with finite factors, or else all ones."""
+    block = encoding.block
     random = np.random.default_rng(list(values.tobytes()[:8]))
     blocks = random.integers(256, size=(values.size // block.columns, block.nbytes), dtype=np.uint8)
     blocks |= np.uint8(255 * (np.abs(values).min() > 0.9))
+    apart = np.zeros((len(blocks), block.sub_blocks * block.has_scales_apart), np.uint8)
     for scale in filter(None, (block.scale, block.minimum)):
-        factors = (random.standard_normal((len(blocks), 1)) / 4096).astype(np.float16).view(np.uint8)
-        width = 1 if scale.is_exponent else 2
-        blocks[:, scale.factor_at :][:, :width] = factors[:, :1] % 4 + 120 if scale.is_exponent else factors
-    return np.frombuffer(b"\0" + blocks.tobytes(), np.uint8, offset=1)
+        for parts in dict.fromkeys(tuple(scale.factor.parts(each)) for each in range(block.sub_blocks)):
+            factors = _small_factors(scale.float_type, random, len(blocks))
+            _set_bits(apart if block.has_scales_apart else blocks, parts, factors)
+    tensor_scale = np.float32(0.7).tobytes() * abs(encoding.tensor_scale_power)
+    return np.frombuffer(b"\0" + blocks.tobytes() + apart.tobytes() + tensor_scale, np.uint8, offset=1)
 
 
 def encode(pool, encoding, values):
     if encoding in FLOAT_TYPES:
         # One byte in, as in a file whose tensors aren't aligned.
         return np.frombuffer(b"\0" + values.astype(FLOAT_TYPES[encoding]).tobytes(), np.uint8, offset=1)
-    block = block_of(encoding)
-    if block:
-        return random_blocks(block, values)
+    if block_of(encoding):
+        return random_blocks(ENCODINGS[encoding], values)
     if "tile" not in encoding:
-        codes, scales, _ = quantise(values, encoding)
+        codes, scales, _ = (quantise_fp8 if encoding in FP8_FORMS else quantise)(values, encoding)
         return np.frombuffer(b"\0" + codes.tobytes() + scales.tobytes(), np.uint8, offset=1)
     stored = zeros(ENCODINGS[encoding].nbytes(values.shape), np.uint8)
     run(pool, steps.encode, encoding, pad(values), np.ones(padded(values.shape[1]), np.float32), stored)

@@ -42,18 +42,30 @@ def listings():
         return dict(threads.map(listing, BACKENDS.values()))
 
 
+def body_of(listing, function):
+    def code_of(symbol):
+        return re.search(rf"^{symbol}:.*?^\.Lfunc_end", listing, re.MULTILINE | re.DOTALL)[0]
+
+    return code_of(re.search(r"_ZN\w+", code_of(function))[0])  # an entry point only calls Numba's function
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("function", [f"{name}_product" for name in ("int4", "int8", "rows4", "rows8", "q4_k", "q6_k")])
 def test_a_back_end_emits_its_own_dot_product_and_no_other(listings, backend, function):
-    def body_of(symbol):
-        return re.search(rf"^{symbol}:.*?^\.Lfunc_end", listings[backend], re.MULTILINE | re.DOTALL)[0]
-
-    body = body_of(re.search(r"_ZN\w+", body_of(function))[0])  # an entry point only calls Numba's function
+    body = body_of(listings[backend], function)
     assert len(body.splitlines()) > 200
     found = {name for name, pattern in DOT_PRODUCTS.items() if re.search(pattern, body)}
-    assert found == {backend} - {"portable"}
+    assert found == {backend.replace("vbmi", "vnni")} - {"portable"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", ["iq1_s_product", "iq2_xxs_product", "iq3_s_product"])
+def test_codebooks_are_looked_up_by_vector_instructions(listings, function):
+    assert "gather" not in body_of(listings["avx512-vbmi"], function)
+    assert re.search(r"\tvperm[it]2b\t", body_of(listings["avx512-vbmi"], function))
+    assert "vpgatherdd" in body_of(listings["avx2"], function)
 
 
 @pytest.mark.slow

@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 
 from colibri_kernels.common.layout import padded, zeros
 from colibri_kernels.cpu import steps
-from colibri_kernels.quant.encodings import ENCODINGS
+from colibri_kernels.quant.encodings import ENCODINGS, INT3_LEVELS
 from tests.kernels.helpers import encode, fitted, matrix, multiply, pad, run, same_bits
 from tests.support.containers import FP8, INTEGERS, quantise
+from tests.support.small_floats import FP8_FORMS, quantise_fp8
 
-QUANTISED = [name for name, encoding in ENCODINGS.items() if encoding.quantised and name != FP8]
+QUANTISED = [name for name, encoding in ENCODINGS.items() if encoding.quantised and name not in FP8_FORMS]
 shapes = st.tuples(st.integers(1, 140), st.integers(1, 400))
 randoms = st.integers(0, 2**32 - 1).map(np.random.default_rng)
 
@@ -34,7 +35,7 @@ def test_a_token_has_the_same_bits_alone_and_in_a_batch(pool, encoding, shape, t
     assert not batch[:, shape[0] :].any()
 
 
-@pytest.mark.parametrize("encoding", ["f32", "f16", "bf16", FP8])
+@pytest.mark.parametrize("encoding", ["f32", "f16", "bf16", *FP8_FORMS])
 @given(shape=shapes, tokens=st.integers(1, 9), random=randoms)
 def test_float_products_match_float64(pool, encoding, shape, tokens, random):
     stored = encode(pool, encoding, random.standard_normal(shape))
@@ -65,19 +66,38 @@ def test_quantised_products_are_exact_over_int8_activations(pool, encoding, shap
     )
 
 
-@pytest.mark.parametrize(("encoding", "steps", "worst"), [("int4-tile-v1", 8, 1.0), ("int8-tile-v1", 127, 0.5)])
 @given(shape=shapes, size=st.sampled_from([0, 0.02, 1, 1e4]), random=randoms)
-def test_quantising_stays_within_a_step(pool, encoding, steps, worst, shape, size, random):
+def test_int8_stays_within_half_a_step(pool, shape, size, random):
     weights = (random.standard_normal(shape) * size).astype(np.float32)
-    errors = np.abs(groups_of(ENCODINGS[encoding].decode(encode(pool, encoding, weights), shape) - weights))
-    step = np.abs(groups_of(weights)).max(axis=2, keepdims=True) / steps
-    assert (errors <= step * worst * 1.01 + 2**-25 * steps).all()
+    errors = np.abs(groups_of(ENCODINGS["int8-tile-v1"].decode(encode(pool, "int8-tile-v1", weights), shape) - weights))
+    step = np.abs(groups_of(weights)).max(axis=2, keepdims=True) / 127
+    assert (errors <= step * 0.5 * 1.01 + 2**-25 * 127).all()
 
 
-@pytest.mark.parametrize("encoding", [*INTEGERS, FP8])
+@pytest.mark.parametrize(("encoding", "levels"), [("int4-tile-v1", range(-8, 8)), ("int3-tile-v1", INT3_LEVELS)])
+@given(shape=shapes, size=st.sampled_from([0, 0.02, 1, 1e4]), spread=st.sampled_from([0, 2]), random=randoms)
+def test_a_searched_scale_is_never_worse_than_the_largest_weights(pool, encoding, levels, shape, size, spread, random):
+    weights = pad(random.standard_normal(shape) * size)
+    importance = random.lognormal(0, spread, weights.shape[1]).astype(np.float32)
+    stored = zeros(ENCODINGS[encoding].nbytes(shape), np.uint8)
+    run(pool, steps.encode, encoding, weights, importance, stored)
+    groups = groups_of(weights).astype(np.float64)
+    peaks = np.take_along_axis(groups, np.abs(groups).argmax(axis=2, keepdims=True), axis=2)
+    plain = np.abs(groups[..., None] - peaks[..., None] / levels[0] * np.array(levels)).min(axis=3)
+    errors = groups_of(ENCODINGS[encoding].decode(stored, weights.shape)) - groups
+    ours, theirs = (np.sqrt((x**2 * importance.reshape(-1, 32)).sum(axis=2)) for x in (errors, plain))
+    # The scale is then rounded to float16.
+    slack = (np.abs(peaks[..., 0]) * 2**-10 + 2**-24 * -levels[0]) * np.sqrt(importance.reshape(-1, 32).sum(axis=1))
+    assert (ours <= theirs + slack).all()
+    assert size == 0 or np.prod(shape) < 3000 or shape[1] < 32 or (ours**2).sum() < 0.95 * (theirs**2).sum()
+
+
+@pytest.mark.parametrize("encoding", [*INTEGERS, *FP8_FORMS])
 @given(shape=shapes, random=randoms)
 def test_a_published_layout_decodes_to_what_was_written(encoding, shape, random):
-    codes, scales, values = quantise(random.standard_normal(shape), encoding)
+    codes, scales, values = (quantise if encoding in INTEGERS else quantise_fp8)(
+        random.standard_normal(shape), encoding
+    )
     stored = np.frombuffer(codes.tobytes() + scales.tobytes(), np.uint8)
     assert (len(stored), scales.nbytes) == (ENCODINGS[encoding].nbytes(shape), ENCODINGS[encoding].scale_bytes(shape))
     assert same_bits(ENCODINGS[encoding].decode(stored, shape), values)
@@ -100,7 +120,15 @@ def test_known_bytes(pool, encoding, codes, values):
     assert out[0, : len(values)].tolist() == values
 
 
-@pytest.mark.parametrize("encoding", [name for name, encoding in ENCODINGS.items() if encoding.block])
+def reference_values(encoding, stored, shape):
+    if encoding.kernels == "q2_0":  # which is newer than the package: a float16, and then 2-bit codes in order
+        blocks = stored.reshape(-1, 18)
+        bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.float32)
+        return (blocks[:, :2].copy().view(np.float16) * (bits[:, ::2] + 2 * bits[:, 1::2] - 1)).reshape(shape)
+    return gguf.dequantize(stored.reshape(shape[0], -1), gguf.GGMLQuantizationType(encoding.gguf_type))
+
+
+@pytest.mark.parametrize("encoding", [name for name, each in ENCODINGS.items() if each.block and each.gguf_type])
 @given(shape=shapes, random=randoms)
 def test_any_gguf_block_has_the_values_that_the_gguf_package_gives_it(pool, encoding, shape, random):
     shape = fitted(encoding, shape)
@@ -108,11 +136,19 @@ def test_any_gguf_block_has_the_values_that_the_gguf_package_gives_it(pool, enco
     out = zeros(shape)
     run(pool, steps.embed, matrix(encoding, stored, shape), np.arange(shape[0]), 1.0, out)
     with np.errstate(all="ignore"):
-        expected = gguf.dequantize(
-            stored.reshape(shape[0], -1), gguf.GGMLQuantizationType(ENCODINGS[encoding].gguf_type)
-        )
+        expected = reference_values(ENCODINGS[encoding], stored, shape)
         np.testing.assert_array_equal(ENCODINGS[encoding].decode(stored, shape), expected)
     np.testing.assert_array_equal(out, expected)
+
+
+def test_the_int3_tile_layout_is_fixed(pool):
+    weights = np.full((32, 32), -127.0)
+    weights[17, 13], weights[17, 22] = 54, -21  # codes 6 and 3
+    tile = encode(pool, "int3-tile-v1", weights)
+    expected = np.zeros(384, np.uint8)
+    expected[17 * 4 + 1], expected[256 + 17 * 4 + 1], expected[128 + 17 * 4 + 2] = 2 << 6, 1 << 5, 3 << 4
+    assert (tile[:384] == expected)[np.arange(384) // 4 % 32 == 17].all()
+    assert tile[384:].view(np.float16)[17] == 1
 
 
 def test_the_int4_tile_layout_is_fixed(pool):

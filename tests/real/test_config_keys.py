@@ -13,7 +13,8 @@ from transformers import modeling_rope_utils
 from colibri_client import models
 from colibrid.formats.expert_layout import expert_layout_of
 from colibrid.formats.families import FAMILIES
-from colibrid.formats.families.common.options import FP8_OPTIONS, ROPE_KEYS
+from colibrid.formats.families.common.options import ROPE_KEYS
+from colibrid.formats.quantisation_config import FP8_OPTIONS
 from tests.support import tiny
 
 # Those that formats/options.py and formats/expert_layout.py check or read in code of their own.
@@ -112,8 +113,9 @@ def test_ropes_keys(kind):
 
 def test_fp8s_keys():
     keys = inspect.signature(transformers.FineGrainedFP8Config).parameters.keys() - FP8_OPTIONS.keys()
-    # We go by each tensor's own type, and always compute with the values that it stands for.
-    assert keys == {"modules_to_convert", "modules_to_not_convert", "dequantize", "kwargs"}
+    # We go by each tensor's own type, and always compute with the values that it stands for. Activations are
+    # never rounded to FP8.
+    assert keys == {"activation_scheme", "modules_to_convert", "modules_to_not_convert", "dequantize", "kwargs"}
 
 
 @pytest.mark.parametrize("name", sorted(FAMILIES.keys() - {"gemma4"}))

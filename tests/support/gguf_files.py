@@ -198,6 +198,9 @@ def write_gguf(
                 key, value, gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
             )
     for name, values in tensors.items():
+        if isinstance(values, tuple):  # `edit` has encoded it
+            writer.add_tensor(name, values[0], raw_dtype=values[1])
+            continue
         is_encoded = (
             values.ndim > 1 and "gate_inp" not in name and not values.shape[-1] % gguf.GGML_QUANT_SIZES[encoding][0]
         )

@@ -61,7 +61,7 @@ def eval_(
         advance = resources.enter_context(progress_bar("Evaluating", text_file.stat().st_size))
         cut = windows_of(text, (other or runner).tokenizer, size, advance)
         try:
-            found = evaluate(runner, other, itertools.islice(cut, windows))
+            [found] = evaluate([runner], other, itertools.islice(cut, windows))
         except UnicodeDecodeError as error:
             raise ColibriError(f"{text_file} is not UTF-8 text: {error.reason}") from error
     (print_json if as_json else _show)(found)

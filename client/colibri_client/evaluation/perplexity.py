@@ -5,7 +5,7 @@ has some context. llama.cpp's perplexity tool does the same, so the figures can 
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TextIO
 
 import msgspec
@@ -73,12 +73,13 @@ def _predictions(runner: Runner, window: list[int], vocabulary: int) -> Iterator
                 yield log_softmax(logits[:vocabulary])
 
 
-def evaluate(runner: Runner, other: Runner | None, windows: Iterator[list[int]]) -> Evaluation:
-    runners = [runner, other] if other else [runner]
+def evaluate(models: Sequence[Runner], other: Runner | None, windows: Iterable[list[int]]) -> list[Evaluation]:
+    """Several models share one pass of `other`, which is usually the slowest."""
+    runners = [*models, other] if other else models
     vocabulary = min(min(each.tokenizer.size, each.engine.decoder.vocabulary) for each in runners)
     losses = np.zeros(len(runners))
-    divergence = 0.0
-    agreed = 0
+    divergences = np.zeros(len(models))
+    agreed = np.zeros(len(models))
     scored = 0
     context = 0
     for window in windows:
@@ -86,14 +87,19 @@ def evaluate(runner: Runner, other: Runner | None, windows: Iterator[list[int]])
             names = " and ".join(each.name for each in runners)
             raise ColibriError(f"the tokens of {names} don't match. Only versions of one model can be compared")
         rows = zip(*(_predictions(each, window, vocabulary) for each in runners), strict=True)
-        for token, both in zip(window[len(window) // 2 + 1 :], rows, strict=True):
-            ours = both[0]
-            theirs = both[-1]
-            losses -= [each[token] for each in both]
-            divergence += float((np.exp(theirs) * (theirs - ours)).sum()) if other else 0
-            agreed = agreed + int(ours.argmax() == theirs.argmax())
-            scored = scored + 1
+        for token, predicted in zip(window[len(window) // 2 + 1 :], rows, strict=True):
+            losses -= [each[token] for each in predicted]
+            if other:
+                *ours, theirs = predicted
+                probabilities = np.exp(theirs)
+                divergences += [(probabilities * (theirs - each)).sum() for each in ours]
+                agreed += [each.argmax() == theirs.argmax() for each in ours]
+            scored += 1
         context = len(window)
     perplexities = [math.exp(min(700, loss / scored)) for loss in losses]
-    against = Comparison(other.name, perplexities[1], divergence / scored, agreed / scored) if other else None
-    return Evaluation(runner.name, context, scored, perplexities[0], against)
+    found = []
+    for model, perplexity, divergence, agreement in zip(models, perplexities, divergences, agreed, strict=False):
+        means = (float(divergence) / scored, float(agreement) / scored)
+        against = Comparison(other.name, perplexities[-1], *means) if other else None
+        found.append(Evaluation(model.name, context, scored, perplexity, against))
+    return found

@@ -63,11 +63,11 @@ class Daemon:
         """A copy of one expert's "gate", "up" and "down" matrices."""
         copy = self._ask(protocol.ReadExpert(model, int(layer), int(expert)), protocol.ExpertCopy)
         matrices = {}
-        for name, matrix in copy.matrices.items():
-            if not name.endswith(protocol.SCALE_SUFFIXES):
-                apart = (copy.matrices.get(name + suffix) for suffix in protocol.SCALE_SUFFIXES)
-                data = matrix.data + b"".join(each.data for each in apart if each)
-                matrices[name] = StoredMatrix(matrix.encoding, matrix.shape, data)
+        for name in ("gate", "up", "down"):
+            matrix = copy.matrices[name]
+            apart = (copy.matrices.get(name + suffix) for suffix in protocol.SCALE_SUFFIXES)
+            data = matrix.data + b"".join(each.data for each in apart if each)
+            matrices[name] = StoredMatrix(matrix.encoding, matrix.shape, data)
         return matrices
 
     def list_kv(self) -> dict[str, Any]:

@@ -4,6 +4,13 @@ Each defines `FAMILY`: what checkpoints and GGUFs call its tensors, and what its
 """
 
 from colibrid.common.discovery import modules_in
-from colibrid.formats.families.common.family import Family
+from colibrid.formats.families.common.family import Architecture, Family
 
 FAMILIES: dict[str, Family] = {name: module.FAMILY for name, module in modules_in(__name__).items()}
+
+
+def gguf_architecture(family: str) -> Architecture:
+    """How llama.cpp writes a family. Of a multimodal one, it writes the text model."""
+    architecture = FAMILIES[family].gguf or FAMILIES[f"{family}_text"].gguf
+    assert architecture
+    return architecture

@@ -14,10 +14,12 @@ from colibrid.formats.gguf.config import config_of, family_of
 from colibrid.formats.gguf.fused import unfused
 from colibrid.formats.gguf.header import Header
 from colibrid.formats.gguf.ollama import as_llama_cpp
+from colibrid.formats.gguf.tensor_scales import scale_of_expert, take_tensor_scales
 from colibrid.formats.gguf.vocabulary import vocabulary_documents
 from colibrid.formats.gguf_keys import Keys
 from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Manifest, Tensor, lasting, mlp_matrices
 from colibrid.formats.mtp import add_mtp, take_extra_layers
+from colibrid.ipc.protocol import TENSOR_SCALE
 
 # The mixtures that llama.cpp's quantiser names. Otherwise a model is known by its commonest encoding.
 _MIXTURES = {
@@ -29,6 +31,12 @@ _MIXTURES = {
     15: "Q4_K_M",
     16: "Q5_K_S",
     17: "Q5_K_M",
+    22: "IQ3_XS",
+    23: "IQ3_XXS",
+    26: "IQ3_S",
+    27: "IQ3_M",
+    28: "IQ2_S",
+    29: "IQ2_M",
 }
 
 
@@ -62,16 +70,18 @@ def _config(headers: list[Header]) -> Config:
 
 def _our_tensors(headers: list[Header]) -> dict[str, Tensor]:
     _, architecture = family_of(headers[0].metadata, headers[0].path)
-    tensors = {}
-    for header in headers:
-        for theirs, tensor in header.tensors().items():
-            ours = architecture.our_name(theirs)
-            if not ours:
-                raise ColibriError(
-                    f"{header.path} has the tensor {theirs:.100}, which is not supported for {architecture.name}"
-                )
-            is_by_head = ours.endswith(("k_b_proj.weight", "v_b_proj.weight")) and len(tensor.shape) == 3
-            tensors[ours] = split_stack(tensor, 1)[0] if is_by_head else tensor
+    path = headers[0].path
+    stored = {name: tensor for header in headers for name, tensor in header.tensors().items()}
+    tensors = take_tensor_scales(stored, architecture, path)
+    for theirs, tensor in stored.items():
+        ours = architecture.our_name(theirs)
+        if not ours:
+            raise ColibriError(
+                f"{path.with_name(tensor.file)} has the tensor {theirs:.100}, which is not supported for "
+                f"{architecture.name}"
+            )
+        is_by_head = ours.endswith(("k_b_proj.weight", "v_b_proj.weight")) and len(tensor.shape) == 3
+        tensors[ours] = split_stack(tensor, 1)[0] if is_by_head else tensor
     return tensors
 
 
@@ -103,14 +113,18 @@ def _take_experts(tensors: dict[str, Tensor], layout: ExpertLayout, layer: int, 
     stacks = (both[::2], both[1::2], unstack("down")) if both else map(unstack, EXPERT_MATRICES)
     matrices = (dict(zip(EXPERT_MATRICES, three, strict=True)) for three in zip(*stacks, strict=True))
     experts = [Expert(layer, index, each) for index, each in enumerate(matrices)]
+    for kind, sharers in {"gate": ["gate"], "up": ["up"], "gate_up": ["gate", "up"], "down": ["down"]}.items():
+        if scales := tensors.pop(f"model.layers.{layer}.experts.{kind}{TENSOR_SCALE}", None):
+            for expert in experts:
+                expert.matrices |= {name + TENSOR_SCALE: scale_of_expert(scales, expert.index) for name in sharers}
     if any(name.startswith(f"model.layers.{layer}.experts.") for name in tensors):
         raise ColibriError(f"{path} has more experts' tensors in blk.{layer} than its {len(experts)} experts need")
     return experts
 
 
 def _quant(header: Header, dense: dict[str, Tensor], experts: list[Expert]) -> str:
-    matrices = [each for expert in experts for each in expert.matrices.values()] or mlp_matrices(dense, header.path)
-    [(encoding, _)] = Counter(each.encoding for each in matrices).most_common(1)
+    matrices = [expert.matrices[name] for expert in experts for name in EXPERT_MATRICES]
+    [(encoding, _)] = Counter(each.encoding for each in matrices or mlp_matrices(dense, header.path)).most_common(1)
     if not encoding.startswith("gguf-"):
         return encoding
     mixture = Keys(header.metadata, "general.", header.path).get("file_type", int, -1)
@@ -157,7 +171,9 @@ def assemble(headers: list[Header]) -> Manifest:
 def _require_like_last_layer(manifest: Manifest, mtp: dict[str, Tensor], experts: list[Expert], depth: int) -> None:
     """An MTP layer is one more of the model's layers, with a few tensors of its own."""
     pairs = {name: (x, manifest.dense.get(name.replace(f".{depth}.", f".{depth - 1}.", 1))) for name, x in mtp.items()}
-    pairs |= {f"experts' {name}": (x, manifest.experts[-1].matrices[name]) for name, x in experts[0].matrices.items()}
+    pairs |= {
+        f"experts' {name}": (x, manifest.experts[-1].matrices.get(name)) for name, x in experts[0].matrices.items()
+    }
     for name, (theirs, ours) in pairs.items():
         if ours and ours.shape != theirs.shape:
             raise ColibriError(f"its {name} has the shape {theirs.shape}, and the model's has {ours.shape}")

@@ -43,7 +43,7 @@ class Grid(NamedTuple):
     """Codes that are looked up four or eight at a time in a codebook, and then given signs."""
 
     codebook: str  # see codebooks.py
-    index: PackedInt  # for each lookup: a byte, and maybe higher bits
+    indices: PackedInt  # for each lookup: a byte, and maybe higher bits
     # For each eight columns. It has a bit for each; or for seven, and the last makes the parity even; or one for all.
     signs: PackedInt
 
@@ -149,7 +149,7 @@ def values_of(packed_int: PackedInt, blocks: NDArray[np.uint8], count: int) -> N
 
 def _grid_values(grid: Grid, blocks: NDArray[np.uint8], columns: int) -> NDArray[np.float32]:
     codebook = load_codebook(grid.codebook)
-    levels = codebook.entries[_bits_of(grid.index, blocks, columns // codebook.columns)].reshape(-1, columns)
+    levels = codebook.entries[_bits_of(grid.indices, blocks, columns // codebook.columns)].reshape(-1, columns)
     signs = _bits_of(grid.signs, blocks, columns // 8).astype(np.uint8)
     if grid.signs.width == 7:
         signs |= np.bitwise_count(signs) << 7

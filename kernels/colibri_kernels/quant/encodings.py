@@ -14,8 +14,8 @@ INT3_TILE_BYTES = PANEL * GROUP * 3 // 8 + SCALE_BYTES
 INT4_TILE_BYTES = PANEL * GROUP // 2 + SCALE_BYTES
 INT8_TILE_BYTES = PANEL * GROUP + SCALE_BYTES
 # Fitted by Lloyd's algorithm to Granite's experts, whose weights are bell-shaped like any model's. They round with a
-# fifth less squared error than evenly spaced levels.
-INT3_LEVELS = (-127, -75, -43, -17, 6, 33, 65, 109)
+# sixth less squared error than evenly spaced levels. One is held at 0, for padding and for pruned weights.
+INT3_LEVELS = (-127, -79, -47, -21, 0, 25, 54, 95)
 
 
 def _int4_rows(group: int) -> Encoding:
@@ -34,10 +34,11 @@ def _gguf(name: str, gguf_type: int, block: QuantFormat) -> Encoding:
 
 # In an int4 tile, a byte's low nibble belongs to one set of four columns, and its high nibble to the next.
 _TILED_NIBBLES = packed(lambda column: Bits(column // 8 * 4 * PANEL + column % 4, column // 4 % 2 * 4, 4), bias=8)
-# In an int3 tile, a byte holds the low two bits of four sets of four columns, or else the high bits of all eight.
+# An int3 tile has two planes of its codes' low two bits, and one of their high bits. A set of four columns lies in the
+# low nibbles and the next in the high ones, so that the planes are joined for both at once.
 _TILED_LEVELS = packed(
-    lambda column: Bits(column // 16 * 4 * PANEL + column % 4, column // 4 % 4 * 2, 2),
-    lambda column: Bits(8 * PANEL + column % 4, column // 4, 1),
+    lambda column: Bits(column // 16 * 4 * PANEL + column % 4, column // 4 % 2 * 4 + column // 8 % 2 * 2, 2),
+    lambda column: Bits(8 * PANEL + column % 4, column // 4 % 2 * 4 + column // 8, 1),
     table=INT3_LEVELS * 2,
 )
 _TILED_BYTES = signed_bytes(0)._replace(parts=lambda column: [Bits(column // 4 * 4 * PANEL + column % 4, 0, 8)])

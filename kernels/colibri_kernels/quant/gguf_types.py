@@ -66,7 +66,7 @@ GGUF_TYPES = {
         sub_block=32,
         grid=Grid(
             "IQ1_S",
-            index=packed(striped(2, 1, 8), in_words(34, 2, _THREE_BITS_APART, 3)),
+            indices=packed(striped(2, 1, 8), in_words(34, 2, _THREE_BITS_APART, 3)),
             signs=packed(in_words(34, 2, [15] * 4, 1)),
         ),
         scales=packed(in_words(34, 2, [12], 3)),
@@ -77,7 +77,7 @@ GGUF_TYPES = {
         sub_block=16,
         grid=Grid(
             "IQ1_S",
-            index=packed(striped(0, 1, 8), in_words(32, 1, [0, 4], 3)),
+            indices=packed(striped(0, 1, 8), in_words(32, 1, [0, 4], 3)),
             signs=packed(in_words(32, 1, [3, 7], 1)),
         ),
         scales=packed(in_words(48, 2, _THREE_BITS_APART, 3)),
@@ -89,7 +89,7 @@ GGUF_TYPES = {
         sub_block=32,
         grid=Grid(
             "IQ2_XXS",
-            index=packed(in_words(2, 8, [0, 8, 16, 24], 8)),
+            indices=packed(in_words(2, 8, [0, 8, 16, 24], 8)),
             signs=packed(in_words(6, 8, _SEVEN_BITS_APART, 7)),
         ),
         scales=packed(in_words(6, 8, [28], 4)),
@@ -100,7 +100,7 @@ GGUF_TYPES = {
         sub_block=16,
         grid=Grid(
             "IQ2_XS",
-            index=packed(in_words(2, 2, [0], 8), in_words(2, 2, [8], 1)),
+            indices=packed(in_words(2, 2, [0], 8), in_words(2, 2, [8], 1)),
             signs=packed(in_words(2, 2, [9], 7)),
         ),
         scales=packed(striped(66, 1, 4)),
@@ -109,21 +109,21 @@ GGUF_TYPES = {
     ("iq2_s", 22): _iq(
         nbytes=82,
         sub_block=16,
-        grid=Grid("IQ2_S", index=packed(striped(2, 1, 8), striped(66, 1, 2)), signs=packed(striped(34, 1, 8))),
+        grid=Grid("IQ2_S", indices=packed(striped(2, 1, 8), striped(66, 1, 2)), signs=packed(striped(34, 1, 8))),
         scales=packed(striped(74, 1, 4)),
         gain=1 / 4,
     ),
     ("iq3_xxs", 18): _iq(
         nbytes=98,
         sub_block=32,
-        grid=Grid("IQ3_XXS", index=packed(striped(2, 1, 8)), signs=packed(in_words(66, 4, _SEVEN_BITS_APART, 7))),
+        grid=Grid("IQ3_XXS", indices=packed(striped(2, 1, 8)), signs=packed(in_words(66, 4, _SEVEN_BITS_APART, 7))),
         scales=packed(in_words(66, 4, [28], 4)),
         gain=1 / 2,
     ),
     ("iq3_s", 21): _iq(
         nbytes=110,
         sub_block=32,
-        grid=Grid("IQ3_S", index=packed(striped(2, 1, 8), striped(66, 1, 1)), signs=packed(striped(74, 1, 8))),
+        grid=Grid("IQ3_S", indices=packed(striped(2, 1, 8), striped(66, 1, 1)), signs=packed(striped(74, 1, 8))),
         scales=packed(striped(106, 1, 4)),
         gain=2,
     ),

@@ -12,7 +12,7 @@ from llvmlite import ir
 
 from colibri_kernels.cpu.native.language import BACKEND, I8, I32, Bytes, Ints
 from colibri_kernels.cpu.native.simd import Builder, call
-from colibri_kernels.cpu.native.strips import EACH_BYTE, Strip, as_bytes, ints, look_up, multishift, spread
+from colibri_kernels.cpu.native.strips import EACH_BYTE, Strip, as_bytes, ints, look_up, merge, multishift, spread
 from colibri_kernels.quant.blocks import Grid
 from colibri_kernels.quant.codebooks import SIGN_BIT, Codebook, load_codebook
 
@@ -58,7 +58,7 @@ def _by_gathers(strip: Strip, grid: Grid, columns: int) -> Iterator[Any]:
         if column % 32 == 0:
             signs = _sign_bytes(strip, grid, column)
         if column % codebook.columns == 0:
-            entry = call(builder, "simd.gather", Ints.llvm, table, strip.bits(grid.index, column // codebook.columns))
+            entry = call(builder, "simd.gather", Ints.llvm, table, strip.bits(grid.indices, column // codebook.columns))
         levels = builder.and_(builder.lshr(entry, ints(column % codebook.columns)), ints(15 * EACH_BYTE))
         yield builder.or_(levels, spread(builder, signs, _sign_positions(grid, column), 1, SIGN_BIT))
 
@@ -66,7 +66,7 @@ def _by_gathers(strip: Strip, grid: Grid, columns: int) -> Iterator[Any]:
 def _split_indices(strip: Strip, grid: Grid, first: int) -> tuple[Any, Any]:
     """Four indices of each row: their low bytes, and which 128 entries each is among."""
     builder = strip.builder
-    low_bytes, *high_bits = zip(*(grid.index.parts(first + each) for each in range(4)), strict=True)
+    low_bytes, *high_bits = zip(*(grid.indices.parts(first + each) for each in range(4)), strict=True)
     low = strip.four(low_bytes)
     run = builder.and_(builder.lshr(low, ints(7)), ints(EACH_BYTE))
     for fields in high_bits:
@@ -91,10 +91,6 @@ def _permute(builder: Builder, codebook: Codebook, indices: Sequence[tuple[Any, 
     return [[builder.bitcast(each, Ints.llvm) for each in results] for results in found]
 
 
-def _merge(builder: Builder, mask: int, chosen: Any, others: Any) -> Any:
-    return builder.or_(builder.and_(chosen, ints(mask)), builder.and_(others, ints(mask ^ 0xFFFFFFFF)))
-
-
 def _levels(builder: Builder, codebook: Codebook, low: Any, high: Any) -> Iterator[Any]:
     """The levels of four entries, four columns at a time, each with junk in the bits above it."""
     if codebook.columns == 8:
@@ -102,8 +98,8 @@ def _levels(builder: Builder, codebook: Codebook, low: Any, high: Any) -> Iterat
             for half in (low, high):
                 yield multishift(builder, half, [8 * entry + 2 * each for each in range(4)])
         return
-    even = _merge(builder, 0x00FF00FF, low, builder.shl(high, ints(8)))
-    odd = _merge(builder, 0x00FF00FF, builder.lshr(low, ints(8)), high)
+    even = merge(builder, 0x00FF00FF, low, builder.shl(high, ints(8)))
+    odd = merge(builder, 0x00FF00FF, builder.lshr(low, ints(8)), high)
     for entry in range(4):
         yield multishift(builder, odd if entry % 2 else even, [16 * (entry // 2) + 4 * each for each in range(4)])
 
@@ -121,7 +117,7 @@ def _by_permutes(strip: Strip, grid: Grid, columns: int) -> Iterator[Any]:
                 if column % 32 == 0:
                     sign_bytes = _sign_bytes(strip, grid, column)
                 signs = multishift(builder, sign_bytes, [each - SIGN_BIT for each in _sign_positions(grid, column)])
-                yield _merge(builder, level_mask * EACH_BYTE, levels, signs)
+                yield merge(builder, level_mask * EACH_BYTE, levels, signs)
                 column += 4
 
 

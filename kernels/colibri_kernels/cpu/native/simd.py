@@ -44,13 +44,13 @@ def pick_lanes(builder: Builder, first: Any, second: Any, lanes: Sequence[int]) 
     return builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(list(lanes)))
 
 
-def _splat(builder: Builder, scalar: Any) -> Any:
+def repeated(builder: Builder, scalar: Any) -> Any:
     empty = ir.VectorType(scalar.type, LANES)(None)
     return builder.shuffle_vector(builder.insert_element(empty, scalar, I32(0)), empty, Ints.llvm(None))
 
 
 def _first_lanes(builder: Builder, count: int) -> Any:
-    return builder.icmp_signed("<", Ints.llvm(list(range(LANES))), _splat(builder, builder.trunc(count, I32)))
+    return builder.icmp_signed("<", Ints.llvm(list(range(LANES))), repeated(builder, builder.trunc(count, I32)))
 
 
 def _read(builder: Builder, address: int, count: int, vector: ir.VectorType) -> Any:
@@ -174,29 +174,29 @@ def write_bytes(builder: Builder, address: int, x: Bytes) -> None:
 
 @primitive
 def repeat_f32(builder: Builder, address: int) -> Floats:
-    return _splat(builder, builder.load(pointer(builder, address, F32), align=1))
+    return repeated(builder, builder.load(pointer(builder, address, F32), align=1))
 
 
 @primitive
 def repeat_f16(builder: Builder, address: int) -> Floats:
-    halves = _splat(builder, builder.load(pointer(builder, address, I16), align=1))
+    halves = repeated(builder, builder.load(pointer(builder, address, I16), align=1))
     return call(builder, "simd.from_halves", Floats.llvm, halves)
 
 
 @primitive
 def repeat_bf16(builder: Builder, address: int) -> Floats:
     bits = builder.zext(builder.load(pointer(builder, address, I16), align=1), I32)
-    return _splat(builder, builder.bitcast(builder.shl(bits, I32(16)), F32))
+    return repeated(builder, builder.bitcast(builder.shl(bits, I32(16)), F32))
 
 
 @primitive
 def repeat_e8m0(builder: Builder, address: int) -> Floats:
-    return widen(builder, "e8m0", _splat(builder, builder.zext(builder.load(pointer(builder, address, I8)), I32)))
+    return widen(builder, "e8m0", repeated(builder, builder.zext(builder.load(pointer(builder, address, I8)), I32)))
 
 
 @primitive
 def repeat_i32(builder: Builder, address: int) -> Ints:
-    return _splat(builder, builder.load(pointer(builder, address, I32), align=1))
+    return repeated(builder, builder.load(pointer(builder, address, I32), align=1))
 
 
 @primitive
@@ -240,7 +240,7 @@ _define_operator(operator.truediv, "fdiv")
 
 @primitive
 def splat(builder: Builder, x: float) -> Floats:
-    return _splat(builder, x)
+    return repeated(builder, x)
 
 
 @primitive
@@ -318,7 +318,7 @@ def integer_sum(builder: Builder, x: Ints) -> int:
 
 @primitive
 def repeat_int(builder: Builder, x: int) -> Ints:
-    return _splat(builder, builder.trunc(x, I32))
+    return repeated(builder, builder.trunc(x, I32))
 
 
 @primitive
@@ -328,7 +328,7 @@ def subtract(builder: Builder, a: Ints, b: Ints) -> Ints:
 
 @primitive
 def times(builder: Builder, x: Ints, factor: int) -> Ints:
-    return builder.mul(x, _splat(builder, builder.trunc(factor, I32)))
+    return builder.mul(x, repeated(builder, builder.trunc(factor, I32)))
 
 
 def integer_dot(weights: str) -> tuple[Callable[..., Ints], Callable[..., Ints], Callable[..., Ints]]:

@@ -31,6 +31,11 @@ def shift_down(builder: Builder, word: Any, bits: int) -> Any:
     return builder.lshr(word, ints(bits)) if bits >= 0 else builder.shl(word, ints(-bits))
 
 
+def merge(builder: Builder, mask: int, chosen: Any, others: Any) -> Any:
+    """The bits of `chosen` that `mask` has, and the rest of `others`."""
+    return builder.or_(builder.and_(chosen, ints(mask)), builder.and_(others, ints(mask ^ 0xFFFFFFFF)))
+
+
 def look_up(builder: Builder, table: Sequence[int], indices: Any) -> Any:
     """Replace each byte, which is below 16, by its entry."""
     found = call(builder, "simd.look_up", Bytes.llvm, Bytes.llvm([*table] * 4), as_bytes(builder, indices))

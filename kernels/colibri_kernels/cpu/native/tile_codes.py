@@ -34,7 +34,6 @@ from colibri_kernels.cpu.native.simd import (
 from colibri_kernels.cpu.native.tiles import Tiling
 from colibri_kernels.quant.kinds import SCALE_BYTES
 
-
 # A scale search tries the largest weight at so many multiples of the lowest code, and of the highest.
 _STRETCHES, _FIRST_STRETCH, _STRETCH_STEP = 9, 0.85, 0.05
 

@@ -179,7 +179,7 @@ def _grid_codes(builder: Builder, grid: Grid, block: Any, chunk: Any, columns: i
         if column % 8 == 0:
             signs = _sign_byte(builder, grid.signs, block, chunk, [each // 8 for each in same_columns])
         if column % codebook.columns == 0:
-            index = _bits(builder, grid.index, block, chunk, [each // codebook.columns for each in same_columns])
+            index = _bits(builder, grid.indices, block, chunk, [each // codebook.columns for each in same_columns])
             entry = _load(builder, "u32", table, builder.shl(index, I32(2)))
         levels = builder.and_(builder.lshr(entry, I32(column % codebook.columns)), _word_of([15] * 4))
         four_signs = builder.and_(builder.lshr(signs, I32(column % 8)), I32(15))

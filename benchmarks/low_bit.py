@@ -1,0 +1,42 @@
+"""The smallest GGUF types and NVFP4: perplexity, decode and prefill beside llama.cpp, on the very same files."""
+
+from contextlib import ExitStack
+
+from benchmarks import contenders
+from benchmarks.matches import DECODE, PREFILL, Match, play
+from benchmarks.setting import IMATRIX, Setting, colibrid, own_process, verdict
+
+# llama.cpp's presets, each mostly of the type that it is named after. IQ2_M is the one that is mostly IQ2_S.
+PRESETS = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_M", "IQ3_XXS", "IQ3_S", "Q2_0", "NVFP4")
+QUANTS = tuple(preset + IMATRIX for preset in PRESETS)
+WINDOWS = 8
+SPEED_TARGET, PERPLEXITY_TOLERANCE = 1.2, 0.01
+
+
+def _has_same_perplexity(setting: Setting, quant: str) -> bool:
+    model = setting.model(quant)
+    with ExitStack() as resources:
+        call = own_process(resources)
+        windows = call(contenders.windows_in, setting.text(), model, setting.threads, WINDOWS)
+        [ours] = call(contenders.evaluate_ours, [model], None, setting.threads, windows)
+        theirs = call(contenders.peer_perplexity, setting.path(quant), setting.threads, windows)
+    difference = ours.perplexity / theirs - 1
+    is_met = abs(difference) <= PERPLEXITY_TOLERANCE
+    print(
+        f"perplexity of {quant}: {ours.perplexity:.3f}, llama.cpp {theirs:.3f}: {difference:+.2%}, "
+        f"target {PERPLEXITY_TOLERANCE:.0%} {verdict(is_met)}",
+        flush=True,
+    )
+    return is_met
+
+
+def run(setting: Setting) -> bool:
+    results = []
+    for quant in QUANTS:
+        results.append(_has_same_perplexity(setting, quant))
+        matches = [
+            Match(case, quant, (quant,), SPEED_TARGET, tuned_on="IQ2_XS" + IMATRIX) for case in (DECODE, PREFILL)
+        ]
+        results.append(play(setting, matches))
+        colibrid("stop")
+    return all(results)

@@ -1,0 +1,117 @@
+"""FP8 and FP4 checkpoints as their makers' tools write them, with `ml_dtypes` and no help from the product."""
+
+import numpy as np
+from ml_dtypes import bfloat16, float4_e2m1fn, float8_e4m3fn, float8_e8m0fnu
+
+from tests.support import tiny
+
+_LAYOUTS = {"b128": (128, 128), "row": (1, None), "tensor": (None, None)}
+_SCALE_TYPES = {"": np.float32, "-bf16": bfloat16, "-f16": np.float16}
+# The rows and the columns that share a scale, and its type.
+FP8_FORMS = {
+    **{
+        f"fp8-e4m3-{name}{suffix}-v1": (*layout, scale_type)
+        for name, layout in _LAYOUTS.items()
+        for suffix, scale_type in _SCALE_TYPES.items()
+    },
+    "fp8-e4m3-b128-e8m0-v1": (128, 128, float8_e8m0fnu),
+    "mxfp8-v1": (1, 32, float8_e8m0fnu),
+}
+
+
+def _peaks(values, height, width):
+    rows, columns = values.shape
+    blocks = np.pad(np.abs(values), [(0, -rows % height), (0, -columns % width)])
+    return blocks.reshape(len(blocks) // height, height, -1, width).max(axis=(1, 3))
+
+
+def _rounded(values, scales, height, width, kind, top):
+    """The codes, and the values that they stand for."""
+    each = scales.repeat(height, axis=0).repeat(width, axis=1)[: len(values), : values.shape[1]]
+    codes = (values / each).clip(-top, top).astype(kind)
+    return codes, codes.astype(np.float32) * each
+
+
+def quantise_fp8(values, encoding):
+    """The codes, the scales, and the values that they stand for."""
+    height, width, scale_type = FP8_FORMS[encoding]
+    height, width = height or len(values), width or values.shape[1]
+    scales = np.maximum(_peaks(values, height, width) / 448, 1e-7).astype(np.float32).astype(scale_type)
+    codes, decoded = _rounded(values, scales.astype(np.float32), height, width, float8_e4m3fn, 448)
+    return codes, scales, decoded
+
+
+def quantise_fp4(values, encoding):
+    """The packed codes, the scales, any tensor scale, and the values that they stand for."""
+    width = 32 if encoding == "mxfp4-v1" else 16
+    wanted = (np.maximum(_peaks(values, 1, width), 1e-7) / 6).astype(np.float32)
+    if encoding == "mxfp4-v1":
+        scales, tensor_scale = wanted.astype(float8_e8m0fnu), None
+        in_all = scales.astype(np.float32)
+    else:
+        scales = np.maximum(wanted * (448 / wanted.max()), 2**-9).astype(float8_e4m3fn)
+        is_divided = encoding == "nvfp4-divided-v1"
+        tensor_scale = np.array(448 / wanted.max() if is_divided else wanted.max() / 448, np.float32)
+        in_all = (np.divide if is_divided else np.multiply)(scales.astype(np.float32), tensor_scale)
+    codes, decoded = _rounded(values, in_all, 1, width, float4_e2m1fn, 6)
+    nibbles = codes.view(np.uint8)
+    return nibbles[:, ::2] | nibbles[:, 1::2] << 4, scales, tensor_scale, decoded
+
+
+def _config(method, **options):
+    return {"quant_method": method, **options}
+
+
+def _compressed(kind):
+    return _config("compressed-tensors", format=kind, ignore=["lm_head"], transform_config={}, sparsity_config={})
+
+
+# Each maker's form: our encoding, its quantization_config, and its names for codes, scales and the tensor scale.
+FORMS = {
+    "modelopt-nvfp4": ("nvfp4-v1", _config("modelopt", quant_algo="NVFP4"), "weight weight_scale weight_scale_2"),
+    "nvfp4": (
+        "nvfp4-divided-v1",
+        _compressed("nvfp4-pack-quantized"),
+        "weight_packed weight_scale weight_global_scale",
+    ),
+    "mxfp4": ("mxfp4-v1", _compressed("mxfp4-pack-quantized"), "weight_packed weight_scale"),
+    "deepseek-fp4": ("mxfp4-v1", _config("fp8", expert_dtype="fp4"), "weight scale"),
+    "deepseek-fp8": ("fp8-e4m3-b128-e8m0-v1", _config("fp8", scale_fmt="ue8m0"), "weight scale"),
+    "mxfp8": ("mxfp8-v1", _compressed("mxfp8-quantized"), "weight weight_scale"),
+    "fp8-channel": ("fp8-e4m3-row-bf16-v1", _compressed("float-quantized"), "weight weight_scale"),
+    "fp8-block": ("fp8-e4m3-b128-bf16-v1", _compressed("float-quantized"), "weight weight_scale"),
+    "fp8-tensor": ("fp8-e4m3-tensor-v1", _config("fp8", activation_scheme="static"), "weight weight_scale"),
+}
+# Every expert is chosen, since rounded activations would flip a choice now and then.
+SIZES = tiny.REFERENCES["qwen3"] | {"hidden_size": 160, "moe_intermediate_size": 288, "head_dim": 32}
+SIZES |= {"num_local_experts": 3, "num_experts_per_tok": 3}
+
+
+def _stored(values, form):
+    encoding, _, names = FORMS[form]
+    codes, scales, *rest, decoded = (quantise_fp8 if encoding in FP8_FORMS else quantise_fp4)(values, encoding)
+    if form == "deepseek-fp4":
+        codes = codes.view(np.int8)
+    elif scales.dtype == float8_e8m0fnu and form != "deepseek-fp8":
+        scales = scales.view(np.uint8)
+    elif form == "fp8-tensor":
+        scales = scales.reshape(())
+    tensors = dict(zip(names.split(), [codes, scales, *rest], strict=False))
+    return tensors | {"input_scale": np.ones(1, np.float32)}, decoded
+
+
+def write_quantised(folder, form, edit=None, shards=3, **changes):
+    """Returns the values that it holds. A matrix and its scales lie in different shards."""
+    decoded = {}
+
+    def quantise(weights):
+        for name, values in list(weights.items()):
+            decoded[name] = values
+            if name.endswith("_proj.weight"):
+                tensors, decoded[name] = _stored(weights.pop(name), form)
+                weights |= {name.removesuffix("weight") + last: tensor for last, tensor in tensors.items()}
+        if edit:
+            edit(weights)
+
+    tiny.write_model(folder, edit=quantise, shards=shards, **SIZES | {"quantization_config": FORMS[form][1]} | changes)
+    return decoded
