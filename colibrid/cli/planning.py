@@ -174,14 +174,14 @@ def plan(
 ) -> None:
     """Show how a model would share the budget, and estimate its speed. For a hub id, no weights are downloaded."""
     from colibrid.planning.forecast import forecast
-    from colibrid.planning.probes import memory_bytes_per_second
+    from colibrid.planning.probes import cpu, memory_bytes_per_second
 
     subject = _find(model, quant, socket)
     budget, origin = ram_budget(ram, socket)
     memory_rate = memory_bytes_per_second()
     vram_bytes = vram_budget(vram, socket)
     vram_rate, vram_origin = vram_speed() if vram_bytes else (0, "")
-    found = forecast(subject.shape, budget, memory_rate, subject.drive_rate, vram_bytes, vram_rate or 1)
+    found = forecast(subject.shape, budget, memory_rate, subject.drive_rate, vram_bytes, vram_rate or 1, cpu())
     if as_json:
         rates = {"memory_bytes_per_second": int(memory_rate), "drive_bytes_per_second": int(subject.drive_rate)}
         rates["vram_bytes_per_second"] = vram_rate

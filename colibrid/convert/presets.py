@@ -22,9 +22,9 @@ class Preset(NamedTuple):
 PRESETS = {
     "int3-experts": Preset(
         INT3,
-        __import__("os").environ.get("DOWN", INT3),
+        INT4,
         INT8,
-        "experts at int3; attention, embeddings and head at int8",
+        "experts at int3, but their down matrices at int4; attention, embeddings and head at int8",
         "it has no experts, so every matrix at int8",
     ),
     "int4-experts": Preset(

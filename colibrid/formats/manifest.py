@@ -1,6 +1,7 @@
 """What the daemon knows of a model: which bytes of which files hold each tensor."""
 
 import os
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -114,6 +115,13 @@ class Manifest(Struct):
     def main_layers(self) -> list[int]:
         """The layers whose experts every token needs: all but the MTP layer."""
         return [layer for layer in self.layers if layer != self.mtp_layer]
+
+    @property
+    def main_encoding(self) -> str:
+        """The commonest encoding among the experts' matrices, or those of a dense model's MLPs."""
+        matrices = [expert.matrices[name] for expert in self.experts for name in EXPERT_MATRICES]
+        [(encoding, _)] = Counter(x.encoding for x in matrices or mlp_matrices(self.dense, self.path)).most_common(1)
+        return encoding
 
     def kv_token_bytes(self, is_quantised: bool | None = None) -> int:
         """The size of a token's KV state, before the client pads it. It follows from the projections' outputs."""

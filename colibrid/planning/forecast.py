@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
+from colibri_kernels.quant.encodings import ENCODINGS
 from colibrid.cache.arena import table_bytes
 from colibrid.cache.resident import expert_cache_for
 from colibrid.common.sizes import round_up
@@ -24,6 +25,22 @@ from colibrid.storage.copies import frame_buffer_bytes
 BANDWIDTH_USED = 0.75  # the share of memory bandwidth that the kernels reach
 UNHIDDEN_SHARE = 0.4  # Computing and reading overlap, except for this share of the shorter one.
 SECONDS_PER_MISS = 0.0005  # of messages and bookkeeping
+# Codebooks take so long to look up that the cores may be the limit, and not the memory. These are the billions of
+# weights that one core multiplies in a second: with byte permutes, and with gathers.
+_LOOKUP_RATES = {
+    "gguf-iq1_s-v1": (14, 14),
+    "gguf-iq1_m-v1": (13, 11),
+    "gguf-iq2_xxs-v1": (25, 13),
+    "gguf-iq2_xs-v1": (20, 12),
+    "gguf-iq2_s-v1": (18, 12),
+    "gguf-iq3_xxs-v1": (21, 9),
+    "gguf-iq3_s-v1": (19, 8),
+}
+
+
+class Cpu(NamedTuple):
+    cores: int
+    has_byte_permutes: bool
 
 
 class ModelShape(NamedTuple):
@@ -31,6 +48,7 @@ class ModelShape(NamedTuple):
     dense_bytes_per_token: int
     experts_per_token: int  # in all layers
     vram: VramShape
+    encoding: str = ""  # that of most experts, or of a dense model's MLPs
 
 
 class ExpertsByTier(Struct):
@@ -72,7 +90,8 @@ def shape_of_files(blocks: Blocks) -> ModelShape:
     sizes = {name: tensor.nbytes for name, tensor in blocks.manifest.dense.items()}
     slots = [slot_for(layout.placed).nbytes for layout in blocks.layouts[:-1]]
     in_vram = vram_shape(blocks.manifest, sizes, slots)
-    return ModelShape(expert_cache_for(blocks), *_read_by_each_token(blocks.manifest, sizes), in_vram)
+    encoding = blocks.manifest.main_encoding
+    return ModelShape(expert_cache_for(blocks), *_read_by_each_token(blocks.manifest, sizes), in_vram, encoding)
 
 
 def shape_after_pull(checkpoint: Manifest, quant: str) -> ModelShape:
@@ -89,8 +108,8 @@ def shape_after_pull(checkpoint: Manifest, quant: str) -> ModelShape:
     )
 
 
-def scaled(shape: ModelShape, ratio: float) -> ModelShape:
-    """The same model, with every weight larger or smaller by `ratio`."""
+def scaled(shape: ModelShape, ratio: float, encoding: str) -> ModelShape:
+    """The same model in another encoding, with every weight larger or smaller by `ratio`."""
 
     def times(nbytes: int) -> int:
         return math.ceil(nbytes * ratio)
@@ -107,7 +126,17 @@ def scaled(shape: ModelShape, ratio: float) -> ModelShape:
         times(shape.dense_bytes_per_token),
         shape.experts_per_token,
         in_vram,
+        encoding,
     )
+
+
+def _lookup_rate(encoding: str, cpu: Cpu | None) -> float:
+    """The bytes of this encoding that the cores can multiply in a second, if its codebook limits that."""
+    if cpu is None or encoding not in _LOOKUP_RATES:
+        return math.inf
+    by_permutes, by_gathers = _LOOKUP_RATES[encoding]
+    columns, nbytes = ENCODINGS[encoding].unit
+    return cpu.cores * (by_permutes if cpu.has_byte_permutes else by_gathers) * 1e9 * nbytes / columns
 
 
 def forecast(
@@ -117,6 +146,7 @@ def forecast(
     drive_rate: float,
     vram_bytes: int = 0,
     vram_rate: float = 1.0,
+    cpu: Cpu | None = None,
 ) -> Forecast:
     cache = shape.cache
     total = len(cache.slots)
@@ -144,12 +174,14 @@ def forecast(
         misses = (1 - (in_ram + in_vram) / total) ** 2 * shape.experts_per_token
     read_bytes = misses * expert_bytes
     cpu_rate = BANDWIDTH_USED * memory_rate
+    main_rate = min(cpu_rate, _lookup_rate(shape.encoding, cpu))
     used_expert_bytes = shape.experts_per_token * expert_bytes
     # The CPU computes the experts that are not in VRAM while the card computes the others.
     outside_vram = (1 - in_vram / max(1, total)) ** 2
     on_card = split.seconds_for((1 - outside_vram) * used_expert_bytes, vram_rate)
-    computing = max(outside_vram * used_expert_bytes / cpu_rate, on_card) + split.dense_seconds(vram_rate)
-    computing += max(0, shape.dense_bytes_per_token - split.dense_bytes_per_token) / cpu_rate
+    computing = max(outside_vram * used_expert_bytes / main_rate, on_card) + split.dense_seconds(vram_rate)
+    dense_rate = cpu_rate if total else main_rate  # beside experts, dense weights mostly have more bits
+    computing += max(0, shape.dense_bytes_per_token - split.dense_bytes_per_token) / dense_rate
     shorter, longer = sorted((computing, read_bytes / drive_rate))
     fits = budget_bytes >= minimum
     speed = 1 / (longer + UNHIDDEN_SHARE * shorter + SECONDS_PER_MISS * misses) if fits else 0.0

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from colibrid.common.sizes import format_flag
+from colibrid.planning import probes
 from colibrid.planning.forecast import ModelShape, forecast
 
 
@@ -39,6 +40,7 @@ def offer_of(source: str, download_bytes: int, shape: ModelShape, machine: Machi
         machine.drive_bytes_per_second,
         machine.vram_budget_bytes,
         machine.vram_bytes_per_second or 1,
+        probes.cpu(),
     )
     if not found.fits:
         return Offer(source, download_bytes, f"needs --ram {format_flag(found.min_ram_bytes)}")

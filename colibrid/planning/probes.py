@@ -11,10 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from colibri_kernels.cpu.backends import runnable_backends
 from colibrid.cache.arena import Arena
 from colibrid.common.machine import available_memory, default_threads
 from colibrid.common.sizes import MIB
 from colibrid.formats.manifest import FileStamp
+from colibrid.planning.forecast import Cpu
 from colibrid.policy.slabs import HUGE_PAGE_BYTES
 from colibrid.storage import files
 from colibrid.storage.readers import QUEUE_DEPTH
@@ -41,6 +43,10 @@ def _rate(threads: int, seconds: float, step: Callable[[int], int]) -> float:
         list(pool.map(step, range(threads)))  # the first touch of memory is slow
         started = time.perf_counter()
         return sum(pool.map(repeat, range(threads))) / (time.perf_counter() - started)
+
+
+def cpu() -> Cpu:
+    return Cpu(default_threads(), runnable_backends()[0].has_byte_permutes)
 
 
 def memory_bytes_per_second(seconds: float = 0.2) -> float:

@@ -113,7 +113,9 @@ def _estimate(sample: _Quantisation, listed: list[_Quantisation], hub: HubFiles,
     for each in alike:
         each.bits = 8 * each.offer.download_bytes / weights
         nbytes = each.offer.download_bytes + head_bytes
-        each.offer = offer_of(each.offer.source, nbytes, scaled(shape, nbytes / whole_bytes), machine)
+        each.offer = offer_of(
+            each.offer.source, nbytes, scaled(shape, nbytes / whole_bytes, each.name.encoding), machine
+        )
 
 
 def _recommended(listed: list[_Quantisation]) -> str | None:

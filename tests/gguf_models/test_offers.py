@@ -11,7 +11,7 @@ from colibrid.common.sizes import GIB
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.gguf.quant_names import quant_name_of
 from colibrid.formats.gguf.reading import read_gguf
-from colibrid.planning.forecast import forecast, scaled, shape_of_files
+from colibrid.planning.forecast import Cpu, forecast, scaled, shape_of_files
 from colibrid.planning.offers import Machine
 from colibrid.planning.suggestions import SUGGESTIONS, suggest
 from tests.support import tiny
@@ -42,9 +42,21 @@ def test_one_quantisation_stands_in_for_another(tmp_path, wide):
     small, large = (write_gguf(wide, tmp_path / f"{each.name}.gguf", each) for each in (Type.Q4_0, Type.F32))
     sample, own = (shape_of_files(Blocks(read_gguf(each))) for each in (small, large))
     rates = (1 << 30, 1e10, 1e9, 1 << 28, 1e11)
-    assert forecast(scaled(sample, 1), *rates) == forecast(sample, *rates)
-    guess = forecast(scaled(sample, large.stat().st_size / small.stat().st_size), *rates[:3])
+    assert forecast(scaled(sample, 1, sample.encoding), *rates) == forecast(sample, *rates)
+    guess = forecast(scaled(sample, large.stat().st_size / small.stat().st_size, "f32"), *rates[:3])
     assert guess.tokens_per_second == pytest.approx(forecast(own, *rates[:3]).tokens_per_second, rel=0.15)
+
+
+def test_few_cores_limit_a_type_with_a_codebook(tmp_path, wide):
+    plain = shape_of_files(Blocks(read_gguf(write_gguf(wide, tmp_path / "m.gguf", Type.Q4_0))))
+    looked_up = scaled(plain, 0.5, quant_name_of("m-UD-IQ2_XXS.gguf").encoding)
+
+    def speed(shape, cpu):
+        return forecast(shape, 1 << 30, 4e10, 1e9, cpu=cpu).tokens_per_second
+
+    few, few_with_permutes, many = Cpu(2, False), Cpu(2, True), Cpu(32, False)
+    assert speed(plain, few) == speed(plain, many)
+    assert speed(looked_up, few) < speed(looked_up, few_with_permutes) < speed(plain, few) < speed(looked_up, many)
 
 
 @pytest.mark.parametrize(

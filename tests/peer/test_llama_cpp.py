@@ -1,9 +1,11 @@
 """The very same GGUF files, through llama.cpp and through us."""
 
+import ctypes
 import inspect
 import json
 import textwrap
 from contextlib import closing
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import llama_cpp
@@ -12,7 +14,9 @@ import pytest
 
 from benchmarks.peer_weights import write_quantised
 from colibri_client.engine.runner import Runner
+from colibri_kernels.quant.encodings import ENCODINGS
 from tests.gguf_models.test_families import MODELS, logits
+from tests.kernels.helpers import random_blocks
 from tests.real.conftest import granite  # noqa: F401
 from tests.support import tiny
 from tests.support.gguf_files import write_gguf
@@ -46,6 +50,19 @@ def test_a_tiny_model_of_each_family_gives_the_same_logits(sandbox, tmp_path, na
         errors = np.abs(theirs.scores[: len(tiny.TOKENS)] - logits(path)).max(axis=1)
     print(f"{name}: median {np.median(errors):.1e}, worst {errors.max():.1e}")
     assert errors.max() < (1e-2 if name == "gemma4" else 1e-4)  # llama.cpp looks GELU up in a float16 table
+
+
+@pytest.mark.parametrize("name", [name for name, each in ENCODINGS.items() if each.block and each.gguf_type])
+def test_any_block_has_the_values_that_llama_cpp_gives_it(name):
+    encoding = ENCODINGS[name]
+    stored = np.array(random_blocks(encoding, np.zeros((64, 256))))
+    expected = np.zeros((64, 256), np.float32)
+    library = ctypes.CDLL(str(Path(llama_cpp.__file__).with_name("lib") / "libggml-base.so"))
+    library[f"dequantize_row_{encoding.kernels}"](stored.ctypes, expected.ctypes, ctypes.c_int64(expected.size))
+    # Where there is a minimum, its compiler fuses the subtraction.
+    np.testing.assert_allclose(
+        encoding.decode(stored, expected.shape), expected, 0, 1e-7 if encoding.block.minimum else 0
+    )
 
 
 @pytest.mark.parametrize("quant", ["Q4_K_M", "Q8_0"])

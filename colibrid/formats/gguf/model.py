@@ -1,6 +1,5 @@
 """A GGUF model's manifest and documents."""
 
-from collections import Counter
 from pathlib import Path
 
 import msgspec
@@ -17,7 +16,7 @@ from colibrid.formats.gguf.ollama import as_llama_cpp
 from colibrid.formats.gguf.tensor_scales import scale_of_expert, take_tensor_scales
 from colibrid.formats.gguf.vocabulary import vocabulary_documents
 from colibrid.formats.gguf_keys import Keys
-from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Manifest, Tensor, lasting, mlp_matrices
+from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Manifest, Tensor, lasting
 from colibrid.formats.mtp import add_mtp, take_extra_layers
 from colibrid.ipc.protocol import TENSOR_SCALE
 
@@ -122,9 +121,7 @@ def _take_experts(tensors: dict[str, Tensor], layout: ExpertLayout, layer: int, 
     return experts
 
 
-def _quant(header: Header, dense: dict[str, Tensor], experts: list[Expert]) -> str:
-    matrices = [expert.matrices[name] for expert in experts for name in EXPERT_MATRICES]
-    [(encoding, _)] = Counter(each.encoding for each in matrices or mlp_matrices(dense, header.path)).most_common(1)
+def _quant(header: Header, encoding: str) -> str:
     if not encoding.startswith("gguf-"):
         return encoding
     mixture = Keys(header.metadata, "general.", header.path).get("file_type", int, -1)
@@ -155,7 +152,7 @@ def assemble(headers: list[Header]) -> Manifest:
         folder=str(path.parent),
         identity=_identity(config, headers),
         family=layout.family,
-        quant=_quant(headers[0], tensors, experts),
+        quant="",
         top_k=layout.top_k,
         stamps={each.path.name: each.stamp for each in headers},
         dense=tensors,
@@ -163,6 +160,7 @@ def assemble(headers: list[Header]) -> Manifest:
         first_file=path.name,
         headers={each.path.name: each.checksum for each in headers},
     )
+    manifest.quant = _quant(headers[0], manifest.main_encoding)
     if mtp:
         add_mtp(manifest, mtp, layout, _take_experts)
     return manifest

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from colibri_kernels.quant.encodings import ENCODINGS
 from colibrid.formats.gguf.files import stem_of
 from colibrid.formats.gguf.header import ENCODING_NAMES
 
@@ -32,11 +33,19 @@ class QuantName(NamedTuple):
         return int(digits[0]) if digits else None
 
     @property
-    def unsupported_encoding(self) -> str | None:
-        supported = {each.removeprefix("gguf-").partition("-")[0].upper() for each in ENCODING_NAMES.values()}
+    def _main_type(self) -> str:
         plain = self.quant.removeprefix("UD-")
-        named = _MAIN_ENCODINGS.get(self.quant) or _MAIN_ENCODINGS.get(plain, plain)
-        return named if named and not {named, _SIZE_SUFFIX.sub("", named)} & supported else None
+        return _MAIN_ENCODINGS.get(self.quant) or _MAIN_ENCODINGS.get(plain, plain)
+
+    @property
+    def encoding(self) -> str:
+        """Our name for its main encoding. Empty if it has none, or we lack it."""
+        supported = {ENCODINGS[each].kernels.upper(): each for each in ENCODING_NAMES.values()}
+        return supported.get(self._main_type) or supported.get(_SIZE_SUFFIX.sub("", self._main_type), "")
+
+    @property
+    def unsupported_encoding(self) -> str | None:
+        return self._main_type if self._main_type and not self.encoding else None
 
 
 def quant_name_of(file: str) -> QuantName:

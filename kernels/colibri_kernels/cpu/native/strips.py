@@ -57,7 +57,7 @@ def spread(builder: Builder, word: Any, positions: Sequence[int], width: int, sh
         return builder.and_(shift_down(builder, word, positions[0] - shift), mask)
     if BACKEND.has_byte_permutes:
         return builder.and_(multishift(builder, word, [position - shift for position in positions]), mask)
-    if distances == [0, width, 2 * width, 3 * width]:
+    if width <= 4 and distances == [0, width, 2 * width, 3 * width]:
         x = builder.and_(shift_down(builder, word, positions[0]), ints(2 ** (4 * width) - 1))
         if width == 1:  # a product moves each bit to its own byte
             return builder.and_(builder.mul(x, ints(0x00204081 << shift)), mask)
