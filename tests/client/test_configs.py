@@ -68,7 +68,7 @@ def config_of(name, **changes):
         ("gemma4", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("f32", {"text_config": {"num_hidden_layers": 1}}, "text_config"),
         ("glm4", {"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 64]}}, "weight_block_size"),
-        ("glm4", {"quantization_config": {"quant_method": "fp8", "expert_dtype": "fp4"}}, "expert_dtype"),
+        ("glm4", {"quantization_config": {"quant_method": "fp8", "expert_dtype": "int4"}}, "expert_dtype"),
     ],
 )
 def test_an_option_that_we_lack_is_refused_from_the_config_alone(name, changes, named):

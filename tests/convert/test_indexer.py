@@ -63,13 +63,14 @@ def test_only_the_indexers_own_bytes_come_from_the_hub(sandbox, tmp_path, hub, b
     assert same_bits(logits_of("bare"), logits_of(tmp_path / "whole"))
 
 
-def test_scales_of_16_bits_are_widened(tmp_path, bare):
+def test_scales_of_16_bits_keep_their_type(tmp_path, bare):
     write_fp8(tmp_path / "source", scale_type=np.float16, **tiny.GLM)
     name, manifest = "model.layers.0.self_attn.indexer.wk.weight.scales", read_manifest(bare)
     file, _ = take_indexer(manifest, str(tmp_path / "source"), tmp_path / "indexers")
     ours, theirs = with_indexer(manifest, file).dense[name], read_manifest(tmp_path / "source").dense[name]
     expected = np.fromfile(tmp_path / "source" / theirs.file, np.float16, 1, offset=theirs.offset)
-    assert (ours.encoding, np.fromfile(file, np.float32, 1, offset=ours.offset)) == ("f32", expected)
+    assert np.fromfile(file, np.float16, 1, offset=ours.offset) == expected
+    assert with_indexer(manifest, file).dense[name.removesuffix(".scales")].encoding == "fp8-e4m3-b128-f16-v1"
 
 
 def test_the_shards_that_hold_the_indexer_are_enough(tmp_path, bare):

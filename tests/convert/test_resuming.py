@@ -137,14 +137,6 @@ def test_a_dense_part_that_will_not_fit_is_said_before_any_download(sandbox, tmp
     sandbox.answer("glm-int4", "Hi", "--max-tokens=1")
 
 
-def test_fp8_with_16_bit_scales_is_converted_but_not_served_in_place(sandbox, tmp_path):
-    values = write_fp8(tmp_path / "m", scale_type=ml_dtypes.bfloat16, **tiny.QWEN3)
-    pull(write_twin(tmp_path / "twin", values, **tiny.QWEN3), "int8", tmp_path / "expected")
-    pull(tmp_path / "m", "int8", tmp_path / "out")
-    assert read_manifest(tmp_path / "out").checksums == read_manifest(tmp_path / "expected").checksums
-    assert "has bf16 scales" in sandbox.client("run", tmp_path / "m", "Hi", code=1).stderr
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("damaged", ["downloads/*.safetensors", "converted/experts-002.safetensors"])
 def test_what_an_earlier_try_left_is_not_trusted(sandbox, tmp_path, hub, fp8, damaged):

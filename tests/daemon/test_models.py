@@ -16,7 +16,6 @@ from colibrid.formats.converted import METADATA_FILE
 from colibrid.formats.folders import read_manifest
 from colibrid.formats.safetensors import read_shard
 from tests.support import tiny, worker
-from tests.support.containers import write_fp8
 
 SHARDS = [f"model-0000{number}-of-00003.safetensors" for number in (1, 2, 3)]
 
@@ -95,11 +94,9 @@ def test_add_registers_nothing_that_will_not_load(sandbox, tmp_path, small):
     sandbox.colibrid("add", small, "--name=m")
     before = sandbox.status()["models"]
     (tiny.write_model(tmp_path / "tokenizer") / "tokenizer.json").write_text("{}")
-    write_fp8(tmp_path / "scales", scale_type=np.float16, **tiny.QWEN3)
     for arguments, cause in [
         ([tiny.write_model(tmp_path / "heads", num_key_value_heads=3), "--name=n"], "not added: .*divide evenly"),
         ([tmp_path / "tokenizer"], "not added: .*tokenizer.json"),
-        ([tmp_path / "scales"], "not added: .*f16 scales"),
         ([small, "--name=n", "--mirror", small], "own folder"),
     ]:
         assert re.search(cause, sandbox.colibrid("add", *arguments, code=1).stderr)

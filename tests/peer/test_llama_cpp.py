@@ -58,7 +58,9 @@ def test_any_block_has_the_values_that_llama_cpp_gives_it(name):
     stored = np.array(random_blocks(encoding, np.zeros((64, 256))))
     expected = np.zeros((64, 256), np.float32)
     library = ctypes.CDLL(str(Path(llama_cpp.__file__).with_name("lib") / "libggml-base.so"))
-    library[f"dequantize_row_{encoding.kernels}"](stored.ctypes, expected.ctypes, ctypes.c_int64(expected.size))
+    library[f"dequantize_row_{encoding.kernels.replace('_k', '_K')}"](
+        stored.ctypes, expected.ctypes, ctypes.c_int64(expected.size)
+    )
     # Where there is a minimum, its compiler fuses the subtraction.
     np.testing.assert_allclose(
         encoding.decode(stored, expected.shape), expected, 0, 1e-7 if encoding.block.minimum else 0
