@@ -46,6 +46,7 @@ class Match(NamedTuple):
     target: float
     bandwidth_target: float | None = None  # a share of the memory's rate, which would do instead
     tuned_on: str | None = None  # a like quantisation, whose best settings llama.cpp gets without a search
+    is_ruined: bool = False  # so that the least rounding changes later logits, and only the first token's can agree
 
 
 def bytes_per_token(path: Path) -> int:
@@ -77,7 +78,7 @@ def _best_of_peer(setting: Setting, case: Case, quants: tuple[str, ...]) -> tupl
 
 
 def _play(setting: Setting, match: Match) -> bool:
-    case, quant, theirs, target, bandwidth_target, tuned_on = match
+    case, quant, theirs, target, bandwidth_target, tuned_on, is_ruined = match
     peer_quant, best = _best_of_peer(setting, case, (tuned_on,) if tuned_on else theirs)
     if tuned_on:
         [peer_quant] = theirs
@@ -86,16 +87,17 @@ def _play(setting: Setting, match: Match) -> bool:
     figures = defaultdict(list)
     with ExitStack() as resources:
         ours, peer, memory = (own_process(resources) for _ in range(3))
-        turns: list[tuple[str, Callable[[], Any]]] = [
-            ("ours", functools.partial(ours, contenders.time_ours, setting.model(quant), threads, *batches)),
-            ("peer", functools.partial(peer, contenders.time_peer, setting.path(peer_quant), threads, best, *batches)),
+        turns: list[tuple[str, Callable[..., Any]]] = [
+            ("ours", functools.partial(ours, contenders.time_ours, setting.model(quant), threads)),
+            ("peer", functools.partial(peer, contenders.time_peer, setting.path(peer_quant), threads, best)),
         ]
-        require_agreement(*(turn().last_logits for _, turn in turns))
+        logits = [turn(*batches).last_logits for _, turn in turns]
+        require_agreement(*([turn([setting.prose()[:1]]).last_logits for _, turn in turns] if is_ruined else logits))
         for round_ in range(setting.rounds or ROUNDS):
             if case == DECODE:
                 figures["memory"].append(memory(contenders.memory_bytes_per_second, threads))
             for who, turn in turns[:: -1 if round_ % 2 else 1]:
-                figures[who].append(turn().tokens_per_second)
+                figures[who].append(turn(*batches).tokens_per_second)
     ratios = np.divide(figures["ours"], figures["peer"])
     is_met = median(ratios) >= target
     print(

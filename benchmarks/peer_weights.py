@@ -40,3 +40,13 @@ def write_quantised(checkpoint: Path, target: Path, quant: str, importance: Path
         raise RuntimeError("llama.cpp could not quantise the model")
     unquantised.unlink()
     partial.rename(target)
+
+
+def write_decoded(source: Path, target: Path) -> None:
+    """A quantised file's weights as F16, by llama.cpp's own decoders."""
+    llama = quiet_llama()
+    parameters = llama.llama_model_quantize_default_params()
+    parameters.ftype = llama.LLAMA_FTYPE_MOSTLY_F16
+    parameters.allow_requantize = parameters.pure = True
+    if llama.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(parameters)):
+        raise RuntimeError("llama.cpp could not decode the model")
