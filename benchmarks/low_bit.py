@@ -24,8 +24,8 @@ def _has_same_perplexity(setting: Setting, quant: str) -> bool:
         theirs = call(contenders.peer_perplexity, setting.path(quant), setting.threads, windows)
         is_met = abs(ours.perplexity / theirs - 1) <= PERPLEXITY_TOLERANCE
         print(
-            f"perplexity of {quant}: {ours.perplexity:.3f}, llama.cpp {theirs:.3f}: {ours.perplexity / theirs - 1:+.2%}, "
-            f"target {PERPLEXITY_TOLERANCE:.0%} {verdict(is_met)}",
+            f"perplexity of {quant}: {ours.perplexity:.3f}, llama.cpp {theirs:.3f}: "
+            f"{ours.perplexity / theirs - 1:+.2%}, target {PERPLEXITY_TOLERANCE:.0%} {verdict(is_met)}",
             flush=True,
         )
         if not is_met:  # Each engine rounds activations in its own way. This shows whose rounding made the difference.
@@ -34,8 +34,8 @@ def _has_same_perplexity(setting: Setting, quant: str) -> bool:
             call(peer_weights.write_decoded, setting.path(quant), decoded)
             exact = call(contenders.peer_perplexity, decoded, setting.threads, windows)
             print(
-                f"    llama.cpp on the same weights as F16: {exact:.3f}. We are {ours.perplexity / exact - 1:+.2%} from "
-                f"that, and llama.cpp {theirs / exact - 1:+.2%}",
+                f"    llama.cpp on the same weights as F16: {exact:.3f}. "
+                f"We are {ours.perplexity / exact - 1:+.2%} from that, and llama.cpp {theirs / exact - 1:+.2%}",
                 flush=True,
             )
     return is_met

@@ -212,6 +212,8 @@ def _pull(
     from colibrid.convert.pull import pull
     from colibrid.formats.folders import model_path
     from colibrid.formats.model_names import check_name, suggested_name
+    from colibrid.hub.checkpoint import require_checkpoint
+    from colibrid.hub.files import HubFiles
 
     is_chosen = quant is not None
     quant = quant or DEFAULT_PRESET
@@ -219,6 +221,9 @@ def _pull(
     is_gguf = isinstance(origin, str) and names_gguf(origin)
     if is_gguf and (is_chosen or imatrix or compress):
         raise click.UsageError(_KEPT_AS_IT_IS)
+    if isinstance(origin, str) and not is_gguf and "gguf" in origin.lower():
+        # A listing needs no daemon, name or folder. Only such names are asked about now, so that others work offline.
+        require_checkpoint(HubFiles(origin))
     if name is None:
         named = Path(re.sub(":.*/", ":", str(origin)) if is_gguf else origin)
         name = suggested_name(named) + ("" if quant == DEFAULT_PRESET else f"-{quant}")

@@ -41,7 +41,7 @@ class Conversion:
         self._shards = plan_shards(checkpoint, PRESETS[quant])
         self._steps = plan_steps(self._shards)
         headers = xxhash.xxh3_128_hexdigest(b"".join(shard.header for shard in self._shards))
-        self.plan_digest = f"{headers}-{ARITHMETIC_VERSION}"
+        self.plan_digest = f"{headers}-{ARITHMETIC_VERSION}-{writer.ROUNDING_VERSION}"
 
     def is_intact(self) -> bool:
         """Whether the files that an earlier try wrote to are whole. Once there are checksums, sizes may change."""

@@ -58,14 +58,16 @@ class Importance:
             raise ColibriError(f"{path} is for another model: it has nothing for this one's feed-forward weights")
 
     def _add(self, ours: str, theirs: str, entry: Entry, stacked: int, columns: int) -> None:
-        if entry.sums.size != stacked * columns or (entry.counts is not None and entry.counts.size != stacked):
+        if entry.sums.size != stacked * columns or (entry.counts is not None and entry.counts.size not in (1, stacked)):
             raise ColibriError(
                 f"{self._path} is for another model: it has {entry.sums.size} values for {theirs:.100}, and this model "
                 f"needs {stacked * columns}"
             )
         if not all(np.isfinite(each).all() and each.min() >= 0 for each in entry if each is not None):
             raise ColibriError(f"{self._path} is damaged: {theirs:.100} has values that no sum of squares can have")
-        self._entries[ours] = entry._replace(sums=entry.sums.reshape(stacked, columns))
+        # A file that was converted from an older one has one count for all experts, and it counts batches.
+        counts = entry.counts if entry.counts is not None and entry.counts.size == stacked else None
+        self._entries[ours] = Entry(entry.sums.reshape(stacked, columns), counts)
 
     def _of(self, name: str, index: int = 0) -> Floats | None:
         """Each column's importance, with a mean of about 1."""

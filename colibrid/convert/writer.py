@@ -21,6 +21,7 @@ from colibrid.convert.presets import FLOAT32
 from colibrid.formats.manifest import Manifest, Tensor
 from colibrid.storage.files import read_exactly
 
+ROUNDING_VERSION = 2  # Raise it when the same source would give other bytes, so that no pull mixes the two.
 STRIP_VALUES = 1 << 21
 MAX_COLUMNS = 1 << 18  # a strip is at least 128 whole rows; GLM-5.2's widest has 16,384
 # Past this a group's scale would not fit float16.

@@ -53,7 +53,7 @@ def _all_faults(quantisation: Any) -> Iterator[str]:
     if not isinstance(quantisation, dict):
         yield f"sets quantization_config to {shown(quantisation)}"
         return
-    method = quantisation.get("quant_method")
+    method = quantisation.get("quant_method", quantisation.get("quant_library"))  # as ModelOpt once wrote it
     if not isinstance(method, str) or method not in _METHODS:
         yield f"is of a model quantised with {shown(method)}"
         return

@@ -20,7 +20,7 @@ _CODE_NAMES = ("weight", "weight_packed")
 _SCALE_NAMES = ("weight_scale_inv", "weight_scale", "scale")
 _TENSOR_SCALE_NAMES = {"weight_scale_2": "nvfp4-v1", "weight_global_scale": "nvfp4-divided-v1"}
 # These say how other engines may round activations and KV state. Ours keep more precision than that.
-_UNUSED_NAMES = ("input_scale", "input_global_scale", "activation_scale", "k_scale", "v_scale")
+ACTIVATION_SCALES = ("input_scale", "input_global_scale", "activation_scale", "k_scale", "v_scale")
 _E8M0 = ("u8", "f8_e8m0")
 _SCALE_TYPES = {"f32": "", "bf16": "-bf16", "f16": "-f16"}
 
@@ -35,7 +35,8 @@ def _fp8_encoding(shape: tuple[int, int], scales: Tensor) -> str | None:
         by_shape = {block_counts(shape): "fp8-e4m3-b128-e8m0-v1", (rows, ceil_div(columns, 32)): "mxfp8-v1"}
         return by_shape.get(scales.shape)
     layouts = {(): "tensor", (1,): "tensor", (1, 1): "tensor", (rows,): "row", (rows, 1): "row"}
-    layout = "b128" if scales.shape == block_counts(shape) else layouts.get(scales.shape)
+    high, wide = block_counts(shape)
+    layout = "b128" if scales.shape in ((high, wide), (high, 1, wide, 1)) else layouts.get(scales.shape)
     return f"fp8-e4m3-{layout}{_SCALE_TYPES[scales.encoding]}-v1" if layout and scales.encoding in FLOATS else None
 
 
@@ -93,7 +94,7 @@ def pair_scales(tensors: dict[str, Tensor], folder: Path) -> None:
     modules: dict[str, dict[str, Tensor]] = {}
     for name, tensor in list(tensors.items()):
         module, _, last = name.rpartition(".")
-        if last in _UNUSED_NAMES:
+        if last in ACTIVATION_SCALES:
             del tensors[name]
         elif last != "bias":
             modules.setdefault(module, {})[last] = tensor

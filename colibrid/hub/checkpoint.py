@@ -35,6 +35,13 @@ class NoQuantError(ColibriError):
         self.hub = hub
 
 
+def require_checkpoint(hub: HubFiles) -> None:
+    if "config.json" not in hub.names or not {*hub.names} & {SHARD_INDEX, "model.safetensors", colibri.FIRST_SHARD}:
+        if models_among(hub.names):
+            raise NoQuantError(hub)
+        raise ColibriError(f"{hub.name} is not a safetensors checkpoint: it lacks config.json or model.safetensors")
+
+
 def _reporting_to(advance: Callable[[int], None]) -> type[tqdm]:
     class Bar(tqdm):
         """Draws nothing. With the methods for transfers, the hub's client makes no second bar for those."""
@@ -73,10 +80,7 @@ class Repository:
         self.name = name
         self.revision = hub.revision
         self.is_container = colibri.FIRST_SHARD in hub.names
-        if "config.json" not in hub.names or not {*hub.names} & {SHARD_INDEX, "model.safetensors", colibri.FIRST_SHARD}:
-            if models_among(hub.names):
-                raise NoQuantError(hub)
-            raise ColibriError(f"{name} is not a safetensors checkpoint: it lacks config.json or model.safetensors")
+        require_checkpoint(hub)
         with explained(name):
             self._config = read_json(self._fetch("config.json"), Config)
             expert_layout_of(self._config, name)

@@ -32,16 +32,21 @@ def statistics(seed=0, layers=tiny.CONFIG["num_hidden_layers"]):
     return found
 
 
-def write_new(path, squares, count=4096.0):
+def write_new(path, squares, count=4096.0, has_counts=True):
     file = gguf.GGUFWriter(path, "imatrix")
     for name, each in squares.items():
         file.add_tensor(f"{name}.in_sum2", each * np.float32(count))
-        file.add_tensor(f"{name}.counts", np.full((len(each), 1), count, np.float32))
+        file.add_tensor(f"{name}.counts", np.full((len(each) if has_counts else 1, 1), count, np.float32))
     file.write_header_to_file()
     file.write_kv_data_to_file()
     file.write_tensors_to_file()
     file.close()
     return path
+
+
+def write_converted(path, squares):
+    """As llama-imatrix converts an older file."""
+    return write_new(path, squares, 8.0, has_counts=False)
 
 
 def write_old(path, squares):
@@ -73,7 +78,7 @@ def errors_of(source, folder, squares):
     )
 
 
-@pytest.mark.parametrize("write", [write_new, write_old])
+@pytest.mark.parametrize("write", [write_new, write_converted, write_old])
 @pytest.mark.parametrize("quant", ["int4", "int3-experts"])
 def test_it_lowers_the_errors_that_matter(tmp_path, source, write, quant):
     squares = statistics()

@@ -16,6 +16,7 @@ from colibrid.convert.pull import pull
 from colibrid.formats.folders import read_manifest
 from tests.client.test_logits import logits_of
 from tests.kernels.helpers import matrix, run, same_bits
+from tests.support import tiny
 from tests.support.containers import write_twin
 from tests.support.small_floats import FORMS, SIZES, write_quantised
 
@@ -65,6 +66,19 @@ def test_it_is_served_with_its_stored_values(sandbox, tmp_path, form):
         assert stored.encoding == FORMS[form][0]
         np.testing.assert_array_equal(stored.to_float32(), values[f"model.layers.1.mlp.experts.2.{name}_proj.weight"])
     sandbox.colibrid("verify", "m")
+
+
+def test_gemmas_experts_may_lie_apart_as_quantised_ones_do(sandbox, tmp_path):
+    def unstack(weights):
+        for name in [name for name in weights if ".experts." in name]:
+            stem, _, kinds = name.rpartition(".")
+            kinds = kinds.split("_")[:-1]
+            for index, matrices in enumerate(weights.pop(name)):
+                for kind, values in zip(kinds, np.split(matrices, len(kinds)), strict=True):
+                    weights[f"{stem}.{index}.{kind}_proj.weight"] = values
+
+    stacked, apart = (tiny.write_model(tmp_path / str(bool(edit)), edit=edit, **tiny.GEMMA) for edit in (None, unstack))
+    assert same_bits(logits_of(apart), logits_of(stacked))
 
 
 @pytest.mark.parametrize("form", FORMS)

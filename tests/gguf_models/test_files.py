@@ -171,7 +171,7 @@ def test_pull_resumes_within_a_file_and_checks_it(sandbox, repository, hub, tmp_
     assert "not the file that the hub described" in sandbox.colibrid(*pull, code=1).stderr
     partial.write_bytes(whole[:1000])
     hub.starts.clear()
-    hub.drops = [None, 10**6, 0, 0, *[10**6] * 2, 500]  # the listing twice, two sizes, two headers, and the bytes
+    hub.drops = [None, *[10**6] * 5, 500]  # the listing twice, two sizes, two headers, and the bytes
     sandbox.colibrid(*pull)
     assert (last.read_bytes(), hub.starts, partial.parent.exists()) == (whole, [0, 0, 1000, 1500], False)
     partial.parent.mkdir()  # as a kill just before the end leaves it

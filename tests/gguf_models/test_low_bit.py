@@ -35,6 +35,7 @@ def write_both(tmp_path, config, kinds, is_scaled=False):
     decoded = {}
 
     def encode(tensors):
+        tensors["blk.0.attn_k.k_scale"] = np.ones(1, np.float32)  # which is for KV state in FP8
         for (name, values), kind in zip(list(tensors.items()), itertools.cycle(kinds)):
             if (
                 values.ndim < 2

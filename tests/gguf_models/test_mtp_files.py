@@ -100,6 +100,16 @@ def test_a_head_that_does_not_fit_is_left_out(tmp_path, glm, changes, metadata, 
     assert (manifest.mtp_layer, list(manifest.stamps), cause in warning) == (None, ["m.gguf"], True)
 
 
+@pytest.mark.parametrize("lacking", ["nextn.enorm.weight", "attn_output.weight"])
+def test_a_head_that_would_not_load_is_left_out(tmp_path, glm, lacking):
+    def edit(tensors):
+        del tensors[max(name for name in tensors if name.endswith(lacking))]
+
+    write_gguf(glm, tmp_path / "mtp-m.gguf", edit=edit)
+    manifest = read_manifest(write_trunk(glm, tmp_path / "m.gguf"))
+    assert (manifest.mtp_layer, "it lacks model.layers." in manifest.warnings[0]) == (None, True)
+
+
 @pytest.mark.slow
 def test_checksums_and_mirrors_outlast_a_heads_coming_and_going(sandbox, tmp_path, glm):
     model = write_trunk(glm, tmp_path / "own/m.gguf")

@@ -30,6 +30,8 @@ from tests.support.gguf_files import write_gguf
         ("A-TQ2_0.gguf", "A", "TQ2_0", "TQ2_0"),
         ("A-Q4_0_4_8.gguf", "A", "Q4_0_4_8", "Q4_0_4_8"),
         ("A-IQ4_KSS.gguf", "A", "IQ4_KSS", "IQ4_KSS"),
+        ("model-q4.gguf", "model", "Q4", None),
+        ("A-Q4_K_M_imat.gguf", "A", "Q4_K_M_IMAT", None),
         ("QwQ-Compact.gguf", "QwQ-Compact", "", None),
     ],
 )
@@ -147,3 +149,9 @@ def test_what_only_a_header_tells_is_marked_too(sandbox, repository, small):
     assert all("'mamba' is not supported" in listed[each]["problem"] for each in ("Model-Q4_0", "Q6_K"))
     assert (listed["Q4_0"]["problem"], command) == (None, "colibrid pull acme/Parrot-GGUF:Q8_0")
     assert "'mamba' is not supported" in sandbox.colibrid("pull", "acme/Other-GGUF", code=1).stderr
+
+
+def test_a_listing_needs_no_daemon_and_no_empty_folder(sandbox, hub, tmp_path, small):
+    write_gguf(small, tmp_path / "hub/acme/Small-GGUF/small-Q8_0.gguf", Type.Q8_0)
+    assert f":Q8_0 --to {tmp_path}" in sandbox.colibrid("pull", "acme/Small-GGUF", "--to", tmp_path).stdout
+    sandbox.colibrid("status", code=1)

@@ -80,6 +80,7 @@ FORMS = {
     "mxfp8": ("mxfp8-v1", _compressed("mxfp8-quantized"), "weight weight_scale"),
     "fp8-channel": ("fp8-e4m3-row-bf16-v1", _compressed("float-quantized"), "weight weight_scale"),
     "fp8-block": ("fp8-e4m3-b128-bf16-v1", _compressed("float-quantized"), "weight weight_scale"),
+    "modelopt-block": ("fp8-e4m3-b128-v1", {"quant_library": "modelopt"}, "weight weight_scale"),
     "fp8-tensor": ("fp8-e4m3-tensor-v1", _config("fp8", activation_scheme="static"), "weight weight_scale"),
 }
 # Every expert is chosen, since rounded activations would flip a choice now and then.
@@ -94,6 +95,8 @@ def _stored(values, form):
         codes = codes.view(np.int8)
     elif scales.dtype == float8_e8m0fnu and form != "deepseek-fp8":
         scales = scales.view(np.uint8)
+    elif form == "modelopt-block":
+        scales = scales[:, None, :, None]
     elif form == "fp8-tensor":
         scales = scales.reshape(())
     tensors = dict(zip(names.split(), [codes, scales, *rest], strict=False))

@@ -74,7 +74,7 @@ FAMILY = Family(
     router_suffix=".router.proj.weight",
     gate_up="model.layers.{layer}.experts.gate_up_proj",
     down="model.layers.{layer}.experts.down_proj",
-    single=None,
+    single="model.layers.{layer}.experts.{index}.{matrix}.weight",
     aliases={"model.language_model.": "model."},
     ignored=("model.vision_tower.", "model.embed_vision.", "model.audio_tower.", "model.embed_audio."),
 )

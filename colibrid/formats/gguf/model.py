@@ -168,13 +168,20 @@ def assemble(headers: list[Header]) -> Manifest:
 
 def _require_like_last_layer(manifest: Manifest, mtp: dict[str, Tensor], experts: list[Expert], depth: int) -> None:
     """An MTP layer is one more of the model's layers, with a few tensors of its own."""
-    pairs = {name: (x, manifest.dense.get(name.replace(f".{depth}.", f".{depth - 1}.", 1))) for name, x in mtp.items()}
-    pairs |= {
-        f"experts' {name}": (x, manifest.experts[-1].matrices.get(name)) for name, x in experts[0].matrices.items()
-    }
-    for name, (theirs, ours) in pairs.items():
-        if ours and ours.shape != theirs.shape:
-            raise ColibriError(f"its {name} has the shape {theirs.shape}, and the model's has {ours.shape}")
+    last, own = f"model.layers.{depth - 1}.", f"model.layers.{depth}."
+    dim = experts[0].matrices["gate"].shape[1]
+    shapes = {own + name.removeprefix(last): x.shape for name, x in manifest.dense.items() if name.startswith(last)}
+    shapes |= {f"{own}{name}.weight": (dim,) for name in ("enorm", "hnorm", "shared_head.norm")}
+    shapes[f"{own}eh_proj.weight"] = (dim, 2 * dim)
+    for name, shape in shapes.items():
+        if name in mtp and mtp[name].shape != shape:
+            raise ColibriError(f"its {name} has the shape {mtp[name].shape}, and the model's has {shape}")
+        if name not in mtp and ".indexer." not in name and not name.endswith(TENSOR_SCALE):
+            raise ColibriError(f"it lacks {name}")
+    for name in EXPERT_MATRICES:
+        theirs, ours = (each.matrices[name].shape for each in (experts[0], manifest.experts[-1]))
+        if theirs != ours:
+            raise ColibriError(f"its experts' {name} has the shape {theirs}, and the model's has {ours}")
 
 
 def with_head(manifest: Manifest, headers: list[Header], head: list[Header]) -> Manifest:

@@ -9,7 +9,8 @@ from colibrid.formats.gguf.files import stem_of
 from colibrid.formats.gguf.header import ENCODING_NAMES
 
 _QUANT = re.compile(r"(?:^|[-._])((?:UD-)?(?:[IT]?Q\d|(?:BF|FP?)(?:8|16|32)|(?:MX|NV)FP\d)\w*)", re.ASCII | re.I)
-_SIZE_SUFFIX = re.compile(r"_(X*[SML]|MOE)$")
+# Ternary and 1-bit types, those that llama.cpp once repacked for Arm, and ik_llama.cpp's own.
+_REFUSED = re.compile(r"TQ\d|Q1_0|Q4_0_[48]_[48]|IQ\d_(K|BN)|.*_R[48]$")
 # Mixtures that are not named after their main encoding.
 _MAIN_ENCODINGS = {
     "IQ2_S": "IQ2_XS",
@@ -41,11 +42,14 @@ class QuantName(NamedTuple):
     def encoding(self) -> str:
         """Our name for its main encoding. Empty if it has none, or we lack it."""
         supported = {ENCODINGS[each].kernels.upper(): each for each in ENCODING_NAMES.values()}
-        return supported.get(self._main_type) or supported.get(_SIZE_SUFFIX.sub("", self._main_type), "")
+        if _REFUSED.match(self._main_type):
+            return ""
+        return next((supported[name] for name in supported if f"{self._main_type}_".startswith(f"{name}_")), "")
 
     @property
     def unsupported_encoding(self) -> str | None:
-        return self._main_type if self._main_type and not self.encoding else None
+        """None for a name that we don't know, too: people coin them for mixes of the usual types."""
+        return self._main_type if _REFUSED.match(self._main_type) else None
 
 
 def quant_name_of(file: str) -> QuantName:

@@ -1,6 +1,7 @@
 """The loops that GGUF's quantisation types and FP4 share.
 
-A K block (256 columns) of a panel is unpacked once, and then multiplied by every token.
+A K block (256 columns) of a panel is unpacked once, and then multiplied by every token. One token alone is
+`single_token.py`'s.
 """
 
 from colibri_kernels.common.layout import (
@@ -22,6 +23,7 @@ from colibri_kernels.common.layout import (
 )
 from colibri_kernels.cpu.native.bits import widener
 from colibri_kernels.cpu.native.language import BACKEND, Bytes, Floats, Ints, helper, routine
+from colibri_kernels.cpu.native.maths import ceil_div
 from colibri_kernels.cpu.native.memory import address_of, copy_bytes, int_scratch, ints_at
 from colibri_kernels.cpu.native.simd import (
     float_registers,
@@ -40,6 +42,7 @@ from colibri_kernels.cpu.native.simd import (
     to_floats,
     write_f32,
 )
+from colibri_kernels.cpu.native.single_token import accumulator
 from colibri_kernels.cpu.native.strips import WINDOW_BYTES
 from colibri_kernels.cpu.native.unpacking import (
     K_BLOCK,
@@ -48,7 +51,7 @@ from colibri_kernels.cpu.native.unpacking import (
     STEP_BYTES,
     UNPACKED_BYTES,
     code_bias,
-    code_range,
+    dot_of,
     scale_unpacker,
     unpacker,
 )
@@ -238,11 +241,8 @@ def _find_scales(
 
 def _traits_of(block: QuantFormat) -> Traits:
     bias = code_bias(block.code)
-    has_minimum = block.minimum is not None
-    if bias is None:
-        return _BYTE, 1, block.sub_block, has_minimum
-    is_nibble = code_range(block.code)[1] + bias < 16
-    return _NIBBLE if is_nibble else _UNSIGNED, bias // 8, block.sub_block, has_minimum
+    dot = {"nibble": _NIBBLE, "unsigned": _UNSIGNED, "byte": _BYTE}[dot_of(block.code)]
+    return dot, 1 if bias is None else bias // 8, block.sub_block, block.minimum is not None
 
 
 def _define(name: str, block: QuantFormat) -> None:
@@ -252,6 +252,9 @@ def _define(name: str, block: QuantFormat) -> None:
     block_columns, block_bytes, sub_block = block[:3]
     block_groups = block_columns // GROUP
     has_scales_apart = block.has_scales_apart
+    # With fewer registers than AVX-512 has, a block's codes would go through memory anyway.
+    is_fused = BACKEND.product_strips == 2 and not has_scales_apart
+    accumulate = accumulator(block)
     # Half of the prefetches wait for the multiplying, or memory would stand idle meanwhile.
     strip_prefetch_bytes = LANES * block_bytes // 2
     group_prefetch_bytes = PANEL * block_bytes * GROUP // block_columns // 2
@@ -293,6 +296,21 @@ def _define(name: str, block: QuantFormat) -> None:
             ahead += strip_prefetch_bytes
         return ahead
 
+    @helper
+    def multiply_one(descriptor: Ints1D, base: int, panel: int, offsets: Ints1D, x: int, out: int) -> None:
+        multiplier, divisor = _tensor_scale(descriptor, base, 1), _tensor_scale(descriptor, base, -1)
+        blocks = descriptor[COLUMNS] // block_columns
+        address = base + descriptor[ADDRESS] + panel * PANEL * blocks * block_bytes
+        ahead = address + PANEL * blocks * block_bytes
+        for strip in range(ceil_div(min(PANEL, descriptor[ROWS] - panel * PANEL), LANES)):
+            total = splat(0.0)
+            for number in range(blocks):
+                groups = x + 4 * descriptor[COLUMNS] + number * block_groups * GROUP_BYTES
+                rows = address_of(offsets, strip * LANES)
+                total = accumulate(address + number * block_bytes, rows, groups, ahead, total, multiplier, divisor)
+                ahead += LANES * block_bytes
+            write_f32(out + strip * _STRIP_BYTES, LANES, total)
+
     def product(matrix: int, base: int, panel: int, inputs: int, tokens: int, out: int, out_stride: int) -> None:
         descriptor = ints_at(matrix, MATRIX_WORDS)
         offsets = int_scratch(PANEL)
@@ -304,6 +322,10 @@ def _define(name: str, block: QuantFormat) -> None:
         ahead = base + descriptor[ADDRESS] + (panel + 1) * PANEL * row_bytes
         for row in range(PANEL):
             offsets[row] = min(row, rows - 1) * row_bytes
+        if is_fused and tokens == 1:
+            multiply_one(descriptor, base, panel, offsets, ints_at(inputs, 1)[0], out)
+            _clear_from(rows, 1, out, out_stride)
+            return
         _clear_from(0, tokens, out, out_stride)
         for start in range(0, columns, K_BLOCK):
             groups = min(K_BLOCK, columns - start) // GROUP

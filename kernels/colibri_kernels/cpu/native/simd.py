@@ -199,10 +199,12 @@ def repeat_i32(builder: Builder, address: int) -> Ints:
     return repeated(builder, builder.load(pointer(builder, address, I32), align=1))
 
 
-@primitive
-def prefetch(builder: Builder, address: int) -> None:
+def emit_prefetch(builder: Builder, address: int) -> None:
     """Into the L2 cache. On Zen 4, prefetching into L1 measures slower than not prefetching at all."""
     call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, address, I8), I32(0), I32(2), I32(1))
+
+
+prefetch = primitive(emit_prefetch)
 
 
 @primitive
@@ -336,7 +338,7 @@ def integer_dot(weights: str) -> tuple[Callable[..., Ints], Callable[..., Ints],
 
     `begin(offset)`, eight times `add(sums, weights, activations)`, then `end(sums, offset)`. Each lane takes four
     weights and four activations a step; `offset` is -8 times the sum of the group's activations. What the sums hold
-    in between is the back end's business. "unsigned" weights, below 128, have only `add`, and its sums are plain.
+    in between is the back end's business. "unsigned" weights are below 128.
     """
 
     @primitive

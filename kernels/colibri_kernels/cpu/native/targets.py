@@ -25,7 +25,9 @@ SIGNATURES = {
     "byte_begin": ir.FunctionType(_INTS, [_INTS]),
     "byte_add": ir.FunctionType(_INTS, [_INTS, _BYTES, _BYTES]),
     "byte_end": ir.FunctionType(_INTS, [_INTS, _INTS]),
+    "unsigned_begin": ir.FunctionType(_INTS, [_INTS]),
     "unsigned_add": ir.FunctionType(_INTS, [_INTS, _BYTES, _BYTES]),
+    "unsigned_end": ir.FunctionType(_INTS, [_INTS, _INTS]),
     "look_up": ir.FunctionType(_BYTES, [_BYTES, _BYTES]),  # 16 entries, repeated in each 128 bits, and the indices
     "gather": ir.FunctionType(_INTS, [I8.as_pointer(), _INTS]),  # 32-bit words, from a table and their indices
     # Only with `has_byte_permutes`, where `look_up` also ignores the high nibble of an index.
@@ -115,7 +117,9 @@ _PORTABLE: Rules = {
     "byte_begin": lambda builder, offset: _INTS(0),
     "byte_add": _portable_dot,
     "byte_end": lambda builder, sums, offset: sums,
+    "unsigned_begin": lambda builder, offset: offset,
     "unsigned_add": _portable_dot,
+    "unsigned_end": lambda builder, sums, offset: sums,
     "look_up": _portable_look_up,
     "gather": _portable_gather,
     "from_halves": _portable_from_halves,

@@ -35,6 +35,20 @@ def code_bias(code: PackedInt | Grid) -> int | None:
     return bias if highest + bias < 128 else None
 
 
+def dot_of(code: PackedInt | Grid) -> str:
+    """Which `integer_dot` takes the unpacked codes."""
+    bias = code_bias(code)
+    if bias is None:
+        return "byte"
+    return "nibble" if code_range(code)[1] + bias < 16 else "unsigned"
+
+
+def block_strip(builder: Builder, block: QuantFormat, address: int, offsets: int) -> Strip:
+    # A grid's fields lie in whole words, after any float16.
+    starts = range(block.nbytes % 4, block.nbytes, WINDOW_BYTES) if isinstance(block.code, Grid) else ()
+    return Strip(builder, block.nbytes, address, offsets, starts)
+
+
 def _packed_codes(strip: Strip, code: PackedInt, column: int) -> Any:
     builder = strip.builder
     codes = ints(0)
@@ -48,7 +62,7 @@ def _packed_codes(strip: Strip, code: PackedInt, column: int) -> Any:
     return codes if bias is None else builder.add(codes, ints((bias - code.bias) * EACH_BYTE))
 
 
-def _codes(strip: Strip, block: QuantFormat) -> Iterator[tuple[int, Any]]:
+def block_codes(strip: Strip, block: QuantFormat) -> Iterator[tuple[int, Any]]:
     """Each fourth column, with the four codes of each row from there on."""
     code = block.code
     columns = range(0, block.columns, 4)
@@ -79,33 +93,37 @@ def _scales(strip: Strip, scale: Scale, count: int, gain: float = 1) -> Iterator
         yield builder.fmul(factors[place], value)
 
 
+def block_scales(
+    strip: Strip, block: QuantFormat, count: int, multiplier: Any, divisor: Any
+) -> Iterator[tuple[Any, Any]]:
+    """The scale of each of `count` sub-blocks, and its minimum or None. That is divided by 8, to meet the offsets."""
+    builder = strip.builder
+    minimums = _scales(strip, block.minimum, count, 1 / 8) if block.minimum else iter(())
+    for scale in _scales(strip, block.scale, count):
+        in_all = builder.fdiv(builder.fmul(scale, multiplier), divisor) if block.has_tensor_scale else scale
+        yield in_all, next(minimums, None)
+
+
 def _store(builder: Builder, target: int, offset: int, value: Any) -> None:
     builder.store(value, pointer(builder, builder.add(target, I64(offset)), value.type), align=64)
 
 
 def _store_scales(strip: Strip, block: QuantFormat, count: int, target: int, multiplier: Any, divisor: Any) -> None:
-    """Minimums are divided by 8, to meet the activations' offsets."""
-    builder = strip.builder
-    scales = _scales(strip, block.scale, count)
-    if block.has_tensor_scale:
-        scales = (builder.fdiv(builder.fmul(scale, multiplier), divisor) for scale in scales)
-    minimums = _scales(strip, block.minimum, count, 1 / 8) if block.minimum else ()
-    for place, values in ((SCALES_AT, scales), (MINIMUMS_AT, minimums)):
-        for sub_block, value in enumerate(values):
-            group, column = divmod(sub_block * block.sub_block, GROUP)
-            _store(builder, target, group * UNPACKED_BYTES + place + column // block.sub_block * STEP_BYTES, value)
+    for sub_block, (scale, minimum) in enumerate(block_scales(strip, block, count, multiplier, divisor)):
+        group, column = divmod(sub_block * block.sub_block, GROUP)
+        place = group * UNPACKED_BYTES + column // block.sub_block * STEP_BYTES
+        _store(strip.builder, target, place + SCALES_AT, scale)
+        if minimum is not None:
+            _store(strip.builder, target, place + MINIMUMS_AT, minimum)
 
 
 def unpacker(block: QuantFormat) -> Unpack:
-    # A grid's fields lie in whole words, after any float16.
-    starts = range(block.nbytes % 4, block.nbytes, WINDOW_BYTES) if isinstance(block.code, Grid) else ()
-
     @primitive
     def unpack(builder: Builder, address: int, offsets: int, target: int, multiplier: Floats, divisor: Floats) -> None:
-        strip = Strip(builder, block.nbytes, address, offsets, starts)
+        strip = block_strip(builder, block, address, offsets)
         if not block.has_scales_apart:
             _store_scales(strip, block, block.sub_blocks, target, multiplier, divisor)
-        for column, codes in _codes(strip, block):
+        for column, codes in block_codes(strip, block):
             _store(builder, target, column // GROUP * UNPACKED_BYTES + column % GROUP // 4 * STEP_BYTES, codes)
 
     return unpack

@@ -1,0 +1,118 @@
+"""The product of one block of 16 rows with one token. Its codes go from unpacking to multiplying in registers.
+
+The sums are those of `block_products.py`, in the same order.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from colibri_kernels.common.layout import (
+    GROUP,
+    GROUP_BYTES,
+    GROUP_HALF_OFFSET_AT,
+    GROUP_OFFSET_AT,
+    GROUP_SCALE_AT,
+    LANES,
+)
+from colibri_kernels.cpu.native.language import F32, I32, I64, Floats, Ints, primitive
+from colibri_kernels.cpu.native.simd import Builder, call, emit_prefetch, pointer, repeated
+from colibri_kernels.cpu.native.strips import as_bytes, ints
+from colibri_kernels.cpu.native.unpacking import block_codes, block_scales, block_strip, code_bias, dot_of
+from colibri_kernels.quant.blocks import Grid, QuantFormat
+
+# (address, offsets, activations, ahead, total, multiplier, divisor), as for `Unpack`. It returns the new total, and
+# prefetches as many bytes as it reads, from `ahead` on.
+Accumulate = Callable[[int, int, int, int, Floats, Floats, Floats], Floats]
+
+
+class _Activations:
+    """A token's quantised groups, from the block's first on. Each value is repeated in all lanes."""
+
+    def __init__(self, builder: Builder, address: int) -> None:
+        self._builder = builder
+        self._address = address
+
+    def _read(self, column: int, at: int, kind: Any) -> Any:
+        builder = self._builder
+        place = builder.add(self._address, I64(column // GROUP * GROUP_BYTES + at))
+        return repeated(builder, builder.load(pointer(builder, place, kind), align=1))
+
+    def codes(self, column: int) -> Any:
+        return self._read(column, column % GROUP, I32)
+
+    def scale(self, column: int) -> Any:
+        return self._read(column, GROUP_SCALE_AT, F32)
+
+    def offset(self, column: int, sub_block: int) -> Any:
+        """-8 times the sum of the codes of the sub-block that starts at `column`."""
+        whole = self._read(column, GROUP_OFFSET_AT, I32)
+        if sub_block == GROUP:
+            return whole
+        half = self._read(column, GROUP_HALF_OFFSET_AT, I32)
+        return self._builder.sub(whole, half) if column % GROUP else half
+
+
+def _fma(builder: Builder, a: Any, b: Any, c: Any) -> Any:
+    return call(builder, f"llvm.fma.v{LANES}f32", Floats.llvm, a, b, c)
+
+
+def accumulator(block: QuantFormat) -> Accumulate:
+    dot = dot_of(block.code)
+    bias = code_bias(block.code)
+    size = block.sub_block
+    # Prefetches are spread over a block's steps, since a burst stalls. Among a codebook's look-ups they cost more than
+    # that, as the compiler can't move anything past one.
+    lines = range(0, LANES * block.nbytes, 64)
+    steps = 1 if isinstance(block.code, Grid) else block.columns // 4
+
+    @primitive
+    def accumulate(
+        builder: Builder,
+        address: int,
+        offsets: int,
+        activations: int,
+        ahead: int,
+        total: Floats,
+        multiplier: Floats,
+        divisor: Floats,
+    ) -> Floats:
+        strip = block_strip(builder, block, address, offsets)
+        x = _Activations(builder, activations)
+        scales = block_scales(strip, block, block.sub_blocks, multiplier, divisor)
+
+        def prefetch(step: int) -> None:
+            for line in lines[len(lines) * step // steps : len(lines) * (step + 1) // steps]:
+                emit_prefetch(builder, builder.add(ahead, I64(line)))
+
+        def correction(start: int) -> Any:
+            return builder.mul(x.offset(start, size), ints(1 if bias is None else bias // 8))
+
+        def finish(start: int, total: Any) -> Any:
+            scale, minimum = next(scales)
+            whole = call(builder, f"simd.{dot}_end", Ints.llvm, sums[start], correction(start))
+            total = _fma(builder, builder.sitofp(whole, Floats.llvm), builder.fmul(scale, x.scale(start)), total)
+            if minimum is None:
+                return total
+            offset = builder.sitofp(x.offset(start, size), Floats.llvm)
+            return _fma(builder, minimum, builder.fmul(offset, x.scale(start)), total)
+
+        # Codes come in the order that they are stored in, but sub-blocks join the total in the order of their columns.
+        sums: dict[int, Any] = {}
+        added = Counter[int]()
+        unfinished = 0
+        prefetch(0)
+        for step, (column, codes) in enumerate(block_codes(strip, block), 1):
+            prefetch(step)
+            start = column - column % size
+            if start not in sums:
+                sums[start] = call(builder, f"simd.{dot}_begin", Ints.llvm, correction(start))
+            operands = (as_bytes(builder, codes), as_bytes(builder, x.codes(column)))
+            sums[start] = call(builder, f"simd.{dot}_add", Ints.llvm, sums[start], *operands)
+            added[start] += 4
+            while added[unfinished] == size:
+                total = finish(unfinished, total)
+                unfinished += size
+        return total
+
+    return accumulate
