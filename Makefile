@@ -23,7 +23,7 @@ test-slow: .venv/has-dev
 test-real: .venv/has-dev .venv/has-reference
 	$(BIN)/pytest tests/real/test_*.py
 
-test-peer: .venv/has-dev .venv/has-bench
+test-peer: .venv/has-dev .venv/has-bench .venv/has-reference
 	$(BIN)/pytest tests/peer/test_*.py
 
 test-web: .venv/has-dev .venv/has-browser

@@ -11,7 +11,7 @@ from benchmarks.setting import Setting
 from colibri_client.engine.engine import Engine
 from colibri_client.engine.runner import Runner
 from colibri_client.runtime.batch import Chunk
-from colibri_client.runtime.kv import Sequence
+from colibri_client.runtime.sequence import Sequence
 from colibri_kernels.common.layout import ITEMS, KERNEL, TIMER
 from colibri_kernels.cpu.library import load_kernels
 

@@ -49,7 +49,8 @@ def expert_cache_for(blocks: Blocks, uses_vram: bool = False) -> ExpertCache:
     if uses_vram:
         fixed_bytes += _staging_bytes(blocks)
     sizes = [layout.end for layout in blocks.layouts[:-1]]
-    return ExpertCache(fixed_bytes, sizes, len(manifest.layers), manifest.kv_token_bytes())
+    layers = len(manifest.layers)
+    return ExpertCache(fixed_bytes, sizes, layers, manifest.kv_token_bytes(), recurrent_bytes=manifest.recurrent_bytes)
 
 
 class ResidentModel:

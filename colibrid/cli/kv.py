@@ -34,9 +34,12 @@ def _show(listing: protocol.KVListing) -> None:
         conversations.add_row(
             Text(each.name), Text(each.model), str(each.message_count), str(each.tokens), _when(each.saved_at)
         )
-    prefixes = table("PROMPT", "MODEL", "TOKENS", "SIZE", "USED")
+    has_snapshots = any(prefix.snapshots for prefix in listing.prefixes)
+    prefixes = table("PROMPT", "MODEL", "TOKENS", "SIZE", "USED", *(["SNAPSHOTS"] if has_snapshots else []))
     for prefix in listing.prefixes[:PREFIXES_SHOWN]:
-        facts = (str(prefix.tokens), format_size(prefix.size_bytes), _when(prefix.used_at))
+        facts = [str(prefix.tokens), format_size(prefix.size_bytes), _when(prefix.used_at)]
+        if prefix.snapshots:
+            facts.append(f"{len(prefix.snapshots)}, the last at {prefix.snapshots[-1]}")
         prefixes.add_row(prefix.id[: protocol.SHORT_ID_DIGITS], Text(prefix.model or "(replaced)"), *facts)
     hidden = len(listing.prefixes) - PREFIXES_SHOWN
     if hidden > 0:

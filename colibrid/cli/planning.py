@@ -146,6 +146,9 @@ def _lines(subject: _Subject, found: "Forecast", origin: str, memory_rate: float
         displaced = ", in place of experts" if found.experts.total else ""
         kv = f"{format_size(found.kv_bytes_per_token)} a token{displaced}; {found.max_kv_tokens} would fit"
         lines += [("KV state", kv)]
+        if found.recurrent_bytes:
+            size = format_size(found.recurrent_bytes)
+            lines += [("Recurrent", f"{size} of state for each snapshot, and twice that for an answer in progress")]
         lines += [("Speed", f"about {found.tokens_per_second:g} tokens/s once warm{reads}. This is an estimate")]
     else:
         title = "Experts" if found.experts.total else "Weights"

@@ -43,7 +43,7 @@ class Importance:
         self._entries: dict[str, Entry] = {}
         self.lacking = 0  # layers of experts that the file has nothing for
         for name, tensor in checkpoint.dense.items():
-            if name in named and len(tensor.shape) == 2:
+            if name in named and len(tensor.shape) == 2 and not name.endswith(architecture.reordered_columns):
                 self._add(name, *named[name], 1, tensor.shape[1])
         experts = len(checkpoint.experts) // max(1, len(checkpoint.layers))
         for first in checkpoint.experts[:: experts or 1]:

@@ -47,6 +47,8 @@ DEFAULT_PRESET = "int4-experts"
 MTP_PRESET = PRESETS["int8"]  # at 4 bits, its drafts are almost never right
 
 _VOCABULARY_SUFFIXES = ("embed_tokens.weight", "lm_head.weight")
+# Each has a row for a head, or one in all, so keeping them exact costs next to nothing.
+_GATE_SUFFIXES = ("in_proj_a.weight", "in_proj_b.weight", "in_proj_ba.weight", "shared_expert_gate.weight")
 
 
 def dense_encoding(preset: Preset, name: str, shape: tuple[int, ...], router_suffix: str) -> str:
@@ -54,6 +56,6 @@ def dense_encoding(preset: Preset, name: str, shape: tuple[int, ...], router_suf
 
     An indexer stays at int8, since it chooses the positions to attend to, and is small beside its attention.
     """
-    if len(shape) != 2 or name.endswith(router_suffix):
+    if len(shape) != 2 or name.endswith((router_suffix, *_GATE_SUFFIXES)):
         return FLOAT32
     return INT8 if name.endswith(_VOCABULARY_SUFFIXES) or ".indexer." in name else preset.layers

@@ -59,13 +59,20 @@ def shard_names(folder: Path) -> list[str]:
     return sorted(names)
 
 
-def _gather(shards: dict[str, Shard], family: Family, folder: Path) -> dict[str, Tensor]:
+def _our_name(name: str, family: Family, depth: int) -> str:
+    for alias, ours in family.aliases.items():
+        name = name.replace(alias, ours)
+    for start, ours in family.mtp_names.items():
+        if name.startswith(start):
+            return f"model.layers.{depth}.{ours}{name.removeprefix(start)}"
+    return name
+
+
+def _gather(shards: dict[str, Shard], family: Family, depth: int, folder: Path) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for file, shard in shards.items():
         for stored_name, tensor in shard.tensors.items():
-            name = stored_name
-            for alias, ours in family.aliases.items():
-                name = name.replace(alias, ours)
+            name = _our_name(stored_name, family, depth)
             if name in tensors:
                 raise ColibriError(f"{name} is in both {folder / tensors[name].file} and {file}. Move one of them away")
             if not name.startswith(family.ignored):
@@ -76,7 +83,7 @@ def _gather(shards: dict[str, Shard], family: Family, folder: Path) -> dict[str,
 def assemble(config: Config, shards: dict[str, Shard], folder: Path) -> Manifest:
     """Build a manifest from headers alone. The files needn't be there yet."""
     layout = expert_layout_of(config, folder / "config.json")
-    tensors = _gather(shards, FAMILIES[layout.family], folder)
+    tensors = _gather(shards, FAMILIES[layout.family], layout.depth, folder)
     stamps = {file: shard.stamp for file, shard in shards.items()}
     # Hashing hundreds of GB is too slow, and sampling them would confuse fine-tunes.
     files = {file: lasting(stamp, folder / file) for file, stamp in stamps.items()}
@@ -96,6 +103,7 @@ def assemble(config: Config, shards: dict[str, Shard], folder: Path) -> Manifest
     [(encoding, _)] = Counter(each.encoding for each in matrices).most_common(1)
     quant = encoding.removesuffix("-v1")
     manifest = Manifest(str(folder), identity, layout.family, quant, layout.top_k, stamps, tensors, experts)
+    manifest.recurrent_bytes = layout.recurrent_bytes
     manifest.headers = {file: shard.header for file, shard in shards.items()}
     if mtp:
         add_mtp(manifest, mtp, layout, take_experts)

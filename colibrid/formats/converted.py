@@ -128,13 +128,14 @@ def read_shards(folder: Path, metadata: ConvertedMetadata) -> Manifest:
         matrices = {matrix: tensors.pop(name) for matrix, name in names.items()}
         return Expert(layer, index, matrices, frames.get(expert_name(layer, index), b""))
 
-    has_mtp = layer_file(layout.depth) in metadata.shards
-    layers = [*layout.layers, layout.depth] if has_mtp else layout.layers
+    has_mtp = f"model.layers.{layout.depth}.eh_proj.weight" in tensors
+    layers = [*layout.layers, layout.depth] if layer_file(layout.depth) in metadata.shards else layout.layers
     experts = [take(layer, index) for layer in layers for index in layout.experts]
     manifest = Manifest(
         str(folder), metadata.digest, layout.family, metadata.quant, layout.top_k, stamps, tensors, experts
     )
     manifest.mtp_layer = layout.depth if has_mtp else None
+    manifest.recurrent_bytes = layout.recurrent_bytes
     manifest.headers = headers
     return manifest
 

@@ -14,6 +14,7 @@ class ExpertLayout(NamedTuple):
     layers: list[int]  # those with experts
     experts: range
     top_k: int
+    recurrent_bytes: int  # of one sequence
 
 
 def expert_layout_of(whole: Config, origin: object) -> ExpertLayout:
@@ -25,12 +26,14 @@ def expert_layout_of(whole: Config, origin: object) -> ExpertLayout:
     config = text_config(whole, name)
     check_options(whole, name, origin)
     depth = count_in(config, "num_hidden_layers", MAX_LAYERS, origin)
+    recurrent_bytes = family.recurrent_bytes(config, depth, origin) if family.recurrent_bytes else 0
     if family.moe_layers is None:
-        return ExpertLayout(name, depth, layers=[], experts=range(0), top_k=0)
+        return ExpertLayout(name, depth, layers=[], experts=range(0), top_k=0, recurrent_bytes=recurrent_bytes)
     layers = family.moe_layers(config, depth, origin)
     if not layers:
         raise ColibriError(f"{origin} has no layer with experts, which is not supported for {name}")
     # Versions of transformers differ in what they call this.
     experts_key = next((key for key in ("num_local_experts", "num_experts") if key in config), family.experts_key)
     experts = count_in(config, experts_key, MAX_EXPERTS, origin)
-    return ExpertLayout(name, depth, layers, range(experts), count_in(config, family.top_k_key, experts, origin))
+    top_k = count_in(config, family.top_k_key, experts, origin)
+    return ExpertLayout(name, depth, layers, range(experts), top_k, recurrent_bytes)

@@ -28,6 +28,10 @@ class Keys:
         except msgspec.ValidationError as error:
             raise ColibriError(f"{self.path}: {self._prefix}{key} can't be {value!r:.100}. {error}") from error
 
+    def raw(self, key: str) -> object:
+        """For a key that may have one of several types. None if it is absent."""
+        return self._metadata.get(self._prefix + key)
+
     def renamed(self, names: dict[str, str], within: str = "") -> dict[str, Any]:
         """The values of the keys that are present, under new names. `names` maps GGUF's names to ours."""
         wanted = {self._prefix + within + theirs: ours for theirs, ours in names.items()}

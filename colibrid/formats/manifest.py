@@ -84,7 +84,7 @@ class Manifest(Struct):
     dense: dict[str, Tensor]
     experts: list[Expert]  # by layer, then index. A dense model has none
     checksums: bytes = b""  # a uint64 for each block, if it is converted
-    mtp_layer: int | None = None  # the last layer with experts, if it only drafts
+    mtp_layer: int | None = None  # the layer after the last, which only drafts
     warnings: list[str] = []
     first_file: str = ""  # of a GGUF model, which may share its folder with anything
     reader_version: int = 0
@@ -92,6 +92,7 @@ class Manifest(Struct):
     indexer: str = ""  # the file that `add --indexer` wrote
     indexer_checksums: list[int] = []
     heads_beside: dict[str, FileStamp] = {}  # every mtp-*.gguf that lay beside a GGUF, whether it is used or not
+    recurrent_bytes: int = 0  # of one sequence's recurrent state
 
     @property
     def own_identity(self) -> str:

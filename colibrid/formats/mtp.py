@@ -32,10 +32,10 @@ def add_mtp(
 ) -> None:
     """Add the MTP layer to a manifest. The model can run without it, so an incomplete one is only a warning."""
     try:
-        experts = take(tensors, layout, layout.depth, Path(manifest.folder))
+        experts = take(tensors, layout, layout.depth, Path(manifest.folder)) if layout.experts else []
     except MissingExpertError:
         experts = []
-    if not experts or f"model.layers.{layout.depth}.eh_proj.weight" not in tensors:
+    if len(experts) != len(layout.experts) or f"model.layers.{layout.depth}.eh_proj.weight" not in tensors:
         manifest.warnings.append(f"its MTP head, layer {layout.depth}, is incomplete, so it will not draft tokens")
         return
     manifest.dense |= tensors

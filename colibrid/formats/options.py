@@ -68,7 +68,7 @@ class _Checker:
                 self._check_one_rope(_without_nulls(rope), config)
 
     def _check_one_rope(self, rope: Config, config: Config) -> None:
-        unknown = [key for key in rope if key not in ROPE_KEYS]
+        unknown = [key for key in rope if key not in (*ROPE_KEYS, *self._family.more_rope_keys)]
         if unknown:
             raise ColibriError(f"{self._origin} gives RoPE {unknown[0]:.100}, which is not supported")
         self.check_values({"rope_type": rope.get("type")}, self._family.supported)

@@ -16,12 +16,13 @@ from msgspec import Meta, Struct
 
 from colibrid.common.errors import ColibriError
 
-VERSION = 3
+VERSION = 4
 REQUESTS_SUFFIX = ".zmq"
 MAX_REQUEST_BYTES = 1 << 20
 MAX_TOKENS_PER_REPORT = 1 << 20
 MAX_MIRRORS = 16
 KV_BLOCK_TOKENS = 32
+STATE_SLOTS = 2  # The least that a recurrent sequence needs: a pass reads its state from one, and writes to another.
 KV_ENCODING = "kv-v1"  # Names a KV block's layout. A new layout needs a new name, or old blocks would be misread.
 SHORT_ID_DIGITS = 12  # A cached prompt's id may be shortened to this many digits.
 MAX_TOPICS = 48
@@ -193,12 +194,14 @@ class ReadExpert(Message):
 class OpenKV(Message):
     """-> KVLimit. Start using the KV cache of the attached model.
 
-    The descriptor of the shared memory for this user's KV blocks comes first on the control socket.
+    The descriptor of the shared memory for this user's KV blocks comes first on the control socket. With
+    `state_bytes`, that of the shared memory for recurrent state follows it.
     """
 
     fingerprint: Name  # of everything but the weights and the tokens that a block's bytes depend on
     block_bytes: Annotated[int, Meta(ge=1, le=1 << 30)]
     lookahead: Annotated[int, Meta(ge=0, le=1)]  # how many tokens past its end a block depends on: 1 with MTP
+    state_bytes: Annotated[int, Meta(ge=0, le=1 << 30)] = 0  # of a slot for recurrent state, or of a snapshot
 
 
 class MatchKV(Message):
@@ -226,6 +229,43 @@ class CommitKV(Message):
     """
 
     sequence: Count
+    tokens: bytes
+
+
+class AllocateState(Message):
+    """-> Slots. Private slots for a sequence's recurrent state. They hold zeros: the state before any token."""
+
+    sequence: Count
+    slots: Count
+
+
+class FreeState(Message):
+    """-> Done"""
+
+    sequence: Count
+    slots: list[Count]
+
+
+class TakeSnapshot(Message):
+    """-> Done. A slot of recurrent state enters the prefix cache, and is no longer the sequence's.
+
+    It holds the state after the sequence's first `blocks` and up to a block of `tokens`, which the lookahead follows.
+    """
+
+    sequence: Count
+    slot: Count
+    blocks: Count
+    tokens: bytes
+
+
+class RestoreSnapshot(Message):
+    """-> Restored. After `MatchKV`, copy the latest snapshot that matches into one of the sequence's slots.
+
+    `tokens` follow the matched blocks. The sequence keeps only the blocks before the one that the snapshot lies in.
+    """
+
+    sequence: Count
+    slot: Count
     tokens: bytes
 
 
@@ -495,6 +535,11 @@ class Slots(Message):
     warning: str | None = None
 
 
+class Restored(Message):
+    tokens: int  # that the snapshot stands for, or 0 if there is none
+    warning: str | None = None
+
+
 class Prefix(Struct):
     id: str
     model: str | None  # None if its files have been replaced
@@ -503,6 +548,7 @@ class Prefix(Struct):
     size_bytes: int  # including the blocks that it shares with other prefixes
     on_disk: bool
     used_at: float
+    snapshots: list[int] = []  # for a recurrent model, the lengths at which it can be reused
 
 
 class ConversationInfo(Struct):
@@ -598,6 +644,10 @@ StateRequest = (
     | MatchKV
     | GrowKV
     | CommitKV
+    | AllocateState
+    | FreeState
+    | TakeSnapshot
+    | RestoreSnapshot
     | CloseKV
     | ListKV
     | ReadKV
@@ -627,7 +677,7 @@ Request = (
     | ReadExpert
 )
 Notification = Fetch | Release | RoutingReport | Prefilling | UseVram
-StateResponse = KVLimit | Slots | KVListing | KVCopy | Deleted | Found | Saved
+StateResponse = KVLimit | Slots | Restored | KVListing | KVCopy | Deleted | Found | Saved
 ModelResponse = ModelInfo | Details | Snapshot | Atlas | Attached | ExpertCopy
 Response = StateResponse | ModelResponse | Done | ExpertsReady | LeaseExpired | Failure | Usage | Status | VramLease
 

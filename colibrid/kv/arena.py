@@ -1,4 +1,4 @@
-"""The shared memory for one user's KV blocks of one model: a sparse memfd, cut into slots of one size."""
+"""The shared memory for one user's KV blocks, or recurrent state, of one model: a sparse memfd, cut into slots."""
 
 import fcntl
 import mmap
@@ -40,6 +40,13 @@ class KVArena:
         punch_hole(self.descriptor, slot * self.slot_bytes, self.slot_bytes)
         self._freed.append(slot)
         self.used_slots -= 1
+
+    def clear(self, slot: int) -> None:
+        punch_hole(self.descriptor, slot * self.slot_bytes, self.slot_bytes)
+        self.fill([slot])
+
+    def copy(self, source: int, target: int) -> None:
+        os.preadv(self.descriptor, [self.view(target)], source * self.slot_bytes)
 
     def view(self, slot: int) -> memoryview:
         """Map one slot. It is unmapped when the view is garbage-collected."""

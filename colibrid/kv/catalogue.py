@@ -26,28 +26,35 @@ class KVCatalogue:
     def prefixes(self, uid: int, names: Mapping[str, str]) -> list[protocol.Prefix]:
         """One entry for each leaf of the user's tree, the latest first. `names` maps identities to models' names."""
         whole: set[bytes] = set()  # the keys of blocks whose ancestors are all there
-        own = sorted((each for each in self._prefixes.blocks.values() if each.uid == uid), key=lambda each: each.number)
+        own = sorted(self._blocks_of(uid), key=lambda each: each.number)
         for block in own:
             if not block.number or block.parent in whole:
                 whole.add(block.key)
         ends = [block for block in own if block.key in whole and not self._prefixes.children(block.key)]
-        return [
-            protocol.Prefix(
-                id=block.key.hex(),
-                model=names.get(block.identity),
-                tokens=(block.number + 1) * KV_BLOCK_TOKENS,
-                blocks=block.number + 1,
-                size_bytes=(block.number + 1) * block.nbytes,
-                on_disk=block.is_saved,
-                used_at=block.used_at,
-            )
-            for block in sorted(ends, key=lambda each: -each.used_at)
-        ]
+        return [self._prefix(block, names) for block in sorted(ends, key=lambda each: -each.used_at)]
+
+    def _blocks_of(self, uid: int) -> list[KVBlock]:
+        return [each for each in self._prefixes.blocks.values() if each.uid == uid and not each.snapshot_at]
+
+    def _prefix(self, end: KVBlock, names: Mapping[str, str]) -> protocol.Prefix:
+        snapshots = list(self._prefixes.snapshots(end.key))
+        if self._prefixes.has_snapshots:  # or this walk would be for nothing, and there may be thousands
+            for block in self._prefixes.ancestry(end):
+                snapshots += [x for x in self._prefixes.snapshots(block.parent) if block.tokens.startswith(x.tokens)]
+        return protocol.Prefix(
+            id=end.key.hex(),
+            model=names.get(end.identity),
+            tokens=(end.number + 1) * KV_BLOCK_TOKENS,
+            blocks=end.number + 1,
+            size_bytes=(end.number + 1) * end.nbytes + sum(each.nbytes for each in snapshots),
+            on_disk=end.is_saved,
+            used_at=end.used_at,
+            snapshots=sorted(each.snapshot_at for each in snapshots),
+        )
 
     def _find(self, uid: int, prefix: str) -> KVBlock:
         """Find a block by its id, which may be shortened."""
-        blocks = self._prefixes.blocks.values()
-        found = [block for block in blocks if block.uid == uid and block.key.hex().startswith(prefix)]
+        found = [block for block in self._blocks_of(uid) if block.key.hex().startswith(prefix)]
         if len(found) != 1 or len(prefix) < protocol.SHORT_ID_DIGITS:
             raise ColibriError(
                 f"there is no KV state with the id {prefix!r:.100}. `colibrid kv list` shows what there is"
@@ -76,6 +83,9 @@ class KVCatalogue:
             if block is not end and not self._prefixes.children(block.key) <= to_delete:
                 break
             to_delete.add(block)
+        # A snapshot just after the branch may hold some of the deleted tokens too.
+        for key in {end.key, *(block.parent for block in to_delete)}:
+            to_delete.update(self._prefixes.snapshots(key))
         return await self.delete(to_delete.__contains__)
 
     async def delete(self, should_delete: Callable[[KVBlock], bool]) -> int:

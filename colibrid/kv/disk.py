@@ -6,6 +6,7 @@ file does. So a crash leaves a file with no row, which the next start deletes, o
 
 import asyncio
 import logging
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ from colibrid.common.os_errors import explain
 from colibrid.kv import files
 from colibrid.kv.memory import KVMemory, KVSlot
 from colibrid.policy.prefixes import DiskQuota, KVBlock, oldest_first
+from colibrid.policy.snapshots import SNAPSHOT_SHARE, least_useful
 from colibrid.storage.index import Index
 
 log = logging.getLogger(__name__)
@@ -26,6 +28,7 @@ log = logging.getLogger(__name__)
 MAX_BLOCKS = 1 << 16  # two million tokens, for 40 MB of bookkeeping
 _BATCH_BLOCKS = 16  # This many share one commit of the index.
 _READERS = 4
+LOST = "saved KV state is lost, and will be computed again: {}"
 _NOT_SAVED = "KV state is not being saved, and will be computed again: {}"
 
 
@@ -89,9 +92,22 @@ class KVDisk:
             self.discard([victim])
         return True
 
+    def _make_room_among_snapshots(self, incoming: KVBlock) -> bool:
+        while self.quota.snapshot_bytes + incoming.nbytes > SNAPSHOT_SHARE * self.quota.budget_bytes:
+            idle = [each for each in self.quota.snapshots if not each.leases]
+            victim = least_useful([*idle, incoming], time.time())
+            if victim is incoming:
+                return False
+            self.discard([victim])
+        return True
+
     def offer(self, block: KVBlock) -> None:
         """Queue a block in memory to be saved, unless it is saved already or the quota has no room for it."""
-        if block not in self.quota and block in self._prefixes and self._make_room(block):
+        if block in self.quota or block not in self._prefixes:
+            return
+        if block.snapshot_at and not self._make_room_among_snapshots(block):
+            return
+        if self._make_room(block):
             self.quota.add(block)
             self._queue.append(block)
             if not self._saving or self._saving.done():
@@ -103,6 +119,12 @@ class KVDisk:
         last = next((block for block in reversed(prefix) if block.is_saved), None)
         if last:
             self._change(self._index.put_kv_blocks, [last])
+
+    def touch_snapshots(self, snapshots: list[KVBlock]) -> None:
+        for snapshot in snapshots:
+            self.quota.touch(snapshot)
+        if saved := [each for each in snapshots if each.is_saved]:
+            self._change(self._index.put_kv_blocks, saved)
 
     def _write(self, batch: dict[KVBlock, KVSlot]) -> None:
         for block, slot in batch.items():

@@ -1,4 +1,4 @@
-"""A `.coli_kv` file: a page of header, and then one KV block. docs/formats.md describes it."""
+"""A `.coli_kv` file: a page of header, and then one KV block or one snapshot. docs/formats.md describes it."""
 
 import struct
 from pathlib import Path
@@ -18,6 +18,7 @@ MAGIC = b"CLBRDKV\0"
 FORMAT_VERSION = 1
 HEADER_BYTES = PAGE_BYTES
 FIELDS = struct.Struct("<8sIIQQ16s16sI")
+SNAPSHOT_AT = struct.Struct("<Q")  # the header's last field. It is 0 for a block
 
 
 def path_of(folder: Path, block: KVBlock) -> Path:
@@ -27,7 +28,7 @@ def path_of(folder: Path, block: KVBlock) -> Path:
 def _header(block: KVBlock, state: memoryview) -> bytes:
     sizes = (block.number, block.nbytes, xxhash.xxh3_64_intdigest(state))
     fields = FIELDS.pack(MAGIC, FORMAT_VERSION, *sizes, block.key, block.parent, len(block.tokens) // TOKEN_BYTES)
-    return (fields + block.tokens).ljust(HEADER_BYTES, b"\0")
+    return (fields + block.tokens).ljust(HEADER_BYTES - SNAPSHOT_AT.size, b"\0") + SNAPSHOT_AT.pack(block.snapshot_at)
 
 
 def write_block(folder: Path, block: KVBlock, state: memoryview) -> None:

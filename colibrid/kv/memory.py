@@ -95,6 +95,10 @@ class KVMemory:
         else:
             self._drop(block)
 
+    def change_leases(self, block: KVBlock, change: int) -> None:
+        block.leases += change
+        self.update_state(block)
+
     def _drop(self, block: KVBlock) -> None:
         self.give_back(*self.slots.pop(block))
         self.update_state(block)

@@ -75,6 +75,7 @@ class Forecast(Struct):
     tokens_per_second: float
     kv_bytes_per_token: int
     max_kv_tokens: int  # with the smallest possible expert cache
+    recurrent_bytes: int  # of one copy of a sequence's recurrent state, or of a snapshot
 
 
 def _read_by_each_token(manifest: Manifest, dense_sizes: dict[str, int]) -> tuple[int, int]:
@@ -101,8 +102,9 @@ def shape_after_pull(checkpoint: Manifest, quant: str) -> ModelShape:
     fixed_bytes = table_bytes(len(expert_bytes)) + dense.nbytes
     fixed_bytes += frame_buffer_bytes(block_bytes_for(max(expert_bytes)) if expert_bytes else 0)
     sizes = {each.name: each.nbytes for each in dense.contents}
+    token_bytes = checkpoint.kv_token_bytes(is_quantised=True)
     return ModelShape(
-        ExpertCache(fixed_bytes, expert_bytes, len(layers), checkpoint.kv_token_bytes(is_quantised=True)),
+        ExpertCache(fixed_bytes, expert_bytes, len(layers), token_bytes, recurrent_bytes=checkpoint.recurrent_bytes),
         *_read_by_each_token(checkpoint, sizes),
         vram_shape(checkpoint, sizes, expert_bytes),
     )
@@ -122,7 +124,9 @@ def scaled(shape: ModelShape, ratio: float, encoding: str) -> ModelShape:
         experts=[(layer, times(nbytes)) for layer, nbytes in shape.vram.experts],
     )
     return ModelShape(
-        ExpertCache(times(cache.fixed_bytes), slots, layers, cache.kv_token_bytes),
+        ExpertCache(
+            times(cache.fixed_bytes), slots, layers, cache.kv_token_bytes, recurrent_bytes=cache.recurrent_bytes
+        ),
         times(shape.dense_bytes_per_token),
         shape.experts_per_token,
         in_vram,
@@ -182,9 +186,11 @@ def forecast(
     computing = max(outside_vram * used_expert_bytes / main_rate, on_card) + split.dense_seconds(vram_rate)
     dense_rate = cpu_rate if total else main_rate  # beside experts, dense weights mostly have more bits
     computing += max(0, shape.dense_bytes_per_token - split.dense_bytes_per_token) / dense_rate
+    computing += 2 * cache.recurrent_bytes / cpu_rate  # every token reads it and writes it
     shorter, longer = sorted((computing, read_bytes / drive_rate))
     fits = budget_bytes >= minimum
     speed = 1 / (longer + UNHIDDEN_SHARE * shorter + SECONDS_PER_MISS * misses) if fits else 0.0
+    without_tokens = Placement.weight_bytes([cache]) + cache.sequence_bytes(0)
     return Forecast(
         fits=fits,
         ram_budget_bytes=budget_bytes,
@@ -202,5 +208,6 @@ def forecast(
         read_bytes_per_token=int(read_bytes),
         tokens_per_second=float(f"{speed:.2g}"),
         kv_bytes_per_token=cache.kv_token_bytes,
-        max_kv_tokens=max(0, budget_bytes - Placement.weight_bytes([cache])) // max(1, cache.kv_token_bytes),
+        max_kv_tokens=max(0, budget_bytes - without_tokens) // max(1, cache.kv_token_bytes),
+        recurrent_bytes=cache.recurrent_bytes,
     )

@@ -112,7 +112,7 @@ class Placement:
     @staticmethod
     def minimum_bytes(caches: Sequence[ExpertCache], live_kv_bytes: int = 0) -> int:
         """The least budget for these models, with room for one more short conversation."""
-        short = SHORT_CONVERSATION_TOKENS * max(cache.kv_token_bytes for cache in caches)
+        short = max(cache.sequence_bytes(SHORT_CONVERSATION_TOKENS) for cache in caches)
         return Placement.weight_bytes(caches) + live_kv_bytes + short
 
     def make_room(self, nbytes: int) -> bool:

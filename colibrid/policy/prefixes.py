@@ -16,6 +16,8 @@ _COMPARED_CHILDREN = 64  # A root has a child for every conversation, and the co
 
 @dataclass(eq=False, slots=True)
 class KVBlock:
+    """A block of KV state, or a snapshot of recurrent state. A snapshot's number is that of the block it lies in."""
+
     key: bytes
     parent: bytes
     uid: int
@@ -24,6 +26,8 @@ class KVBlock:
     tokens: bytes
     nbytes: int
     used_at: float
+    snapshot_at: int = 0  # for a snapshot, the number of tokens that it stands for
+    fallback_at: int = 0  # and where a prompt would go on from without it, if that is known
     leases: int = 0  # the sequences that use it
     is_saved: bool = False
     is_writing: bool = False
@@ -34,29 +38,50 @@ def child_key(parent: bytes, data: bytes) -> bytes:
     return hashlib.blake2b(data, digest_size=16, key=parent).digest()
 
 
+def snapshot_key(parent: bytes, tokens: bytes) -> bytes:
+    """With this prefix the length is odd, so that it is never a block's key. Nor is it a salt's."""
+    return child_key(parent, b"snapshot " + tokens)
+
+
+_ByParent = dict[bytes, dict[KVBlock, None]]  # the latest last
+
+
 class PrefixTree:
     """A block may outlast its parent. It is then unreachable until the parent is computed again."""
 
     def __init__(self) -> None:
-        self.blocks: dict[bytes, KVBlock] = {}
-        self._children: dict[bytes, dict[KVBlock, None]] = {}  # the latest last
+        self.blocks: dict[bytes, KVBlock] = {}  # snapshots too
+        self._children: _ByParent = {}
+        self._snapshots: _ByParent = {}
 
     def __contains__(self, block: KVBlock) -> bool:
         return self.blocks.get(block.key) is block
 
+    def _siblings(self, block: KVBlock) -> _ByParent:
+        return self._snapshots if block.snapshot_at else self._children
+
     def add(self, block: KVBlock) -> None:
         self.blocks[block.key] = block
-        self._children.setdefault(block.parent, {})[block] = None
+        self._siblings(block).setdefault(block.parent, {})[block] = None
 
     def remove(self, block: KVBlock) -> None:
         if block in self:
+            siblings = self._siblings(block)
             del self.blocks[block.key]
-            del self._children[block.parent][block]
-            if not self._children[block.parent]:
-                del self._children[block.parent]
+            del siblings[block.parent][block]
+            if not siblings[block.parent]:
+                del siblings[block.parent]
 
     def children(self, key: bytes) -> KeysView[KVBlock]:
         return self._children.get(key, {}).keys()
+
+    def snapshots(self, key: bytes) -> KeysView[KVBlock]:
+        """Those that lie within a block after this one."""
+        return self._snapshots.get(key, {}).keys()
+
+    @property
+    def has_snapshots(self) -> bool:
+        return bool(self._snapshots)
 
     def ancestry(self, block: KVBlock) -> Iterator[KVBlock]:
         """From the block itself towards the root."""
@@ -100,6 +125,8 @@ class DiskQuota:
         self._overhead_bytes = overhead_bytes
         self._max_blocks = max_blocks
         self.used_bytes = Counter[int]()  # by user
+        self.snapshots: dict[KVBlock, None] = {}
+        self.snapshot_bytes = 0
         self._orders: dict[int, OrderedDict[KVBlock, None]] = {}
 
     def __contains__(self, block: KVBlock) -> bool:
@@ -108,10 +135,16 @@ class DiskQuota:
     def add(self, block: KVBlock) -> None:
         self._orders.setdefault(block.uid, OrderedDict())[block] = None
         self.used_bytes[block.uid] += block.nbytes + self._overhead_bytes
+        if block.snapshot_at:
+            self.snapshots[block] = None
+            self.snapshot_bytes += block.nbytes
 
     def remove(self, block: KVBlock) -> None:
         del self._orders[block.uid][block]
         self.used_bytes[block.uid] -= block.nbytes + self._overhead_bytes
+        if block.snapshot_at:
+            del self.snapshots[block]
+            self.snapshot_bytes -= block.nbytes
 
     def touch(self, block: KVBlock) -> None:
         if block in self:

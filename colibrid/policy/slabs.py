@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibrid.common.sizes import MIB, round_up
+from colibrid.ipc.protocol import KV_BLOCK_TOKENS, STATE_SLOTS
 from colibrid.policy.heat import Heat
 
 HUGE_PAGE_BYTES = 2 * MIB
@@ -70,8 +71,15 @@ class ExpertCache:
     """`fixed_bytes` is what a model needs before its first expert: version table, dense weights and read buffers."""
 
     def __init__(
-        self, fixed_bytes: int, expert_bytes: Sequence[int], layers: int, kv_token_bytes: int = 0, slab_bytes: int = 0
+        self,
+        fixed_bytes: int,
+        expert_bytes: Sequence[int],
+        layers: int,
+        kv_token_bytes: int = 0,
+        slab_bytes: int = 0,
+        recurrent_bytes: int = 0,
     ) -> None:
+        self.recurrent_bytes = recurrent_bytes
         self.kv_token_bytes = kv_token_bytes
         self.fixed_bytes = round_up(fixed_bytes, HUGE_PAGE_BYTES)
         self.classes: list[SizeClass] = []
@@ -94,6 +102,11 @@ class ExpertCache:
         self.users_without_vram = 0
         self.activity = 1.0  # this model's share of the latest tokens
         self.steady_activity = 1.0  # and of the last few thousand
+
+    def sequence_bytes(self, tokens: int) -> int:
+        """The least that a sequence of this length needs. A slot of recurrent state has room for a KV block too."""
+        slot_bytes = self.recurrent_bytes + KV_BLOCK_TOKENS * self.kv_token_bytes if self.recurrent_bytes else 0
+        return tokens * self.kv_token_bytes + STATE_SLOTS * slot_bytes
 
     @property
     def is_redundant(self) -> NDArray[np.bool_]:

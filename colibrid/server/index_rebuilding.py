@@ -63,7 +63,8 @@ def _read_block_header(path: Path) -> KVBlock:
     if found.st_size != files.HEADER_BYTES + nbytes:
         raise ColibriError(f"{path} is cut short")
     tokens = header[files.FIELDS.size :][: token_count * TOKEN_BYTES]
-    return KVBlock(key, parent, int(path.parent.name), "", number, tokens, nbytes, found.st_mtime)
+    [snapshot_at] = files.SNAPSHOT_AT.unpack(header[-files.SNAPSHOT_AT.size :])
+    return KVBlock(key, parent, int(path.parent.name), "", number, tokens, nbytes, found.st_mtime, snapshot_at)
 
 
 def _saved_blocks(folder: Path, roots: dict[bytes, str]) -> list[KVBlock]:

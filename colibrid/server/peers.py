@@ -13,7 +13,7 @@ import zmq
 
 from colibrid.cache.clients import AttachedClient
 from colibrid.ipc import protocol
-from colibrid.kv.sequences import KVClient
+from colibrid.kv.clients import KVClient
 
 # Well below the usual limit of 1,024 descriptors, of which a client takes two.
 MAX_PEERS = 256

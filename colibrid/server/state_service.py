@@ -14,10 +14,11 @@ from colibrid.common.errors import ColibriError
 from colibrid.common.sizes import format_size
 from colibrid.ipc import protocol
 from colibrid.kv.catalogue import KVCatalogue
+from colibrid.kv.clients import KVClient
 from colibrid.kv.conversations import Conversations
 from colibrid.kv.disk import KVDisk
 from colibrid.kv.memory import KVMemory
-from colibrid.kv.sequences import KVClient, Sequences
+from colibrid.kv.sequences import Sequences
 from colibrid.server.peers import Peer
 from colibrid.server.registry import Registry
 from colibrid.storage.index import Index
@@ -53,6 +54,14 @@ class StateService:
                 return await self._sequences.grow(_kv_client_of(peer), request)
             case protocol.CommitKV():
                 return self._sequences.commit(_kv_client_of(peer), request)
+            case protocol.AllocateState():
+                return await self._sequences.snapshots.allocate(_kv_client_of(peer), request)
+            case protocol.FreeState():
+                self._sequences.snapshots.free(_kv_client_of(peer), request)
+            case protocol.TakeSnapshot():
+                self._sequences.snapshots.take(_kv_client_of(peer), request)
+            case protocol.RestoreSnapshot():
+                return await self._sequences.snapshots.restore(_kv_client_of(peer), request)
             case protocol.CloseKV():
                 self._sequences.close(_kv_client_of(peer), request.sequence)
             case protocol.ListKV():
@@ -78,8 +87,9 @@ class StateService:
         if not peer.client or peer.kv:
             raise ColibriError("a connection opens its KV state once, after it has attached to a model")
         peer.kv = self._sequences.join(peer.uid, peer.pid, peer.is_owner, peer.client.model.manifest.identity, request)
-        socket.send_fds(peer.control, [b"k"], [peer.kv.arena.descriptor])
-        return self._sequences.limit(peer.kv)
+        for arena in peer.kv.arenas:
+            socket.send_fds(peer.control, [b"k"], [arena.descriptor])
+        return self._sequences.slots.limit(peer.kv)
 
     async def _delete(self, uid: int, request: protocol.DeleteKV) -> int:
         if request.prefix is not None:

@@ -65,7 +65,15 @@ class _StoredAtlas(msgspec.Struct):
 
 
 # A block's parent, user, identity, number, tokens, size and time of last use.
-_KVRow = tuple[bytes, int, str, int, bytes, int, float]
+class _KVRow(msgspec.Struct, array_like=True):
+    parent: bytes
+    uid: int
+    identity: str
+    number: int
+    tokens: bytes
+    nbytes: int
+    used_at: float
+    snapshot_at: int = 0  # colibrid 0.1's rows end before this
 
 
 def _prefix(name: str) -> bytes:
@@ -173,12 +181,12 @@ class Index:
     def kv_blocks(self) -> list[KVBlock]:
         with self._env.begin(self._kv) as transaction:
             rows = [(bytes(key), msgspec.msgpack.decode(value, type=_KVRow)) for key, value in transaction.cursor()]
-        return [KVBlock(key, *row, is_saved=True) for key, row in rows]
+        return [KVBlock(key, **msgspec.structs.asdict(row), is_saved=True) for key, row in rows]
 
     def put_kv_blocks(self, blocks: list[KVBlock]) -> None:
         with self._env.begin(self._kv, write=True) as transaction:
             for each in blocks:
-                row = (each.parent, each.uid, each.identity, each.number, each.tokens, each.nbytes, each.used_at)
+                row = _KVRow(*(getattr(each, name) for name in _KVRow.__struct_fields__))
                 transaction.put(each.key, msgspec.msgpack.encode(row))
 
     def delete_kv_blocks(self, blocks: list[KVBlock]) -> None:

@@ -21,6 +21,9 @@ MODELS = {
 } | {
     "qwen3-yarn": tiny.REFERENCES["qwen3"] | {"rope_scaling": YARN},
     "deepseek": tiny.REFERENCES["deepseek"] | {"rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
+    "qwen35": tiny.QWEN35 | tiny.WITH_HEAD,
+    "qwen35-dense": tiny.QWEN35_DENSE | tiny.WITH_HEAD,
+    "qwen3-next": tiny.QWEN3_NEXT | tiny.WITH_HEAD,
 }
 
 
@@ -45,6 +48,33 @@ def test_an_older_file_keeps_its_latent_matrix_whole(sandbox, tmp_path):
     sizes = {"key_length": 32, "value_length": 32, "key_length_mla": None, "value_length_mla": None}
     metadata = {f"deepseek2.attention.{key}": size for key, size in sizes.items()}
     path = write_gguf(folder, tmp_path / "m.gguf", metadata=metadata, is_latent_split=False)
+    np.testing.assert_allclose(logits(path), logits(folder), atol=1e-4)
+
+
+def _joined(tensors):
+    for layer in (0, 1):
+        for both, parts in {
+            "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+            "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+        }.items():
+            tensors[f"blk.{layer}.{both}.weight"] = np.vstack([tensors.pop(f"blk.{layer}.{x}.weight") for x in parts])
+    tensors["blk.2.attn_qkv.weight"] = np.vstack([tensors.pop(f"blk.2.attn_{x}.weight") for x in "qkv"])
+
+
+def _as_ollama_has_it(tensors):
+    for layer in (0, 1):
+        tensors[f"blk.{layer}.ssm_dt"] = tensors.pop(f"blk.{layer}.ssm_dt.bias")
+    tensors["mtp.fc.weight"] = tensors["v.patch_embed.weight"] = np.ones((4, 4), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("edit", "metadata"),
+    [(_joined, {"full_attention_interval": 3}), (_as_ollama_has_it, {"attention.head_count_kv": [0, 0, 1]})],
+)
+def test_the_other_forms_of_a_qwen35_file(sandbox, tmp_path, edit, metadata):
+    folder = tiny.write_model(tmp_path / "checkpoint", **tiny.QWEN35_DENSE)
+    metadata = {f"qwen35.{key}": value for key, value in (metadata | {"attention.recurrent_layers": None}).items()}
+    path = write_gguf(folder, tmp_path / "m.gguf", metadata=metadata, edit=edit)
     np.testing.assert_allclose(logits(path), logits(folder), atol=1e-4)
 
 

@@ -70,7 +70,7 @@ def logits_and_state(runner):
             tokens = tiny.TOKENS[len(sequence.tokens) :][:size]
             logits.append(engine.forward([Chunk(sequence, tokens, min(3, size))]))
         full_blocks = sequence.table[: len(sequence.tokens) // 32].tolist()
-        return np.concatenate(logits), np.concatenate([engine._kv.block_at(each) for each in full_blocks])
+        return np.concatenate(logits), np.concatenate([engine._kv.blocks.at(each) for each in full_blocks])
 
 
 def everywhere(daemon, model, action):

@@ -153,7 +153,7 @@ def test_a_cancelled_prefill_keeps_its_finished_chunks(sandbox, small):
 
 
 def test_a_long_prompt_is_matched_and_committed_in_parts(sandbox, small, monkeypatch):
-    monkeypatch.setattr("colibri_client.runtime.kv._BLOCKS_PER_REQUEST", 2)
+    monkeypatch.setattr("colibri_client.runtime.sequence._BLOCKS_PER_REQUEST", 2)
     for length, expected in [(300, 0), (300, 288), (129, 128), (128, 96)]:
         assert answer_once(small, prompt(300)[:length]).cached_tokens == expected
 

@@ -39,6 +39,8 @@ def peer(path, context=512, **options):
 FAMILIES = {name: MODELS[name] for name in MODELS if name != "glm-odd"} | {
     "olmoe": {"model_type": "olmoe", "num_key_value_heads": 4},
     "glm": tiny.GLM | {"index_head_dim": 64},
+    # Its DeltaNet's keys and values are of one size.
+    **{name: MODELS[name] | {"linear_key_head_dim": 37} for name in ("qwen35", "qwen35-dense", "qwen3-next")},
 }
 
 

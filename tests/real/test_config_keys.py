@@ -21,6 +21,7 @@ from tests.support import tiny
 CHECKED = {"model_type", "quantization_config", "layer_types", "per_layer_config", "original_max_position_embeddings"}
 READ_BY_THE_DAEMON = {
     "qwen3_moe": {"decoder_sparse_step", "mlp_only_layers"},
+    "qwen3_next": {"decoder_sparse_step", "mlp_only_layers"},
     "glm_moe_dsa": {"mlp_layer_types"},
     "gemma4_text": {"rope_theta"},
 }
@@ -49,7 +50,11 @@ NO_EFFECT_IN = {
     "glm_moe_dsa": {"qk_head_dim"},
     "gemma4_text": {"vocab_size_per_layer_input", "mlp_layer_types"},  # with no per-layer inputs; only validated
 }
-TINY = {config.get("model_type", "granitemoe"): config for config in reversed(tiny.REFERENCES.values())}
+TINY = {
+    config.get("model_type", "granitemoe"): config
+    for config in reversed(tiny.REFERENCES.values())
+    if "is_multimodal" not in config
+}
 
 
 def accounted_for(name):
@@ -85,7 +90,7 @@ def asked_of(kind, folder, monkeypatch):
     return {key for key in asked if not hasattr(kind, key)}  # not its methods and tables
 
 
-@pytest.mark.parametrize("name", sorted(FAMILIES.keys() - {"gemma4"}))
+@pytest.mark.parametrize("name", sorted(name for name, family in FAMILIES.items() if not family.is_multimodal))
 def test_a_familys_keys(tmp_path, monkeypatch, name):
     kind, folder = transformers.CONFIG_MAPPING[name], tiny.write_model(tmp_path, **TINY[name])
     # The tiny configs all carry Granite's keys, and transformers copies whatever a config has.
@@ -98,9 +103,10 @@ def test_a_familys_keys(tmp_path, monkeypatch, name):
     assert not unknown, f"implement or refuse these, or list them as having no effect: {unknown}"
 
 
-def test_the_keys_around_gemmas_text_model():
-    keys = declared_by(transformers.Gemma4Config) - declared_by(transformers.Gemma4TextConfig)
-    for_other_inputs = re.compile(r"(vision|audio)_config|(image|video|audio|[be]o[ia])_token_(id|index)")
+@pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if family.is_multimodal])
+def test_the_keys_around_a_text_model(name):
+    keys = declared_by(transformers.CONFIG_MAPPING[name]) - declared_by(transformers.CONFIG_MAPPING[f"{name}_text"])
+    for_other_inputs = re.compile(r"(vision|audio)_config|(image|video|audio|vision_\w+|[be]o[ia])_token_(id|index)")
     assert {key for key in keys if not for_other_inputs.fullmatch(key)} == {"text_config"}
 
 
@@ -118,7 +124,7 @@ def test_fp8s_keys():
     assert keys == {"activation_scheme", "modules_to_convert", "modules_to_not_convert", "dequantize", "kwargs"}
 
 
-@pytest.mark.parametrize("name", sorted(FAMILIES.keys() - {"gemma4"}))
+@pytest.mark.parametrize("name", sorted(name for name, family in FAMILIES.items() if not family.is_multimodal))
 def test_a_config_that_spells_out_every_default_is_accepted(tmp_path, name):
     folder = tiny.write_model(tmp_path, **TINY[name])
     spelled_out = json.loads(transformers.AutoConfig.from_pretrained(folder).to_json_string(use_diff=False))

@@ -16,6 +16,7 @@ from tests.real.reference import reference_logits
 from tests.support import tiny
 
 pytestmark = pytest.mark.timeout(1200)
+HYBRIDS = ("qwen35", "qwen35-dense", "qwen3-next")
 
 
 class FixedClock(datetime):
@@ -42,7 +43,7 @@ def test_tiny_models_and_their_recording(sandbox, tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["f32", "mixtral", "olmoe", "qwen3", "glm", "deepseek", "glm4", "gemma4", "llama3", "qwen2"]
+    "name", ["f32", "mixtral", "olmoe", "qwen3", "glm", "deepseek", "glm4", "gemma4", "llama3", "qwen2", *HYBRIDS]
 )
 @pytest.mark.parametrize("as_published", [True, False], ids=["published names", "its own names"])
 def test_a_model_that_transformers_saved(sandbox, tmp_path, name, as_published):

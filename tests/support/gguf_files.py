@@ -9,6 +9,9 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from safetensors.numpy import load_file
 
+from tests.support.gguf_hybrids import hybrid_metadata, hybrid_tensors
+from tests.support.shapes import HYBRID
+
 ARCHITECTURES = {
     "granitemoe": "granitemoe",
     "llama": "llama",
@@ -21,6 +24,9 @@ ARCHITECTURES = {
     "glm4_moe": "glm4moe",
     "glm_moe_dsa": "glm-dsa",
     "gemma4_text": "gemma4",
+    "qwen3_next": "qwen3next",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
 }
 KEYS = {
     "context_length": "max_position_embeddings",
@@ -50,6 +56,8 @@ KEYS = {
 
 
 def _particulars(config, family):
+    if family in HYBRID:
+        yield from hybrid_metadata(config)
     if family == "granitemoe":
         scales = {"attention.scale": "attention_multiplier", "logit_scale": "logits_scaling"}
         scales |= {f"{each}_scale": f"{each}_multiplier" for each in ("embedding", "residual")}
@@ -179,6 +187,8 @@ def write_gguf(
     config = json.loads((folder / "config.json").read_text())
     architecture = ARCHITECTURES[config["model_type"]]
     weights = {name: x for file in sorted(folder.glob("*.safetensors")) for name, x in load_file(file).items()}
+    if config["model_type"] in HYBRID:
+        weights = dict(hybrid_tensors(weights, config))
     [kind] = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
     names = gguf.get_tensor_name_map(kind, config["num_hidden_layers"] + 1)
     tensors = {

@@ -1,6 +1,7 @@
 """The tensors that each family's published checkpoints hold, and their shapes."""
 
-DENSE = ("llama", "qwen2", "qwen3")
+DENSE = ("llama", "qwen2", "qwen3", "qwen3_5_text")
+HYBRID = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 SIGMOID = ("deepseek_v3", "glm4_moe", "glm_moe_dsa")
 
 
@@ -37,6 +38,13 @@ def _feed_forward(config, layer):
             "experts.gate_up_proj": (experts, 2 * hidden, dim),
             "experts.down_proj": (experts, dim, hidden),
         }
+    if family in HYBRID:
+        shapes = _weights({"mlp.gate": (experts, dim), "mlp.shared_expert_gate": (1, dim)})
+        shapes |= _mlp("mlp.shared_expert", config["shared_expert_intermediate_size"], dim)
+        if family == "qwen3_next" or layer == config["num_hidden_layers"]:  # as Qwen3.5 has its MTP head's
+            return shapes | {k: x for n in range(experts) for k, x in _mlp(f"mlp.experts.{n}", hidden, dim).items()}
+        stacks = {"gate_up_proj": (experts, 2 * hidden, dim), "down_proj": (experts, dim, hidden)}
+        return shapes | {f"mlp.experts.{name}": shape for name, shape in stacks.items()}
     if family not in ("mixtral", "olmoe", "qwen3_moe", *SIGMOID):
         return {
             "block_sparse_moe.router.layer.weight": (experts, dim),
@@ -87,23 +95,49 @@ def _attention(config, layer):
     widths = {"q": head_dim * config["num_attention_heads"], "k": head_dim * kv_heads, "v": head_dim * kv_heads}
     shapes = {f"{x}_proj": (width, dim) for x, width in widths.items() if not (is_global and x == "v")}
     shapes["o_proj"] = (dim, widths["q"])
-    if family in ("olmoe", "qwen3", "qwen3_moe", "gemma4_text") or config.get("use_qk_norm"):
+    if family in HYBRID:
+        shapes["q_proj"] = (2 * widths["q"], dim)
+    if family in ("olmoe", "qwen3", "qwen3_moe", "gemma4_text", *HYBRID) or config.get("use_qk_norm"):
         shapes |= {f"{x}_norm": (widths[x] if family == "olmoe" else head_dim,) for x in "qk"}
     has_bias = family == "qwen2" or config.get("attention_bias")
     biases = {f"{x}_proj.bias": (width,) for x, width in widths.items() if has_bias}
     return _weights(shapes) | biases
 
 
+def _delta_net(config):
+    dim, heads = config["hidden_size"], config["linear_num_value_heads"]
+    keys = config["linear_num_key_heads"] * config["linear_key_head_dim"]
+    values = heads * config["linear_value_head_dim"]
+    if config["model_type"] == "qwen3_next":
+        rows = {"qkvz": 2 * keys + 2 * values, "ba": 2 * heads}
+    else:
+        rows = {"qkv": 2 * keys + values, "z": values, "b": heads, "a": heads}
+    shapes = {f"in_proj_{name}": (count, dim) for name, count in rows.items()}
+    shapes |= {"conv1d": (2 * keys + values, 1, config["linear_conv_kernel_dim"]), "out_proj": (dim, values)}
+    return _weights(shapes | {"norm": (config["linear_value_head_dim"],)}) | {"A_log": (heads,), "dt_bias": (heads,)}
+
+
+def _mixer(config, layer):
+    if config.get("layer_types", [])[layer : layer + 1] == ["linear_attention"]:
+        return {f"linear_attn.{name}": shape for name, shape in _delta_net(config).items()}
+    attention = (_latent_attention if "kv_lora_rank" in config else _attention)(config, layer)
+    return {f"self_attn.{name}": shape for name, shape in attention.items()}
+
+
 def shapes(config):
     dim, depth = config["hidden_size"], config["num_hidden_layers"]
     named = _weights({"model.embed_tokens": (config["vocab_size"], dim), "model.norm": (dim,)})
-    for layer in range(depth + config.get("num_nextn_predict_layers", 0)):
-        attention = (_latent_attention if "kv_lora_rank" in config else _attention)(config, layer)
+    for layer in range(depth + config.get("num_nextn_predict_layers", 0) + config.get("mtp_num_hidden_layers", 0)):
         within = _weights({"input_layernorm": (dim,), "post_attention_layernorm": (dim,)})
-        within |= {f"self_attn.{name}": shape for name, shape in attention.items()} | _feed_forward(config, layer)
-        if layer == depth:
+        within |= _mixer(config, layer) | _feed_forward(config, layer)
+        prefix = f"model.layers.{layer}"
+        if layer == depth and config["model_type"] in HYBRID:
+            norms = dict.fromkeys(("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"), (dim,))
+            named |= _weights(norms | {"mtp.fc": (dim, 2 * dim)})
+            prefix = "mtp.layers.0"
+        elif layer == depth:
             within |= _weights(
                 {"enorm": (dim,), "hnorm": (dim,), "shared_head.norm": (dim,), "eh_proj": (dim, 2 * dim)}
             )
-        named |= {f"model.layers.{layer}.{name}": shape for name, shape in within.items()}
+        named |= {f"{prefix}.{name}": shape for name, shape in within.items()}
     return named if config["tie_word_embeddings"] else named | {"lm_head.weight": (config["vocab_size"], dim)}

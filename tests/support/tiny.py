@@ -9,7 +9,7 @@ import numpy as np
 import tokenizers
 from safetensors.numpy import save_file
 
-from tests.support.shapes import shapes
+from tests.support.shapes import HYBRID, shapes
 
 CONTROLS = ["<|end|>", "<|role|>", "<|text|>"]
 END, ROLE, TEXT = range(256, 259)
@@ -110,6 +110,36 @@ _LLAMA3 = {
     "low_freq_factor": 1.0,
     "high_freq_factor": 4.0,
 }
+# A value head is more than one strip, and no size is a multiple of a vector.
+QWEN35 = {
+    "model_type": "qwen3_5_moe_text",
+    "hidden_size": 42,
+    "head_dim": 24,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 1,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 11,
+    "linear_value_head_dim": 37,
+    "linear_conv_kernel_dim": 4,
+    "num_local_experts": None,
+    "num_experts": 5,
+    "moe_intermediate_size": 23,
+    "shared_expert_intermediate_size": 19,
+    "rope_theta": None,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 5000.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [1, 1, 1],
+        "mrope_interleaved": True,
+    },
+}
+QWEN35_DENSE = QWEN35 | {"model_type": "qwen3_5_text", "num_experts": None, "num_experts_per_tok": None}
+QWEN3_NEXT = QWEN35 | {"model_type": "qwen3_next", "rope_parameters": None, "rope_theta": 5000.0}
+WITH_HEAD = {"mtp_num_hidden_layers": 1}
 # The models whose logits are recorded from transformers.
 REFERENCES = {
     "f32": {"dtype": np.float32},
@@ -167,6 +197,11 @@ REFERENCES = {
     "llama-linear": LLAMA | {"rope_scaling": {"type": "linear", "factor": 4.0}},
     "qwen2": LLAMA | {"model_type": "qwen2", "tie_word_embeddings": True, "rope_scaling": _YARN},
     "qwen3-dense": LLAMA | {"model_type": "qwen3", "head_dim": 24},
+    "qwen35": QWEN35 | WITH_HEAD | {"is_multimodal": True, "shards": 2, "dtype": ml_dtypes.bfloat16},
+    "qwen35-text": QWEN35 | {"linear_num_value_heads": 2, "linear_key_head_dim": 32, "linear_conv_kernel_dim": 2},
+    "qwen35-dense": QWEN35_DENSE | WITH_HEAD | {"is_multimodal": True, "tie_word_embeddings": True},
+    "qwen35-dense-text": QWEN35_DENSE,
+    "qwen3-next": QWEN3_NEXT | WITH_HEAD | {"norm_topk_prob": False, "mlp_only_layers": [1], "rope_scaling": _YARN},
 }
 # Past one span of the attention's softmax.
 TOKENS = np.random.RandomState(1).randint(0, 259, 300).tolist()
@@ -180,6 +215,10 @@ def tensors(config, seed=0, dtype=np.float32):
     for name, shape in shapes(config).items():
         values = random.standard_normal(shape)
         values = 1 + values / 4 if len(shape) == 1 else values / shape[-1] ** 0.5
+        if name.endswith("A_log"):
+            values = 6 * values - 9  # so that some heads remember hundreds of tokens, and some only a few
+        elif config["model_type"] in HYBRID and "norm" in name and "linear_attn" not in name:
+            values -= 1  # these are stored less 1
         made[name] = values.astype(np.float32).astype(dtype)
     return made
 
@@ -207,13 +246,25 @@ def documents(**changes):
     }
 
 
-def write_model(folder, seed=0, dtype=np.float32, shards=1, edit=None, in_order=False, **changes):
+def _as_multimodal(folder, weights):
+    """Nest the config and rename the weights as a release does, and add one tensor of a tower."""
+    text = json.loads((folder / "config.json").read_text())
+    tower = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 8}
+    whole = {"model_type": text["model_type"].removesuffix("_text"), "text_config": text, "vision_config": tower}
+    (folder / "config.json").write_text(json.dumps(whole | {"tie_word_embeddings": text["tie_word_embeddings"]}))
+    renamed = {name.replace("model.", "model.language_model."): values for name, values in weights.items()}
+    return renamed | {"model.visual.merger.norm.bias": np.ones(8, np.float32)}
+
+
+def write_model(folder, seed=0, dtype=np.float32, shards=1, edit=None, in_order=False, is_multimodal=False, **changes):
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in documents(**changes).items():
         (folder / name).write_text(text)
     weights = tensors(CONFIG | changes, seed, dtype)
     if edit:
         edit(weights)
+    if is_multimodal:
+        weights = _as_multimodal(folder, weights)
     files = [f"model-{n + 1:05}-of-{shards:05}.safetensors" for n in range(shards)]
     numbers = [n * shards // len(weights) if in_order else n % shards for n in range(len(weights))]
     places = {name: files[n] if shards > 1 else "model.safetensors" for n, name in zip(numbers, weights, strict=True)}

@@ -101,6 +101,13 @@ class ChatTemplate:
 
         return syntax_of(self._tools_source, self._tokenizer.control_tokens)
 
+    @functools.cached_property
+    def turn_opener(self) -> int | None:
+        """The control token that an assistant's turn begins with. In most templates every turn does."""
+        controls = set(self._tokenizer.control_tokens.values())
+        tokens = self._tokenizer.encode_rendered(self._opening(Rendering()), None)
+        return next((token for token in tokens if token in controls), None)
+
     def encode(
         self,
         messages: Sequence[Mapping[str, str]],
@@ -150,6 +157,10 @@ class ChatTemplate:
             return _GEMMA_OPENING
         if not text.rstrip().endswith(self._tokenizer.end_texts):
             return ""
+        return self._opening(rendering)
+
+    def _opening(self, rendering: Rendering) -> str:
+        """The text that opens the assistant's turn."""
         greeting = [Message("user", "Hi")]
         closed = self._render(greeting, Rendering([], rendering.think, rendering.variables, ending="closed"))
         opened = self._render(greeting, Rendering([], rendering.think, rendering.variables))

@@ -16,7 +16,8 @@ from colibri_client.layers.decoder import Decoder
 from colibri_client.layers.parts import KVLayout, Parts
 from colibri_client.models import build_decoder
 from colibri_client.runtime.batch import Batch, BatchShape, Chunk, Recorded, Span, Work
-from colibri_client.runtime.kv import KVSpace, Sequence
+from colibri_client.runtime.kv import KVSpace, StateShape
+from colibri_client.runtime.sequence import Sequence
 from colibri_client.runtime.weights import Weights
 from colibri_kernels.common.layout import ATTENTION, EXPERTS, KV_SPLIT, Floats2D, ceil_div
 from colibri_kernels.cpu.lowering import Lowering
@@ -74,6 +75,17 @@ def _kv_splits(tokens: int, end: int) -> int:
     return 1 << (splits - 1).bit_length()
 
 
+def _spans_of(chunks: list[Chunk]) -> list[Span]:
+    """Reserve what the chunks need. Only then do they take spare slots for snapshots, which could use that room."""
+    for sequence, tokens, *_ in chunks:
+        sequence.reserve(len(tokens))
+    spans = []
+    for sequence, tokens, _, drafted in chunks:
+        start = len(sequence.tokens)
+        spans.append(Span(sequence, start, start + len(tokens), sequence.plan_pass(len(tokens), drafted)))
+    return spans
+
+
 class Spent(NamedTuple):
     """Seconds spent on each kind of work since the model was loaded."""
 
@@ -105,7 +117,9 @@ class Engine:
             self._exact_tokens = self.decoder.exact_tokens  # until the user has been warned
             # An MTP head's state at a position depends on the token after it.
             lookahead = int(self.decoder.mtp is not None)
-            self._kv = KVSpace(connection, self._lock, config, layout.encoding, layout.block_bytes, lookahead)
+            shape = StateShape(layout.encoding, layout.block_bytes, layout.recurrent_bytes, lookahead)
+            self._kv = KVSpace(connection, self._lock, config, shape)
+            self.is_recurrent = bool(layout.recurrent_bytes)
             self.gpus: Gpus | None = None
             if attached.cards:
                 self.gpus = self._open_gpus(attached, layout.encoding, resources)
@@ -194,16 +208,16 @@ class Engine:
         """Return the chunks' output logits, in order. If this raises, as `check` may make it, no sequence changes."""
         for chunk in chunks:
             self.check_tokens(chunk.tokens)
-        spans = [Span(x.sequence, len(x.sequence.tokens), len(x.sequence.tokens) + len(x.tokens)) for x in chunks]
         count = sum(len(x.tokens) for x in chunks)
-        end = max(span.stop for span in spans)
+        end = max(len(x.sequence.tokens) + len(x.tokens) for x in chunks)
         shape = BatchShape(count, sum(each.outputs for each in chunks), _kv_splits(count, end))
         with self._lock:
+            self._require_open()
             self._warn_if_inexact(end)
-            batch = self._compute(Work(chunks, spans), shape, self.misses.end_forward, check)
+            batch = self._compute(Work(chunks, _spans_of(chunks)), shape, self.misses.end_forward, check)
             states = batch.states
-            for sequence, tokens, _ in chunks:
-                sequence.tokens += tokens
+            for sequence, tokens, *_ in chunks:
+                sequence.extend(tokens)
                 if states is not None:
                     sequence.states = states[: len(tokens)].copy()
                     states = states[len(tokens) :]
@@ -219,6 +233,8 @@ class Engine:
         splits = _kv_splits(len(chunk.tokens), span.stop) if chunk.outputs else 0
         shape = BatchShape(len(chunk.tokens), chunk.outputs, splits, is_mtp=True)
         with self._lock:
+            self._require_open()
+            chunk.sequence.reserve(span.stop - len(chunk.sequence.tokens))
             batch = self._compute(Work([chunk], [span], states), shape, self.misses.end_draft)
             return batch.logits.copy(), None if batch.states is None else batch.states.copy()
 
@@ -240,9 +256,6 @@ class Engine:
             self.misses.begin_forward(shape.tokens)
             self._pool.run(program, check)
 
-        self._require_open()
-        for sequence, _, stop in work.spans:
-            sequence.reserve(stop - len(sequence.tokens))
         try:
             batch = self.gpus.run(work, shape, run) if self.gpus else None
             if batch is None:

@@ -1,7 +1,7 @@
 """One request's progress, from its prompt's tokens to its last piece. Any number of them can share a forward pass."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 
 import numpy as np
@@ -37,10 +37,12 @@ class Generation:
         context: int,
         report: Report,
         calls: ToolCallParser | None,
+        snapshots: Collection[int] = (),
     ) -> None:
         self.prompt = prompt
         self.report = report
         self._options = options
+        self._snapshots = snapshots
         self._vocabulary = tokenizer.size
         self._sampler = Sampler(tokenizer, prompt, options, calls.markers if calls else ())
         self._output = OutputProcessor(tokenizer, prompt, options, report, calls, self._sampler.constraint)
@@ -58,7 +60,9 @@ class Generation:
         self.engine = engine
         self._sequence = sequence = self._resources.enter_context(engine.new_sequence())
         self._mtp = HeadDrafts(engine, sequence, self._options, self._vocabulary) if engine.decoder.mtp else None
-        cached = sequence.resume(self._history, self._options.cache_salt) if self._options.prompt_cache else 0
+        cached = 0
+        if self._options.prompt_cache:
+            cached = sequence.resume(self._history, self._options.cache_salt, self._snapshots)
         if self._token is None:
             self.report.cached_tokens = self.prompt_done = cached
         sequence.reserve(self.prompt_left)  # one that can't fit is refused now, not hours into it
@@ -91,14 +95,15 @@ class Generation:
             is_sampled = self._token is None and prompt_tokens >= self.prompt_left
             return Chunk(sequence, self._history[done : done + prompt_tokens], int(is_sampled))
         assert self._token is not None
-        self._started, room = time.perf_counter(), self._last_position - done - 1
-        draft = self._forced[: min(room, MAX_DRAFT_TOKENS)]
+        self._started = time.perf_counter()
+        room = min(self._last_position - done - 1, sequence.max_draft or MAX_DRAFT_TOKENS)
+        draft = self._forced[:room]
         self._draft_time = None
         if is_alone and not draft:
             draft = self._drafter.draft(room)
             self._draft_time = time.perf_counter()
-        sequence.reserve(1 + len(draft))  # here, so that a refusal ends this answer and not the whole pass
-        return Chunk(sequence, [self._token, *draft], 1 + len(draft))
+        draft = draft[: sequence.reserve_draft(len(draft))]  # here, so that a refusal ends this answer and not the pass
+        return Chunk(sequence, [self._token, *draft], 1 + len(draft), len(draft))
 
     def process_logits(self, chunk: Chunk, logits: NDArray[np.float32]) -> list[FullPiece]:
         logits = logits[:, : self._vocabulary]
@@ -140,7 +145,7 @@ class Generation:
             tokens.append(self._token)
             if piece:
                 pieces.append(piece)
-        del self._sequence.tokens[position + len(tokens) - 1 :]  # the rest of the draft was wrong
+        self._sequence.accept(len(tokens))  # the rest of the draft was wrong
         self._commit(tokens)
         report.decode_seconds += time.perf_counter() - self._started
         report.decoded_tokens += len(tokens)
@@ -161,7 +166,7 @@ class Generation:
         if self._mtp:
             self._mtp.follow(following)
         if self._options.prompt_cache:
-            self._sequence.commit()
+            self._sequence.commit(following[-1])
 
     def preempt(self) -> None:
         """Give its KV state back. The next `begin` finds it again, or computes it."""

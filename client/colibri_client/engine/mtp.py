@@ -8,7 +8,7 @@ from colibri_client.engine.engine import Engine
 from colibri_client.generation.options import Options
 from colibri_client.generation.sampling import sample
 from colibri_client.runtime.batch import Chunk
-from colibri_client.runtime.kv import Sequence
+from colibri_client.runtime.sequence import Sequence
 
 
 class HeadDrafts:

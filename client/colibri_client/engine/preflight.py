@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from colibri_client.chat.template import check_templates
 from colibri_client.chat.tokenizer import Tokenizer
@@ -43,6 +44,10 @@ class _NoWeights:
     def vector(self, name: str, length: int) -> Floats1D:
         self._check(name, length)
         return np.ones(length, np.float32)
+
+    def tensor(self, name: str, *shape: int) -> NDArray[np.float32]:
+        self._check(name, *shape)
+        return np.ones(shape, np.float32)
 
 
 class _NoExperts:

@@ -190,7 +190,20 @@ class Runner:
 
             options = replace(options, grammar=grammar_for(self.template.syntax, toolset, options.grammar))
             calls = None if toolset.choice == "none" else ToolCallParser(self.template.syntax, toolset)
-        return Generation(self.tokenizer, prompt, options, self.context.tokens, report, calls)
+        snapshots = self._likely_branches(prompt) if self.engine.is_recurrent else []
+        return Generation(self.tokenizer, prompt, options, self.context.tokens, report, calls, snapshots)
+
+    def _likely_branches(self, prompt: list[int]) -> list[int]:
+        """Where later prompts may part from this one: after the system message, and before the answer's header."""
+        try:
+            opener = self.template.turn_opener
+        except ColibriError:  # a raw prompt needs no template
+            opener = None
+        turns = [position for position, token in enumerate(prompt) if token == opener]
+        branches = turns[1:2] + turns[-1:]
+        if not turns or len(prompt) - turns[-1] > KV_BLOCK:
+            branches.append(len(prompt) - 2)  # A longer text may end this one with another token.
+        return branches
 
     def generate(self, prompt: list[int], given: Mapping[str, object], report: Report) -> Generator[Piece, None, None]:
         """A bad prompt or option is refused now, not at the first piece."""

@@ -45,6 +45,8 @@ def _sublayers(parts: Parts, has_experts: bool) -> list[Sublayer]:
     indexer = Indexer(first, Heads(9, 1, 12), 24, rope, count=260)
     sublayers: list[Sublayer] = [
         Sandwich([grouped, Mlp(first, 40, activation=GELU_TANH)], first.norm("sandwich"), total_scale=0.5),
+        Attention(second, Heads(3, 1, 12), rope, is_gated=True),
+        Mlp(second, 40, output_gate=second.matrix("", 1)),
         LatentAttention(first, heads, 24, rope, is_interleaved=True, gain=1.0, indexer=indexer),
         LatentAttention(second, heads, None, rope, is_interleaved=False, gain=1.0),
     ]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from colibri_client.gpu.card import ALIGNMENT, Array, Card, Resources
 from colibri_client.gpu.segments import Segment
@@ -63,7 +64,10 @@ class RandomWeights:
         return Weight(self._encoding, offset or 0, rows, columns, *apart)
 
     def vector(self, name: str, length: int) -> Floats1D:
-        return (1 + self.random.standard_normal(length) / 4).astype(np.float32).ravel()
+        return self.tensor(name, length).ravel()
+
+    def tensor(self, name: str, *shape: int) -> NDArray[np.float32]:
+        return (1 + self.random.standard_normal(shape) / 4).astype(np.float32)
 
     def load_layer(self, layer: int, count: int, model_dim: int, hidden_dim: int) -> None:
         slots = []

@@ -1,13 +1,14 @@
 """Grouped-query attention with rotary positions."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from colibri_client.layers.norm import RmsNorm
 from colibri_client.layers.parts import Layer
 from colibri_client.layers.rope import Rope
-from colibri_kernels.common.layout import MAX_HEAD_DIM, kv_head_values, padded
+from colibri_kernels.common.layout import MAX_HEAD_DIM, Ints1D, kv_head_values, padded
 from colibri_kernels.ops import Buffer, OpList, attention, dense
 from colibri_kernels.ops.attention import NO_WINDOW, Heads
 from colibrid.common.errors import ColibriError
@@ -16,6 +17,18 @@ from colibrid.common.errors import ColibriError
 def query_key_norms(layer: Layer, query_width: int, key_width: int) -> dict[str, RmsNorm]:
     """Load a layer's QK norms. Each is as wide as one head, or as all heads together."""
     return {"q": layer.norm("self_attn.q_norm", query_width), "k": layer.norm("self_attn.k_norm", key_width)}
+
+
+class _GatedColumns(NamedTuple):
+    qkv: Ints1D  # in the order that they would have with no gates
+    gates: Ints1D
+
+
+def _gated_columns(heads: Heads) -> _GatedColumns:
+    by_head = np.arange(2 * heads.queries * heads.dim).reshape(heads.queries, 2, heads.dim)
+    queries = np.resize(by_head[:, 0], padded(heads.queries * heads.dim))  # nothing reads the padding
+    keys_and_values = padded(by_head.size) + np.arange(2 * padded(heads.kv * heads.dim))
+    return _GatedColumns(np.concatenate([queries, keys_and_values]), by_head[:, 1].ravel())
 
 
 class Attention:
@@ -31,6 +44,7 @@ class Attention:
         has_bias: bool = False,
         values_from: str = "v",
         is_interleaved: bool = False,  # RoPE pairs neighbours
+        is_gated: bool = False,  # each head's query is followed by the gates of its output
     ) -> None:
         if heads.queries % heads.kv or rope.dim % 2 or not 0 < rope.dim <= heads.dim <= MAX_HEAD_DIM:
             raise ColibriError(
@@ -40,7 +54,9 @@ class Attention:
         widths = {"q": heads.queries * heads.dim, "k": heads.kv * heads.dim, "v": heads.kv * heads.dim}
         starts = {"q": 0, "k": padded(widths["q"]), "v": padded(widths["q"]) + padded(widths["k"])}
         self._norm = layer.norm("input_layernorm")
-        self._qkv = [layer.matrix(f"self_attn.{x}_proj", widths[x]) for x in ("q", "k", values_from)]
+        rows = widths | {"q": 2 * widths["q"]} if is_gated else widths
+        self._qkv = [layer.matrix(f"self_attn.{x}_proj", rows[x]) for x in ("q", "k", values_from)]
+        self._gated = _gated_columns(heads) if is_gated else None
         self._output = layer.matrix("self_attn.o_proj", layer.dim, widths["q"])
         self._heads = heads
         self._rope = rope
@@ -54,20 +70,23 @@ class Attention:
         self._is_interleaved = is_interleaved
         self._kv = layer.parts.kv.reserve(heads.kv * kv_head_values(heads.dim))
 
-    def write_kv(self, ops: OpList, residual: Buffer) -> Buffer:
-        """Project to queries, keys and values, and store the keys and values in the cache. Return all three."""
-        qkv = ops.matmul("qkv", self._qkv, self._norm.record(ops, residual))
+    def write_kv(self, ops: OpList, residual: Buffer) -> tuple[Buffer, Buffer]:
+        """Store keys and values in the cache. Return the projection's output, and the queries, keys and values."""
+        projected = ops.matmul("qkv", self._qkv, self._norm.record(ops, residual))
+        qkv = ops.gather("qkv without gates", projected, self._gated.qkv) if self._gated else projected
         if self._bias is not None:
             ops.add(dense.AddBias(self._bias, qkv))
         for norm, first, slices in self._norms:
             norm.record_in_place(ops, qkv, first, slices)
         rope_table = self._rope.record(ops)
         ops.add(attention.AppendKV(qkv, rope_table, self._is_interleaved, self._heads, self._kv))
-        return qkv
+        return projected, qkv
 
     def record(self, ops: OpList, residual: Buffer, scale: float, total: Buffer) -> None:
         with ops.stage("attention"):
-            qkv = self.write_kv(ops, residual)
+            projected, qkv = self.write_kv(ops, residual)
             attended = ops.activations("attended", self._output.columns)
             ops.add(attention.Attend(qkv, self._heads, self._kv, self._window, self._scale, attended))
+            if self._gated:
+                ops.add(dense.ApplyGate(attended, projected, self._gated.gates, is_silu=False))
             ops.add(dense.MatmulAdd(self._output, attended, scale, total))

@@ -1,7 +1,9 @@
 """A gated feed-forward network that every token takes: a dense layer's, or a mixture's shared experts."""
 
+import numpy as np
+
 from colibri_client.layers.parts import Layer
-from colibri_kernels.ops import SILU, Activation, Buffer, OpList, dense
+from colibri_kernels.ops import SILU, Activation, Buffer, OpList, Weight, dense
 
 
 class Mlp:
@@ -12,11 +14,14 @@ class Mlp:
         name: str = "mlp",
         norm: str = "post_attention_layernorm",
         activation: Activation = SILU,
+        output_gate: Weight | None = None,  # one row, whose product's sigmoid scales the output
     ) -> None:
         self._norm = layer.norm(norm)
         self._activation = activation
         self._gate_and_up = [layer.matrix(f"{name}.{x}_proj", hidden_dim) for x in ("gate", "up")]
         self._down = layer.matrix(f"{name}.down_proj", layer.dim, hidden_dim)
+        self._output_gate = output_gate
+        self._gate_columns = np.zeros(hidden_dim, np.int64)
 
     def record(self, ops: OpList, residual: Buffer, scale: float, total: Buffer) -> None:
         self.record_normed(ops, self._norm.record(ops, residual), scale, total)
@@ -25,4 +30,7 @@ class Mlp:
         gate_and_up = ops.matmul("gate and up", self._gate_and_up, x)
         hidden = ops.activations("hidden", self._down.columns)
         ops.add(dense.Gate(gate_and_up, self._down.columns, self._activation, hidden))
+        if self._output_gate:  # The down matrix is linear, so its input may be scaled in place of its output.
+            gate = ops.matmul("output gate", [self._output_gate], x)
+            ops.add(dense.ApplyGate(hidden, gate, self._gate_columns, is_silu=False))
         ops.add(dense.MatmulAdd(self._down, hidden, scale, total))

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from colibri_kernels.common.layout import Floats1D
 from colibri_kernels.ops import Buffer, OpList, dense
 
@@ -9,6 +11,9 @@ from colibri_kernels.ops import Buffer, OpList, dense
 class RmsNorm(NamedTuple):
     weight: Floats1D
     eps: float
+
+    def plus(self, offset: float) -> "RmsNorm":
+        return self._replace(weight=self.weight + np.float32(offset)) if offset else self
 
     def record(self, ops: OpList, x: Buffer, only_outputs: bool = False, into: str = "normed") -> Buffer:
         """Normalise every token's row, or only those that want logits, and return them as activations."""

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from colibri_client.layers.norm import RmsNorm
 from colibri_kernels.common.layout import Floats1D
 from colibri_kernels.ops import Buffer, OpList, Weight
@@ -31,6 +34,8 @@ class DenseWeights(Protocol):
 
     def vector(self, name: str, length: int) -> Floats1D: ...
 
+    def tensor(self, name: str, *shape: int) -> NDArray[np.float32]: ...
+
 
 class ExpertWeights(Protocol):
     def __contains__(self, layer: int) -> bool: ...
@@ -44,18 +49,25 @@ class PredictsRouting(Protocol):
 
 
 class KVLayout:
-    """Each attention layer reserves its part of a KV block while the model is built."""
+    """While the model is built, each layer reserves its part of a KV block, or of the recurrent state."""
 
     def __init__(self, is_quantised: bool) -> None:
         # Unquantised models are held to a float32 reference, which 16 bits would miss.
         self.encoding = "f16" if is_quantised else "f32"
         self._value_bytes = 2 if is_quantised else 4
         self.block_bytes = 0
+        self.recurrent_bytes = 0
 
     def reserve(self, values: int) -> KVRegion:
         offset = self.block_bytes
         self.block_bytes += values * self._value_bytes
         return KVRegion(self.encoding, offset)
+
+    def reserve_recurrent(self, values: int) -> int:
+        """Return their offset. They are always float32, since their rounding errors add up from token to token."""
+        offset = self.recurrent_bytes
+        self.recurrent_bytes += 4 * values
+        return offset
 
 
 @dataclass(frozen=True)
@@ -76,9 +88,13 @@ class Layer:
     number: int
     dim: int
     eps: float
+    norm_offset: float = 0.0  # added to the weights of norms. Some families store them less 1
 
     def has(self, name: str) -> bool:
-        return f"model.layers.{self.number}.{name}.weight" in self.parts.weights
+        return self.has_tensor(f"{name}.weight")
+
+    def has_tensor(self, whole_name: str) -> bool:
+        return f"model.layers.{self.number}.{whole_name}" in self.parts.weights
 
     @property
     def has_experts(self) -> bool:
@@ -90,5 +106,8 @@ class Layer:
     def vector(self, whole_name: str, length: int) -> Floats1D:
         return self.parts.weights.vector(f"model.layers.{self.number}.{whole_name}", length)
 
+    def tensor(self, whole_name: str, *shape: int) -> NDArray[np.float32]:
+        return self.parts.weights.tensor(f"model.layers.{self.number}.{whole_name}", *shape)
+
     def norm(self, name: str, width: int | None = None) -> RmsNorm:
-        return RmsNorm(self.vector(f"{name}.weight", width or self.dim), self.eps)
+        return RmsNorm(self.vector(f"{name}.weight", width or self.dim), self.eps).plus(self.norm_offset)

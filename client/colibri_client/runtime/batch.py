@@ -2,8 +2,8 @@
 
 from typing import NamedTuple, Self
 
-from colibri_client.runtime.kv import Sequence
-from colibri_kernels.common.layout import Floats2D
+from colibri_client.runtime.sequence import Sequence
+from colibri_kernels.common.layout import Floats2D, Ints1D
 from colibri_kernels.cpu.lowering import Lowering
 from colibri_kernels.ops import Buffer, OpList
 
@@ -14,6 +14,7 @@ class Chunk(NamedTuple):
     sequence: Sequence
     tokens: list[int]
     outputs: int
+    drafted: int = 0  # the last of the tokens, which `Sequence.accept` may take back
 
 
 class Span(NamedTuple):
@@ -22,6 +23,7 @@ class Span(NamedTuple):
     sequence: Sequence
     start: int
     stop: int
+    state_slots: Ints1D | None = None  # addresses of recurrent state: before the first token, and after each
 
 
 class Work(NamedTuple):
@@ -68,12 +70,15 @@ class Batch(NamedTuple):
     def fill(self, work: Work) -> None:
         inputs = self.lowering
         row = output = 0
-        for (sequence, tokens, outputs), span in zip(work.chunks, work.spans, strict=True):
+        for (sequence, tokens, outputs, _), span in zip(work.chunks, work.spans, strict=True):
             end = row + len(tokens)
             inputs.token_ids[row:end] = tokens
             inputs.positions[row:end] = inputs.rows[: len(tokens)] + span.start
             inputs.block_tables[row:end] = sequence.table.ctypes.data
             inputs.output_rows[output : output + outputs] = inputs.rows[end - outputs : end]
+            if span.state_slots is not None:
+                inputs.state_sources[row:end] = span.state_slots[:-1]
+                inputs.state_targets[row:end] = span.state_slots[1:]
             row = end
             output += outputs
         if self.given_states is not None:

@@ -1,10 +1,5 @@
-"""The paged KV cache: blocks of a fixed size in the daemon's memory, each holding every layer for its positions.
+"""The client's view of the daemon's memory for sequence state: KV blocks, and slots of recurrent state."""
 
-A sequence starts with the blocks that the daemon's prefix cache has for its prompt. It writes only its last blocks, and
-commits each one that fills: from then on that block is read-only, and any of this user's sequences may share it.
-"""
-
-import hashlib
 import itertools
 import logging
 import mmap
@@ -12,14 +7,14 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import xxhash
 from msgspec.structs import astuple
 
 from colibri_kernels import ARITHMETIC_VERSION
-from colibri_kernels.common.layout import KV_BLOCK, Bytes1D, Floats2D, ceil_div
+from colibri_kernels.common.layout import KV_BLOCK, Bytes1D, Ints1D, ceil_div
 from colibrid.common.errors import ColibriError
 from colibrid.common.mapping import set_writable
 from colibrid.common.sizes import format_flag, format_size, round_up
@@ -29,10 +24,20 @@ from colibrid.ipc.connection import Connection
 log = logging.getLogger(__name__)
 
 assert KV_BLOCK == protocol.KV_BLOCK_TOKENS
-_BLOCKS_PER_REQUEST = 2048
+
+Response = TypeVar("Response", protocol.Slots, protocol.Restored, protocol.Done)
 
 
-class _PartialBlock(NamedTuple):
+class StateShape(NamedTuple):
+    """What a model keeps for a sequence."""
+
+    encoding: str  # of keys and values
+    block_bytes: int
+    recurrent_bytes: int
+    lookahead: int  # how many tokens past its end a block depends on
+
+
+class PartialBlock(NamedTuple):
     """The unfinished block that an answer ended in. The daemon shares only full blocks, so we keep this one."""
 
     tokens: list[int]  # from the first of the sequence
@@ -41,42 +46,69 @@ class _PartialBlock(NamedTuple):
     salt: bytes
 
 
-class KVSpace:
-    """This user's blocks of one model. `lock` is the one that guards the connection."""
+class _HasBlocks(Protocol):
+    table: Ints1D
 
-    def __init__(
-        self,
-        connection: Connection,
-        lock: threading.RLock,
-        config: str,
-        encoding: str,
-        block_bytes: int,
-        lookahead: int,
-    ) -> None:
-        self.connection = connection
-        self.lock = lock
-        self.lookahead = lookahead
-        self.slot_bytes = round_up(block_bytes, mmap.PAGESIZE)
-        self._numbers = itertools.count()
-        self._open: dict[int, weakref.ref[Sequence]] = {}
-        self.on_close: Callable[[int], None] = lambda _: None  # is given the number of each sequence that closes
-        self.tail: _PartialBlock | None = None
-        # A converted model's identity is that of its weights, and its config can be edited.
-        digest = xxhash.xxh3_128_hexdigest(config.encode())
-        fingerprint = f"arithmetic {ARITHMETIC_VERSION}, {protocol.KV_ENCODING}, {encoding}, {digest}"
-        self._limit = connection.ask(protocol.OpenKV(fingerprint, self.slot_bytes, lookahead), protocol.KVLimit)
-        descriptor = connection.receive_descriptor()
+
+def packed(tokens: list[int]) -> bytes:
+    return np.array(tokens, "<u4").tobytes()
+
+
+class SharedSlots:
+    """One of the daemon's arenas, mapped. Only the slots that a sequence has to itself are ever writable."""
+
+    def __init__(self, descriptor: int, slot_bytes: int) -> None:
+        self.slot_bytes = slot_bytes
         try:
-            self.memory = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
+            self._memory = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
         finally:
             os.close(descriptor)
-        set_writable(self.memory.ctypes.data, len(self.memory), False)
+        self._start: int = self._memory.ctypes.data
+        set_writable(self._start, len(self._memory), False)
+
+    def addresses(self, slots: list[int]) -> list[int]:
+        return [self._start + slot * self.slot_bytes for slot in slots]
+
+    def number(self, address: int) -> int:
+        return (address - self._start) // self.slot_bytes
+
+    def at(self, address: int) -> Bytes1D:
+        return self._memory[address - self._start :][: self.slot_bytes]
+
+    def set_writable(self, addresses: list[int], is_writable: bool) -> None:
+        for address in addresses:
+            set_writable(address, self.slot_bytes, is_writable)
+
+
+class KVSpace:
+    """This user's state for one model. `lock` is the one that guards the connection."""
+
+    def __init__(self, connection: Connection, lock: threading.RLock, config: str, shape: StateShape) -> None:
+        self.connection = connection
+        self.lock = lock
+        self.lookahead = shape.lookahead
+        self._numbers = itertools.count()
+        self._open: dict[int, weakref.ref[_HasBlocks]] = {}
+        self.on_close: Callable[[int], None] = lambda _: None  # is given the number of each sequence that closes
+        self.tail: PartialBlock | None = None
+        # A converted model's identity is that of its weights, and its config can be edited.
+        digest = xxhash.xxh3_128_hexdigest(config.encode())
+        fingerprint = f"arithmetic {ARITHMETIC_VERSION}, {protocol.KV_ENCODING}, {shape.encoding}, {digest}"
+        block_bytes = round_up(max(1, shape.block_bytes), mmap.PAGESIZE)
+        # A snapshot ends with a copy of a block.
+        state_bytes = round_up(shape.recurrent_bytes, mmap.PAGESIZE) + block_bytes if shape.recurrent_bytes else 0
+        request = protocol.OpenKV(fingerprint, block_bytes, shape.lookahead, state_bytes)
+        self._limit = connection.ask(request, protocol.KVLimit)
+        self.blocks = SharedSlots(connection.receive_descriptor(), block_bytes)
+        self.states = SharedSlots(connection.receive_descriptor(), state_bytes) if state_bytes else None
 
     def require_room(self, tokens: int) -> None:
         """Refuse a sequence that would not fit even if it were the only one. This doesn't wait for the daemon."""
         blocks = ceil_div(tokens, KV_BLOCK)
         most, budget, share = astuple(self._limit)
-        needed = blocks * self.slot_bytes
+        needed = blocks * self.blocks.slot_bytes
+        if self.states:
+            needed += protocol.STATE_SLOTS * self.states.slot_bytes
         if needed > most and not self._has_daemon_ended():  # the next daemon may have a larger budget
             enough = budget + int((needed - most) / share)
             raise ColibriError(
@@ -98,7 +130,7 @@ class KVSpace:
         finally:
             self.lock.release()
 
-    def open(self, sequence: "Sequence") -> int:
+    def open(self, sequence: _HasBlocks) -> int:
         with self.lock:
             # Ctrl-C can drop a sequence before it is closed.
             abandoned = [number for number, owner in self._open.items() if not owner()]
@@ -114,102 +146,13 @@ class KVSpace:
             self._open.pop(number, None)
             self.on_close(number)
 
-    def addresses(self, request: protocol.StateRequest) -> list[int]:
+    def ask(self, request: protocol.StateRequest, kind: type[Response]) -> Response:
         with self.lock:
-            answer = self.connection.ask(request, protocol.Slots)
-        if answer.warning:
-            log.warning("Warning: %s", answer.warning)
-        return [self.memory.ctypes.data + slot * self.slot_bytes for slot in answer.slots]
+            response = self.connection.ask(request, kind)
+        if warning := getattr(response, "warning", None):
+            log.warning("Warning: %s", warning)
+        return response
 
-    def block_at(self, address: int) -> Bytes1D:
-        return self.memory[address - self.memory.ctypes.data :][: self.slot_bytes]
-
-
-def _packed(tokens: list[int]) -> bytes:
-    return np.array(tokens, "<u4").tobytes()
-
-
-def common_length(first: list[int], second: list[int]) -> int:
-    differing = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
-
-
-class Sequence:
-    """The tokens that have been computed, and their block table. It keeps its blocks until it is closed."""
-
-    def __init__(self, space: KVSpace) -> None:
-        self.tokens: list[int] = []
-        self.table = np.zeros(0, np.int64)  # the block table: each block's address
-        self.states: Floats2D | None = None  # of the latest chunk's tokens, if the model has an MTP head
-        self._space = space
-        self.number = space.open(self)
-        self._committed_blocks = 0
-        self._final_tokens = 0  # the length at the last `commit`
-        self._salt = b""
-
-    def resume(self, prompt: list[int], salt: str = "") -> int:
-        """Reuse the longest cached prefix of the prompt, and return its length.
-
-        The last token is never reused, since its logits are wanted. Only blocks that were computed with the same salt
-        are found, and the blocks that this sequence commits are found only with that salt.
-        """
-        space = self._space
-        found: list[int] = []
-        self._salt = hashlib.sha256(salt.encode()).digest() if salt else b""
-        for start in range(0, len(prompt), _BLOCKS_PER_REQUEST * KV_BLOCK):
-            if len(found) * KV_BLOCK == start:
-                part = prompt[start : start + _BLOCKS_PER_REQUEST * KV_BLOCK + 1]
-                found += space.addresses(protocol.MatchKV(self.number, _packed(part), self._salt))
-        self.table = np.array(found, np.int64)
-        self._committed_blocks = len(found)
-        self.tokens = prompt[: len(found) * KV_BLOCK]
-        tail = space.tail
-        if tail and tail.number == len(found) and tail.salt == self._salt:
-            kept = min(common_length(tail.tokens, prompt) - space.lookahead, len(prompt) - 1)
-            if kept > len(self.tokens):
-                self.reserve(1)
-                space.block_at(self.table[-1])[:] = tail.state
-                self.tokens = prompt[:kept]
-        return len(self.tokens)
-
-    def reserve(self, tokens: int) -> None:
-        """Make room for this many more tokens."""
-        missing = ceil_div(len(self.tokens) + tokens, KV_BLOCK) - len(self.table)
-        if missing > 0:
-            added = self._space.addresses(protocol.GrowKV(self.number, missing))
-            for address in added:
-                set_writable(address, self._space.slot_bytes, True)
-            self.table = np.append(self.table, added)
-
-    def commit(self) -> None:
-        """Declare the KV state of all its tokens final, and hand each full block to the prefix cache."""
-        space = self._space
-        self._final_tokens = 0  # if this is interrupted, we can't know where the blocks are
-        full_blocks = (len(self.tokens) - space.lookahead) // KV_BLOCK
-        while self._committed_blocks < full_blocks:
-            first = self._committed_blocks
-            last = min(full_blocks, first + _BLOCKS_PER_REQUEST)
-            for address in self.table[first:last].tolist():
-                set_writable(address, space.slot_bytes, False)
-            tokens = self.tokens[first * KV_BLOCK : last * KV_BLOCK + space.lookahead]
-            self.table[first:last] = space.addresses(protocol.CommitKV(self.number, _packed(tokens)))
-            self._committed_blocks = last
-        self._final_tokens = len(self.tokens)
-
-    def close(self) -> None:
-        space = self._space
-        final = self._final_tokens
-        self._final_tokens = 0
-        if final > self._committed_blocks * KV_BLOCK:
-            state = space.block_at(self.table[self._committed_blocks]).copy()
-            space.tail = _PartialBlock(self.tokens[:final], self._committed_blocks, state, self._salt)
-        for address in self.table[self._committed_blocks :].tolist():
-            set_writable(address, space.slot_bytes, False)
-        self.table = self.table[:0]
-        space.close(self.number)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def ask_for_blocks(self, request: protocol.StateRequest) -> list[int]:
+        """Return their addresses."""
+        return self.blocks.addresses(self.ask(request, protocol.Slots).slots)

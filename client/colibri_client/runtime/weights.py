@@ -4,6 +4,9 @@ import mmap
 import os
 from collections.abc import Mapping
 
+import numpy as np
+from numpy.typing import NDArray
+
 from colibri_kernels.common.layout import MAX_PACKED_COLUMNS, Floats1D
 from colibri_kernels.ops import Weight
 from colibri_kernels.quant.encodings import encoding_named
@@ -70,9 +73,11 @@ class Weights:
         return find_matrix(self._dense, name, rows, columns)
 
     def vector(self, name: str, length: int) -> Floats1D:
-        """Return a float32 copy, since vectors are too small to be worth a kernel for each encoding."""
+        return self.tensor(name, length).reshape(length)
+
+    def tensor(self, name: str, *shape: int) -> NDArray[np.float32]:
+        """Return a float32 copy, for one that is too small to be worth a kernel for each encoding."""
         self._require(name)
         placed = self._dense[name]
-        _check(name, placed, (length,))
-        stored = self.arena[placed.offset : placed.offset + placed.nbytes]
-        return encoding_named(placed.encoding).decode(stored, placed.shape).reshape(length)
+        _check(name, placed, shape)
+        return encoding_named(placed.encoding).decode(self.arena[placed.offset : placed.offset + placed.nbytes], shape)

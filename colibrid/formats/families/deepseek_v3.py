@@ -6,7 +6,7 @@ from colibrid.common.errors import ColibriError
 from colibrid.formats.config_values import MAX_LAYERS, Config, count_in
 from colibrid.formats.families.common.family import Architecture, Family
 from colibrid.formats.families.common.gguf_config import SIGMOID_GATING
-from colibrid.formats.families.common.gguf_names import MOE, QUERY_AND_OUTPUT, mlp, weights
+from colibrid.formats.families.common.gguf_names import MOE, MTP, QUERY_AND_OUTPUT, mlp, weights
 from colibrid.formats.families.common.options import PLAIN_OPTIONS, Supported
 from colibrid.formats.gguf_keys import Keys
 
@@ -21,8 +21,7 @@ SIGMOID_TENSORS = {
     **mlp("", "mlp"),
     **mlp("_shexp", "mlp.shared_experts"),
     "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
-    **{f"nextn.{each}.weight": f"{each}.weight" for each in ("eh_proj", "enorm", "hnorm", "embed_tokens")},
-    **{f"nextn.shared_head_{each}.weight": f"shared_head.{each}.weight" for each in ("norm", "head")},
+    **MTP,
 }
 LATENT_TENSORS = {
     **QUERY_AND_OUTPUT,

@@ -28,7 +28,7 @@ def _gguf_config(keys: Keys, tensors: Collection[str]) -> Config:
     sliding_layers = keys.get("attention.sliding_window_pattern", list[bool])
     head_dim = keys.get("attention.key_length_swa", int)
     keys.require("rope.dimension_count_swa", (head_dim,))
-    kv_heads: Any = keys.renamed({"attention.head_count_kv": "heads"}).get("heads")
+    kv_heads: Any = keys.raw("attention.head_count_kv")
     if not isinstance(kv_heads, list):
         kv_heads = [kv_heads] * len(sliding_layers)
     layers = {

@@ -58,6 +58,8 @@ def config_of(metadata: Metadata, shapes: dict[str, tuple[int, ...]], path: Path
     keys.require("rope.scaling.type", ("none", "yarn", "linear") if may_be_linear else ("none", "yarn"))
     if not architecture.has_sliding_window:
         keys.require("attention.sliding_window", (0,))
+    if any(key.startswith("prism.hadamard.") for key in metadata):
+        raise ColibriError(f"{path} has weights that were rotated (prism.hadamard), which is not supported")
     if "token_embd.weight" not in shapes:
         raise ColibriError(f"{path} has no token_embd.weight, so it is not a whole model")
     config = {

@@ -9,6 +9,7 @@ from colibrid.common.errors import ColibriError
 from colibrid.formats.config_values import Config
 from colibrid.formats.expert_layout import ExpertLayout, expert_layout_of
 from colibrid.formats.experts import MissingExpertError, split_stack
+from colibrid.formats.families.common.family import Architecture
 from colibrid.formats.gguf.config import config_of, family_of
 from colibrid.formats.gguf.fused import unfused
 from colibrid.formats.gguf.header import Header
@@ -59,12 +60,19 @@ def _in_usual_form(headers: list[Header]) -> list[Header]:
     """As llama.cpp's converter writes a text model by default."""
     headers = [as_llama_cpp(header) for header in headers]
     _, architecture = family_of(headers[0].metadata, headers[0].path)  # before any unknown encoding is reported
-    return unfused(headers) if "attn_v.weight" in architecture.layer else headers
+    return unfused(headers, architecture.has_gated_attention) if "attn_v.weight" in architecture.layer else headers
 
 
 def _config(headers: list[Header]) -> Config:
     shapes = {name: entry.shape for header in headers for name, entry in header.entries.items()}
     return config_of(headers[0].metadata, shapes, headers[0].path)
+
+
+def _with_all_axes(tensor: Tensor, name: str, architecture: Architecture) -> Tensor:
+    for ending, (axis, count) in architecture.dropped_axes.items():
+        if name.endswith(ending) and len(tensor.shape) == count - 1:
+            return msgspec.structs.replace(tensor, shape=(*tensor.shape[:axis], 1, *tensor.shape[axis:]))
+    return tensor
 
 
 def _our_tensors(headers: list[Header]) -> dict[str, Tensor]:
@@ -80,7 +88,7 @@ def _our_tensors(headers: list[Header]) -> dict[str, Tensor]:
                 f"{architecture.name}"
             )
         is_by_head = ours.endswith(("k_b_proj.weight", "v_b_proj.weight")) and len(tensor.shape) == 3
-        tensors[ours] = split_stack(tensor, 1)[0] if is_by_head else tensor
+        tensors[ours] = split_stack(tensor, 1)[0] if is_by_head else _with_all_axes(tensor, theirs, architecture)
     return tensors
 
 
@@ -159,6 +167,7 @@ def assemble(headers: list[Header]) -> Manifest:
         experts=experts,
         first_file=path.name,
         headers={each.path.name: each.checksum for each in headers},
+        recurrent_bytes=layout.recurrent_bytes,
     )
     manifest.quant = _quant(headers[0], manifest.main_encoding)
     if mtp:
@@ -169,7 +178,7 @@ def assemble(headers: list[Header]) -> Manifest:
 def _require_like_last_layer(manifest: Manifest, mtp: dict[str, Tensor], experts: list[Expert], depth: int) -> None:
     """An MTP layer is one more of the model's layers, with a few tensors of its own."""
     last, own = f"model.layers.{depth - 1}.", f"model.layers.{depth}."
-    dim = experts[0].matrices["gate"].shape[1]
+    dim = manifest.dense["model.embed_tokens.weight"].shape[-1]
     shapes = {own + name.removeprefix(last): x.shape for name, x in manifest.dense.items() if name.startswith(last)}
     shapes |= {f"{own}{name}.weight": (dim,) for name in ("enorm", "hnorm", "shared_head.norm")}
     shapes[f"{own}eh_proj.weight"] = (dim, 2 * dim)
@@ -178,7 +187,7 @@ def _require_like_last_layer(manifest: Manifest, mtp: dict[str, Tensor], experts
             raise ColibriError(f"its {name} has the shape {mtp[name].shape}, and the model's has {shape}")
         if name not in mtp and ".indexer." not in name and not name.endswith(TENSOR_SCALE):
             raise ColibriError(f"it lacks {name}")
-    for name in EXPERT_MATRICES:
+    for name in EXPERT_MATRICES if experts else ():
         theirs, ours = (each.matrices[name].shape for each in (experts[0], manifest.experts[-1]))
         if theirs != ours:
             raise ColibriError(f"its experts' {name} has the shape {theirs}, and the model's has {ours}")
@@ -193,7 +202,7 @@ def with_head(manifest: Manifest, headers: list[Header], head: list[Header]) -> 
     mtp = take_extra_layers(_our_tensors(head), layout)
     if f"model.layers.{layout.depth}.eh_proj.weight" not in mtp:
         raise ColibriError(f"it has no blk.{layout.depth}.nextn.eh_proj.weight, to follow the model's last layer")
-    experts = _take_experts(mtp, layout, layout.depth, head[0].path)
+    experts = _take_experts(mtp, layout, layout.depth, head[0].path) if layout.experts else []
     _require_like_last_layer(manifest, mtp, experts, layout.depth)
     return msgspec.structs.replace(
         manifest,

@@ -5,6 +5,7 @@ from colibrid.formats.gguf.header import Header, Metadata, TensorInfo
 # Without images, the three positions of a Qwen-VL's RoPE are equal, which makes its text model a plain Qwen.
 _ARCHITECTURES = {"glm4moelite": "deepseek2", "qwen25vl": "qwen2", "qwen3vl": "qwen3", "qwen3vlmoe": "qwen3moe"}
 _NOT_TEXT = ("v.", "a.", "mm.", "model.vision_tower.")  # the towers for images and audio, and their projectors
+_MTP = "mtp."  # Qwen's head, under its checkpoint's names. Whether its norms have had their 1 added is not known
 _LLAMA3_END_OF_TURN = 128009
 
 
@@ -12,7 +13,7 @@ def _text_entries(entries: dict[str, TensorInfo]) -> dict[str, TensorInfo]:
     return {
         name.replace(".ffn_gate_inp.per_expert_scale", ".ffn_down_exps.scale"): entry
         for name, entry in entries.items()
-        if not name.startswith(_NOT_TEXT)
+        if not name.startswith((*_NOT_TEXT, _MTP))
     }
 
 

@@ -24,6 +24,7 @@ LIBRARIES = {
         "latent",
         "indexer",
     ),
+    "recurrent": ("recurrent",),
     "int3": ("int3",),
     "containers": ("row_encodings",),
     "gguf": ("gguf_encodings",),

@@ -10,9 +10,10 @@ from colibri_kernels.common.layout import ATTENTION, OTHER, Floats2D, Ints2D, ac
 from colibri_kernels.cpu import steps
 from colibri_kernels.cpu.program import Program
 from colibri_kernels.cpu.steps import attention as attention_steps
+from colibri_kernels.cpu.steps import recurrent as recurrent_steps
 from colibri_kernels.cpu.steps.attention import KVLocation, Selector
 from colibri_kernels.cpu.steps.mixture import Mixture, RoutingArrays
-from colibri_kernels.ops import Buffer, OpList, Weight, attention, dense, mixture
+from colibri_kernels.ops import Buffer, OpList, Weight, attention, dense, mixture, recurrent
 from colibri_kernels.ops.dataflow import Operand
 from colibri_kernels.ops.op_list import Op, Stage
 
@@ -45,6 +46,8 @@ class Lowering:
         self.inputs = zeros(2 * op_list.tokens + op_list.outputs, np.int64)  # in one piece, for a GPU to copy
         self.token_ids, self.positions, self.output_rows = np.split(self.inputs, [op_list.tokens, 2 * op_list.tokens])
         self.block_tables = np.zeros(op_list.tokens, np.int64)  # for each token, the address of its sequence's
+        # For each token, the addresses of its sequence's recurrent state before it, and after it.
+        self.state_sources, self.state_targets = np.zeros((2, op_list.tokens), np.int64)
         self.program = self.lower(op_list.ops)
 
     def array(self, buffer: Buffer) -> Floats2D:
@@ -86,6 +89,9 @@ class Lowering:
     def _location(self, region: attention.KVRegion) -> KVLocation:
         return KVLocation(region.encoding, self.block_tables, self.positions, region.offset)
 
+    def _state(self, offset: int) -> recurrent_steps.StateLocation:
+        return recurrent_steps.StateLocation(self.state_sources, self.state_targets, offset)
+
     def _partials(self, heads: int, dim: int) -> Floats2D:
         queries = self._tokens * heads
         return self._shared(
@@ -101,14 +107,15 @@ class Lowering:
     def lower(self, ops: Sequence[tuple[Op, Stage]]) -> Program:
         """Another program over the same arrays."""
         program = Program()
+        kinds = (self._dense, self._attention, self._recurrent, self._mixture)
         for op, stage in ops:
             with program.timed_as(_TIMERS[stage]):
-                if not (self._dense(program, op) or self._attention(program, op) or self._mixture(program, op)):
+                if not any(lower(program, op) for lower in kinds):
                     raise KernelError(f"the op {type(op).__name__} has no lowering for the CPU")
         return program
 
     def _dense(self, program: Program, op: Op) -> bool:
-        """Like the next two, it returns false for an op that is not of its kind."""
+        """Like those for the other kinds, it returns false for an op that is not of its kind."""
         array = self.array
         match op:
             case dense.Embed():
@@ -128,6 +135,10 @@ class Lowering:
                 steps.add_scaled(program, products, op.scale, array(op.total))
             case dense.Gate():
                 steps.gate(program, array(op.gate_and_up), op.columns, op.activation, array(op.out))
+            case dense.ApplyGate():
+                steps.apply_gate(program, array(op.x), array(op.gates), op.columns, op.is_silu)
+            case dense.Gather():
+                steps.gather(program, array(op.x), op.columns, array(op.out))
             case dense.Quantize():
                 steps.quantize(program, array(op.x), op.columns)
             case dense.Copy():
@@ -190,6 +201,20 @@ class Lowering:
             attention_steps.absorb_transposed(program, matrix, queries, op.heads, parts, self.array(op.out))
         else:
             attention_steps.absorb(program, matrix, queries, op.heads, self.array(op.out))
+
+    def _recurrent(self, program: Program, op: Op) -> bool:
+        array = self.array
+        match op:
+            case recurrent.Convolve():
+                recurrent_steps.convolve(program, array(op.x), op.taps, self._state(op.state_offset), array(op.out))
+            case recurrent.DeltaGates():
+                recurrent_steps.delta_gates(program, array(op.x), op.rates, op.biases)
+            case recurrent.DeltaRule():
+                inputs = (array(op.qkv), array(op.gates), op.heads, op.key_heads)
+                recurrent_steps.delta_rule(program, *inputs, self._state(op.state_offset), array(op.out))
+            case _:
+                return False
+        return True
 
     def _mixture(self, program: Program, op: Op) -> bool:
         match op:

@@ -8,7 +8,7 @@ from colibri_kernels.cuda.launches import attention as attention_launches
 from colibri_kernels.cuda.launches import dense as dense_launches
 from colibri_kernels.cuda.launches import mixture as mixture_launches
 from colibri_kernels.cuda.workspace import Workspace
-from colibri_kernels.ops import OpList, Weight, attention, dataflow, dense, mixture
+from colibri_kernels.ops import OpList, Weight, attention, dataflow, dense, mixture, recurrent
 from colibri_kernels.ops.dataflow import Operand
 from colibri_kernels.ops.op_list import Op, Stage
 
@@ -23,6 +23,8 @@ LOWERINGS: dict[type, Callable[[Workspace, Any], list[Launch]]] = {
     dense.Matmul: dense_launches.matmul,
     dense.MatmulAdd: dense_launches.matmul_add,
     dense.Gate: dense_launches.gate,
+    dense.ApplyGate: dense_launches.apply_gate,
+    dense.Gather: dense_launches.gather,
     dense.Quantize: dense_launches.quantize,
     dense.Copy: dense_launches.copy,
     dense.Clear: dense_launches.clear,
@@ -64,6 +66,8 @@ def _devices(ops: Sequence[Op], device_of: Callable[[Weight], Device | None]) ->
     for op in ops:
         if weights := dataflow.weights(op):
             current = device_of(weights[0])
+        if isinstance(op, recurrent.Convolve):  # its state is in RAM, so the ops up to the next product stay there
+            current = None
         devices.append(current if type(op) in LOWERINGS or isinstance(op, mixture.RunExperts) else None)
     # A norm goes with the product that it feeds, so that only the residual moves.
     for index in range(len(ops) - 1):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from colibri_kernels.common.layout import Floats1D
+from colibri_kernels.common.layout import Floats1D, Ints1D
 from colibri_kernels.ops.operands import Activation, Buffer, Weight
 
 
@@ -68,6 +68,15 @@ class Gate(NamedTuple):
     out: Buffer
 
 
+class ApplyGate(NamedTuple):
+    """In place, on activations: multiply each column by the sigmoid, or the SiLU, of a column of `gates`."""
+
+    x: Buffer
+    gates: Buffer
+    columns: Ints1D  # of `gates`, one for each of `x`
+    is_silu: bool
+
+
 class Quantize(NamedTuple):
     """Fill in the int8 part of activations from their float32 part."""
 
@@ -83,6 +92,14 @@ class Copy(NamedTuple):
     out: Buffer
     first: int = 0
     scale: float = 1.0
+
+
+class Gather(NamedTuple):
+    """`out` gets these columns of `x`, in this order."""
+
+    x: Buffer
+    columns: Ints1D
+    out: Buffer
 
 
 class Clear(NamedTuple):

@@ -4,18 +4,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal
 
-from colibri_kernels.common.layout import activation_width, padded
-from colibri_kernels.ops.dense import Matmul
+from colibri_kernels.common.layout import Ints1D, activation_width, padded
+from colibri_kernels.ops.dense import Gather, Matmul
 from colibri_kernels.ops.operands import Buffer, Weight
 
-Op = tuple[object, ...]  # one of the named tuples in `dense`, `attention` and `mixture`
+Op = tuple[object, ...]  # one of the named tuples in `dense`, `attention`, `recurrent` and `mixture`
 Stage = Literal["attention", "other"]  # where an op's time is counted
 
 
 class OpList:
     """The ops of a pass over `tokens` tokens, of which `outputs` want logits.
 
-    Ops name no token id, position or KV block. Those are the pass's inputs, and change each time that it runs.
+    Ops name no token id, position, KV block or state. Those are the pass's inputs, and change each time that it runs.
     """
 
     def __init__(self, tokens: int, outputs: int) -> None:
@@ -46,6 +46,12 @@ class OpList:
         """Add a `Matmul`, and return its output."""
         out = Buffer(name, x.rows, sum(padded(weight.rows) for weight in weights))
         self.add(Matmul(weights, x, out))
+        return out
+
+    def gather(self, name: str, x: Buffer, columns: Ints1D) -> Buffer:
+        """Add a `Gather`, and return its output."""
+        out = Buffer(f"{name} of {len(columns)}", x.rows, padded(len(columns)))
+        self.add(Gather(x, columns, out))
         return out
 
     def is_first_use(self, buffer: Buffer) -> bool:

@@ -14,17 +14,20 @@ log = logging.getLogger(__name__)
 
 
 def causal_lm(
-    config: DecoderConfig, parts: Parts, sublayers_of: Callable[[Layer], tuple[Sublayer, Sublayer]]
+    config: DecoderConfig,
+    parts: Parts,
+    sublayers_of: Callable[[Layer], tuple[Sublayer, Sublayer]],
+    norm_offset: float = 0.0,
 ) -> Decoder:
     """`sublayers_of` is given each layer in order, and then the MTP layer if there is one."""
     weights = parts.weights
     dim = config.hidden_size
     eps = config.rms_norm_eps
-    layers = [Layer(parts, number, dim, eps) for number in range(config.num_hidden_layers)]
-    mtp_layer = Layer(parts, config.num_hidden_layers, dim, eps)
+    layers = [Layer(parts, number, dim, eps, norm_offset) for number in range(config.num_hidden_layers)]
+    mtp_layer = Layer(parts, config.num_hidden_layers, dim, eps, norm_offset)
     sublayers = [sublayer for layer in layers for sublayer in sublayers_of(layer)]
     mtp = None
-    if mtp_layer.has_experts:
+    if mtp_layer.has("eh_proj"):
         try:
             mtp = Mtp(mtp_layer, *sublayers_of(mtp_layer))
         except ColibriError as error:
@@ -33,5 +36,5 @@ def causal_lm(
     embedding = weights.matrix("model.embed_tokens.weight", config.vocab_size, dim)
     is_tied = config.tie_word_embeddings and "lm_head.weight" not in weights
     head = embedding if is_tied else weights.matrix("lm_head.weight", config.vocab_size, dim)
-    norm = RmsNorm(weights.vector("model.norm.weight", dim), eps)
+    norm = RmsNorm(weights.vector("model.norm.weight", dim), eps).plus(norm_offset)
     return Decoder(embedding, sublayers, norm, head, config.max_position_embeddings, mtp)

@@ -21,6 +21,10 @@ class Architecture(NamedTuple):
     outer: Mapping[str, str] = OUTER
     may_split_experts: bool = False  # the first Mixtral files have a tensor for each matrix of each expert
     has_sliding_window: bool = False
+    has_gated_attention: bool = False  # so that there are twice as many rows of queries
+    # Tensors that have lost an axis of length 1: which one, and how many axes a checkpoint's have.
+    dropped_axes: Mapping[str, tuple[int, int]] = {}
+    reordered_columns: tuple[str, ...] = ()  # the ends of our names for matrices whose columns are in another order
 
     def our_name(self, name: str) -> str | None:
         match = re.fullmatch(r"blk\.(\d{1,9})\.(.+)", name, re.ASCII)
@@ -49,6 +53,9 @@ class Family(NamedTuple):
     windows_every_layer: bool = False  # whether a `sliding_window` applies to all layers
     per_layer_keys: tuple[str, ...] = ()  # what `per_layer_config` may override
     has_rope_by_layer_type: bool = False
+    more_rope_keys: tuple[str, ...] = ()  # that change nothing for text
+    # The size of a sequence's recurrent state. Most families have none.
+    recurrent_bytes: Callable[[Config, int, object], int] | None = None
     router_suffix: str = ".gate.weight"
     # Experts are stacked in two tensors for each layer, or else have one for each of gate, up and down.
     gate_up: str = "model.layers.{layer}.mlp.experts.gate_up_proj"  # [expert, gate's rows then up's, column]
@@ -58,3 +65,5 @@ class Family(NamedTuple):
     aliases: Mapping[str, str] = {}  # parts of names that other versions of transformers write, and what we call them
     ignored: tuple[str, ...] = ()  # the beginnings of names that are no part of the text model
     has_mtp: bool = False  # whether a layer past the last may draft tokens
+    # If the head's tensors aren't named as that layer's: how their names begin, and what follows the layer's number.
+    mtp_names: Mapping[str, str] = {}

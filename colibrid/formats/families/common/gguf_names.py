@@ -19,3 +19,7 @@ QK_NORMS = weights(attn_q_norm="self_attn.q_norm", attn_k_norm="self_attn.k_norm
 DENSE_MLP = mlp("", "mlp") | weights(ffn_norm="post_attention_layernorm")
 MOE = EXPERTS | weights(ffn_norm="post_attention_layernorm", ffn_gate_inp="mlp.gate")
 ROPE_DIVISORS = weights(rope_freqs="model.rope_divisors")
+MTP = {
+    **{f"nextn.{each}.weight": f"{each}.weight" for each in ("eh_proj", "enorm", "hnorm", "embed_tokens")},
+    **{f"nextn.shared_head_{each}.weight": f"shared_head.{each}.weight" for each in ("norm", "head")},
+}

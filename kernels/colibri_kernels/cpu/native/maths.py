@@ -45,6 +45,11 @@ def exp(x: Floats) -> Floats:
 
 
 @helper
+def sigmoid(x: Floats) -> Floats:
+    return splat(1.0) / (splat(1.0) + exp(splat(0.0) - x))
+
+
+@helper
 def gated(gate: Floats, up: Floats, linear: float, cubic: float) -> Floats:
     """Both SiLU and GELU are the gate times a sigmoid of `linear * gate + cubic * gate ** 3`."""
     slope = fma(splat(cubic) * gate, gate, splat(linear))

@@ -7,9 +7,11 @@ import numpy as np
 from colibri_kernels.common.layout import COLUMNS, GROUP, LANES, Floats1D, Floats2D, Ints1D
 from colibri_kernels.cpu.native.language import kernel
 from colibri_kernels.cpu.native.linear import read_row
-from colibri_kernels.cpu.native.maths import exp, gated, quantize_group, quantize_row
-from colibri_kernels.cpu.native.memory import address_of, load, store
+from colibri_kernels.cpu.native.maths import exp, gated, quantize_group, quantize_row, sigmoid
+from colibri_kernels.cpu.native.memory import address_of, float_scratch, load, store
 from colibri_kernels.cpu.native.simd import fma, keep_first, lane_sum, read_f32, splat, square_root, write_f32
+
+_GATHERED = 256  # A vector that is loaded right after its lanes were stored one by one would stall.
 
 
 @kernel
@@ -91,6 +93,30 @@ def gate_rows(start: int, stop: int, both: Floats2D, columns: int, linear: float
             store(out[token], column, gated(load(both[token], column), load(both[token], half + column), linear, cubic))
         for group in range(half // GROUP):
             quantize_group(out[token], columns, group)
+
+
+@kernel
+def apply_gate(start: int, stop: int, x: Floats2D, gates: Floats2D, columns: Ints1D, is_silu: int) -> None:
+    gathered = float_scratch(_GATHERED)
+    for token in range(start, stop):
+        row = x[token]
+        for first in range(0, len(columns), _GATHERED):
+            count = min(_GATHERED, len(columns) - first)
+            for index in range(count):
+                gathered[index] = gates[token, np.uint64(columns[first + index])]
+            for index in range(0, count, LANES):
+                gate, values = load(gathered, index), load(row, first + index)
+                values = gated(gate, values, 1.0, 0.0) if is_silu else sigmoid(gate) * values
+                store(row, first + index, keep_first(values, count - index, splat(0.0)))
+        quantize_row(row, len(columns))
+
+
+@kernel
+def gather_columns(start: int, stop: int, x: Floats2D, columns: Ints1D, out: Floats2D) -> None:
+    for token in range(start, stop):
+        source, target = x[token], out[token]
+        for index in range(len(columns)):
+            target[index] = source[np.uint64(columns[index])]  # unsigned, or Numba would check for a negative index
 
 
 @kernel

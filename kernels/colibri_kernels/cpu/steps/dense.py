@@ -81,6 +81,14 @@ def gate(program: Program, gate_and_up: Floats2D, columns: int, activation: Acti
     program.add("gate_rows", len(out), gate_and_up, columns, *activation, out)
 
 
+def apply_gate(program: Program, x: Floats2D, gates: Floats2D, columns: Ints1D, is_silu: bool) -> None:
+    program.add("apply_gate", len(x), x, gates, columns, int(is_silu))
+
+
+def gather(program: Program, x: Floats2D, columns: Ints1D, out: Floats2D) -> None:
+    program.add("gather_columns", len(x), x, columns, out)
+
+
 def quantize(program: Program, activations: Floats2D, columns: int) -> None:
     """Fill in the int8 part of rows of activations, from their float32 part."""
     program.add("quantize_rows", len(activations), activations, columns)

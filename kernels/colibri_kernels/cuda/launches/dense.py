@@ -58,6 +58,16 @@ def gate(space: Workspace, op: dense.Gate) -> list[Launch]:
     return [gate_rows(op.out.rows, space.address(op.gate_and_up), op.columns, op.activation, rows_of(space, op.out))]
 
 
+def apply_gate(space: Workspace, op: dense.ApplyGate) -> list[Launch]:
+    gates = (*rows_of(space, op.gates), space.constant(op.columns), len(op.columns), int(op.is_silu))
+    return [by_column("apply_gate", op.x.rows, padded(len(op.columns)), *rows_of(space, op.x), *gates)]
+
+
+def gather(space: Workspace, op: dense.Gather) -> list[Launch]:
+    arguments = (*rows_of(space, op.x), space.constant(op.columns), len(op.columns), *rows_of(space, op.out))
+    return [by_column("gather_columns", op.x.rows, len(op.columns), *arguments)]
+
+
 def quantize(space: Workspace, op: dense.Quantize) -> list[Launch]:
     return [by_column("quantize_rows", op.x.rows, padded(op.columns), *rows_of(space, op.x), op.columns)]
 

@@ -86,6 +86,11 @@ def exp(x: float) -> float:
 
 
 @device
+def sigmoid(x: float) -> float:
+    return divide(1.0, add(1.0, exp(subtract(0.0, x))))
+
+
+@device
 def gated(gate: float, up: float, linear: float, cubic: float) -> float:
     slope = fma(multiply(cubic, gate), gate, linear)
     return multiply(divide(gate, add(1.0, exp(subtract(0.0, multiply(gate, slope))))), up)

@@ -16,7 +16,16 @@ from colibri_kernels.cuda.native.instructions import (
     to_float,
 )
 from colibri_kernels.cuda.native.language import Floats, Longs, Words, device, kernel
-from colibri_kernels.cuda.native.maths import exp, gated, lane, lane_sum, padded, read_or_zero, write_activation
+from colibri_kernels.cuda.native.maths import (
+    exp,
+    gated,
+    lane,
+    lane_sum,
+    padded,
+    read_or_zero,
+    sigmoid,
+    write_activation,
+)
 from colibri_kernels.cuda.native.memory import at, block_x, block_y, thread
 from colibri_kernels.cuda.tuning import LOADS_IN_FLIGHT, ROW_THREADS
 
@@ -80,6 +89,24 @@ def gate_rows(both: Floats, columns: int, linear: float, cubic: float, out: Floa
     if column < padded(columns):
         value = gated(gates[column], gates[padded(columns) + column], linear, cubic)
         write_activation(at(out, block_x() * out_width), columns, column, value)
+
+
+@kernel
+def apply_gate(
+    x: Floats, width: int, gates: Floats, gates_width: int, columns: Longs, count: int, is_silu: int
+) -> None:
+    row = at(x, block_x() * width)
+    column = _column()
+    if column < padded(count):
+        gate = gates[block_x() * gates_width + columns[min(column, count - 1)]]
+        value = gated(gate, row[column], 1.0, 0.0) if is_silu else multiply(sigmoid(gate), row[column])
+        write_activation(row, count, column, value if column < count else ZERO)
+
+
+@kernel
+def gather_columns(x: Floats, x_width: int, columns: Longs, count: int, out: Floats, out_width: int) -> None:
+    if _column() < count:
+        out[block_x() * out_width + _column()] = x[block_x() * x_width + columns[_column()]]
 
 
 @kernel

@@ -1,0 +1,62 @@
+"""The ops of a gated DeltaNet, which keep a state of one size in place of keys and values.
+
+Each token of a pass has the address of the state that it starts from, and of the state that it leaves. A layer's part
+lies `state_offset` bytes into both. The two may be the same memory.
+"""
+
+from typing import NamedTuple
+
+from colibri_kernels.common.layout import PANEL, Floats1D, Floats2D, Ints1D, padded
+from colibri_kernels.ops.operands import Buffer
+
+
+class DeltaHeads(NamedTuple):
+    keys: int  # and as many queries
+    values: int
+    key_dim: int
+    value_dim: int
+
+    @property
+    def key_width(self) -> int:
+        return self.keys * self.key_dim
+
+    @property
+    def value_width(self) -> int:
+        return self.values * self.value_dim
+
+    @property
+    def state_values(self) -> int:
+        """Each value head has a matrix of key_dim rows, which is stored in strips of one panel of columns."""
+        return self.values * self.key_dim * padded(self.value_dim)
+
+    @property
+    def strips(self) -> int:
+        return self.values * padded(self.value_dim) // PANEL
+
+
+class Convolve(NamedTuple):
+    """The SiLU of a causal convolution of each column. Its state is the inputs of the tokens just before."""
+
+    x: Buffer
+    taps: Floats2D  # a row for each vector of columns, which has a vector for each tap, the oldest first
+    state_offset: int
+    out: Buffer
+
+
+class DeltaGates(NamedTuple):
+    """In place: the first half of `x` becomes beta = sigmoid(x), and the second exp(rate * softplus(x + bias))."""
+
+    x: Buffer
+    rates: Floats1D  # padded like half a row, as the biases are
+    biases: Floats1D
+
+
+class DeltaRule(NamedTuple):
+    """For each value head: S *= decay; S += key * beta * (value - key . S); out = query . S"""
+
+    qkv: Buffer  # all queries, all keys and all values, with no padding between them
+    gates: Buffer  # from `DeltaGates`
+    heads: DeltaHeads
+    key_heads: Ints1D  # the one that each value head uses
+    state_offset: int
+    out: Buffer

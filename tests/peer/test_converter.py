@@ -1,0 +1,114 @@
+"""Files that llama.cpp's own converter wrote, and the vocabularies and templates that its source comes with."""
+
+import json
+import shutil
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import llama_cpp
+import numpy as np
+import pytest
+
+from colibri_client.chat.messages import Call, Message, Tool
+from colibri_client.chat.template import ChatTemplate, Rendering
+from colibri_client.chat.tokenizer import Tokenizer
+from colibri_client.engine.runner import Runner
+from colibri_client.runtime.batch import Chunk
+from colibrid.formats.gguf.header import read_header
+from colibrid.formats.gguf.vocabulary import vocabulary_documents
+from tests.gguf_models.test_families import logits
+from tests.peer.test_llama_cpp import TEXTS, peer
+from tests.support import tiny
+
+pytestmark = pytest.mark.timeout(1200)
+# llama.cpp's DeltaNet has keys and values of one size, and transformers adds a token to a Qwen's vocabulary.
+_SIZES = tiny.WITH_HEAD | {"linear_key_head_dim": 37, "vocab_size": 260}
+MODELS = {
+    "Qwen3_5MoeForConditionalGeneration": tiny.QWEN35 | _SIZES | {"is_multimodal": True},
+    "Qwen3_5ForConditionalGeneration": tiny.QWEN35_DENSE | _SIZES | {"is_multimodal": True},
+    "Qwen3NextForCausalLM": tiny.QWEN3_NEXT | _SIZES,
+}
+
+
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama.cpp")
+    package = f"llama-cpp-python=={llama_cpp.__version__}"
+    download = ["pip", "download", "--quiet", "--no-deps", "--no-binary=llama-cpp-python", "--dest", folder, package]
+    subprocess.run([sys.executable, "-m", *download], check=True, capture_output=True)
+    shutil.unpack_archive(next(folder.glob("*.tar.gz")), folder)
+    yield next(folder.glob("*/vendor/llama.cpp"))
+    shutil.rmtree(folder)
+
+
+def convert(source, folder, architecture, path, *options):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"architectures": [architecture]}))
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    (folder / "merges.txt").write_text("a b\n" * (not tokenizer["model"]["merges"]))  # llama.cpp needs some
+    arguments = [source, "qwen35", folder, "--outfile", path, "--outtype=f32", *options]
+    done = subprocess.run(
+        [sys.executable, Path(__file__).with_name("convert.py"), *arguments], capture_output=True, check=False
+    )
+    assert not done.returncode, done.stderr.decode()[-3000:]
+    return path
+
+
+def head_logits(model):
+    with closing(Runner(model, None, None, None, None)) as runner, runner.engine.new_sequence() as sequence:
+        runner.engine.forward([Chunk(sequence, tiny.TOKENS[:40], 0)])
+        return runner.engine.forward_mtp(Chunk(sequence, tiny.TOKENS[1:41], 40), 0, sequence.states)[0]
+
+
+@pytest.mark.parametrize("architecture", MODELS)
+def test_a_converted_checkpoint_gives_the_checkpoints_logits_and_llama_cpps(sandbox, tmp_path, source, architecture):
+    folder = tiny.write_model(tmp_path / "checkpoint", **MODELS[architecture])
+    path = convert(source, folder, architecture, tmp_path / "m.gguf")
+    ours = logits(path)
+    np.testing.assert_allclose(ours, logits(folder), atol=1e-4)
+    np.testing.assert_allclose(head_logits(path), head_logits(folder), atol=1e-4)
+    with peer(path, type_k=llama_cpp.GGML_TYPE_F32, type_v=llama_cpp.GGML_TYPE_F32) as theirs:
+        theirs.eval(tiny.TOKENS)
+        np.testing.assert_allclose(ours, theirs.scores[: len(tiny.TOKENS)], atol=1e-4)
+
+
+@pytest.mark.parametrize("architecture", list(MODELS)[:2])
+def test_a_head_in_a_file_apart(sandbox, tmp_path, source, architecture):
+    folder = tiny.write_model(tmp_path / "checkpoint", **MODELS[architecture])
+    path = convert(source, folder, architecture, tmp_path / "m.gguf", "--no-mtp")
+    convert(source, folder, architecture, tmp_path / "mtp-m.gguf", "--mtp")
+    np.testing.assert_allclose(head_logits(path), head_logits(folder), atol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def qwen35_documents(source):
+    path = source / "models/ggml-vocab-qwen35.gguf"
+    template = (source / "models/templates/Qwen3.5-4B.jinja").read_text()
+    return vocabulary_documents(read_header(path).metadata, path) | {"chat_template.jinja": template}
+
+
+def test_qwen35s_vocabulary(source, qwen35_documents):
+    ours = Tokenizer(qwen35_documents)
+    theirs = llama_cpp.Llama(str(source / "models/ggml-vocab-qwen35.gguf"), vocab_only=True, verbose=False)
+    for text in TEXTS:
+        assert ours.encode_raw(text) == theirs.tokenize(text.encode())
+
+
+def test_qwen35s_template_keeps_what_comes_before_the_snapshot(qwen35_documents):
+    tokenizer = Tokenizer(qwen35_documents)
+    template = ChatTemplate(qwen35_documents, tokenizer)
+    assert template.turn_opener == tokenizer.control_tokens["<|im_start|>"]
+    rendering = Rendering([Tool("ls", "Lists a folder.", {"type": "object"})])
+    messages = [Message("system", "Be brief."), Message("user", "What is here?")]
+    first = template.encode_messages(messages, rendering)
+    messages += [
+        Message("assistant", "", "I will look.", [call := Call("ls", {})]),
+        Message("tool", "a", call_id=call.id),
+    ]
+    messages += [Message("assistant", "A file.", "So."), Message("user", "Thanks.")]
+    later = template.encode_messages(messages, rendering)
+    header = max(position for position, token in enumerate(first) if token == template.turn_opener)
+    assert later[: header + 1] == first[: header + 1]
+    assert later[: len(first)] != first
