@@ -50,10 +50,12 @@ class Match(NamedTuple):
 
 
 def bytes_per_token(path: Path) -> int:
-    """Every dense tensor, since Granite's head is its embedding table, and the chosen share of the experts."""
+    """The dense tensors, without embeddings that are not the head too, and the chosen share of the experts."""
     manifest = read_manifest(path)
     experts = sum(tensor.nbytes for expert in manifest.experts for tensor in expert.matrices.values())
     dense = sum(tensor.nbytes for tensor in manifest.dense.values())
+    if "lm_head.weight" in manifest.dense:
+        dense -= manifest.dense["model.embed_tokens.weight"].nbytes
     return dense + experts * manifest.top_k * len(manifest.layers) // len(manifest.experts)
 
 

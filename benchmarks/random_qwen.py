@@ -1,4 +1,4 @@
-"""A GGUF with the shapes and encodings of Qwen3-30B-A3B's Q4_K_M (18.6 GB) and random weights, for timing.
+"""A Q4_K_M GGUF with random weights, for timing. It has Qwen3-30B-A3B's shapes (18.6 GB), or Qwen3.6-35B-A3B's.
 
 A token's embedding outweighs what the layers add, so routing is close to uniform: the worst case for any cache.
 """
@@ -25,39 +25,71 @@ class Sizes(NamedTuple):
     top_k: int = 8
     hidden_dim: int = 768
     vocabulary: int = 151936
+    is_hybrid: bool = False  # three layers in four are DeltaNets, and each has a shared expert
+
+
+QWEN35 = Sizes(40, heads=16, kv_heads=2, head_dim=256, experts=256, hidden_dim=512, vocabulary=248320, is_hybrid=True)
+_KEY_HEADS, _VALUE_HEADS, _STATE_DIM, _TAPS = 16, 32, 128, 4
 
 
 class _Tensor(NamedTuple):
     name: str
     kind: Type
     shape: tuple[int, ...]
-    deviation: float = 0  # of its values. With none, they are all 1
+    deviation: float = 0  # of its values. With none, they are all `constant`
+    constant: float = 1
+    suffix: str = ".weight"
+
+
+def _attention(sizes: Sizes, finer: Type) -> Iterator[_Tensor]:
+    dim, queries, keys = sizes.dim, sizes.heads * sizes.head_dim, sizes.kv_heads * sizes.head_dim
+    yield _Tensor("attn_q_norm", Type.F32, (sizes.head_dim,))
+    yield _Tensor("attn_k_norm", Type.F32, (sizes.head_dim,))
+    yield _Tensor("attn_q", Type.Q4_K, (2 * queries if sizes.is_hybrid else queries, dim), dim**-0.5)
+    yield _Tensor("attn_k", Type.Q4_K, (keys, dim), dim**-0.5)
+    yield _Tensor("attn_v", finer, (keys, dim), dim**-0.5)
+    yield _Tensor("attn_output", Type.Q4_K, (dim, queries), 0.002)
+
+
+def _delta_net(dim: int, finer: Type) -> Iterator[_Tensor]:
+    values = _VALUE_HEADS * _STATE_DIM
+    channels = 2 * _KEY_HEADS * _STATE_DIM + values
+    yield _Tensor("attn_qkv", finer, (channels, dim), dim**-0.5)
+    yield _Tensor("attn_gate", Type.Q4_K, (values, dim), dim**-0.5)
+    yield _Tensor("ssm_alpha", Type.Q4_K, (_VALUE_HEADS, dim), dim**-0.5)
+    yield _Tensor("ssm_beta", Type.Q4_K, (_VALUE_HEADS, dim), dim**-0.5)
+    yield _Tensor("ssm_conv1d", Type.F32, (channels, _TAPS), 0.5)
+    yield _Tensor("ssm_a", Type.F32, (_VALUE_HEADS,), constant=-0.05, suffix="")
+    yield _Tensor("ssm_dt", Type.F32, (_VALUE_HEADS,), suffix=".bias")
+    yield _Tensor("ssm_norm", Type.F32, (_STATE_DIM,))
+    yield _Tensor("ssm_out", Type.Q4_K, (dim, values), 0.002)
+
+
+def _mixture(sizes: Sizes, finer: Type) -> Iterator[_Tensor]:
+    dim, hidden_dim = sizes.dim, sizes.hidden_dim
+    stacks: dict[str, tuple[int, ...]] = {"exps": (sizes.experts,)}
+    yield _Tensor("post_attention_norm" if sizes.is_hybrid else "ffn_norm", Type.F32, (dim,))
+    yield _Tensor("ffn_gate_inp", Type.F32, (sizes.experts, dim), dim**-0.5)
+    if sizes.is_hybrid:
+        stacks["shexp"] = ()
+        yield _Tensor("ffn_gate_inp_shexp", Type.F32, (dim,), dim**-0.5)
+    for name, count in stacks.items():
+        yield _Tensor(f"ffn_gate_{name}", Type.Q4_K, (*count, hidden_dim, dim), dim**-0.5)
+        yield _Tensor(f"ffn_up_{name}", Type.Q4_K, (*count, hidden_dim, dim), dim**-0.5)
+        yield _Tensor(f"ffn_down_{name}", finer, (*count, dim, hidden_dim), 0.02)
 
 
 def _tensors(sizes: Sizes) -> Iterator[_Tensor]:
-    layers, dim, heads, kv_heads, head_dim, experts, _, hidden_dim, vocabulary = sizes
-    unit = dim**-0.5
-    yield _Tensor("token_embd", Type.Q4_K, (vocabulary, dim), 1.0)
-    yield _Tensor("output", Type.Q6_K, (vocabulary, dim), unit)
+    layers, dim = sizes.layers, sizes.dim
+    yield _Tensor("token_embd", Type.Q4_K, (sizes.vocabulary, dim), 1.0)
+    yield _Tensor("output", Type.Q6_K, (sizes.vocabulary, dim), dim**-0.5)
     yield _Tensor("output_norm", Type.F32, (dim,))
     for layer in range(layers):
         # Q4_K_M gives more bits to two matrices in the first and last eighth of the layers, and in every third between.
         has_more_bits = not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2
         finer = Type.Q6_K if has_more_bits else Type.Q4_K
-        for tensor in (
-            _Tensor("attn_norm", Type.F32, (dim,)),
-            _Tensor("ffn_norm", Type.F32, (dim,)),
-            _Tensor("attn_q_norm", Type.F32, (head_dim,)),
-            _Tensor("attn_k_norm", Type.F32, (head_dim,)),
-            _Tensor("attn_q", Type.Q4_K, (heads * head_dim, dim), unit),
-            _Tensor("attn_k", Type.Q4_K, (kv_heads * head_dim, dim), unit),
-            _Tensor("attn_v", finer, (kv_heads * head_dim, dim), unit),
-            _Tensor("attn_output", Type.Q4_K, (dim, heads * head_dim), 0.002),
-            _Tensor("ffn_gate_inp", Type.F32, (experts, dim), unit),
-            _Tensor("ffn_gate_exps", Type.Q4_K, (experts, hidden_dim, dim), unit),
-            _Tensor("ffn_up_exps", Type.Q4_K, (experts, hidden_dim, dim), unit),
-            _Tensor("ffn_down_exps", finer, (experts, dim, hidden_dim), 0.02),
-        ):
+        mixer = _delta_net(dim, finer) if sizes.is_hybrid and (layer + 1) % 4 else _attention(sizes, finer)
+        for tensor in (_Tensor("attn_norm", Type.F32, (dim,)), *mixer, *_mixture(sizes, finer)):
             yield tensor._replace(name=f"blk.{layer}.{tensor.name}")
 
 
@@ -68,8 +100,8 @@ def _nbytes(tensor: _Tensor) -> int:
 
 def _data(tensor: _Tensor, noise: np.ndarray, random: np.random.Generator) -> np.ndarray:
     if tensor.kind == Type.F32:
-        values = random.normal(0, tensor.deviation, tensor.shape) if tensor.deviation else np.ones(tensor.shape)
-        return values.astype(np.float32)
+        mean = 0 if tensor.deviation else tensor.constant
+        return random.normal(mean, tensor.deviation, tensor.shape).astype(np.float32)
     blocks = np.resize(noise[random.integers(len(noise) // 2) :][: _nbytes(tensor)], _nbytes(tensor))
     blocks = blocks.reshape(-1, gguf.GGML_QUANT_SIZES[tensor.kind][1])
     if tensor.kind == Type.Q4_K:  # every scale and minimum is 32, and uniform codes have a deviation of 4.6
@@ -94,9 +126,22 @@ def _add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
     writer.add_chat_template("{% for message in messages %}{{ message.content }}<|im_end|>{% endfor %}")
 
 
+def _add_hybrid_keys(writer: gguf.GGUFWriter, sizes: Sizes) -> None:
+    writer.add_expert_shared_feed_forward_length(sizes.hidden_dim)
+    writer.add_rope_dimension_count(sizes.head_dim // 4)
+    writer.add_rope_dimension_sections([11, 11, 10, 0])
+    writer.add_ssm_conv_kernel(_TAPS)
+    writer.add_ssm_state_size(_STATE_DIM)
+    writer.add_ssm_group_count(_KEY_HEADS)
+    writer.add_ssm_time_step_rank(_VALUE_HEADS)
+    writer.add_ssm_inner_size(_VALUE_HEADS * _STATE_DIM)
+
+
 def write(path: Path, sizes: Sizes) -> None:
     draft = path.with_suffix(".partial")
-    writer = gguf.GGUFWriter(draft, "qwen3moe")
+    writer = gguf.GGUFWriter(draft, "qwen35moe" if sizes.is_hybrid else "qwen3moe")
+    if sizes.is_hybrid:
+        _add_hybrid_keys(writer, sizes)
     writer.add_block_count(sizes.layers)
     writer.add_context_length(40960)
     writer.add_embedding_length(sizes.dim)
@@ -113,7 +158,7 @@ def write(path: Path, sizes: Sizes) -> None:
     _add_vocabulary(writer, sizes.vocabulary)
     for tensor in _tensors(sizes):
         writer.add_tensor_info(
-            f"{tensor.name}.weight", tensor.shape, np.dtype(np.float32), _nbytes(tensor), tensor.kind
+            tensor.name + tensor.suffix, tensor.shape, np.dtype(np.float32), _nbytes(tensor), tensor.kind
         )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

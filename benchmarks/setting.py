@@ -54,8 +54,10 @@ class Setting(NamedTuple):
     def path(self, quant: str) -> Path:
         """Of Granite in one of our presets, or in one of llama.cpp's, whose names are in capitals.
 
-        Either may end in IMATRIX.
+        Either may end in IMATRIX. A GGUF's name stands for that file in the home.
         """
+        if quant.endswith(".gguf"):
+            return self.home / quant
         if quant.islower():
             return self.home / "models" / self.model(quant)
         if not (path := self.home / f"granite-{quant.lower()}.gguf").exists():
@@ -69,7 +71,10 @@ class Setting(NamedTuple):
     def model(self, quant: str) -> str:
         """Its registered name."""
         name = "granite" if quant == "int4" else f"granite-{quant.lower()}"
-        if quant.islower():
+        if quant.endswith(".gguf"):
+            name = Path(quant).stem
+            colibrid("add", self.path(quant))
+        elif quant.islower():
             flags = [f"--imatrix={self.imatrix()}"] if quant.endswith(IMATRIX) else []
             colibrid("pull", self.checkpoint, f"--quant={quant.removesuffix(IMATRIX)}", *flags, f"--name={name}")
         else:

@@ -58,6 +58,15 @@ def test_no_family_depends_on_the_cache_when_quantised(sandbox, tmp_path, family
 
 
 @pytest.mark.slow_variants
+@pytest.mark.parametrize("name", ["qwen35", "qwen35-dense", "qwen3-next"])
+def test_a_pulled_model_is_close_to_its_checkpoint(sandbox, tmp_path, name):
+    folder = tiny.write_model(tmp_path / "checkpoint", **tiny.REFERENCES[name])
+    sandbox.colibrid("pull", folder, "--quant=int8", "--name=m")
+    assert same_bits(logits := logits_of("m"), logits_of("m", prefill_chunk=7))
+    assert np.corrcoef(logits.ravel(), logits_of(folder).ravel())[0, 1] > 0.97
+
+
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("quant", [None, "int4-experts"])
 def test_budget_chunks_and_threads_change_no_bit(sandbox, tmp_path, quant):
     folder = tiny.write_model(tmp_path / "m", intermediate_size=9216 if quant else 1280)

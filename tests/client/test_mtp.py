@@ -9,12 +9,21 @@ import pytest
 
 from colibri_client.engine.runner import Runner
 from colibri_client.generation.drafts import Drafter
+from colibri_client.runtime.batch import Chunk
 from tests.client.test_drafts import answer
 from tests.support import tiny
 from tests.support.glm_numpy import Glm
 
 CONFIG = tiny.CONFIG | tiny.GLM
 SCRIPT = [*b"abcdefghijklmnopqrstuvwxy"]
+
+
+def head_logits(model):
+    """For the first 40 of the tests' tokens."""
+    with closing(Runner(model, None, None, None, None)) as runner, runner.engine.new_sequence() as sequence:
+        runner.engine.forward([Chunk(sequence, tiny.TOKENS[:40], 0)])
+        logits, _ = runner.engine.forward_mtp(Chunk(sequence, tiny.TOKENS[1:41], 40), 0, sequence.states)
+        return logits[:, :259]
 
 
 def test_the_numpy_reference_is_the_model_that_transformers_has():
@@ -67,7 +76,21 @@ def test_a_constructed_head(sandbox, tmp_path, quant, half, accepted, forwards):
     assert report["drafted_tokens"] >= 18
 
 
-@pytest.mark.parametrize("family", ["glm", "glm4"])
+@pytest.mark.parametrize("quant", [None, "int4"])
+@pytest.mark.parametrize("family", ["qwen35", "qwen35-dense", "qwen3-next"])
+@pytest.mark.slow_variants
+def test_a_constructed_head_of_a_qwen(sandbox, tmp_path, family, quant):
+    def edit(weights):
+        weights["mtp.fc.weight"][:, :42] = np.eye(42)
+
+    config = tiny.REFERENCES[family] | {"tie_word_embeddings": False}
+    folder = tiny.write_parrot(tmp_path / "m", SCRIPT, edit=edit, **config)
+    sandbox.colibrid(*(("pull", folder, "--quant", quant) if quant else ("add", folder)), "--name=m")
+    report = sandbox.answer("m", "Hi", "--draft=3", "--max-tokens=25", "--temperature=0")
+    assert (report["token_ids"], report["accepted_tokens"], report["forwards"]) == (SCRIPT, 18, 7)
+
+
+@pytest.mark.parametrize("family", ["glm", "glm4", "qwen35-dense"])
 def test_a_random_head_changes_no_sampled_token(sandbox, tmp_path, family):
     folder = tiny.write_model(tmp_path / "m", **tiny.REFERENCES[family])
     with closing(Runner(folder, None, 100, None, None)) as runner:

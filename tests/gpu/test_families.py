@@ -114,7 +114,7 @@ def test_a_container_whose_experts_are_not_all_encoded_alike(daemon, tmp_path):
     has_the_cpus_bits(daemon, tmp_path / "container")
 
 
-@pytest.mark.parametrize("family", ["glm", "glm4"])
+@pytest.mark.parametrize("family", ["glm", "glm4", "qwen35"])
 def test_an_mtp_head_drafts_the_same_tokens(daemon, tmp_path, family):
     def drafts(runner):
         forward = runner.engine.forward_mtp

@@ -74,11 +74,12 @@ def test_back_ends_agree_bit_for_bit(sandbox, tmp_path):
     sandbox.colibrid("add", tiny.write_model(tmp_path / "odd", **tiny.REFERENCES["odd-f16"]))
     sandbox.colibrid("pull", tiny.write_model(tmp_path / "quantised"))
     sandbox.colibrid("add", tiny.write_model(tmp_path / "normed", **tiny.REFERENCES["olmoe"]))
-    for name in ("glm-odd", "gemma4"):
+    families = ("glm-odd", "gemma4", "qwen35")
+    for name in families:
         sandbox.colibrid("pull", tiny.write_model(tmp_path / name, **tiny.REFERENCES[name]))
 
     def fingerprint(backend):
-        command = [sys.executable, "-m", "tests.kernels.fingerprint", "odd", "quantised", "normed", "glm-odd", "gemma4"]
+        command = [sys.executable, "-m", "tests.kernels.fingerprint", "odd", "quantised", "normed", *families]
         return json.loads(subprocess.check_output(command, env=os.environ | {"COLIBRI_SIMD": backend.name}, cwd=ROOT))
 
     *native, portable = runnable_backends()

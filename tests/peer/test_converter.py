@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 import sys
-from contextlib import closing
 from pathlib import Path
 
 import llama_cpp
@@ -14,10 +13,9 @@ import pytest
 from colibri_client.chat.messages import Call, Message, Tool
 from colibri_client.chat.template import ChatTemplate, Rendering
 from colibri_client.chat.tokenizer import Tokenizer
-from colibri_client.engine.runner import Runner
-from colibri_client.runtime.batch import Chunk
 from colibrid.formats.gguf.header import read_header
 from colibrid.formats.gguf.vocabulary import vocabulary_documents
+from tests.client.test_mtp import head_logits
 from tests.gguf_models.test_families import logits
 from tests.peer.test_llama_cpp import TEXTS, peer
 from tests.support import tiny
@@ -54,12 +52,6 @@ def convert(source, folder, architecture, path, *options):
     )
     assert not done.returncode, done.stderr.decode()[-3000:]
     return path
-
-
-def head_logits(model):
-    with closing(Runner(model, None, None, None, None)) as runner, runner.engine.new_sequence() as sequence:
-        runner.engine.forward([Chunk(sequence, tiny.TOKENS[:40], 0)])
-        return runner.engine.forward_mtp(Chunk(sequence, tiny.TOKENS[1:41], 40), 0, sequence.states)[0]
 
 
 @pytest.mark.parametrize("architecture", MODELS)

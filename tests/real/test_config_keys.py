@@ -16,6 +16,7 @@ from colibrid.formats.families import FAMILIES
 from colibrid.formats.families.common.options import ROPE_KEYS
 from colibrid.formats.quantisation_config import FP8_OPTIONS
 from tests.support import tiny
+from tests.support.shapes import HYBRID
 
 # Those that formats/options.py and formats/expert_layout.py check or read in code of their own.
 CHECKED = {"model_type", "quantization_config", "layer_types", "per_layer_config", "original_max_position_embeddings"}
@@ -39,13 +40,15 @@ NO_EFFECT = {
     "it is only validated": "num_heads",
     "they describe the file": "architectures auto_map name_or_path transformers_version",
     "they are for generation, where the tokenizer is read": "bos_token_id eos_token_id pad_token_id",
-    "drafts change no answer": "num_mtp_layers num_nextn_predict_layers mtp_layer_types",
+    "drafts change no answer": "mtp_num_hidden_layers num_mtp_layers num_nextn_predict_layers mtp_layer_types",
 }
 NO_EFFECT_IN = {
     "qwen3_moe": {"sliding_window"},  # without use_sliding_window
     # The first two need use_sliding_window, and the last is only validated.
     "qwen2": {"sliding_window", "max_window_layers", "mlp_layer_types"},
     "qwen3": {"sliding_window", "max_window_layers", "mlp_layer_types"},
+    # The first is only validated, and the second sizes transformers' own cache.
+    **{name: {"mlp_layer_types", "number_of_conv_states"} for name in HYBRID},
     "deepseek_v3": {"qk_head_dim"},  # the sum of two others
     "glm_moe_dsa": {"qk_head_dim"},
     "gemma4_text": {"vocab_size_per_layer_input", "mlp_layer_types"},  # with no per-layer inputs; only validated

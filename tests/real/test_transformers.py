@@ -6,11 +6,13 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
+import torch
 import transformers
 
 import colibri_client
 from colibri_client.chat import template
 from colibri_client.engine.runner import Runner
+from tests.client.test_mtp import head_logits
 from tests.real.measures import compare
 from tests.real.reference import reference_logits
 from tests.support import tiny
@@ -52,6 +54,27 @@ def test_a_model_that_transformers_saved(sandbox, tmp_path, name, as_published):
     model.save_pretrained(tmp_path / "saved", max_shard_size="500KB", save_original_format=as_published)
     with colibri_client.load(tmp_path / "saved") as saved, colibri_client.load(small) as original:
         assert (saved.logits(tiny.TOKENS) == original.logits(tiny.TOKENS)).all()
+
+
+def test_a_qwens_mtp_head_is_one_more_of_transformers_layers(sandbox, tmp_path):
+    """transformers skips the head. So its layer is loaded as a model of one layer, whose input is made here."""
+    config = tiny.QWEN35_DENSE | tiny.WITH_HEAD
+    folder = tiny.write_model(tmp_path / "whole", **config)
+    weights = tiny.tensors(tiny.CONFIG | config)
+    head = {name.replace("mtp.", "model."): x for name, x in weights.items() if name.startswith(("mtp.lay", "mtp.no"))}
+    one_layer = tiny.QWEN35_DENSE | {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+    alone = tiny.write_model(tmp_path / "head", edit=lambda made: made.update(head), **one_layer)
+    whole, alone = (transformers.AutoModelForCausalLM.from_pretrained(each).model for each in (folder, alone))
+
+    def normed(x, name):
+        return x / np.sqrt((x**2).mean(1, keepdims=True) + 1e-5) * (1 + weights[f"mtp.pre_fc_norm_{name}.weight"])
+
+    with torch.no_grad():
+        states = whole(torch.tensor([tiny.TOKENS[:40]])).last_hidden_state[0].numpy()
+        embedded = weights["model.embed_tokens.weight"][tiny.TOKENS[1:41]]
+        joined = np.hstack([normed(embedded, "embedding"), normed(states, "hidden")]) @ weights["mtp.fc.weight"].T
+        expected = alone(inputs_embeds=torch.tensor(joined[None])).last_hidden_state[0].numpy()
+    np.testing.assert_allclose(head_logits(folder), expected @ weights["lm_head.weight"].T, atol=1e-4)
 
 
 def test_granite_unconverted(sandbox, granite):
