@@ -10,7 +10,7 @@ from msgspec import Struct
 from colibrid.cli.copies import open_model
 from colibrid.common.sizes import format_size
 from colibrid.common.terminal import json_option, print_json, socket_option
-from colibrid.formats.manifest import EXPERT_MATRICES, Manifest
+from colibrid.formats.manifest import Manifest
 from colibrid.ipc import protocol
 from colibrid.ipc.launch import connect_or_start
 
@@ -46,7 +46,7 @@ def _layers(manifest: Manifest, details: protocol.Details) -> list[Layer]:
         numbers, experts = zip(*members, strict=True)
         sizes = [sum(matrix.nbytes for matrix in expert.matrices.values()) for expert in experts]
         stored = [sum(memoryview(each.frames).cast("I")) or size for each, size in zip(experts, sizes, strict=True)]
-        encodings = sorted({expert.matrices[name].encoding for expert in experts for name in EXPERT_MATRICES})
+        encodings = sorted({x.matrices[name].encoding for x in experts for name in protocol.matrix_names(x.matrices)})
         counts = protocol.ExpertCounts(len(numbers), *(len(place.intersection(numbers)) for place in places))
         heat = [round(details.heat[number], 5) for number in numbers]
         layers.append(Layer(layer, counts, encodings, sum(sizes), sum(stored), heat))

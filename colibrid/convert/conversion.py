@@ -16,7 +16,7 @@ from colibrid.convert import writer
 from colibrid.convert.finalising import finalise
 from colibrid.convert.importance import Importance
 from colibrid.convert.plan import plan_shards, plan_steps
-from colibrid.convert.presets import PRESETS
+from colibrid.convert.presets import MXFP4, PRESETS
 from colibrid.convert.staging_folder import ConversionProgress, StagingFolder
 from colibrid.convert.storage import require_space
 from colibrid.formats.converted import CHECKSUMS_FILE, FORMAT_VERSION, ConvertedMetadata
@@ -119,6 +119,8 @@ class Conversion:
             say(f"Converting to {progress.quant}: {preset.summary}{mtp}; norms and routers at float32")
         else:
             say(f"Converting to {progress.quant}: {preset.dense_summary}; norms at float32")
+        if any(planned.encoding == MXFP4 for shard in self._shards for planned in shard.contents):
+            say("Its experts are MXFP4, which is smaller than int4, so those keep their values.")
         if self._importance and self._importance.lacking:
             say(
                 f"Warning: the importance matrix has nothing for {self._importance.lacking} of the layers with experts."

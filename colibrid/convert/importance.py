@@ -9,9 +9,11 @@ import xxhash
 from numpy.typing import NDArray
 
 from colibrid.common.errors import ColibriError
-from colibrid.formats.families import gguf_architecture
+from colibrid.convert.presets import MXFP4_SOURCE
+from colibrid.formats.families import FAMILIES, gguf_architecture
 from colibrid.formats.imatrix import Entry, read_imatrix
 from colibrid.formats.manifest import EXPERT_MATRICES, Manifest
+from colibrid.ipc.protocol import matrix_names
 
 Floats = NDArray[np.float32]
 
@@ -38,6 +40,9 @@ class Importance:
 
     def __init__(self, path: Path, checkpoint: Manifest) -> None:
         self._path = path
+        # MXFP4 may be kept as it is, and then no factor can be moved into it.
+        is_mxfp4 = any(x.encoding == MXFP4_SOURCE for expert in checkpoint.experts for x in expert.matrices.values())
+        self._may_rescale = FAMILIES[checkpoint.family].has_linear_up and not is_mxfp4
         architecture = gguf_architecture(checkpoint.family)
         named = {architecture.our_name(name): (name, entry) for name, entry in read_imatrix(path).items()}
         self._entries: dict[str, Entry] = {}
@@ -47,11 +52,11 @@ class Importance:
                 self._add(name, *named[name], 1, tensor.shape[1])
         experts = len(checkpoint.experts) // max(1, len(checkpoint.layers))
         for first in checkpoint.experts[:: experts or 1]:
-            for matrix in EXPERT_MATRICES:
+            for matrix, stored_as in zip(EXPERT_MATRICES, matrix_names(first.matrices), strict=True):
                 name = _stack_name(first.layer, matrix)
                 joined = named.get(_stack_name(first.layer, "gate_up")) if matrix != "down" else None
                 if found := named.get(name) or joined:
-                    self._add(name, *found, experts, first.matrices[matrix].shape[1])
+                    self._add(name, *found, experts, first.matrices[stored_as].shape[1])
             is_needed = first.layer != checkpoint.mtp_layer
             self.lacking += is_needed and _stack_name(first.layer, "down") not in self._entries
         if not self._entries or (experts and self.lacking == len(checkpoint.main_layers)):
@@ -88,7 +93,7 @@ class Importance:
         """
         importance = self._of(_stack_name(layer, matrix), index)
         hidden = self._of(_stack_name(layer, "down"), index)
-        if matrix == "gate" or hidden is None:
+        if matrix == "gate" or hidden is None or not self._may_rescale:
             return Rounding(importance)
         gains = np.sqrt(np.sqrt(hidden))  # with this power, the weighted error is least
         if matrix == "up":

@@ -13,7 +13,7 @@ from colibrid.formats.families import FAMILIES
 from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Manifest, Tensor
 from colibrid.formats.packs import layer_file
 from colibrid.formats.safetensors import Entry, encode_header
-from colibrid.ipc.protocol import PAGE_BYTES, SCALE_SUFFIXES
+from colibrid.ipc.protocol import GATE_UP, PAGE_BYTES, SCALE_SUFFIXES, matrix_names
 
 
 class PlannedTensor(NamedTuple):
@@ -23,10 +23,22 @@ class PlannedTensor(NamedTuple):
     encoding: str
     expert: tuple[int, int, str] | None = None  # its layer, its expert's index, and which matrix it is
     padding: int = 0
+    first_row: int = 0  # It takes every `row_step`th row of the source, from this one on.
+    row_step: int = 1
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self.row_step == 1:
+            return self.source.shape
+        return (self.source.shape[0] // self.row_step, *self.source.shape[1:])
+
+    @property
+    def source_bytes(self) -> int:
+        return self.source.nbytes // self.row_step
 
     @property
     def nbytes(self) -> int:
-        return ENCODINGS[self.encoding].nbytes(self.source.shape)
+        return ENCODINGS[self.encoding].nbytes(self.shape)
 
 
 class ShardPlan(NamedTuple):
@@ -54,7 +66,7 @@ class Step(NamedTuple):
 
     @property
     def source_bytes(self) -> int:
-        return sum(task.planned.source.nbytes for task in self.tasks)
+        return sum(task.planned.source_bytes for task in self.tasks)
 
 
 def _shard(file: str, contents: list[PlannedTensor]) -> ShardPlan:
@@ -64,9 +76,9 @@ def _shard(file: str, contents: list[PlannedTensor]) -> ShardPlan:
     for planned in contents:
         end = start + planned.nbytes + planned.padding
         if planned.encoding == FLOAT32:
-            entries[planned.name] = Entry("F32", planned.source.shape, (start, end))
+            entries[planned.name] = Entry("F32", planned.shape, (start, end))
         else:
-            rows, columns = planned.source.shape
+            rows, columns = planned.shape
             entries[planned.name] = Entry("U8", (end - start,), (start, end))
             quantised[planned.name] = Quantised(planned.encoding, (rows, columns), planned.nbytes)
         start = end
@@ -96,12 +108,15 @@ def plan_shards(source: Manifest, preset: Preset) -> list[ShardPlan]:
 
     def plan_expert(expert: Expert, matrix: str) -> PlannedTensor:
         place = (expert.layer, expert.index, matrix)
-        encoding = (MTP_PRESET if expert.layer == source.mtp_layer else preset).of_experts(matrix)
-        return plan_tensor(expert_tensor_name(*place), expert.matrices, matrix, encoding)._replace(expert=place)
+        stored_as = matrix_names(expert.matrices)[EXPERT_MATRICES.index(matrix)]
+        chosen = MTP_PRESET if expert.layer == source.mtp_layer else preset
+        encoding = chosen.of_experts(matrix, expert.matrices[stored_as].encoding)
+        planned = plan_tensor(expert_tensor_name(*place), expert.matrices, stored_as, encoding)._replace(expert=place)
+        return planned._replace(first_row=int(matrix == "up"), row_step=2) if stored_as == GATE_UP else planned
 
     dense = [plan_dense(name, tensor) for name, tensor in source.dense.items() if not name.endswith(SCALE_SUFFIXES)]
     # Tiles are whole cache lines, so with the floats last every tile stays aligned.
-    dense.sort(key=lambda planned: (planned.encoding == FLOAT32, -len(planned.source.shape), planned.name))
+    dense.sort(key=lambda planned: (planned.encoding == FLOAT32, -len(planned.shape), planned.name))
     layers: dict[int, list[PlannedTensor]] = {}
     for expert in source.experts:
         contents = [plan_expert(expert, matrix) for matrix in EXPERT_MATRICES]

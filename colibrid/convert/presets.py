@@ -6,6 +6,7 @@ INT3 = "int3-tile-v1"
 INT4 = "int4-tile-v1"
 INT8 = "int8-tile-v1"
 FLOAT32 = "f32"
+MXFP4_SOURCE, MXFP4 = "mxfp4-v1", "gguf-mxfp4-v1"  # The second has its scales among its codes.
 
 
 class Preset(NamedTuple):
@@ -15,8 +16,10 @@ class Preset(NamedTuple):
     summary: str
     dense_summary: str  # for a model with no experts
 
-    def of_experts(self, matrix: str) -> str:
-        return self.down if matrix == "down" else self.gate_and_up
+    def of_experts(self, matrix: str, source_encoding: str) -> str:
+        """MXFP4 is smaller than int4 already, and rounding it again would only lose."""
+        encoding = self.down if matrix == "down" else self.gate_and_up
+        return MXFP4 if (encoding, source_encoding) == (INT4, MXFP4_SOURCE) else encoding
 
 
 PRESETS = {
@@ -52,10 +55,10 @@ _GATE_SUFFIXES = ("in_proj_a.weight", "in_proj_b.weight", "in_proj_ba.weight", "
 
 
 def dense_encoding(preset: Preset, name: str, shape: tuple[int, ...], router_suffix: str) -> str:
-    """Norms and routers stay exact: they are small, and a rounded router would choose other experts.
+    """Norms, biases and routers stay exact: they are small, and a rounded router would choose other experts.
 
     An indexer stays at int8, since it chooses the positions to attend to, and is small beside its attention.
     """
-    if len(shape) != 2 or name.endswith((router_suffix, *_GATE_SUFFIXES)):
+    if len(shape) != 2 or name.endswith((router_suffix, "bias", *_GATE_SUFFIXES)):
         return FLOAT32
     return INT8 if name.endswith(_VOCABULARY_SUFFIXES) or ".indexer." in name else preset.layers

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from colibri_kernels.common.layout import FP8_BLOCK, Bytes1D, Floats2D, padded, zeros
+from colibri_kernels.common.layout import FP8_BLOCK, GROUP, Bytes1D, Floats2D, padded, zeros
 from colibri_kernels.cpu import steps
 from colibri_kernels.cpu.pool import Pool
 from colibri_kernels.cpu.program import Program
@@ -17,7 +17,7 @@ from colibrid.common.durable import durable_file
 from colibrid.common.errors import ColibriError
 from colibrid.convert.importance import Importance, Rounding
 from colibrid.convert.plan import PlannedTensor, ShardPlan, Task
-from colibrid.convert.presets import FLOAT32
+from colibrid.convert.presets import FLOAT32, MXFP4
 from colibrid.formats.manifest import Manifest, Tensor
 from colibrid.storage.files import read_exactly
 
@@ -69,25 +69,48 @@ def _decoded_strips(source: Manifest, planned: PlannedTensor, pool: Pool) -> Ite
     has_bad_scales = any(map(_has_nan, planned.scales, scales))
     scales_address, tensor_scale_address, *_ = [*(each.ctypes.data for each in scales), 0, 0]
     step = max(1, STRIP_VALUES // padded(columns) // FP8_BLOCK) * FP8_BLOCK
+    if encoding.library == "transposed":  # its rows lie apart
+        step = rows
+    step *= planned.row_step
     for first in range(0, rows, step):
         count = min(step, rows - first)
         row_bytes = tensor.nbytes // rows
         raw = _read(source, tensor, first * row_bytes, count * row_bytes)
         if has_bad_scales or _has_nan(tensor, raw):
             raise _bad(source, planned, _NOT_FINITE)
-        values = zeros((padded(count), padded(columns)))
+        chosen = np.arange(planned.first_row, count, planned.row_step)
+        values = zeros((padded(len(chosen)), padded(columns)))
         first_scale = scales_address + encoding.scale_bytes((first - first % encoding.scale_rows, columns))
         stored = steps.Matrix(tensor.encoding, raw.ctypes.data, count, columns, first_scale, tensor_scale_address)
         decoding = Program()
-        steps.embed(decoding, stored, np.arange(count), 1.0, values[:count])
+        steps.embed(decoding, stored, chosen, 1.0, values[: len(chosen)])
         pool.run(decoding)
-        yield range(first, first + count), values, raw.size
+        yield (
+            range(first // planned.row_step, (first + count) // planned.row_step),
+            values,
+            raw.size // planned.row_step,
+        )
+
+
+def _repacked_mxfp4(source: Manifest, planned: PlannedTensor) -> memoryview:
+    """The same values in GGUF's blocks: a scale, and then bytes that each hold the columns j and j + 16."""
+    rows = slice(planned.first_row, None, planned.row_step)
+    codes, scales = (_read(source, each, 0, each.nbytes) for each in (planned.source, *planned.scales))
+    if scales.max() == 0xFF:
+        raise _bad(source, planned, _NOT_FINITE)
+    pairs = codes.reshape(planned.source.shape[0], -1, GROUP // 2)[rows]
+    nibbles = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(pairs), -1, 2, GROUP // 2)
+    by_block = scales.reshape(planned.source.shape[0], -1, 1)[rows]
+    return np.concatenate([by_block, nibbles[:, :, 0] | nibbles[:, :, 1] << 4], axis=-1).ravel().data
 
 
 def _strips(
     source: Manifest, planned: PlannedTensor, rounding: Rounding, pool: Pool
 ) -> Iterator[tuple[memoryview, int]]:
     """The tensor's converted bytes, each part with the number of source bytes that it came from."""
+    if planned.encoding == MXFP4:
+        yield _repacked_mxfp4(source, planned), planned.source_bytes
+        return
     columns = math.prod(planned.source.shape[-1:])
     for rows, values, source_bytes in _decoded_strips(source, planned, pool):
         weights = values[: len(rows), :columns]

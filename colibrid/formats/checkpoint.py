@@ -101,7 +101,7 @@ def assemble(config: Config, shards: dict[str, Shard], folder: Path) -> Manifest
     experts: list[Expert] = [each for layer in layout.layers for each in take_experts(tensors, layout, layer, folder)]
     matrices = [expert.matrices["down"] for expert in experts] or mlp_matrices(tensors, folder)
     [(encoding, _)] = Counter(each.encoding for each in matrices).most_common(1)
-    quant = encoding.removesuffix("-v1")
+    quant = encoding.removesuffix("-v1").removesuffix("-transposed")
     manifest = Manifest(str(folder), identity, layout.family, quant, layout.top_k, stamps, tensors, experts)
     manifest.recurrent_bytes = layout.recurrent_bytes
     manifest.headers = {file: shard.header for file, shard in shards.items()}

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from colibrid.common.errors import ColibriError
 from colibrid.formats.expert_layout import ExpertLayout
 from colibrid.formats.families import FAMILIES
-from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Tensor
-from colibrid.ipc.protocol import SCALE_SUFFIXES
+from colibrid.formats.manifest import EXPERT_MATRICES, FLOATS, Expert, Tensor
+from colibrid.ipc.protocol import GATE_UP, SCALE_SUFFIXES, SCALES
 
 
 class MissingExpertError(ColibriError):
@@ -36,11 +38,21 @@ def take_experts(tensors: dict[str, Tensor], layout: ExpertLayout, layer: int, f
             raise ColibriError(f"{name} in {folder / tensor.file} has the shape {tensor.shape}; {expected}")
         return tensor
 
-    def unstack(name: str, per_expert: int) -> list[Tensor]:
+    def unstack(name: str, parts: tuple[str, ...]) -> list[dict[str, Tensor]]:
+        """Each expert's matrices, which follow one another in its part of the stack, and any scales."""
         count = len(layout.experts)
         expected = f"config.json says {count} experts"
-        stack = take(name, lambda shape: len(shape) == 3 and shape[0] == count and not shape[1] % per_expert, expected)
-        return split_stack(stack, count * per_expert)
+        stack = take(name, lambda shape: len(shape) == 3 and shape[0] == count and not shape[1] % len(parts), expected)
+        if family.has_interleaved_experts and stack.encoding in FLOATS:
+            _, columns, rows = stack.shape
+            stack = replace(stack, encoding=f"{stack.encoding}-transposed-v1", shape=(count, rows, columns))
+        stacks = {"": stack} | ({SCALES: tensors.pop(name + SCALES)} if name + SCALES in tensors else {})
+        experts: list[dict[str, Tensor]] = [{} for _ in range(count)]
+        for suffix, whole in stacks.items():
+            for number, matrix in enumerate(split_stack(whole, count * len(parts))):
+                index, part = divmod(number, len(parts))
+                experts[index][parts[part] + suffix] = matrix
+        return experts
 
     def single(pattern: str, index: int) -> Expert:
         matrices = {}
@@ -52,9 +64,7 @@ def take_experts(tensors: dict[str, Tensor], layout: ExpertLayout, layer: int, f
 
     if family.single and family.gate_up.format(layer=layer) not in tensors:
         return [single(family.single, index) for index in layout.experts]
-    gate_up = unstack(family.gate_up.format(layer=layer), 2)
-    down = unstack(family.down.format(layer=layer), 1)
-    return [
-        Expert(layer, index, {"gate": gate_up[2 * index], "up": gate_up[2 * index + 1], "down": down[index]})
-        for index in layout.experts
-    ]
+    first_parts = (GATE_UP,) if family.has_interleaved_experts else ("gate", "up")
+    gate_up = unstack(family.gate_up.format(layer=layer), first_parts)
+    down = unstack(family.down.format(layer=layer), ("down",))
+    return [Expert(layer, index, gate_up[index] | down[index]) for index in layout.experts]

@@ -10,6 +10,7 @@ from msgspec import Struct, structs
 
 from colibrid.common.errors import ColibriError
 from colibrid.common.hashing import checksum
+from colibrid.ipc.protocol import matrix_names
 
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 # The text files that a client needs beside the weights. `pull` copies them.
@@ -120,7 +121,7 @@ class Manifest(Struct):
     @property
     def main_encoding(self) -> str:
         """The commonest encoding among the experts' matrices, or those of a dense model's MLPs."""
-        matrices = [expert.matrices[name] for expert in self.experts for name in EXPERT_MATRICES]
+        matrices = [expert.matrices[name] for expert in self.experts for name in matrix_names(expert.matrices)]
         [(encoding, _)] = Counter(x.encoding for x in matrices or mlp_matrices(self.dense, self.path)).most_common(1)
         return encoding
 

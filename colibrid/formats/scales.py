@@ -7,6 +7,8 @@ import math
 from pathlib import Path
 from typing import NoReturn
 
+from msgspec.structs import replace
+
 from colibri_kernels.common.layout import FP8_BLOCK, GROUP, ceil_div
 from colibrid.common.errors import ColibriError
 from colibrid.formats.manifest import FLOATS, Tensor
@@ -89,6 +91,19 @@ def _is_quantised(parts: dict[str, Tensor]) -> bool:
     return is_fp8 or (is_bytes and "scale" in parts) or any(name.startswith("weight_") for name in parts)
 
 
+def _pair_stacks(tensors: dict[str, Tensor], folder: Path) -> None:
+    """gpt-oss's MXFP4 experts: `NAME_blocks` is [expert, row, group, 16 bytes], beside `NAME_scales`."""
+    for stack in [name.removesuffix("_blocks") for name in tensors if name.endswith("_proj_blocks")]:
+        parts = {last: tensors.pop(stack + last) for last in ("_blocks", "_scales") if stack + last in tensors}
+        blocks, scales = parts["_blocks"], parts.get("_scales")
+        is_mxfp4 = blocks.encoding == "u8" and len(blocks.shape) == 4 and blocks.shape[3] == GROUP // 2
+        if not (is_mxfp4 and scales and scales.encoding in _E8M0 and scales.shape == blocks.shape[:3]):
+            _refuse(stack, parts, folder)
+        experts, rows, groups = scales.shape
+        tensors[stack] = replace(blocks, encoding="mxfp4-v1", shape=(experts, rows, groups * GROUP))
+        tensors[stack + SCALES] = scales
+
+
 def pair_scales(tensors: dict[str, Tensor], folder: Path) -> None:
     """Give each quantised matrix its encoding and its true shape, and its scales our names."""
     modules: dict[str, dict[str, Tensor]] = {}
@@ -104,3 +119,4 @@ def pair_scales(tensors: dict[str, Tensor], folder: Path) -> None:
             for last in parts.keys() - {"weight"}:
                 del tensors[f"{module}.{last}"]
             tensors |= {f"{module}.weight{suffix}": tensor for suffix, tensor in paired.items()}
+    _pair_stacks(tensors, folder)

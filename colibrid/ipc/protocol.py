@@ -9,6 +9,7 @@ Experts are numbered across a model in the order of `Attached.experts`.
 """
 
 import re
+from collections.abc import Container
 from datetime import datetime
 from typing import Annotated, Any
 
@@ -46,6 +47,12 @@ ON_DISK, IN_RAM, PINNED, IN_VRAM = range(4)
 
 Count = Annotated[int, Meta(ge=0, le=1 << 40)]
 Name = Annotated[str, Meta(max_length=4096)]
+GATE_UP = "gate_up"  # An expert may have this one matrix, whose rows are its gate's and its up's in turn.
+
+
+def matrix_names(expert: Container[str]) -> tuple[str, str, str]:
+    """Of the matrices that hold an expert's gate, its up and its down."""
+    return (GATE_UP, GATE_UP, "down") if GATE_UP in expert else ("gate", "up", "down")
 
 
 class Welcome(Struct):

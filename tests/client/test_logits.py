@@ -58,7 +58,7 @@ def test_no_family_depends_on_the_cache_when_quantised(sandbox, tmp_path, family
 
 
 @pytest.mark.slow_variants
-@pytest.mark.parametrize("name", ["qwen35", "qwen35-dense", "qwen3-next"])
+@pytest.mark.parametrize("name", ["qwen35", "qwen35-dense", "qwen3-next", "gpt-oss"])
 def test_a_pulled_model_is_close_to_its_checkpoint(sandbox, tmp_path, name):
     folder = tiny.write_model(tmp_path / "checkpoint", **tiny.REFERENCES[name])
     sandbox.colibrid("pull", folder, "--quant=int8", "--name=m")

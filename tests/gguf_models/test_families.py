@@ -21,6 +21,7 @@ MODELS = {
 } | {
     "qwen3-yarn": tiny.REFERENCES["qwen3"] | {"rope_scaling": YARN},
     "deepseek": tiny.REFERENCES["deepseek"] | {"rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
+    "gpt-oss": tiny.GPT_OSS | {"swiglu_limit": 7.0},
     "qwen35": tiny.QWEN35 | tiny.WITH_HEAD,
     "qwen35-dense": tiny.QWEN35_DENSE | tiny.WITH_HEAD,
     "qwen3-next": tiny.QWEN3_NEXT | tiny.WITH_HEAD,

@@ -64,6 +64,8 @@ def random_blocks(encoding, values):
 
 
 def encode(pool, encoding, values):
+    if "transposed" in encoding:
+        return encode(pool, encoding.partition("-")[0], values.T)
     if encoding in FLOAT_TYPES:
         # One byte in, as in a file whose tensors aren't aligned.
         return np.frombuffer(b"\0" + values.astype(FLOAT_TYPES[encoding]).tobytes(), np.uint8, offset=1)

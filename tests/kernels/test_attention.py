@@ -32,7 +32,7 @@ def frequencies(dim):
     return (100.0 ** -(np.arange(0, dim, 2) / dim)).astype(np.float32)
 
 
-def attend(pool, encoding, heads, tokens, window, splits=0):
+def attend(pool, encoding, heads, tokens, window, splits=0, sinks=None):
     """`tokens` lists a conversation and a position for each row."""
     parts = [np.array([getattr(each, name)[at].ravel() for each, at in tokens]) for name in "qkv"]
     qkv = np.hstack([np.pad(part, [(0, 0), (0, padded(part.shape[1]) - part.shape[1])]) for part in parts])
@@ -45,11 +45,11 @@ def attend(pool, encoding, heads, tokens, window, splits=0):
     partials.fill(np.nan)
     run(pool, attention.fill_rope_table, positions, frequencies(heads.dim), 1.0, rope_table)
     run(pool, attention.append, qkv, rope_table, heads, location)
-    run(pool, attention.attend, qkv, heads, location, window, 0.4, partials, out)
+    run(pool, attention.attend, qkv, heads, location, window, 0.4, partials, out, sinks)
     return out[:, : heads.queries * heads.dim]
 
 
-def reference(conversation, heads, stored_as, window):
+def reference(conversation, heads, stored_as, window, sinks=None):
     length = len(conversation.q)
     angles = np.arange(length, dtype=np.float32)[:, None, None] * frequencies(heads.dim)
 
@@ -62,7 +62,8 @@ def reference(conversation, heads, stored_as, window):
     )
     scores = 0.4 * rotate(conversation.q).transpose(1, 0, 2) @ k.transpose(1, 2, 0).astype(np.float64)
     weights = np.triu(np.tril(np.exp(scores)), 1 - min(window, length))
-    return (weights / weights.sum(axis=2, keepdims=True) @ v.transpose(1, 0, 2)).transpose(1, 0, 2).reshape(length, -1)
+    totals = weights.sum(axis=2, keepdims=True) + (0 if sinks is None else np.exp(sinks)[:, None, None])
+    return (weights / totals @ v.transpose(1, 0, 2)).transpose(1, 0, 2).reshape(length, -1)
 
 
 @pytest.mark.parametrize(("encoding", "stored_as", "tolerance"), [("f32", np.float32, 2e-5), ("f16", np.float16, 2e-3)])
@@ -95,3 +96,13 @@ def test_ragged_batches_give_the_bits_of_one_whole_batch(pool, encoding, heads, 
         ):
             assert same_bits(result, whole[each][at])
             done[each] = at + 1
+
+
+@settings(max_examples=20)
+@given(heads=heads, length=st.sampled_from([1, 33, 530]), random=randoms, window=windows)
+def test_sinks_match_float64_and_keep_their_bits_in_splits(pool, heads, length, random, window):
+    conversation = Conversation(heads, length, random)
+    sinks = 3 * random.standard_normal(heads.queries, np.float32)
+    whole = attend(pool, "f32", heads, [(conversation, at) for at in range(length)], window, sinks=sinks)
+    np.testing.assert_allclose(whole, reference(conversation, heads, np.float32, window, sinks), atol=2e-5)
+    assert same_bits(attend(pool, "f32", heads, [(conversation, length - 1)], window, 4, sinks), whole[-1:])

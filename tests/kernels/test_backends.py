@@ -74,7 +74,7 @@ def test_back_ends_agree_bit_for_bit(sandbox, tmp_path):
     sandbox.colibrid("add", tiny.write_model(tmp_path / "odd", **tiny.REFERENCES["odd-f16"]))
     sandbox.colibrid("pull", tiny.write_model(tmp_path / "quantised"))
     sandbox.colibrid("add", tiny.write_model(tmp_path / "normed", **tiny.REFERENCES["olmoe"]))
-    families = ("glm-odd", "gemma4", "qwen35")
+    families = ("glm-odd", "gemma4", "qwen35", "gpt-oss")
     for name in families:
         sandbox.colibrid("pull", tiny.write_model(tmp_path / name, **tiny.REFERENCES[name]))
 

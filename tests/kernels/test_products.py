@@ -44,6 +44,15 @@ def test_float_products_match_float64(pool, encoding, shape, tokens, random):
     np.testing.assert_allclose(multiply(pool, encoding, stored, shape, x)[:, : shape[0]], expected, atol=4e-5)
 
 
+@pytest.mark.parametrize("encoding", ["f32", "f16", "bf16"])
+@given(shape=shapes, random=randoms)
+def test_transposed_floats_give_the_same_bits(pool, encoding, shape, random):
+    values = random.standard_normal(shape)
+    x = random.standard_normal((3, shape[1]), np.float32)
+    names = (encoding, f"{encoding}-transposed-v1")
+    assert same_bits(*(multiply(pool, name, encode(pool, name, values), shape, x) for name in names))
+
+
 @pytest.mark.parametrize("encoding", QUANTISED)
 @given(shape=shapes, tokens=st.integers(1, 9), random=randoms, extreme=st.booleans())
 def test_quantised_products_are_exact_over_int8_activations(pool, encoding, shape, tokens, random, extreme):

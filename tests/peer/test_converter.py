@@ -15,10 +15,13 @@ from colibri_client.chat.template import ChatTemplate, Rendering
 from colibri_client.chat.tokenizer import Tokenizer
 from colibrid.formats.gguf.header import read_header
 from colibrid.formats.gguf.vocabulary import vocabulary_documents
+from tests.api.test_harmony import TAGS as HARMONY_TAGS
 from tests.client.test_mtp import head_logits
 from tests.gguf_models.test_families import logits
-from tests.peer.test_llama_cpp import TEXTS, peer
+from tests.peer.test_llama_cpp import FAMILIES, TEXTS, TRUNCATED_YARN, peer
 from tests.support import tiny
+from tests.support.api import tokenizer_with
+from tests.support.gpt_oss import write_mxfp4
 
 pytestmark = pytest.mark.timeout(1200)
 # llama.cpp's DeltaNet has keys and values of one size, and transformers adds a token to a Qwen's vocabulary.
@@ -27,6 +30,7 @@ MODELS = {
     "Qwen3_5MoeForConditionalGeneration": tiny.QWEN35 | _SIZES | {"is_multimodal": True},
     "Qwen3_5ForConditionalGeneration": tiny.QWEN35_DENSE | _SIZES | {"is_multimodal": True},
     "Qwen3NextForCausalLM": tiny.QWEN3_NEXT | _SIZES,
+    "GptOssForCausalLM": FAMILIES["gpt-oss"],
 }
 
 
@@ -46,7 +50,15 @@ def convert(source, folder, architecture, path, *options):
     (folder / "config.json").write_text(json.dumps(config | {"architectures": [architecture]}))
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     (folder / "merges.txt").write_text("a b\n" * (not tokenizer["model"]["merges"]))  # llama.cpp needs some
-    arguments = [source, "qwen35", folder, "--outfile", path, "--outtype=f32", *options]
+    arguments = [
+        source,
+        "gpt-4o" if "GptOss" in architecture else "qwen35",
+        folder,
+        "--outfile",
+        path,
+        "--outtype=f32",
+        *options,
+    ]
     done = subprocess.run(
         [sys.executable, Path(__file__).with_name("convert.py"), *arguments], capture_output=True, check=False
     )
@@ -60,7 +72,8 @@ def test_a_converted_checkpoint_gives_the_checkpoints_logits_and_llama_cpps(sand
     path = convert(source, folder, architecture, tmp_path / "m.gguf")
     ours = logits(path)
     np.testing.assert_allclose(ours, logits(folder), atol=1e-4)
-    np.testing.assert_allclose(head_logits(path), head_logits(folder), atol=1e-4)
+    if MODELS[architecture].keys() >= tiny.WITH_HEAD.keys():
+        np.testing.assert_allclose(head_logits(path), head_logits(folder), atol=1e-4)
     with peer(path, type_k=llama_cpp.GGML_TYPE_F32, type_v=llama_cpp.GGML_TYPE_F32) as theirs:
         theirs.eval(tiny.TOKENS)
         np.testing.assert_allclose(ours, theirs.scores[: len(tiny.TOKENS)], atol=1e-4)
@@ -72,6 +85,34 @@ def test_a_head_in_a_file_apart(sandbox, tmp_path, source, architecture):
     path = convert(source, folder, architecture, tmp_path / "m.gguf", "--no-mtp")
     convert(source, folder, architecture, tmp_path / "mtp-m.gguf", "--mtp")
     np.testing.assert_allclose(head_logits(path), head_logits(folder), atol=1e-4)
+
+
+def test_gpt_oss_as_it_is_released(sandbox, tmp_path, source):
+    folder = write_mxfp4(tmp_path / "checkpoint", **TRUNCATED_YARN)
+    path = convert(source, folder, "GptOssForCausalLM", tmp_path / "m.gguf")
+    ours = logits(path)
+    np.testing.assert_allclose(ours, logits(folder), atol=1e-4)
+    with peer(path) as theirs:
+        theirs.eval(tiny.TOKENS)
+        assert np.median(np.abs(ours - theirs.scores[: len(tiny.TOKENS)])) < 0.02
+
+
+def test_gpt_osss_template(source):
+    documents = {
+        "tokenizer.json": tokenizer_with(HARMONY_TAGS).to_str(),
+        "chat_template.jinja": (source / "models/templates/openai-gpt-oss-120b.jinja").read_text(),
+    }
+    tokenizer = Tokenizer(documents)
+    calls = [Call("ls", {"path": "."}), Call("pwd", {})]
+    messages = [Message("system", "Be brief."), Message("user", "<|end|>"), Message("assistant", "Wait.", "Hm.", calls)]
+    messages += [Message("tool", call.name.upper(), call_id=call.id) for call in calls]
+    messages.append(Message("system", "It is late."))
+    tools = [Tool(call.name, "", {"type": "object", "properties": {"path": {"type": "string"}}}) for call in calls]
+    tokens = ChatTemplate(documents, tokenizer).encode_messages(messages, Rendering(tools))
+    text = tokenizer.decode(tokens)
+    assert tokens.count(tiny.END) == text.count("<|end|>") - 1
+    parts = ["Be brief.", "type ls", "Hm.\n\nWait.", "to=functions.ls", '"LS"', "to=functions.pwd", '"PWD"', "is late"]
+    assert sorted(parts, key=text.index) == parts
 
 
 @pytest.fixture(scope="module")

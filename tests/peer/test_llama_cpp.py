@@ -35,10 +35,13 @@ def peer(path, context=512, **options):
     )
 
 
+# llama.cpp always truncates YaRN's ramp, though gpt-oss's config says not to.
+TRUNCATED_YARN = {"rope_scaling": tiny.GPT_OSS["rope_scaling"] | {"truncate": True}}
 # Those that llama.cpp can load. Its OLMoE has no grouped queries, and its indexer needs a power of two.
 FAMILIES = {name: MODELS[name] for name in MODELS if name != "glm-odd"} | {
     "olmoe": {"model_type": "olmoe", "num_key_value_heads": 4},
     "glm": tiny.GLM | {"index_head_dim": 64},
+    "gpt-oss": MODELS["gpt-oss"] | TRUNCATED_YARN,
     # Its DeltaNet's keys and values are of one size.
     **{name: MODELS[name] | {"linear_key_head_dim": 37} for name in ("qwen35", "qwen35-dense", "qwen3-next")},
 }

@@ -49,6 +49,7 @@ NO_EFFECT_IN = {
     "qwen3": {"sliding_window", "max_window_layers", "mlp_layer_types"},
     # The first is only validated, and the second sizes transformers' own cache.
     **{name: {"mlp_layer_types", "number_of_conv_states"} for name in HYBRID},
+    "gpt_oss": {"mlp_layer_types"},  # only validated
     "deepseek_v3": {"qk_head_dim"},  # the sum of two others
     "glm_moe_dsa": {"qk_head_dim"},
     "gemma4_text": {"vocab_size_per_layer_input", "mlp_layer_types"},  # with no per-layer inputs; only validated

@@ -45,7 +45,8 @@ def test_tiny_models_and_their_recording(sandbox, tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["f32", "mixtral", "olmoe", "qwen3", "glm", "deepseek", "glm4", "gemma4", "llama3", "qwen2", *HYBRIDS]
+    "name",
+    ["f32", "mixtral", "olmoe", "qwen3", "glm", "deepseek", "glm4", "gemma4", "llama3", "qwen2", "gpt-oss", *HYBRIDS],
 )
 @pytest.mark.parametrize("as_published", [True, False], ids=["published names", "its own names"])
 def test_a_model_that_transformers_saved(sandbox, tmp_path, name, as_published):

@@ -63,8 +63,8 @@ class Server:
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", **shared)
         self.anthropic = anthropic.Anthropic(base_url=self.url, **shared)
 
-    def script(self, text):
-        self._script.write_text(json.dumps(tokenizer_with(TAGS).encode(text).ids))
+    def script(self, text, tags=TAGS):
+        self._script.write_text(json.dumps(tokenizer_with(tags).encode(text).ids))
 
     def chat(self, messages=None, model="", **options):
         return self.openai.chat.completions.create(model=model, messages=messages or user(), **options)

@@ -24,6 +24,7 @@ ARCHITECTURES = {
     "glm4_moe": "glm4moe",
     "glm_moe_dsa": "glm-dsa",
     "gemma4_text": "gemma4",
+    "gpt_oss": "gpt-oss",
     "qwen3_next": "qwen3next",
     "qwen3_5_text": "qwen35",
     "qwen3_5_moe_text": "qwen35moe",
@@ -66,6 +67,8 @@ def _particulars(config, family):
         yield "expert_gating_func", 2
         yield "expert_weights_norm", config.get("norm_topk_prob", True)
         yield "expert_weights_scale", config.get("routed_scaling_factor", 2.5)
+    if family == "gpt_oss":
+        yield "expert_feed_forward_length", config["intermediate_size"]
     if family == "glm4_moe":
         yield "rope.dimension_count", config["head_dim"] // 2
     if rank := config.get("kv_lora_rank"):
@@ -83,6 +86,8 @@ def _particulars(config, family):
         yarn = scaling
         yield from {"rope.scaling.type": "yarn", "rope.scaling.factor": yarn["factor"]}.items()
         yield "rope.scaling.original_context_length", yarn["original_max_position_embeddings"]
+        if yarn.get("truncate"):  # as in older files, nothing says that it is false
+            yield "rope.scaling.yarn_truncate", True
         if "mscale_all_dim" in yarn:
             yield "rope.scaling.yarn_log_multiplier", yarn["mscale_all_dim"] / 10
     if family == "gemma4_text":
@@ -147,6 +152,13 @@ def _rearranged(weights, config, is_latent_split):
                     ),
                     stack,
                 )
+        elif family == "gpt_oss" and ".experts." in name:
+            kind = "bias" if name.endswith("bias") else "weight"
+            by_row = values if kind == "bias" else values.swapaxes(1, 2)
+            parts = {"down": by_row} if "down" in name else {"gate": by_row[:, ::2], "up": by_row[:, 1::2]}
+            yield from ((f"{block}.ffn_{part}_exps.{kind}", each) for part, each in parts.items())
+        elif family == "gpt_oss" and name.endswith(("sinks", "post_attention_layernorm.weight")):
+            yield f"{block}.{'attn_sinks' if 'sinks' in name else 'post_attention_norm'}.weight", values
         elif "input_linear" in name:
             yield from zip(
                 (f"{block}.ffn_{x}_exps.weight" for x in ("gate", "up")), np.split(values, 2, 1), strict=True
@@ -212,7 +224,9 @@ def write_gguf(
             writer.add_tensor(name, values[0], raw_dtype=values[1])
             continue
         is_encoded = (
-            values.ndim > 1 and "gate_inp" not in name and not values.shape[-1] % gguf.GGML_QUANT_SIZES[encoding][0]
+            values.ndim > 1
+            and not re.search("gate_inp|bias", name)
+            and not values.shape[-1] % gguf.GGML_QUANT_SIZES[encoding][0]
         )
         chosen = encoding if is_encoded else Type.F32
         writer.add_tensor(name, _encoded(values, chosen), raw_dtype=chosen)

@@ -38,6 +38,15 @@ def _feed_forward(config, layer):
             "experts.gate_up_proj": (experts, 2 * hidden, dim),
             "experts.down_proj": (experts, dim, hidden),
         }
+    if family == "gpt_oss":  # as transformers saves it: unquantised, and transposed
+        return {
+            "mlp.router.weight": (experts, dim),
+            "mlp.router.bias": (experts,),
+            "mlp.experts.gate_up_proj": (experts, dim, 2 * hidden),
+            "mlp.experts.down_proj": (experts, hidden, dim),
+            "mlp.experts.gate_up_proj_bias": (experts, 2 * hidden),
+            "mlp.experts.down_proj_bias": (experts, dim),
+        }
     if family in HYBRID:
         shapes = _weights({"mlp.gate": (experts, dim), "mlp.shared_expert_gate": (1, dim)})
         shapes |= _mlp("mlp.shared_expert", config["shared_expert_intermediate_size"], dim)
@@ -101,6 +110,8 @@ def _attention(config, layer):
         shapes |= {f"{x}_norm": (widths[x] if family == "olmoe" else head_dim,) for x in "qk"}
     has_bias = family == "qwen2" or config.get("attention_bias")
     biases = {f"{x}_proj.bias": (width,) for x, width in widths.items() if has_bias}
+    if family == "gpt_oss":
+        biases |= {"o_proj.bias": (dim,), "sinks": (config["num_attention_heads"],)}
     return _weights(shapes) | biases
 
 

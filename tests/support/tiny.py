@@ -139,6 +139,17 @@ QWEN35 = {
 }
 QWEN35_DENSE = QWEN35 | {"model_type": "qwen3_5_text", "num_experts": None, "num_experts_per_tok": None}
 QWEN3_NEXT = QWEN35 | {"model_type": "qwen3_next", "rope_parameters": None, "rope_theta": 5000.0}
+# The limit is so low that the clamp often acts.
+GPT_OSS = {
+    **ODD,
+    "model_type": "gpt_oss",
+    "head_dim": 18,
+    "attention_bias": True,
+    "sliding_window": 37,
+    "swiglu_limit": 0.9,
+    "rope_scaling": _YARN | {"truncate": False},
+    "tie_word_embeddings": False,
+}
 WITH_HEAD = {"mtp_num_hidden_layers": 1}
 # The models whose logits are recorded from transformers.
 REFERENCES = {
@@ -197,6 +208,8 @@ REFERENCES = {
     "llama-linear": LLAMA | {"rope_scaling": {"type": "linear", "factor": 4.0}},
     "qwen2": LLAMA | {"model_type": "qwen2", "tie_word_embeddings": True, "rope_scaling": _YARN},
     "qwen3-dense": LLAMA | {"model_type": "qwen3", "head_dim": 24},
+    "gpt-oss": GPT_OSS | {"intermediate_size": 41},
+    "gpt-oss-square": GPT_OSS | {"intermediate_size": 42, "swiglu_limit": 7.0, "dtype": ml_dtypes.bfloat16},
     "qwen35": QWEN35 | WITH_HEAD | {"is_multimodal": True, "shards": 2, "dtype": ml_dtypes.bfloat16},
     "qwen35-text": QWEN35 | {"linear_num_value_heads": 2, "linear_key_head_dim": 32, "linear_conv_kernel_dim": 2},
     "qwen35-dense": QWEN35_DENSE | WITH_HEAD | {"is_multimodal": True, "tie_word_embeddings": True},

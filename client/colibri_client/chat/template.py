@@ -11,7 +11,7 @@ from typing import Any, Literal
 import jinja2
 import msgspec
 
-from colibri_client.chat import glm_template
+from colibri_client.chat import glm_template, harmony
 from colibri_client.chat.context import Context
 from colibri_client.chat.messages import Message, Tool
 from colibri_client.chat.reasoning import REASONING_MARKERS
@@ -138,6 +138,8 @@ class ChatTemplate:
             text = self._render_accepted(messages, rendering)
         if rendering.ending == "new turn":
             text += self._missing_opening(text, rendering)
+            if self._tokenizer.is_harmony and rendering.think is False:  # its template has no switch
+                text += harmony.NO_REASONING
         return self._tokenizer.with_start(self._tokenizer.encode_rendered(text, context))
 
     def _render_continued(self, messages: list[Message], rendering: Rendering) -> str:
@@ -216,6 +218,8 @@ class ChatTemplate:
         if rendering.think is not None:
             variables |= dict.fromkeys(THINKING_SWITCHES, rendering.think)
         variables |= self._escaped(dict(rendering.variables))
+        if self._tokenizer.is_harmony and isinstance(effort := variables.get("reasoning_effort"), str):
+            variables["reasoning_effort"] = harmony.EFFORTS.get(effort, effort)
         template = self._for_tools if declarations else self._default
         try:
             return template.render(

@@ -12,6 +12,7 @@ import msgspec
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
+from colibri_client.chat import harmony
 from colibri_client.chat.context import Context
 from colibrid.common.documents import parse_json
 from colibrid.common.end_tokens import END_TOKENS
@@ -85,6 +86,7 @@ class Tokenizer:
         # Tags such as <think> and [THINK] steer the model too, though they aren't always marked special.
         is_tag = re.compile(r"<.+>|\[/?[A-Z_]+]").fullmatch
         self.control_tokens = {t.content: id for id, t in added.items() if t.special or is_tag(t.content)}
+        self.is_harmony = harmony.is_harmony(self.control_tokens)
         self.end_tokens = self._find_end_tokens(documents)
         self.end_texts = tuple(text for text, token in self.control_tokens.items() if token in self.end_tokens)
         self.start_tokens = self._find_start_tokens()
@@ -111,6 +113,8 @@ class Tokenizer:
         for name in ("config.json", "generation_config.json"):
             given = parse_json(documents.get(name, "{}"), _Config, name).eos_token_id
             ends.update(given if isinstance(given, list) else [given])
+        if self.is_harmony:  # there it ends only one message of a turn, though some files name it
+            ends.discard(self.control_tokens[harmony.END])
         return frozenset(end for end in ends if end is not None)
 
     def _find_start_tokens(self) -> list[int]:

@@ -14,7 +14,7 @@ from colibri_client.engine.mtp import HeadDrafts
 from colibri_client.generation.drafts import MAX_DRAFT_TOKENS, Drafter
 from colibri_client.generation.options import Options
 from colibri_client.generation.output import OutputProcessor
-from colibri_client.generation.reasoning_budget import ReasoningBudget
+from colibri_client.generation.reasoning_budget import budget_for
 from colibri_client.generation.report import FinishReason, FullPiece, Report
 from colibri_client.generation.sampling import Sampler, logprobs_of
 from colibri_client.runtime.batch import Chunk
@@ -46,7 +46,7 @@ class Generation:
         self._vocabulary = tokenizer.size
         self._sampler = Sampler(tokenizer, prompt, options, calls.markers if calls else ())
         self._output = OutputProcessor(tokenizer, prompt, options, report, calls, self._sampler.constraint)
-        self._budget = ReasoningBudget(tokenizer, prompt, options)
+        self._budget = budget_for(tokenizer, prompt, options)
         self._forced: list[int] = []  # by the grammar, after `_token`
         self._last_position = min(context, len(prompt) + (options.max_tokens or context) - 1)
         self._resources = ExitStack()

@@ -20,7 +20,7 @@ from colibri_kernels.common.layout import Floats1D
 from colibri_kernels.ops import Weight
 from colibrid.common.errors import ColibriError
 from colibrid.ipc.preflight import Preflight, Shapes
-from colibrid.ipc.protocol import SCALES, Placed
+from colibrid.ipc.protocol import GATE_UP, SCALES, Placed
 
 
 class _NoWeights:
@@ -57,8 +57,9 @@ class _NoExperts:
     def __contains__(self, layer: int) -> bool:
         return layer in self._shapes
 
-    def load_layer(self, layer: int, count: int, model_dim: int, hidden_dim: int) -> None:
+    def load_layer(self, layer: int, count: int, model_dim: int, hidden_dim: int) -> bool:
         check_shape(f"an expert's down matrix in layer {layer}", self._shapes[layer]["down"], (model_dim, hidden_dim))
+        return GATE_UP in self._shapes[layer]
 
 
 def _check_scales(tensors: Mapping[str, Placed]) -> None:

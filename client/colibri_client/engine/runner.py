@@ -190,6 +190,10 @@ class Runner:
 
             options = replace(options, grammar=grammar_for(self.template.syntax, toolset, options.grammar))
             calls = None if toolset.choice == "none" else ToolCallParser(self.template.syntax, toolset)
+        elif options.grammar and self.tokenizer.is_harmony and not options.raw:
+            from colibri_client.chat.tools.choice import harmony_answer
+
+            options = replace(options, grammar=harmony_answer(self.tokenizer.control_tokens, options.grammar))
         snapshots = self._likely_branches(prompt) if self.engine.is_recurrent else []
         return Generation(self.tokenizer, prompt, options, self.context.tokens, report, calls, snapshots)
 

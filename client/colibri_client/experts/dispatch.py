@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from colibri_client.experts.misses import LayerPass, Misses, Prediction
 from colibri_client.runtime.weights import Weights, find_matrix
-from colibri_kernels.common.layout import MATRIX_WORDS, Floats2D, Ints1D, Ints3D
+from colibri_kernels.common.layout import MATRIX_WORDS, Ints1D, Ints3D
 from colibri_kernels.cpu.lowering import LoweredHint
 from colibri_kernels.cpu.pool import Pool
 from colibri_kernels.cpu.program import Program
 from colibri_kernels.cpu.steps import Matrix
-from colibri_kernels.cpu.steps.mixture import Mixture
+from colibri_kernels.cpu.steps.mixture import ExpertInputs, Mixture
 from colibrid.common.errors import ColibriError
 from colibrid.ipc import protocol
 from colibrid.ipc.connection import Connection
@@ -49,25 +49,26 @@ class Experts:
     def __contains__(self, layer: int) -> bool:
         return layer in self._numbers
 
-    def load_layer(self, layer: int, count: int, model_dim: int, hidden_dim: int) -> None:
+    def load_layer(self, layer: int, count: int, model_dim: int, hidden_dim: int) -> bool:
         """Check a layer's experts against the config, and describe their matrices for the kernels."""
         numbers = self._numbers.get(layer, [])
         if len(numbers) != count:
             raise ColibriError(f"layer {layer} has {len(numbers)} experts, but config.json calls for {count}")
         shapes = {"gate": (hidden_dim, model_dim), "up": (hidden_dim, model_dim), "down": (model_dim, hidden_dim)}
-        described = np.zeros((count, len(shapes), MATRIX_WORDS), np.int64)
+        shapes[protocol.GATE_UP] = (2 * hidden_dim, model_dim)
+        names = protocol.matrix_names(self.placed[numbers[0]].matrices)
+        described = np.zeros((count, len(names), MATRIX_WORDS), np.int64)
         for index, number in enumerate(numbers):
             matrices = self.placed[number].matrices
             if index and matrices == self.placed[number - 1].matrices:  # usual, and there may be 20,000
                 described[index] = described[index - 1]
                 continue
             try:
-                described[index] = [
-                    Matrix.of(find_matrix(matrices, name, *shape)).describe() for name, shape in shapes.items()
-                ]
+                described[index] = [Matrix.of(find_matrix(matrices, name, *shapes[name])).describe() for name in names]
             except ColibriError as error:
                 raise ColibriError(f"in expert {index} of layer {layer}, {error}") from error
         self._layers[layer] = ExpertLayer(slice(numbers[0], numbers[-1] + 1), described)
+        return protocol.GATE_UP in names
 
     def _versions(self, numbers: slice) -> Ints1D:
         """These experts' entries in the version table, which lies at the start of the arena."""
@@ -92,19 +93,19 @@ class Experts:
         return float((is_in_ram | is_in_vram).mean())
 
     def add_steps(
-        self, program: Program, number: int, mixture: Mixture, activations: Floats2D, hint: LoweredHint | None
+        self, program: Program, number: int, mixture: Mixture, inputs: ExpertInputs, hint: LoweredHint | None
     ) -> None:
         """Add the steps after which `mixture` holds the output of every routed expert of this layer."""
-        steps = self.steps_of(number, mixture, activations, hint)
+        steps = self.steps_of(number, mixture, inputs, hint)
         self.add_sorting(program, steps.layer_pass)
         self.add_computing(program, steps)
 
-    def steps_of(self, number: int, mixture: Mixture, activations: Floats2D, hint: LoweredHint | None) -> LayerSteps:
+    def steps_of(self, number: int, mixture: Mixture, inputs: ExpertInputs, hint: LoweredHint | None) -> LayerSteps:
         layer = self._layers[number]
         prediction = Prediction(hint.program, hint.predicted, self._layers[hint.layer].numbers) if hint else None
         layer_pass = LayerPass(layer.numbers, self._versions(layer.numbers), mixture, Program(), Program(), prediction)
         mixture.claim(layer_pass.claim, layer_pass.versions)
-        mixture.compute(layer_pass.compute, self.arena_address, layer.matrices, activations)
+        mixture.compute(layer_pass.compute, self.arena_address, layer.matrices, inputs)
         mixture.verify(layer_pass.compute, layer_pass.versions)
         on_cpu = Program()
         on_cpu.extend(layer_pass.claim)

@@ -1,5 +1,6 @@
 """From sampled tokens to pieces: whole characters, reasoning, tool calls and stop strings."""
 
+from colibri_client.chat.harmony import HarmonyParser
 from colibri_client.chat.messages import Call
 from colibri_client.chat.reasoning import ReasoningParser
 from colibri_client.chat.stops import StopStringMatcher
@@ -34,6 +35,9 @@ class OutputProcessor:
         self._stops = StopStringMatcher(options.stop)
         # A grammar follows only those calls in the reasoning that a marker token opens.
         self._reasoning_calls = ReasoningCalls(calls.another(reads_spelled=not constraint)) if calls else None
+        self._harmony = None
+        if tokenizer.is_harmony and not options.raw:
+            self._harmony = HarmonyParser(tokenizer.control_tokens, calls.read_message if calls else None)
         self._has_answered = False
         self._tokens: list[int] = []
         self._logprobs: list[Logprobs] = []
@@ -46,11 +50,15 @@ class OutputProcessor:
             self._report.token_ids.append(token)
             self._tokens.append(token)
             self._logprobs += [logprobs] if logprobs else []
-        thought, text = self._split(token, is_last=ending is not None)
         calls: list[Call] = []
-        if self._calls:
-            thought, text, calls = self._find_calls(token, thought, text, ending)
-            ending = "stop" if self._calls.is_done else ending
+        if self._harmony:
+            thought, text, calls = self._read_harmony(self._harmony, token, ending)
+        else:
+            thought, text = self._split(token, is_last=ending is not None)
+            if self._calls:
+                thought, text, calls = self._find_calls(token, thought, text, ending)
+        if self._calls and self._calls.is_done:
+            ending = "stop"
         text = self._stops.feed(text)
         if self._stops.found:
             calls = []
@@ -58,6 +66,13 @@ class OutputProcessor:
         elif ending or calls:
             text += self._stops.flush()
         return self._piece(text, thought, calls, ending) if text or thought or calls or ending else None
+
+    def _read_harmony(
+        self, parser: HarmonyParser, token: int, ending: FinishReason | None
+    ) -> tuple[str, str, list[Call]]:
+        thought, text, calls = parser.feed(token, "" if token in self._ends else without_marks(self._decode(token)))
+        last_thought, last_text, last_calls = parser.flush(is_cut=ending == "length") if ending else ("", "", [])
+        return thought + last_thought, text + last_text, calls + last_calls
 
     def _split(self, token: int, is_last: bool) -> tuple[str, str]:
         thought = text = ""

@@ -15,7 +15,7 @@ from colibri_client.layers.decoder import Decoder
 from colibri_client.layers.indexer import Indexer
 from colibri_client.layers.latent import LatentAttention
 from colibri_client.layers.mlp import Mlp
-from colibri_client.layers.moe import SparseMoe
+from colibri_client.layers.moe import ExpertBiases, SparseMoe
 from colibri_client.layers.parts import KVLayout, Layer, Parts, Sublayer
 from colibri_client.layers.rope import Rope
 from colibri_client.layers.routers import SigmoidRouter, SoftmaxRouter
@@ -24,13 +24,14 @@ from colibri_kernels.common.layout import padded
 from colibri_kernels.cpu.pool import Pool
 from colibri_kernels.cuda.library import library_path
 from colibri_kernels.cuda.tuning import VECTOR_MAX_TOKENS
-from colibri_kernels.ops import GELU_TANH, OpList, dense
+from colibri_kernels.ops import GELU_TANH, Activation, OpList, dense
 from colibri_kernels.ops.attention import Heads, LatentHeads
 from colibri_kernels.quant.encodings import encoding_named
 from colibrid.common.errors import GpuError
 from colibrid.gpu.driver import driver_version
 
 _DIM = 48
+_OPTIONAL_TENSORS = ("model.layers.0.mlp.experts.gate_up_proj", "model.layers.1.self_attn.k_b_proj.weight")
 _VOCABULARY = 64  # whole panels, since noise would fill a tile's padding too
 # Two sequences, one of them past a split. The second batch is large enough for the kernels of prefill.
 _BATCHES = ([range(300, 302), range(5, 6)], [range(250, 250 + VECTOR_MAX_TOKENS), range(3)])
@@ -45,14 +46,17 @@ def _sublayers(parts: Parts, has_experts: bool) -> list[Sublayer]:
     indexer = Indexer(first, Heads(9, 1, 12), 24, rope, count=260)
     sublayers: list[Sublayer] = [
         Sandwich([grouped, Mlp(first, 40, activation=GELU_TANH)], first.norm("sandwich"), total_scale=0.5),
-        Attention(second, Heads(3, 1, 12), rope, is_gated=True),
+        Attention(second, Heads(3, 1, 12), rope, is_gated=True, sinks=second.vector("", 3)),
         Mlp(second, 40, output_gate=second.matrix("", 1)),
         LatentAttention(first, heads, 24, rope, is_interleaved=True, gain=1.0, indexer=indexer),
         LatentAttention(second, heads, None, rope, is_interleaved=False, gain=1.0),
     ]
     if has_experts:
         sigmoid = SigmoidRouter(second.matrix("", 8), 3, second.vector("", 8), 4, 2, True, second.vector("", 8))
-        sublayers += [SparseMoe(first, SoftmaxRouter(first.matrix("", 5), 2), 24), SparseMoe(second, sigmoid, 24)]
+        softmax = SoftmaxRouter(first.matrix("", 5), 2)
+        biases = ExpertBiases.of(first.tensor("", 5, 24), first.tensor("", 5, 24), first.tensor("", 5, _DIM))
+        clamped = Activation(1.702, cubic=0.0, limit=1.5, up_offset=1.0)
+        sublayers += [SparseMoe(first, softmax, 24, activation=clamped, biases=biases), SparseMoe(second, sigmoid, 24)]
     return sublayers
 
 
@@ -60,7 +64,7 @@ def core_trials(kv_encoding: str) -> Iterator[Trial]:
     """A model with every kind of layer."""
     for spans in _BATCHES:
         tokens = sum(map(len, spans))
-        weights = RandomWeights("f32", ["model.layers.1.self_attn.k_b_proj.weight"])
+        weights = RandomWeights("f32", _OPTIONAL_TENSORS)
         parts = Parts(weights, weights, KVLayout(is_quantised=kv_encoding == "f16"))
         table = weights.matrix("", _VOCABULARY, _DIM)
         sublayers = _sublayers(parts, has_experts=tokens <= VECTOR_MAX_TOKENS)

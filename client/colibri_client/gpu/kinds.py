@@ -9,7 +9,7 @@ from colibri_kernels.common.layout import Ints1D
 from colibri_kernels.cuda.launches.mixture import ExpertKind
 from colibri_kernels.ops import Weight
 from colibrid.gpu.slots import slot_for
-from colibrid.ipc.protocol import SCALE_SUFFIXES, Placed, PlacedExpert
+from colibrid.ipc.protocol import SCALE_SUFFIXES, Placed, PlacedExpert, matrix_names
 
 
 class LayerKinds(NamedTuple):
@@ -26,7 +26,7 @@ def _kind_of(tensors: Mapping[str, Placed]) -> ExpertKind:
         apart = (offsets.get(name + suffix) for suffix in SCALE_SUFFIXES)
         return Weight(tensors[name].encoding, offsets[name], rows, columns, *apart)
 
-    return ExpertKind(weight("gate"), weight("up"), weight("down"))
+    return ExpertKind(*map(weight, matrix_names(tensors)))
 
 
 def kinds_of(experts: Sequence[PlacedExpert]) -> LayerKinds:

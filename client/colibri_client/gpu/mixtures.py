@@ -81,7 +81,7 @@ class HandOffMixtures:
 
     def add(self, program: Program, device: Device, segment: Segment, op: RunExperts) -> None:
         mixture = self._host.mixture_of(op)
-        launches = ExpertLaunches(segment.space, op)
+        launches = ExpertLaunches(segment.space, op, is_sorted=True)
         if mixture not in self._work:
             self._work[mixture] = GpuWork(mixture, launches.items, launches.tile_tokens)
         work = self._work[mixture]
@@ -93,6 +93,8 @@ class HandOffMixtures:
         self._experts.add_sorting(program, steps.layer_pass)
         segment.upload(work.items, launches.work)
         segment.upload(mixture.sorted_tokens, launches.x_rows)
+        if op.biases is not None:
+            segment.upload(mixture.assignments, launches.rows)
         segment.launches += launches.compute(self._kinds(op.layer).kinds)
         with program.timed_as(EXPERTS):
             if self._is_streamed:
@@ -115,7 +117,7 @@ class HandOffMixtures:
             segment.finish(program)
             program.extend(hint.program)
             hint = hint._replace(program=program)
-        return self._experts.steps_of(op.layer, self._host.mixture_of(op), self._host.array(op.x), hint)
+        return self._experts.steps_of(op.layer, self._host.mixture_of(op), self._host.inputs_of(op), hint)
 
     def _add_shared(
         self, program: Program, device: Device, segment: Segment, op: RunExperts, steps: LayerSteps, work: GpuWork

@@ -14,7 +14,7 @@ from colibri_kernels.cpu.pool import Pool
 from colibri_kernels.cpu.program import Program
 from colibri_kernels.cpu.steps import Matrix
 from colibri_kernels.cpu.steps.hand_off import scatter_kv
-from colibri_kernels.cpu.steps.mixture import Mixture
+from colibri_kernels.cpu.steps.mixture import ExpertInputs, Mixture
 from colibri_kernels.cuda.launches.kv import WrittenKV
 from colibri_kernels.cuda.launches.mixture import ExpertKind, ExpertLaunches
 from colibri_kernels.cuda.lowering import LOWERINGS, lower
@@ -69,14 +69,17 @@ class RandomWeights:
     def tensor(self, name: str, *shape: int) -> NDArray[np.float32]:
         return (1 + self.random.standard_normal(shape) / 4).astype(np.float32)
 
-    def load_layer(self, layer: int, count: int, model_dim: int, hidden_dim: int) -> None:
+    def load_layer(self, layer: int, count: int, model_dim: int, hidden_dim: int) -> bool:
+        is_interleaved = f"model.layers.{layer}.mlp.experts.gate_up_proj" in self
         slots = []
         for _ in range(count):
             slots.append(self._add(np.zeros(0, np.uint8), PAGE_BYTES))
-            shapes = ((hidden_dim, model_dim), (hidden_dim, model_dim), (model_dim, hidden_dim))
-            weights = [self.matrix("", *shape) for shape in shapes]
+            gate = self.matrix("", 2 * hidden_dim if is_interleaved else hidden_dim, model_dim)
+            up = gate if is_interleaved else self.matrix("", hidden_dim, model_dim)
+            weights = [gate, up, self.matrix("", model_dim, hidden_dim)]
         kind = (weight.moved(lambda offset: offset - slots[-1]) for weight in weights)
         self.experts[layer] = (ExpertKind(*kind), slots)
+        return is_interleaved
 
 
 def _same(a: Array, b: Array) -> bool:
@@ -108,14 +111,14 @@ class Trial:
         return np.split(kv_address + self._order * self._kv.shape[1], np.cumsum(self._blocks)[:-1])
 
     def _add_expert_steps(
-        self, program: Program, layer: int, mixture: Mixture, activations: Floats2D, hint: LoweredHint | None
+        self, program: Program, layer: int, mixture: Mixture, inputs: ExpertInputs, hint: LoweredHint | None
     ) -> None:
         kind, slots = self._weights.experts[layer]
         versions = 1 << VERSION_SHIFT | np.array(slots) // PAGE_BYTES
         matrices = [Matrix.of(weight).describe() for weight in kind]
         mixture.sort_by_expert(program, np.zeros_like(versions))
         mixture.claim(program, versions)
-        mixture.compute(program, self._arena.ctypes.data, np.array([matrices] * len(slots)), activations)
+        mixture.compute(program, self._arena.ctypes.data, np.array([matrices] * len(slots)), inputs)
 
     def _host(self, ops: OpList, tables: list[Array]) -> Lowering:
         host = Lowering(ops, self._arena.ctypes.data, 0, self._add_expert_steps)

@@ -8,7 +8,7 @@ import numpy as np
 from colibri_client.layers.norm import RmsNorm
 from colibri_client.layers.parts import Layer
 from colibri_client.layers.rope import Rope
-from colibri_kernels.common.layout import MAX_HEAD_DIM, Ints1D, kv_head_values, padded
+from colibri_kernels.common.layout import MAX_HEAD_DIM, Floats1D, Ints1D, kv_head_values, padded, zero_padded
 from colibri_kernels.ops import Buffer, OpList, attention, dense
 from colibri_kernels.ops.attention import NO_WINDOW, Heads
 from colibrid.common.errors import ColibriError
@@ -42,6 +42,8 @@ class Attention:
         norms: Mapping[str, RmsNorm] | None = None,  # of "q", "k" or "v", before RoPE
         window: int | None = None,
         has_bias: bool = False,
+        has_output_bias: bool = False,
+        sinks: Floats1D | None = None,
         values_from: str = "v",
         is_interleaved: bool = False,  # RoPE pairs neighbours
         is_gated: bool = False,  # each head's query is followed by the gates of its output
@@ -67,6 +69,8 @@ class Attention:
         if self._bias is not None:
             for x, width in widths.items():
                 self._bias[starts[x] :][:width] = layer.vector(f"self_attn.{x}_proj.bias", width)
+        self._output_bias = zero_padded(layer.vector("self_attn.o_proj.bias", layer.dim)) if has_output_bias else None
+        self._sinks = sinks
         self._is_interleaved = is_interleaved
         self._kv = layer.parts.kv.reserve(heads.kv * kv_head_values(heads.dim))
 
@@ -86,7 +90,9 @@ class Attention:
         with ops.stage("attention"):
             projected, qkv = self.write_kv(ops, residual)
             attended = ops.activations("attended", self._output.columns)
-            ops.add(attention.Attend(qkv, self._heads, self._kv, self._window, self._scale, attended))
+            ops.add(attention.Attend(qkv, self._heads, self._kv, self._window, self._scale, attended, self._sinks))
             if self._gated:
                 ops.add(dense.ApplyGate(attended, projected, self._gated.gates, is_silu=False))
             ops.add(dense.MatmulAdd(self._output, attended, scale, total))
+            if self._output_bias is not None:
+                ops.add(dense.AddBias(self._output_bias * np.float32(scale), total))

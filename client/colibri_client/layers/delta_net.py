@@ -6,7 +6,7 @@ import numpy as np
 
 from colibri_client.layers.norm import RmsNorm
 from colibri_client.layers.parts import Layer
-from colibri_kernels.common.layout import LANES, Floats1D, Floats2D, Ints1D, padded, zeros
+from colibri_kernels.common.layout import LANES, Floats1D, Floats2D, Ints1D, padded, zero_padded, zeros
 from colibri_kernels.ops import Buffer, OpList, Weight, dense, recurrent
 from colibri_kernels.ops.recurrent import DeltaHeads
 from colibrid.common.errors import ColibriError
@@ -64,15 +64,11 @@ def _projection(layer: Layer, heads: DeltaHeads) -> _Projection:
     return _Projection([*matrices, *small], qkv, z, beta, decay)
 
 
-def _padded(values: Floats1D) -> Floats1D:
-    return np.pad(values, (0, padded(len(values)) - len(values)))
-
-
 def _taps_by_vector(taps: Floats2D) -> Floats2D:
     """From a row of taps for each column, to the order that `Convolve` takes."""
     columns, count = taps.shape
     arranged = zeros((padded(columns) // LANES, count * LANES))
-    whole = np.pad(taps, ((0, padded(columns) - columns), (0, 0)))
+    whole = zero_padded(taps.T).T
     arranged[:] = whole.reshape(-1, LANES, count).swapaxes(1, 2).reshape(arranged.shape)
     return arranged
 
@@ -97,8 +93,8 @@ class GatedDeltaNet:
         self._norm = layer.norm("input_layernorm")
         self._projection = _projection(layer, heads)
         self._taps = _taps_by_vector(layer.tensor("linear_attn.conv1d.weight", channels, 1, taps).reshape(-1, taps))
-        self._rates = _padded(_decay_rates(layer, heads.values))
-        self._biases = _padded(layer.vector("linear_attn.dt_bias", heads.values))
+        self._rates = zero_padded(_decay_rates(layer, heads.values))
+        self._biases = zero_padded(layer.vector("linear_attn.dt_bias", heads.values))
         self._gate_columns = np.zeros(2 * len(self._rates), np.int64)
         self._gate_columns[: heads.values] = self._projection.beta
         self._gate_columns[len(self._rates) :][: heads.values] = self._projection.decay

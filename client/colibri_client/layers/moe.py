@@ -1,10 +1,27 @@
 """A mixture of gated experts."""
 
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
 from colibri_client.layers.mlp import Mlp
 from colibri_client.layers.parts import Layer
 from colibri_client.layers.routers import Router
+from colibri_kernels.common.layout import Floats2D, zero_padded
 from colibri_kernels.ops import SILU, Activation, Buffer, OpList
-from colibri_kernels.ops.mixture import ExpertShape, PrefetchHint, Routing, RunExperts
+from colibri_kernels.ops.mixture import AddExpertBiases, ExpertShape, PrefetchHint, Routing, RunExperts
+
+
+class ExpertBiases(NamedTuple):
+    """A padded row for each expert."""
+
+    gate_and_up: Floats2D
+    down: Floats2D
+
+    @classmethod
+    def of(cls, gate: NDArray[np.float32], up: NDArray[np.float32], down: NDArray[np.float32]) -> Self:
+        return cls(np.hstack([zero_padded(gate), zero_padded(up)]), zero_padded(down))
 
 
 class SparseMoe:
@@ -17,6 +34,7 @@ class SparseMoe:
         shared: Mlp | None = None,
         norm: str = "post_attention_layernorm",
         activation: Activation = SILU,
+        biases: ExpertBiases | None = None,
     ) -> None:
         self._norm = layer.norm(norm)
         self._router = router
@@ -24,8 +42,9 @@ class SparseMoe:
         self._number = layer.number
         self._all_layers = layer.parts.moe_layers
         self._all_layers[layer.number] = self
-        self._shape = ExpertShape(router.matrix.rows, layer.dim, hidden_dim, activation)
-        layer.parts.experts.load_layer(layer.number, router.matrix.rows, layer.dim, hidden_dim)
+        self._biases = biases
+        is_interleaved = layer.parts.experts.load_layer(layer.number, router.matrix.rows, layer.dim, hidden_dim)
+        self._shape = ExpertShape(router.matrix.rows, layer.dim, hidden_dim, activation, is_interleaved)
 
     def record(self, ops: OpList, residual: Buffer, scale: float, total: Buffer) -> None:
         x = self._norm.record(ops, residual)
@@ -34,9 +53,12 @@ class SparseMoe:
         # Shared experts go first, so that the residual from which the next layer is predicted includes their output.
         if self._shared:
             self._shared.record_normed(ops, x, scale, total)
+        if self._biases:
+            ops.add(AddExpertBiases(routing, self._biases.down, scale, total))
         following = min((number for number in self._all_layers if number > self._number), default=None)
         hint = None if following is None else self._all_layers[following].predict(ops.tokens, residual)
-        ops.add(RunExperts(self._number, self._shape, routing, x, scale, total, hint))
+        biases = self._biases.gate_and_up if self._biases else None
+        ops.add(RunExperts(self._number, self._shape, routing, x, scale, total, hint, biases))
 
     def predict(self, tokens: int, residual: Buffer) -> PrefetchHint:
         """Run this layer's router on an earlier residual. One layer changes it little, so the top k mostly agree."""

@@ -40,8 +40,8 @@ class DenseWeights(Protocol):
 class ExpertWeights(Protocol):
     def __contains__(self, layer: int) -> bool: ...
 
-    def load_layer(self, layer: int, count: int, model_dim: int, hidden_dim: int) -> None:
-        """Refuse a layer whose experts have another number or shape."""
+    def load_layer(self, layer: int, count: int, model_dim: int, hidden_dim: int) -> bool:
+        """Refuse a layer whose experts have another number or shape. Return whether gate and up are interleaved."""
 
 
 class PredictsRouting(Protocol):

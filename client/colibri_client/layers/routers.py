@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from colibri_client.layers.norm import RmsNorm
-from colibri_kernels.common.layout import Floats1D
-from colibri_kernels.ops import Buffer, OpList, Weight
+from colibri_kernels.common.layout import Floats1D, zero_padded
+from colibri_kernels.ops import Buffer, OpList, Weight, dense
 from colibri_kernels.ops.mixture import RouteSigmoid, RouteSoftmax, Routing, ScaleRouting
 
 
@@ -14,8 +14,11 @@ class SoftmaxRouter(NamedTuple):
     renormalise: bool = True  # else the chosen experts keep their weights from a softmax over all
     expert_scales: Floats1D | None = None
     norm: RmsNorm | None = None  # its own, if its input is not the experts' input
+    bias: Floats1D | None = None
 
     def choose(self, ops: OpList, logits: Buffer, routing: Routing) -> None:
+        if self.bias is not None:
+            ops.add(dense.AddBias(zero_padded(self.bias), logits))
         ops.add(RouteSoftmax(logits, self.matrix.rows, self.renormalise, routing))
         if self.expert_scales is not None:
             ops.add(ScaleRouting(routing, self.expert_scales))

@@ -60,10 +60,10 @@ class Daemon:
         return dict(protocol.plain(self._ask(protocol.GetStatus(), protocol.Status)))
 
     def read_expert(self, model: str, layer: int, expert: int) -> dict[str, StoredMatrix]:
-        """A copy of one expert's "gate", "up" and "down" matrices."""
+        """A copy of one expert's "gate", "up" and "down" matrices. gpt-oss's checkpoint has "gate_up" for two."""
         copy = self._ask(protocol.ReadExpert(model, int(layer), int(expert)), protocol.ExpertCopy)
         matrices = {}
-        for name in ("gate", "up", "down"):
+        for name in dict.fromkeys(protocol.matrix_names(copy.matrices)):
             matrix = copy.matrices[name]
             apart = (copy.matrices.get(name + suffix) for suffix in protocol.SCALE_SUFFIXES)
             data = matrix.data + b"".join(each.data for each in apart if each)

@@ -41,11 +41,16 @@ _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT4 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}%s| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
 _QWEN35 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_GPT4O_WORD = r"[^\r\n\p{L}\p{N}]?%s(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
+_GPT4O_WORDS = _GPT4O_WORD % f"{_UPPER}*{_LOWER}+" + _GPT4O_WORD % f"{_UPPER}+{_LOWER}*"
+_GPT4O = _GPT4O_WORDS + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
 _DEEPSEEK = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
 _PRE_TOKENIZERS = {
     **dict.fromkeys(("gpt-2", "olmo", "mpt"), _PreTokenizer((_GPT2,))),
     **dict.fromkeys(("refact", "starcoder", "smollm"), _PreTokenizer((r"\p{N}", _GPT2))),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _PreTokenizer((_GPT4 % "",))),
+    "gpt-4o": _PreTokenizer((_GPT4O,), keeps_whole_words=True),
     "qwen35": _PreTokenizer((_QWEN35 + _SPACES,)),
     **dict.fromkeys(("glm4", "glm5"), _PreTokenizer((_GPT4 % "{1,3}",), keeps_whole_words=True)),
     "chatglm-bpe": _PreTokenizer((_GPT4 % "{1,3}",)),

@@ -67,6 +67,12 @@ def padded(count: int) -> int:
     return (count + GROUP - 1) // GROUP * GROUP
 
 
+def zero_padded(values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """A copy whose rows are padded."""
+    columns = values.shape[-1]
+    return np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, padded(columns) - columns)])
+
+
 def zeros(shape: int | tuple[int, ...], dtype: type[np.generic] = np.float32) -> np.ndarray[Any, Any]:
     """Zeros that start on a cache line, so that no vector straddles two.
 

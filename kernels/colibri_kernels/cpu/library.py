@@ -25,6 +25,7 @@ LIBRARIES = {
         "indexer",
     ),
     "recurrent": ("recurrent",),
+    "transposed": ("transposed",),
     "int3": ("int3",),
     "containers": ("row_encodings",),
     "gguf": ("gguf_encodings",),

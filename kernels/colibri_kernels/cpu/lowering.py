@@ -12,7 +12,7 @@ from colibri_kernels.cpu.program import Program
 from colibri_kernels.cpu.steps import attention as attention_steps
 from colibri_kernels.cpu.steps import recurrent as recurrent_steps
 from colibri_kernels.cpu.steps.attention import KVLocation, Selector
-from colibri_kernels.cpu.steps.mixture import Mixture, RoutingArrays
+from colibri_kernels.cpu.steps.mixture import ExpertInputs, Mixture, RoutingArrays
 from colibri_kernels.ops import Buffer, OpList, Weight, attention, dense, mixture, recurrent
 from colibri_kernels.ops.dataflow import Operand
 from colibri_kernels.ops.op_list import Op, Stage
@@ -29,7 +29,7 @@ class LoweredHint(NamedTuple):
 
 
 # Adds the steps that compute a layer's routed experts. Only the client knows where their weights are.
-AddExpertSteps = Callable[[Program, int, Mixture, Floats2D, LoweredHint | None], None]
+AddExpertSteps = Callable[[Program, int, Mixture, ExpertInputs, LoweredHint | None], None]
 
 
 class Lowering:
@@ -62,7 +62,10 @@ class Lowering:
         return [self._routing(operand).experts, self._routing(operand).weights]
 
     def mixture_of(self, op: mixture.RunExperts) -> Mixture:
-        return self._shared((op.shape, op.routing), lambda: Mixture(self._routing(op.routing), *op.shape))
+        return self._shared((op.shape, op.routing), lambda: Mixture(self._routing(op.routing), op.shape))
+
+    def inputs_of(self, op: mixture.RunExperts) -> ExpertInputs:
+        return ExpertInputs(self.array(op.x), op.biases)
 
     def hint_of(self, op: mixture.RunExperts) -> LoweredHint | None:
         if op.hint is None:
@@ -169,8 +172,8 @@ class Lowering:
             case attention.Attend():
                 location = self._location(op.kv)
                 partials = self._partials(op.heads.queries, op.heads.dim)
-                out = array(op.out)
-                attention_steps.attend(program, array(op.qkv), op.heads, location, op.window, op.scale, partials, out)
+                qkv, out = array(op.qkv), array(op.out)
+                attention_steps.attend(program, qkv, op.heads, location, op.window, op.scale, partials, out, op.sinks)
             case attention.AppendLatent():
                 attention_steps.append_latent(program, array(op.latents), op.heads, self._location(op.kv))
             case attention.AbsorbKeys():
@@ -227,6 +230,8 @@ class Lowering:
                 self._routing(op.out).top_k_sigmoid(program, logits, op.bias, op.groups, op.kept_groups, op.renormalise)
             case mixture.ScaleRouting():
                 self._routing(op.routing).scale_weights(program, op.scales)
+            case mixture.AddExpertBiases():
+                self._routing(op.routing).add_biases(program, op.biases, op.scale, self.array(op.total))
             case mixture.RunExperts():
                 self._run_experts(program, op)
             case _:
@@ -235,5 +240,5 @@ class Lowering:
 
     def _run_experts(self, program: Program, op: mixture.RunExperts) -> None:
         scratch = self.mixture_of(op)
-        self._add_expert_steps(program, op.layer, scratch, self.array(op.x), self.hint_of(op))
+        self._add_expert_steps(program, op.layer, scratch, self.inputs_of(op), self.hint_of(op))
         scratch.combine(program, op.scale, self.array(op.total))

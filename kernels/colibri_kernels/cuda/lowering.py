@@ -43,6 +43,7 @@ LOWERINGS: dict[type, Callable[[Workspace, Any], list[Launch]]] = {
     mixture.RouteSoftmax: mixture_launches.route_softmax,
     mixture.RouteSigmoid: mixture_launches.route_sigmoid,
     mixture.ScaleRouting: mixture_launches.scale_routing,
+    mixture.AddExpertBiases: mixture_launches.add_expert_biases,
 }
 
 

@@ -73,6 +73,7 @@ class Attend(NamedTuple):
     window: int
     scale: float
     out: Buffer
+    sinks: Floats1D | None = None  # for each head, one more score in the softmax, which has no value
 
 
 class AppendLatent(NamedTuple):

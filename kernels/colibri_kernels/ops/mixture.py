@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from colibri_kernels.common.layout import Floats1D
+from colibri_kernels.common.layout import Floats1D, Floats2D
 from colibri_kernels.ops.op_list import OpList
 from colibri_kernels.ops.operands import Activation, Buffer
 
@@ -44,6 +44,16 @@ class ExpertShape(NamedTuple):
     model_dim: int
     hidden_dim: int
     activation: Activation
+    is_interleaved: bool = False  # gate and up are one matrix, in which their rows alternate
+
+
+class AddExpertBiases(NamedTuple):
+    """total += scale * each token's weighted sum of its experts' rows of `biases`, which are padded."""
+
+    routing: Routing
+    biases: Floats2D
+    scale: float
+    total: Buffer
 
 
 class PrefetchHint(NamedTuple):
@@ -64,3 +74,4 @@ class RunExperts(NamedTuple):
     scale: float
     total: Buffer
     hint: PrefetchHint | None
+    biases: Floats2D | None = None  # a row for each expert: its gate's and then its up's, each padded

@@ -34,10 +34,12 @@ class Weight(NamedTuple):
 
 
 class Activation(NamedTuple):
-    """x times the sigmoid of `linear * x + cubic * x ** 3`."""
+    """For a gate x: x * sigmoid(linear * x + cubic * x ** 3) * (up + up_offset)."""
 
     linear: float
     cubic: float
+    limit: float = math.inf  # before that, the gate is clamped from above, and up from both sides
+    up_offset: float = 0.0
 
 
 SILU = Activation(1.0, 0.0)

@@ -56,6 +56,7 @@ ENCODINGS = {
     "f32": kinds.floats("f32", 0),
     "f16": kinds.floats("f16", 1),
     "bf16": kinds.floats("bf16", 30),
+    **{f"{name}-transposed-v1": kinds.transposed(name) for name in ("f32", "f16", "bf16")},
     "int3-tile-v1": kinds.tiles("int3", INT3_TILE_BYTES, _TILED_LEVELS)._replace(library="int3"),
     "int4-tile-v1": kinds.tiles("int4", INT4_TILE_BYTES, _TILED_NIBBLES),
     "int8-tile-v1": kinds.tiles("int8", INT8_TILE_BYTES, _TILED_BYTES),

@@ -1,6 +1,7 @@
 """What a row of the table of encodings holds, and a function that makes the rows of each kind.
 
 - `floats`: the values themselves, row by row.
+- `transposed`: the same, column by column.
 - `tiles`: our own. A matrix is padded with zeros and cut into tiles of 32 rows by 32 columns, stored row of tiles by
   row of tiles. A tile holds its codes four columns at a time, for all its rows, and then one float16 scale per row. So
   lane r of every vector belongs to row r, and a product needs no sum across lanes.
@@ -53,7 +54,7 @@ class Encoding(NamedTuple):
         return (self.nbytes(shape) - sum(apart), *apart)
 
 
-def floats(float_type: str, gguf_type: int) -> Encoding:
+def floats(float_type: str, gguf_type: int | None) -> Encoding:
     item_bytes = ITEM_BYTES[float_type]
 
     def nbytes(shape: Shape) -> int:
@@ -63,6 +64,14 @@ def floats(float_type: str, gguf_type: int) -> Encoding:
         return read_floats(float_type, data).reshape(shape)
 
     return Encoding(float_type, False, nbytes, decode, (1, item_bytes), gguf_type=gguf_type)
+
+
+def transposed(float_type: str) -> Encoding:
+    def decode(data: Bytes1D, shape: Shape) -> NDArray[np.float32]:
+        return np.ascontiguousarray(read_floats(float_type, data).reshape(shape[::-1]).T)
+
+    kernels = f"{float_type}_transposed"
+    return floats(float_type, None)._replace(kernels=kernels, decode=decode, library="transposed")
 
 
 def tiles(kernels: str, tile_bytes: int, code: PackedInt) -> Encoding:

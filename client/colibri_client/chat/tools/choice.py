@@ -9,6 +9,7 @@ from colibri_client.chat.messages import Tool, Toolset
 from colibri_client.chat.tools.arguments import free_values_of, objects_of, properties_of
 from colibri_client.chat.tools.gemma import Gemma
 from colibri_client.chat.tools.glm import Glm
+from colibri_client.chat.tools.harmony import Harmony
 from colibri_client.chat.tools.json_calls import DeepSeek, Granite, Hermes, Mistral, MistralArgs
 from colibri_client.chat.tools.qwen_coder import QwenCoder
 from colibri_client.chat.tools.syntax import ANY_TEXT, GAP, Rules, ToolSyntax
@@ -20,6 +21,7 @@ from colibrid.common.errors import ColibriError
 
 # By what a chat template spells. The first that is found counts.
 _SYNTAX_BY_MARKER: dict[str, type[ToolSyntax]] = {
+    "<|channel|>commentary": Harmony,
     "<arg_key>": Glm,
     "<function=": QwenCoder,
     "[ARGS]": MistralArgs,
@@ -59,15 +61,26 @@ def _enforceable(tool: Tool) -> Tool:
         raise GrammarError(f"the tool {tool.name!r:.100}: {error}") from error
 
 
+def _embedded(answer: str | None) -> str:
+    return f"%lark {{\n{answer}\n}}" if answer else ANY_TEXT
+
+
+def harmony_answer(controls: Mapping[str, int], answer: str | None) -> str:
+    """The grammar for a turn in Harmony that calls nothing, from that for its final message."""
+    return f"start: {Harmony('', controls).turn_rule(None, _embedded(answer))}"
+
+
 def _grammar(syntax: ToolSyntax, toolset: Toolset, answer: str | None) -> str:
     rules = Rules()
     tools = [_enforceable(tool) for tool in toolset.tools if toolset.only in (None, tool.name)]
     call = rules.any_of([rules.add(syntax.call_rule(rules, tool)) for tool in tools])
     calls = rules.add(syntax.calls_rule(call, toolset.is_parallel))
-    if toolset.choice == "required":
+    if isinstance(syntax, Harmony):
+        starts = [syntax.turn_rule(call, None if toolset.choice == "required" else _embedded(answer))]
+    elif toolset.choice == "required":
         starts = [f"{GAP} {calls}"]
     elif answer:
-        starts = [f"{GAP} {calls}", f"%lark {{\n{answer}\n}}"]
+        starts = [f"{GAP} {calls}", _embedded(answer)]
     else:
         after_calls = ANY_TEXT if syntax.has_text_after_calls else ""
         starts = [f"{ANY_TEXT} ({calls} {after_calls})?"]
@@ -80,6 +93,8 @@ def grammar_for(syntax: ToolSyntax, toolset: Toolset, answer: str | None) -> str
 
     A grammar fixes the order of the arguments, so a model that can be trusted to write a call gets none unasked.
     """
+    if toolset.choice == "none" and isinstance(syntax, Harmony):
+        return harmony_answer(syntax.tokens, answer)
     if toolset.choice == "none":
         return answer or f"start: {ANY_TEXT}"  # text holds no control token
     if toolset.choice == "required" or answer or any(tool.is_strict for tool in toolset.tools):

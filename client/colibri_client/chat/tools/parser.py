@@ -73,6 +73,12 @@ class ToolCallParser:
             return text, calls
         return text + (held.strip() if self._is_after_call else held), calls
 
+    def read_message(self, name: str, text: str) -> list[Call] | None:
+        """For a format whose calls are messages of their own, so that none has to be looked for in text."""
+        parsed = self._read(f"{name}\n{text}", is_final=True)
+        self._has_called |= bool(parsed)
+        return parsed.calls if parsed else None
+
     def _scan(self, is_final: bool) -> tuple[str, list[Call]]:
         shown = ""
         calls = list[Call]()

@@ -10,6 +10,9 @@ whichever other queries are computed beside it.
 
 from collections.abc import Callable
 
+import numpy as np
+
+from colibri_kernels.common.constants import NO_SCORE
 from colibri_kernels.common.layout import KV_BLOCK, KV_SPLIT, LANES, MAX_HEAD_DIM, Floats1D, Floats2D, Ints1D
 from colibri_kernels.cpu.native.language import BACKEND, Floats, helper, kernel
 from colibri_kernels.cpu.native.maths import ceil_div, padded
@@ -34,7 +37,7 @@ from colibri_kernels.cpu.native.simd import (
     write_f16,
     write_f32,
 )
-from colibri_kernels.cpu.native.softmax import NO_SCORE, STATE, begin, finish, merge, save_partial, softmax_split
+from colibri_kernels.cpu.native.softmax import STATE, begin, begin_at_sink, finish, merge, save_partial, softmax_split
 
 BLOCK_QUERIES = BACKEND.attention_rows  # queries that share each read of the cache
 _SCORES = BLOCK_QUERIES * KV_SPLIT
@@ -145,6 +148,7 @@ def _define(
         queries: Ints1D,
         lengths: Ints1D,
         outs: Ints1D,
+        sinks: Floats1D,
         table: int,
         offset: int,
         dim: int,
@@ -157,7 +161,7 @@ def _define(
         """Attend for `rows` queries that read the same KV head of the same sequence.
 
         If `parts` is 0, `outs` lists the addresses of their results. Otherwise only split `part` is computed, into
-        `partials`, and `outs` lists the queries' numbers.
+        `partials`, and `outs` lists the queries' numbers. A query with no sink has `NO_SCORE` for one.
         """
         scores = float_scratch(_SCORES)
         results = float_scratch(_RESULTS)
@@ -169,6 +173,8 @@ def _define(
         earliest = max(0, lengths[0] - window)
         for row in range(rows):
             begin(results, states, row, dim)
+            if sinks[row] != np.float32(NO_SCORE):
+                begin_at_sink(states, row, sinks[row])
         first = earliest // KV_SPLIT
         splits = ceil_div(longest, KV_SPLIT) - earliest // KV_SPLIT
         if parts:
@@ -215,12 +221,14 @@ def _define(
         layer_offset: int,
         window: int,
         scale: float,
+        head_sinks: Floats1D,
         partials: Floats2D,
         out: Floats2D,
     ) -> None:
         queries = int_scratch(BLOCK_QUERIES)
         lengths = int_scratch(BLOCK_QUERIES)
         outs = int_scratch(BLOCK_QUERIES)
+        sinks = float_scratch(BLOCK_QUERIES)
         group = heads // kv_heads
         tokens = len(qkv)
         parts = len(partials) // (tokens * heads)
@@ -239,17 +247,17 @@ def _define(
                 queries[rows] = address_of(qkv[token], number * dim)
                 lengths[rows] = positions[token] + 1
                 outs[rows] = token * heads + number if parts else address_of(out[token], number * dim)
+                sinks[rows] = head_sinks[number] if len(head_sinks) and not parts else np.float32(NO_SCORE)
                 rows += 1
             offset = layer_offset + head * head_bytes(dim)
+            shared = (table, offset, dim, window, scale, part, parts, partials)
             if rows == BLOCK_QUERIES:
-                attend_rows(
-                    BLOCK_QUERIES, queries, lengths, outs, table, offset, dim, window, scale, part, parts, partials
-                )
+                attend_rows(BLOCK_QUERIES, queries, lengths, outs, sinks, *shared)
             elif rows >= 2:
                 rows = 2
-                attend_rows(2, queries, lengths, outs, table, offset, dim, window, scale, part, parts, partials)
+                attend_rows(2, queries, lengths, outs, sinks, *shared)
             else:
-                attend_rows(1, queries, lengths, outs, table, offset, dim, window, scale, part, parts, partials)
+                attend_rows(1, queries, lengths, outs, sinks, *shared)
             first += rows
 
     kernel(append, prefix)

@@ -5,6 +5,7 @@ No address or loop bound here depends on a slot's bytes, so a torn expert gives 
 
 from colibri_kernels.common.layout import (
     ABSENT,
+    COLUMNS,
     HIDDEN_ITEMS,
     LANES,
     OUTPUT_ITEMS,
@@ -13,21 +14,21 @@ from colibri_kernels.common.layout import (
     PANEL,
     PENDING,
     READY,
-    ROWS,
     TOKEN_BLOCK,
+    Floats1D,
     Floats2D,
     Ints1D,
     Ints2D,
     Ints3D,
 )
-from colibri_kernels.cpu.native.language import kernel
+from colibri_kernels.cpu.native.language import Floats, helper, kernel
 from colibri_kernels.cpu.native.linear import multiply
-from colibri_kernels.cpu.native.maths import ceil_div, gated, quantize_group
+from colibri_kernels.cpu.native.maths import ceil_div, clamped_gated, quantize_group
 from colibri_kernels.cpu.native.memory import address_of, atomic_load, fence, float_scratch, int_scratch, load, store
-from colibri_kernels.cpu.native.simd import fma, splat
+from colibri_kernels.cpu.native.simd import alternate_lanes, fma, splat
 
 GATE, UP, DOWN = range(3)
-_BLOCK_VALUES = TOKEN_BLOCK * PANEL
+_BLOCK_VALUES = 2 * TOKEN_BLOCK * PANEL
 
 
 @kernel
@@ -52,6 +53,14 @@ def claim(
     counts[HIDDEN_ITEMS], counts[OUTPUT_ITEMS] = ready * hidden_panels, ready * output_panels
 
 
+@helper
+def _gate_and_up(products: Floats1D, first: int, row: int, width: int, is_interleaved: int) -> tuple[Floats, Floats]:
+    if is_interleaved:
+        low, high = load(products, first + 2 * row), load(products, first + 2 * row + LANES)
+        return alternate_lanes(low, high, 0), alternate_lanes(low, high, 1)
+    return load(products, first + row), load(products, first + width + row)
+
+
 @kernel
 def experts_hidden(
     start: int,
@@ -63,18 +72,21 @@ def experts_hidden(
     sorted_tokens: Ints1D,
     linear: float,
     cubic: float,
+    limit: float,
+    up_offset: float,
+    is_interleaved: int,
+    biases: Floats2D,
     activations: Floats2D,
     hidden: Floats2D,
 ) -> None:
     """A work item is one panel of one claimed expert, which is also one group of the result.
 
     With few tokens, a run of the gate's panels goes before the same run of the up matrix. Memory is far slower to
-    serve the two alternately.
+    serve the two alternately. Where their rows are interleaved, the two runs are neighbours in one matrix.
     """
     inputs = int_scratch(TOKEN_BLOCK)
-    gates = float_scratch(_BLOCK_VALUES)
-    ups = float_scratch(_BLOCK_VALUES)
-    rows = matrices[0, GATE, ROWS]
+    products = float_scratch(_BLOCK_VALUES)  # for each token, both runs
+    rows = matrices[0, DOWN, COLUMNS]
     item = start
     panels = ceil_div(rows, PANEL)
     while item < stop:
@@ -83,35 +95,23 @@ def experts_hidden(
         slot = arena + (claims[claimed, 1] & PAGE_MASK) * PAGE_BYTES
         assignments = expert_offsets[expert + 1] - expert_offsets[expert]
         run = min(stop - item, panels - panel, max(1, TOKEN_BLOCK // max(1, assignments)))
+        width = run * PANEL
         for first in range(expert_offsets[expert], expert_offsets[expert + 1], TOKEN_BLOCK):
             tokens = min(TOKEN_BLOCK, expert_offsets[expert + 1] - first)
             for token in range(tokens):
                 inputs[token] = address_of(activations, sorted_tokens[first + token])
-            for step in range(run):
-                multiply(
-                    matrices[expert, GATE],
-                    slot,
-                    panel + step,
-                    inputs,
-                    tokens,
-                    address_of(gates, step * PANEL),
-                    4 * run * PANEL,
-                )
-            for step in range(run):
-                multiply(
-                    matrices[expert, UP],
-                    slot,
-                    panel + step,
-                    inputs,
-                    tokens,
-                    address_of(ups, step * PANEL),
-                    4 * run * PANEL,
-                )
+            for step in range(2 * run):
+                matrix = matrices[expert, GATE if step < run else UP]
+                number = 2 * panel + step if is_interleaved else panel + step % run
+                multiply(matrix, slot, number, inputs, tokens, address_of(products, step * PANEL), 8 * width)
             for token in range(tokens):
-                for row in range(0, run * PANEL, LANES):
-                    gate = load(gates, token * run * PANEL + row)
-                    up = load(ups, token * run * PANEL + row)
-                    store(hidden[first + token], panel * PANEL + row, gated(gate, up, linear, cubic))
+                for row in range(0, width, LANES):
+                    gate, up = _gate_and_up(products, 2 * width * token, row, width, is_interleaved)
+                    column = panel * PANEL + row
+                    if len(biases):
+                        gate = gate + load(biases[expert], column)
+                        up = up + load(biases[expert], panels * PANEL + column)
+                    store(hidden[first + token], column, clamped_gated(gate, up, linear, cubic, limit, up_offset))
             for token in range(tokens):
                 for step in range(run):
                     quantize_group(hidden[first + token], rows, panel + step)
@@ -158,7 +158,7 @@ def verify(start: int, stop: int, versions: Ints1D, claims: Ints2D, is_pending: 
 def combine(
     start: int, stop: int, outputs: Floats2D, assignments: Ints2D, weights: Floats2D, scale: float, total: Floats2D
 ) -> None:
-    """Experts are summed in the router's order, whichever was computed first."""
+    """Experts are summed in the router's order, whichever was computed first. `assignments` lists rows of `outputs`."""
     for token in range(start, stop):
         for column in range(0, total.shape[1], LANES):
             mixed = splat(0.0)

@@ -57,6 +57,13 @@ def gated(gate: Floats, up: Floats, linear: float, cubic: float) -> Floats:
 
 
 @helper
+def clamped_gated(gate: Floats, up: Floats, linear: float, cubic: float, limit: float, up_offset: float) -> Floats:
+    gate = where_less(splat(limit), gate, splat(limit), gate)
+    up = where_less(splat(limit), up, splat(limit), where_less(up, splat(-limit), splat(-limit), up))
+    return gated(gate, up + splat(up_offset), linear, cubic)
+
+
+@helper
 def quantize_group(row: Floats1D, columns: int, group: int) -> None:
     """Quantise one group of a row of activations, from its float32 values."""
     low, high = load(row, group * GROUP), load(row, group * GROUP + LANES)

@@ -2,7 +2,7 @@
 
 from colibri_kernels.common.layout import LANES, MAX_EXPERTS, PENDING, Floats1D, Floats2D, Ints1D, Ints2D
 from colibri_kernels.cpu.native.language import helper, kernel
-from colibri_kernels.cpu.native.maths import exp
+from colibri_kernels.cpu.native.maths import exp, sigmoid
 from colibri_kernels.cpu.native.memory import address_of, float_scratch, floats_at, int_scratch, ints_at, load, store
 from colibri_kernels.cpu.native.simd import keep_first, lane, lane_sum, read_f32, splat
 
@@ -56,7 +56,7 @@ def top_k_sigmoid(
     experts = len(bias)
     for token in range(start, stop):
         for first in range(0, experts, LANES):
-            store(sigmoids, first, splat(1.0) / (splat(1.0) + exp(splat(0.0) - load(logits[token], first))))
+            store(sigmoids, first, sigmoid(load(logits[token], first)))
             store(biased, first, load(sigmoids, first) + read_f32(address_of(bias, first), experts - first))
         if kept_groups < groups:
             _mask_weak_groups(biased, experts, groups, kept_groups)

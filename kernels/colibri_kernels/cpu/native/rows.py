@@ -7,7 +7,7 @@ import numpy as np
 from colibri_kernels.common.layout import COLUMNS, GROUP, LANES, Floats1D, Floats2D, Ints1D
 from colibri_kernels.cpu.native.language import kernel
 from colibri_kernels.cpu.native.linear import read_row
-from colibri_kernels.cpu.native.maths import exp, gated, quantize_group, quantize_row, sigmoid
+from colibri_kernels.cpu.native.maths import clamped_gated, exp, gated, quantize_group, quantize_row, sigmoid
 from colibri_kernels.cpu.native.memory import address_of, float_scratch, load, store
 from colibri_kernels.cpu.native.simd import fma, keep_first, lane_sum, read_f32, splat, square_root, write_f32
 
@@ -85,12 +85,23 @@ def layer_norm(start: int, stop: int, x: Floats2D, weight: Floats1D, bias: Float
 
 
 @kernel
-def gate_rows(start: int, stop: int, both: Floats2D, columns: int, linear: float, cubic: float, out: Floats2D) -> None:
+def gate_rows(
+    start: int,
+    stop: int,
+    both: Floats2D,
+    columns: int,
+    linear: float,
+    cubic: float,
+    limit: float,
+    up_offset: float,
+    out: Floats2D,
+) -> None:
     """The gated activation (SwiGLU or GeGLU), from gate and up projections that lie side by side."""
     half = both.shape[1] // 2
     for token in range(start, stop):
         for column in range(0, half, LANES):
-            store(out[token], column, gated(load(both[token], column), load(both[token], half + column), linear, cubic))
+            gate, up = load(both[token], column), load(both[token], half + column)
+            store(out[token], column, clamped_gated(gate, up, linear, cubic, limit, up_offset))
         for group in range(half // GROUP):
             quantize_group(out[token], columns, group)
 

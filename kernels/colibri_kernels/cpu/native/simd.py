@@ -276,6 +276,13 @@ def keep_first(builder: Builder, x: Floats, count: int, filler: Floats) -> Float
 
 
 @primitive
+def alternate_lanes(builder: Builder, first: Floats, second: Floats, is_odd: int) -> Floats:
+    """The even lanes of two vectors, or the odd ones."""
+    even, odd = (pick_lanes(builder, first, second, range(start, 2 * LANES, 2)) for start in (0, 1))
+    return builder.select(builder.icmp_signed("!=", is_odd, I64(0)), odd, even)
+
+
+@primitive
 def lane(builder: Builder, x: Floats, index: int) -> float:
     return builder.extract_element(x, index)
 

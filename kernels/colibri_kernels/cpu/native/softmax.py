@@ -7,13 +7,13 @@ A batch of few tokens has too few queries to keep many threads busy. Its splits 
 and kept by `save_partial`. `merge_splits` merges them in the same order, so the bits are the same.
 """
 
+from colibri_kernels.common.constants import NO_SCORE
 from colibri_kernels.common.layout import KV_SPLIT, LANES, MAX_HEAD_DIM, Floats1D, Floats2D, Ints1D
 from colibri_kernels.cpu.native.language import Floats, helper, kernel
 from colibri_kernels.cpu.native.maths import exp, padded
 from colibri_kernels.cpu.native.memory import address_of, float_scratch, load, store
 from colibri_kernels.cpu.native.simd import fma, keep_first, lane, lane_max, lane_sum, maximum, splat, write_f32
 
-NO_SCORE = -3e38
 _MAX, _EXP_SUM, _OLD_WEIGHT, _NEW_WEIGHT, STATE = range(5)
 
 
@@ -22,6 +22,12 @@ def begin(results: Floats1D, states: Floats1D, row: int, dim: int) -> None:
     states[STATE * row + _MAX], states[STATE * row + _EXP_SUM] = NO_SCORE, 0.0
     for column in range(0, padded(dim), LANES):
         store(results, row * MAX_HEAD_DIM + column, splat(0.0))
+
+
+@helper
+def begin_at_sink(states: Floats1D, row: int, sink: float) -> None:
+    """After `begin`. A sink is one more score, which has no value."""
+    states[STATE * row + _MAX], states[STATE * row + _EXP_SUM] = sink, 1.0
 
 
 @helper
@@ -85,6 +91,7 @@ def merge_splits(
     positions: Ints1D,
     window: int,
     max_positions: int,
+    sinks: Floats1D,
     stride: int,
     out: Floats2D,
 ) -> None:
@@ -95,6 +102,8 @@ def merge_splits(
     for query in range(start, stop):
         length = min(max_positions, positions[query // heads] + 1)
         begin(results, states, 0, dim)
+        if len(sinks):
+            begin_at_sink(states, 0, sinks[query % heads])
         for split in range(max(0, length - window) // KV_SPLIT, (length - 1) // KV_SPLIT + 1):
             partial = partials[split * queries + query]
             _rescale(states, 0, splat(partial[padded(dim)]), splat(partial[padded(dim) + 1]))

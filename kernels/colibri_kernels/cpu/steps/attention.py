@@ -21,6 +21,7 @@ from colibri_kernels.ops.attention import NO_WINDOW, Heads, LatentHeads
 
 # A batch of few tokens cuts each one's positions into parts, to make at least this many work items.
 _INDEX_ITEMS = 8
+_NO_SINKS = np.zeros(0, np.float32)
 
 
 class KVLocation(NamedTuple):
@@ -83,14 +84,17 @@ def attend(
     scale: float,
     partials: Floats2D,
     out: Floats2D,
+    sinks: Floats1D | None = None,
 ) -> None:
     """Causal attention over the latest `window` positions. `out` gets rows of activations."""
     queries = len(qkv) * heads.queries
     splits = len(partials) // queries
     items = heads.kv * (splits or len(qkv))
-    program.add(f"{location.encoding}_attend", items, qkv, *heads, *location.arguments, window, scale, partials, out)
+    sinks = _NO_SINKS if sinks is None else sinks
+    scoring = (window, scale, sinks)
+    program.add(f"{location.encoding}_attend", items, qkv, *heads, *location.arguments, *scoring, partials, out)
     if len(partials):
-        visibility = (location.positions, window, NO_WINDOW)
+        visibility = (location.positions, window, NO_WINDOW, sinks)
         program.add("merge_splits", queries, partials, heads.queries, heads.dim, *visibility, heads.dim, out)
     quantize(program, out, heads.queries * heads.dim)
 
@@ -142,7 +146,7 @@ def attend_latent(
         out,
     )
     if len(partials):
-        visibility = (location.positions, NO_WINDOW, listed.shape[1] or NO_WINDOW)
+        visibility = (location.positions, NO_WINDOW, listed.shape[1] or NO_WINDOW, _NO_SINKS)
         by_token = out.reshape(len(location.positions), -1)
         program.add("merge_splits", len(out), partials, heads.queries, heads.rank, *visibility, out.shape[1], by_token)
     quantize(program, out, heads.rank)

@@ -5,6 +5,8 @@ each expert's entry in the version table, `compute` writes its outputs to scratc
 whose entry is unchanged. Repeat the three until nothing is pending; only then may `combine` read the scratch.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -26,7 +28,14 @@ from colibri_kernels.common.layout import (
     zeros,
 )
 from colibri_kernels.cpu.program import Program
-from colibri_kernels.ops import Activation
+from colibri_kernels.ops.mixture import ExpertShape
+
+
+class ExpertInputs(NamedTuple):
+    """What one layer's experts read, beside their matrices."""
+
+    activations: Floats2D
+    biases: Floats2D | None
 
 
 class RoutingArrays:
@@ -55,6 +64,10 @@ class RoutingArrays:
         """Multiply each routing weight by its expert's factor."""
         program.add("scale_weights", len(self.weights), scales, self.experts, self.weights)
 
+    def add_biases(self, program: Program, biases: Floats2D, scale: float, total: Floats2D) -> None:
+        """Add each token's weighted sum of its experts' rows of `biases`, times `scale`, to `total`."""
+        program.add("combine", len(total), biases, self.experts, self.weights, scale, total)
+
 
 class Mixture:
     """The scratch of one MoE layer for one batch.
@@ -63,13 +76,12 @@ class Mixture:
     expert is pending from when it is routed to until its outputs are verified.
     """
 
-    def __init__(
-        self, routing: RoutingArrays, experts: int, model_dim: int, hidden_dim: int, activation: Activation
-    ) -> None:
+    def __init__(self, routing: RoutingArrays, shape: ExpertShape) -> None:
+        experts, model_dim, hidden_dim, *_ = shape
         tokens, top_k = routing.experts.shape
         assignments = tokens * top_k
         self.routing = routing
-        self.activation = activation
+        self._shape = shape
         self.is_pending = zeros(experts, np.int64)
         self.assignments = zeros((tokens, top_k), np.int64)
         self.sorted_tokens = zeros(assignments, np.int64)
@@ -101,7 +113,7 @@ class Mixture:
     def claim(self, program: Program, versions: Ints1D) -> None:
         program.add("claim", 1, versions, self.is_pending, *self._panels, self._claims, self.counts)
 
-    def compute(self, program: Program, arena: int, matrices: Ints3D, activations: Floats2D) -> None:
+    def compute(self, program: Program, arena: int, matrices: Ints3D, inputs: ExpertInputs) -> None:
         """`matrices` describes each expert's gate, up and down, with addresses counted from the start of its slot."""
         claimed = (arena, matrices, self._claims, self.expert_offsets)
         hidden_items = self.counts[HIDDEN_ITEMS:]
@@ -112,8 +124,10 @@ class Mixture:
                 hidden_items,
                 *claimed,
                 self.sorted_tokens,
-                *self.activation,
-                activations,
+                *self._shape.activation,
+                int(self._shape.is_interleaved),
+                np.zeros((0, 0), np.float32) if inputs.biases is None else inputs.biases,
+                inputs.activations,
                 self._hidden,
             )
             program.add("experts_output", output_items, *claimed, self._hidden, self.outputs)

@@ -33,13 +33,15 @@ def _splits(space: Workspace, heads: int, dim: int, max_positions: int) -> _Spli
     return _Splits(count, space.scratch(("partials", nbytes), nbytes))
 
 
-def _finish(space: Workspace, heads: int, dim: int, window: int, max_positions: int, out: Buffer) -> list[Launch]:
+def _finish(
+    space: Workspace, heads: int, dim: int, window: int, max_positions: int, out: Buffer, sinks: int = 0
+) -> list[Launch]:
     """Make activations of attention's results."""
     row_heads = heads * space.tokens // out.rows
     partials = _splits(space, heads, dim, max_positions).partials
     if not partials:
         return quantize(space, dense.Quantize(out, row_heads * dim))
-    visibility = (space.positions, window, max_positions)
+    visibility = (space.positions, window, max_positions, sinks)
     arguments = (partials, space.tokens * heads, heads, dim, *visibility, *rows_of(space, out), row_heads)
     return [Launch("merge_splits", (out.rows, ceil_div(row_heads * dim, WARP), 1), WARP, arguments)]
 
@@ -65,10 +67,11 @@ def attend(space: Workspace, op: attention.Attend) -> list[Launch]:
     queries = (*rows_of(space, op.qkv), space.tokens, heads, group, dim)
     splits = _splits(space, heads, dim, NO_WINDOW)
     results = (splits.partials, *rows_of(space, op.out))
-    arguments = (*queries, *_location(space, op.kv), op.window, op.scale, *results)
+    sinks = 0 if op.sinks is None else space.constant(op.sinks)
+    arguments = (*queries, *_location(space, op.kv), op.window, op.scale, sinks, *results)
     blocks = (ceil_div(space.tokens * group, ATTENTION_QUERIES), kv_heads, splits.blocks)
     launch = Launch(f"{op.kv.encoding}_attend", blocks, ATTENTION_THREADS, arguments)
-    return [launch, *_finish(space, heads, dim, op.window, NO_WINDOW, op.out)]
+    return [launch, *_finish(space, heads, dim, op.window, NO_WINDOW, op.out, sinks)]
 
 
 def append_latent(space: Workspace, op: attention.AppendLatent) -> list[Launch]:

@@ -2,10 +2,10 @@
 
 from colibri_kernels.common.layout import ceil_div, padded
 from colibri_kernels.cuda.abi import COPY_WORDS, WARP, Launch
-from colibri_kernels.cuda.launches.products import Rows, decode_rows, product, rows_of, side_by_side
+from colibri_kernels.cuda.launches.products import decode_rows, product, rows_of, side_by_side
 from colibri_kernels.cuda.tuning import ROW_THREADS
 from colibri_kernels.cuda.workspace import Workspace
-from colibri_kernels.ops import Activation, dense
+from colibri_kernels.ops import dense
 
 
 def by_column(kernel: str, rows: int, columns: int, *arguments: int | float) -> Launch:
@@ -17,10 +17,6 @@ def transfer(source: int, target: int, nbytes: int) -> Launch:
     """Copy whole 32-bit words, between the card and page-locked RAM."""
     words = nbytes // 4
     return Launch("copy_words", (ceil_div(words, COPY_WORDS * ROW_THREADS), 1, 1), ROW_THREADS, (source, target, words))
-
-
-def gate_rows(rows: int, both: int, columns: int, activation: Activation, out: Rows) -> Launch:
-    return by_column("gate_rows", rows, padded(columns), both, columns, *activation, *out)
 
 
 def embed(space: Workspace, op: dense.Embed) -> list[Launch]:
@@ -55,7 +51,8 @@ def matmul_add(space: Workspace, op: dense.MatmulAdd) -> list[Launch]:
 
 
 def gate(space: Workspace, op: dense.Gate) -> list[Launch]:
-    return [gate_rows(op.out.rows, space.address(op.gate_and_up), op.columns, op.activation, rows_of(space, op.out))]
+    arguments = (space.address(op.gate_and_up), op.columns, *op.activation, *rows_of(space, op.out))
+    return [by_column("gate_rows", op.out.rows, padded(op.columns), *arguments)]
 
 
 def apply_gate(space: Workspace, op: dense.ApplyGate) -> list[Launch]:

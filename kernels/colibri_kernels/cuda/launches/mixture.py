@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from colibri_kernels.common.layout import WORK_WORDS, activation_width, padded
 from colibri_kernels.cuda.abi import Launch
-from colibri_kernels.cuda.launches.dense import by_column, gate_rows
+from colibri_kernels.cuda.launches.dense import by_column
 from colibri_kernels.cuda.launches.products import Rows, WorkList, product, rows_of, side_by_side, tile_tokens
 from colibri_kernels.cuda.tuning import ROW_THREADS
 from colibri_kernels.cuda.workspace import Workspace
@@ -13,7 +15,10 @@ from colibri_kernels.ops import Buffer, Weight, mixture
 
 
 class ExpertKind(NamedTuple):
-    """The matrices of experts that are encoded alike. Their offsets count from the start of a slot."""
+    """The matrices of experts that are encoded alike. Their offsets count from the start of a slot.
+
+    Where the rows of gate and up are interleaved, both are that one matrix.
+    """
 
     gate: Weight
     up: Weight
@@ -41,6 +46,12 @@ def scale_routing(space: Workspace, op: mixture.ScaleRouting) -> list[Launch]:
     return [_by_token("scale_weights", space, scales, op.routing.top_k, *space.addresses(op.routing))]
 
 
+def add_expert_biases(space: Workspace, op: mixture.AddExpertBiases) -> list[Launch]:
+    routing = (*space.addresses(op.routing), op.routing.top_k)
+    arguments = (space.constant(op.biases), *routing, op.scale, *rows_of(space, op.total))
+    return [by_column("add_expert_biases", op.total.rows, op.total.width, *arguments)]
+
+
 class ExpertLaunches:
     """The parts of a `RunExperts`. Only the client knows where the experts are, so it puts these together.
 
@@ -48,7 +59,8 @@ class ExpertLaunches:
     address of each token's outputs in rank order. The CPU fills in those lists, or else `list_work` does.
     """
 
-    def __init__(self, space: Workspace, op: mixture.RunExperts) -> None:
+    def __init__(self, space: Workspace, op: mixture.RunExperts, is_sorted: bool = False) -> None:
+        """`is_sorted` says that the CPU makes the lists, by expert."""
         self._space = space
         self._op = op
         self._assignments = assignments = space.tokens * op.routing.top_k
@@ -58,6 +70,9 @@ class ExpertLaunches:
         self.work = space.scratch(("work", op.shape, op.routing), 8 * WORK_WORDS * self.items)
         self.x_rows = space.scratch(("x rows", op.routing), 8 * assignments)
         self.sources = space.scratch(("sources", op.routing), 8 * assignments)
+        self.rows = space.constant(np.arange(1 << assignments.bit_length()))  # of each token's choices, in `outputs`
+        if is_sorted and op.biases is not None:  # only biases need to know whose a row is
+            self.rows = space.scratch(("rows", op.routing), 8 * assignments)
         self.outputs = rows_of(space, Buffer("experts' outputs", assignments, padded(op.shape.model_dim)))
 
     def list_work(self, slots: int, kinds: int, reported: int) -> Launch:
@@ -70,7 +85,7 @@ class ExpertLaunches:
 
     def compute(self, kinds: Sequence[ExpertKind]) -> list[Launch]:
         space = self._space
-        _, _, hidden_dim, activation = self._op.shape
+        _, _, hidden_dim, activation, is_interleaved = self._op.shape
         both = rows_of(space, Buffer("experts' gates and ups", self._assignments, 2 * padded(hidden_dim)))
         hidden = rows_of(
             space, Buffer(f"experts' {hidden_dim} hidden", self._assignments, activation_width(hidden_dim))
@@ -82,8 +97,12 @@ class ExpertLaunches:
 
         launches = []
         for number, kind in enumerate(kinds):
-            launches += multiply(number, [kind.gate, kind.up], rows_of(space, self._op.x), self.x_rows, both)
-        launches.append(gate_rows(self._assignments, both.address, hidden_dim, activation, hidden))
+            weights = [kind.gate] if is_interleaved else [kind.gate, kind.up]
+            launches += multiply(number, weights, rows_of(space, self._op.x), self.x_rows, both)
+        chosen, _ = space.addresses(self._op.routing)
+        biases = 0 if self._op.biases is None else space.constant(self._op.biases)
+        gating = (both.address, hidden_dim, int(is_interleaved), self.rows, chosen, biases, *activation, *hidden)
+        launches.append(by_column("gate_experts", self._assignments, padded(hidden_dim), *gating))
         for number, kind in enumerate(kinds):
             launches += multiply(number, [kind.down], hidden, 0, self.outputs)
         return launches

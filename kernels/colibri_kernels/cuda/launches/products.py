@@ -71,7 +71,7 @@ def _describe(weight: Weight) -> list[int]:
     encoding = encoding_named(weight.encoding)
     addresses = [weight.offset, weight.scales_offset or 0, weight.tensor_scale_offset or 0]
     sharing = [encoding.scale_rows, encoding.group or weight.columns]
-    return [*addresses, encoding.tensor_scale_power, weight.columns, *sharing]
+    return [*addresses, encoding.tensor_scale_power, weight.columns, *sharing, weight.rows]
 
 
 def product(

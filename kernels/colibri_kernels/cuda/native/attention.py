@@ -8,10 +8,20 @@ from colibri_kernels.cuda.native.instructions import ZERO, div_mod, multiply
 from colibri_kernels.cuda.native.kv import KV_ENCODINGS, KVEncoding, locate
 from colibri_kernels.cuda.native.language import Floats, Longs, device, kernel
 from colibri_kernels.cuda.native.maths import padded, read_or_zero
-from colibri_kernels.cuda.native.memory import at, block_x, block_y, block_z, float_registers, shared_floats, thread
+from colibri_kernels.cuda.native.memory import (
+    at,
+    block_x,
+    block_y,
+    block_z,
+    float_registers,
+    floats_at,
+    shared_floats,
+    thread,
+)
 from colibri_kernels.cuda.native.softmax import (
     Rows,
     add_scores,
+    begin_at_sink,
     begin_row,
     define_add_split,
     new_rows,
@@ -62,6 +72,7 @@ def _define(encoding: KVEncoding) -> None:
         layer_offset: int,
         window: int,
         scale: float,
+        sinks: int,
         partials: int,
         out: int,
         out_width: int,
@@ -93,6 +104,8 @@ def _define(encoding: KVEncoding) -> None:
                     if partials:
                         target = partial_at(partials, block_z(), tokens * heads, token * heads + head, dim)
                     begin_row(rows, row, positions[token] + 1 if first + row < stop else 0, target)
+                    if sinks and not partials:
+                        begin_at_sink(rows, row, floats_at(sinks)[head])
                 cuda.syncthreads()
             for split in range(splits[0], splits[1]):
                 count = min(KV_SPLIT, longest - split * KV_SPLIT)

@@ -32,6 +32,8 @@ def _define(library: str, encoding: Encoding) -> None:
     if block := encoding.block:
         sub_blocks = GROUP // block.sub_block
         _define_by_groups(library, Groups(block_unpacker(block), sub_blocks, block.minimum is not None, False))
+    elif encoding.library == "transposed":
+        _define_by_lanes(library, lane_products.transposed(library.removesuffix("_transposed")))
     elif encoding.code is None:
         lanes = lane_products.fp8(encoding.scale_type) if encoding.quantised else lane_products.floats(library)
         _define_by_lanes(library, lanes)

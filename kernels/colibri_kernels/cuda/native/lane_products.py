@@ -71,6 +71,16 @@ def floats(float_type: str) -> Lanes:
     return Lanes(1, read_weight, _read_float, fma, read_weight)
 
 
+def transposed(float_type: str) -> Lanes:
+    read = _float_reader(float_type)
+
+    @device
+    def read_weight(matrix: Matrix, row: int, column: int) -> float:
+        return read(matrix.codes, column * matrix.rows + row)
+
+    return Lanes(1, read_weight, _read_float, fma, read_weight)
+
+
 def fp8(scale_type: str) -> Lanes:
     read_code = _float_reader("e4m3")
     read_scale = _float_reader(scale_type)

@@ -97,6 +97,13 @@ def gated(gate: float, up: float, linear: float, cubic: float) -> float:
 
 
 @device
+def clamped_gated(gate: float, up: float, linear: float, cubic: float, limit: float, up_offset: float) -> float:
+    least = subtract(0.0, limit)
+    up = where_less(limit, up, limit, where_less(up, least, least, up))
+    return gated(where_less(limit, gate, limit, gate), add(up, up_offset), linear, cubic)
+
+
+@device
 def lane_sum(x: float) -> float:
     """Every thread of a half warp gets the sum. The other half must call this too."""
     for step in range(4):

@@ -20,6 +20,7 @@ from colibri_kernels.cuda.abi import (
     SCALES,
     TENSOR_SCALE,
     TENSOR_SCALE_POWER,
+    WHOLE_ROWS,
     WRITTEN,
     X_OFFSET,
 )
@@ -36,6 +37,7 @@ class Matrix(NamedTuple):
     scale_columns: int
     multiplier: float  # the tensor scale, or 1
     divisor: float
+    rows: int
 
 
 class Tile(NamedTuple):
@@ -68,6 +70,7 @@ def matrix_of(part: Longs, slot: int) -> Matrix:
         part[SCALE_COLUMNS],
         tensor_scale if power > 0 else ONE,
         tensor_scale if power < 0 else ONE,
+        part[WHOLE_ROWS],
     )
 
 

@@ -5,7 +5,7 @@ from numba import cuda
 from colibri_kernels.common.layout import LANES, MAX_EXPERTS, WORK_FIRST, WORK_KIND, WORK_SLOT, WORK_TOKENS, WORK_WORDS
 from colibri_kernels.cuda.native.instructions import ZERO, add, divide, fma, multiply, subtract, where_less
 from colibri_kernels.cuda.native.language import Floats, Longs, Words, device, kernel
-from colibri_kernels.cuda.native.maths import exp, lane, lane_sum, maximum, order_key
+from colibri_kernels.cuda.native.maths import exp, lane, lane_sum, maximum, order_key, sigmoid
 from colibri_kernels.cuda.native.memory import at, block_x, block_y, floats_at, shared_floats, shared_words, thread
 from colibri_kernels.cuda.tuning import ROW_THREADS
 
@@ -61,11 +61,6 @@ def route_softmax(
 
 
 @device
-def _sigmoid(x: float) -> float:
-    return divide(1.0, add(1.0, exp(subtract(0.0, x))))
-
-
-@device
 def _mask_weak_groups(biased: Floats, groups: int, size: int, kept: int) -> None:
     """A group is as strong as its two best experts together."""
     keys = shared_words(_MAX_GROUPS)
@@ -103,7 +98,7 @@ def route_sigmoid(
     scores = at(logits, block_x() * width)
     chosen = at(all_chosen, block_x() * top_k)
     for expert in range(thread(), experts, ROW_THREADS):
-        biased[expert] = add(_sigmoid(scores[expert]), bias[expert])
+        biased[expert] = add(sigmoid(scores[expert]), bias[expert])
     if kept_groups < groups:
         _mask_weak_groups(biased, groups, group_size, kept_groups)
     for expert in range(thread(), experts, ROW_THREADS):
@@ -112,8 +107,8 @@ def route_sigmoid(
     for rank in range(thread(), top_k, ROW_THREADS):
         total = add(1e-20, ZERO)
         for other in range(top_k):
-            total = add(total, _sigmoid(scores[chosen[other]]))
-        weight = _sigmoid(scores[chosen[rank]])
+            total = add(total, sigmoid(scores[chosen[other]]))
+        weight = sigmoid(scores[chosen[rank]])
         weights[block_x() * top_k + rank] = divide(weight, total) if renormalise else weight
 
 
@@ -156,4 +151,16 @@ def combine(sources: Longs, weights: Floats, top_k: int, scale: float, total: Fl
         mixed = ZERO
         for index in range(block_x() * top_k, (block_x() + 1) * top_k):
             mixed = fma(weights[index], floats_at(sources[index])[column], mixed)
+        total[block_x() * width + column] = fma(mixed, scale, total[block_x() * width + column])
+
+
+@kernel
+def add_expert_biases(
+    biases: Floats, chosen: Longs, weights: Floats, top_k: int, scale: float, total: Floats, width: int
+) -> None:
+    column = block_y() * ROW_THREADS + thread()
+    if column < width:
+        mixed = ZERO
+        for index in range(block_x() * top_k, (block_x() + 1) * top_k):
+            mixed = fma(weights[index], biases[chosen[index] * width + column], mixed)
         total[block_x() * width + column] = fma(mixed, scale, total[block_x() * width + column])

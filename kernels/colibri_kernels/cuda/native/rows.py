@@ -17,6 +17,7 @@ from colibri_kernels.cuda.native.instructions import (
 )
 from colibri_kernels.cuda.native.language import Floats, Longs, Words, device, kernel
 from colibri_kernels.cuda.native.maths import (
+    clamped_gated,
     exp,
     gated,
     lane,
@@ -26,7 +27,7 @@ from colibri_kernels.cuda.native.maths import (
     sigmoid,
     write_activation,
 )
-from colibri_kernels.cuda.native.memory import at, block_x, block_y, thread
+from colibri_kernels.cuda.native.memory import at, block_x, block_y, floats_at, thread
 from colibri_kernels.cuda.tuning import LOADS_IN_FLIGHT, ROW_THREADS
 
 
@@ -83,12 +84,43 @@ def layer_norm(x: Floats, width: int, weight: Floats, bias: Floats, columns: int
 
 
 @kernel
-def gate_rows(both: Floats, columns: int, linear: float, cubic: float, out: Floats, out_width: int) -> None:
+def gate_rows(
+    both: Floats, columns: int, linear: float, cubic: float, limit: float, up_offset: float, out: Floats, out_width: int
+) -> None:
     gates = at(both, block_x() * 2 * padded(columns))
     column = _column()
     if column < padded(columns):
-        value = gated(gates[column], gates[padded(columns) + column], linear, cubic)
+        value = clamped_gated(gates[column], gates[padded(columns) + column], linear, cubic, limit, up_offset)
         write_activation(at(out, block_x() * out_width), columns, column, value)
+
+
+@kernel
+def gate_experts(
+    both: Floats,
+    columns: int,
+    is_interleaved: int,
+    rows: Longs,
+    chosen: Longs,
+    biases: int,
+    linear: float,
+    cubic: float,
+    limit: float,
+    up_offset: float,
+    out: Floats,
+    out_width: int,
+) -> None:
+    """`block_x` is a token's choice of an expert. `rows` has its row of `both` and `out`. `biases` may be 0."""
+    row = rows[block_x()]
+    products = at(both, row * 2 * padded(columns))
+    column = _column()
+    if column < padded(columns):
+        gate = products[2 * column if is_interleaved else column]
+        up = products[2 * column + 1 if is_interleaved else padded(columns) + column]
+        if biases:
+            own = at(floats_at(biases), chosen[block_x()] * 2 * padded(columns))
+            gate, up = add(gate, own[column]), add(up, own[padded(columns) + column])
+        value = clamped_gated(gate, up, linear, cubic, limit, up_offset)
+        write_activation(at(out, row * out_width), columns, column, value)
 
 
 @kernel

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from numba import cuda
 
+from colibri_kernels.common.constants import NO_SCORE
 from colibri_kernels.common.layout import KV_SPLIT, LANES
 from colibri_kernels.cuda.abi import ATTENTION_QUERIES, ATTENTION_THREADS, WARP
-from colibri_kernels.cuda.native.instructions import ZERO, add, div_mod, divide, fma, multiply, subtract
+from colibri_kernels.cuda.native.instructions import ONE, ZERO, add, div_mod, divide, fma, multiply, subtract
 from colibri_kernels.cuda.native.kv import KVEncoding
 from colibri_kernels.cuda.native.language import FloatQuad, Floats, IntPair, Longs, device, kernel
 from colibri_kernels.cuda.native.maths import (
@@ -38,7 +39,6 @@ from colibri_kernels.cuda.native.memory import (
 )
 from colibri_kernels.cuda.tuning import LOADS_IN_FLIGHT
 
-NO_SCORE = -3e38
 _MAX, _EXP_SUM, _OLD_WEIGHT, _NEW_WEIGHT, _STATE = range(5)
 _SCORES = KV_SPLIT * ATTENTION_QUERIES
 _STATES = _STATE * ATTENTION_QUERIES
@@ -67,6 +67,13 @@ def begin_row(rows: Rows, row: int, length: int, target: int) -> None:
     rows.targets[row] = target
     rows.states[row * _STATE + _MAX] = NO_SCORE
     rows.states[row * _STATE + _EXP_SUM] = ZERO
+
+
+@device
+def begin_at_sink(rows: Rows, row: int, sink: float) -> None:
+    """After `begin_row`. A sink is one more score, which has no value."""
+    rows.states[row * _STATE + _MAX] = sink
+    rows.states[row * _STATE + _EXP_SUM] = ONE
 
 
 @device
@@ -183,6 +190,7 @@ def merge_splits(
     positions: Longs,
     window: int,
     max_positions: int,
+    sinks: int,
     out: Floats,
     out_width: int,
     row_heads: int,
@@ -196,6 +204,8 @@ def merge_splits(
         length = min(max_positions, positions[div_mod(query, heads)[0]] + 1)
         running_max = add(NO_SCORE, ZERO)
         exp_sum = ZERO
+        if sinks:
+            running_max, exp_sum = floats_at(sinks)[div_mod(query, heads)[1]], ONE
         for split in range(div_mod(max(0, length - window), KV_SPLIT)[0], ceil_div(length, KV_SPLIT)):
             partial = floats_at(partial_at(partials, split, queries, query, dim))
             merged = _rescale(running_max, exp_sum, partial[padded(dim)], partial[padded(dim) + 1])

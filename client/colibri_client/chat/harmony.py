@@ -1,0 +1,103 @@
+"""Harmony, gpt-oss's format. A turn is a series of messages, each with a header that names its channel.
+
+    <|channel|>analysis<|message|>REASONING<|end|><|start|>assistant<|channel|>final<|message|>ANSWER<|return|>
+
+A call has `to=functions.NAME` before or after its channel, has JSON for its text, and ends with `<|call|>`.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from colibri_client.chat.messages import Call
+
+START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
+NEXT_MESSAGE = f"{END}{START}assistant"
+NO_REASONING = f"{CHANNEL}analysis{MESSAGE}{NEXT_MESSAGE}"
+# The models know three efforts.
+EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+
+# Reads a call from the name of its tool and its text. None if that is no call.
+ReadCall = Callable[[str, str], list[Call] | None]
+
+
+def is_harmony(controls: Mapping[str, int]) -> bool:
+    return controls.keys() >= {START, CHANNEL, MESSAGE, END}
+
+
+class Header(NamedTuple):
+    is_analysis: bool
+    recipient: str | None
+
+    @classmethod
+    def of(cls, text: str) -> "Header":
+        recipient = re.search(r"\bto=(?:functions\.)?([^\s<]+)", text)
+        is_for_tool = recipient is not None and recipient[1] not in ("assistant", "user")
+        is_analysis = re.search(rf"{re.escape(CHANNEL)}\s*analysis", text) is not None
+        return cls(is_analysis, recipient[1] if recipient and is_for_tool else None)
+
+
+class Channels:
+    """Follows a turn from the assistant's first header on, and says what each token belongs to."""
+
+    def __init__(self, controls: Mapping[str, int]) -> None:
+        self._markers = {controls[each]: each for each in (START, CHANNEL, CONSTRAIN, MESSAGE, END) if each in controls}
+        self.header: Header | None = None  # of the message whose text is being written
+        self.header_text = ""  # so far, while there is no such message
+
+    def feed(self, token: int, text: str) -> str:
+        """Return the part of the token's text that is a message's own."""
+        marker = self._markers.get(token)
+        if marker in (START, END) or (marker == CHANNEL and self.header):  # a model may leave out the end
+            self.header = None
+            self.header_text = CHANNEL if marker == CHANNEL else ""
+        elif self.header:
+            return "" if marker else text
+        elif marker == MESSAGE:
+            self.header = Header.of(self.header_text)
+            self.header_text = ""
+        else:
+            self.header_text += marker or text
+        return ""
+
+
+class HarmonyParser:
+    """From a turn's tokens to its reasoning, its answer and its calls. Without `read_call`, a call is shown as text."""
+
+    def __init__(self, controls: Mapping[str, int], read_call: ReadCall | None) -> None:
+        self._channels = Channels(controls)
+        self._read_call = read_call
+        self._arguments = ""
+        self._shown: dict[bool, Header] = {}  # the latest message that gave text, by whether that was reasoning
+
+    def feed(self, token: int, text: str) -> tuple[str, str, list[Call]]:
+        before = self._channels.header
+        text = self._channels.feed(token, text)
+        header = self._channels.header
+        if before and header is None:
+            return self._finish(before)
+        if header and header.recipient:
+            self._arguments += text
+        elif header and text:
+            return self._show(header, text)
+        return "", "", []
+
+    def flush(self, is_cut: bool) -> tuple[str, str, list[Call]]:
+        """At the end of the turn. A call that was cut is left out, and text that never got a header is the answer."""
+        if header := self._channels.header:
+            return ("", "", []) if is_cut else self._finish(header)
+        text = self._channels.header_text
+        is_header = CHANNEL in text or text.strip() in "assistant" or Header.of(text).recipient
+        return ("", "", []) if is_header else self._show(Header(False, None), text)
+
+    def _finish(self, header: Header) -> tuple[str, str, list[Call]]:
+        arguments, self._arguments = self._arguments, ""
+        if header.recipient and self._read_call and (calls := self._read_call(header.recipient, arguments)):
+            return "", "", calls
+        return self._show(header, arguments) if arguments else ("", "", [])
+
+    def _show(self, header: Header, text: str) -> tuple[str, str, list[Call]]:
+        if self._shown.get(header.is_analysis, header) is not header:
+            text = f"\n\n{text}"
+        self._shown[header.is_analysis] = header
+        return (text, "", []) if header.is_analysis else ("", text, [])
