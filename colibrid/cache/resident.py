@@ -50,7 +50,9 @@ def expert_cache_for(blocks: Blocks, uses_vram: bool = False) -> ExpertCache:
         fixed_bytes += _staging_bytes(blocks)
     sizes = [layout.end for layout in blocks.layouts[:-1]]
     layers = len(manifest.layers)
-    return ExpertCache(fixed_bytes, sizes, layers, manifest.kv_token_bytes(), recurrent_bytes=manifest.recurrent_bytes)
+    return ExpertCache(
+        fixed_bytes, sizes, layers, manifest.kv_token_bytes(), recurrent_bytes=manifest.state.recurrent_bytes
+    )
 
 
 class ResidentModel:

@@ -146,6 +146,8 @@ def _lines(subject: _Subject, found: "Forecast", origin: str, memory_rate: float
         displaced = ", in place of experts" if found.experts.total else ""
         kv = f"{format_size(found.kv_bytes_per_token)} a token{displaced}; {found.max_kv_tokens} would fit"
         lines += [("KV state", kv)]
+        if found.window_bytes:
+            lines += [("Windows", f"up to {format_size(found.window_bytes)} more, however long the conversation")]
         if found.recurrent_bytes:
             size = format_size(found.recurrent_bytes)
             lines += [("Recurrent", f"{size} of state for each snapshot, and twice that for an answer in progress")]

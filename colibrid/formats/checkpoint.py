@@ -103,7 +103,7 @@ def assemble(config: Config, shards: dict[str, Shard], folder: Path) -> Manifest
     [(encoding, _)] = Counter(each.encoding for each in matrices).most_common(1)
     quant = encoding.removesuffix("-v1").removesuffix("-transposed")
     manifest = Manifest(str(folder), identity, layout.family, quant, layout.top_k, stamps, tensors, experts)
-    manifest.recurrent_bytes = layout.recurrent_bytes
+    manifest.state = layout.state
     manifest.headers = {file: shard.header for file, shard in shards.items()}
     if mtp:
         add_mtp(manifest, mtp, layout, take_experts)

@@ -135,7 +135,7 @@ def read_shards(folder: Path, metadata: ConvertedMetadata) -> Manifest:
         str(folder), metadata.digest, layout.family, metadata.quant, layout.top_k, stamps, tensors, experts
     )
     manifest.mtp_layer = layout.depth if has_mtp else None
-    manifest.recurrent_bytes = layout.recurrent_bytes
+    manifest.state = layout.state
     manifest.headers = headers
     return manifest
 

@@ -6,6 +6,7 @@ from colibrid.common.errors import ColibriError
 from colibrid.formats.config_values import MAX_EXPERTS, MAX_LAYERS, Config, count_in, shown
 from colibrid.formats.families import FAMILIES
 from colibrid.formats.options import check_options, text_config
+from colibrid.formats.state_layout import StateLayout, state_layout_of
 
 
 class ExpertLayout(NamedTuple):
@@ -14,7 +15,7 @@ class ExpertLayout(NamedTuple):
     layers: list[int]  # those with experts
     experts: range
     top_k: int
-    recurrent_bytes: int  # of one sequence
+    state: StateLayout
 
 
 def expert_layout_of(whole: Config, origin: object) -> ExpertLayout:
@@ -26,9 +27,9 @@ def expert_layout_of(whole: Config, origin: object) -> ExpertLayout:
     config = text_config(whole, name)
     check_options(whole, name, origin)
     depth = count_in(config, "num_hidden_layers", MAX_LAYERS, origin)
-    recurrent_bytes = family.recurrent_bytes(config, depth, origin) if family.recurrent_bytes else 0
+    state = state_layout_of(family, config, depth, origin)
     if family.moe_layers is None:
-        return ExpertLayout(name, depth, layers=[], experts=range(0), top_k=0, recurrent_bytes=recurrent_bytes)
+        return ExpertLayout(name, depth, layers=[], experts=range(0), top_k=0, state=state)
     layers = family.moe_layers(config, depth, origin)
     if not layers:
         raise ColibriError(f"{origin} has no layer with experts, which is not supported for {name}")
@@ -36,4 +37,4 @@ def expert_layout_of(whole: Config, origin: object) -> ExpertLayout:
     experts_key = next((key for key in ("num_local_experts", "num_experts") if key in config), family.experts_key)
     experts = count_in(config, experts_key, MAX_EXPERTS, origin)
     top_k = count_in(config, family.top_k_key, experts, origin)
-    return ExpertLayout(name, depth, layers, range(experts), top_k, recurrent_bytes)
+    return ExpertLayout(name, depth, layers, range(experts), top_k, state)

@@ -17,7 +17,7 @@ from colibrid.formats.indexer import with_indexer
 from colibrid.formats.manifest import DOCUMENTS, UNFINISHED_FOLDER, HeaderChecksum, Manifest
 
 # Raise this when the same files would give another manifest, so that registered models are indexed again.
-READER_VERSION = 2
+READER_VERSION = 3
 
 
 def snapshot_of(folder: Path) -> Path:

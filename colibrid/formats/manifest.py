@@ -10,6 +10,7 @@ from msgspec import Struct, structs
 
 from colibrid.common.errors import ColibriError
 from colibrid.common.hashing import checksum
+from colibrid.formats.state_layout import StateLayout
 from colibrid.ipc.protocol import matrix_names
 
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
@@ -93,7 +94,7 @@ class Manifest(Struct):
     indexer: str = ""  # the file that `add --indexer` wrote
     indexer_checksums: list[int] = []
     heads_beside: dict[str, FileStamp] = {}  # every mtp-*.gguf that lay beside a GGUF, whether it is used or not
-    recurrent_bytes: int = 0  # of one sequence's recurrent state
+    state: StateLayout = StateLayout()
 
     @property
     def own_identity(self) -> str:
@@ -125,14 +126,15 @@ class Manifest(Struct):
         [(encoding, _)] = Counter(x.encoding for x in matrices or mlp_matrices(self.dense, self.path)).most_common(1)
         return encoding
 
-    def kv_token_bytes(self, is_quantised: bool | None = None) -> int:
+    def kv_token_bytes(self, is_quantised: bool | None = None, only_windowed: bool = False) -> int:
         """The size of a token's KV state, before the client pads it. It follows from the projections' outputs."""
         # `k_proj` counts twice, for keys and for values.
         cached = {".k_proj.weight": 2, ".kv_a_proj_with_mqa.weight": 1, ".indexer.wk.weight": 1}
+        layers = tuple(f"model.layers.{layer}." for layer in self.state.windowed_layers) if only_windowed else ""
         values = 0
         for name, tensor in self.dense.items():
             for suffix, copies in cached.items():
-                if name.endswith(suffix) and tensor.shape:
+                if name.startswith(layers) and name.endswith(suffix) and tensor.shape:
                     values += copies * tensor.shape[0]
         is_exact = self.quant in FLOATS if is_quantised is None else not is_quantised
         return values * (4 if is_exact else 2)

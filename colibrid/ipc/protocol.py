@@ -8,6 +8,7 @@ A request gets one response, which its docstring names after "->", or a `Failure
 Experts are numbered across a model in the order of `Attached.experts`.
 """
 
+import itertools
 import re
 from collections.abc import Container
 from datetime import datetime
@@ -198,6 +199,26 @@ class ReadExpert(Message):
 # Requests about KV state. A client numbers its own sequences, and tokens are little-endian 32-bit numbers.
 
 
+class Windows(Struct, frozen=True):
+    """The layers of a model that attend only to a sliding window."""
+
+    ranges: Annotated[tuple[tuple[Count, Count], ...], Meta(max_length=1024)] = ()  # their whole pages in a block
+    blocks: Count = 0  # how many before a token's own the longest window reaches into
+
+    @property
+    def whole_blocks(self) -> int:
+        """The most that a sequence needs whole: its window, one kept for the next prompt, and a block after each."""
+        return 2 * (self.blocks + 1)
+
+    def freed_bytes(self, block_bytes: int) -> int:
+        """A trimmed block counts as a sixteenth at least, which bounds the slots and the bookkeeping of a budget."""
+        return min(sum(stop - start for start, stop in self.ranges), block_bytes * 15 // 16)
+
+    def other_ranges(self, block_bytes: int) -> list[tuple[int, int]]:
+        edges = [0, *itertools.chain(*self.ranges), block_bytes]
+        return [(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop]
+
+
 class OpenKV(Message):
     """-> KVLimit. Start using the KV cache of the attached model.
 
@@ -209,6 +230,12 @@ class OpenKV(Message):
     block_bytes: Annotated[int, Meta(ge=1, le=1 << 30)]
     lookahead: Annotated[int, Meta(ge=0, le=1)]  # how many tokens past its end a block depends on: 1 with MTP
     state_bytes: Annotated[int, Meta(ge=0, le=1 << 30)] = 0  # of a slot for recurrent state, or of a snapshot
+    windows: Windows = Windows()
+
+    def __post_init__(self) -> None:
+        edges = [*itertools.chain(*self.windows.ranges)]
+        if any(edge % PAGE_BYTES or edge > self.block_bytes for edge in edges) or edges != sorted(set(edges)):
+            raise ValueError("windows must be whole pages of a block, in order and apart")
 
 
 class MatchKV(Message):
@@ -227,6 +254,14 @@ class GrowKV(Message):
 
     sequence: Count
     blocks: Count
+    passed: Count = 0  # how many of its first blocks its sliding windows will not read again
+    kept: tuple[Count, Count] = (0, 0)  # a range of those that should stay whole all the same
+
+
+class RestoreWindow(Message):
+    """-> Restored. After `MatchKV`, make the last blocks whole. If need be, the sequence goes back."""
+
+    sequence: Count
 
 
 class CommitKV(Message):
@@ -543,7 +578,7 @@ class Slots(Message):
 
 
 class Restored(Message):
-    tokens: int  # that the snapshot stands for, or 0 if there is none
+    tokens: int  # that the sequence can go on from
     warning: str | None = None
 
 
@@ -650,6 +685,7 @@ StateRequest = (
     OpenKV
     | MatchKV
     | GrowKV
+    | RestoreWindow
     | CommitKV
     | AllocateState
     | FreeState

@@ -19,7 +19,7 @@ class KVCatalogue:
         self._disk = disk
 
     def usage(self, uid: int) -> protocol.KVUsage:
-        in_ram = sum(arena.used_slots * arena.slot_bytes for arena in self._memory.arenas.values() if arena.uid == uid)
+        in_ram = sum(arena.used_bytes for arena in self._memory.arenas.values() if arena.uid == uid)
         quota = self._disk.quota
         return protocol.KVUsage(in_ram, quota.used_bytes[uid], quota.budget_bytes, self._disk.problem)
 
@@ -67,8 +67,13 @@ class KVCatalogue:
         if not block:
             raise ColibriError(f"{request.prefix} has no block {request.block}: it ends with block {end.number}")
         tokens = list(memoryview(block.tokens[: KV_BLOCK_TOKENS * TOKEN_BYTES]).cast("I"))
-        if slot := self._memory.slots.get(block):
+        slot = self._memory.slots.get(block)
+        if slot and not slot.is_trimmed:
             return protocol.KVCopy(tokens, os.pread(slot.arena.descriptor, block.nbytes, slot.number * block.nbytes))
+        if not block.is_saved:
+            raise ColibriError(
+                f"block {request.block} is not whole: its sliding windows were freed, and it isn't on disk"
+            )
         state = aligned_memory(block.nbytes)
         if problem := await self._disk.load(block, lambda: state):
             self._disk.discard([block])

@@ -17,6 +17,7 @@ class Sequence:
     blocks: list[KVBlock] = field(default_factory=list)  # shared, from the prefix cache
     tail: list[int] = field(default_factory=list)  # private slots for the blocks that follow
     state_slots: list[int] = field(default_factory=list)  # private slots for recurrent state
+    in_window: set[KVBlock] = field(default_factory=set)  # those of `blocks` that it keeps from being trimmed
     salt: bytes = b""
 
 

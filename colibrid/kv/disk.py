@@ -8,7 +8,7 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -18,9 +18,11 @@ import lmdb
 from colibrid.common.errors import ColibriError
 from colibrid.common.os_errors import explain
 from colibrid.kv import files
+from colibrid.kv.arena import copy_ranges
 from colibrid.kv.memory import KVMemory, KVSlot
 from colibrid.policy.prefixes import DiskQuota, KVBlock, oldest_first
 from colibrid.policy.snapshots import SNAPSHOT_SHARE, least_useful
+from colibrid.storage.files import aligned_memory
 from colibrid.storage.index import Index
 
 log = logging.getLogger(__name__)
@@ -28,8 +30,17 @@ log = logging.getLogger(__name__)
 MAX_BLOCKS = 1 << 16  # two million tokens, for 40 MB of bookkeeping
 _BATCH_BLOCKS = 16  # This many share one commit of the index.
 _READERS = 4
-LOST = "saved KV state is lost, and will be computed again: {}"
 _NOT_SAVED = "KV state is not being saved, and will be computed again: {}"
+
+
+def warning_of(problems: Iterable[str | None]) -> str | None:
+    """One warning for the client and the log, if any of some loads has failed."""
+    problem = next(filter(None, problems), None)
+    if not problem:
+        return None
+    warning = f"saved KV state is lost, and will be computed again: {problem}"
+    log.warning(warning)
+    return warning
 
 
 class KVDisk:
@@ -74,7 +85,7 @@ class KVDisk:
 
     def _remove_from_quota(self, block: KVBlock) -> None:
         self.quota.remove(block)
-        block.is_saved = False
+        block.is_saved = block.is_queued = False
         self._memory.update_state(block)
 
     def discard(self, blocks: list[KVBlock]) -> None:
@@ -103,12 +114,13 @@ class KVDisk:
 
     def offer(self, block: KVBlock) -> None:
         """Queue a block in memory to be saved, unless it is saved already or the quota has no room for it."""
-        if block in self.quota or block not in self._prefixes:
+        if block in self.quota or block not in self._prefixes or self._memory.slots[block].is_trimmed:
             return
         if block.snapshot_at and not self._make_room_among_snapshots(block):
             return
         if self._make_room(block):
             self.quota.add(block)
+            block.is_queued = True
             self._queue.append(block)
             if not self._saving or self._saving.done():
                 self._saving = asyncio.create_task(self._save_all())
@@ -158,16 +170,32 @@ class KVDisk:
             block.is_writing = False
             # A block that was evicted meanwhile is being deleted, even if it has since been queued again.
             block.is_saved = block in self.quota and block not in self._queue
+            block.is_queued = block in self.quota and not block.is_saved
             self._memory.update_state(block)
         self.on_written()
 
-    async def load(self, block: KVBlock, target: Callable[[], memoryview]) -> str | None:
-        """Read a block into `target()`. Returns what went wrong, or None."""
+    async def _read(self, work: Callable[[], None]) -> str | None:
         try:
-            await asyncio.wrap_future(self._readers.submit(lambda: files.read_block(self._folder, block, target())))
+            await asyncio.wrap_future(self._readers.submit(work))
         except (ColibriError, OSError) as error:
             return explain(error)
         return None
+
+    async def load(self, block: KVBlock, target: Callable[[], memoryview]) -> str | None:
+        """Read a block into `target()`. Returns what went wrong, or None."""
+        return await self._read(lambda: files.read_block(self._folder, block, target()))
+
+    async def load_parts(
+        self, block: KVBlock, target: Callable[[], memoryview], ranges: Sequence[tuple[int, int]]
+    ) -> str | None:
+        """The same, for only some ranges of it. None is written until all of the file has been checked."""
+
+        def read() -> None:
+            whole = aligned_memory(block.nbytes)
+            files.read_block(self._folder, block, whole)
+            copy_ranges(whole, target(), ranges)
+
+        return await self._read(read)
 
     async def flush(self) -> None:
         if self._saving:

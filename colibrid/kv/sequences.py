@@ -12,10 +12,11 @@ from colibrid.ipc import protocol
 from colibrid.ipc.protocol import KV_BLOCK_TOKENS
 from colibrid.kv.arena import KVArena
 from colibrid.kv.clients import BLOCK_TOKEN_BYTES, KVClient, Sequence
-from colibrid.kv.disk import LOST, KVDisk
+from colibrid.kv.disk import KVDisk, warning_of
 from colibrid.kv.memory import KVMemory, KVSlot
 from colibrid.kv.slots import SlotAllocator
 from colibrid.kv.snapshots import Snapshots
+from colibrid.kv.windows import Windows
 from colibrid.policy.prefixes import TOKEN_BYTES, KVBlock, child_key
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ class Sequences:
         self._clients: list[KVClient] = []
         self.slots = SlotAllocator(memory, ram)
         self.snapshots = Snapshots(memory, disk, self.slots)
+        self.windows = Windows(memory, disk, self.slots)
         disk.on_written = ram.fetcher.serve
 
     def join(self, uid: int, pid: int, is_owner: bool, identity: str, request: protocol.OpenKV) -> KVClient:
@@ -43,16 +45,21 @@ class Sequences:
         root = child_key(b"", scope.encode())
         if root not in self._memory.arenas:
             self._limit_arenas(uid)
+        elif self._memory.arenas[root].windows != request.windows:
+            raise ColibriError("another client gave this model's blocks other windows")
 
-        def open_arena(key: bytes, nbytes: int) -> KVArena:
+        def open_arena(key: bytes, nbytes: int, windows: protocol.Windows) -> KVArena:
             if key not in self._memory.arenas:
                 slot_bytes = round_up(nbytes, protocol.PAGE_BYTES)
-                self._memory.arenas[key] = KVArena(key, uid, identity, slot_bytes, self._ram.placement.budget_bytes)
+                budget = self._ram.placement.budget_bytes
+                self._memory.arenas[key] = KVArena(key, uid, identity, slot_bytes, budget, windows)
             self._memory.arenas[key].clients += 1
             return self._memory.arenas[key]
 
-        arena = open_arena(root, request.block_bytes)
-        state_arena = open_arena(child_key(root, b"state"), request.state_bytes) if request.state_bytes else None
+        arena = open_arena(root, request.block_bytes, request.windows)
+        state_arena = None
+        if request.state_bytes:
+            state_arena = open_arena(child_key(root, b"state"), request.state_bytes, protocol.Windows())
         client = KVClient(arena, state_arena, pid, is_owner, request.lookahead)
         self._clients.append(client)
         return client
@@ -85,14 +92,22 @@ class Sequences:
             warning = client.reported_problem = self._disk.problem
         return protocol.Slots(slots, warning)
 
+    def _leased_bytes(self, client: KVClient, sequence: Sequence) -> int:
+        nbytes = sum(self._memory.slots[block].nbytes for block in sequence.blocks)
+        nbytes += sum(map(client.arena.bytes_of, sequence.tail))
+        return nbytes + (len(sequence.state_slots) * client.state_arena.slot_bytes if client.state_arena else 0)
+
     async def grow(self, client: KVClient, request: protocol.GrowKV) -> protocol.Slots:
         sequence = client.sequence(request.sequence)
-        had = len(sequence.blocks) + len(sequence.tail)
-        leased = had * client.arena.slot_bytes
-        if client.state_arena:
-            leased += len(sequence.state_slots) * client.state_arena.slot_bytes
-        what = f"the KV state of {(had + request.blocks) * KV_BLOCK_TOKENS} tokens"
-        self.slots.require_room(client, request.blocks * client.arena.slot_bytes, leased, what)
+        nbytes = request.blocks * client.arena.slot_bytes
+        self.windows.advance(client, sequence, request.passed, range(*request.kept))
+        if client.arena.window_bytes and nbytes > self.slots.room_bytes(client):
+            await self._disk.flush()  # blocks are trimmed once they are saved
+        if nbytes > self.slots.room_bytes(client):
+            tokens = (len(sequence.blocks) + len(sequence.tail) + request.blocks) * KV_BLOCK_TOKENS
+            self.slots.require_room(
+                client, nbytes, self._leased_bytes(client, sequence), f"the KV state of {tokens} tokens"
+            )
         slots = await self.slots.take(client.arena, request.blocks, sequence.tail)
         await asyncio.to_thread(client.arena.fill, slots)
         return self._response(client, slots)
@@ -109,20 +124,24 @@ class Sequences:
             block = self._prefixes.blocks.get(key)
             if not block:
                 break
-            if not block.leases or block not in self._memory.slots:  # A block in use is counted already.
-                room -= block.nbytes
+            if block not in self._memory.slots:
+                room -= block.nbytes - client.arena.window_bytes
+            elif not block.leases:  # A block in use is counted already.
+                room -= self._memory.slots[block].nbytes
             if room < 0:
                 break
             found.append(block)
         for block in found:
+            self.windows.lease(client, sequence, block)
             self._memory.change_leases(block, +1)
         try:
-            warning = await self._load(client, sequence, [block for block in found if block not in self._memory.slots])
+            warning = await self._load(client, [block for block in found if block not in self._memory.slots])
         finally:
             usable = next((index for index, block in enumerate(found) if block not in self._memory.slots), len(found))
             sequence.blocks += found[:usable]
             for block in reversed(found[usable:]):
                 self._memory.change_leases(block, -1)
+            self.windows.release(sequence, found[usable:])
         self._log_difference(client, sequence, request.tokens[usable * BLOCK_TOKEN_BYTES :])
         return self._response(client, [self._memory.slots[block].number for block in found[:usable]], warning)
 
@@ -136,27 +155,27 @@ class Sequences:
                 "process %d reuses %d tokens: its prompt first differs at token %d", client.pid, start, start + matched
             )
 
-    async def _load(self, client: KVClient, sequence: Sequence, blocks: list[KVBlock]) -> str | None:
-        """Read these blocks from disk. Returns one warning if any are lost."""
+    async def _load(self, client: KVClient, blocks: list[KVBlock]) -> str | None:
+        """Read these blocks from disk, trimmed if they have windows. Returns one warning if any are lost."""
         if not blocks:
             return None
-        await self.slots.take(client.arena, len(blocks), sequence.tail)
-        slots = sequence.tail
-        sequence.tail = []
-        loads = (self._disk.load(x, partial(client.arena.view, slot)) for x, slot in zip(blocks, slots, strict=True))
-        problems = await asyncio.gather(*loads)
+        arena = client.arena
+        slots = await self.slots.take(arena, len(blocks), [], is_trimmed=bool(arena.window_bytes))
+
+        async def load(block: KVBlock, slot: int) -> str | None:
+            view = partial(arena.view, slot)
+            if arena.window_bytes:
+                return await self._disk.load_parts(block, view, arena.windows.other_ranges(arena.slot_bytes))
+            return await self._disk.load(block, view)
+
+        problems = await asyncio.gather(*map(load, blocks, slots))
         for block, slot, problem in zip(blocks, slots, problems, strict=True):
             if problem:
                 self.slots.give_back(client.arena, [slot])
                 self._disk.discard([block])
             else:
                 self.slots.hand_to(block, KVSlot(client.arena, slot))
-        problem = next(filter(None, problems), None)
-        if not problem:
-            return None
-        warning = LOST.format(problem)
-        log.warning(warning)
-        return warning
+        return warning_of(problems)
 
     def commit(self, client: KVClient, request: protocol.CommitKV) -> protocol.Slots:
         sequence = client.sequence(request.sequence)
@@ -179,6 +198,7 @@ class Sequences:
                 )
                 if not sequence.blocks or sequence.blocks[-1] in self._prefixes:  # or the prefix was deleted
                     self._prefixes.add(block)
+            self.windows.lease(client, sequence, block)
             block.leases += 1
             self.slots.hand_to(block, KVSlot(arena, sequence.tail.pop(0)))
             sequence.blocks.append(block)
@@ -201,6 +221,7 @@ class Sequences:
             self._touch(client, sequence)
             for block in reversed(sequence.blocks):
                 self._memory.change_leases(block, -1)
+                self.windows.release(sequence, [block])  # second, so that an idle block stays whole for the next turn
             self._ram.fetcher.serve()
 
     def audit(self) -> None:

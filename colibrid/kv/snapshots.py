@@ -5,7 +5,6 @@ a copy of the KV block that this token lies in. Sequences never share one: each 
 """
 
 import asyncio
-import logging
 import time
 from functools import partial
 
@@ -14,13 +13,11 @@ from colibrid.ipc import protocol
 from colibrid.ipc.protocol import KV_BLOCK_TOKENS
 from colibrid.kv.arena import KVArena
 from colibrid.kv.clients import KVClient, Sequence
-from colibrid.kv.disk import LOST, KVDisk
+from colibrid.kv.disk import KVDisk, warning_of
 from colibrid.kv.memory import KVMemory, KVSlot
 from colibrid.kv.slots import SlotAllocator
 from colibrid.policy.prefixes import TOKEN_BYTES, KVBlock, snapshot_key
 from colibrid.policy.snapshots import note_use
-
-log = logging.getLogger(__name__)
 
 
 def _arena_of(client: KVClient) -> KVArena:
@@ -82,7 +79,8 @@ class Snapshots:
                 self._prefixes.add(snapshot)
         sequence.state_slots.remove(request.slot)
         self._slots.hand_to(snapshot, KVSlot(arena, request.slot))
-        self._disk.offer(snapshot)
+        if snapshot in self._memory.slots:  # or there was no room for it among the idle ones
+            self._disk.offer(snapshot)
 
     def _on_path(self, client: KVClient, sequence: Sequence, following: bytes) -> list[KVBlock]:
         """The snapshots along the sequence's blocks and the tokens that follow them, in order."""
@@ -107,8 +105,7 @@ class Snapshots:
             if not problem:
                 position, kept_blocks = snapshot.snapshot_at, snapshot.number
                 break
-            warning = LOST.format(problem)
-            log.warning(warning)
+            warning = warning_of([problem])
             self._disk.discard([snapshot])
             await asyncio.to_thread(arena.clear, request.slot)
         while len(sequence.blocks) > kept_blocks:

@@ -16,6 +16,7 @@ from colibrid.convert.presets import PRESETS
 from colibrid.formats.blocks import Blocks, block_bytes_for
 from colibrid.formats.manifest import Manifest
 from colibrid.gpu.slots import slot_for
+from colibrid.ipc.protocol import KV_BLOCK_TOKENS, Windows
 from colibrid.planning.vram_split import VramShape, split_vram, vram_shape
 from colibrid.policy.placement import Placement
 from colibrid.policy.slabs import HUGE_PAGE_BYTES, ExpertCache
@@ -43,12 +44,18 @@ class Cpu(NamedTuple):
     has_byte_permutes: bool
 
 
+class WindowShape(NamedTuple):
+    token_bytes: int = 0  # of a token's KV state, which are freed once the sliding windows have passed it
+    tokens: int = 0  # for which a sequence keeps those
+
+
 class ModelShape(NamedTuple):
     cache: ExpertCache
     dense_bytes_per_token: int
     experts_per_token: int  # in all layers
     vram: VramShape
     encoding: str = ""  # that of most experts, or of a dense model's MLPs
+    windows: WindowShape = WindowShape()
 
 
 class ExpertsByTier(Struct):
@@ -75,6 +82,7 @@ class Forecast(Struct):
     tokens_per_second: float
     kv_bytes_per_token: int
     max_kv_tokens: int  # with the smallest possible expert cache
+    window_bytes: int  # that a long sequence takes beside that, for its sliding windows
     recurrent_bytes: int  # of one copy of a sequence's recurrent state, or of a snapshot
 
 
@@ -87,12 +95,20 @@ def _read_by_each_token(manifest: Manifest, dense_sizes: dict[str, int]) -> tupl
     return dense_bytes, manifest.top_k * len(manifest.main_layers)
 
 
+def _windows_of(manifest: Manifest, is_quantised: bool | None = None) -> WindowShape:
+    windowed_bytes = manifest.kv_token_bytes(is_quantised, only_windowed=True)
+    windows = Windows(((0, windowed_bytes),), math.ceil((manifest.state.window - 1) / KV_BLOCK_TOKENS))
+    token_bytes = windows.freed_bytes(manifest.kv_token_bytes(is_quantised))
+    return WindowShape(token_bytes, windows.whole_blocks * KV_BLOCK_TOKENS)
+
+
 def shape_of_files(blocks: Blocks) -> ModelShape:
     sizes = {name: tensor.nbytes for name, tensor in blocks.manifest.dense.items()}
     slots = [slot_for(layout.placed).nbytes for layout in blocks.layouts[:-1]]
     in_vram = vram_shape(blocks.manifest, sizes, slots)
     encoding = blocks.manifest.main_encoding
-    return ModelShape(expert_cache_for(blocks), *_read_by_each_token(blocks.manifest, sizes), in_vram, encoding)
+    read = _read_by_each_token(blocks.manifest, sizes)
+    return ModelShape(expert_cache_for(blocks), *read, in_vram, encoding, _windows_of(blocks.manifest))
 
 
 def shape_after_pull(checkpoint: Manifest, quant: str) -> ModelShape:
@@ -103,10 +119,12 @@ def shape_after_pull(checkpoint: Manifest, quant: str) -> ModelShape:
     fixed_bytes += frame_buffer_bytes(block_bytes_for(max(expert_bytes)) if expert_bytes else 0)
     sizes = {each.name: each.nbytes for each in dense.contents}
     token_bytes = checkpoint.kv_token_bytes(is_quantised=True)
+    recurrent_bytes = checkpoint.state.recurrent_bytes
     return ModelShape(
-        ExpertCache(fixed_bytes, expert_bytes, len(layers), token_bytes, recurrent_bytes=checkpoint.recurrent_bytes),
+        ExpertCache(fixed_bytes, expert_bytes, len(layers), token_bytes, recurrent_bytes=recurrent_bytes),
         *_read_by_each_token(checkpoint, sizes),
         vram_shape(checkpoint, sizes, expert_bytes),
+        windows=_windows_of(checkpoint, is_quantised=True),
     )
 
 
@@ -131,6 +149,7 @@ def scaled(shape: ModelShape, ratio: float, encoding: str) -> ModelShape:
         shape.experts_per_token,
         in_vram,
         encoding,
+        shape.windows,
     )
 
 
@@ -190,7 +209,10 @@ def forecast(
     shorter, longer = sorted((computing, read_bytes / drive_rate))
     fits = budget_bytes >= minimum
     speed = 1 / (longer + UNHIDDEN_SHARE * shorter + SECONDS_PER_MISS * misses) if fits else 0.0
-    without_tokens = Placement.weight_bytes([cache]) + cache.sequence_bytes(0)
+    room_for_tokens = max(0, budget_bytes - Placement.weight_bytes([cache]) - cache.sequence_bytes(0))
+    token_bytes = cache.kv_token_bytes - shape.windows.token_bytes
+    window_bytes = shape.windows.token_bytes * shape.windows.tokens
+    within_window = room_for_tokens // max(1, cache.kv_token_bytes)
     return Forecast(
         fits=fits,
         ram_budget_bytes=budget_bytes,
@@ -207,7 +229,8 @@ def forecast(
         cpu_layers=split.cpu_layers,
         read_bytes_per_token=int(read_bytes),
         tokens_per_second=float(f"{speed:.2g}"),
-        kv_bytes_per_token=cache.kv_token_bytes,
-        max_kv_tokens=max(0, budget_bytes - without_tokens) // max(1, cache.kv_token_bytes),
+        kv_bytes_per_token=token_bytes,
+        max_kv_tokens=max(within_window, (room_for_tokens - window_bytes) // max(1, token_bytes)),
+        window_bytes=window_bytes,
         recurrent_bytes=cache.recurrent_bytes,
     )

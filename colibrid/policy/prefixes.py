@@ -29,7 +29,9 @@ class KVBlock:
     snapshot_at: int = 0  # for a snapshot, the number of tokens that it stands for
     fallback_at: int = 0  # and where a prompt would go on from without it, if that is known
     leases: int = 0  # the sequences that use it
+    window_leases: int = 0  # those of them whose sliding windows haven't passed it
     is_saved: bool = False
+    is_queued: bool = False  # to be saved
     is_writing: bool = False
 
 

@@ -52,6 +52,8 @@ class StateService:
                 return await self._sequences.match(_kv_client_of(peer), request)
             case protocol.GrowKV():
                 return await self._sequences.grow(_kv_client_of(peer), request)
+            case protocol.RestoreWindow():
+                return await self._sequences.windows.restore(_kv_client_of(peer), request)
             case protocol.CommitKV():
                 return self._sequences.commit(_kv_client_of(peer), request)
             case protocol.AllocateState():

@@ -16,7 +16,7 @@ from colibri_client.layers.decoder import Decoder
 from colibri_client.layers.parts import KVLayout, Parts
 from colibri_client.models import build_decoder
 from colibri_client.runtime.batch import Batch, BatchShape, Chunk, Recorded, Span, Work
-from colibri_client.runtime.kv import KVSpace, StateShape
+from colibri_client.runtime.kv import KVSpace, StateShape, windows_of
 from colibri_client.runtime.sequence import Sequence
 from colibri_client.runtime.weights import Weights
 from colibri_kernels.common.layout import ATTENTION, EXPERTS, KV_SPLIT, Floats2D, ceil_div
@@ -117,9 +117,12 @@ class Engine:
             self._exact_tokens = self.decoder.exact_tokens  # until the user has been warned
             # An MTP head's state at a position depends on the token after it.
             lookahead = int(self.decoder.mtp is not None)
-            shape = StateShape(layout.encoding, layout.block_bytes, layout.recurrent_bytes, lookahead)
+            windows = windows_of(layout.windowed, layout.longest_window)
+            shape = StateShape(layout.encoding, layout.block_bytes, layout.recurrent_bytes, windows, lookahead)
             self._kv = KVSpace(connection, self._lock, config, shape)
-            self.is_recurrent = bool(layout.recurrent_bytes)
+            self.forgets_positions = bool(
+                layout.recurrent_bytes or windows.ranges
+            )  # so it must know where to keep state
             self.gpus: Gpus | None = None
             if attached.cards:
                 self.gpus = self._open_gpus(attached, layout.encoding, resources)

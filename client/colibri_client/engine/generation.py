@@ -37,12 +37,12 @@ class Generation:
         context: int,
         report: Report,
         calls: ToolCallParser | None,
-        snapshots: Collection[int] = (),
+        branches: Collection[int] = (),
     ) -> None:
         self.prompt = prompt
         self.report = report
         self._options = options
-        self._snapshots = snapshots
+        self._branches = branches
         self._vocabulary = tokenizer.size
         self._sampler = Sampler(tokenizer, prompt, options, calls.markers if calls else ())
         self._output = OutputProcessor(tokenizer, prompt, options, report, calls, self._sampler.constraint)
@@ -62,10 +62,10 @@ class Generation:
         self._mtp = HeadDrafts(engine, sequence, self._options, self._vocabulary) if engine.decoder.mtp else None
         cached = 0
         if self._options.prompt_cache:
-            cached = sequence.resume(self._history, self._options.cache_salt, self._snapshots)
+            cached = sequence.resume(self._history, self._options.cache_salt, self._branches)
         if self._token is None:
             self.report.cached_tokens = self.prompt_done = cached
-        sequence.reserve(self.prompt_left)  # one that can't fit is refused now, not hours into it
+        sequence.reserve_prompt(self.prompt_left)
         self._resources.callback(engine.note_prefill, None)
 
     @property
@@ -92,8 +92,9 @@ class Generation:
         sequence = self._sequence
         done = len(self._sequence.tokens)
         if self.prompt_left:
-            is_sampled = self._token is None and prompt_tokens >= self.prompt_left
-            return Chunk(sequence, self._history[done : done + prompt_tokens], int(is_sampled))
+            count = sequence.reserve_chunk(min(prompt_tokens, self.prompt_left))
+            is_sampled = self._token is None and count == self.prompt_left
+            return Chunk(sequence, self._history[done : done + count], int(is_sampled))
         assert self._token is not None
         self._started = time.perf_counter()
         room = min(self._last_position - done - 1, sequence.max_draft or MAX_DRAFT_TOKENS)

@@ -194,8 +194,8 @@ class Runner:
             from colibri_client.chat.tools.choice import harmony_answer
 
             options = replace(options, grammar=harmony_answer(self.tokenizer.control_tokens, options.grammar))
-        snapshots = self._likely_branches(prompt) if self.engine.is_recurrent else []
-        return Generation(self.tokenizer, prompt, options, self.context.tokens, report, calls, snapshots)
+        branches = self._likely_branches(prompt) if self.engine.forgets_positions else []
+        return Generation(self.tokenizer, prompt, options, self.context.tokens, report, calls, branches)
 
     def _likely_branches(self, prompt: list[int]) -> list[int]:
         """Where later prompts may part from this one: after the system message, and before the answer's header."""

@@ -208,15 +208,20 @@ class Scheduler:
         ready = [job for job in running if not job.sampling]
         chunks: dict[Job, Chunk] = {}
         out_of_memory: dict[Job, ColibriError] = {}
+
+        def add_chunk(job: Job, prompt_tokens: int) -> None:
+            try:
+                chunks[job] = job.generation.next_chunk(prompt_tokens, is_alone=len(running) == 1)
+            except ColibriError as error:  # its KV state can't grow unless another job ends
+                out_of_memory[job] = error
+
         for job in ready:
             if not job.generation.prompt_left:
-                try:
-                    chunks[job] = job.generation.next_chunk(0, is_alone=len(running) == 1)
-                except ColibriError as error:  # its KV state can't grow unless another job ends
-                    out_of_memory[job] = error
+                add_chunk(job, 0)
         if not chunks or time.monotonic() >= self._decode_until:
             prefilling = [job for job in ready if job.generation.prompt_left]
-            chunks |= self._prefill_chunks(prefilling, is_beside_decoding=bool(chunks))
+            for job, count in self._prefill_counts(prefilling, is_beside_decoding=bool(chunks)).items():
+                add_chunk(job, count)
         if out_of_memory and not chunks and len(ready) == len(running):
             # Nothing can go on. The latest job makes room for the others, or fails if it is the only one.
             latest, reason = out_of_memory.popitem()
@@ -226,14 +231,14 @@ class Scheduler:
                 self._fail([latest], reason, "request")
         return chunks
 
-    def _prefill_chunks(self, jobs: list[Job], is_beside_decoding: bool) -> dict[Job, Chunk]:
+    def _prefill_counts(self, jobs: list[Job], is_beside_decoding: bool) -> dict[Job, int]:
         if not jobs:
             return {}
         budget = self._model.prefill_chunk
         if is_beside_decoding:
             budget = min(budget, SHARED_PREFILL_TOKENS)
         counts = split_token_budget(budget, [job.generation.prompt_left for job in jobs])
-        return {job: job.generation.next_chunk(count) for job, count in zip(jobs, counts, strict=True) if count}
+        return {job: count for job, count in zip(jobs, counts, strict=True) if count}
 
     def _preempt(self, job: Job) -> None:
         job.generation.preempt()

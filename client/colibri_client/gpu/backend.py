@@ -96,7 +96,8 @@ class Gpus:
         for device in self._devices:
             ops = [each.op for all_ops in placed.values() for each in all_ops if each.device is device]
             written = WrittenKV(ops)
-            self._devices[device] = DeviceKV(device, written.start, written.stop)
+            unwindowed = self._kv.windows.other_ranges(self._kv.blocks.slot_bytes)
+            self._devices[device] = DeviceKV(device, written.start, written.stop, unwindowed)
             weights = [weight for op in ops for weight in dataflow.weights(op)]
             for layer in (op.layer for op in ops if isinstance(op, RunExperts)):
                 weights += [weight for kind in self._model.kinds(layer).kinds for weight in kind]

@@ -4,6 +4,7 @@ The blocks in RAM stay the real ones: each pass writes its new state back to the
 dropped at any time, and the prefix cache, saved state and the CPU need to know nothing of it.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -21,8 +22,13 @@ class _Copy:
 
 
 class DeviceKV:
-    def __init__(self, device: Device, start: int, stop: int) -> None:
-        """The card's layers have the bytes of each block from `start` to `stop`."""
+    def __init__(self, device: Device, start: int, stop: int, unwindowed: Sequence[tuple[int, int]] = ()) -> None:
+        """The card's layers have the bytes of each block from `start` to `stop`.
+
+        Of a block that a sequence's windows have passed, RAM may have only the `unwindowed` ranges.
+        """
+        clipped = [(max(start, first), min(stop, last)) for first, last in unwindowed]
+        self._unwindowed = [(first, last) for first, last in clipped if first < last]
         self.block_bytes = stop - start
         self._device = device
         self._start = start
@@ -39,7 +45,13 @@ class DeviceKV:
         computed = max(span.start, len(span.sequence.tokens))
         for number in range(len(copy.blocks), ceil_div(span.stop, KV_BLOCK)):
             address = device.allocate(self.block_bytes)
-            if number * KV_BLOCK < computed:
+            if number < span.sequence.passed_blocks:  # to read its freed pages would allocate them again
+                device.gpu.clear(address, self.block_bytes)
+                for first, last in self._unwindowed:
+                    device.gpu.upload(
+                        address + first - self._start, int(span.sequence.table[number]) + first, last - first
+                    )
+            elif number * KV_BLOCK < computed:
                 device.gpu.upload(address, int(span.sequence.table[number]) + self._start, self.block_bytes)
             else:
                 device.gpu.clear(address, self.block_bytes)

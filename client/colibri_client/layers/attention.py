@@ -72,7 +72,7 @@ class Attention:
         self._output_bias = zero_padded(layer.vector("self_attn.o_proj.bias", layer.dim)) if has_output_bias else None
         self._sinks = sinks
         self._is_interleaved = is_interleaved
-        self._kv = layer.parts.kv.reserve(heads.kv * kv_head_values(heads.dim))
+        self._kv = layer.parts.kv.reserve(heads.kv * kv_head_values(heads.dim), window)
 
     def write_kv(self, ops: OpList, residual: Buffer) -> tuple[Buffer, Buffer]:
         """Store keys and values in the cache. Return the projection's output, and the queries, keys and values."""

@@ -57,10 +57,16 @@ class KVLayout:
         self._value_bytes = 2 if is_quantised else 4
         self.block_bytes = 0
         self.recurrent_bytes = 0
+        self.windowed: list[range] = []  # the bytes of layers that have a sliding window
+        self.longest_window = 0
 
-    def reserve(self, values: int) -> KVRegion:
+    def reserve(self, values: int, window: int | None = None) -> KVRegion:
         offset = self.block_bytes
         self.block_bytes += values * self._value_bytes
+        if window:
+            follows_another = self.windowed and self.windowed[-1].stop == offset
+            self.windowed.append(range(self.windowed.pop().start if follows_another else offset, self.block_bytes))
+            self.longest_window = max(self.longest_window, window)
         return KVRegion(self.encoding, offset)
 
     def reserve_recurrent(self, values: int) -> int:

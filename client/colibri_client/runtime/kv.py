@@ -34,6 +34,7 @@ class StateShape(NamedTuple):
     encoding: str  # of keys and values
     block_bytes: int
     recurrent_bytes: int
+    windows: protocol.Windows
     lookahead: int  # how many tokens past its end a block depends on
 
 
@@ -48,6 +49,13 @@ class PartialBlock(NamedTuple):
 
 class _HasBlocks(Protocol):
     table: Ints1D
+
+
+def windows_of(windowed: list[range], longest: int) -> protocol.Windows:
+    """From the bytes of a block that belong to layers with a window. Only whole pages can be freed."""
+    pages = [(round_up(each.start, mmap.PAGESIZE), each.stop - each.stop % mmap.PAGESIZE) for each in windowed]
+    ranges = tuple((start, stop) for start, stop in pages if start < stop)
+    return protocol.Windows(ranges, ceil_div(longest - 1, KV_BLOCK)) if ranges else protocol.Windows()
 
 
 def packed(tokens: list[int]) -> bytes:
@@ -87,6 +95,8 @@ class KVSpace:
         self.connection = connection
         self.lock = lock
         self.lookahead = shape.lookahead
+        # A snapshot lies where the window before it may not be whole.
+        self.windows = protocol.Windows() if shape.recurrent_bytes else shape.windows
         self._numbers = itertools.count()
         self._open: dict[int, weakref.ref[_HasBlocks]] = {}
         self.on_close: Callable[[int], None] = lambda _: None  # is given the number of each sequence that closes
@@ -97,7 +107,7 @@ class KVSpace:
         block_bytes = round_up(max(1, shape.block_bytes), mmap.PAGESIZE)
         # A snapshot ends with a copy of a block.
         state_bytes = round_up(shape.recurrent_bytes, mmap.PAGESIZE) + block_bytes if shape.recurrent_bytes else 0
-        request = protocol.OpenKV(fingerprint, block_bytes, shape.lookahead, state_bytes)
+        request = protocol.OpenKV(fingerprint, block_bytes, shape.lookahead, state_bytes, self.windows)
         self._limit = connection.ask(request, protocol.KVLimit)
         self.blocks = SharedSlots(connection.receive_descriptor(), block_bytes)
         self.states = SharedSlots(connection.receive_descriptor(), state_bytes) if state_bytes else None
@@ -107,6 +117,7 @@ class KVSpace:
         blocks = ceil_div(tokens, KV_BLOCK)
         most, budget, share = astuple(self._limit)
         needed = blocks * self.blocks.slot_bytes
+        needed -= max(0, blocks - self.windows.whole_blocks) * self.windows.freed_bytes(self.blocks.slot_bytes)
         if self.states:
             needed += protocol.STATE_SLOTS * self.states.slot_bytes
         if needed > most and not self._has_daemon_ended():  # the next daemon may have a larger budget

@@ -5,7 +5,8 @@ each one that fills: from then on that block is read-only, and any of this user'
 """
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Collection
+from contextlib import suppress
 from typing import Self
 
 import numpy as np
@@ -43,14 +44,15 @@ class Sequence:
         self._pass_start = 0
         self._snapshots_due: set[int] = set()  # positions
         self._latest_snapshot = 0
+        self._kept_blocks = (0, 0)  # the window before the last place where a later prompt may branch off
         self._salt = b""
 
-    def resume(self, prompt: list[int], salt: str = "", snapshots: Iterable[int] = ()) -> int:
+    def resume(self, prompt: list[int], salt: str = "", branches: Collection[int] = ()) -> int:
         """Reuse the longest cached prefix of the prompt, and return its length.
 
         The last token is never reused, since its logits are wanted. Only blocks that were computed with the same salt
-        are found, and the blocks that this sequence commits are found only with that salt. A recurrent model takes
-        `snapshots` at these positions, where later prompts are likely to branch off.
+        are found, and the blocks that this sequence commits are found only with that salt. `branches` are positions
+        where later prompts are likely to part from this one, so that a snapshot or a window is worth keeping there.
         """
         self._salt = hashlib.sha256(salt.encode()).digest() if salt else b""
         self.reserve(0)  # recurrent state first, since matched blocks may take all the room that is left
@@ -60,8 +62,13 @@ class Sequence:
                 part = prompt[start : start + _BLOCKS_PER_REQUEST * KV_BLOCK + 1]
                 found += self._space.ask_for_blocks(protocol.MatchKV(self.number, packed(part), self._salt))
         if self._recurrent:
-            self._resume_at_snapshot(self._recurrent, prompt, found, set(snapshots))
+            self._resume_at_snapshot(self._recurrent, prompt, found, set(branches))
         else:
+            if self._space.windows.ranges:
+                restored = self._space.ask(protocol.RestoreWindow(self.number), protocol.Restored)
+                del found[restored.tokens // KV_BLOCK :]
+                last = max(0, max(branches, default=0)) // KV_BLOCK
+                self._kept_blocks = (max(0, last - self._space.windows.blocks), last)
             self._resume_after_blocks(prompt, found)
         return len(self.tokens)
 
@@ -96,6 +103,26 @@ class Sequence:
             due.add(matched)
         self._snapshots_due = {each for each in due if each > position and each >= MIN_SNAPSHOT_TOKENS}
 
+    @property
+    def passed_blocks(self) -> int:
+        """The first blocks, which no sliding window will read again. The daemon may free those layers' pages."""
+        windows = self._space.windows
+        return max(0, len(self.tokens) // KV_BLOCK - windows.blocks) if windows.ranges else 0
+
+    def reserve_prompt(self, tokens: int) -> None:
+        """So that one that can't fit is refused now, not hours into it. With windows, most is freed on the way."""
+        self.reserve(min(1, tokens) if self._space.windows.ranges else tokens)
+
+    def reserve_chunk(self, tokens: int) -> int:
+        """Make room for as many of these as fit, and return their number. It raises if none does."""
+        while tokens > 1:
+            with suppress(ColibriError):
+                self.reserve(tokens)
+                return tokens
+            tokens //= 2
+        self.reserve(tokens)
+        return tokens
+
     def reserve(self, tokens: int) -> None:
         """Make room for this many more tokens."""
         if self._recurrent:
@@ -103,7 +130,7 @@ class Sequence:
         missing = ceil_div(len(self.tokens) + tokens, KV_BLOCK) - len(self.table)
         if missing <= 0:
             return
-        request = protocol.GrowKV(self.number, missing)
+        request = protocol.GrowKV(self.number, missing, self.passed_blocks, self._kept_blocks)
         try:
             added = self._space.ask_for_blocks(request)
         except ColibriError:

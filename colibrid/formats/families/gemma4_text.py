@@ -54,7 +54,7 @@ def _gguf_config(keys: Keys, tensors: Collection[str]) -> Config:
 
 FAMILY = Family(
     Architecture("gemma4", _gguf_config, _TENSORS, OUTER | ROPE_DIVISORS, has_sliding_window=True),
-    defaults={"enable_moe_block": False, "hidden_size_per_layer_input": 256},
+    defaults={"enable_moe_block": False, "hidden_size_per_layer_input": 256, "sliding_window": 512},
     top_k_key="top_k_experts",
     supported={
         **COMMON_OPTIONS,
@@ -69,6 +69,7 @@ FAMILY = Family(
     },
     supported_outside_rope={"rope_scaling": (), "partial_rotary_factor": (1,)},
     layer_types=("sliding_attention", "full_attention"),
+    full_attention_interval=6,
     per_layer_keys=("head_dim", "num_key_value_heads"),
     has_rope_by_layer_type=True,
     router_suffix=".router.proj.weight",

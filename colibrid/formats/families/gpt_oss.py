@@ -35,13 +35,14 @@ def _gguf_config(keys: Keys, tensors: Collection[str]) -> Config:
 
 FAMILY = Family(
     Architecture("gpt-oss", _gguf_config, _TENSORS, has_sliding_window=True),
-    defaults={"num_experts_per_tok": 4},
+    defaults={"num_experts_per_tok": 4, "sliding_window": 128},
     experts_key="num_local_experts",
     supported={
         **{key: values for key, values in WINDOWED_OPTIONS.items() if key != "swiglu_limit"},
         "attention_bias": (False, True),
     },
     layer_types=("sliding_attention", "full_attention"),
+    full_attention_interval=2,
     router_suffix=".router.weight",
     single=None,
     has_interleaved_experts=True,

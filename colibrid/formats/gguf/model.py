@@ -167,7 +167,7 @@ def assemble(headers: list[Header]) -> Manifest:
         experts=experts,
         first_file=path.name,
         headers={each.path.name: each.checksum for each in headers},
-        recurrent_bytes=layout.recurrent_bytes,
+        state=layout.state,
     )
     manifest.quant = _quant(headers[0], manifest.main_encoding)
     if mtp:

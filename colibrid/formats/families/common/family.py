@@ -51,6 +51,7 @@ class Family(NamedTuple):
     is_multimodal: bool = False  # whether the text model's options lie in `text_config`
     layer_types: tuple[str, ...] = ("full_attention", "attention")  # the second is an older name
     windows_every_layer: bool = False  # whether a `sliding_window` applies to all layers
+    full_attention_interval: int = 0  # without `layer_types`, all but every so many layers have that window
     per_layer_keys: tuple[str, ...] = ()  # what `per_layer_config` may override
     has_rope_by_layer_type: bool = False
     more_rope_keys: tuple[str, ...] = ()  # that change nothing for text

@@ -1,0 +1,30 @@
+"""What the daemon reads of config.json to know how much memory a sequence takes. The client lays the state out."""
+
+from msgspec import Struct
+
+from colibrid.formats.config_values import Config
+from colibrid.formats.families.common.family import Family
+
+
+class StateLayout(Struct, frozen=True):
+    recurrent_bytes: int = 0
+    window: int = 0  # in tokens
+    windowed_layers: tuple[int, ...] = ()
+
+
+def _windowed_layers(family: Family, config: Config, depth: int) -> tuple[int, ...]:
+    if family.windows_every_layer:
+        return tuple(range(depth))
+    kinds = config.get("layer_types")
+    if isinstance(kinds, list) and kinds:
+        return tuple(layer for layer, kind in enumerate(kinds) if kind == "sliding_attention")
+    interval = family.full_attention_interval
+    return tuple(layer for layer in range(depth) if interval and (layer + 1) % interval)
+
+
+def state_layout_of(family: Family, config: Config, depth: int, origin: object) -> StateLayout:
+    recurrent_bytes = family.recurrent_bytes(config, depth, origin) if family.recurrent_bytes else 0
+    window = config.get("sliding_window")
+    if not isinstance(window, int) or not 0 < window <= 1 << 31:  # the client refuses a bad one
+        return StateLayout(recurrent_bytes)
+    return StateLayout(recurrent_bytes, window, _windowed_layers(family, config, depth))
