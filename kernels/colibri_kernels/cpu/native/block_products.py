@@ -42,7 +42,7 @@ from colibri_kernels.cpu.native.simd import (
     to_floats,
     write_f32,
 )
-from colibri_kernels.cpu.native.single_token import accumulator
+from colibri_kernels.cpu.native.single_token import FUSED_ROWS, accumulator, gains_by_fusing
 from colibri_kernels.cpu.native.strips import WINDOW_BYTES
 from colibri_kernels.cpu.native.unpacking import (
     K_BLOCK,
@@ -61,6 +61,7 @@ from colibri_kernels.quant.encodings import encodings_in
 BLOCK_STRIPS, BLOCK_TOKENS = BACKEND.product_strips, BACKEND.product_tokens
 _K_BLOCK_WORDS = K_BLOCK // GROUP * UNPACKED_BYTES // 8
 _STRIP_BYTES = 4 * LANES
+_OFFSETS = PANEL + LANES - FUSED_ROWS  # a strip lists 16 rows, even if it uses fewer
 _TAIL_WORDS = PANEL * WINDOW_BYTES // 8
 
 # A format's traits are its kind of dot product, its bias divided by 8, its sub-block's size, and whether it has
@@ -252,8 +253,7 @@ def _define(name: str, block: QuantFormat) -> None:
     block_columns, block_bytes, sub_block = block[:3]
     block_groups = block_columns // GROUP
     has_scales_apart = block.has_scales_apart
-    # With fewer registers than AVX-512 has, a block's codes would go through memory anyway.
-    is_fused = BACKEND.product_strips == 2 and not has_scales_apart
+    is_fused = gains_by_fusing(block)
     accumulate = accumulator(block)
     # Half of the prefetches wait for the multiplying, or memory would stand idle meanwhile.
     strip_prefetch_bytes = LANES * block_bytes // 2
@@ -302,25 +302,25 @@ def _define(name: str, block: QuantFormat) -> None:
         blocks = descriptor[COLUMNS] // block_columns
         address = base + descriptor[ADDRESS] + panel * PANEL * blocks * block_bytes
         ahead = address + PANEL * blocks * block_bytes
-        for strip in range(ceil_div(min(PANEL, descriptor[ROWS] - panel * PANEL), LANES)):
+        for first in range(0, min(PANEL, descriptor[ROWS] - panel * PANEL), FUSED_ROWS):
             total = splat(0.0)
             for number in range(blocks):
                 groups = x + 4 * descriptor[COLUMNS] + number * block_groups * GROUP_BYTES
-                rows = address_of(offsets, strip * LANES)
+                rows = address_of(offsets, first)
                 total = accumulate(address + number * block_bytes, rows, groups, ahead, total, multiplier, divisor)
-                ahead += LANES * block_bytes
-            write_f32(out + strip * _STRIP_BYTES, LANES, total)
+                ahead += FUSED_ROWS * block_bytes
+            write_f32(out + 4 * first, FUSED_ROWS, total)
 
     def product(matrix: int, base: int, panel: int, inputs: int, tokens: int, out: int, out_stride: int) -> None:
         descriptor = ints_at(matrix, MATRIX_WORDS)
-        offsets = int_scratch(PANEL)
+        offsets = int_scratch(_OFFSETS)
         unpacked = address_of(int_scratch(_K_BLOCK_WORDS), 0)
         columns = descriptor[COLUMNS]
         rows = min(PANEL, descriptor[ROWS] - panel * PANEL)
         row_bytes = columns // block_columns * block_bytes
         # The next panel, in order: the hardware can't follow 32 rows at once.
         ahead = base + descriptor[ADDRESS] + (panel + 1) * PANEL * row_bytes
-        for row in range(PANEL):
+        for row in range(_OFFSETS):
             offsets[row] = min(row, rows - 1) * row_bytes
         if is_fused and tokens == 1:
             multiply_one(descriptor, base, panel, offsets, ints_at(inputs, 1)[0], out)

@@ -1,6 +1,7 @@
-"""The product of one block of 16 rows with one token. Its codes go from unpacking to multiplying in registers.
+"""The product of one block of some rows with one token. Its codes go from unpacking to multiplying in registers.
 
-The sums are those of `block_products.py`, in the same order.
+The sums are those of `block_products.py`, in the same order. Where a vector takes two registers, only the lanes of
+its first half are used, and LLVM drops all work on the rest. With all 16, the codes would spill to memory.
 """
 
 from collections import Counter
@@ -15,11 +16,13 @@ from colibri_kernels.common.layout import (
     GROUP_SCALE_AT,
     LANES,
 )
-from colibri_kernels.cpu.native.language import F32, I32, I64, Floats, Ints, primitive
-from colibri_kernels.cpu.native.simd import Builder, call, emit_prefetch, pointer, repeated
+from colibri_kernels.cpu.native.language import BACKEND, F32, I32, I64, Floats, Ints, primitive
+from colibri_kernels.cpu.native.simd import Builder, call, emit_prefetch, pick_lanes, pointer, repeated
 from colibri_kernels.cpu.native.strips import as_bytes, ints
 from colibri_kernels.cpu.native.unpacking import block_codes, block_scales, block_strip, code_bias, dot_of
 from colibri_kernels.quant.blocks import Grid, QuantFormat
+
+FUSED_ROWS = LANES * BACKEND.product_strips // 2
 
 # (address, offsets, activations, ahead, total, multiplier, divisor), as for `Unpack`. It returns the new total, and
 # prefetches as many bytes as it reads, from `ahead` on.
@@ -57,13 +60,20 @@ def _fma(builder: Builder, a: Any, b: Any, c: Any) -> Any:
     return call(builder, f"llvm.fma.v{LANES}f32", Floats.llvm, a, b, c)
 
 
+def gains_by_fusing(block: QuantFormat) -> bool:
+    """With AVX2, a codebook's gathers take the time either way. Other back ends have not been measured."""
+    if block.has_scales_apart:
+        return False
+    return FUSED_ROWS == LANES or ("avx2" in BACKEND.cpu_flags and not isinstance(block.code, Grid))
+
+
 def accumulator(block: QuantFormat) -> Accumulate:
     dot = dot_of(block.code)
     bias = code_bias(block.code)
     size = block.sub_block
     # Prefetches are spread over a block's steps, since a burst stalls. Among a codebook's look-ups they cost more than
     # that, as the compiler can't move anything past one.
-    lines = range(0, LANES * block.nbytes, 64)
+    lines = range(0, FUSED_ROWS * block.nbytes, 64)
     steps = 1 if isinstance(block.code, Grid) else block.columns // 4
 
     @primitive
@@ -113,6 +123,6 @@ def accumulator(block: QuantFormat) -> Accumulate:
             while added[unfinished] == size:
                 total = finish(unfinished, total)
                 unfinished += size
-        return total
+        return pick_lanes(builder, total, Floats.llvm(0.0), [*range(FUSED_ROWS), *range(LANES + FUSED_ROWS, 2 * LANES)])
 
     return accumulate
