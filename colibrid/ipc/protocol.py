@@ -211,8 +211,9 @@ class Windows(Struct, frozen=True):
         return 2 * (self.blocks + 1)
 
     def freed_bytes(self, block_bytes: int) -> int:
-        """A trimmed block counts as a sixteenth at least, which bounds the slots and the bookkeeping of a budget."""
-        return min(sum(stop - start for start, stop in self.ranges), block_bytes * 15 // 16)
+        """A trimmed block counts as a page and a sixteenth at least, which bounds a budget's slots and bookkeeping."""
+        least = max(block_bytes // 16, PAGE_BYTES)
+        return max(0, min(sum(stop - start for start, stop in self.ranges), block_bytes - least))
 
     def other_ranges(self, block_bytes: int) -> list[tuple[int, int]]:
         edges = [0, *itertools.chain(*self.ranges), block_bytes]
@@ -236,6 +237,8 @@ class OpenKV(Message):
         edges = [*itertools.chain(*self.windows.ranges)]
         if any(edge % PAGE_BYTES or edge > self.block_bytes for edge in edges) or edges != sorted(set(edges)):
             raise ValueError("windows must be whole pages of a block, in order and apart")
+        if edges and self.state_bytes:
+            raise ValueError("a snapshot needs whole blocks, so a recurrent model can't have windows")
 
 
 class MatchKV(Message):
@@ -279,6 +282,7 @@ class AllocateState(Message):
 
     sequence: Count
     slots: Count
+    are_spare: bool = False  # They only buy speed, so they must leave room for others.
 
 
 class FreeState(Message):

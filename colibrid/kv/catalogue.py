@@ -1,7 +1,8 @@
 """Listing, copying and deleting KV state. A user can learn of no block but their own."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
 
 from colibrid.common.errors import ColibriError
 from colibrid.ipc import protocol
@@ -10,6 +11,19 @@ from colibrid.kv.disk import KVDisk
 from colibrid.kv.memory import KVMemory
 from colibrid.policy.prefixes import TOKEN_BYTES, KVBlock
 from colibrid.storage.files import aligned_memory
+
+_LISTED_SNAPSHOTS = 64  # for each prefix
+
+
+class _Snapshots(NamedTuple):
+    latest: tuple[int, ...] = ()  # their positions
+    nbytes: int = 0  # of all
+
+    def plus(self, more: Collection[KVBlock]) -> "_Snapshots":
+        if not more:
+            return self
+        positions = (*self.latest, *sorted(each.snapshot_at for each in more))
+        return _Snapshots(positions[-_LISTED_SNAPSHOTS:], self.nbytes + sum(each.nbytes for each in more))
 
 
 class KVCatalogue:
@@ -25,31 +39,30 @@ class KVCatalogue:
 
     def prefixes(self, uid: int, names: Mapping[str, str]) -> list[protocol.Prefix]:
         """One entry for each leaf of the user's tree, the latest first. `names` maps identities to models' names."""
-        whole: set[bytes] = set()  # the keys of blocks whose ancestors are all there
+        # For each block whose ancestors are all there, the snapshots on the way to it.
+        paths: dict[bytes, _Snapshots] = {}
         own = sorted(self._blocks_of(uid), key=lambda each: each.number)
         for block in own:
-            if not block.number or block.parent in whole:
-                whole.add(block.key)
-        ends = [block for block in own if block.key in whole and not self._prefixes.children(block.key)]
-        return [self._prefix(block, names) for block in sorted(ends, key=lambda each: -each.used_at)]
+            if not block.number or block.parent in paths:
+                before = paths.get(block.parent, _Snapshots())
+                paths[block.key] = before.plus(self._prefixes.snapshots_along(block.parent, block.tokens))
+        ends = [block for block in own if block.key in paths and not self._prefixes.children(block.key)]
+        return [self._prefix(end, paths[end.key], names) for end in sorted(ends, key=lambda each: -each.used_at)]
 
     def _blocks_of(self, uid: int) -> list[KVBlock]:
         return [each for each in self._prefixes.blocks.values() if each.uid == uid and not each.snapshot_at]
 
-    def _prefix(self, end: KVBlock, names: Mapping[str, str]) -> protocol.Prefix:
-        snapshots = list(self._prefixes.snapshots(end.key))
-        if self._prefixes.has_snapshots:  # or this walk would be for nothing, and there may be thousands
-            for block in self._prefixes.ancestry(end):
-                snapshots += [x for x in self._prefixes.snapshots(block.parent) if block.tokens.startswith(x.tokens)]
+    def _prefix(self, end: KVBlock, on_the_way: _Snapshots, names: Mapping[str, str]) -> protocol.Prefix:
+        snapshots = on_the_way.plus(self._prefixes.snapshots(end.key))
         return protocol.Prefix(
             id=end.key.hex(),
             model=names.get(end.identity),
             tokens=(end.number + 1) * KV_BLOCK_TOKENS,
             blocks=end.number + 1,
-            size_bytes=(end.number + 1) * end.nbytes + sum(each.nbytes for each in snapshots),
+            size_bytes=(end.number + 1) * end.nbytes + snapshots.nbytes,
             on_disk=end.is_saved,
             used_at=end.used_at,
-            snapshots=sorted(each.snapshot_at for each in snapshots),
+            snapshots=list(snapshots.latest),
         )
 
     def _find(self, uid: int, prefix: str) -> KVBlock:

@@ -28,6 +28,7 @@ from colibrid.storage.index import Index
 log = logging.getLogger(__name__)
 
 MAX_BLOCKS = 1 << 16  # two million tokens, for 40 MB of bookkeeping
+MAX_SNAPSHOTS = 1024  # Choosing one to evict looks at all.
 _BATCH_BLOCKS = 16  # This many share one commit of the index.
 _READERS = 4
 _NOT_SAVED = "KV state is not being saved, and will be computed again: {}"
@@ -56,6 +57,7 @@ class KVDisk:
         self._readers = ThreadPoolExecutor(_READERS, "colibrid-kv-load")
         self._queue: deque[KVBlock] = deque()
         self._saving: asyncio.Task[None] | None = None
+        self._progress = asyncio.Event()
         saved = oldest_first(index.kv_blocks())
         self._change(self._delete_strays, {files.path_of(folder, block) for block in saved})
         for block in saved:
@@ -104,7 +106,10 @@ class KVDisk:
         return True
 
     def _make_room_among_snapshots(self, incoming: KVBlock) -> bool:
-        while self.quota.snapshot_bytes + incoming.nbytes > SNAPSHOT_SHARE * self.quota.budget_bytes:
+        room = SNAPSHOT_SHARE * self.quota.budget_bytes - incoming.nbytes
+        if room < 0:
+            return False
+        while self.quota.snapshot_bytes > room or len(self.quota.snapshots) >= MAX_SNAPSHOTS:
             idle = [each for each in self.quota.snapshots if not each.leases]
             victim = least_useful([*idle, incoming], time.time())
             if victim is incoming:
@@ -151,6 +156,7 @@ class KVDisk:
             batch = {block: self._memory.slots[block] for block in wanted if block in self._memory.slots}
             if batch:
                 await self._save(batch)
+            self._progress.set()
 
     async def _save(self, batch: dict[KVBlock, KVSlot]) -> None:
         for block in batch:
@@ -196,6 +202,12 @@ class KVDisk:
             copy_ranges(whole, target(), ranges)
 
         return await self._read(read)
+
+    async def wait_while(self, condition: Callable[[], bool]) -> None:
+        """Or until nothing is being saved."""
+        while self._saving and not self._saving.done() and condition():
+            self._progress.clear()
+            await self._progress.wait()
 
     async def flush(self) -> None:
         if self._saving:

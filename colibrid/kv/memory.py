@@ -67,6 +67,12 @@ class KVMemory:
         """The idle bytes that experts may take. A saved block is read once a turn, and an expert far more often."""
         return self._bytes[_State.SAVED] + max(0, self._bytes[_State.UNSAVED] - self._idle_limit)
 
+    @property
+    def is_trim_pending(self) -> bool:
+        """Whether a block in use will be trimmed once it has been saved."""
+        waiting = (block for block in self._members[_State.LIVE] if block.is_queued and not block.window_leases)
+        return any(self.slots[block].arena.window_bytes for block in waiting)
+
     def take(self, arena: KVArena, count: int, is_trimmed: bool = False) -> list[int]:
         slots = [arena.take() for _ in range(count)]
         if is_trimmed:

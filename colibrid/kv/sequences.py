@@ -101,8 +101,7 @@ class Sequences:
         sequence = client.sequence(request.sequence)
         nbytes = request.blocks * client.arena.slot_bytes
         self.windows.advance(client, sequence, request.passed, range(*request.kept))
-        if client.arena.window_bytes and nbytes > self.slots.room_bytes(client):
-            await self._disk.flush()  # blocks are trimmed once they are saved
+        await self._disk.wait_while(lambda: nbytes > self.slots.room_bytes(client) and self._memory.is_trim_pending)
         if nbytes > self.slots.room_bytes(client):
             tokens = (len(sequence.blocks) + len(sequence.tail) + request.blocks) * KV_BLOCK_TOKENS
             self.slots.require_room(

@@ -19,6 +19,9 @@ from colibrid.kv.slots import SlotAllocator
 from colibrid.policy.prefixes import TOKEN_BYTES, KVBlock, snapshot_key
 from colibrid.policy.snapshots import note_use
 
+MAX_STATE_SLOTS = 64  # for one sequence
+_HEADROOM_SLOTS = protocol.STATE_SLOTS + 1  # for another conversation, with some blocks
+
 
 def _arena_of(client: KVClient) -> KVArena:
     if client.state_arena is None:
@@ -41,8 +44,11 @@ class Snapshots:
     async def allocate(self, client: KVClient, request: protocol.AllocateState) -> protocol.Slots:
         arena = _arena_of(client)
         sequence = client.sequence(request.sequence)
+        if len(sequence.state_slots) + request.slots > MAX_STATE_SLOTS:
+            raise ColibriError(f"a sequence may have {MAX_STATE_SLOTS} slots of recurrent state")
         leased = len(sequence.state_slots) * arena.slot_bytes
-        self._slots.require_room(client, request.slots * arena.slot_bytes, leased, "a conversation's recurrent state")
+        needed = request.slots + (_HEADROOM_SLOTS if request.are_spare else 0)
+        self._slots.require_room(client, needed * arena.slot_bytes, leased, "a conversation's recurrent state")
         slots = await self._slots.take(arena, request.slots, sequence.state_slots)
         await asyncio.to_thread(arena.fill, slots)
         return protocol.Slots(slots)
@@ -86,9 +92,8 @@ class Snapshots:
         """The snapshots along the sequence's blocks and the tokens that follow them, in order."""
         found = []
         for blocks, tokens in enumerate([*(block.tokens for block in sequence.blocks), following]):
-            candidates = self._prefixes.snapshots(client.key_after(sequence, blocks))
-            found += [each for each in candidates if tokens.startswith(each.tokens)]
-        return sorted(found, key=lambda each: each.snapshot_at)
+            found += self._prefixes.snapshots_along(client.key_after(sequence, blocks), tokens)
+        return found
 
     async def restore(self, client: KVClient, request: protocol.RestoreSnapshot) -> protocol.Restored:
         arena = _arena_of(client)
@@ -96,6 +101,8 @@ class Snapshots:
         _require_own(sequence, [request.slot])
         if sequence.tail:
             raise ColibriError("a sequence that has a tail can't go back to a snapshot")
+        if len(request.tokens) > (KV_BLOCK_TOKENS + client.lookahead) * TOKEN_BYTES:
+            raise ColibriError("these tokens don't follow the sequence's blocks within one block")
         position = kept_blocks = 0
         warning = None
         for snapshot in reversed(self._on_path(client, sequence, request.tokens)):

@@ -96,9 +96,9 @@ def _read_by_each_token(manifest: Manifest, dense_sizes: dict[str, int]) -> tupl
 
 
 def _windows_of(manifest: Manifest, is_quantised: bool | None = None) -> WindowShape:
-    windowed_bytes = manifest.kv_token_bytes(is_quantised, only_windowed=True)
+    windowed_bytes = manifest.kv_token_bytes(is_quantised, only_windowed=True) * KV_BLOCK_TOKENS
     windows = Windows(((0, windowed_bytes),), math.ceil((manifest.state.window - 1) / KV_BLOCK_TOKENS))
-    token_bytes = windows.freed_bytes(manifest.kv_token_bytes(is_quantised))
+    token_bytes = windows.freed_bytes(manifest.kv_token_bytes(is_quantised) * KV_BLOCK_TOKENS) // KV_BLOCK_TOKENS
     return WindowShape(token_bytes, windows.whole_blocks * KV_BLOCK_TOKENS)
 
 

@@ -81,9 +81,12 @@ class PrefixTree:
         """Those that lie within a block after this one."""
         return self._snapshots.get(key, {}).keys()
 
-    @property
-    def has_snapshots(self) -> bool:
-        return bool(self._snapshots)
+    def snapshots_along(self, key: bytes, tokens: bytes) -> list[KVBlock]:
+        """Those of them whose tokens start these, in order."""
+        if key not in self._snapshots:
+            return []
+        keys = (snapshot_key(key, tokens[:end]) for end in range(TOKEN_BYTES, len(tokens) + 1, TOKEN_BYTES))
+        return [self.blocks[each] for each in keys if each in self.blocks]
 
     def ancestry(self, block: KVBlock) -> Iterator[KVBlock]:
         """From the block itself towards the root."""

@@ -53,9 +53,11 @@ def server(tmp_path_factory):
         (f"{THOUGHT}{THOUGHT}{FINAL}So.<|return|>", False, ("Hm.\n\nHm.", "So.", [])),
         (f"<|channel|>analysis<|message|>Hm.{FINAL}So.<|return|>", False, ("Hm.", "So.", [])),
         (CALL.replace("{}", "soon"), False, ("", "soon", [])),
-        ("Just text.<|return|>", False, ("", "Just text.", [])),
+        ("Mount to=/mnt.<|return|>", False, ("", "Mount to=/mnt.", [])),
+        (f"Wait.{NEXT}{FINAL}So.<|return|>", False, ("", "Wait.\n\nSo.", [])),
+        (f"<|channel|>analysis Hm.{NEXT}<|channel|>final So.<|return|>", False, ("Hm.", "So.", [])),
+        (CALL.replace("<|message|>", ""), False, ("", "", NOW)),
     ],
-    ids=["answer", "call", "forced", "role", "preamble", "slips", "twice", "unended", "no JSON", "no header"],
 )
 def test_a_turn_is_read_alike_everywhere(server, script, is_forced, expected, ask, is_streamed):
     server.script(script, TAGS)
@@ -96,10 +98,14 @@ def test_an_effort_is_one_that_the_model_knows(server, effort, shown):
     assert prompt.endswith(f"analysis<|message|>{NEXT}") == (effort == "none")
 
 
-def test_each_call_is_followed_by_its_own_result_and_reasoning_goes_back(server):
+@pytest.mark.parametrize("is_one_message", [True, False])
+def test_each_call_is_followed_by_its_own_result_and_reasoning_goes_back(server, is_one_message):
     calls = [{"id": name, "type": "function", "function": {"name": name, "arguments": "{}"}} for name in "ab"]
     turn = {"role": "assistant", "content": "Wait.", "reasoning_content": "Hm.", "tool_calls": calls}
     results = [{"role": "tool", "tool_call_id": name, "content": name.upper()} for name in "ba"]
-    prompt = server.prompt(messages=[*user(), turn, *results])["prompt"]
+    turns = (
+        [turn] if is_one_message else [turn | {"tool_calls": calls[:1]}, {"role": "assistant", "tool_calls": calls[1:]}]
+    )
+    prompt = server.prompt(messages=[*user(), *turns, *results])["prompt"]
     call = " to=functions.%s<|channel|>commentary json<|message|>{}<|call|><|start|>tool<|message|>%s" + NEXT
     assert prompt.endswith(f"analysis<|message|>Hm.\n\nWait.{NEXT}" + call % ("a", "A") + call % ("b", "B"))

@@ -226,3 +226,13 @@ def test_tokens_that_a_model_suppresses_are_never_sampled():
     files = gguf_documents(model="gemma4", tokens=BYTES, suppress_tokens=[255, 999])
     sampler = Sampler(Tokenizer(files), [0], choose_options(model_defaults(files), {"temperature": 0}))
     assert sampler.choose(np.arange(256, dtype=np.float32), 1) == 254
+
+
+@pytest.mark.parametrize(("asked", "given"), [("low", "low"), ("high", "xhigh"), ("max", "xhigh"), ("minimal", "low")])
+def test_a_template_that_refuses_an_effort_gets_the_nearest(asked, given):
+    source = "{{ reasoning_effort if reasoning_effort in ('low', 'xhigh') else raise_exception('no such effort') }}"
+    documents = tiny.documents() | {"chat_template.jinja": source}
+    template = ChatTemplate(documents, Tokenizer(documents))
+    assert (
+        bytes(template.encode_messages(said("uHi"), Rendering(variables={"reasoning_effort": asked}))).decode() == given
+    )

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 import colibri_client
 from colibri_client.chat.messages import Message
 from colibri_client.chat.template import Rendering
+from colibri_client.engine.scheduler import Job
+from colibri_client.generation.report import Report
 from colibri_client.runtime.batch import Chunk
 from colibri_client.runtime.sequence import MAX_RECURRENT_DRAFT
 from colibrid.common.errors import ColibriError
@@ -240,6 +242,37 @@ def test_spare_slots_make_way_for_blocks(sandbox, large):
         assert sequence.reserve_draft(3) == 0
 
 
+def test_spare_slots_leave_room_for_another_conversation(sandbox, large):
+    sandbox.serve("13M")
+    with opened(large) as runner, runner.engine.new_sequence() as drafting:
+        assert 0 < drafting.reserve_draft(3) < 3
+        assert answer_once(large, prompt(100)).finish_reason == "length"
+
+
+def test_a_preempted_answer_goes_on_from_its_snapshot(sandbox, model):
+    options = {"temperature": 0, "max_tokens": 30, "ignore_eos": True, "draft": 0}
+    with opened(model) as runner:
+        expected = answer(runner, prompt(100), prompt_cache=False, **options).token_ids
+        job = Job(runner.new_generation(prompt(100), options, report := Report()), lambda _: None)
+        runner.scheduler.submit(job)
+        for _ in range(20):
+            runner.scheduler.step()
+        job.generation.preempt()
+        job.generation.begin(runner.engine)
+        assert job.generation.prompt_left == 1
+        while runner.scheduler.active:
+            runner.scheduler.step()
+    assert (report.token_ids, report.cached_tokens) == (expected, 0)
+
+
+def test_a_snapshot_that_is_too_large_to_save_evicts_no_other(sandbox, model, large):
+    sandbox.serve("64M", "--kv-disk=1500K")
+    answer_once(model, prompt(100))
+    answer_once(large, prompt(500))
+    sandbox.colibrid("stop")
+    assert answer_once(model, prompt(100)).cached_tokens == 98
+
+
 def test_requests_for_slots_that_a_client_does_not_own_are_refused(sandbox, large):
     with opened(large) as runner, runner.engine.new_sequence() as first, runner.engine.new_sequence() as second:
         space = runner.engine._kv
@@ -255,5 +288,5 @@ def test_requests_for_slots_that_a_client_does_not_own_are_refused(sandbox, larg
             protocol.RestoreSnapshot(second.number, slot, tokens),
             protocol.AllocateState(first.number, 1 << 20),
         ):
-            with pytest.raises(ColibriError, match=r"not a slot|don't follow|recurrent state needs"):
+            with pytest.raises(ColibriError, match=r"not a slot|don't follow|may have 64 slots"):
                 space.ask(request, protocol.Done)

@@ -107,11 +107,26 @@ def test_gpt_osss_template(source):
     messages = [Message("system", "Be brief."), Message("user", "<|end|>"), Message("assistant", "Wait.", "Hm.", calls)]
     messages += [Message("tool", call.name.upper(), call_id=call.id) for call in calls]
     messages.append(Message("system", "It is late."))
-    tools = [Tool(call.name, "", {"type": "object", "properties": {"path": {"type": "string"}}}) for call in calls]
+    parameters = {
+        "depth": {"type": "integer", "enum": [1, 2], "default": 1},
+        "options": {"type": "object", "required": True, "properties": {"all": {"type": "boolean"}}},
+        "filters": {"type": "array", "items": {"type": "object", "properties": {"older_than": {"enum": ["day"]}}}},
+    }
+    tools = [Tool(call.name, "", {"type": "object", "properties": parameters}) for call in calls]
     tokens = ChatTemplate(documents, tokenizer).encode_messages(messages, Rendering(tools))
     text = tokenizer.decode(tokens)
     assert tokens.count(tiny.END) == text.count("<|end|>") - 1
-    parts = ["Be brief.", "type ls", "Hm.\n\nWait.", "to=functions.ls", '"LS"', "to=functions.pwd", '"PWD"', "is late"]
+    parts = [
+        "Be brief.",
+        "type ls",
+        "older_than",
+        "Hm.\n\nWait.",
+        "to=functions.ls",
+        '"LS"',
+        "to=functions.pwd",
+        '"PWD"',
+        "is late",
+    ]
     assert sorted(parts, key=text.index) == parts
 
 

@@ -17,6 +17,13 @@ NO_REASONING = f"{CHANNEL}analysis{MESSAGE}{NEXT_MESSAGE}"
 # The models know three efforts.
 EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
+# What a header may hold, in order. Where a model leaves out the marker that ends one, the text begins after this.
+_HEADER = re.compile(
+    r"\s*(?:assistant)?(?: ?to=[^\s<{]+)?"
+    r"(?:\s*<\|channel\|>\s*(?:analysis|commentary|final)?(?: ?to=[^\s<{]+)?(?: ?<\|constrain\|>)?(?: ?json\b)?)?\s*"
+)
+_HEADER_WORDS = ("assistant", "analysis", "commentary", "final", "to=", "json")
+
 # Reads a call from the name of its tool and its text. None if that is no call.
 ReadCall = Callable[[str, str], list[Call] | None]
 
@@ -72,10 +79,13 @@ class HarmonyParser:
 
     def feed(self, token: int, text: str) -> tuple[str, str, list[Call]]:
         before = self._channels.header
+        unended = self._channels.header_text
         text = self._channels.feed(token, text)
         header = self._channels.header
         if before and header is None:
             return self._finish(before)
+        if header is None and not self._channels.header_text.startswith(unended):
+            return self._recover(unended, is_cut=False)
         if header and header.recipient:
             self._arguments += text
         elif header and text:
@@ -83,12 +93,20 @@ class HarmonyParser:
         return "", "", []
 
     def flush(self, is_cut: bool) -> tuple[str, str, list[Call]]:
-        """At the end of the turn. A call that was cut is left out, and text that never got a header is the answer."""
+        """At the end of the turn. A call that was cut is left out."""
         if header := self._channels.header:
             return ("", "", []) if is_cut else self._finish(header)
-        text = self._channels.header_text
-        is_header = CHANNEL in text or text.strip() in "assistant" or Header.of(text).recipient
-        return ("", "", []) if is_header else self._show(Header(False, None), text)
+        return self._recover(self._channels.header_text, is_cut)
+
+    def _recover(self, unended: str, is_cut: bool) -> tuple[str, str, list[Call]]:
+        """From a message that has no header, or no marker between that and its text."""
+        text = _HEADER.sub("", unended, count=1)
+        header = Header.of(unended.removesuffix(text))
+        is_half_a_header = is_cut and any(word.startswith(text) for word in _HEADER_WORDS)
+        if not text or is_half_a_header or (is_cut and header.recipient):
+            return "", "", []
+        self._arguments = text
+        return self._finish(header)
 
     def _finish(self, header: Header) -> tuple[str, str, list[Call]]:
         arguments, self._arguments = self._arguments, ""

@@ -4,7 +4,7 @@ import functools
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, Literal
 
@@ -28,6 +28,8 @@ _OUR_VARIABLES = {
     *("messages", "tools", "add_generation_prompt", "continue_final_message", "raise_exception", "strftime_now"),
     *(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")),
 }
+# Templates know only some efforts, and may refuse the others. These are tried next.
+_NEAREST_EFFORTS = {"minimal": ["low"], "high": ["xhigh"], "xhigh": ["high"], "max": ["xhigh", "high"]}
 _TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 # Gemma's template closes the turn after text, a call and its result. This is what llama.cpp then adds.
 _GEMMA_CLOSING, _GEMMA_OPENING = "<turn|>\n", "<|turn>model\n"
@@ -171,11 +173,14 @@ class ChatTemplate:
     def _render_accepted(self, messages: list[Message], rendering: Rendering) -> str:
         """The first arrangement of the messages that the template takes."""
         refusals = []
+        efforts = _NEAREST_EFFORTS.get(str(rendering.variables.get("reasoning_effort")), [])
+        others = [replace(rendering, variables={**rendering.variables, "reasoning_effort": each}) for each in efforts]
         for arrangement in self._arrangements(messages):
-            try:
-                return self._render(arrangement, rendering)
-            except ColibriError as error:
-                refusals.append(error)
+            for choice in (rendering, *others):
+                try:
+                    return self._render(arrangement, choice)
+                except ColibriError as error:
+                    refusals.append(error)
         raise refusals[0]
 
     def _arrangements(self, messages: list[Message]) -> Iterator[list[Message]]:

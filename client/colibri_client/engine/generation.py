@@ -63,7 +63,7 @@ class Generation:
         cached = 0
         if self._options.prompt_cache:
             cached = sequence.resume(self._history, self._options.cache_salt, self._branches)
-        if self._token is None:
+        if not self.report.forwards:  # or it was preempted, and has found its own tokens
             self.report.cached_tokens = self.prompt_done = cached
         sequence.reserve_prompt(self.prompt_left)
         self._resources.callback(engine.note_prefill, None)
@@ -93,14 +93,15 @@ class Generation:
         done = len(self._sequence.tokens)
         if self.prompt_left:
             count = sequence.reserve_chunk(min(prompt_tokens, self.prompt_left))
-            is_sampled = self._token is None and count == self.prompt_left
-            return Chunk(sequence, self._history[done : done + count], int(is_sampled))
+            return Chunk(sequence, self._history[done : done + count], int(count == self.prompt_left))
         assert self._token is not None
         self._started = time.perf_counter()
         room = min(self._last_position - done - 1, sequence.max_draft or MAX_DRAFT_TOKENS)
         draft = self._forced[:room]
         self._draft_time = None
-        if is_alone and not draft:
+        if not (is_alone or draft):
+            sequence.free_spares()
+        elif not draft:
             draft = self._drafter.draft(room)
             self._draft_time = time.perf_counter()
         draft = draft[: sequence.reserve_draft(len(draft))]  # here, so that a refusal ends this answer and not the pass
@@ -118,11 +119,7 @@ class Generation:
 
     def _process_prefill(self, chunk: Chunk, logits: NDArray[np.float32]) -> list[FullPiece]:
         end = len(self._sequence.tokens)
-        # The token after this chunk is known, unless the chunk ends the prompt and none has been sampled yet.
-        token = self._history[end] if self.prompt_left else self._token
-        piece = None
-        if token is None:
-            token, piece = self._sample(logits[0], end)
+        token, piece = (self._history[end], None) if self.prompt_left else self._sample(logits[0], end)
         self._commit([*chunk.tokens[1:], token])
         self.prompt_done = min(len(self.prompt), end)
         now = time.perf_counter()
@@ -171,7 +168,9 @@ class Generation:
 
     def preempt(self) -> None:
         """Give its KV state back. The next `begin` finds it again, or computes it."""
-        self._history = max(self._history, self._sequence.tokens, key=len)
+        if self._token is not None:
+            self._history = [*self._sequence.tokens, self._token]
+            self._token = None
         self.close()
 
     def close(self) -> None:

@@ -45,7 +45,7 @@ class DeviceKV:
         computed = max(span.start, len(span.sequence.tokens))
         for number in range(len(copy.blocks), ceil_div(span.stop, KV_BLOCK)):
             address = device.allocate(self.block_bytes)
-            if number < span.sequence.passed_blocks:  # to read its freed pages would allocate them again
+            if number < span.sequence.passed_blocks(span.start):  # to read its freed pages would allocate them again
                 device.gpu.clear(address, self.block_bytes)
                 for first, last in self._unwindowed:
                     device.gpu.upload(

@@ -27,8 +27,8 @@ class RecurrentState:
     def __contains__(self, position: int) -> bool:
         return position in self._kept
 
-    def _allocate(self, count: int) -> None:
-        response = self._space.ask(protocol.AllocateState(self._sequence, count), protocol.Slots)
+    def _allocate(self, count: int, are_spare: bool = False) -> None:
+        response = self._space.ask(protocol.AllocateState(self._sequence, count, are_spare), protocol.Slots)
         addresses = self._memory.addresses(response.slots)
         self._memory.set_writable(addresses, True)
         self._slots += addresses
@@ -51,7 +51,7 @@ class RecurrentState:
         self.reserve()
         with suppress(ColibriError):
             while len(self._slots) < STATE_SLOTS + count:
-                self._allocate(1)
+                self._allocate(1, are_spare=True)
         return min(count, len(self._slots) - STATE_SLOTS)
 
     def free_spares(self, position: int) -> bool:

@@ -103,11 +103,10 @@ class Sequence:
             due.add(matched)
         self._snapshots_due = {each for each in due if each > position and each >= MIN_SNAPSHOT_TOKENS}
 
-    @property
-    def passed_blocks(self) -> int:
-        """The first blocks, which no sliding window will read again. The daemon may free those layers' pages."""
+    def passed_blocks(self, position: int) -> int:
+        """The first blocks, which no sliding window reads from this position on. The daemon may free their pages."""
         windows = self._space.windows
-        return max(0, len(self.tokens) // KV_BLOCK - windows.blocks) if windows.ranges else 0
+        return max(0, position // KV_BLOCK - windows.blocks) if windows.ranges else 0
 
     def reserve_prompt(self, tokens: int) -> None:
         """So that one that can't fit is refused now, not hours into it. With windows, most is freed on the way."""
@@ -130,15 +129,19 @@ class Sequence:
         missing = ceil_div(len(self.tokens) + tokens, KV_BLOCK) - len(self.table)
         if missing <= 0:
             return
-        request = protocol.GrowKV(self.number, missing, self.passed_blocks, self._kept_blocks)
+        request = protocol.GrowKV(self.number, missing, self.passed_blocks(len(self.tokens)), self._kept_blocks)
         try:
             added = self._space.ask_for_blocks(request)
         except ColibriError:
-            if not (self._recurrent and self._recurrent.free_spares(len(self.tokens))):
+            if not self.free_spares():
                 raise
             added = self._space.ask_for_blocks(request)
         self._space.blocks.set_writable(added, True)
         self.table = np.append(self.table, added)
+
+    def free_spares(self) -> bool:
+        """Give back the slots that it took for drafts and snapshots. Return whether there were any."""
+        return self._recurrent is not None and self._recurrent.free_spares(len(self.tokens))
 
     @property
     def max_draft(self) -> int | None:
@@ -208,7 +211,9 @@ class Sequence:
             if final > self._latest_snapshot and final >= MIN_SNAPSHOT_TOKENS:
                 self._take_snapshot(final, final, is_needed_again=False)
             self._recurrent.close()
-        elif final > self._committed_blocks * KV_BLOCK:
+        elif final > self._committed_blocks * KV_BLOCK and self._committed_blocks >= self.passed_blocks(
+            len(self.tokens)
+        ):
             state = space.blocks.at(self.table[self._committed_blocks]).copy()
             space.tail = PartialBlock(self.tokens[:final], self._committed_blocks, state, self._salt)
         space.blocks.set_writable(self.table[self._committed_blocks :].tolist(), False)

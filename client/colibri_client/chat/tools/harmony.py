@@ -9,17 +9,41 @@ from colibri_client.chat.tools.syntax import ANY_TEXT, ParsedCalls, Rules, Schem
 from colibri_client.grammar.schemas import json_value
 
 
-def _one_call_each(turn: Turn, results: list[Turn]) -> list[Turn]:
-    """An assistant's turn with calls, as a turn for each call that its result follows."""
+def _one_call_each(turn: Turn, later: list[Turn]) -> list[Turn]:
+    """An assistant's turn with calls, as a turn for each call that its result follows. Those are taken from `later`."""
     # Its template shows either text as reasoning, and refuses to take both.
     thinking = "\n\n".join(filter(None, (turn.get("thinking"), turn["content"])))
     turns = []
     for call in turn["tool_calls"]:
         turns.append({"role": "assistant", "content": "", "thinking": thinking, "tool_calls": [call]})
-        turns += [each for each in results if each.get("tool_call_id") == call["id"]]
-        results = [each for each in results if each.get("tool_call_id") != call["id"]]
         thinking = ""
-    return turns + results
+        for index, each in enumerate(later):
+            if each["role"] == "user":
+                break
+            if each.get("tool_call_id") == call["id"]:
+                turns.append(later.pop(index))
+                break
+    return turns
+
+
+def _make_showable(schema: object) -> None:
+    """Its template writes a tool's parameters as TypeScript. It fails on some, and shows nested ones as `any`."""
+    if not isinstance(schema, dict):
+        return
+    if not isinstance(schema.get("required", []), list):
+        del schema["required"]
+    properties = schema.get("properties")
+    for each in properties.values() if isinstance(properties, dict) else ():
+        if not isinstance(each, dict):
+            continue
+        items = each.get("items")
+        if each.keys() & {"anyOf", "allOf", "$ref"} or (isinstance(items, dict) and items.keys() - {"type"}):
+            shown = json.dumps({key: value for key, value in each.items() if key != "description"}, ensure_ascii=False)
+            each["description"] = f"{each.get('description', '')} Schema: {shown}".lstrip()
+        if each.keys() & {"enum", "oneOf"} and not isinstance(each.get("default", ""), str):
+            each["default"] = json.dumps(each["default"])
+        _make_showable(each)
+        _make_showable(items)
 
 
 class Harmony(ToolSyntax):
@@ -56,14 +80,11 @@ class Harmony(ToolSyntax):
 
     def adapt(self, turns: list[Turn], declarations: list[Turn]) -> list[Turn]:
         """Its template shows only a turn's first call, and takes a result to be that of the call just before."""
+        for declaration in declarations:
+            _make_showable(declaration["function"]["parameters"])
         adapted: list[Turn] = []
         rest = list(turns)
         while rest:
             turn = rest.pop(0)
-            if "tool_calls" in turn:
-                count = next((index for index, each in enumerate(rest) if each["role"] != "tool"), len(rest))
-                adapted += _one_call_each(turn, rest[:count])
-                del rest[:count]
-            else:
-                adapted.append(turn)
+            adapted += _one_call_each(turn, rest) if "tool_calls" in turn else [turn]
         return adapted

@@ -23,7 +23,6 @@ from colibri_kernels.common.layout import (
 )
 from colibri_kernels.cpu.native.bits import widener
 from colibri_kernels.cpu.native.language import BACKEND, Bytes, Floats, Ints, helper, routine
-from colibri_kernels.cpu.native.maths import ceil_div
 from colibri_kernels.cpu.native.memory import address_of, copy_bytes, int_scratch, ints_at
 from colibri_kernels.cpu.native.simd import (
     float_registers,
