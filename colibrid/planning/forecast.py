@@ -27,15 +27,15 @@ BANDWIDTH_USED = 0.75  # the share of memory bandwidth that the kernels reach
 UNHIDDEN_SHARE = 0.4  # Computing and reading overlap, except for this share of the shorter one.
 SECONDS_PER_MISS = 0.0005  # of messages and bookkeeping
 # Codebooks take so long to look up that the cores may be the limit, and not the memory. These are the billions of
-# weights that one core multiplies in a second: with byte permutes, and with gathers.
+# weights that one core multiplies in a second: with byte permutes on a Zen 4, and about so many with a Zen 3's gathers.
 _LOOKUP_RATES = {
-    "gguf-iq1_s-v1": (14, 14),
-    "gguf-iq1_m-v1": (13, 11),
-    "gguf-iq2_xxs-v1": (25, 13),
-    "gguf-iq2_xs-v1": (20, 12),
-    "gguf-iq2_s-v1": (18, 12),
-    "gguf-iq3_xxs-v1": (21, 9),
-    "gguf-iq3_s-v1": (19, 8),
+    "gguf-iq1_s-v1": (23, 10),
+    "gguf-iq1_m-v1": (20, 8),
+    "gguf-iq2_xxs-v1": (31, 9),
+    "gguf-iq2_xs-v1": (23, 9),
+    "gguf-iq2_s-v1": (21, 8),
+    "gguf-iq3_xxs-v1": (25, 6),
+    "gguf-iq3_s-v1": (21, 6),
 }
 
 
