@@ -8,6 +8,7 @@ from benchmarks.setting import IMATRIX, Setting, own_process, verdict
 from colibrid.common.sizes import MIB
 
 WINDOWS = 24
+MODELS_AT_ONCE = 10  # The daemon limits how many one user may use at a time.
 PRESETS = (
     "int8",
     *(preset + ending for preset in ("int4-experts", "int4", "int3-experts") for ending in ("", IMATRIX)),
@@ -19,10 +20,13 @@ INT4_KL, INT3_SHARE_OF_BYTES = 0.035, 0.85
 def run(setting: Setting) -> bool:
     models = [setting.model(quant) for quant in QUANTS]
     original = str(setting.checkpoint)
-    with ExitStack() as resources:
-        call = own_process(resources)
-        windows = call(contenders.windows_in, setting.text(), original, setting.threads, WINDOWS)
-        found = call(contenders.evaluate_ours, models, original, setting.threads, windows)
+    found = []
+    for first in range(0, len(models), MODELS_AT_ONCE):
+        with ExitStack() as resources:
+            call = own_process(resources)
+            windows = call(contenders.windows_in, setting.text(), original, setting.threads, WINDOWS)
+            group = models[first : first + MODELS_AT_ONCE]
+            found += call(contenders.evaluate_ours, group, original, setting.threads, windows)
     with colibri_client.connect() as daemon:
         by_name = {model["name"]: model["size_bytes"] for model in daemon.status()["models"]}
     sizes = {quant: by_name[model] for quant, model in zip(QUANTS, models, strict=True)}

@@ -27,4 +27,5 @@ def state_layout_of(family: Family, config: Config, depth: int, origin: object) 
     window = config.get("sliding_window")
     if not isinstance(window, int) or not 0 < window <= 1 << 31:  # the client refuses a bad one
         return StateLayout(recurrent_bytes)
-    return StateLayout(recurrent_bytes, window, _windowed_layers(family, config, depth))
+    layers = _windowed_layers(family, config, depth)
+    return StateLayout(recurrent_bytes, window if layers else 0, layers)

@@ -73,7 +73,7 @@ def test_a_small_cache_and_mirrors_change_no_bit(sandbox, tmp_path):
     ("options", "cause"),
     [
         ({"encoding": Type.Q8_1}, "encoded as Q8_1, which is not supported"),
-        ({"metadata": {"general.architecture": "gpt-oss"}}, "architecture 'gpt-oss' is not supported"),
+        ({"metadata": {"general.architecture": "mamba"}}, "architecture 'mamba' is not supported"),
         ({"metadata": {"granitemoe.expert_count": None}}, "no experts"),
         ({"metadata": {"granitemoe.expert_count": 9}}, "the model has 9 experts"),
         ({"metadata": {"granitemoe.block_count": "many"}}, "granitemoe.block_count can't be 'many'"),

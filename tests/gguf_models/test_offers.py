@@ -56,7 +56,7 @@ def test_few_cores_limit_a_type_with_a_codebook(tmp_path, wide):
     def speed(shape, cpu):
         return forecast(shape, 1 << 30, 4e10, 1e9, cpu=cpu).tokens_per_second
 
-    few, few_with_permutes, many = Cpu(2, False), Cpu(2, True), Cpu(32, False)
+    few, few_with_permutes, many = Cpu(1, False), Cpu(1, True), Cpu(32, False)
     assert speed(plain, few) == speed(plain, many)
     assert speed(looked_up, few) < speed(looked_up, few_with_permutes) < speed(plain, few) < speed(looked_up, many)
 

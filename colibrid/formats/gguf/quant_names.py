@@ -9,8 +9,8 @@ from colibrid.formats.gguf.files import stem_of
 from colibrid.formats.gguf.header import ENCODING_NAMES
 
 _QUANT = re.compile(r"(?:^|[-._])((?:UD-)?(?:[IT]?Q\d|(?:BF|FP?)(?:8|16|32)|(?:MX|NV)FP\d)\w*)", re.ASCII | re.I)
-# Ternary and 1-bit types, those that llama.cpp once repacked for Arm, and ik_llama.cpp's own.
-_REFUSED = re.compile(r"TQ\d|Q1_0|Q4_0_[48]_[48]|IQ\d_(K|BN)|.*_R[48]$")
+# Ternary and 1-bit types, one for activations, those that llama.cpp once repacked for Arm, and ik_llama.cpp's own.
+_REFUSED = re.compile(r"TQ\d|Q1_0|Q8_1|Q4_0_[48]_[48]|IQ\d_(K|BN)|.*_R[48]$")
 # Mixtures that are not named after their main encoding.
 _MAIN_ENCODINGS = {
     "IQ2_S": "IQ2_XS",

@@ -1,7 +1,5 @@
 """What Qwen3-Next and Qwen3.5 share: gated DeltaNets among layers of attention, and an MTP head under `mtp.`."""
 
-from colibri_kernels.common.layout import padded
-from colibri_kernels.ops.recurrent import DeltaHeads
 from colibrid.common.errors import ColibriError
 from colibrid.formats.config_values import MAX_LAYERS, MAX_WIDTH, Config, count_in
 from colibrid.formats.families.common.family import Family
@@ -73,6 +71,10 @@ def hybrid_gguf_config(keys: Keys) -> Config:
 
 
 def _recurrent_bytes(config: Config, depth: int, origin: object) -> int:
+    # These bring NumPy, which would slow the start of every command.
+    from colibri_kernels.common.layout import padded
+    from colibri_kernels.ops.recurrent import DeltaHeads
+
     names = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
     keys, values, key_dim, value_dim, taps = (count_in(config, f"linear_{each}", MAX_WIDTH, origin) for each in names)
     heads = DeltaHeads(keys, values, key_dim, value_dim)
