@@ -5,7 +5,7 @@ PYTHON ?= $(firstword $(foreach python,python3 python3.14 python3.13 python3.12 
 BIN := .venv/bin
 GRANITE := ibm-granite/granite-3.1-1b-a400m-instruct
 
-.PHONY: chat test test-all test-slow test-real test-peer test-web test-cuda test-gpu lint bench bench-gpu reference
+.PHONY: chat test test-all test-slow test-real test-peer test-assembly test-web test-cuda test-gpu lint bench bench-gpu reference
 
 chat: .venv/has-base
 	@$(BIN)/colibrid pull $(GRANITE) --name granite >/dev/null
@@ -25,6 +25,9 @@ test-real: .venv/has-dev .venv/has-reference
 
 test-peer: .venv/has-dev .venv/has-bench .venv/has-reference
 	$(BIN)/pytest tests/peer/test_*.py
+
+test-assembly: .venv/has-dev
+	$(BIN)/pytest tests/assembly/test_*.py
 
 test-web: .venv/has-dev .venv/has-browser
 	$(BIN)/pytest tests/web/test_*.py

@@ -1,12 +1,10 @@
-"""Each back end is compiled here, and those that this CPU can run are compared, each in a process of its own."""
+"""Each back end's core is compiled here, and those that this CPU can run are compared, each in its own process."""
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -14,62 +12,27 @@ import pytest
 import colibri_kernels
 from colibri_kernels.common.code_cache import read_cached, write_cached
 from colibri_kernels.cpu.backends import BACKENDS, choose_backend, runnable_backends
-from colibri_kernels.cpu.library import LIBRARIES, library_path
+from colibri_kernels.cpu.library import library_path
 from tests.support import tiny
+from tests.support.assembly import assembly_of, body_of, dot_products_in, own_dot_product
 from tests.support.sandbox import ROOT
-
-DOT_PRODUCTS = {
-    "avx512-vnni": r"\tvpdpbusd\t.*%zmm",
-    "avx-vnni": r"\{vex\}\s+vpdpbusd\t.*%ymm",
-    "avx2": r"\tvpmaddubsw\t.*%ymm",
-    "arm-dotprod": r"\tsdot\tv\d+\.4s",
-}
 
 
 @pytest.fixture(scope="module")
 def listings():
-    """The assembly of the very code that is cached, for every back end."""
-
-    def listing(backend):
-        for library in LIBRARIES:
-            path = library_path(backend, library)
-            if not path.with_suffix(".s").exists():
-                build = [sys.executable, "-m", "colibri_kernels.cpu.native.build"]
-                subprocess.run([*build, backend.name, library, path, "--listing"], check=True)
-        return backend.name, "".join(library_path(backend, each).with_suffix(".s").read_text() for each in LIBRARIES)
-
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
-        return dict(threads.map(listing, BACKENDS.values()))
-
-
-def body_of(listing, function):
-    def code_of(symbol):
-        return re.search(rf"^{symbol}:.*?^\.Lfunc_end", listing, re.MULTILINE | re.DOTALL)[0]
-
-    return code_of(re.search(r"_ZN\w+", code_of(function))[0])  # an entry point only calls Numba's function
+    return assembly_of(["core"])
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("function", [f"{name}_product" for name in ("int4", "int8", "rows4", "rows8", "q4_k", "q6_k")])
+@pytest.mark.parametrize("function", ["int4_product", "int8_product"])
 def test_a_back_end_emits_its_own_dot_product_and_no_other(listings, backend, function):
-    body = body_of(listings[backend], function)
-    assert len(body.splitlines()) > 200
-    found = {name for name, pattern in DOT_PRODUCTS.items() if re.search(pattern, body)}
-    assert found == {backend.replace("vbmi", "vnni")} - {"portable"}
+    assert dot_products_in(body_of(listings[backend], function)) == own_dot_product(backend)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("function", ["iq1_s_product", "iq2_xxs_product", "iq3_s_product"])
-def test_codebooks_are_looked_up_by_vector_instructions(listings, function):
-    assert "gather" not in body_of(listings["avx512-vbmi"], function)
-    assert re.search(r"\tvperm[it]2b\t", body_of(listings["avx512-vbmi"], function))
-    assert "vpgatherdd" in body_of(listings["avx2"], function)
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("listings")
+@pytest.mark.timeout(1800)  # it may have to compile every library
 def test_back_ends_agree_bit_for_bit(sandbox, tmp_path):
     sandbox.colibrid("add", tiny.write_model(tmp_path / "odd", **tiny.REFERENCES["odd-f16"]))
     sandbox.colibrid("pull", tiny.write_model(tmp_path / "quantised"))
