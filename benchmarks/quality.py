@@ -8,36 +8,40 @@ from benchmarks.setting import IMATRIX, Setting, own_process, verdict
 from colibrid.common.sizes import MIB
 
 WINDOWS = 24
-MODELS_AT_ONCE = 10  # The daemon limits how many one user may use at a time.
 PRESETS = (
     "int8",
     *(preset + ending for preset in ("int4-experts", "int4", "int3-experts") for ending in ("", IMATRIX)),
 )
-QUANTS = (*PRESETS, "Q8_0", "Q4_K_M", "Q4_K_M" + IMATRIX, "Q4_0", *reversed(low_bit.QUANTS))
+QUANTS = (*PRESETS, "Q8_0", "Q4_K_M", "Q4_K_M" + IMATRIX, "Q4_0")
 INT4_KL, INT3_SHARE_OF_BYTES = 0.035, 0.85
 
 
-def run(setting: Setting) -> bool:
-    models = [setting.model(quant) for quant in QUANTS]
+def _measure(setting: Setting, quants: tuple[str, ...], count: int) -> tuple[dict[str, int], dict[str, float]]:
+    """Print a row for each, from `count` windows. Return their sizes and their KL divergences."""
+    models = [setting.model(quant) for quant in quants]
     original = str(setting.checkpoint)
-    found = []
-    for first in range(0, len(models), MODELS_AT_ONCE):
-        with ExitStack() as resources:
-            call = own_process(resources)
-            windows = call(contenders.windows_in, setting.text(), original, setting.threads, WINDOWS)
-            group = models[first : first + MODELS_AT_ONCE]
-            found += call(contenders.evaluate_ours, group, original, setting.threads, windows)
+    with ExitStack() as resources:
+        call = own_process(resources)
+        windows = call(contenders.windows_in, setting.text(), original, setting.threads, count)
+        found = call(contenders.evaluate_ours, models, original, setting.threads, windows)
     with colibri_client.connect() as daemon:
         by_name = {model["name"]: model["size_bytes"] for model in daemon.status()["models"]}
-    sizes = {quant: by_name[model] for quant, model in zip(QUANTS, models, strict=True)}
+    sizes = {quant: by_name[model] for quant, model in zip(quants, models, strict=True)}
     print(f"{found[0].scored_tokens} tokens; unconverted, {found[0].against.perplexity:.2f} perplexity")
     divergences = {}
-    for quant, each in zip(QUANTS, found, strict=True):
+    for quant, each in zip(quants, found, strict=True):
         divergences[quant] = each.against.kl_divergence
         print(
             f"{quant:21} {sizes[quant] / MIB:5.0f} MiB, perplexity {each.perplexity:.2f}, "
-            f"KL {each.against.kl_divergence:.4f}, top-1 {each.against.top_1_agreement:.1%}"
+            f"KL {each.against.kl_divergence:.4f}, top-1 {each.against.top_1_agreement:.1%}",
+            flush=True,
         )
+    return sizes, divergences
+
+
+def run(setting: Setting) -> bool:
+    sizes, divergences = _measure(setting, QUANTS, WINDOWS)
+    _measure(setting, low_bit.QUANTS, low_bit.WINDOWS)
     int3 = "int3-experts" + IMATRIX
     targets = {
         "int4-experts has a lower KL than Q4_K_M": divergences["int4-experts"] < divergences["Q4_K_M"],
