@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import time
 from contextlib import closing
 
 import numpy as np
@@ -132,6 +133,8 @@ def test_a_daemon_loses_neither_models_nor_kv_state(sandbox, small):
     saved_files(sandbox)
     before = models()
 
+    # The file is mapped, so a cut in the middle of a background write would end the daemon. This one is between uses.
+    wait_until(lambda: time.time() - data.stat().st_mtime > 0.5)
     os.truncate(data, 2 * PAGE)
     assert answer_once(small, prompt(100)).token_ids == first.token_ids
     os.kill(pid, signal.SIGKILL)
