@@ -122,7 +122,7 @@ def test_a_repository_is_listed_from_one_header(sandbox, hub, repository):
     speeds = [listed[quant]["tokens_per_second"] for quant in ("Q4_0", "Q8_0", "F16")]
     assert speeds[0] > speeds[1] > speeds[2] > 0
     assert (command, set(hub.ranged)) == ("colibrid pull acme/Parrot-GGUF:Q8_0", {"Parrot-Q4_0.gguf"})
-    assert not list((sandbox.home / "models").iterdir())
+    assert not list(sandbox.home.glob("models/*"))
 
 
 @pytest.mark.slow
