@@ -3,11 +3,13 @@
 import fcntl
 import mmap
 import os
+import time
 from collections import deque
 from collections.abc import Sequence
 
 from colibrid.common.mapping import punch_hole
 from colibrid.ipc.protocol import Windows
+from colibrid.policy.prefixes import KVBlock
 
 
 def copy_ranges(source: memoryview, target: memoryview, ranges: Sequence[tuple[int, int]]) -> None:
@@ -42,6 +44,20 @@ class KVArena:
 
     def bytes_of(self, slot: int) -> int:
         return self.slot_bytes - self.window_bytes if slot in self.trimmed else self.slot_bytes
+
+    def new_block(self, key: bytes, parent: bytes, number: int, tokens: bytes, snapshot_at: int = 0) -> KVBlock:
+        """The record of a block, or a snapshot, of this user and model. It has no slot yet."""
+        return KVBlock(
+            key=key,
+            parent=parent,
+            uid=self.uid,
+            identity=self.identity,
+            number=number,
+            tokens=tokens,
+            nbytes=self.slot_bytes,
+            used_at=time.time(),
+            snapshot_at=snapshot_at,
+        )
 
     def take(self) -> int:
         self.used_slots += 1

@@ -185,16 +185,7 @@ class Sequences:
         for key, parent, tokens in client.keys(sequence, request.tokens, count):
             block = self._prefixes.blocks.get(key)
             if not block:
-                block = KVBlock(
-                    key=key,
-                    parent=parent,
-                    uid=arena.uid,
-                    identity=arena.identity,
-                    number=len(sequence.blocks),
-                    tokens=tokens,
-                    nbytes=arena.slot_bytes,
-                    used_at=time.time(),
-                )
+                block = arena.new_block(key, parent, len(sequence.blocks), tokens)
                 if not sequence.blocks or sequence.blocks[-1] in self._prefixes:  # or the prefix was deleted
                     self._prefixes.add(block)
             self.windows.lease(client, sequence, block)

@@ -70,17 +70,8 @@ class Snapshots:
         key = snapshot_key(parent, request.tokens)
         snapshot = self._prefixes.blocks.get(key)
         if not snapshot:
-            snapshot = KVBlock(
-                key=key,
-                parent=parent,
-                uid=arena.uid,
-                identity=arena.identity,
-                number=request.blocks,
-                tokens=request.tokens,
-                nbytes=arena.slot_bytes,
-                used_at=time.time(),
-                snapshot_at=request.blocks * KV_BLOCK_TOKENS + length,
-            )
+            position = request.blocks * KV_BLOCK_TOKENS + length
+            snapshot = arena.new_block(key, parent, request.blocks, request.tokens, snapshot_at=position)
             if not request.blocks or sequence.blocks[request.blocks - 1] in self._prefixes:  # or it was deleted
                 self._prefixes.add(snapshot)
         sequence.state_slots.remove(request.slot)
