@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -39,7 +40,9 @@ def large(tmp_path_factory):
 
 
 def kill_daemon(sandbox):
-    saved_files(sandbox)
+    # A file counts only once the index has its row, which is committed just after it.
+    written = [*saved_files(sandbox), sandbox.home / "state/index/data.mdb"]
+    wait_until(lambda: time.time() - max(path.stat().st_mtime for path in written) > 0.5)
     os.kill(pid := sandbox.status()["pid"], signal.SIGKILL)
     wait_until(lambda: not is_running(pid))
 
