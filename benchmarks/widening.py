@@ -46,7 +46,7 @@ def widen_ours(source: Path, target: Path) -> None:
         yield bytes(planned.padding)
 
     target.mkdir(exist_ok=True)
-    for shard in plan_shards(manifest, PRESETS[metadata.quant]):
+    for shard in plan_shards(manifest, PRESETS[metadata.quant]).all:
         write_durably(
             target / shard.file, [shard.header, *(part for each in shard.contents for part in bytes_of(each))]
         )

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibrid.cache.arena import Arena, table_bytes
+from colibrid.common.errors import ColibriError
 from colibrid.common.sizes import round_up
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.manifest import Manifest
@@ -39,7 +40,7 @@ def _staging_start(blocks: Blocks) -> int:
 
 
 def _staging_bytes(blocks: Blocks) -> int:
-    return max((layout.end for layout in blocks.layouts[:-1]), default=0)
+    return max((layout.end for layout in blocks.expert_layouts), default=0)
 
 
 def expert_cache_for(blocks: Blocks, uses_vram: bool = False) -> ExpertCache:
@@ -48,7 +49,7 @@ def expert_cache_for(blocks: Blocks, uses_vram: bool = False) -> ExpertCache:
     fixed_bytes = _staging_start(blocks)
     if uses_vram:
         fixed_bytes += _staging_bytes(blocks)
-    sizes = [layout.end for layout in blocks.layouts[:-1]]
+    sizes = [layout.end for layout in blocks.expert_layouts]
     layers = len(manifest.layers)
     return ExpertCache(
         fixed_bytes, sizes, layers, manifest.kv_token_bytes(), recurrent_bytes=manifest.state.recurrent_bytes
@@ -60,7 +61,7 @@ class ResidentModel:
         self.expert_count = len(blocks.manifest.experts)
         self.vram_sizes: list[int] = []  # each expert's slot size in VRAM, or 0 if it is larger than a slab
         if vram_slab_bytes:
-            sizes = (slot_for(layout.placed).nbytes for layout in blocks.layouts[:-1])
+            sizes = (slot_for(layout.placed).nbytes for layout in blocks.expert_layouts)
             self.vram_sizes = [size if size <= vram_slab_bytes else 0 for size in sizes]
         self.cache = expert_cache_for(blocks, any(self.vram_sizes))
         self.arena = Arena(self.cache.end, self.expert_count)
@@ -95,6 +96,13 @@ class ResidentModel:
         await self.store.read_expert(expert, self.arena.bytes[start:].data, handle, self.arena.preparer(start))
         self.arena.ram.publish(expert, start)
 
+    async def read_rows(self, table: str, rows: list[int]) -> tuple[bytes, int]:
+        """Return them end to end, and how many bytes were read for them."""
+        blocks = self.store.blocks
+        if table not in blocks.tables or max(rows, default=0) >= blocks.tables[table].first_rows[-1]:
+            raise ColibriError(f"the model has no table {table:.100} with a row {max(rows, default=0)}")
+        return await self.store.read_rows([blocks.locate_row(table, row) for row in rows])
+
     async def stage_expert(self, expert: int, handle: ReadHandle) -> None:
         """Copy an expert into `staging`, on its way to VRAM. It comes from RAM if it is there, else from disk."""
         blocks = self.store.blocks
@@ -107,7 +115,7 @@ class ResidentModel:
 
     def placed_dense(self) -> dict[str, protocol.Placed]:
         start = _dense_start(self.store.blocks)
-        placed = self.store.blocks.layouts[-1].placed
+        placed = self.store.blocks.layouts[self.store.blocks.dense].placed
         return {name: msgspec.structs.replace(each, offset=start + each.offset) for name, each in placed.items()}
 
     def placed_experts(self) -> list[protocol.PlacedExpert]:

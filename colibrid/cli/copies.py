@@ -86,7 +86,7 @@ def add_mirrors(connection: Connection, model: str, folders: list[Path]) -> None
         except ColibriError as error:
             say(f"Warning: {error}. It is left out until that is put right; `colibrid mirror --forget` removes it.")
             continue
-        held = len(copy.contents.places.keys() - {blocks.dense})
+        held = sum(item < blocks.dense for item in copy.contents.places)
         say(
             f"{folder} mirrors {held} of its {blocks.dense} experts."
             if blocks.dense

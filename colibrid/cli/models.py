@@ -53,8 +53,12 @@ def _read_template(path: Path) -> str:
 
 
 def _without_weights(manifest: Manifest, documents: dict[str, str]) -> Preflight:
+    from colibrid.formats.tables import shape_of
+
     experts = {each.layer: {name: x.shape for name, x in each.matrices.items()} for each in manifest.experts}
-    return Preflight(documents, {name: tensor.shape for name, tensor in manifest.dense.items()}, experts)
+    shapes = {name: tensor.shape for name, tensor in manifest.dense.items()}
+    shapes |= {name: shape_of(parts) for name, parts in manifest.tables.items()}
+    return Preflight(documents, shapes, experts)
 
 
 def _require_servable(manifest: Manifest, checks_templates: bool) -> None:

@@ -38,7 +38,9 @@ class Conversion:
         self._checkpoint = checkpoint
         self._repository = repository
         self._staging = staging
-        self._shards = plan_shards(checkpoint, PRESETS[quant])
+        shards = plan_shards(checkpoint, PRESETS[quant])
+        self._shards = shards.all
+        self._largest_layer_bytes = max((layer.nbytes for layer in shards.layers), default=0)
         self._steps = plan_steps(self._shards)
         headers = xxhash.xxh3_128_hexdigest(b"".join(shard.header for shard in self._shards))
         self.plan_digest = f"{headers}-{ARITHMETIC_VERSION}-{writer.ROUNDING_VERSION}"
@@ -53,7 +55,7 @@ class Conversion:
     def require_space(self, progress: ConversionProgress) -> None:
         sizes = [shard.nbytes for shard in self._shards]
         # Compressing writes a layer anew beside the old one, once the downloads are gone.
-        temporary = [max(sizes[1:]) if progress.compress else 0]
+        temporary = [self._largest_layer_bytes if progress.compress else 0]
         if repository := self._repository:
             temporary += [
                 repository.missing_bytes(step.present) for step in self._steps if step.file not in progress.done
@@ -121,6 +123,8 @@ class Conversion:
             say(f"Converting to {progress.quant}: {preset.dense_summary}; norms at float32")
         if any(planned.encoding == MXFP4 for shard in self._shards for planned in shard.contents):
             say("Its experts are MXFP4, which is smaller than int4, so those keep their values.")
+        if self._checkpoint.tables:
+            say("Its n-gram table keeps 8 bits. That stays on disk, and is read by the row.")
         if self._importance and self._importance.lacking:
             say(
                 f"Warning: the importance matrix has nothing for {self._importance.lacking} of the layers with experts."

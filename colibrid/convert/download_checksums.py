@@ -31,9 +31,9 @@ class DownloadChecksums:
         """Checksum every block that has now been downloaded whole."""
         waiting = self._waiting[path.name]
         size = path.stat().st_size
-        while waiting and waiting[0].offset + waiting[0].nbytes <= size:
-            block = waiting.popleft()
-            with path.open("rb") as file:
+        with path.open("rb") as file:
+            while waiting and waiting[0].offset + waiting[0].nbytes <= size:
+                block = waiting.popleft()
                 file.seek(block.offset)
                 self._values[block.number] = checksum(file.read(block.nbytes))
 

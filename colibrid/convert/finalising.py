@@ -33,7 +33,7 @@ def _compress(folder: Path, blocks: Blocks) -> None:
     source = Copy(own_contents(blocks), blocks)
     layers = by_layer(blocks, list(range(blocks.dense)))
     paths = {layer: folder / layer_file(layer) for layer in layers}
-    before = sum(layout.end for layout in blocks.layouts[:-1])
+    before = sum(layout.end for layout in blocks.expert_layouts)
     with progress_bar("Compressing", before) as advance:
         for layer, experts in layers.items():
             metadata = read_shard(paths[layer]).metadata

@@ -7,13 +7,14 @@ import msgspec
 from colibri_kernels.quant.encodings import ENCODINGS
 from colibrid.common.errors import ColibriError
 from colibrid.common.sizes import round_up
-from colibrid.convert.presets import FLOAT32, MTP_PRESET, Preset, dense_encoding
+from colibrid.convert.presets import FLOAT32, MTP_PRESET, Preset, dense_encoding, table_encoding
 from colibrid.formats.converted import METADATA_KEY, Quantised, expert_tensor_name
 from colibrid.formats.families import FAMILIES
 from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Manifest, Tensor
 from colibrid.formats.packs import layer_file
 from colibrid.formats.safetensors import Entry, encode_header
-from colibrid.ipc.protocol import GATE_UP, PAGE_BYTES, SCALE_SUFFIXES, matrix_names
+from colibrid.formats.tables import part_name
+from colibrid.ipc.protocol import GATE_UP, INT64, PAGE_BYTES, SCALE_SUFFIXES, matrix_names
 
 
 class PlannedTensor(NamedTuple):
@@ -25,6 +26,7 @@ class PlannedTensor(NamedTuple):
     padding: int = 0
     first_row: int = 0  # It takes every `row_step`th row of the source, from this one on.
     row_step: int = 1
+    is_copied: bool = False  # byte for byte
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -38,7 +40,7 @@ class PlannedTensor(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return ENCODINGS[self.encoding].nbytes(self.shape)
+        return self.source.nbytes if self.is_copied else ENCODINGS[self.encoding].nbytes(self.shape)
 
 
 class ShardPlan(NamedTuple):
@@ -75,8 +77,8 @@ def _shard(file: str, contents: list[PlannedTensor]) -> ShardPlan:
     start = 0
     for planned in contents:
         end = start + planned.nbytes + planned.padding
-        if planned.encoding == FLOAT32:
-            entries[planned.name] = Entry("F32", planned.shape, (start, end))
+        if planned.encoding in (FLOAT32, INT64):
+            entries[planned.name] = Entry(planned.encoding.upper(), planned.shape, (start, end))
         else:
             rows, columns = planned.shape
             entries[planned.name] = Entry("U8", (end - start,), (start, end))
@@ -87,8 +89,28 @@ def _shard(file: str, contents: list[PlannedTensor]) -> ShardPlan:
     )
 
 
-def plan_shards(source: Manifest, preset: Preset) -> list[ShardPlan]:
-    """One shard of dense weights, and one for each layer's experts, each expert a run of whole pages."""
+class Shards(NamedTuple):
+    dense: ShardPlan
+    layers: list[ShardPlan]  # of experts, each a run of whole pages
+    tables: list[ShardPlan]  # at most one
+
+    @property
+    def all(self) -> list[ShardPlan]:
+        return [self.dense, *self.layers, *self.tables]
+
+
+def _plan_tables(source: Manifest) -> list[ShardPlan]:
+    contents = []
+    for name, parts in source.tables.items():
+        encoding = table_encoding(parts[0].encoding, parts[0].shape[1])
+        for number, part in enumerate(parts):
+            contents.append(
+                PlannedTensor(part_name(name, number), part, [], encoding, is_copied=encoding == part.encoding)
+            )
+    return [_shard("tables.safetensors", contents)] if contents else []
+
+
+def plan_shards(source: Manifest, preset: Preset) -> Shards:
     router_suffix = FAMILIES[source.family].router_suffix
     mtp_prefix = f"model.layers.{source.mtp_layer}."
 
@@ -103,6 +125,8 @@ def plan_shards(source: Manifest, preset: Preset) -> list[ShardPlan]:
         return PlannedTensor(name, tensors[key], scales, encoding)
 
     def plan_dense(name: str, tensor: Tensor) -> PlannedTensor:
+        if tensor.encoding == INT64:
+            return PlannedTensor(name, tensor, [], INT64, is_copied=True)
         chosen = MTP_PRESET if name.startswith(mtp_prefix) else preset
         return plan_tensor(name, source.dense, name, dense_encoding(chosen, name, tensor.shape, router_suffix))
 
@@ -116,7 +140,7 @@ def plan_shards(source: Manifest, preset: Preset) -> list[ShardPlan]:
 
     dense = [plan_dense(name, tensor) for name, tensor in source.dense.items() if not name.endswith(SCALE_SUFFIXES)]
     # Tiles are whole cache lines, so with the floats last every tile stays aligned.
-    dense.sort(key=lambda planned: (planned.encoding == FLOAT32, -len(planned.shape), planned.name))
+    dense.sort(key=lambda planned: (planned.encoding in (FLOAT32, INT64), -len(planned.shape), planned.name))
     layers: dict[int, list[PlannedTensor]] = {}
     for expert in source.experts:
         contents = [plan_expert(expert, matrix) for matrix in EXPERT_MATRICES]
@@ -124,7 +148,7 @@ def plan_shards(source: Manifest, preset: Preset) -> list[ShardPlan]:
         contents[-1] = contents[-1]._replace(padding=round_up(nbytes, PAGE_BYTES) - nbytes)
         layers.setdefault(expert.layer, []).extend(contents)
     experts = [_shard(layer_file(layer), contents) for layer, contents in layers.items()]
-    return [_shard("dense.safetensors", dense), *experts]
+    return Shards(_shard("dense.safetensors", dense), experts, _plan_tables(source))
 
 
 def plan_steps(shards: list[ShardPlan]) -> list[Step]:

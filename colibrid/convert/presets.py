@@ -2,10 +2,14 @@
 
 from typing import NamedTuple
 
+from colibrid.formats.manifest import FLOATS
+
 INT3 = "int3-tile-v1"
 INT4 = "int4-tile-v1"
 INT8 = "int8-tile-v1"
 FLOAT32 = "f32"
+INT8_ROWS = "gguf-q8_0-v1"  # for tables, which are read by the row
+_INT8_ROWS_BLOCK = 32
 MXFP4_SOURCE, MXFP4 = "mxfp4-v1", "gguf-mxfp4-v1"  # The second has its scales among its codes.
 
 
@@ -51,14 +55,27 @@ MTP_PRESET = PRESETS["int8"]  # at 4 bits, its drafts are almost never right
 
 _VOCABULARY_SUFFIXES = ("embed_tokens.weight", "lm_head.weight")
 # Each has a row for a head, or one in all, so keeping them exact costs next to nothing.
-_GATE_SUFFIXES = ("in_proj_a.weight", "in_proj_b.weight", "in_proj_ba.weight", "shared_expert_gate.weight")
+_GATE_SUFFIXES = (
+    "in_proj_a.weight",
+    "in_proj_b.weight",
+    "in_proj_ba.weight",
+    "shared_expert_gate.weight",
+    "inject_weight.weight",
+)
 
 
 def dense_encoding(preset: Preset, name: str, shape: tuple[int, ...], router_suffix: str) -> str:
     """Norms, biases and routers stay exact: they are small, and a rounded router would choose other experts.
 
-    An indexer stays at int8, since it chooses the positions to attend to, and is small beside its attention.
+    An indexer stays at int8, since it chooses the positions to attend to, and is small beside its attention. So do
+    the mixers of residual streams, through which all else passes.
     """
     if len(shape) != 2 or name.endswith((router_suffix, "bias", *_GATE_SUFFIXES)):
         return FLOAT32
-    return INT8 if name.endswith(_VOCABULARY_SUFFIXES) or ".indexer." in name else preset.layers
+    is_sensitive = name.endswith(_VOCABULARY_SUFFIXES) or ".indexer." in name or "hyper_connection" in name
+    return INT8 if is_sensitive else preset.layers
+
+
+def table_encoding(source_encoding: str, columns: int) -> str:
+    """A table takes no memory, so it gets 8 bits under every preset. FP8 has those already."""
+    return INT8_ROWS if source_encoding in FLOATS and not columns % _INT8_ROWS_BLOCK else source_encoding

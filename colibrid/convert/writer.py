@@ -8,7 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
-from colibri_kernels.common.layout import FP8_BLOCK, GROUP, Bytes1D, Floats2D, padded, zeros
+from colibri_kernels.common.layout import (
+    FP8_BLOCK,
+    GROUP,
+    GROUP_BYTES,
+    GROUP_SCALE_AT,
+    Bytes1D,
+    Floats2D,
+    activation_width,
+    padded,
+    zeros,
+)
 from colibri_kernels.cpu import steps
 from colibri_kernels.cpu.pool import Pool
 from colibri_kernels.cpu.program import Program
@@ -17,7 +27,7 @@ from colibrid.common.durable import durable_file
 from colibrid.common.errors import ColibriError
 from colibrid.convert.importance import Importance, Rounding
 from colibrid.convert.plan import PlannedTensor, ShardPlan, Task
-from colibrid.convert.presets import FLOAT32, MXFP4
+from colibrid.convert.presets import FLOAT32, INT8_ROWS, MXFP4
 from colibrid.formats.manifest import Manifest, Tensor
 from colibrid.storage.files import read_exactly
 
@@ -104,10 +114,35 @@ def _repacked_mxfp4(source: Manifest, planned: PlannedTensor) -> memoryview:
     return np.concatenate([by_block, nibbles[:, :, 0] | nibbles[:, :, 1] << 4], axis=-1).ravel().data
 
 
+def _copied(source: Manifest, planned: PlannedTensor) -> Iterator[tuple[memoryview, int]]:
+    tensor = planned.source
+    for start in range(0, tensor.nbytes, STRIP_VALUES):
+        raw = _read(source, tensor, start, min(STRIP_VALUES, tensor.nbytes - start))
+        if _has_nan(tensor, raw):
+            raise _bad(source, planned, _NOT_FINITE)
+        yield raw.data, raw.size
+
+
+def _int8_rows(weights: Floats2D, pool: Pool) -> memoryview:
+    """Q8_0 rounds as activations do. Its blocks have a float16 scale, and then the codes."""
+    rows, columns = weights.shape
+    activations = zeros((rows, activation_width(columns)))
+    activations[:, :columns] = weights
+    rounding = Program()
+    steps.quantize(rounding, activations, columns)
+    pool.run(rounding)
+    groups = activations[:, columns:].view(np.uint8)[:, : columns // GROUP * GROUP_BYTES].reshape(-1, GROUP_BYTES)
+    scales = groups[:, GROUP_SCALE_AT : GROUP_SCALE_AT + 4].view(np.float32).astype(np.float16)
+    return np.hstack([scales.view(np.uint8), groups[:, :GROUP]]).data
+
+
 def _strips(
     source: Manifest, planned: PlannedTensor, rounding: Rounding, pool: Pool
 ) -> Iterator[tuple[memoryview, int]]:
     """The tensor's converted bytes, each part with the number of source bytes that it came from."""
+    if planned.is_copied:
+        yield from _copied(source, planned)
+        return
     if planned.encoding == MXFP4:
         yield _repacked_mxfp4(source, planned), planned.source_bytes
         return
@@ -123,6 +158,9 @@ def _strips(
             weights *= rounding.column_gains
         if not (values.min() >= -LARGEST_WEIGHT and values.max() <= LARGEST_WEIGHT):
             raise _bad(source, planned, _NOT_FINITE)
+        if planned.encoding == INT8_ROWS:
+            yield _int8_rows(weights, pool), source_bytes
+            continue
         importance = zeros(padded(columns))
         importance[:columns] = 1 if rounding.importance is None else rounding.importance
         tiles = zeros(ENCODINGS[planned.encoding].nbytes(weights.shape), np.uint8)

@@ -1,9 +1,11 @@
 """Each expert is cut into blocks: the unit that is checksummed, compressed, and shared between drives.
 
-The dense weights are cut the same way. They and the experts are the model's *items*, numbered with the dense one last.
+The dense weights are cut the same way, and so are the segments of any tables. These are the model's *items*: first the
+experts, then the dense weights, then the segments.
 Stored checksums and frames depend on where the cuts fall, so that is part of the formats.
 """
 
+import bisect
 import itertools
 from typing import NamedTuple
 
@@ -14,7 +16,8 @@ from colibrid.common.hashing import checksum
 from colibrid.common.sizes import MIB, round_up
 from colibrid.formats.checksums import BlockChecksums, Words
 from colibrid.formats.manifest import Manifest
-from colibrid.formats.runs import Run, is_added, lay_out, split
+from colibrid.formats.runs import MemoryLayout, Run, is_added, lay_out, split
+from colibrid.formats.tables import row_bytes_of, segments_of
 from colibrid.ipc.protocol import PAGE_BYTES
 
 # Enough blocks to share finely between drives, and none so small that reading it alone is slow.
@@ -22,6 +25,8 @@ BLOCKS_PER_ITEM = 16
 SMALLEST_BLOCK_BYTES = MIB // 8
 LARGEST_BLOCK_BYTES = MIB
 INDEXER_BLOCK_BYTES = MIB
+# A block is read whole for one row. Smaller ones would read no faster, and their checksums would fill memory.
+TABLE_BLOCK_BYTES = 32768
 
 
 class ItemLocation(NamedTuple):
@@ -42,9 +47,25 @@ class ChecksumBlock(NamedTuple):
     is_among_frames: bool  # so it needn't start on a page
 
 
+class TableItems(NamedTuple):
+    first_item: int
+    first_rows: list[int]  # of each of its items, and then the number of all rows
+    row_bytes: int
+
+
+class RowLocation(NamedTuple):
+    item: int
+    start: int  # in the item's memory
+    nbytes: int
+
+
 def block_bytes_for(item_bytes: int) -> int:
     even = round_up(-(-item_bytes // BLOCKS_PER_ITEM), PAGE_BYTES)
     return min(max(even, SMALLEST_BLOCK_BYTES), LARGEST_BLOCK_BYTES)
+
+
+def _key_of(run: Run) -> int:
+    return checksum(f"{run.file} {run.offset} {run.nbytes}".encode())
 
 
 def _own_bytes(runs: list[Run]) -> int:
@@ -59,9 +80,16 @@ class Blocks:
         self.manifest = manifest
         self.dense = len(manifest.experts)  # the item number of the dense weights
         self.layouts = [*(lay_out(expert.matrices) for expert in manifest.experts), lay_out(manifest.dense)]
-        self._block_bytes = [block_bytes_for(layout.end) for layout in self.layouts[:-1]]
+        self._block_bytes = [block_bytes_for(layout.end) for layout in self.expert_layouts]
         self.largest_expert_block_bytes = max(self._block_bytes, default=0)
-        self._block_bytes.append(block_bytes_for(_own_bytes(self.layouts[-1].runs)))
+        self._block_bytes.append(block_bytes_for(_own_bytes(self.layouts[self.dense].runs)))
+        self.tables: dict[str, TableItems] = {}
+        for name, parts in manifest.tables.items():
+            segments = list(segments_of(parts))
+            first_rows = [0, *itertools.accumulate(segment.shape[0] for segment in segments)]
+            self.tables[name] = TableItems(len(self.layouts), first_rows, row_bytes_of(parts[0]))
+            self.layouts += [lay_out({name: segment}) for segment in segments]
+            self._block_bytes += [TABLE_BLOCK_BYTES] * len(segments)
         counts = (
             sum(-(-run.nbytes // self._step(item, run)) for run in layout.runs)
             for item, layout in enumerate(self.layouts)
@@ -71,6 +99,10 @@ class Blocks:
         self.own_count = self._first_numbers[-1] - len(manifest.indexer_checksums)
         self.checksum_bytes = 8 * self.own_count
         self.checksums = checksums or BlockChecksums(manifest.checksums or bytes(self.checksum_bytes))
+
+    @property
+    def expert_layouts(self) -> list[MemoryLayout]:
+        return self.layouts[: self.dense]
 
     def _step(self, item: int, run: Run) -> int:
         return INDEXER_BLOCK_BYTES if is_added(run.file) else self._block_bytes[item]
@@ -85,9 +117,11 @@ class Blocks:
 
     def keys(self) -> Words:
         """For each of the model's own blocks, a hash of where it lies."""
-        cuts = (cut for item, layout in enumerate(self.layouts) for cut in self._cut(item, layout.runs))
-        places = (f"{cut.file} {cut.offset} {cut.nbytes}" for cut in cuts)
-        return np.fromiter((checksum(place.encode()) for place in places), "<u8", self.own_count)
+        cuts = (cut for item in range(self.dense + 1) for cut in self._cut(item, self.layouts[item].runs))
+        keys = [np.fromiter(map(_key_of, cuts), "<u8")]
+        for item in range(self.dense + 1, len(self.layouts)):  # A table has too many blocks to hash each.
+            keys.append(np.uint64(_key_of(self.layouts[item].runs[0])) + np.arange(self.count_in(item), dtype="<u8"))
+        return np.concatenate(keys)[: self.own_count]
 
     def first_number(self, item: int) -> int:
         return self._first_numbers[item]
@@ -98,6 +132,8 @@ class Blocks:
     def name(self, item: int) -> str:
         if item == self.dense:
             return "the dense weights"
+        if item > self.dense:
+            return f"a part of {next(iter(self.layouts[item].placed))}"
         return f"expert {self.manifest.experts[item].index} of layer {self.manifest.experts[item].layer}"
 
     def place(self, item: int, runs: list[Run], frames: bytes) -> ItemLocation:
@@ -106,8 +142,27 @@ class Blocks:
         return ItemLocation(runs, frames)
 
     def own_places(self) -> dict[int, ItemLocation]:
-        frames = [*(expert.frames for expert in self.manifest.experts), b""]
-        return {item: self.place(item, layout.runs, frames[item]) for item, layout in enumerate(self.layouts)}
+        frames = {item: expert.frames for item, expert in enumerate(self.manifest.experts)}
+        return {item: self.place(item, layout.runs, frames.get(item, b"")) for item, layout in enumerate(self.layouts)}
+
+    def locate_row(self, table: str, row: int) -> RowLocation:
+        first_item, first_rows, row_bytes = self.tables[table]
+        segment = bisect.bisect(first_rows, row) - 1
+        start = self.layouts[first_item + segment].placed[table].offset + (row - first_rows[segment]) * row_bytes
+        return RowLocation(first_item + segment, start, row_bytes)
+
+    def around(self, row: RowLocation, place: ItemLocation) -> list[ChecksumBlock]:
+        """The one or two blocks that hold a row. Their targets count from the first."""
+        [run] = place.runs
+        first = row.start // TABLE_BLOCK_BYTES
+        blocks = []
+        for index in range(first, (row.start + row.nbytes - 1) // TABLE_BLOCK_BYTES + 1):
+            start = index * TABLE_BLOCK_BYTES
+            nbytes = min(TABLE_BLOCK_BYTES, run.nbytes - start)
+            number = self._first_numbers[row.item] + index
+            target = (index - first) * TABLE_BLOCK_BYTES
+            blocks.append(ChecksumBlock(row.item, number, run.file, run.offset + start, nbytes, target, nbytes, False))
+        return blocks
 
     def at(self, item: int, place: ItemLocation) -> list[ChecksumBlock]:
         cuts = list(enumerate(self._cut(item, place.runs), self._first_numbers[item]))

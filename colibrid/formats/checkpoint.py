@@ -28,7 +28,8 @@ from colibrid.formats.manifest import (
 from colibrid.formats.mtp import add_mtp, take_extra_layers
 from colibrid.formats.safetensors import Shard, read_shard
 from colibrid.formats.scales import pair_scales
-from colibrid.ipc.protocol import SCALE_SUFFIXES
+from colibrid.formats.tables import take_tables
+from colibrid.ipc.protocol import INT64, SCALE_SUFFIXES
 
 SHARD_INDEX = "model.safetensors.index.json"
 _NUMBERED = re.compile(r"(.+)-(\d{1,5})-of-(\d{1,5})\.safetensors")
@@ -83,16 +84,19 @@ def _gather(shards: dict[str, Shard], family: Family, depth: int, folder: Path) 
 def assemble(config: Config, shards: dict[str, Shard], folder: Path) -> Manifest:
     """Build a manifest from headers alone. The files needn't be there yet."""
     layout = expert_layout_of(config, folder / "config.json")
-    tensors = _gather(shards, FAMILIES[layout.family], layout.depth, folder)
+    family = FAMILIES[layout.family]
+    tensors = _gather(shards, family, layout.depth, folder)
     stamps = {file: shard.stamp for file, shard in shards.items()}
     # Hashing hundreds of GB is too slow, and sampling them would confuse fine-tunes.
     files = {file: lasting(stamp, folder / file) for file, stamp in stamps.items()}
     identity = xxhash.xxh3_128_hexdigest(msgspec.json.encode((config, files, tensors)))
+    tables = take_tables(tensors, family, folder)
     if colibri.is_container(tensors):
         colibri.pair_scales(tensors, shards, config, folder)
     pair_scales(tensors, folder)
     for name, tensor in tensors.items():
-        if tensor.encoding not in ENCODINGS and not name.endswith(SCALE_SUFFIXES):
+        is_integer = tensor.encoding == INT64 and name.endswith(family.integer_tensors)
+        if tensor.encoding not in ENCODINGS and not is_integer and not name.endswith(SCALE_SUFFIXES):
             raise ColibriError(
                 f"{name} in {folder / tensor.file} is {tensor.encoding.upper()}, with no scales that we know. Only "
                 "BF16, F16, F32, FP8 and FP4 checkpoints, and colibri's containers, are supported"
@@ -104,6 +108,7 @@ def assemble(config: Config, shards: dict[str, Shard], folder: Path) -> Manifest
     quant = encoding.removesuffix("-v1").removesuffix("-transposed")
     manifest = Manifest(str(folder), identity, layout.family, quant, layout.top_k, stamps, tensors, experts)
     manifest.state = layout.state
+    manifest.tables = tables
     manifest.headers = {file: shard.header for file, shard in shards.items()}
     if mtp:
         add_mtp(manifest, mtp, layout, take_experts)

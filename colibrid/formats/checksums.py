@@ -39,8 +39,11 @@ class ChecksumTable(NamedTuple):
 
     def values_for(self, keys: Words) -> Words:
         """Blocks keep their checksums when others come or go, as they do with a shard."""
-        known = dict(zip(self.keys.tolist(), self.values.tolist(), strict=True))
-        return np.array([known.get(key, UNRECORDED) for key in keys.tolist()], "<u8")
+        if not len(self.keys):
+            return np.full(len(keys), UNRECORDED, "<u8")
+        order = np.argsort(self.keys)
+        nearest = order[np.searchsorted(self.keys, keys, sorter=order) % len(order)]
+        return np.where(self.keys[nearest] == keys, self.values[nearest], np.uint64(UNRECORDED))
 
 
 def write_table(path: Path, table: ChecksumTable) -> None:

@@ -10,9 +10,12 @@ from colibrid.common.errors import ColibriError
 from colibrid.common.sizes import round_up
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.expert_layout import expert_layout_of
+from colibrid.formats.families import FAMILIES
 from colibrid.formats.manifest import EXPERT_MATRICES, Expert, FileStamp, Manifest, Tensor, require_own_files
+from colibrid.formats.mtp import has_head
 from colibrid.formats.packs import FRAMES_KEY, expert_name, layer_file, read_frames
 from colibrid.formats.safetensors import Entry, Shard, Size, encode_header, read_shard
+from colibrid.formats.tables import take_tables
 from colibrid.ipc.protocol import PAGE_BYTES
 
 METADATA_FILE = "colibrid.json"
@@ -128,13 +131,14 @@ def read_shards(folder: Path, metadata: ConvertedMetadata) -> Manifest:
         matrices = {matrix: tensors.pop(name) for matrix, name in names.items()}
         return Expert(layer, index, matrices, frames.get(expert_name(layer, index), b""))
 
-    has_mtp = f"model.layers.{layout.depth}.eh_proj.weight" in tensors
+    tables = take_tables(tensors, FAMILIES[layout.family], folder)
     layers = [*layout.layers, layout.depth] if layer_file(layout.depth) in metadata.shards else layout.layers
     experts = [take(layer, index) for layer in layers for index in layout.experts]
     manifest = Manifest(
         str(folder), metadata.digest, layout.family, metadata.quant, layout.top_k, stamps, tensors, experts
     )
-    manifest.mtp_layer = layout.depth if has_mtp else None
+    manifest.mtp_layer = layout.depth if has_head(tensors, layout.depth) else None
+    manifest.tables = tables
     manifest.state = layout.state
     manifest.headers = headers
     return manifest

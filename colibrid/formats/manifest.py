@@ -95,6 +95,7 @@ class Manifest(Struct):
     indexer_checksums: list[int] = []
     heads_beside: dict[str, FileStamp] = {}  # every mtp-*.gguf that lay beside a GGUF, whether it is used or not
     state: StateLayout = StateLayout()
+    tables: dict[str, list[Tensor]] = {}  # matrices that stay on disk, each in parts of whole rows
 
     @property
     def own_identity(self) -> str:
@@ -129,7 +130,8 @@ class Manifest(Struct):
     def kv_token_bytes(self, is_quantised: bool | None = None, only_windowed: bool = False) -> int:
         """The size of a token's KV state, before the client pads it. It follows from the projections' outputs."""
         # `k_proj` counts twice, for keys and for values.
-        cached = {".k_proj.weight": 2, ".kv_a_proj_with_mqa.weight": 1, ".indexer.wk.weight": 1}
+        cached = {"attn.k_proj.weight": 2, ".kv_a_proj_with_mqa.weight": 1, ".indexer.wk.weight": 1}
+        cached |= {".indexer.k_layernorm.weight": 1}
         layers = tuple(f"model.layers.{layer}." for layer in self.state.windowed_layers) if only_windowed else ""
         values = 0
         for name, tensor in self.dense.items():

@@ -110,8 +110,8 @@ def mirror_contents(folder: Path, blocks: Blocks) -> FolderContents:
         if not (bare := _without_head(blocks)):
             raise
     contents = _contents(folder, bare)
-    contents.places.pop(bare.dense, None)  # The dense weights are one item, which now has the head's too.
-    return contents
+    # The dense weights are one item, which now has the head's too. The items after it have other numbers now.
+    return contents._replace(places={item: place for item, place in contents.places.items() if item < bare.dense})
 
 
 def _contents(folder: Path, blocks: Blocks) -> FolderContents:
@@ -136,7 +136,7 @@ def _contents(folder: Path, blocks: Blocks) -> FolderContents:
         contents = _in_copied_files(folder, blocks)
     if not blocks.manifest.experts and not contents.places:
         raise ColibriError(f"{folder} lacks some of the model's weights")
-    if blocks.manifest.experts and not contents.places.keys() - {blocks.dense}:
+    if blocks.manifest.experts and min(contents.places, default=blocks.dense) >= blocks.dense:
         raise ColibriError(f"{folder} holds none of the model's experts")
     return contents
 

@@ -1,7 +1,7 @@
 """The layers after a model's last. The first of them may be a multi-token prediction (MTP) head, for drafts."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 
 from colibrid.formats.expert_layout import ExpertLayout
@@ -11,6 +11,11 @@ from colibrid.formats.manifest import Expert, Manifest, Tensor
 
 _LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
 _COPIES = re.compile(r"\.(embed_tokens|shared_head\.head)\.")
+
+
+def has_head(tensors: Container[str], layer: int) -> bool:
+    """A head begins by projecting a token's embedding, with the hidden state or apart from it."""
+    return any(f"model.layers.{layer}.{name}.weight" in tensors for name in ("eh_proj", "e_proj"))
 
 
 def take_extra_layers(tensors: dict[str, Tensor], layout: ExpertLayout) -> dict[str, Tensor]:
@@ -35,7 +40,7 @@ def add_mtp(
         experts = take(tensors, layout, layout.depth, Path(manifest.folder)) if layout.experts else []
     except MissingExpertError:
         experts = []
-    if len(experts) != len(layout.experts) or f"model.layers.{layout.depth}.eh_proj.weight" not in tensors:
+    if len(experts) != len(layout.experts) or not has_head(tensors, layout.depth):
         manifest.warnings.append(f"its MTP head, layer {layout.depth}, is incomplete, so it will not draft tokens")
         return
     manifest.dense |= tensors

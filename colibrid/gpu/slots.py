@@ -41,11 +41,11 @@ def dense_groups(sizes: Mapping[str, int], mtp_layer: int | None) -> list[DenseG
     A token reads one row of the embeddings, so those stay in RAM unless they are the head too.
     """
     by_layer: dict[int | None, dict[str, int]] = {}
-    head = "lm_head.weight" if "lm_head.weight" in sizes else "model.embed_tokens.weight"
+    is_tied = "lm_head.weight" not in sizes
     for name, nbytes in sizes.items():
         if found := re.match(r"model\.layers\.(\d+)\.", name):
             by_layer.setdefault(int(found[1]), {})[name] = nbytes
-        elif name.startswith(head):
+        elif is_tied or not name.startswith("model.embed_tokens."):
             by_layer.setdefault(None, {})[name] = nbytes
     layers = sorted(layer for layer in by_layer if layer is not None and layer != mtp_layer)
     order = dict.fromkeys([*layers, None, mtp_layer])

@@ -18,11 +18,12 @@ from msgspec import Meta, Struct
 
 from colibrid.common.errors import ColibriError
 
-VERSION = 4
+VERSION = 5
 REQUESTS_SUFFIX = ".zmq"
 MAX_REQUEST_BYTES = 1 << 20
 MAX_TOKENS_PER_REPORT = 1 << 20
 MAX_MIRRORS = 16
+MAX_TABLE_ROWS = 1024  # in one request, so that other clients' misses get their turn on the drive
 KV_BLOCK_TOKENS = 32
 STATE_SLOTS = 2  # The least that a recurrent sequence needs: a pass reads its state from one, and writes to another.
 KV_ENCODING = "kv-v1"  # Names a KV block's layout. A new layout needs a new name, or old blocks would be misread.
@@ -43,6 +44,7 @@ VERSION_SHIFT = 32
 SCALES = ".scales"
 TENSOR_SCALE = ".tensor_scale"
 SCALE_SUFFIXES = (SCALES, TENSOR_SCALE)
+INT64 = "i64"  # The encoding of a dense tensor that holds whole numbers, and no weights.
 
 ON_DISK, IN_RAM, PINNED, IN_VRAM = range(4)
 
@@ -172,6 +174,13 @@ class Attach(Message):
 
 class GetUsage(Message):
     """-> Usage"""
+
+
+class ReadRows(Message):
+    """-> Rows. From one of the attached model's tables, which stay on disk."""
+
+    table: Name
+    rows: Annotated[list[Count], Meta(max_length=MAX_TABLE_ROWS)]
 
 
 class LeaseVram(Message):
@@ -457,6 +466,10 @@ class Usage(Message):
     problems: list[str] = []  # why copies of the model are dropped, if any are
 
 
+class Rows(Message):
+    data: bytes  # as they are stored, end to end
+
+
 class VramLease(Message):
     first_slab: int | None  # None if there is no room
 
@@ -673,6 +686,7 @@ class Attached(Message):
     experts: list[PlacedExpert]
     warnings: list[str] = []
     cards: list[Card] = []  # those with a part of this model, if this client may use them
+    tables: dict[str, tuple[str, tuple[int, int]]] = {}  # each one's encoding and shape
 
 
 class MatrixCopy(Struct):
@@ -719,13 +733,14 @@ Request = (
     | Unload
     | Attach
     | GetUsage
+    | ReadRows
     | LeaseVram
     | ReleaseVram
     | ReadExpert
 )
 Notification = Fetch | Release | RoutingReport | Prefilling | UseVram
 StateResponse = KVLimit | Slots | Restored | KVListing | KVCopy | Deleted | Found | Saved
-ModelResponse = ModelInfo | Details | Snapshot | Atlas | Attached | ExpertCopy
+ModelResponse = ModelInfo | Details | Snapshot | Atlas | Attached | ExpertCopy | Rows
 Response = StateResponse | ModelResponse | Done | ExpertsReady | LeaseExpired | Failure | Usage | Status | VramLease
 
 

@@ -104,7 +104,7 @@ def _windows_of(manifest: Manifest, is_quantised: bool | None = None) -> WindowS
 
 def shape_of_files(blocks: Blocks) -> ModelShape:
     sizes = {name: tensor.nbytes for name, tensor in blocks.manifest.dense.items()}
-    slots = [slot_for(layout.placed).nbytes for layout in blocks.layouts[:-1]]
+    slots = [slot_for(layout.placed).nbytes for layout in blocks.expert_layouts]
     in_vram = vram_shape(blocks.manifest, sizes, slots)
     encoding = blocks.manifest.main_encoding
     read = _read_by_each_token(blocks.manifest, sizes)
@@ -112,7 +112,7 @@ def shape_of_files(blocks: Blocks) -> ModelShape:
 
 
 def shape_after_pull(checkpoint: Manifest, quant: str) -> ModelShape:
-    dense, *layers = plan_shards(checkpoint, PRESETS[quant])
+    dense, layers, _ = plan_shards(checkpoint, PRESETS[quant])
     count = len(checkpoint.experts) // max(1, len(layers))
     expert_bytes = [(layer.nbytes - len(layer.header)) // count for layer in layers for _ in range(count)]
     fixed_bytes = table_bytes(len(expert_bytes)) + dense.nbytes

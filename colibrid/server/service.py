@@ -13,6 +13,7 @@ from colibrid.cache.ram import RamTier, StoredModel
 from colibrid.common.errors import ColibriError, UnknownModelError
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.manifest import TOOL_TEMPLATE, Manifest
+from colibrid.formats.tables import shape_of
 from colibrid.ipc import protocol
 from colibrid.server.atlases import Atlases
 from colibrid.server.histories import Histories
@@ -98,6 +99,11 @@ class Service:
             case protocol.GetUsage():
                 client = _client_of(peer)
                 return protocol.Usage(client.bytes_read, client.model.store.problems)
+            case protocol.ReadRows():
+                client = _client_of(peer)
+                data, bytes_read = await client.model.read_rows(request.table, request.rows)
+                client.bytes_read += bytes_read
+                return protocol.Rows(data)
             case protocol.LeaseVram():
                 if not self._may_use_vram(peer):
                     raise ColibriError("only the user who runs the daemon may use its VRAM, unless it has --share-vram")
@@ -266,7 +272,8 @@ class Service:
         warnings = self._reports.describe(self._registry.records.get(record.name, record)).warnings
         cards = self._ram.vram.cards_for(client.model) if self._may_use_vram(peer) else []
         self._ram.use_vram(client, bool(cards))
-        return protocol.Attached(record.name, documents, dense, experts, warnings, cards)
+        tables = {name: (parts[0].encoding, shape_of(parts)) for name, parts in client.model.manifest.tables.items()}
+        return protocol.Attached(record.name, documents, dense, experts, warnings, cards, tables)
 
     def _may_use_vram(self, peer: Peer) -> bool:
         return peer.is_owner or self._shares_vram

@@ -13,7 +13,7 @@ import zstandard
 from colibrid.common.errors import ColibriError
 from colibrid.common.hashing import checksum
 from colibrid.common.sizes import round_up
-from colibrid.formats.blocks import Blocks, ChecksumBlock
+from colibrid.formats.blocks import TABLE_BLOCK_BYTES, Blocks, ChecksumBlock, RowLocation
 from colibrid.formats.checksums import UNRECORDED
 from colibrid.formats.mirrors import FolderContents
 from colibrid.ipc.protocol import PAGE_BYTES
@@ -35,7 +35,7 @@ def frame_buffer_bytes(block_bytes: int) -> int:
 
 
 class FrameBuffers:
-    """Buffers for zstd frames that have been read and are not yet decompressed into their slot."""
+    """Buffers for what is read and not kept: zstd frames, and the blocks around a table's row."""
 
     def __init__(self, memory: memoryview) -> None:
         self._nbytes = len(memory) // FRAME_BUFFERS
@@ -77,6 +77,9 @@ class Copy:
     def blocks_of(self, item: int) -> list[ChecksumBlock]:
         return self._blocks.at(item, self.contents.places[item])
 
+    def is_of_table(self, item: int) -> bool:
+        return item > self._blocks.dense
+
     def read(
         self, blocks: list[ChecksumBlock], memory: memoryview, is_freed: Callable[[], bool] = lambda: False
     ) -> None:
@@ -108,10 +111,21 @@ class Copy:
             if value != self._blocks.checksum_of(block.number):  # another thread's read came first
                 raise self._damaged(block)
 
-    def read_alone(self, block: ChecksumBlock) -> memoryview:
-        memory = files.aligned_memory(round_up(block.nbytes, PAGE_BYTES))
-        self.read([block._replace(target=0)], memory)
-        return memory[: block.nbytes]
+    def read_alone(self, *blocks: ChecksumBlock) -> memoryview:
+        """Read consecutive blocks into memory of their own."""
+        moved = [block._replace(target=block.target - blocks[0].target) for block in blocks]
+        nbytes = moved[-1].target + moved[-1].nbytes
+        memory = files.aligned_memory(round_up(nbytes, PAGE_BYTES))
+        self.read(moved, memory)
+        return memory[:nbytes]
+
+    def read_row(self, row: RowLocation, is_freed: Callable[[], bool]) -> tuple[bytes, int]:
+        """Return a row of a table, and how many bytes were read to check it."""
+        blocks = self._blocks.around(row, self.contents.places[row.item])
+        with self._buffers.borrow() as buffer:
+            self.read(blocks, buffer, is_freed)
+            data = bytes(buffer[row.start % TABLE_BLOCK_BYTES :][: row.nbytes])
+        return data, sum(block.nbytes for block in blocks)
 
     def read_sample(self) -> None:
         """Read and check one block. That is enough to catch most copies of other weights."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from colibrid.common.errors import ColibriError
 from colibrid.common.machine import default_threads
-from colibrid.formats.blocks import Blocks, ChecksumBlock
+from colibrid.formats.blocks import Blocks, ChecksumBlock, RowLocation
 from colibrid.formats.checksums import BlockChecksums
 from colibrid.formats.manifest import Manifest
 from colibrid.formats.mirrors import mirror_contents, own_contents
@@ -19,6 +19,7 @@ from colibrid.policy.striping import part_bytes_for, share_blocks
 from colibrid.storage import sources
 from colibrid.storage.copies import ChecksumError, Copy, FrameBuffers
 from colibrid.storage.readers import Priority, Readers, ReadHandle, ReadPart
+from colibrid.storage.rows import RowRead
 from colibrid.storage.sources import Source
 
 # A drive that is given nothing for this long gets one block, or we would never learn that it has sped up.
@@ -108,9 +109,22 @@ class Store:
             start += count
         await self._read_with_retries(read, shares)
 
+    async def read_rows(self, rows: list[RowLocation]) -> tuple[bytes, int]:
+        """Return these rows of a table end to end, and how many bytes were read for them."""
+        read = RowRead(rows, self._readers, self._freed.is_set)
+        candidates = self._in_order(self.sources)
+        for number, source in enumerate(candidates, 1):
+            has_others = all(any(each.has_item(row.item) for each in candidates[number:]) for row in read.missing)
+            await read.try_source(source, may_give_up=has_others)
+        if read.missing:
+            raise self._failure(read.errors)
+        return b"".join(read.found[row][0] for row in rows), sum(nbytes for _, nbytes in read.found.values())
+
     def _sources_with(self, item: int) -> list[Source]:
-        """The sources that have an item: healthy ones first, then dropped ones, and last those that hang."""
-        candidates = [source for source in self.sources if source.has_item(item)]
+        return self._in_order([source for source in self.sources if source.has_item(item)])
+
+    def _in_order(self, candidates: list[Source]) -> list[Source]:
+        """Healthy ones first, then dropped ones, and last those that hang."""
         return sorted(
             candidates, key=lambda each: (True, self._readers.longest_wait(each.drive)) if each.problem else ()
         )
@@ -185,12 +199,15 @@ class Store:
                 return
             errors.append(share.part.error)
             source.drop(sources.explain_read(share.part.error), block)
+        raise self._failure(errors)
+
+    def _failure(self, errors: list[Exception]) -> ColibriError:
         advice = ""
         if any(isinstance(error, ChecksumError) for error in errors):
             advice = ". `colibrid verify` checks the whole model"
             if not self.blocks.manifest.checksums:
                 advice += ". After a change on purpose, run `colibrid verify MODEL --accept`"
-        raise ColibriError("; ".join(map(sources.explain_read, errors)) + advice)
+        return ColibriError("; ".join(map(sources.explain_read, errors)) + advice)
 
     def discard(self) -> None:
         """Close, before freeing the memory that reads may still be filling. What those return is not to be used."""

@@ -7,7 +7,13 @@ from tests.kernels.helpers import encode
 from tests.support.sandbox import wait_until
 from tests.support.worker import TOKENS
 
-LIBRARIES = ["core", *dict.fromkeys(encoding.kernels for encoding in ENCODINGS.values())]
+LIBRARIES = [
+    "core",
+    "recurrent",
+    "sparse",
+    "streams",
+    *dict.fromkeys(encoding.kernels for encoding in ENCODINGS.values()),
+]
 # Sixteen experts of 1.1 MB in int4: one to a slab.
 LARGE = {"hidden_size": 256, "intermediate_size": 2560}
 

@@ -19,7 +19,7 @@ from colibri_kernels.common.layout import padded
 from colibri_kernels.cuda.launches import attention as attention_launches
 from colibri_kernels.cuda.library import load_library
 from colibri_kernels.cuda.lowering import LOWERINGS
-from colibri_kernels.ops import OpList, attention, dense, mixture
+from colibri_kernels.ops import OpList, attention, dense, mixture, recurrent, sparse, streams
 from colibri_kernels.ops.attention import Heads, LatentHeads
 from colibri_kernels.quant.encodings import ENCODINGS
 from tests.gpu.helpers import agree, random_weights
@@ -188,16 +188,20 @@ def test_a_router_that_is_given_nans_still_chooses_distinct_experts(card, pool):
 
 
 def test_every_op_has_a_lowering_but_the_table_of_sines():
-    modules = (dense, attention, mixture)
+    modules = (dense, attention, sparse, recurrent, streams, mixture)
     classes = {each for module in modules for each in vars(module).values() if hasattr(each, "_fields")}
     defined = {each.__name__ for each in classes if each.__module__ in {module.__name__ for module in modules}}
-    not_ops = {"Heads", "LatentHeads", "KVRegion", "Selection", "Routing", "ExpertShape", "PrefetchHint"}
+    not_ops = {"Heads", "DeltaHeads", "LatentHeads", "KVRegion", "Selection", "Routing", "ExpertShape", "PrefetchHint"}
     assert defined - not_ops - {each.__name__ for each in LOWERINGS} == {"FillRopeTable", "RunExperts"}
 
 
 def test_a_clients_checks_run_every_kernel(card, pool, emulator):
     for trials, kernels in (
         ([*checks.core_trials("f16"), *checks.core_trials("f32")], load_library("core").keys() | load_library("f32")),
+        (
+            [*checks.hybrid_trials("f16"), *checks.hybrid_trials("f32")],
+            {name for library in ("recurrent", "sparse", "streams") for name in load_library(library)},
+        ),
         (checks.encoding_trials("gguf-q4_k-v1"), load_library("q4_k").keys() - {"matrix_product"}),
     ):
         emulator.launched.clear()

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from colibri_client.layers.delta_net import _taps_by_vector
+from colibri_client.layers.delta_net import taps_by_vector
 from colibri_kernels.common.layout import activation_width, padded, zeros
 from colibri_kernels.cpu import steps
 from colibri_kernels.cpu.steps import recurrent
@@ -31,7 +31,7 @@ def test_the_convolution_matches_float64(pool, columns, taps, tokens, seed):
     weights = random.standard_normal((columns, taps), np.float32)
     slots, state = states_for(tokens, (taps - 1) * padded(columns), random)
     out = zeros((tokens, padded(columns)))
-    run(pool, recurrent.convolve, pad(x)[:tokens], _taps_by_vector(weights), state, out)
+    run(pool, recurrent.convolve, pad(x)[:tokens], taps_by_vector(weights), state, out)
     history = np.pad(x.astype(np.float64), ((taps - 1, 0), (0, 0)))
     sums = sum(history[tap : tap + tokens] * weights[:, tap] for tap in range(taps))
     np.testing.assert_allclose(out[:, :columns], sums * sigmoid(sums), atol=3e-6)

@@ -29,6 +29,7 @@ _SIZES = tiny.WITH_HEAD | {"linear_key_head_dim": 37, "vocab_size": 260}
 MODELS = {
     "Qwen3_5MoeForConditionalGeneration": tiny.QWEN35 | _SIZES | {"is_multimodal": True},
     "Qwen3_5ForConditionalGeneration": tiny.QWEN35_DENSE | _SIZES | {"is_multimodal": True},
+    "Qwen4ExpForConditionalGeneration": tiny.FLASH_NEXT | _SIZES | {"is_multimodal": True},
     "Qwen3NextForCausalLM": tiny.QWEN3_NEXT | _SIZES,
     "GptOssForCausalLM": FAMILIES["gpt-oss"],
 }
@@ -79,7 +80,7 @@ def test_a_converted_checkpoint_gives_the_checkpoints_logits_and_llama_cpps(sand
         np.testing.assert_allclose(ours, theirs.scores[: len(tiny.TOKENS)], atol=1e-4)
 
 
-@pytest.mark.parametrize("architecture", list(MODELS)[:2])
+@pytest.mark.parametrize("architecture", list(MODELS)[:3])
 def test_a_head_in_a_file_apart(sandbox, tmp_path, source, architecture):
     folder = tiny.write_model(tmp_path / "checkpoint", **MODELS[architecture])
     path = convert(source, folder, architecture, tmp_path / "m.gguf", "--no-mtp")

@@ -49,6 +49,11 @@ NO_EFFECT_IN = {
     "qwen3": {"sliding_window", "max_window_layers", "mlp_layer_types"},
     # The first is only validated, and the second sizes transformers' own cache.
     **{name: {"mlp_layer_types", "number_of_conv_states"} for name in HYBRID},
+    # These others make the hash's constants and the table's shape, which a checkpoint holds.
+    "qwen4_exp_text": {
+        *("mlp_layer_types", "number_of_conv_states", "seed", "split_ngram_parts"),
+        *("ngram_vocab_size_base", "make_ngram_vocab_size_divisible_by"),
+    },
     "gpt_oss": {"mlp_layer_types"},  # only validated
     "deepseek_v3": {"qk_head_dim"},  # the sum of two others
     "glm_moe_dsa": {"qk_head_dim"},

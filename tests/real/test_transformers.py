@@ -18,7 +18,7 @@ from tests.real.reference import reference_logits
 from tests.support import tiny
 
 pytestmark = pytest.mark.timeout(1200)
-HYBRIDS = ("qwen35", "qwen35-dense", "qwen3-next")
+HYBRIDS = ("qwen35", "qwen35-dense", "qwen3-next", "flash-next", "flash-next-text")
 
 
 class FixedClock(datetime):

@@ -1,7 +1,10 @@
 """The tensors that each family's published checkpoints hold, and their shapes."""
 
+import itertools
+import math
+
 DENSE = ("llama", "qwen2", "qwen3", "qwen3_5_text")
-HYBRID = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
+HYBRID = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "qwen4_exp_text")
 SIGMOID = ("deepseek_v3", "glm4_moe", "glm_moe_dsa")
 
 
@@ -109,6 +112,10 @@ def _attention(config, layer):
     if family in ("olmoe", "qwen3", "qwen3_moe", "gemma4_text", *HYBRID) or config.get("use_qk_norm"):
         shapes |= {f"{x}_norm": (widths[x] if family == "olmoe" else head_dim,) for x in "qk"}
     has_bias = family == "qwen2" or config.get("attention_bias")
+    if family == "qwen4_exp_text":
+        index_dim = config["indexer_head_dim"]
+        shapes["indexer.index_qk_proj"] = ((config["indexer_n_heads"] + 1) * index_dim, dim)
+        shapes |= {f"indexer.{x}_layernorm": (index_dim,) for x in "qk"}
     biases = {f"{x}_proj.bias": (width,) for x, width in widths.items() if has_bias}
     if family == "gpt_oss":
         biases |= {"o_proj.bias": (dim,), "sinks": (config["num_attention_heads"],)}
@@ -135,6 +142,56 @@ def _mixer(config, layer):
     return {f"self_attn.{name}": shape for name, shape in attention.items()}
 
 
+def _stream_mixer(name, config, has_gates=True):
+    width, rank = config["hc_count"] * config["hidden_size"], config["hc_lowrank"]
+    shapes = {"hc_norm": (width,), "input_mix_weight_down": (rank, width), "input_mix_weight_up": (width, rank)}
+    shapes |= {"block_inject_weight": (config["hc_count"], width)} if has_gates else {}
+    return _weights({f"{name}.{part}": shape for part, shape in shapes.items()})
+
+
+def ngram_ranges(config, layer):
+    """Each head's first row and its number of rows, which is the next prime."""
+    heads = (config["ngram_size"] - 1) * config["heads_per_ngram"]
+    numbers = itertools.count(config["ngram_vocab_size_base"])
+    primes = (n for n in numbers if all(n % divisor for divisor in range(2, math.isqrt(n) + 1)))
+    skipped = config["ple_layer_ids"].index(layer + 1) * heads
+    counts = list(itertools.islice(primes, skipped, skipped + heads))
+    return [0, *itertools.accumulate(counts[:-1])], counts
+
+
+def _ngrams(config, layer):
+    dim, embedded = config["hidden_size"], config["ple_embed_dim"]
+    width, (_, counts) = config["hc_count"] * dim, ngram_ranges(config, layer)
+    shapes = {"key_proj": (width, embedded), "value_proj": (dim, embedded)}
+    shapes |= {f"norm_{name}": (width,) for name in ("key", "query", "conv")}
+    shapes["conv1d"] = (width, 1, config["ple_conv_kernel_size"])
+    rows, parts = -(-sum(counts) // 128) * 128, config["split_ngram_parts"]
+    for part, first in enumerate(range(0, rows, step := -(-rows // parts))):
+        shapes[f"ple_embedding.ngram_embedding.shard_{part}"] = (min(step, rows - first), embedded // len(counts))
+    constants = {f"ngram_heads_{name}": (len(counts),) for name in ("offsets", "vocab_sizes")}
+    constants["layer_multipliers"] = (config["ngram_size"],)
+    shapes = _weights(shapes) | {f"ple_embedding.{name}": shape for name, shape in constants.items()}
+    return {f"ple.{name}": shape for name, shape in shapes.items()}
+
+
+def _with_streams(named, config):
+    """Flash-Next has mixers in place of Qwen3.5's norms."""
+    dim = config["hidden_size"]
+    mixers = {"input_layernorm": "attn_hyper_connection", "post_attention_layernorm": "mlp_hyper_connection"}
+    for name, shape in named.items():
+        owner, _, module = name.removesuffix(".weight").rpartition(".")
+        if module in mixers:
+            yield from _stream_mixer(f"{owner}.{mixers[module]}", config).items()
+        elif name in ("model.norm.weight", "mtp.norm.weight"):
+            yield from _stream_mixer(f"{owner}.hyper_connection_mixer", config, has_gates=False).items()
+        elif name == "mtp.fc.weight":
+            yield from _weights({"mtp.fc_embedding": (dim, dim), "mtp.fc_hidden": (dim, dim)}).items()
+        else:
+            yield name, (config["hc_count"] * dim,) if module == "pre_fc_norm_hidden" else shape
+    for number in config["ple_layer_ids"]:
+        yield from ((f"model.layers.{number - 1}.{name}", x) for name, x in _ngrams(config, number - 1).items())
+
+
 def shapes(config):
     dim, depth = config["hidden_size"], config["num_hidden_layers"]
     named = _weights({"model.embed_tokens": (config["vocab_size"], dim), "model.norm": (dim,)})
@@ -151,4 +208,6 @@ def shapes(config):
                 {"enorm": (dim,), "hnorm": (dim,), "shared_head.norm": (dim,), "eh_proj": (dim, 2 * dim)}
             )
         named |= {f"{prefix}.{name}": shape for name, shape in within.items()}
+    if "hc_count" in config:
+        named = dict(_with_streams(named, config))
     return named if config["tie_word_embeddings"] else named | {"lm_head.weight": (config["vocab_size"], dim)}

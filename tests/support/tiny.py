@@ -9,7 +9,7 @@ import numpy as np
 import tokenizers
 from safetensors.numpy import save_file
 
-from tests.support.shapes import HYBRID, shapes
+from tests.support.shapes import HYBRID, ngram_ranges, shapes
 
 CONTROLS = ["<|end|>", "<|role|>", "<|text|>"]
 END, ROLE, TEXT = range(256, 259)
@@ -139,6 +139,27 @@ QWEN35 = {
 }
 QWEN35_DENSE = QWEN35 | {"model_type": "qwen3_5_text", "num_experts": None, "num_experts_per_tok": None}
 QWEN3_NEXT = QWEN35 | {"model_type": "qwen3_next", "rope_parameters": None, "rope_theta": 5000.0}
+# Its selection ends just past a split. It has so many index heads that no two scores are both exactly 0.
+FLASH_NEXT = QWEN35 | {
+    "model_type": "qwen4_exp_text",
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "output_gate_type": "sigmoid",
+    "hc_count": 3,
+    "hc_lowrank": 13,
+    "indexer_n_heads": 21,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 10,
+    "indexer_budget": 256,
+    "indexer_compress_ratio": 4,
+    "ple_layer_ids": [2],
+    "ple_embed_dim": 28,
+    "ple_conv_kernel_size": 4,
+    "ngram_size": 3,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 700,
+    "split_ngram_parts": 12,  # Sorted as text, they would be out of order.
+}
 # The limit is so low that the clamp often acts.
 GPT_OSS = {
     **ODD,
@@ -215,6 +236,17 @@ REFERENCES = {
     "qwen35-dense": QWEN35_DENSE | WITH_HEAD | {"is_multimodal": True, "tie_word_embeddings": True},
     "qwen35-dense-text": QWEN35_DENSE,
     "qwen3-next": QWEN3_NEXT | WITH_HEAD | {"norm_topk_prob": False, "mlp_only_layers": [1], "rope_scaling": _YARN},
+    "flash-next": FLASH_NEXT | WITH_HEAD | {"is_multimodal": True, "shards": 3, "dtype": ml_dtypes.bfloat16},
+    "flash-next-text": {
+        **FLASH_NEXT,
+        "output_gate_type": None,
+        "indexer_budget": 38,
+        "indexer_compress_ratio": 2,
+        "ple_layer_ids": [1, 2],
+        "ple_embed_dim": 192,
+        "ngram_size": 4,
+        "eos_token_id": [37, 72],  # Both are among the tokens, and the first ends an n-gram.
+    },
 }
 # Past one span of the attention's softmax.
 TOKENS = np.random.RandomState(1).randint(0, 259, 300).tolist()
@@ -233,6 +265,10 @@ def tensors(config, seed=0, dtype=np.float32):
         elif config["model_type"] in HYBRID and "norm" in name and "linear_attn" not in name:
             values -= 1  # these are stored less 1
         made[name] = values.astype(np.float32).astype(dtype)
+        if name.endswith("layer_multipliers"):  # too long for any float
+            made[name] = random.randint(1 << 54, size=shape, dtype=np.int64) | 1
+        elif "ngram_heads" in name:
+            made[name] = np.array(ngram_ranges(config, int(name.split(".")[2]))[name.endswith("sizes")], np.int64)
     return made
 
 

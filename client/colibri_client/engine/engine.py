@@ -3,6 +3,7 @@
 import functools
 import logging
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -13,11 +14,12 @@ from numpy.typing import NDArray
 
 from colibri_client.experts.dispatch import Experts
 from colibri_client.layers.decoder import Decoder
-from colibri_client.layers.parts import KVLayout, Parts
+from colibri_client.layers.parts import KVLayout, Lookup, Parts
 from colibri_client.models import build_decoder
 from colibri_client.runtime.batch import Batch, BatchShape, Chunk, Recorded, Span, Work
 from colibri_client.runtime.kv import KVSpace, StateShape, windows_of
 from colibri_client.runtime.sequence import Sequence
+from colibri_client.runtime.tables import read_rows
 from colibri_client.runtime.weights import Weights
 from colibri_kernels.common.layout import ATTENTION, EXPERTS, KV_SPLIT, Floats2D, ceil_div
 from colibri_kernels.cpu.lowering import Lowering
@@ -56,11 +58,9 @@ def _is_kept(shape: BatchShape, latest: BatchShape) -> bool:
 
 def _record(decoder: Decoder, shape: BatchShape) -> Recorded:
     ops = OpList(shape.tokens, shape.outputs)
-    dim = decoder.embedding.columns
-    if shape.is_mtp and decoder.mtp:
-        logits, states = decoder.mtp.record(ops, decoder.embedding, decoder.head)
-        return Recorded(ops, logits, states, decoder.mtp.input(shape.tokens), dim)
-    return Recorded(ops, *decoder.record(ops), None, dim)
+    mtp = decoder.mtp if shape.is_mtp else None
+    outputs = mtp.record(ops, decoder.embedding, decoder.head) if mtp else decoder.record(ops)
+    return Recorded(ops, *outputs, decoder.residual_width)
 
 
 def _kv_splits(tokens: int, end: int) -> int:
@@ -120,9 +120,8 @@ class Engine:
             windows = windows_of(layout.windowed, layout.longest_window)
             shape = StateShape(layout.encoding, layout.block_bytes, layout.recurrent_bytes, windows, lookahead)
             self._kv = KVSpace(connection, self._lock, config, shape)
-            self.forgets_positions = bool(
-                layout.recurrent_bytes or windows.ranges
-            )  # so it must know where to keep state
+            # Such a model must be told where to keep its state.
+            self.forgets_positions = bool(layout.recurrent_bytes or windows.ranges)
             self.gpus: Gpus | None = None
             if attached.cards:
                 self.gpus = self._open_gpus(attached, layout.encoding, resources)
@@ -217,7 +216,8 @@ class Engine:
         with self._lock:
             self._require_open()
             self._warn_if_inexact(end)
-            batch = self._compute(Work(chunks, _spans_of(chunks)), shape, self.misses.end_forward, check)
+            given = {lookup.input(count): self._look_up(lookup, chunks) for lookup in self.decoder.lookups}
+            batch = self._compute(Work(chunks, _spans_of(chunks), given), shape, self.misses.end_forward, check)
             states = batch.states
             for sequence, tokens, *_ in chunks:
                 sequence.extend(tokens)
@@ -225,6 +225,13 @@ class Engine:
                     sequence.states = states[: len(tokens)].copy()
                     states = states[len(tokens) :]
             return batch.logits[:, : self.decoder.vocabulary] / np.float32(self.decoder.logit_divisor)
+
+    def _look_up(self, lookup: Lookup, chunks: list[Chunk]) -> Floats2D:
+        rows = np.concatenate([lookup.rows_for(chunk.sequence.tokens, chunk.tokens) for chunk in chunks])
+        started = time.perf_counter()
+        values = read_rows(self._connection, self._pool, lookup.table, rows.ravel(), lookup.scale)
+        self.misses.waited_seconds += time.perf_counter() - started
+        return values.reshape(len(rows), -1)
 
     def forward_mtp(self, chunk: Chunk, position: int, states: Floats2D) -> tuple[Floats2D, Floats2D | None]:
         """Run the MTP layer on the hidden states from `position` on, each with the token after it.
@@ -238,7 +245,8 @@ class Engine:
         with self._lock:
             self._require_open()
             chunk.sequence.reserve(span.stop - len(chunk.sequence.tokens))
-            batch = self._compute(Work([chunk], [span], states), shape, self.misses.end_draft)
+            given = {self.decoder.mtp.input(shape.tokens): states}
+            batch = self._compute(Work([chunk], [span], given), shape, self.misses.end_draft)
             return batch.logits.copy(), None if batch.states is None else batch.states.copy()
 
     def _warn_if_inexact(self, tokens: int) -> None:

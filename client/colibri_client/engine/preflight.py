@@ -16,8 +16,8 @@ from colibri_client.generation.options import model_defaults
 from colibri_client.layers.parts import KVLayout, Parts
 from colibri_client.models import build_decoder
 from colibri_client.runtime.weights import check_shape, find_matrix, missing
-from colibri_kernels.common.layout import Floats1D
-from colibri_kernels.ops import Weight
+from colibri_kernels.common.layout import Floats1D, Ints1D
+from colibri_kernels.ops import Table, Weight
 from colibrid.common.errors import ColibriError
 from colibrid.ipc.preflight import Preflight, Shapes
 from colibrid.ipc.protocol import GATE_UP, SCALES, Placed
@@ -48,6 +48,15 @@ class _NoWeights:
     def tensor(self, name: str, *shape: int) -> NDArray[np.float32]:
         self._check(name, *shape)
         return np.ones(shape, np.float32)
+
+    def integers(self, name: str, length: int) -> Ints1D:
+        self._check(name, length)
+        return np.ones(length, np.int64)
+
+    def table(self, name: str, columns: int) -> Table:
+        rows = self._shapes.get(name, (0,))[0]
+        self._check(name, rows, columns)
+        return Table(name, "f32", rows, columns)
 
 
 class _NoExperts:

@@ -67,7 +67,7 @@ class Gpus:
         self._on_cards: dict[bool, Ints1D] = {}  # the experts of the cards' layers, by whether a pass is the MTP head's
         self._retry_at = 0.0
         kinds = functools.cache(lambda layer: kinds_of(experts.placed[experts.numbers_of(layer)]))
-        self._model = Model(self._devices, self._device_of, experts, kinds, pool)
+        self._model = Model(self._devices, self._device_of, experts, kinds, pool, kv.states)
 
     def __bool__(self) -> bool:
         return bool(self._devices)
@@ -87,6 +87,7 @@ class Gpus:
     def _inspect_model(self, shapes: list[BatchShape], kv_encoding: str) -> None:
         """Find what each card has of the model, and check the kernels for that."""
         placed = {shape.is_mtp: partition(self._record(shape).ops, self._device_of, []) for shape in shapes}
+        op_types = {type(each.op) for all_ops in placed.values() for each in all_ops}
         numbers = np.arange(self._experts.count)
         for is_mtp, all_ops in placed.items():
             layers = [each.op.layer for each in all_ops if each.device and isinstance(each.op, RunExperts)]
@@ -101,7 +102,8 @@ class Gpus:
             weights = [weight for op in ops for weight in dataflow.weights(op)]
             for layer in (op.layer for op in ops if isinstance(op, RunExperts)):
                 weights += [weight for kind in self._model.kinds(layer).kinds for weight in kind]
-            require_agreement(device.card, self._model.pool, {weight.encoding for weight in weights}, kv_encoding)
+            encodings = {weight.encoding for weight in weights}
+            require_agreement(device.card, self._model.pool, encodings, kv_encoding, op_types)
 
     def _device_of(self, weight: Weight) -> Device | None:
         return next((device for device in self._devices if weight.offset in device.dense), None)
@@ -182,6 +184,7 @@ class Gpus:
 
     def _compute(self, gpu_pass: GpuPass, run_program: Callable[[Program], None]) -> None:
         try:
+            gpu_pass.pin_states()
             run_program(gpu_pass.program)
         except BaseException:
             self._wait()  # or the next pass would change the inputs under a graph that still runs

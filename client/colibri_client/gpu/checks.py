@@ -12,20 +12,27 @@ from colibri_client.gpu.card import Card
 from colibri_client.gpu.trials import RandomWeights, Trial
 from colibri_client.layers.attention import Attention
 from colibri_client.layers.decoder import Decoder
+from colibri_client.layers.delta_net import GatedDeltaNet
 from colibri_client.layers.indexer import Indexer
 from colibri_client.layers.latent import LatentAttention
 from colibri_client.layers.mlp import Mlp
 from colibri_client.layers.moe import ExpertBiases, SparseMoe
+from colibri_client.layers.ngrams import NgramEmbedding, NgramHash
 from colibri_client.layers.parts import KVLayout, Layer, Parts, Sublayer
 from colibri_client.layers.rope import Rope
 from colibri_client.layers.routers import SigmoidRouter, SoftmaxRouter
 from colibri_client.layers.sandwich import Sandwich
+from colibri_client.layers.sparse_attention import GroupIndexer, SparseAttention
+from colibri_client.layers.streams import HyperConnection, StreamMixer, Streams
 from colibri_kernels.common.layout import padded
 from colibri_kernels.cpu.pool import Pool
 from colibri_kernels.cuda.library import library_path
 from colibri_kernels.cuda.tuning import VECTOR_MAX_TOKENS
 from colibri_kernels.ops import GELU_TANH, Activation, OpList, dense
 from colibri_kernels.ops.attention import Heads, LatentHeads
+from colibri_kernels.ops.recurrent import Convolve, DeltaHeads
+from colibri_kernels.ops.sparse import AppendRows
+from colibri_kernels.ops.streams import NormStreams
 from colibri_kernels.quant.encodings import encoding_named
 from colibrid.common.errors import GpuError
 from colibrid.gpu.driver import driver_version
@@ -61,7 +68,7 @@ def _sublayers(parts: Parts, has_experts: bool) -> list[Sublayer]:
 
 
 def core_trials(kv_encoding: str) -> Iterator[Trial]:
-    """A model with every kind of layer."""
+    """A model with every kind of layer that the core library serves."""
     for spans in _BATCHES:
         tokens = sum(map(len, spans))
         weights = RandomWeights("f32", _OPTIONAL_TENSORS)
@@ -71,6 +78,32 @@ def core_trials(kv_encoding: str) -> Iterator[Trial]:
         ops = OpList(tokens, 2)
         Decoder(table, sublayers, Layer(parts, 0, _DIM, 1e-6).norm(""), table, 512, logit_cap=3.0).record(ops)
         yield Trial(ops, weights, spans, _VOCABULARY)
+
+
+def hybrid_trials(kv_encoding: str) -> Iterator[Trial]:
+    """A model with recurrent state, residual streams, and attention to groups of positions."""
+    sizes = Streams(number=3, dim=_DIM - 1, rank=9, eps=1e-6, norm_offset=0.0)
+    for spans in _BATCHES:
+        weights = RandomWeights("f32")
+        parts = Parts(weights, weights, KVLayout(is_quantised=kv_encoding == "f16"))
+        mixer = StreamMixer(weights, "", sizes)
+        layer = Layer(parts, 0, sizes.dim, sizes.eps, replaced_norms={"input_layernorm": mixer})
+        rope = Rope(8, 1e4)
+        indexer = GroupIndexer(layer, Heads(5, 1, 12), rope, budget=256, group=4)
+        hashing = NgramHash(weights.integers("", 3), weights.integers("", 2), weights.integers("", 2), end_token=0)
+        ngrams = NgramEmbedding(layer, sizes, weights.table("", 5), hashing, taps=2)
+        sublayers: list[Sublayer] = [
+            ngrams,
+            HyperConnection(GatedDeltaNet(layer, DeltaHeads(2, 4, 11, 37), taps=4, has_tiled_heads=False), mixer),
+            HyperConnection(SparseAttention(layer, Heads(18, 2, 20), rope, indexer), mixer),
+        ]
+        table = weights.matrix("", _VOCABULARY, sizes.dim)
+        ops = OpList(sum(map(len, spans)), 2)
+        Decoder(table, sublayers, mixer, table, 512, streams=sizes.number).record(ops)
+        trial = Trial(ops, weights, spans, _VOCABULARY, parts.kv.recurrent_bytes)
+        rows = ngrams.input(ops.tokens)
+        trial.given[rows] = weights.random.standard_normal((rows.rows, rows.width))
+        yield trial
 
 
 def encoding_trials(encoding: str) -> Iterator[Trial]:
@@ -90,8 +123,10 @@ def encoding_trials(encoding: str) -> Iterator[Trial]:
         yield trial
 
 
-def require_agreement(card: Card, pool: Pool, encodings: set[str], kv_encoding: str) -> None:
+def require_agreement(card: Card, pool: Pool, encodings: set[str], kv_encoding: str, op_types: set[type]) -> None:
     checks = {f"core with {kv_encoding}": core_trials(kv_encoding)}
+    if op_types & {Convolve, NormStreams, AppendRows}:
+        checks[f"hybrid layers with {kv_encoding}"] = hybrid_trials(kv_encoding)
     checks |= {encoding_named(name).kernels: encoding_trials(name) for name in sorted(encodings)}
     build = library_path("core")
     driver = driver_version()

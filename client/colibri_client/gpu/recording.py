@@ -15,7 +15,8 @@ from colibri_client.gpu.kv import DeviceKV
 from colibri_client.gpu.mixtures import HandOffMixtures, ResidentMixtures
 from colibri_client.gpu.segments import Segment
 from colibri_client.runtime.batch import Batch, Recorded, Work
-from colibri_kernels.common.layout import Ints1D, zeros
+from colibri_client.runtime.kv import SharedSlots
+from colibri_kernels.common.layout import Ints1D, Ints2D, zeros
 from colibri_kernels.cpu.lowering import Lowering
 from colibri_kernels.cpu.pool import Pool
 from colibri_kernels.cpu.program import Program
@@ -26,6 +27,7 @@ from colibri_kernels.cuda.tuning import STREAM_MIN_TOKENS, VECTOR_MAX_TOKENS
 from colibri_kernels.cuda.workspace import Workspace
 from colibri_kernels.ops import OpList, Weight
 from colibri_kernels.ops.mixture import RunExperts
+from colibri_kernels.ops.recurrent import Convolve
 
 
 class Model(NamedTuple):
@@ -36,6 +38,7 @@ class Model(NamedTuple):
     experts: Experts
     kinds: Callable[[int], LayerKinds]  # of a layer
     pool: Pool
+    states: SharedSlots | None  # the memory of recurrent state
 
 
 class GpuPass:
@@ -49,6 +52,8 @@ class GpuPass:
         self._host = Lowering(OpList(ops.tokens, ops.outputs), experts.arena_address, cpu_splits, experts.add_steps)
         self._segments: dict[Device, Segment] = {}
         self._block_tables: dict[Device, Ints1D] = {}
+        self._state_addresses: dict[Device, Ints2D] = {}  # as each card that runs a recurrence sees them
+        self._pinned_states = Resources()
         self._write_back = Program()
         self.batch = Batch.of(self._host, recorded)
         self.program = Program()
@@ -80,6 +85,9 @@ class GpuPass:
             segment.upload(self._host.inputs, space.inputs)
             segment.upload(self._block_tables[device], space.block_tables)
         segment = self._segments[device]
+        if device not in self._state_addresses and any(isinstance(each.op, Convolve) for each in placed):
+            self._state_addresses[device] = zeros((2, ops.tokens), np.int64)
+            segment.upload(self._state_addresses[device], segment.space.state_addresses)
         for op, _, _, uploads, downloads in placed:
             for operand in uploads:
                 segment.upload_operand(operand)
@@ -105,6 +113,16 @@ class GpuPass:
             if kv.block_bytes:
                 tables[:] = np.repeat([kv.table_for(span) for span in work.spans], counts)
 
+    def pin_states(self) -> None:
+        """Until `finish`, and no longer: the daemon may free a slot of recurrent state, or make a snapshot of it."""
+        if not (self._state_addresses and self._model.states):
+            return
+        self._pinned_states = Resources()
+        slots, numbers = np.unique(self._host.state_addresses, return_inverse=True)
+        for device, addresses in self._state_addresses.items():
+            on_card = [self._pinned_states.mapped(device.gpu, self._model.states.at(slot)) for slot in slots.tolist()]
+            addresses[:] = np.take(on_card, numbers).reshape(addresses.shape)
+
     def write_back(self, work: Work) -> None:
         """Bring the new KV state to RAM. Until this has returned, the pass has changed nothing that counts."""
         if self._is_small:
@@ -118,6 +136,7 @@ class GpuPass:
     def finish(self) -> None:
         """Call this after each run of `program`, whether or not it got to its end."""
         self.finished_at = time.monotonic()
+        self._pinned_states.close()
         if isinstance(self.mixtures, HandOffMixtures):
             for streamer in self.mixtures.streamers.values():
                 streamer.finish()

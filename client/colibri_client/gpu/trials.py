@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from colibri_client.gpu.card import ALIGNMENT, Array, Card, Resources
 from colibri_client.gpu.segments import Segment
-from colibri_kernels.common.layout import KV_BLOCK, PAGE_BYTES, Bytes1D, Floats1D, Floats2D, ceil_div, zeros
+from colibri_kernels.common.layout import KV_BLOCK, PAGE_BYTES, Bytes1D, Floats1D, Floats2D, Ints1D, ceil_div, zeros
 from colibri_kernels.cpu.lowering import LoweredHint, Lowering
 from colibri_kernels.cpu.pool import Pool
 from colibri_kernels.cpu.program import Program
@@ -19,7 +19,7 @@ from colibri_kernels.cuda.launches.kv import WrittenKV
 from colibri_kernels.cuda.launches.mixture import ExpertKind, ExpertLaunches
 from colibri_kernels.cuda.lowering import LOWERINGS, lower
 from colibri_kernels.cuda.workspace import Memory, Workspace, context_for
-from colibri_kernels.ops import OpList, Weight, dataflow
+from colibri_kernels.ops import OpList, Table, Weight, dataflow
 from colibri_kernels.ops.mixture import RunExperts
 from colibri_kernels.quant.encodings import encoding_named
 from colibrid.common.sizes import round_up
@@ -69,6 +69,12 @@ class RandomWeights:
     def tensor(self, name: str, *shape: int) -> NDArray[np.float32]:
         return (1 + self.random.standard_normal(shape) / 4).astype(np.float32)
 
+    def integers(self, name: str, length: int) -> Ints1D:
+        return np.ones(length, np.int64)
+
+    def table(self, name: str, columns: int) -> Table:
+        return Table(name, "f32", 2, columns)
+
     def load_layer(self, layer: int, count: int, model_dim: int, hidden_dim: int) -> bool:
         is_interleaved = f"model.layers.{layer}.mlp.experts.gate_up_proj" in self
         slots = []
@@ -90,9 +96,11 @@ def _same(a: Array, b: Array) -> bool:
 
 
 class Trial:
-    """A pass over `spans`: a range of positions for each of a few sequences, whose earlier KV state is random."""
+    """A pass over `spans`: a range of positions for each of a few sequences, whose earlier state is random."""
 
-    def __init__(self, ops: OpList, weights: RandomWeights, spans: Sequence[range], vocabulary: int = 1) -> None:
+    def __init__(
+        self, ops: OpList, weights: RandomWeights, spans: Sequence[range], vocabulary: int = 1, state_bytes: int = 0
+    ) -> None:
         self._ops = ops
         self._weights = weights
         self._spans = spans
@@ -105,10 +113,17 @@ class Trial:
         element = np.dtype(np.float16 if self._written.element_bytes == 2 else np.float32)
         shape = (len(self._order), round_up(self._written.stop + 1, ALIGNMENT) // element.itemsize)
         self._kv = weights.random.standard_normal(shape, np.float32).astype(element).view(np.uint8)
+        # Each sequence has a slot to start from, one for the state after its first token, and one for its last.
+        self._states = weights.random.standard_normal((3 * len(spans), state_bytes // 4), np.float32)
         self.given: dict[dataflow.Operand, Array] = {}  # operands that the pass starts with
 
     def _tables(self, kv_address: int) -> list[Array]:
         return np.split(kv_address + self._order * self._kv.shape[1], np.cumsum(self._blocks)[:-1])
+
+    def _state_addresses(self, first: int) -> Array:
+        slots = [3 * number + np.minimum(np.arange(len(span) + 1), 2) for number, span in enumerate(self._spans)]
+        sources_and_targets = np.hstack([[each[:-1], each[1:]] for each in slots])
+        return np.asarray(first + sources_and_targets * self._states[0].nbytes)
 
     def _add_expert_steps(
         self, program: Program, layer: int, mixture: Mixture, inputs: ExpertInputs, hint: LoweredHint | None
@@ -130,7 +145,7 @@ class Trial:
             host.arrays(operand)[0][:] = values
         return host
 
-    def _run_on_card(self, card: Card, pool: Pool, host: Lowering, resources: Resources) -> None:
+    def _run_on_card(self, card: Card, pool: Pool, host: Lowering, states: Array, resources: Resources) -> None:
         def allocate(nbytes: int) -> int:
             address = card.gpu.allocate(nbytes)
             resources.on_close(card.gpu.free, address)
@@ -151,6 +166,8 @@ class Trial:
         card.upload(space.block_tables, np.repeat(tables, [len(span) for span in self._spans]))
         segment = Segment(card, space, host, resources)
         segment.upload(host.inputs, space.inputs)
+        if states.size:
+            card.upload(space.state_addresses, self._state_addresses(segment.mapped(states)))
         for operand in self.given:
             segment.upload_operand(operand)
         program = Program()
@@ -183,13 +200,18 @@ class Trial:
         """The operands in which the card and the CPU end up differing."""
         cpu_kv, card_kv = self._kv.copy(), self._kv.copy()
         cpu_tables, card_tables = self._tables(cpu_kv.ctypes.data), self._tables(card_kv.ctypes.data)
+        cpu_states, card_states = self._states.copy(), zeros(self._states.shape)
+        card_states[:] = self._states
         self.expected = self._host(self._ops, cpu_tables)
+        self.expected.state_addresses[:] = self._state_addresses(cpu_states.ctypes.data)
         pool.run(self.expected.program)
         found = self._host(OpList(self._ops.tokens, self._ops.outputs), card_tables)
         with Resources() as resources:
-            self._run_on_card(card, pool, found, resources)
+            self._run_on_card(card, pool, found, card_states, resources)
         for operand in self._operands():
             if not all(map(_same, found.arrays(operand), self.expected.arrays(operand))):
                 yield getattr(operand, "name", "selection")
         if not _same(card_kv, cpu_kv):
             yield "KV state"
+        if not _same(card_states, cpu_states):
+            yield "recurrent state"

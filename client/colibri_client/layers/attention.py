@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from colibri_client.layers.norm import RmsNorm
-from colibri_client.layers.parts import Layer
+from colibri_client.layers.parts import KVLayout, Layer
 from colibri_client.layers.rope import Rope
 from colibri_kernels.common.layout import MAX_HEAD_DIM, Floats1D, Ints1D, kv_head_values, padded, zero_padded
 from colibri_kernels.ops import Buffer, OpList, attention, dense
@@ -55,7 +55,7 @@ class Attention:
             )
         widths = {"q": heads.queries * heads.dim, "k": heads.kv * heads.dim, "v": heads.kv * heads.dim}
         starts = {"q": 0, "k": padded(widths["q"]), "v": padded(widths["q"]) + padded(widths["k"])}
-        self._norm = layer.norm("input_layernorm")
+        self._norm = layer.input_norm("input_layernorm")
         rows = widths | {"q": 2 * widths["q"]} if is_gated else widths
         self._qkv = [layer.matrix(f"self_attn.{x}_proj", rows[x]) for x in ("q", "k", values_from)]
         self._gated = _gated_columns(heads) if is_gated else None
@@ -72,25 +72,35 @@ class Attention:
         self._output_bias = zero_padded(layer.vector("self_attn.o_proj.bias", layer.dim)) if has_output_bias else None
         self._sinks = sinks
         self._is_interleaved = is_interleaved
-        self._kv = layer.parts.kv.reserve(heads.kv * kv_head_values(heads.dim), window)
+        self._reserve_kv(layer.parts.kv, window)
+
+    def _reserve_kv(self, layout: KVLayout, window: int | None) -> None:
+        self._kv = layout.reserve(self._heads.kv * kv_head_values(self._heads.dim), window)
+
+    def _append(self, ops: OpList, x: Buffer, qkv: Buffer) -> None:
+        """`x` is the layer's normed input."""
+        ops.add(attention.AppendKV(qkv, self._rope.record(ops), self._is_interleaved, self._heads, self._kv))
+
+    def _attend(self, ops: OpList, qkv: Buffer, out: Buffer) -> None:
+        ops.add(attention.Attend(qkv, self._heads, self._kv, self._window, self._scale, out, self._sinks))
 
     def write_kv(self, ops: OpList, residual: Buffer) -> tuple[Buffer, Buffer]:
         """Store keys and values in the cache. Return the projection's output, and the queries, keys and values."""
-        projected = ops.matmul("qkv", self._qkv, self._norm.record(ops, residual))
+        x = self._norm.record(ops, residual)
+        projected = ops.matmul("qkv", self._qkv, x)
         qkv = ops.gather("qkv without gates", projected, self._gated.qkv) if self._gated else projected
         if self._bias is not None:
             ops.add(dense.AddBias(self._bias, qkv))
         for norm, first, slices in self._norms:
             norm.record_in_place(ops, qkv, first, slices)
-        rope_table = self._rope.record(ops)
-        ops.add(attention.AppendKV(qkv, rope_table, self._is_interleaved, self._heads, self._kv))
+        self._append(ops, x, qkv)
         return projected, qkv
 
     def record(self, ops: OpList, residual: Buffer, scale: float, total: Buffer) -> None:
         with ops.stage("attention"):
             projected, qkv = self.write_kv(ops, residual)
             attended = ops.activations("attended", self._output.columns)
-            ops.add(attention.Attend(qkv, self._heads, self._kv, self._window, self._scale, attended, self._sinks))
+            self._attend(ops, qkv, attended)
             if self._gated:
                 ops.add(dense.ApplyGate(attended, projected, self._gated.gates, is_silu=False))
             ops.add(dense.MatmulAdd(self._output, attended, scale, total))

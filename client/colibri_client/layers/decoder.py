@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from colibri_client.layers.mtp import Mtp
-from colibri_client.layers.norm import RmsNorm
-from colibri_client.layers.parts import Outputs, Sublayer
+from colibri_client.layers.norm import InputNorm
+from colibri_client.layers.parts import Lookup, Outputs, Sublayer
 from colibri_kernels.common.layout import padded
 from colibri_kernels.ops import Buffer, OpList, Weight, dense
 
@@ -12,7 +12,7 @@ from colibri_kernels.ops import Buffer, OpList, Weight, dense
 class Decoder(NamedTuple):
     embedding: Weight
     sublayers: list[Sublayer]
-    norm: RmsNorm
+    norm: InputNorm
     head: Weight
     context: int
     mtp: Mtp | None = None
@@ -21,6 +21,12 @@ class Decoder(NamedTuple):
     logit_divisor: float = 1.0
     logit_cap: float | None = None
     exact_tokens: int | None = None  # past this length, a model without its indexer attends inexactly
+    streams: int = 1  # of the residual, which all start as the embedding
+    lookups: tuple[Lookup, ...] = ()
+
+    @property
+    def residual_width(self) -> int:
+        return self.streams * self.embedding.columns
 
     @property
     def vocabulary(self) -> int:
@@ -28,8 +34,11 @@ class Decoder(NamedTuple):
 
     def record(self, ops: OpList) -> Outputs:
         """Record a forward pass. The caller divides the logits by `logit_divisor`."""
-        residual = ops.buffer("residual", padded(self.embedding.columns))
+        residual = ops.buffer("residual", padded(self.residual_width))
+        dim = self.embedding.columns
         ops.add(dense.Embed(self.embedding, self.embedding_scale, residual))
+        for first in range(dim, self.residual_width, dim):
+            ops.add(dense.Copy(residual, dim, residual, first))
         for sublayer in self.sublayers:
             sublayer.record(ops, residual, self.residual_scale, residual)
         logits = Buffer("logits", ops.outputs, padded(self.vocabulary))
@@ -37,4 +46,6 @@ class Decoder(NamedTuple):
             ops.add(dense.Matmul([self.head], self.norm.record(ops, residual, only_outputs=True), logits))
             if self.logit_cap:
                 ops.add(dense.SoftCap(logits, self.logit_cap))
-        return Outputs(logits, self.norm.record(ops, residual) if self.mtp else None)
+        if not self.mtp:
+            return Outputs(logits, None)
+        return Outputs(logits, self.norm.record(ops, residual) if self.streams == 1 else residual)

@@ -6,7 +6,7 @@ import numpy as np
 
 from colibri_client.layers.norm import RmsNorm
 from colibri_client.layers.parts import Layer
-from colibri_kernels.common.layout import LANES, Floats1D, Floats2D, Ints1D, padded, zero_padded, zeros
+from colibri_kernels.common.layout import LANES, MAX_KEY_DIM, Floats1D, Floats2D, Ints1D, padded, zero_padded, zeros
 from colibri_kernels.ops import Buffer, OpList, Weight, dense, recurrent
 from colibri_kernels.ops.recurrent import DeltaHeads
 from colibrid.common.errors import ColibriError
@@ -64,7 +64,7 @@ def _projection(layer: Layer, heads: DeltaHeads) -> _Projection:
     return _Projection([*matrices, *small], qkv, z, beta, decay)
 
 
-def _taps_by_vector(taps: Floats2D) -> Floats2D:
+def taps_by_vector(taps: Floats2D) -> Floats2D:
     """From a row of taps for each column, to the order that `Convolve` takes."""
     columns, count = taps.shape
     arranged = zeros((padded(columns) // LANES, count * LANES))
@@ -81,8 +81,13 @@ def _decay_rates(layer: Layer, heads: int) -> Floats1D:
 
 
 class GatedDeltaNet:
-    def __init__(self, layer: Layer, heads: DeltaHeads, taps: int, has_tiled_heads: bool) -> None:
-        """Value heads share key heads in runs (0, 0, 1, 1), or if they are tiled in turns (0, 1, 0, 1)."""
+    def __init__(self, layer: Layer, heads: DeltaHeads, taps: int, has_tiled_heads: bool, is_silu: bool = True) -> None:
+        """Value heads share key heads in runs (0, 0, 1, 1), or if they are tiled in turns (0, 1, 0, 1).
+
+        The output's gate is a SiLU, or else a sigmoid.
+        """
+        if heads.key_dim > MAX_KEY_DIM:
+            raise ColibriError(f"config.json has a linear_key_head_dim of {heads.key_dim}; the limit is {MAX_KEY_DIM}")
         if heads.values % heads.keys:
             raise ColibriError(
                 f"config.json calls for {heads.values} linear value heads, which don't divide evenly among its "
@@ -90,9 +95,10 @@ class GatedDeltaNet:
             )
         channels = 2 * heads.key_width + heads.value_width
         self._heads = heads
-        self._norm = layer.norm("input_layernorm")
+        self._is_silu = is_silu
+        self._norm = layer.input_norm("input_layernorm")
         self._projection = _projection(layer, heads)
-        self._taps = _taps_by_vector(layer.tensor("linear_attn.conv1d.weight", channels, 1, taps).reshape(-1, taps))
+        self._taps = taps_by_vector(layer.tensor("linear_attn.conv1d.weight", channels, 1, taps).reshape(-1, taps))
         self._rates = zero_padded(_decay_rates(layer, heads.values))
         self._biases = zero_padded(layer.vector("linear_attn.dt_bias", heads.values))
         self._gate_columns = np.zeros(2 * len(self._rates), np.int64)
@@ -124,5 +130,5 @@ class GatedDeltaNet:
             ops.add(recurrent.DeltaGates(gates, self._rates, self._biases))
             ops.add(recurrent.DeltaRule(qkv, gates, heads, self._key_heads, self._state, mixed))
             self._output_norm.record_in_place(ops, mixed, 0, heads.values)
-            ops.add(dense.ApplyGate(mixed, projected, self._projection.z, is_silu=True))
+            ops.add(dense.ApplyGate(mixed, projected, self._projection.z, self._is_silu))
             ops.add(dense.MatmulAdd(self._output, mixed, scale, total))

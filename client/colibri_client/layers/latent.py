@@ -26,7 +26,7 @@ class LatentAttention:
                 f"config.json needs a kv_lora_rank of at most {MAX_HEAD_DIM}, and an even qk_rope_head_dim"
             )
         query_width = heads.queries * (heads.nope + heads.rotary)
-        self._norm = layer.norm("input_layernorm")
+        self._norm = layer.input_norm("input_layernorm")
         self._query = layer.matrix(f"self_attn.{'q_b' if query_rank else 'q'}_proj", query_width, query_rank)
         self._query_down = (
             (layer.matrix("self_attn.q_a_proj", query_rank), layer.norm("self_attn.q_a_layernorm", query_rank))

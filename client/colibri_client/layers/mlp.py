@@ -16,7 +16,7 @@ class Mlp:
         activation: Activation = SILU,
         output_gate: Weight | None = None,  # one row, whose product's sigmoid scales the output
     ) -> None:
-        self._norm = layer.norm(norm)
+        self._norm = layer.input_norm(norm)
         self._activation = activation
         self._gate_and_up = [layer.matrix(f"{name}.{x}_proj", hidden_dim) for x in ("gate", "up")]
         self._down = layer.matrix(f"{name}.down_proj", layer.dim, hidden_dim)

@@ -36,7 +36,7 @@ class SparseMoe:
         activation: Activation = SILU,
         biases: ExpertBiases | None = None,
     ) -> None:
-        self._norm = layer.norm(norm)
+        self._norm = layer.input_norm(norm)
         self._router = router
         self._shared = shared
         self._number = layer.number

@@ -1,11 +1,18 @@
 """RMS normalisation."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from colibri_kernels.common.layout import Floats1D
 from colibri_kernels.ops import Buffer, OpList, dense
+
+
+class InputNorm(Protocol):
+    """What makes a sublayer's input, or the head's, of the residual."""
+
+    def record(self, ops: OpList, x: Buffer, only_outputs: bool = False, into: str = "normed") -> Buffer:
+        """Take every token's row, or only those that want logits, and return activations."""
 
 
 class RmsNorm(NamedTuple):
@@ -16,7 +23,6 @@ class RmsNorm(NamedTuple):
         return self._replace(weight=self.weight + np.float32(offset)) if offset else self
 
     def record(self, ops: OpList, x: Buffer, only_outputs: bool = False, into: str = "normed") -> Buffer:
-        """Normalise every token's row, or only those that want logits, and return them as activations."""
         normed = ops.activations(into, len(self.weight))
         if only_outputs:
             normed = normed._replace(rows=ops.outputs)

@@ -1,14 +1,15 @@
 """What a family is built from."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_client.layers.norm import RmsNorm
-from colibri_kernels.common.layout import Floats1D
-from colibri_kernels.ops import Buffer, OpList, Weight
+from colibri_client.layers.norm import InputNorm, RmsNorm
+from colibri_kernels.common.layout import Floats1D, Ints1D, Ints2D
+from colibri_kernels.ops import Buffer, OpList, Table, Weight
 from colibri_kernels.ops.attention import KVRegion
 from colibri_kernels.ops.mixture import PrefetchHint
 
@@ -22,7 +23,19 @@ class Outputs(NamedTuple):
     """Where a recorded pass leaves its results."""
 
     logits: Buffer
-    states: Buffer | None  # hidden states after the last norm, for an MTP head
+    states: Buffer | None  # hidden states, for an MTP head
+
+
+class Lookup(Protocol):
+    """An input of a pass: for each token, some rows of a table, end to end."""
+
+    table: Table
+    scale: float  # of the table's values
+
+    def input(self, tokens: int) -> Buffer: ...
+
+    def rows_for(self, earlier: list[int], tokens: list[int]) -> Ints2D:
+        """The numbers of each token's rows. `earlier` are the sequence's tokens before these."""
 
 
 class DenseWeights(Protocol):
@@ -35,6 +48,10 @@ class DenseWeights(Protocol):
     def vector(self, name: str, length: int) -> Floats1D: ...
 
     def tensor(self, name: str, *shape: int) -> NDArray[np.float32]: ...
+
+    def integers(self, name: str, length: int) -> Ints1D: ...
+
+    def table(self, name: str, columns: int) -> Table: ...
 
 
 class ExpertWeights(Protocol):
@@ -84,6 +101,7 @@ class Parts:
     experts: ExpertWeights
     kv: KVLayout
     moe_layers: dict[int, PredictsRouting] = field(default_factory=dict)  # each enters itself, by its number
+    lookups: list[Lookup] = field(default_factory=list)  # likewise
 
 
 @dataclass(frozen=True)
@@ -95,6 +113,7 @@ class Layer:
     dim: int
     eps: float
     norm_offset: float = 0.0  # added to the weights of norms. Some families store them less 1
+    replaced_norms: Mapping[str, InputNorm] = field(default_factory=dict)
 
     def has(self, name: str) -> bool:
         return self.has_tensor(f"{name}.weight")
@@ -117,3 +136,6 @@ class Layer:
 
     def norm(self, name: str, width: int | None = None) -> RmsNorm:
         return RmsNorm(self.vector(f"{name}.weight", width or self.dim), self.eps).plus(self.norm_offset)
+
+    def input_norm(self, name: str) -> InputNorm:
+        return self.replaced_norms[name] if name in self.replaced_norms else self.norm(name)

@@ -79,9 +79,9 @@ class Rope(NamedTuple):
         high = min(high, self.dim - 1)
         return np.clip((np.arange(self.dim // 2, dtype=np.float32) - low) / (high - low or 0.001), 0, 1).ravel()
 
-    def record(self, ops: OpList) -> Buffer:
-        """Record the pass's RoPE table, once for all layers that have these parameters."""
-        table = ops.buffer(f"table of {self}", self.dim)
+    def record(self, ops: OpList, shift: int = 0) -> Buffer:
+        """Record the pass's RoPE table, once for all layers that have these parameters. `shift` moves the positions."""
+        table = ops.buffer(f"table of {self}, shifted by {shift}", self.dim)
         if ops.is_first_use(table):
-            ops.add(attention.FillRopeTable(self._frequencies(), self.gain, table))
+            ops.add(attention.FillRopeTable(self._frequencies(), self.gain, table, shift))
         return table

@@ -31,7 +31,7 @@ class Work(NamedTuple):
 
     chunks: list[Chunk]
     spans: list[Span]  # one for each chunk
-    states: Floats2D | None = None  # the model's hidden states, for a pass of the MTP head
+    given: dict[Buffer, Floats2D]  # rows of tables, or the model's hidden states for a pass of the MTP head
 
 
 class BatchShape(NamedTuple):
@@ -42,12 +42,11 @@ class BatchShape(NamedTuple):
 
 
 class Recorded(NamedTuple):
-    """The ops of a pass, and the buffers that its caller writes and reads."""
+    """The ops of a pass, and the buffers that its caller reads."""
 
     ops: OpList
     logits: Buffer
     states: Buffer | None
-    given_states: Buffer | None
     dim: int  # of a state
 
 
@@ -56,16 +55,12 @@ class Batch(NamedTuple):
 
     lowering: Lowering
     logits: Floats2D  # padded
-    states: Floats2D | None  # hidden states after the last norm, for an MTP head
-    given_states: Floats2D | None  # the same, where that head reads them
+    states: Floats2D | None  # hidden states, for an MTP head
 
     @classmethod
     def of(cls, lowering: Lowering, recorded: Recorded) -> Self:
-        states, given_states = (
-            lowering.array(buffer)[:, : recorded.dim] if buffer else None
-            for buffer in (recorded.states, recorded.given_states)
-        )
-        return cls(lowering, lowering.array(recorded.logits), states, given_states)
+        states = lowering.array(recorded.states)[:, : recorded.dim] if recorded.states else None
+        return cls(lowering, lowering.array(recorded.logits), states)
 
     def fill(self, work: Work) -> None:
         inputs = self.lowering
@@ -81,8 +76,8 @@ class Batch(NamedTuple):
                 inputs.state_targets[row:end] = span.state_slots[1:]
             row = end
             output += outputs
-        if self.given_states is not None:
-            self.given_states[:] = work.states
+        for buffer, values in work.given.items():
+            inputs.array(buffer)[:, : values.shape[1]] = values
 
     @property
     def scratch_bytes(self) -> int:

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_kernels.common.layout import MAX_PACKED_COLUMNS, Floats1D
-from colibri_kernels.ops import Weight
+from colibri_kernels.common.layout import MAX_PACKED_COLUMNS, Floats1D, Ints1D
+from colibri_kernels.ops import Table, Weight
 from colibri_kernels.quant.encodings import encoding_named
 from colibrid.common.errors import ColibriError
 from colibrid.common.mapping import map_arena
@@ -54,6 +54,7 @@ class Weights:
         finally:
             os.close(descriptor)
         self._dense = attached.dense
+        self._tables = attached.tables
         if attached.experts:
             down = attached.experts[0].matrices["down"]
         else:
@@ -81,3 +82,18 @@ class Weights:
         placed = self._dense[name]
         _check(name, placed, shape)
         return encoding_named(placed.encoding).decode(self.arena[placed.offset : placed.offset + placed.nbytes], shape)
+
+    def integers(self, name: str, length: int) -> Ints1D:
+        self._require(name)
+        placed = self._dense[name]
+        check_shape(name, placed.shape, (length,))
+        if placed.encoding != protocol.INT64:
+            raise ColibriError(f"{name} is {placed.encoding.upper()}, and it should be I64")
+        return self.arena[placed.offset : placed.offset + placed.nbytes].copy().view(np.int64).ravel()
+
+    def table(self, name: str, columns: int) -> Table:
+        if name not in self._tables:
+            raise missing(name)
+        encoding, shape = self._tables[name]
+        check_shape(name, shape, (shape[0], columns))
+        return Table(name, encoding, *shape)

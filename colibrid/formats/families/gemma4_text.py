@@ -27,6 +27,7 @@ _TENSORS = {
 def _gguf_config(keys: Keys, tensors: Collection[str]) -> Config:
     sliding_layers = keys.get("attention.sliding_window_pattern", list[bool])
     head_dim = keys.get("attention.key_length_swa", int)
+    keys.require("embedding_length_per_layer_input", (0,))
     keys.require("rope.dimension_count_swa", (head_dim,))
     kv_heads: Any = keys.raw("attention.head_count_kv")
     if not isinstance(kv_heads, list):

@@ -27,7 +27,7 @@ _RENAMED = {
 _SUPPORTED = {
     **dict.fromkeys(("swiglu_clamp", "swiglu_clamp_exp", "swiglu_clamp_shexp", "attention.rope_pattern"), (0,)),
     **dict.fromkeys(("attn_logit_softcapping", "attention.clamp_kqv", "attention.temperature_scale"), (0,)),
-    **dict.fromkeys(("attention.shared_kv_layers", "embedding_length_per_layer_input", "rope.scale_linear"), (0,)),
+    **dict.fromkeys(("attention.shared_kv_layers", "rope.scale_linear"), (0,)),
     **dict.fromkeys(("attention.causal", "rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor"), (1,)),
 }
 

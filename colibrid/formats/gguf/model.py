@@ -9,6 +9,7 @@ from colibrid.common.errors import ColibriError
 from colibrid.formats.config_values import Config
 from colibrid.formats.expert_layout import ExpertLayout, expert_layout_of
 from colibrid.formats.experts import MissingExpertError, split_stack
+from colibrid.formats.families import FAMILIES
 from colibrid.formats.families.common.family import Architecture
 from colibrid.formats.gguf.config import config_of, family_of
 from colibrid.formats.gguf.fused import unfused
@@ -19,6 +20,7 @@ from colibrid.formats.gguf.vocabulary import vocabulary_documents
 from colibrid.formats.gguf_keys import Keys
 from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Manifest, Tensor, lasting
 from colibrid.formats.mtp import add_mtp, take_extra_layers
+from colibrid.formats.tables import take_tables
 from colibrid.ipc.protocol import TENSOR_SCALE
 
 # The mixtures that llama.cpp's quantiser names. Otherwise a model is known by its commonest encoding.
@@ -155,6 +157,7 @@ def assemble(headers: list[Header]) -> Manifest:
     layout = expert_layout_of(config, path)
     mtp = take_extra_layers(tensors, layout)
     _require_more_than_a_head(tensors, mtp, path)
+    tables = take_tables(tensors, FAMILIES[layout.family], path)
     experts = [expert for layer in layout.layers for expert in _take_experts(tensors, layout, layer, path)]
     manifest = Manifest(
         folder=str(path.parent),
@@ -168,6 +171,7 @@ def assemble(headers: list[Header]) -> Manifest:
         first_file=path.name,
         headers={each.path.name: each.checksum for each in headers},
         state=layout.state,
+        tables=tables,
     )
     manifest.quant = _quant(headers[0], manifest.main_encoding)
     if mtp:
@@ -180,7 +184,12 @@ def _require_like_last_layer(manifest: Manifest, mtp: dict[str, Tensor], experts
     last, own = f"model.layers.{depth - 1}.", f"model.layers.{depth}."
     dim = manifest.dense["model.embed_tokens.weight"].shape[-1]
     shapes = {own + name.removeprefix(last): x.shape for name, x in manifest.dense.items() if name.startswith(last)}
-    shapes |= {f"{own}{name}.weight": (dim,) for name in ("enorm", "hnorm", "shared_head.norm")}
+    # It also ends as the model does: with a norm, or with a mixer of residual streams.
+    mixer = {name: x.shape for name, x in manifest.dense.items() if name.startswith("model.hyper_connection_mixer.")}
+    ending = {name.removeprefix("model."): x for name, x in mixer.items()} or {"shared_head.norm.weight": (dim,)}
+    shapes |= {own + name: shape for name, shape in ending.items()}
+    shapes[f"{own}enorm.weight"] = (dim,)
+    shapes[f"{own}hnorm.weight"] = ending.get("hyper_connection_mixer.hc_norm.weight", (dim,))
     shapes[f"{own}eh_proj.weight"] = (dim, 2 * dim)
     for name, shape in shapes.items():
         if name in mtp and mtp[name].shape != shape:

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from colibri_kernels import KernelError
-from colibri_kernels.common.layout import ATTENTION, OTHER, Floats2D, Ints2D, activation_width, zeros
+from colibri_kernels.common.layout import ATTENTION, OTHER, Floats2D, Ints2D, activation_width, padded, zeros
 from colibri_kernels.cpu import steps
 from colibri_kernels.cpu.program import Program
 from colibri_kernels.cpu.steps import attention as attention_steps
 from colibri_kernels.cpu.steps import recurrent as recurrent_steps
-from colibri_kernels.cpu.steps.attention import KVLocation, Selector
+from colibri_kernels.cpu.steps import streams as stream_steps
+from colibri_kernels.cpu.steps.attention import CachedRows, KVLocation, Selector
 from colibri_kernels.cpu.steps.mixture import ExpertInputs, Mixture, RoutingArrays
-from colibri_kernels.ops import Buffer, OpList, Weight, attention, dense, mixture, recurrent
+from colibri_kernels.ops import Buffer, OpList, Weight, attention, dense, mixture, recurrent, sparse, streams
 from colibri_kernels.ops.dataflow import Operand
 from colibri_kernels.ops.op_list import Op, Stage
 
@@ -47,7 +48,8 @@ class Lowering:
         self.token_ids, self.positions, self.output_rows = np.split(self.inputs, [op_list.tokens, 2 * op_list.tokens])
         self.block_tables = np.zeros(op_list.tokens, np.int64)  # for each token, the address of its sequence's
         # For each token, the addresses of its sequence's recurrent state before it, and after it.
-        self.state_sources, self.state_targets = np.zeros((2, op_list.tokens), np.int64)
+        self.state_addresses = np.zeros((2, op_list.tokens), np.int64)
+        self.state_sources, self.state_targets = self.state_addresses
         self.program = self.lower(op_list.ops)
 
     def array(self, buffer: Buffer) -> Floats2D:
@@ -102,7 +104,7 @@ class Lowering:
         )
 
     def _selector(self, selection: attention.Selection) -> Selector:
-        return self._shared(selection, lambda: Selector(self._tokens, selection.size))
+        return self._shared(selection, lambda: Selector(self._tokens, *selection))
 
     def _routing(self, routing: mixture.Routing) -> RoutingArrays:
         return self._shared(routing, lambda: RoutingArrays(self._tokens, routing.top_k))
@@ -110,7 +112,7 @@ class Lowering:
     def lower(self, ops: Sequence[tuple[Op, Stage]]) -> Program:
         """Another program over the same arrays."""
         program = Program()
-        kinds = (self._dense, self._attention, self._recurrent, self._mixture)
+        kinds = (self._dense, self._attention, self._sparse, self._recurrent, self._streams, self._mixture)
         for op, stage in ops:
             with program.timed_as(_TIMERS[stage]):
                 if not any(lower(program, op) for lower in kinds):
@@ -162,7 +164,9 @@ class Lowering:
         array = self.array
         match op:
             case attention.FillRopeTable():
-                attention_steps.fill_rope_table(program, self.positions, op.frequencies, op.gain, array(op.out))
+                attention_steps.fill_rope_table(
+                    program, self.positions, op.frequencies, op.gain, array(op.out), op.shift
+                )
             case attention.Rotate():
                 table = array(op.table)
                 attention_steps.rotate(program, array(op.x), op.first, op.heads, op.stride, table, op.is_interleaved)
@@ -204,6 +208,45 @@ class Lowering:
             attention_steps.absorb_transposed(program, matrix, queries, op.heads, parts, self.array(op.out))
         else:
             attention_steps.absorb(program, matrix, queries, op.heads, self.array(op.out))
+
+    def _sparse(self, program: Program, op: Op) -> bool:
+        array = self.array
+        match op:
+            case sparse.AppendRows():
+                location = self._location(op.kv)
+                attention_steps.append_rows(program, array(op.x), op.first, op.heads, op.dim, op.group, location)
+            case sparse.AverageRows():
+                attention_steps.average_rows(program, op.group, self._location(op.kv), array(op.out))
+            case sparse.SelectGroups():
+                self._selector(op.out).choose_groups(program, array(op.queries), op.heads, self._location(op.kv))
+            case sparse.AttendRows():
+                heads, kv_heads, dim = op.heads
+                cache = CachedRows(self._location(op.values), op.keys.offset, kv_heads, padded(dim), dim)
+                selection = (self._selector(op.selection).positions, op.selection.group)
+                results = (self._partials(heads, dim), array(op.out))
+                attention_steps.attend_rows(program, array(op.queries), heads, cache, *selection, op.scale, *results)
+            case _:
+                return False
+        return True
+
+    def _streams(self, program: Program, op: Op) -> bool:
+        array = self.array
+        match op:
+            case streams.NormStreams():
+                rows = self.output_rows if op.only_outputs else self.rows
+                stream_steps.norm(program, array(op.x), rows, op.streams, op.weight, op.eps, array(op.out))
+            case streams.Silu():
+                stream_steps.silu(program, array(op.x), op.columns, op.divisor, array(op.out))
+            case streams.MixStreams():
+                stream_steps.mix(program, array(op.x), array(op.gates), op.streams, op.dim, array(op.out))
+            case streams.AddToStreams():
+                stream_steps.add(program, array(op.x), array(op.gates), op.first, op.streams, op.dim, array(op.total))
+            case streams.GateByScore():
+                inputs = (array(op.queries), array(op.keys), array(op.values))
+                stream_steps.gate_by_score(program, *inputs, op.streams, op.dim, array(op.out))
+            case _:
+                return False
+        return True
 
     def _recurrent(self, program: Program, op: Op) -> bool:
         array = self.array

@@ -8,6 +8,7 @@ ATTENTION_QUERIES = 8  # in one block of threads, which share each read of the c
 ATTENTION_THREADS = 16 * ATTENTION_QUERIES  # a half warp for each query, and a thread for two positions of a split
 ABSORB_TOKENS = 4  # in one block of threads
 SELECT_THREADS = 256  # one for each value of a byte
+SCORED_GROUPS = 16  # of positions, in one block of threads
 COPY_WORDS = 4  # for each thread
 
 # One launch of a product may cover several parts: the matrices of a `Matmul`, or the heads of one matrix. A part starts
@@ -23,4 +24,4 @@ class Launch(NamedTuple):
     blocks: tuple[int, int, int]
     threads: int
     arguments: tuple[int | float, ...]  # 64-bit integers or addresses, and 32-bit floats
-    library: str = "core"  # or an encoding's `kernels`
+    library: str = "core"  # or that of some families' ops, or an encoding's `kernels`

@@ -1,4 +1,4 @@
-"""The GPU's kernels as PTX, in libraries that are compiled when first needed: `core`, and one for each encoding."""
+"""The GPU's kernels as PTX, in libraries that are compiled when first needed: `core`, and those of some models."""
 
 import functools
 from pathlib import Path

@@ -7,8 +7,12 @@ from colibri_kernels.cuda.abi import Launch
 from colibri_kernels.cuda.launches import attention as attention_launches
 from colibri_kernels.cuda.launches import dense as dense_launches
 from colibri_kernels.cuda.launches import mixture as mixture_launches
+from colibri_kernels.cuda.launches import recurrent as recurrent_launches
+from colibri_kernels.cuda.launches import sparse as sparse_launches
+from colibri_kernels.cuda.launches import streams as stream_launches
+from colibri_kernels.cuda.tuning import RECURRENT_MIN_TOKENS
 from colibri_kernels.cuda.workspace import Workspace
-from colibri_kernels.ops import OpList, Weight, attention, dataflow, dense, mixture, recurrent
+from colibri_kernels.ops import OpList, Weight, attention, dataflow, dense, mixture, recurrent, sparse, streams
 from colibri_kernels.ops.dataflow import Operand
 from colibri_kernels.ops.op_list import Op, Stage
 
@@ -40,6 +44,18 @@ LOWERINGS: dict[type, Callable[[Workspace, Any], list[Launch]]] = {
     attention.ExpandValues: attention_launches.expand_values,
     attention.AppendIndexKeys: attention_launches.append_index_keys,
     attention.SelectPositions: attention_launches.select_positions,
+    sparse.AppendRows: sparse_launches.append_rows,
+    sparse.AverageRows: sparse_launches.average_rows,
+    sparse.SelectGroups: sparse_launches.select_groups,
+    sparse.AttendRows: sparse_launches.attend_rows,
+    recurrent.Convolve: recurrent_launches.convolve,
+    recurrent.DeltaGates: recurrent_launches.delta_gates,
+    recurrent.DeltaRule: recurrent_launches.delta_rule,
+    streams.NormStreams: stream_launches.norm_streams,
+    streams.Silu: stream_launches.silu,
+    streams.MixStreams: stream_launches.mix_streams,
+    streams.AddToStreams: stream_launches.add_to_streams,
+    streams.GateByScore: stream_launches.gate_by_score,
     mixture.RouteSoftmax: mixture_launches.route_softmax,
     mixture.RouteSigmoid: mixture_launches.route_sigmoid,
     mixture.ScaleRouting: mixture_launches.scale_routing,
@@ -60,19 +76,19 @@ def lower(space: Workspace, op: Op) -> list[Launch]:
     return LOWERINGS[type(op)](space, op)
 
 
-def _devices(ops: Sequence[Op], device_of: Callable[[Weight], Device | None]) -> list[Device | None]:
+def _devices(ops: Sequence[Op], tokens: int, device_of: Callable[[Weight], Device | None]) -> list[Device | None]:
     """An op runs where its weights lie. One that has none stays with the op before it."""
     devices: list[Device | None] = []
     current = None
     for op in ops:
         if weights := dataflow.weights(op):
             current = device_of(weights[0])
-        if isinstance(op, recurrent.Convolve):  # its state is in RAM, so the ops up to the next product stay there
-            current = None
+        if isinstance(op, recurrent.Convolve) and tokens < RECURRENT_MIN_TOKENS:
+            current = None  # Its state is in RAM, so the ops up to the next product stay there.
         devices.append(current if type(op) in LOWERINGS or isinstance(op, mixture.RunExperts) else None)
     # A norm goes with the product that it feeds, so that only the residual moves.
     for index in range(len(ops) - 1):
-        if isinstance(ops[index], dense.RmsNorm) and dataflow.weights(ops[index + 1]):
+        if isinstance(ops[index], dense.RmsNorm | streams.NormStreams) and dataflow.weights(ops[index + 1]):
             devices[index] = devices[index + 1]
     return devices
 
@@ -83,7 +99,7 @@ def partition(
     """Spread a pass over devices. Operands go from one to another through RAM, where `results` end up too."""
     # RoPE's tables need only the positions. Filled first, they cost no hand-off.
     staged = sorted(op_list.ops, key=lambda each: not isinstance(each[0], attention.FillRopeTable))
-    devices = _devices([op for op, _ in staged], device_of)
+    devices = _devices([op for op, _ in staged], op_list.tokens, device_of)
     placed = [PlacedOp(op, stage, device, [], []) for (op, stage), device in zip(staged, devices, strict=True)]
     last_users: dict[Operand, PlacedOp[Device]] = {}
 

@@ -21,6 +21,9 @@ SPLIT_KV_MAX_TOKENS = 16
 SPLIT_KV_BYTES = 512 << 20
 INDEX_SCORE_BYTES = 64 << 20  # the indexer scores as many tokens at once as this holds
 
+# Recurrent state stays in RAM. A card reads and writes all of it over PCIe, which pays only for a long chunk.
+RECURRENT_MIN_TOKENS = 128
+
 # From this many tokens on, experts that are not in VRAM are copied there, and not computed by the CPU.
 STREAM_MIN_TOKENS = 256
 # Shares of the VRAM that dense weights and KV state leave, which a prompt may borrow from the experts.

@@ -38,6 +38,7 @@ class Workspace:
         self.positions = self.inputs + 8 * tokens
         self.output_rows = self.inputs + 16 * tokens
         self.block_tables = memory.allocate(8 * tokens)
+        self.state_addresses = memory.allocate(16 * tokens)  # every token's source, and then every token's target
         self.rows = memory.constant(np.arange(1 << tokens.bit_length()))  # so that many batches share one
 
     def scratch(self, key: Hashable, nbytes: int) -> int:

@@ -1,11 +1,11 @@
 """The op list: what a forward pass computes, with shapes, and with no address or device.
 
 Layers record ops over buffers. A back end lowers the list once for each batch shape: see `cpu/lowering.py` and
-`cuda/lowering.py`. The ops are in `dense`, `attention`, `recurrent` and `mixture`.
+`cuda/lowering.py`. The ops are in `dense`, `attention`, `sparse`, `recurrent`, `streams` and `mixture`.
 This folder imports only `common`.
 """
 
 from colibri_kernels.ops.op_list import OpList
-from colibri_kernels.ops.operands import GELU_TANH, SILU, Activation, Buffer, Weight
+from colibri_kernels.ops.operands import GELU_TANH, SILU, Activation, Buffer, Table, Weight
 
-__all__ = ["GELU_TANH", "SILU", "Activation", "Buffer", "OpList", "Weight"]
+__all__ = ["GELU_TANH", "SILU", "Activation", "Buffer", "OpList", "Table", "Weight"]

@@ -30,9 +30,14 @@ class KVRegion(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """The `size` positions that each token attends to. Like buffers, equal selections are the same memory."""
+    """The positions that each token attends to, once it has more than `size`.
+
+    They are chosen in groups of neighbours, and those of a token's unfinished group are always among them. So a token
+    has up to `group - 1` fewer than `size`. Like buffers, equal selections are the same memory.
+    """
 
     size: int
+    group: int = 1
 
 
 class FillRopeTable(NamedTuple):
@@ -41,6 +46,7 @@ class FillRopeTable(NamedTuple):
     frequencies: Floats1D
     gain: float
     out: Buffer
+    shift: int = 0  # added to each position
 
 
 class Rotate(NamedTuple):

@@ -8,7 +8,7 @@ from colibri_kernels.common.layout import Ints1D, activation_width, padded
 from colibri_kernels.ops.dense import Gather, Matmul
 from colibri_kernels.ops.operands import Buffer, Weight
 
-Op = tuple[object, ...]  # one of the named tuples in `dense`, `attention`, `recurrent` and `mixture`
+Op = tuple[object, ...]  # one of the named tuples in this package's other modules
 Stage = Literal["attention", "other"]  # where an op's time is counted
 
 

@@ -33,6 +33,15 @@ class Weight(NamedTuple):
         return Weight(self.encoding, move(self.offset), self.rows, self.columns, scales, tensor_scale)
 
 
+class Table(NamedTuple):
+    """A matrix that stays on disk. No op reads it: a pass is given the rows that it needs."""
+
+    name: str
+    encoding: str
+    rows: int
+    columns: int
+
+
 class Activation(NamedTuple):
     """For a gate x: x * sigmoid(linear * x + cubic * x ** 3) * (up + up_offset)."""
 

@@ -1,7 +1,8 @@
 """The ops of a gated DeltaNet, which keep a state of one size in place of keys and values.
 
 Each token of a pass has the address of the state that it starts from, and of the state that it leaves. A layer's part
-lies `state_offset` bytes into both. The two may be the same memory.
+lies `state_offset` bytes into both. A sequence's next token starts from the state that the last one left. Only the
+last state that is left at an address counts, and a sequence never leaves one where it started.
 """
 
 from typing import NamedTuple

@@ -1,11 +1,11 @@
 """The decoder that every family fills in: embeddings, layers of two sublayers, a norm and a head."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from colibri_client.layers.decoder import Decoder
-from colibri_client.layers.mtp import Mtp
-from colibri_client.layers.norm import RmsNorm
+from colibri_client.layers.mtp import Mtp, has_mtp
+from colibri_client.layers.norm import InputNorm, RmsNorm
 from colibri_client.layers.parts import Layer, Parts, Sublayer
 from colibri_client.models.common.config import DecoderConfig
 from colibrid.common.errors import ColibriError
@@ -13,11 +13,17 @@ from colibrid.common.errors import ColibriError
 log = logging.getLogger(__name__)
 
 
+def _plain_mtp(layer: Layer, sublayers: list[Sublayer]) -> Mtp:
+    return Mtp(layer, sublayers, layer.norm("hnorm"), layer.norm("shared_head.norm"))
+
+
 def causal_lm(
     config: DecoderConfig,
     parts: Parts,
-    sublayers_of: Callable[[Layer], tuple[Sublayer, Sublayer]],
+    sublayers_of: Callable[[Layer], Sequence[Sublayer]],
     norm_offset: float = 0.0,
+    final_norm: InputNorm | None = None,
+    mtp_of: Callable[[Layer, list[Sublayer]], Mtp] = _plain_mtp,
 ) -> Decoder:
     """`sublayers_of` is given each layer in order, and then the MTP layer if there is one."""
     weights = parts.weights
@@ -27,14 +33,14 @@ def causal_lm(
     mtp_layer = Layer(parts, config.num_hidden_layers, dim, eps, norm_offset)
     sublayers = [sublayer for layer in layers for sublayer in sublayers_of(layer)]
     mtp = None
-    if mtp_layer.has("eh_proj"):
+    if has_mtp(mtp_layer):
         try:
-            mtp = Mtp(mtp_layer, *sublayers_of(mtp_layer))
+            mtp = mtp_of(mtp_layer, [*sublayers_of(mtp_layer)])
         except ColibriError as error:
             log.warning("Warning: the MTP head will not draft tokens: %s", error)
         parts.moe_layers.pop(mtp_layer.number, None)  # it doesn't follow the last layer in any pass
     embedding = weights.matrix("model.embed_tokens.weight", config.vocab_size, dim)
     is_tied = config.tie_word_embeddings and "lm_head.weight" not in weights
     head = embedding if is_tied else weights.matrix("lm_head.weight", config.vocab_size, dim)
-    norm = RmsNorm(weights.vector("model.norm.weight", dim), eps).plus(norm_offset)
-    return Decoder(embedding, sublayers, norm, head, config.max_position_embeddings, mtp)
+    norm = final_norm or RmsNorm(weights.vector("model.norm.weight", dim), eps).plus(norm_offset)
+    return Decoder(embedding, sublayers, norm, head, config.max_position_embeddings, mtp, lookups=tuple(parts.lookups))

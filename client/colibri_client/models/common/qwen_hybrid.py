@@ -1,8 +1,8 @@
-"""What Qwen3-Next and Qwen3.5 share: three gated DeltaNets to each gated attention, and a gated shared expert."""
+"""What Qwen3-Next and its successors share: three DeltaNets to each gated attention, and a gated shared expert."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Generic, TypeVar
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from colibri_client.layers.attention import Attention, query_key_norms
 from colibri_client.layers.decoder import Decoder
@@ -14,6 +14,7 @@ from colibri_client.layers.routers import SoftmaxRouter
 from colibri_client.models.common.causal_lm import causal_lm
 from colibri_client.models.common.config import Fraction, MixtureConfig, Positive
 from colibri_kernels.ops.recurrent import DeltaHeads
+from colibrid.common.documents import parse_json
 from colibrid.common.errors import ColibriError
 
 
@@ -22,7 +23,7 @@ class HybridConfig(MixtureConfig, kw_only=True):
     num_key_value_heads: Positive | None = 2
     partial_rotary_factor: Fraction | None = 0.25
     max_position_embeddings: Positive = 32768
-    layer_types: list[Literal["linear_attention", "full_attention"]] | None = None
+    layer_types: list[str] | None = None  # The daemon has checked their names.
     full_attention_interval: Positive = 4
     linear_conv_kernel_dim: Annotated[int, Meta(ge=2, le=64)] = 4
     linear_num_key_heads: Positive = 16
@@ -46,21 +47,41 @@ class HybridConfig(MixtureConfig, kw_only=True):
             return self.layer_types[number] == "linear_attention"
         return bool((number + 1) % self.full_attention_interval)
 
+    @property
+    def norm_offset(self) -> float:
+        return 0.0 if self.norms_include_one else 1.0
+
+    def delta_net(self, layer: Layer, is_silu: bool = True) -> GatedDeltaNet:
+        heads = DeltaHeads(
+            self.linear_num_key_heads, self.linear_num_value_heads, self.linear_key_head_dim, self.linear_value_head_dim
+        )
+        return GatedDeltaNet(layer, heads, self.linear_conv_kernel_dim, self.has_tiled_value_heads, is_silu)
+
+
+Text = TypeVar("Text", bound=HybridConfig)
+
+
+class _Multimodal(Struct, Generic[Text]):
+    text_config: Text
+    tie_word_embeddings: bool = False
+
+
+def text_config_of(config_json: str, kind: type[Text]) -> Text:
+    """The text model's part of a multimodal model's config."""
+    whole = parse_json(config_json, _Multimodal[kind], "config.json")  # type: ignore[valid-type]
+    text: Text = whole.text_config
+    text.tie_word_embeddings |= whole.tie_word_embeddings
+    return text
+
 
 def _attention(config: HybridConfig, layer: Layer) -> Sublayer:
     if config.is_recurrent(layer.number):
-        delta_heads = DeltaHeads(
-            config.linear_num_key_heads,
-            config.linear_num_value_heads,
-            config.linear_key_head_dim,
-            config.linear_value_head_dim,
-        )
-        return GatedDeltaNet(layer, delta_heads, config.linear_conv_kernel_dim, config.has_tiled_value_heads)
+        return config.delta_net(layer)
     heads = config.heads()
     return Attention(layer, heads, config.rope(), norms=query_key_norms(layer, heads.dim, heads.dim), is_gated=True)
 
 
-def _feed_forward(config: HybridConfig, layer: Layer, renormalise: bool) -> Sublayer:
+def feed_forward(config: HybridConfig, layer: Layer, renormalise: bool) -> Sublayer:
     if not layer.has_experts:
         return Mlp(layer, config.intermediate_size)
     router = SoftmaxRouter(layer.matrix("mlp.gate", config.experts), config.num_experts_per_tok, renormalise)
@@ -71,6 +92,6 @@ def _feed_forward(config: HybridConfig, layer: Layer, renormalise: bool) -> Subl
 
 def hybrid_decoder(config: HybridConfig, parts: Parts, renormalise: bool = True) -> Decoder:
     def sublayers(layer: Layer) -> tuple[Sublayer, Sublayer]:
-        return _attention(config, layer), _feed_forward(config, layer, renormalise)
+        return _attention(config, layer), feed_forward(config, layer, renormalise)
 
-    return causal_lm(config, parts, sublayers, norm_offset=0.0 if config.norms_include_one else 1.0)
+    return causal_lm(config, parts, sublayers, config.norm_offset)

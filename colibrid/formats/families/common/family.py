@@ -68,6 +68,8 @@ class Family(NamedTuple):
     has_linear_up: bool = True  # no bias or clamp, so that a factor may be moved between up and down
     aliases: Mapping[str, str] = {}  # parts of names that other versions of transformers write, and what we call them
     ignored: tuple[str, ...] = ()  # the beginnings of names that are no part of the text model
+    tables: tuple[str, ...] = ()  # the ends of the names of modules whose weights stay on disk
+    integer_tensors: tuple[str, ...] = ()  # likewise, of tensors that may hold whole numbers
     has_mtp: bool = False  # whether a layer past the last may draft tokens
     # If the head's tensors aren't named as that layer's: how their names begin, and what follows the layer's number.
     mtp_names: Mapping[str, str] = {}

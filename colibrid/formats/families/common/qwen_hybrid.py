@@ -1,4 +1,4 @@
-"""What Qwen3-Next and Qwen3.5 share: gated DeltaNets among layers of attention, and an MTP head under `mtp.`."""
+"""What Qwen3-Next and its successors share: gated DeltaNets among layers of attention, and an MTP head under `mtp.`."""
 
 from colibrid.common.errors import ColibriError
 from colibrid.formats.config_values import MAX_LAYERS, MAX_WIDTH, Config, count_in
@@ -70,7 +70,8 @@ def hybrid_gguf_config(keys: Keys) -> Config:
     return config | keys.renamed({"expert_shared_feed_forward_length": "shared_expert_intermediate_size"})
 
 
-def _recurrent_bytes(config: Config, depth: int, origin: object) -> int:
+def recurrent_bytes(config: Config, depth: int, origin: object, other_values: int = 0) -> int:
+    """Of the DeltaNets, and of so many more values."""
     # These bring NumPy, which would slow the start of every command.
     from colibri_kernels.common.layout import padded
     from colibri_kernels.ops.recurrent import DeltaHeads
@@ -84,6 +85,7 @@ def _recurrent_bytes(config: Config, depth: int, origin: object) -> int:
     else:
         layers = depth - depth // count_in(config, "full_attention_interval", MAX_LAYERS, origin)
     nbytes = 4 * layers * (heads.state_values + (taps - 1) * padded(2 * heads.key_width + heads.value_width))
+    nbytes += 4 * other_values
     if nbytes > MAX_RECURRENT_BYTES:
         raise ColibriError(f"{origin} calls for {nbytes} bytes of recurrent state; the limit is {MAX_RECURRENT_BYTES}")
     return nbytes
@@ -103,7 +105,7 @@ HYBRID = Family(
     },
     supported={**PLAIN_OPTIONS, "partial_rotary_factor": (0.25, 0.5, 0.75, 1), "attn_output_gate": (True,)},
     layer_types=(_LINEAR, _FULL),
-    recurrent_bytes=_recurrent_bytes,
+    recurrent_bytes=recurrent_bytes,
     has_mtp=True,
     mtp_names={
         "mtp.layers.0.": "",

@@ -1,12 +1,9 @@
-"""Choosing the positions that a token attends to, by a cheap score over short keys of their own.
-
-A candidate is one integer, which orders by score and then by lowest position. So the best of them are the same however
-the positions are shared between threads, and they fit a heap of fixed size however long the context is.
-"""
+"""Choosing the positions that a token attends to, by a cheap score over short keys of their own."""
 
 from collections.abc import Callable
 
 from colibri_kernels.common.layout import KV_BLOCK, LANES, Floats1D, Floats2D, Ints1D, Ints2D
+from colibri_kernels.cpu.native.heaps import candidate_of, empty, number_of, offer, sift_down
 from colibri_kernels.cpu.native.language import BACKEND, Floats, helper, kernel
 from colibri_kernels.cpu.native.maths import ceil_div
 from colibri_kernels.cpu.native.memory import address_of, float_scratch, i32s_at, ints_at, store
@@ -23,50 +20,27 @@ from colibri_kernels.cpu.native.simd import (
 )
 
 BLOCK_HEADS = BACKEND.attention_rows  # that share each read of the keys
-_EMPTY = -(1 << 63)
-_LOW_HALF = (1 << 32) - 1
-
-
-@helper
-def _sift_down(heap: Ints1D, size: int, index: int, value: int) -> None:
-    """Put `value` at `index` or below it. The least is on top."""
-    while 2 * index + 1 < size:
-        child = 2 * index + 1
-        child += child + 1 < size and heap[child + 1] < heap[child]
-        if heap[child] >= value:
-            break
-        heap[index] = heap[child]
-        index = child
-    heap[index] = value
-
-
-@helper
-def _offer(heap: Ints1D, candidate: int) -> None:
-    if candidate > heap[0]:
-        _sift_down(heap, len(heap), 0, candidate)
-
-
-@helper
-def _candidate(score_bits: int, position: int) -> int:
-    return (score_bits if score_bits >= 0 else score_bits ^ 0x7FFFFFFF) << 32 | _LOW_HALF - position
 
 
 @kernel
-def select_positions(start: int, stop: int, heaps: Ints2D, positions: Ints1D, selected: Ints2D) -> None:
-    """Merge each token's heaps, and list the winners' positions in order."""
+def select_positions(start: int, stop: int, heaps: Ints2D, positions: Ints1D, group: int, selected: Ints2D) -> None:
+    """Merge each token's heaps, and list in order the winning groups' positions, and those of its unfinished group."""
     parts = len(heaps) // len(positions)
-    count = selected.shape[1]
+    count = heaps.shape[1]
     for token in range(start, stop):
-        if positions[token] >= count:
+        if positions[token] >= selected.shape[1]:
             best = heaps[token * parts]
             for part in range(1, parts):
                 for candidate in heaps[token * parts + part]:
-                    _offer(best, candidate)
+                    offer(best, candidate)
             for index in range(count - 1, -1, -1):
-                _sift_down(best, count, index, _LOW_HALF - (best[index] & _LOW_HALF))
+                sift_down(best, count, index, number_of(best[index]))
             for index in range(count):
-                selected[token, index] = best[0]
-                _sift_down(best, count - index - 1, 0, best[count - index - 1])
+                for member in range(group):
+                    selected[token, index * group + member] = best[0] * group + member
+                sift_down(best, count - index - 1, 0, best[count - index - 1])
+            for member in range(group - 1):
+                selected[token, count * group + member] = (positions[token] + 1) // group * group + member
 
 
 def _define(
@@ -125,12 +99,11 @@ def _define(
             if count > len(heap):
                 blocks = ints_at(tables[token], ceil_div(count, KV_BLOCK))
                 bits = i32s_at(address_of(scores, 0), KV_BLOCK)
-                for index in range(len(heap)):
-                    heap[index] = _EMPTY
+                empty(heap)
                 for block in range(len(blocks) * part // parts, len(blocks) * (part + 1) // parts):
                     score(address_of(queries, token), weights[token], heads, dim, blocks[block] + layer_offset, scores)
                     for slot in range(min(KV_BLOCK, count - block * KV_BLOCK)):
-                        _offer(heap, _candidate(bits[slot], block * KV_BLOCK + slot))
+                        offer(heap, candidate_of(bits[slot], block * KV_BLOCK + slot))
 
     kernel(append_index, prefix)
     kernel(score_positions, prefix)

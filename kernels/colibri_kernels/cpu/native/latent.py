@@ -1,50 +1,22 @@
-"""Latent attention. All heads share one short entry for each position, which serves as both key and value.
+"""Latent attention. All heads share one short row for each position, which serves as both key and value.
 
 A head's keys and values would be two products of that latent with its rows of one matrix. We never form them: `absorb`
 takes the query through the key rows instead, and `linear_by_head` takes the attended latent through the value rows.
+Between the two comes `row_attention.py`.
 """
 
 from collections.abc import Callable
 
-from colibri_kernels.common.layout import (
-    COLUMNS,
-    KV_BLOCK,
-    KV_SPLIT,
-    LANES,
-    LATENT_HEADS,
-    MAX_HEAD_DIM,
-    PANEL,
-    ROWS,
-    TOKEN_BLOCK,
-    Floats1D,
-    Floats2D,
-    Ints1D,
-    Ints2D,
-)
-from colibri_kernels.cpu.native.language import BACKEND, Floats, helper, kernel
+from colibri_kernels.common.layout import COLUMNS, LANES, MAX_HEAD_DIM, PANEL, ROWS, TOKEN_BLOCK, Floats2D, Ints1D
+from colibri_kernels.cpu.native.language import Floats, helper, kernel
 from colibri_kernels.cpu.native.linear import multiply, read_row
-from colibri_kernels.cpu.native.maths import ceil_div, padded, quantize_row
-from colibri_kernels.cpu.native.memory import address_of, float_scratch, int_scratch, ints_at, load, store
-from colibri_kernels.cpu.native.simd import (
-    float_registers,
-    fma,
-    lane_sum,
-    read_f16,
-    read_f32,
-    repeat_f32,
-    splat,
-    write_f16,
-    write_f32,
-)
-from colibri_kernels.cpu.native.softmax import STATE, begin, finish, merge, save_partial, softmax_split
+from colibri_kernels.cpu.native.maths import ceil_div, padded, quantize_row, row_at
+from colibri_kernels.cpu.native.memory import address_of, float_scratch, int_scratch, load, store
+from colibri_kernels.cpu.native.simd import float_registers, fma, read_f32, splat, write_f16, write_f32
 
-BLOCK_HEADS = 2 * BACKEND.product_strips  # heads that are computed together, against as many positions or vectors
 _DECODED_ROWS = 8
 _DECODED = _DECODED_ROWS * MAX_HEAD_DIM
 _PRODUCTS = TOKEN_BLOCK * PANEL
-_SCORES = BLOCK_HEADS * KV_SPLIT
-_RESULTS = BLOCK_HEADS * MAX_HEAD_DIM
-_STATES = BLOCK_HEADS * STATE
 
 
 @kernel
@@ -122,14 +94,7 @@ def linear_by_head(
                     out[first + token, head * stride + row - lowest] = products[token * PANEL + row % PANEL]
 
 
-def _define(
-    prefix: str, element_bytes: int, read: Callable[[int, int], Floats], write: Callable[[int, int, Floats], None]
-) -> None:
-    @helper
-    def entry_at(table: int, position: int, layer_offset: int, width: int) -> int:
-        block = position // KV_BLOCK
-        return ints_at(table, block + 1)[block] + layer_offset + position % KV_BLOCK * width * element_bytes
-
+def _define(prefix: str, element_bytes: int, write: Callable[[int, int, Floats], None]) -> None:
     @helper
     def store_padded(source: int, count: int, target: int) -> None:
         for column in range(0, padded(count), LANES):
@@ -138,100 +103,14 @@ def _define(
     def append_latent(
         start: int, stop: int, x: Floats2D, rank: int, rotary: int, tables: Ints1D, positions: Ints1D, layer_offset: int
     ) -> None:
+        row_bytes = (padded(rank) + padded(rotary)) * element_bytes
         for token in range(start, stop):
-            entry = entry_at(tables[token], positions[token], layer_offset, padded(rank) + padded(rotary))
-            store_padded(address_of(x, token), rank, entry)
-            store_padded(address_of(x[token], rank), rotary, entry + padded(rank) * element_bytes)
-
-    @helper
-    def score(queries: Ints1D, entries: Ints1D, first: int, width: int, scale: float, scores: Floats1D) -> None:
-        sums = float_registers()
-        for index in range(BLOCK_HEADS * BLOCK_HEADS):
-            sums[index] = splat(0.0)
-        for column in range(0, width, LANES):
-            for index in range(BLOCK_HEADS * BLOCK_HEADS):
-                key = read(entries[first + index % BLOCK_HEADS] + column * element_bytes, LANES)
-                sums[index] = fma(read_f32(queries[index // BLOCK_HEADS] + 4 * column, LANES), key, sums[index])
-        for index in range(BLOCK_HEADS * BLOCK_HEADS):
-            scores[index // BLOCK_HEADS * KV_SPLIT + first + index % BLOCK_HEADS] = lane_sum(sums[index]) * scale
-
-    @helper
-    def add_values(sums: list[Floats], weights: Floats1D, entries: Ints1D, length: int, column: int, last: int) -> None:
-        for index in range(BLOCK_HEADS * BLOCK_HEADS):
-            sums[index] = splat(0.0)
-        for slot in range(length):
-            for index in range(BLOCK_HEADS * BLOCK_HEADS):
-                value = read(entries[slot] + min(column + index % BLOCK_HEADS * LANES, last) * element_bytes, LANES)
-                sums[index] = fma(
-                    repeat_f32(address_of(weights, index // BLOCK_HEADS * KV_SPLIT + slot)), value, sums[index]
-                )
-
-    def attend_latent(
-        start: int,
-        stop: int,
-        absorbed: Floats2D,
-        rank: int,
-        tables: Ints1D,
-        positions: Ints1D,
-        layer_offset: int,
-        selected: Ints2D,
-        scale: float,
-        partials: Floats2D,
-        out: Floats2D,
-    ) -> None:
-        """A work item is a group of heads of one token. With split-KV, it covers at most one split.
-
-        If `selected` has no columns, all positions so far are attended to.
-        """
-        scores = float_scratch(_SCORES)
-        results = float_scratch(_RESULTS)
-        states = float_scratch(_STATES)
-        queries = int_scratch(BLOCK_HEADS)
-        entries = int_scratch(KV_SPLIT)
-        sums = float_registers()
-        heads = len(absorbed) // len(positions)
-        width = absorbed.shape[1]
-        limit = selected.shape[1]
-        head_groups = ceil_div(heads, LATENT_HEADS)
-        parts = max(1, len(partials) // len(absorbed))
-        for item in range(start, stop):
-            token = item // head_groups // parts
-            part = item // head_groups % parts
-            head_group = item % head_groups
-            is_sparse = 0 < limit <= positions[token]
-            end = token * heads + min(heads, (head_group + 1) * LATENT_HEADS)
-            count = limit if is_sparse else positions[token] + 1
-            earliest = part * ceil_div(count, KV_SPLIT) // parts
-            latest = (part + 1) * ceil_div(count, KV_SPLIT) // parts
-            for first in range(token * heads + head_group * LATENT_HEADS, end if earliest < latest else 0, BLOCK_HEADS):
-                for row in range(BLOCK_HEADS):
-                    queries[row] = address_of(absorbed, min(first + row, end - 1))
-                    begin(results, states, row, rank)
-                for split in range(earliest * KV_SPLIT, latest * KV_SPLIT, KV_SPLIT):
-                    length = min(KV_SPLIT, count - split)
-                    for slot in range(ceil_div(length, BLOCK_HEADS) * BLOCK_HEADS):
-                        number = min(split + slot, count - 1)
-                        position = selected[token, number] if is_sparse else number
-                        entries[slot] = entry_at(tables[token], position, layer_offset, width)
-                    for slot in range(0, length, BLOCK_HEADS):
-                        score(queries, entries, slot, width, scale, scores)
-                    for row in range(BLOCK_HEADS):
-                        softmax_split(scores, states, row, length, length)
-                    for column in range(0, rank, BLOCK_HEADS * LANES):
-                        add_values(sums, scores, entries, length, column, width - LANES)
-                        for index in range(BLOCK_HEADS * BLOCK_HEADS):
-                            merge(
-                                results, states, index // BLOCK_HEADS, column + index % BLOCK_HEADS * LANES, sums[index]
-                            )
-                for row in range(min(BLOCK_HEADS, end - first)):
-                    if len(partials):
-                        save_partial(results, states, row, rank, partials[earliest * len(absorbed) + first + row])
-                    else:
-                        finish(results, states, row, rank, address_of(out, first + row))
+            row = row_at(tables[token], positions[token], layer_offset, row_bytes)
+            store_padded(address_of(x, token), rank, row)
+            store_padded(address_of(x[token], rank), rotary, row + padded(rank) * element_bytes)
 
     kernel(append_latent, prefix)
-    kernel(attend_latent, prefix)
 
 
-_define("f16_", 2, read_f16, write_f16)
-_define("f32_", 4, read_f32, write_f32)
+_define("f16_", 2, write_f16)
+_define("f32_", 4, write_f32)

@@ -8,11 +8,12 @@ from colibri_kernels.common.layout import (
     GROUP_HALF_OFFSET_AT,
     GROUP_OFFSET_AT,
     GROUP_SCALE_AT,
+    KV_BLOCK,
     LANES,
     Floats1D,
 )
 from colibri_kernels.cpu.native.language import Floats, helper
-from colibri_kernels.cpu.native.memory import address_of, i32s_at, load
+from colibri_kernels.cpu.native.memory import address_of, i32s_at, ints_at, load
 from colibri_kernels.cpu.native.simd import (
     absolute,
     fma,
@@ -29,6 +30,13 @@ from colibri_kernels.cpu.native.simd import (
 )
 
 padded, ceil_div = helper(layout.padded), helper(layout.ceil_div)
+
+
+@helper
+def row_at(table: int, position: int, offset: int, row_bytes: int) -> int:
+    """The address of a position's row, in a part of each KV block that has one for each position."""
+    block = position // KV_BLOCK
+    return ints_at(table, block + 1)[block] + offset + position % KV_BLOCK * row_bytes
 
 
 @helper

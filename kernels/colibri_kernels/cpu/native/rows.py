@@ -175,13 +175,13 @@ def add_scaled(start: int, stop: int, x: Floats2D, scale: float, total: Floats2D
 
 @kernel
 def fill_rope_table(
-    start: int, stop: int, positions: Ints1D, frequencies: Floats1D, gain: float, out: Floats2D
+    start: int, stop: int, positions: Ints1D, shift: int, frequencies: Floats1D, gain: float, out: Floats2D
 ) -> None:
     pairs = len(frequencies)
     for token in range(start, stop):
         for pair in range(pairs):
             # The angle is rounded to float32, as it was when the models were trained.
-            angle = np.float64(np.float32(positions[token]) * frequencies[pair])
+            angle = np.float64(np.float32(positions[token] + shift) * frequencies[pair])
             cos, sin = np.float32(math.cos(angle)), np.float32(math.sin(angle))
             out[token, pair], out[token, pairs + pair] = cos * gain, sin * gain
 

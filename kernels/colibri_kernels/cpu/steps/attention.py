@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from colibri_kernels.common.layout import (
-    LATENT_HEADS,
+    MAX_ITEM_HEADS,
     TOKEN_BLOCK,
     Floats1D,
     Floats2D,
@@ -21,6 +21,7 @@ from colibri_kernels.ops.attention import NO_WINDOW, Heads, LatentHeads
 
 # A batch of few tokens cuts each one's positions into parts, to make at least this many work items.
 _INDEX_ITEMS = 8
+_FEW_TOKENS, _FEW_HEADS = 16, 4  # and puts only so many heads in a work item of `attend_rows`
 _NO_SINKS = np.zeros(0, np.float32)
 
 
@@ -38,9 +39,11 @@ class KVLocation(NamedTuple):
         return self.tables, self.positions, self.layer_offset
 
 
-def fill_rope_table(program: Program, positions: Ints1D, frequencies: Floats1D, gain: float, out: Floats2D) -> None:
+def fill_rope_table(
+    program: Program, positions: Ints1D, frequencies: Floats1D, gain: float, out: Floats2D, shift: int = 0
+) -> None:
     """Write a row for each token: the cosines of its RoPE angles, then their sines."""
-    program.add("fill_rope_table", len(positions), positions, frequencies, gain, out)
+    program.add("fill_rope_table", len(positions), positions, shift, frequencies, gain, out)
 
 
 def rotate(
@@ -121,6 +124,48 @@ def absorb_transposed(
     program.add("linear_by_head", items, np.array(keys.describe()), parts, 0, out.shape[1], by_token)
 
 
+class CachedRows(NamedTuple):
+    """A cache with a row of `width` columns for each position of each head. A value is the first `dim` of a row."""
+
+    values: KVLocation
+    keys_offset: int
+    heads: int
+    width: int
+    dim: int
+
+
+def attend_rows(
+    program: Program,
+    queries: Floats2D,
+    heads: int,
+    cache: CachedRows,
+    selected: Ints2D | None,
+    group: int,
+    scale: float,
+    partials: Floats2D,
+    out: Floats2D,
+) -> None:
+    """`queries` and `out` have a row for each token, or one for each of its heads. `out` gets activations."""
+    tokens = len(cache.values.positions)
+    is_by_head = len(queries) > tokens
+    query_stride, out_stride = (queries.shape[1], out.shape[1]) if is_by_head else (cache.dim, cache.dim)
+    item_heads = _FEW_HEADS if tokens <= _FEW_TOKENS else MAX_ITEM_HEADS
+    parts = max(1, len(partials) // (tokens * heads))
+    listed = np.zeros((0, 0), np.int64) if selected is None else selected
+    results = out.reshape(tokens, -1)
+    program.add(
+        f"{cache.values.encoding}_attend_rows",
+        tokens * parts * cache.heads * ceil_div(heads // cache.heads, item_heads),
+        *(queries.reshape(tokens, -1), query_stride, heads, cache.heads, item_heads),
+        *(cache.width, cache.dim, *cache.values.arguments, cache.keys_offset),
+        *(listed, group, scale, partials, results, out_stride),
+    )
+    if len(partials):
+        visibility = (cache.values.positions, NO_WINDOW, listed.shape[1] or NO_WINDOW, _NO_SINKS)
+        program.add("merge_splits", tokens * heads, partials, heads, cache.dim, *visibility, out_stride, results)
+    quantize(program, out, cache.dim if is_by_head else heads * cache.dim)
+
+
 def attend_latent(
     program: Program,
     absorbed: Floats2D,
@@ -132,24 +177,8 @@ def attend_latent(
     out: Floats2D,
 ) -> None:
     """`out` has a row of activations for each row of `absorbed`."""
-    items = len(location.positions) * ceil_div(heads.queries, LATENT_HEADS) * max(1, len(partials) // len(absorbed))
-    listed = np.zeros((0, 0), np.int64) if selected is None else selected
-    program.add(
-        f"{location.encoding}_attend_latent",
-        items,
-        absorbed,
-        heads.rank,
-        *location.arguments,
-        listed,
-        scale,
-        partials,
-        out,
-    )
-    if len(partials):
-        visibility = (location.positions, NO_WINDOW, listed.shape[1] or NO_WINDOW, _NO_SINKS)
-        by_token = out.reshape(len(location.positions), -1)
-        program.add("merge_splits", len(out), partials, heads.queries, heads.rank, *visibility, out.shape[1], by_token)
-    quantize(program, out, heads.rank)
+    cache = CachedRows(location, location.layer_offset, 1, absorbed.shape[1], heads.rank)
+    attend_rows(program, absorbed, heads.queries, cache, selected, 1, scale, partials, out)
 
 
 def expand(program: Program, up: Matrix, latents: Floats2D, heads: LatentHeads, out: Floats2D) -> None:
@@ -164,16 +193,39 @@ def append_index(program: Program, keys: Floats2D, dim: int, location: KVLocatio
     program.add(f"{location.encoding}_append_index", len(keys), keys, dim, *location.arguments)
 
 
-class Selector:
-    """Each token's best `count` positions, in order. A token with no more than that has nothing listed."""
+def append_rows(
+    program: Program, x: Floats2D, first: int, heads: int, dim: int, group: int, location: KVLocation
+) -> None:
+    arguments = (x, first, heads, dim, group, *location.arguments)
+    program.add(f"{location.encoding}_append_rows", len(x), *arguments, library="sparse")
 
-    def __init__(self, tokens: int, count: int) -> None:
-        self.positions = zeros((tokens, count), np.int64)
-        self._heaps = zeros((tokens * ceil_div(_INDEX_ITEMS, tokens), count), np.int64)
+
+def average_rows(program: Program, group: int, location: KVLocation, out: Floats2D) -> None:
+    """A row of `out` is as wide as a stored one."""
+    program.add(f"{location.encoding}_average_rows", len(out), group, *location.arguments, out, library="sparse")
+
+
+class Selector:
+    """Each token's best positions, in order. A token with no more than `size` has nothing listed."""
+
+    def __init__(self, tokens: int, size: int, group: int = 1) -> None:
+        self.positions = zeros((tokens, size), np.int64)
+        self._heaps = zeros((tokens * ceil_div(_INDEX_ITEMS, tokens), size // group), np.int64)
+        self._group = group
 
     def choose(
         self, program: Program, queries: Floats2D, weights: Floats2D, heads: Heads, location: KVLocation
     ) -> None:
         scoring = (queries, weights, heads.queries, heads.dim, *location.arguments)
         program.add(f"{location.encoding}_score_positions", len(self._heaps), *scoring, self._heaps)
-        program.add("select_positions", len(queries), self._heaps, location.positions, self.positions)
+        self._select(program, location)
+
+    def choose_groups(self, program: Program, queries: Floats2D, heads: Heads, location: KVLocation) -> None:
+        scoring = (queries, heads.queries, heads.dim, self._group, *location.arguments)
+        program.add(f"{location.encoding}_score_groups", len(self._heaps), *scoring, self._heaps, library="sparse")
+        self._select(program, location)
+
+    def _select(self, program: Program, location: KVLocation) -> None:
+        program.add(
+            "select_positions", len(self.positions), self._heaps, location.positions, self._group, self.positions
+        )

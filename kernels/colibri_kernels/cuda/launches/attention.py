@@ -1,5 +1,6 @@
 """The launches of attention's ops."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +12,10 @@ from colibri_kernels.cuda.launches.products import Part, Rows, decode_rows, prod
 from colibri_kernels.cuda.tuning import INDEX_SCORE_BYTES, ROW_THREADS, SPLIT_KV_BYTES, SPLIT_KV_MAX_TOKENS
 from colibri_kernels.cuda.workspace import Workspace
 from colibri_kernels.ops import Buffer, attention, dense
-from colibri_kernels.ops.attention import NO_WINDOW, KVRegion
+from colibri_kernels.ops.attention import NO_WINDOW, KVRegion, Selection
 
 
-def _location(space: Workspace, region: KVRegion) -> tuple[int, int, int]:
+def location_of(space: Workspace, region: KVRegion) -> tuple[int, int, int]:
     return space.block_tables, space.positions, region.offset
 
 
@@ -56,7 +57,7 @@ def rotate(space: Workspace, op: attention.Rotate) -> list[Launch]:
 def append(space: Workspace, op: attention.AppendKV) -> list[Launch]:
     pairs = op.table.width // 2
     rope = (space.address(op.table), pairs, int(op.is_interleaved))
-    arguments = (*rows_of(space, op.qkv), *rope, *op.heads, *_location(space, op.kv))
+    arguments = (*rows_of(space, op.qkv), *rope, *op.heads, *location_of(space, op.kv))
     blocks = (space.tokens, op.heads.queries + op.heads.kv, 1)
     return [Launch(f"{op.kv.encoding}_append", blocks, padded(pairs), arguments)]
 
@@ -68,14 +69,14 @@ def attend(space: Workspace, op: attention.Attend) -> list[Launch]:
     splits = _splits(space, heads, dim, NO_WINDOW)
     results = (splits.partials, *rows_of(space, op.out))
     sinks = 0 if op.sinks is None else space.constant(op.sinks)
-    arguments = (*queries, *_location(space, op.kv), op.window, op.scale, sinks, *results)
+    arguments = (*queries, *location_of(space, op.kv), op.window, op.scale, sinks, *results)
     blocks = (ceil_div(space.tokens * group, ATTENTION_QUERIES), kv_heads, splits.blocks)
     launch = Launch(f"{op.kv.encoding}_attend", blocks, ATTENTION_THREADS, arguments)
     return [launch, *_finish(space, heads, dim, op.window, NO_WINDOW, op.out, sinks)]
 
 
 def append_latent(space: Workspace, op: attention.AppendLatent) -> list[Launch]:
-    arguments = (*rows_of(space, op.latents), op.heads.rank, op.heads.rotary, *_location(space, op.kv))
+    arguments = (*rows_of(space, op.latents), op.heads.rank, op.heads.rotary, *location_of(space, op.kv))
     return [Launch(f"{op.kv.encoding}_append_latent", (space.tokens, 1, 1), WARP, arguments)]
 
 
@@ -103,18 +104,39 @@ def _absorb_transposed(space: Workspace, op: attention.AbsorbKeys) -> list[Launc
     return [separating, *product(space, parts, space.tokens, *by_token)]
 
 
+class CachedRows(NamedTuple):
+    """A cache with a row of `width` columns for each position of each head. A value is the first `dim` of a row."""
+
+    values: KVRegion
+    keys: KVRegion
+    heads: int
+    width: int
+    dim: int
+
+
+def attend_rows(
+    space: Workspace, q: Buffer, heads: int, cache: CachedRows, selection: Selection | None, scale: float, out: Buffer
+) -> list[Launch]:
+    """`q` and `out` have a row for each token, or one for each of its heads."""
+    by_token = q.rows // space.tokens
+    query_stride, out_stride = (q.width, out.width) if by_token > 1 else (cache.dim, cache.dim)
+    selected, limit, group = (space.addresses(selection)[0], *selection) if selection else (0, NO_WINDOW, 1)
+    sharing = heads // cache.heads
+    splits = _splits(space, heads, cache.dim, limit)
+    arguments = (
+        *(space.address(q), by_token * q.width, query_stride, space.tokens, heads, sharing),
+        *(cache.width, cache.dim, *location_of(space, cache.values), cache.keys.offset),
+        *(selected, limit, group, scale),
+        *(splits.partials, space.address(out), by_token * out.width, out_stride),
+    )
+    blocks = (space.tokens, cache.heads * ceil_div(sharing, ATTENTION_QUERIES), splits.blocks)
+    launch = Launch(f"{cache.values.encoding}_attend_rows", blocks, ATTENTION_THREADS, arguments)
+    return [launch, *_finish(space, heads, cache.dim, NO_WINDOW, limit, out)]
+
+
 def attend_latent(space: Workspace, op: attention.AttendLatent) -> list[Launch]:
-    heads = op.heads.queries
-    rank = op.heads.rank
-    selected = space.addresses(op.selection)[0] if op.selection else 0
-    limit = op.selection.size if op.selection else NO_WINDOW
-    queries = (*rows_of(space, op.queries), space.tokens, heads, rank)
-    splits = _splits(space, heads, rank, limit)
-    results = (splits.partials, *rows_of(space, op.out))
-    arguments = (*queries, *_location(space, op.kv), selected, limit, op.scale, *results)
-    blocks = (space.tokens, ceil_div(heads, ATTENTION_QUERIES), splits.blocks)
-    launch = Launch(f"{op.kv.encoding}_attend_latent", blocks, ATTENTION_THREADS, arguments)
-    return [launch, *_finish(space, heads, rank, NO_WINDOW, limit, op.out)]
+    cache = CachedRows(op.kv, op.kv, 1, op.queries.width, op.heads.rank)
+    return attend_rows(space, op.queries, op.heads.queries, cache, op.selection, op.scale, op.out)
 
 
 def expand_values(space: Workspace, op: attention.ExpandValues) -> list[Launch]:
@@ -132,23 +154,30 @@ def expand_values(space: Workspace, op: attention.ExpandValues) -> list[Launch]:
 
 
 def append_index_keys(space: Workspace, op: attention.AppendIndexKeys) -> list[Launch]:
-    arguments = (*rows_of(space, op.keys), op.dim, *_location(space, op.kv))
+    arguments = (*rows_of(space, op.keys), op.dim, *location_of(space, op.kv))
     return [Launch(f"{op.kv.encoding}_append_index", (space.tokens, 1, 1), WARP, arguments)]
 
 
-def select_positions(space: Workspace, op: attention.SelectPositions) -> list[Launch]:
+def select(space: Workspace, selection: Selection, score: Callable[[int, int, int], Launch]) -> list[Launch]:
+    """`score` is given a first token, a number of tokens, and where a row of `space.context` keys for each goes."""
     context = space.context
-    size = op.out.size
-    if context <= size:
+    if context <= selection.size:
         return []
     at_once = min(space.tokens, max(1, INDEX_SCORE_BYTES // (4 * context)))
     keys = space.scratch("keys of positions", 4 * at_once * context)
-    queries = (*rows_of(space, op.queries), *rows_of(space, op.head_weights), op.heads.queries, op.heads.dim)
     launches = []
     for first in range(0, space.tokens, at_once):
         tokens = min(at_once, space.tokens - first)
-        scoring = (*queries, *_location(space, op.kv), size, first, keys, context)
-        selecting = (keys, context, space.positions, size, first, *space.addresses(op.out))
-        launches.append(by_column(f"{op.kv.encoding}_score_positions", tokens, context, *scoring))
-        launches.append(Launch("select_positions", (tokens, 1, 1), SELECT_THREADS, selecting))
+        selecting = (keys, context, space.positions, *selection, first, *space.addresses(selection))
+        launches += [score(first, tokens, keys), Launch("select_positions", (tokens, 1, 1), SELECT_THREADS, selecting)]
     return launches
+
+
+def select_positions(space: Workspace, op: attention.SelectPositions) -> list[Launch]:
+    queries = (*rows_of(space, op.queries), *rows_of(space, op.head_weights), op.heads.queries, op.heads.dim)
+
+    def score(first: int, tokens: int, keys: int) -> Launch:
+        arguments = (*queries, *location_of(space, op.kv), op.out.size, first, keys, space.context)
+        return by_column(f"{op.kv.encoding}_score_positions", tokens, space.context, *arguments)
+
+    return select(space, op.out, score)

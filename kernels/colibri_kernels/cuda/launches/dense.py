@@ -8,9 +8,9 @@ from colibri_kernels.cuda.workspace import Workspace
 from colibri_kernels.ops import dense
 
 
-def by_column(kernel: str, rows: int, columns: int, *arguments: int | float) -> Launch:
+def by_column(kernel: str, rows: int, columns: int, *arguments: int | float, library: str = "core") -> Launch:
     """A thread for each column of each row."""
-    return Launch(kernel, (rows, ceil_div(columns, ROW_THREADS), 1), ROW_THREADS, arguments)
+    return Launch(kernel, (rows, ceil_div(columns, ROW_THREADS), 1), ROW_THREADS, arguments, library)
 
 
 def transfer(source: int, target: int, nbytes: int) -> Launch:

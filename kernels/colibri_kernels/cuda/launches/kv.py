@@ -7,10 +7,10 @@ import numpy as np
 from colibri_kernels.common.layout import KV_BLOCK, kv_head_values, latent_values, padded
 from colibri_kernels.cuda.abi import WARP, Launch
 from colibri_kernels.cuda.workspace import Workspace
-from colibri_kernels.ops import attention
+from colibri_kernels.ops import attention, sparse
 from colibri_kernels.ops.op_list import Op
 
-_KVWriter = attention.AppendKV | attention.AppendLatent | attention.AppendIndexKeys
+_KVWriter = attention.AppendKV | attention.AppendLatent | attention.AppendIndexKeys | sparse.AppendRows
 
 
 def _runs_of(op: _KVWriter) -> Iterator[tuple[int, int, int, int]]:
@@ -25,6 +25,9 @@ def _runs_of(op: _KVWriter) -> Iterator[tuple[int, int, int, int]]:
             yield 0, width, 1, width
         case attention.AppendIndexKeys():
             yield 0, op.dim, KV_BLOCK, 1
+        case sparse.AppendRows(group=1):  # With a larger group, it overwrites some of these rows.
+            for head in range(op.heads):
+                yield head * KV_BLOCK * padded(op.dim), padded(op.dim), 1, padded(op.dim)
 
 
 class WrittenKV:

@@ -8,7 +8,7 @@ from numba import cuda
 
 from colibri_kernels.common.layout import KV_BLOCK
 from colibri_kernels.cuda.abi import SELECT_THREADS
-from colibri_kernels.cuda.native.instructions import ZERO, fma
+from colibri_kernels.cuda.native.instructions import ZERO, div_mod, fma
 from colibri_kernels.cuda.native.kv import KV_ENCODINGS, KVEncoding, locate
 from colibri_kernels.cuda.native.language import Floats, IntPair, Longs, Words, device, kernel
 from colibri_kernels.cuda.native.maths import ceil_div, maximum, order_key
@@ -89,15 +89,19 @@ def _threshold(keys: Words, count: int, size: int) -> IntPair:
 
 @kernel
 def select_positions(
-    all_keys: Words, capacity: int, positions: Longs, size: int, first_token: int, selected: Longs
+    all_keys: Words, capacity: int, positions: Longs, limit: int, group: int, first_token: int, selected: Longs
 ) -> None:
-    """List the best positions in order. Of equal keys, the lowest positions are kept."""
+    """List the positions of the best groups in order, then those of the unfinished one. Of equals, the lowest win."""
     better_counts = shared_words(SELECT_THREADS)
     equal_counts = shared_words(SELECT_THREADS)
     token = first_token + block_x()
-    count = positions[token] + 1
+    count = div_mod(positions[token] + 1, group)[0]
+    size = div_mod(limit, group)[0]
     if count <= size:
         return
+    listed = at(selected, token * limit)
+    if thread() < group - 1:
+        listed[size * group + thread()] = count * group + thread()
     keys = at(all_keys, block_x() * capacity)
     threshold, equals_kept = _threshold(keys, count, size)
     # Each thread takes a range of positions, and must know how many are kept before it.
@@ -116,6 +120,7 @@ def select_positions(
         equal += equal_counts[other]
     for position in range(start, stop):
         if keys[position] > threshold or (keys[position] == threshold and equal < equals_kept):
-            selected[token * size + better + min(equal, equals_kept)] = position
+            for member in range(group):
+                listed[(better + min(equal, equals_kept)) * group + member] = position * group + member
         better += keys[position] > threshold
         equal += keys[position] == threshold

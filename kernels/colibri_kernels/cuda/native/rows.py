@@ -32,13 +32,13 @@ from colibri_kernels.cuda.tuning import LOADS_IN_FLIGHT, ROW_THREADS
 
 
 @device
-def _column() -> int:
+def own_column() -> int:
     """For kernels that give a thread to each column."""
     return block_y() * ROW_THREADS + thread()
 
 
 @device
-def _reciprocal_deviation(x: Floats, columns: int, mean: float, eps: float) -> float:
+def reciprocal_deviation(x: Floats, columns: int, mean: float, eps: float) -> float:
     """Every half warp works this out for itself, which spares a barrier."""
     squares = ZERO
     for first in range(0, columns, LOADS_IN_FLIGHT * LANES):
@@ -54,7 +54,7 @@ def rms_norm(
     x: Floats, x_width: int, row_indices: Longs, weight: Floats, columns: int, eps: float, out: Floats, out_width: int
 ) -> None:
     source = at(x, row_indices[block_x()] * x_width)
-    reciprocal = _reciprocal_deviation(source, columns, ZERO, eps)
+    reciprocal = reciprocal_deviation(source, columns, ZERO, eps)
     for column in range(thread(), padded(columns), ROW_THREADS):
         value = multiply(multiply(source[column], reciprocal), read_or_zero(weight, column, columns))
         write_activation(at(out, block_x() * out_width), columns, column, value)
@@ -64,7 +64,7 @@ def rms_norm(
 def norm_slices(x: Floats, width: int, weight: Floats, columns: int, eps: float) -> None:
     """An RMS norm in place. `block_y` is the slice."""
     values = at(x, block_x() * width + block_y() * columns)
-    reciprocal = _reciprocal_deviation(values, columns, ZERO, eps)
+    reciprocal = reciprocal_deviation(values, columns, ZERO, eps)
     cuda.syncthreads()
     for column in range(thread(), columns, WARP):
         values[column] = multiply(multiply(values[column], reciprocal), weight[column])
@@ -77,7 +77,7 @@ def layer_norm(x: Floats, width: int, weight: Floats, bias: Floats, columns: int
     for column in range(lane(), columns, LANES):
         total = add(total, values[column])
     mean = divide(lane_sum(total), to_float(columns))
-    reciprocal = _reciprocal_deviation(values, columns, mean, eps)
+    reciprocal = reciprocal_deviation(values, columns, mean, eps)
     cuda.syncthreads()
     for column in range(thread(), columns, WARP):
         values[column] = fma(multiply(subtract(values[column], mean), reciprocal), weight[column], bias[column])
@@ -88,7 +88,7 @@ def gate_rows(
     both: Floats, columns: int, linear: float, cubic: float, limit: float, up_offset: float, out: Floats, out_width: int
 ) -> None:
     gates = at(both, block_x() * 2 * padded(columns))
-    column = _column()
+    column = own_column()
     if column < padded(columns):
         value = clamped_gated(gates[column], gates[padded(columns) + column], linear, cubic, limit, up_offset)
         write_activation(at(out, block_x() * out_width), columns, column, value)
@@ -112,7 +112,7 @@ def gate_experts(
     """`block_x` is a token's choice of an expert. `rows` has its row of `both` and `out`. `biases` may be 0."""
     row = rows[block_x()]
     products = at(both, row * 2 * padded(columns))
-    column = _column()
+    column = own_column()
     if column < padded(columns):
         gate = products[2 * column if is_interleaved else column]
         up = products[2 * column + 1 if is_interleaved else padded(columns) + column]
@@ -128,7 +128,7 @@ def apply_gate(
     x: Floats, width: int, gates: Floats, gates_width: int, columns: Longs, count: int, is_silu: int
 ) -> None:
     row = at(x, block_x() * width)
-    column = _column()
+    column = own_column()
     if column < padded(count):
         gate = gates[block_x() * gates_width + columns[min(column, count - 1)]]
         value = gated(gate, row[column], 1.0, 0.0) if is_silu else multiply(sigmoid(gate), row[column])
@@ -137,49 +137,49 @@ def apply_gate(
 
 @kernel
 def gather_columns(x: Floats, x_width: int, columns: Longs, count: int, out: Floats, out_width: int) -> None:
-    if _column() < count:
-        out[block_x() * out_width + _column()] = x[block_x() * x_width + columns[_column()]]
+    if own_column() < count:
+        out[block_x() * out_width + own_column()] = x[block_x() * x_width + columns[own_column()]]
 
 
 @kernel
 def quantize_rows(x: Floats, width: int, columns: int) -> None:
     row = at(x, block_x() * width)
-    if _column() < padded(columns):
-        write_activation(row, columns, _column(), row[_column()])
+    if own_column() < padded(columns):
+        write_activation(row, columns, own_column(), row[own_column()])
 
 
 @kernel
 def copy_columns(x: Floats, x_width: int, columns: int, scale: float, out: Floats, out_width: int) -> None:
-    if _column() < columns:
-        out[block_x() * out_width + _column()] = multiply(x[block_x() * x_width + _column()], scale)
+    if own_column() < columns:
+        out[block_x() * out_width + own_column()] = multiply(x[block_x() * x_width + own_column()], scale)
 
 
 @kernel
 def clear(x: Floats, width: int) -> None:
-    if _column() < width:
-        x[block_x() * width + _column()] = ZERO
+    if own_column() < width:
+        x[block_x() * width + own_column()] = ZERO
 
 
 @kernel
 def soft_cap(x: Floats, width: int, cap: float) -> None:
-    if _column() < width:
-        index = block_x() * width + _column()
+    if own_column() < width:
+        index = block_x() * width + own_column()
         tanh = subtract(1.0, divide(2.0, add(exp(multiply(x[index], divide(2.0, cap))), 1.0)))
         x[index] = multiply(tanh, cap)
 
 
 @kernel
 def add_bias(bias: Floats, x: Floats, width: int) -> None:
-    if _column() < width:
-        index = block_x() * width + _column()
-        x[index] = add(x[index], bias[_column()])
+    if own_column() < width:
+        index = block_x() * width + own_column()
+        x[index] = add(x[index], bias[own_column()])
 
 
 @kernel
 def add_scaled(x: Floats, x_width: int, scale: float, total: Floats, width: int) -> None:
-    if _column() < width:
-        index = block_x() * width + _column()
-        total[index] = fma(x[block_x() * x_width + _column()], scale, total[index])
+    if own_column() < width:
+        index = block_x() * width + own_column()
+        total[index] = fma(x[block_x() * x_width + own_column()], scale, total[index])
 
 
 @device
@@ -191,7 +191,7 @@ def rotated(a: float, b: float, rope_table: Floats, pairs: int, pair: int) -> tu
 
 @kernel
 def rotate(x: Floats, width: int, heads: int, stride: int, rope_table: Floats, pairs: int, is_interleaved: int) -> None:
-    head, pair = div_mod(_column(), pairs)
+    head, pair = div_mod(own_column(), pairs)
     if head < heads:
         first = block_x() * width + head * stride + (2 * pair if is_interleaved else pair)
         second = first + (1 if is_interleaved else pairs)

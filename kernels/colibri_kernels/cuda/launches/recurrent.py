@@ -1,0 +1,35 @@
+"""The launches of a gated DeltaNet."""
+
+from colibri_kernels.common.layout import LANES, PANEL
+from colibri_kernels.cuda.abi import Launch
+from colibri_kernels.cuda.launches.dense import by_column
+from colibri_kernels.cuda.launches.products import rows_of
+from colibri_kernels.cuda.workspace import Workspace
+from colibri_kernels.ops import recurrent
+
+_LIBRARY = "recurrent"
+
+
+def _state(space: Workspace, offset: int) -> tuple[int, int, int]:
+    return space.state_addresses, space.state_addresses + 8 * space.tokens, offset
+
+
+def convolve(space: Workspace, op: recurrent.Convolve) -> list[Launch]:
+    taps = (space.constant(op.taps), op.taps.shape[1] // LANES - 1)
+    arguments = (*rows_of(space, op.x), space.tokens, *taps, *_state(space, op.state_offset), *rows_of(space, op.out))
+    return [by_column("convolve", space.tokens, op.out.width, *arguments, library=_LIBRARY)]
+
+
+def delta_gates(space: Workspace, op: recurrent.DeltaGates) -> list[Launch]:
+    arguments = (*rows_of(space, op.x), space.constant(op.rates), space.constant(op.biases), len(op.rates))
+    return [by_column("delta_gates", space.tokens, len(op.rates), *arguments, library=_LIBRARY)]
+
+
+def delta_rule(space: Workspace, op: recurrent.DeltaRule) -> list[Launch]:
+    heads = op.heads
+    arguments = (
+        *(*rows_of(space, op.qkv), space.tokens, *rows_of(space, op.gates)),
+        *(space.constant(op.key_heads), heads.key_width, heads.key_dim, heads.value_dim),
+        *(*_state(space, op.state_offset), *rows_of(space, op.out)),
+    )
+    return [Launch("delta_rule", (heads.strips, 1, 1), PANEL, arguments, _LIBRARY)]
