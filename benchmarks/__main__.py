@@ -52,6 +52,7 @@ SUITES = {
     "streaming": streaming.run,
     "streaming-prefill": streaming.run_prefill,
     "skeleton": skeleton.run,
+    "flash-next": skeleton.run_flash_next,
     "glm-layers": glm_layers.run,
 }
 

@@ -1,12 +1,13 @@
-"""GLM-5.2 at its full size, as sparse files: the cost of its bookkeeping, and its memory. Nothing of disk speed."""
+"""Large models at their full size, as sparse files: the cost of their bookkeeping, and their memory. No disk speed."""
 
 import json
 import shutil
 import subprocess
 import time
+from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import glm
+from benchmarks import flash_next, glm
 from benchmarks.latency import command
 from benchmarks.setting import Setting, colibrid, verdict
 from colibrid.common.terminal import say
@@ -51,7 +52,7 @@ def _generate(threads: int, tokens: int) -> tuple[dict, int, float]:
         return json.load(client.stdout), peak, time.perf_counter() - started
 
 
-def _measure(setting: Setting, folder: Path) -> bool:
+def _measure(setting: Setting, folder: Path, reopen_seconds: float) -> bool:
     colibrid("serve", "--detach", "--no-preload", f"--ram={RAM}")
     indexing = _timed("add", folder, "--name=skeleton")
     colibrid("stop")
@@ -65,11 +66,11 @@ def _measure(setting: Setting, folder: Path) -> bool:
     [model] = [each for each in status["models"] if each["name"] == "skeleton"]
     error = abs(planned / daemon_bytes - 1)
     together = daemon_bytes + client_bytes
-    results = [indexing <= INDEX_SECONDS, reopening <= REOPEN_SECONDS, error <= PLAN_ERROR, together <= MEMORY_BYTES]
+    results = [indexing <= INDEX_SECONDS, reopening <= reopen_seconds, error <= PLAN_ERROR, together <= MEMORY_BYTES]
     print(
         f"{model['size_bytes'] / 1e9:.1f} GB in {model['experts']['total']} experts, at --ram {RAM}\n"
         f"indexed in {indexing:.1f} s, target {INDEX_SECONDS} s {verdict(results[0])}\n"
-        f"a new daemon starts and reopens it in {reopening:.1f} s, target {REOPEN_SECONDS} s {verdict(results[1])}\n"
+        f"a new daemon starts and reopens it in {reopening:.1f} s, target {reopen_seconds} s {verdict(results[1])}\n"
         f"plan says {planned / 1e9:.2f} GB and {plan['experts']['ram']} experts; the daemon peaks at "
         f"{daemon_bytes / 1e9:.2f} GB and holds {model['experts']['ram']}: {error:.1%} off, "
         f"target {PLAN_ERROR:.0%} {verdict(results[2])}\n"
@@ -81,12 +82,24 @@ def _measure(setting: Setting, folder: Path) -> bool:
     return all(results) and len(report["token_ids"]) == TOKENS
 
 
-def run(setting: Setting) -> bool:
+def _run(setting: Setting, write: Callable[[Path, Path], None], reopen_seconds: float) -> bool:
     say("Writing the skeleton")
     folder = setting.home / "skeleton"
     try:
-        glm.write(folder, glm.CONFIG, glm.as_container, setting.checkpoint / "tokenizer.json", _is_filled)
-        return _measure(setting, folder)
+        write(folder, setting.checkpoint / "tokenizer.json")
+        return _measure(setting, folder, reopen_seconds)
     finally:
         subprocess.run(command("colibrid", "rm", "skeleton"), capture_output=True, check=False)
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def run(setting: Setting) -> bool:
+    return _run(
+        setting,
+        lambda folder, tokenizer: glm.write(folder, glm.CONFIG, glm.as_container, tokenizer, _is_filled),
+        REOPEN_SECONDS,
+    )
+
+
+def run_flash_next(setting: Setting) -> bool:
+    return _run(setting, flash_next.write, INDEX_SECONDS)  # `add` reads the headers of its 150,000 tensors again

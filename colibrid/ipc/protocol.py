@@ -348,9 +348,10 @@ class DeleteKV(Message):
     model: Name | None = None
 
 
-class Turn(Struct):
+class Turn(Struct, omit_defaults=True):
     role: str
     content: str
+    reasoning: str = ""  # Some templates put it into later prompts.
 
 
 class Conversation(Struct):

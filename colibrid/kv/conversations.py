@@ -16,7 +16,7 @@ from colibrid.ipc import protocol
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # It added reasoning, which a reader of format 1 would drop at its next save.
 MAX_CONVERSATIONS = 10_000
 MAX_USER_BYTES = GIB
 

@@ -8,6 +8,7 @@ import tokenizers
 
 import colibri_client
 from colibri_client.engine.runner import Runner
+from tests.kv.helpers import chat, conversation
 from tests.support import tiny
 
 ROLES = ["[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"]
@@ -75,3 +76,19 @@ def test_the_official_template_is_downloaded_once(sandbox, tmp_path, hub):
         shown = sandbox.client("run", folder, "Hi")
         assert (shown.stdout, "Warning" in shown.stderr) == ("Ok\n", False)
     assert hub == ["chat_template.jinja"]
+
+
+def test_a_chat_passes_reasoning_back_to_a_template_that_keeps_it(sandbox, tmp_path):
+    folder = write_glm(tmp_path / "m", [*b"Hm,", UNTHINK, *b"Yes.", USER])
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}{% if m.role == 'user' %}<|user|>{{ m.content }}{% else %}"
+        "<|assistant|><think>{{ m.reasoning_content }}</think>{{ m.content }}{% endif %}{% endfor %}"
+        "<|assistant|><think>"
+    )
+    chat(sandbox, ["Well?"], folder, "--session=notes")
+    first = conversation("notes")
+    assert first["messages"][-1] == {"role": "assistant", "content": "Yes.", "reasoning": "Hm,"}
+    chat(sandbox, ["And?"], "--session=notes")
+    assert conversation("notes")["token_ids"][: len(first["token_ids"])] == first["token_ids"]
+    with colibri_client.load(folder) as model:  # what it has saved can be given to the library
+        assert "".join(piece.text for piece in model.chat([*first["messages"], first["messages"][0]])) == "Yes."

@@ -25,6 +25,7 @@ MODELS = {
     "qwen35": tiny.QWEN35 | tiny.WITH_HEAD,
     "qwen35-dense": tiny.QWEN35_DENSE | tiny.WITH_HEAD,
     "qwen3-next": tiny.QWEN3_NEXT | tiny.WITH_HEAD,
+    "flash-next": tiny.FLASH_NEXT | tiny.WITH_HEAD,
 }
 
 

@@ -96,7 +96,9 @@ def test_a_checkpoint(daemon, tmp_path, name):
     has_the_cpus_bits(daemon, tiny.write_model(tmp_path / name, **tiny.REFERENCES[name]))
 
 
-@pytest.mark.parametrize(("name", "quant"), [("f32", "int4-experts"), ("glm-odd", "int4"), ("gemma4", "int8")])
+@pytest.mark.parametrize(
+    ("name", "quant"), [("f32", "int4-experts"), ("glm-odd", "int4"), ("gemma4", "int8"), ("flash-next", "int4")]
+)
 def test_a_converted_model(daemon, tmp_path, name, quant):
     folder = tiny.write_model(tmp_path / name, **tiny.REFERENCES[name])
     daemon.colibrid("pull", folder, f"--quant={quant}", f"--name=pulled-{name}")
@@ -114,7 +116,7 @@ def test_a_container_whose_experts_are_not_all_encoded_alike(daemon, tmp_path):
     has_the_cpus_bits(daemon, tmp_path / "container")
 
 
-@pytest.mark.parametrize("family", ["glm", "glm4", "qwen35"])
+@pytest.mark.parametrize("family", ["glm", "glm4", "qwen35", "flash-next"])
 def test_an_mtp_head_drafts_the_same_tokens(daemon, tmp_path, family):
     def drafts(runner):
         forward = runner.engine.forward_mtp
@@ -133,7 +135,8 @@ def test_an_mtp_head_drafts_the_same_tokens(daemon, tmp_path, family):
     assert results == dict.fromkeys(results, results[None])
 
 
-def test_several_requests_share_a_pass(daemon, tmp_path):
+@pytest.mark.parametrize("name", ["f32", "flash-next-text"])
+def test_several_requests_share_a_pass(daemon, tmp_path, name):
     def together(runner):
         engine = runner.engine
         sequences = [engine.new_sequence() for _ in range(3)]
@@ -143,5 +146,5 @@ def test_several_requests_share_a_pass(daemon, tmp_path):
             logits.append(engine.forward(chunks))
         return np.concatenate(logits).tobytes()
 
-    results = everywhere(daemon, tiny.write_model(tmp_path / "together"), together)
+    results = everywhere(daemon, tiny.write_model(tmp_path / f"together-{name}", **tiny.REFERENCES[name]), together)
     assert results == dict.fromkeys(results, results[None])

@@ -115,7 +115,7 @@ def test_a_file_of_format_1_opens_and_a_damaged_or_newer_one_is_left_alone(sandb
     folder.mkdir(parents=True)
     stored = {"name": "old", "model": "small", "started_at": "2026-12-25T10:00:00", "saved_at": 1.7e9}
     stored |= {"messages": [{"role": "user", "content": "Hi"}], "token_ids": [257], "think": None}
-    texts = {"old": json.dumps({"format": 1, "conversation": stored}), "new": '{"format": 2}', "torn": '{"for'}
+    texts = {"old": json.dumps({"format": 1, "conversation": stored}), "new": '{"format": 3}', "torn": '{"for'}
     for name, text in texts.items():
         (folder / f"{name}.json").write_text(text)
     assert [each["name"] for each in listing()["conversations"]] == ["old"]

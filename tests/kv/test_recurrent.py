@@ -29,7 +29,14 @@ LONG = {"max_position_embeddings": 16384}
 LARGE_STATE = {"linear_key_head_dim": 160, "linear_value_head_dim": 128}
 
 
-@pytest.fixture(scope="module", params=[{}, tiny.WITH_HEAD], ids=["plain", "with an MTP head"])
+VARIANTS = {
+    "plain": {},
+    "with an MTP head": tiny.WITH_HEAD,
+    "Flash-Next": tiny.FLASH_NEXT | tiny.WITH_HEAD | {"indexer_budget": 72},
+}
+
+
+@pytest.fixture(scope="module", params=VARIANTS.values(), ids=VARIANTS)
 def model(request, tmp_path_factory):
     return tiny.write_model(tmp_path_factory.mktemp("models") / "m", **tiny.QWEN35 | LONG | request.param)
 

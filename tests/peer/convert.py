@@ -1,13 +1,23 @@
 """Runs llama.cpp's converter on a tiny checkpoint: `python convert.py LLAMA_CPP PRE_TOKENIZER ARGUMENTS...`."""
 
+import json
 import runpy
 import sys
 
 _, source, pre_tokenizer, *arguments = sys.argv
 sys.path[:0] = [source, f"{source}/gguf-py"]
 
-from conversion.base import TextModel  # noqa: E402
+from conversion.base import ModelBase, TextModel  # noqa: E402
 
+load_hparams = ModelBase.load_hparams
+
+
+def with_released_layer_types(*given):
+    """transformers renames Flash-Next's sparse layers. The converter would then write a file that llama.cpp dies on."""
+    return json.loads(json.dumps(load_hparams(*given), default=str).replace("indexed_attention", "full_attention"))
+
+
+ModelBase.load_hparams = staticmethod(with_released_layer_types)
 # It knows a tokenizer by a hash of its output, and has never met the tests'.
 TextModel.get_vocab_base_pre = lambda *_: pre_tokenizer
 sys.argv = ["convert_hf_to_gguf.py", *arguments]

@@ -26,10 +26,11 @@ from tests.support.gpt_oss import write_mxfp4
 pytestmark = pytest.mark.timeout(1200)
 # llama.cpp's DeltaNet has keys and values of one size, and transformers adds a token to a Qwen's vocabulary.
 _SIZES = tiny.WITH_HEAD | {"linear_key_head_dim": 37, "vocab_size": 260}
+_NGRAMS = {"hidden_size": 44, "ple_embed_dim": 44}  # llama.cpp has these of one size too
 MODELS = {
     "Qwen3_5MoeForConditionalGeneration": tiny.QWEN35 | _SIZES | {"is_multimodal": True},
     "Qwen3_5ForConditionalGeneration": tiny.QWEN35_DENSE | _SIZES | {"is_multimodal": True},
-    "Qwen4ExpForConditionalGeneration": tiny.FLASH_NEXT | _SIZES | {"is_multimodal": True},
+    "Qwen4ExpForConditionalGeneration": tiny.FLASH_NEXT | _SIZES | _NGRAMS | {"is_multimodal": True},
     "Qwen3NextForCausalLM": tiny.QWEN3_NEXT | _SIZES,
     "GptOssForCausalLM": FAMILIES["gpt-oss"],
 }

@@ -9,7 +9,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from safetensors.numpy import load_file
 
-from tests.support.gguf_hybrids import hybrid_metadata, hybrid_tensors
+from tests.support.gguf_hybrids import flash_next_metadata, hybrid_metadata, hybrid_tensors
 from tests.support.shapes import HYBRID
 
 ARCHITECTURES = {
@@ -28,6 +28,7 @@ ARCHITECTURES = {
     "qwen3_next": "qwen3next",
     "qwen3_5_text": "qwen35",
     "qwen3_5_moe_text": "qwen35moe",
+    "qwen4_exp_text": "qwen35moe",  # The package has no table for it, and most of its names are these.
 }
 KEYS = {
     "context_length": "max_position_embeddings",
@@ -199,6 +200,9 @@ def write_gguf(
     config = json.loads((folder / "config.json").read_text())
     architecture = ARCHITECTURES[config["model_type"]]
     weights = {name: x for file in sorted(folder.glob("*.safetensors")) for name, x in load_file(file).items()}
+    if config["model_type"] == "qwen4_exp_text":
+        called = "qwen4exp"
+        metadata = {f"{called}.{key}": x for key, x in flash_next_metadata(config, weights)} | (metadata or {})
     if config["model_type"] in HYBRID:
         weights = dict(hybrid_tensors(weights, config))
     [kind] = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
@@ -215,7 +219,9 @@ def write_gguf(
     for key, value in (
         _metadata(config, architecture) | _vocabulary(folder, config["vocab_size"]) | (metadata or {})
     ).items():
-        if value is not None:
+        if isinstance(value, np.ndarray):
+            writer.add_key_value(key, value.tolist(), gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
+        elif value is not None:
             writer.add_key_value(
                 key, value, gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
             )

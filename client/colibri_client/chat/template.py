@@ -117,14 +117,14 @@ class ChatTemplate:
         time: datetime | None = None,
         context: Context | None = None,
     ) -> list[int]:
-        """The prompt for the assistant's next turn, from messages that have only a role and a content."""
+        """The prompt for the assistant's next turn, from messages that have only a role, a content and reasoning."""
         if not isinstance(think, bool | None):
             raise ColibriError(f"think must be True, False or None, not {think!r:.100}")
         try:
             turns = msgspec.convert(messages, list[_GivenTurn])
         except msgspec.ValidationError as error:
             raise ColibriError(f"bad messages: {error}") from error
-        plain = [Message(turn.role, turn.content) for turn in turns]
+        plain = [Message(turn.role, turn.content, turn.reasoning) for turn in turns]
         return self.encode_messages(plain, Rendering(think=think, time=time), context)
 
     def encode_messages(

@@ -128,4 +128,4 @@ class Chat:
             # What the user has seen of it stays in the conversation, unless it ended with the daemon.
             if report.finish_reason or (report.text and self._runner.engine.is_attached):
                 self._last = report
-                self._session.add_turn(line, report.text, prompt + report.token_ids)
+                self._session.add_turn(line, report.text, report.reasoning, prompt + report.token_ids)

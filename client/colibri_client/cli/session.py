@@ -68,8 +68,8 @@ class Session:
         tokens = self._runner.template.encode(messages, so_far.think, so_far.started_at, self._runner.context)
         return self._runner.tokenizer.reuse_token_ids(tokens, so_far.token_ids)
 
-    def add_turn(self, line: str, answer: str, token_ids: list[int]) -> None:
-        messages = [*self._conversation.messages, Turn("user", line), Turn("assistant", answer)]
+    def add_turn(self, line: str, answer: str, reasoning: str, token_ids: list[int]) -> None:
+        messages = [*self._conversation.messages, Turn("user", line), Turn("assistant", answer, reasoning)]
         self._conversation = replace(self._conversation, messages=messages, token_ids=token_ids)
         self._is_unsaved = bool(self.name)
         try:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+import msgspec
+
 from colibrid.common.errors import ColibriError
 from colibrid.ipc import protocol
 from colibrid.ipc.connection import connect
@@ -90,7 +92,7 @@ class Daemon:
         found = self._ask(protocol.ReadConversation(name), protocol.Found).conversation
         if not found:
             raise ColibriError(f"no conversation is named {name!r}")
-        return {key: protocol.plain(getattr(found, key)) for key in ("name", "model", "messages", "token_ids")}
+        return {key: msgspec.to_builtins(getattr(found, key)) for key in ("name", "model", "messages", "token_ids")}
 
     def delete_conversation(self, name: str) -> None:
         self._ask(protocol.DeleteConversation(name), protocol.Done)
