@@ -23,7 +23,7 @@ class Suggestion(NamedTuple):
     layers: int  # those with experts
     experts: int  # in each
     top_k: int
-    kv_kib: int  # for each token
+    kv_kib: int  # for each token, past any sliding windows
 
     def shape(self) -> ModelShape:
         layer_bytes = int((self.dense_gb - self.head_gb) * _GB) // self.layers
@@ -41,8 +41,10 @@ class Suggestion(NamedTuple):
 SUGGESTIONS = (
     Suggestion("ibm-granite/granite-3.1-1b-a400m-instruct", 2.67, 0.137, 0.053, 0.68, 24, 32, 8, 48),
     Suggestion("allenai/OLMoE-1B-7B-0125-Instruct-GGUF:Q4_K_M", 4.21, 0.31, 0.085, 3.9, 16, 64, 8, 128),
-    Suggestion("unsloth/gemma-4-26B-A4B-it-GGUF:UD-Q4_K_M", 16.9, 2.6, 0.78, 14.3, 30, 128, 8, 220),
+    Suggestion("openai/gpt-oss-20b", 13.8, 1.91, 0.62, 10.2, 24, 32, 4, 24),
+    Suggestion("unsloth/gemma-4-26B-A4B-it-GGUF:UD-Q4_K_M", 16.9, 2.6, 0.78, 14.3, 30, 128, 8, 20),
     Suggestion("unsloth/Qwen3-30B-A3B-Instruct-2507-GGUF:Q4_K_M", 18.6, 1.0, 0.26, 17.6, 48, 128, 8, 96),
+    Suggestion("unsloth/Qwen3.6-35B-A3B-GGUF:UD-Q4_K_XL", 22.1, 2.55, 0.54, 19.5, 40, 256, 8, 20),
     Suggestion("unsloth/GLM-4.5-Air-GGUF:Q4_K_M", 73.0, 4.7, 0.51, 66.0, 45, 128, 8, 184),
     Suggestion("unsloth/Qwen3-235B-A22B-Instruct-2507-GGUF:Q4_K_M", 142.2, 4.9, 0.51, 137.3, 94, 128, 8, 188),
     Suggestion("unsloth/GLM-5.2-GGUF:UD-Q4_K_XL", 467.0, 20.0, 1.0, 440.0, 75, 256, 8, 93),

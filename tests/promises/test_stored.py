@@ -117,3 +117,17 @@ def test_a_newer_index_is_refused_and_left_alone(tmp_path):
     with pytest.raises(ColibriError, match="Upgrade colibrid"):
         Index(tmp_path)
     assert (tmp_path / "data.mdb").read_bytes() == before
+
+
+def test_state_that_was_stored_before_windows_were_freed_is_reused(sandbox, tmp_path):
+    """colibrid 0.1.0 pulled a tiny Gemma, and answered a prompt that is several windows long."""
+    with tarfile.open(ARCHIVES / "gemma-of-0.1.0.tar.xz") as files:
+        files.extraction_filter = lambda member, _: member
+        files.extractall(folder := tmp_path / "stored")
+    expected = json.loads((folder / "expected.json").read_text())
+    if (os.getuid(), ARITHMETIC_VERSION) != (expected["uid"], 1):
+        pytest.skip("a block's key holds its user and its arithmetic")
+    (folder / "home").rename(sandbox.home)
+    sandbox.colibrid("add", folder / "gemma")
+    report = sandbox.answer("gemma", expected["prompt"], "--raw", "--temperature=0", "--max-tokens=16", "--ignore-eos")
+    assert (report["cached_tokens"], report["token_ids"]) == (5 * protocol.KV_BLOCK_TOKENS, expected["answer"])
