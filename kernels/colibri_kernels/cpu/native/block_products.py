@@ -27,6 +27,7 @@ from colibri_kernels.cpu.native.memory import address_of, copy_bytes, int_scratc
 from colibri_kernels.cpu.native.simd import (
     float_registers,
     fma,
+    in_order,
     int_registers,
     integer_dot,
     prefetch,
@@ -50,7 +51,7 @@ from colibri_kernels.cpu.native.unpacking import (
     STEP_BYTES,
     UNPACKED_BYTES,
     code_bias,
-    dot_of,
+    steps_in_16_bits,
     scale_unpacker,
     unpacker,
 )
@@ -61,31 +62,27 @@ BLOCK_STRIPS, BLOCK_TOKENS = BACKEND.product_strips, BACKEND.product_tokens
 _K_BLOCK_WORDS = K_BLOCK // GROUP * UNPACKED_BYTES // 8
 _STRIP_BYTES = 4 * LANES
 _OFFSETS = PANEL + LANES - FUSED_ROWS  # a strip lists 16 rows, even if it uses fewer
+_LONGEST_RUN = 2  # whose codes stay in registers beside the sums of all tokens
 _TAIL_WORDS = PANEL * WINDOW_BYTES // 8
 
-# A format's traits are its kind of dot product, its bias divided by 8, its sub-block's size, and whether it has
+# A format's traits are its `steps_in_16_bits`, its bias divided by 8, its sub-block's size, and whether it has
 # minimums. They are passed as constants, which fold away, so Numba types these loops once and not for each format.
 Traits = tuple[int, int, int, bool]
 Ahead = tuple[int, int]  # where to prefetch, and how many bytes with each group
-_NIBBLE, _UNSIGNED, _BYTE = range(3)
-_begin_nibble, _add_nibble, _end_nibble = integer_dot("nibble")
-_, _add_unsigned, _ = integer_dot("unsigned")
+_begin_unsigned, _add_unsigned, _end_unsigned = integer_dot("unsigned")
 _begin_byte, _add_byte, _ = integer_dot("byte")
 _read_codes = widener(STEP_BYTES, [0, 8, 16, 24], bits=8, flip=0)
 
 
 @helper
-def _begin(dot: int, offset: Ints) -> Ints:
-    if dot == _NIBBLE:
-        return _begin_nibble(offset)
-    return _begin_byte(offset) if dot == _BYTE else offset
-
-
-@helper
-def _add(dot: int, sums: Ints, codes: Bytes, x: Ints) -> Ints:
-    if dot == _NIBBLE:
-        return _add_nibble(sums, codes, x)
-    return _add_byte(sums, codes, x) if dot == _BYTE else _add_unsigned(sums, codes, x)
+def _add_run(run: int, total: Ints, codes: int, x: int) -> Ints:
+    """Add the products of `run` steps of unsigned codes, or with a run of 0, of one step of signed ones."""
+    if not run:
+        return in_order(_add_byte(total, read_bytes(codes), repeat_i32(x)))
+    sums = _begin_unsigned(total)
+    for step in range(run):
+        sums = _add_unsigned(sums, read_bytes(codes + step * STEP_BYTES), repeat_i32(x + 4 * step))
+    return in_order(_end_unsigned(sums, total))
 
 
 @helper
@@ -109,20 +106,27 @@ def _add_sub_block(
     tokens: int,
     group: int,
 ) -> None:
-    dot, bias_over_8, sub_block, has_minimum = traits
+    run, bias_over_8, sub_block, has_minimum = traits
+    is_one_run = run >= sub_block // 4
+    steps = 1 if is_one_run else min(max(1, run), _LONGEST_RUN)
     sums = int_registers()
     for index in range(tokens * strips):
-        sums[index] = _begin(dot, times(_offset(inputs[index // strips] + group, sub_block, column), bias_over_8))
-    for step in range(sub_block // 4):
+        offset = times(_offset(inputs[index // strips] + group, sub_block, column), bias_over_8)
+        sums[index] = _begin_unsigned(offset) if is_one_run else offset if run else _begin_byte(offset)
+    for step in range(0, sub_block // 4, steps):
         for index in range(tokens * strips):
-            codes = read_bytes(unpacked + (column // 4 + step) * STEP_BYTES + index % strips * _STRIP_BYTES)
-            sums[index] = _add(dot, sums[index], codes, repeat_i32(inputs[index // strips] + group + column + 4 * step))
+            codes = unpacked + (column // 4 + step) * STEP_BYTES + index % strips * _STRIP_BYTES
+            x = inputs[index // strips] + group + column + 4 * step
+            if is_one_run:
+                sums[index] = in_order(_add_unsigned(sums[index], read_bytes(codes), repeat_i32(x)))
+            else:
+                sums[index] = _add_run(min(run, steps), sums[index], codes, x)
     for index in range(tokens * strips):
         x = inputs[index // strips] + group
         place = unpacked + column // sub_block * STEP_BYTES + index % strips * _STRIP_BYTES
         offset = _offset(x, sub_block, column)
         scale = repeat_f32(x + GROUP_SCALE_AT)
-        int_sums = to_floats(_end_nibble(sums[index], times(offset, bias_over_8)) if dot == _NIBBLE else sums[index])
+        int_sums = to_floats(_end_unsigned(sums[index], times(offset, bias_over_8)) if is_one_run else sums[index])
         totals[index] = fma(int_sums, read_f32(place + SCALES_AT, LANES) * scale, totals[index])
         if has_minimum:
             totals[index] = fma(read_f32(place + MINIMUMS_AT, LANES), to_floats(offset) * scale, totals[index])
@@ -142,6 +146,9 @@ def _add_k_block(
     ahead: Ahead,
 ) -> None:
     totals = float_registers()
+    rows = int_scratch(BLOCK_TOKENS)  # a copy, which can stay in registers
+    for token in range(tokens):
+        rows[token] = inputs[token] + first
     for index in range(tokens * strips):
         totals[index] = read_f32(out + index // strips * stride + index % strips * _STRIP_BYTES, LANES)
     for group in range(groups):
@@ -149,8 +156,7 @@ def _add_k_block(
             prefetch(ahead[0] + group * ahead[1] + line)
         for part in range(GROUP // traits[2]):
             weights = unpacked + group * UNPACKED_BYTES
-            x = first + group * GROUP_BYTES
-            _add_sub_block(traits, totals, weights, part * traits[2], strips, inputs, tokens, x)
+            _add_sub_block(traits, totals, weights, part * traits[2], strips, rows, tokens, group * GROUP_BYTES)
     for index in range(tokens * strips):
         write_f32(out + index // strips * stride + index % strips * _STRIP_BYTES, LANES, totals[index])
 
@@ -200,13 +206,13 @@ def _clear_from(row: int, tokens: int, out: int, stride: int) -> None:
 @helper
 def _decode(traits: Traits, unpacked: int, columns: int, out: int) -> None:
     """Write the float32 values of the first row of an unpacked block."""
-    dot, bias_over_8, sub_block, has_minimum = traits
+    run, bias_over_8, sub_block, has_minimum = traits
     for column in range(0, columns, LANES):
         group = unpacked + column // GROUP * UNPACKED_BYTES
         place = group + column % GROUP // sub_block * STEP_BYTES
         codes = _read_codes(group + column % GROUP // 4 * STEP_BYTES)
         values = repeat_f32(place + SCALES_AT) * to_floats(
-            subtract(codes, repeat_int(8 * bias_over_8 * (dot != _BYTE)))
+            subtract(codes, repeat_int(8 * bias_over_8 * (run != 0)))
         )
         if has_minimum:
             values = values - repeat_f32(place + MINIMUMS_AT) * splat(8.0)
@@ -241,8 +247,7 @@ def _find_scales(
 
 def _traits_of(block: QuantFormat) -> Traits:
     bias = code_bias(block.code)
-    dot = {"nibble": _NIBBLE, "unsigned": _UNSIGNED, "byte": _BYTE}[dot_of(block.code)]
-    return dot, 1 if bias is None else bias // 8, block.sub_block, block.minimum is not None
+    return steps_in_16_bits(block.code), 1 if bias is None else bias // 8, block.sub_block, block.minimum is not None
 
 
 def _define(name: str, block: QuantFormat) -> None:

@@ -40,6 +40,6 @@ def _nearest(ratio: Floats) -> Floats:
 
 
 _choose_scale = scale_search(_nearest, -8, 7)
-_TILING = Tiling("int4", INT4_TILE_BYTES, "nibble", _read_step, _read_codes, _write_code, _nearest, _choose_scale)
+_TILING = Tiling("int4", INT4_TILE_BYTES, "unsigned", _read_step, _read_codes, _write_code, _nearest, _choose_scale)
 define_product(_TILING)
 define_conversions(_TILING)

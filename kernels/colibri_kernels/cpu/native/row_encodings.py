@@ -26,7 +26,7 @@ _read_int3 = unpacker(48, _BY_FOURS, _INT3_FIELDS, bias=8 - 4)
 
 define(Packing(ENCODINGS["int8-row-v1"], "byte", _BY_FOURS, _read_int8, subgroup=STEP))
 # Every int4 encoding shares the kernels of one of these two, by whether its group is a multiple of 64.
-define(Packing(ENCODINGS["int4-g64-v1"], "nibble", _EVEN_THEN_ODD, _read_int4))
-define(Packing(ENCODINGS["int4-g16-v1"], "nibble", _EVEN_THEN_ODD, _read_int4, subgroup=16))
-define(Packing(ENCODINGS["int3-g64-v1"], "nibble", _BY_FOURS, _read_int3))
-define(Packing(ENCODINGS["int2-row-v1"], "nibble", _BY_FOURS, _read_int2, subgroup=STEP))
+define(Packing(ENCODINGS["int4-g64-v1"], "unsigned", _EVEN_THEN_ODD, _read_int4))
+define(Packing(ENCODINGS["int4-g16-v1"], "unsigned", _EVEN_THEN_ODD, _read_int4, subgroup=16))
+define(Packing(ENCODINGS["int3-g64-v1"], "unsigned", _BY_FOURS, _read_int3))
+define(Packing(ENCODINGS["int2-row-v1"], "unsigned", _BY_FOURS, _read_int2, subgroup=STEP))

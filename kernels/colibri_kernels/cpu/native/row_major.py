@@ -64,7 +64,7 @@ class Packing(NamedTuple):
     subgroup: int = 64  # the number of columns that always share a scale
 
 
-_begin_sum, _add_to_sum, _end_sum = integer_dot("nibble")
+_begin_sum, _add_to_sum, _end_sum = integer_dot("unsigned")
 
 
 @helper
@@ -205,7 +205,7 @@ def _define_row(packing: Packing) -> None:
     encoding, dot, order, read, _ = packing
     unit_columns, unit_bytes = encoding.unit
     step_bytes = STEP // unit_columns * unit_bytes
-    bias = 8 if dot == "nibble" else 0
+    bias = 8 if dot == "unsigned" else 0
     restore = shuffler([order.index(column) for column in range(STEP)])
 
     def row(matrix: int, index: int, out: int) -> None:

@@ -340,12 +340,23 @@ def times(builder: Builder, x: Ints, factor: int) -> Ints:
     return builder.mul(x, repeated(builder, builder.trunc(factor, I32)))
 
 
-def integer_dot(weights: str) -> tuple[Callable[..., Ints], Callable[..., Ints], Callable[..., Ints]]:
-    """The exact dot products of one group, for "nibble" weights (stored plus 8) or signed "byte" weights.
+@primitive
+def in_order(builder: Builder, sums: Ints) -> Ints:
+    """These are computed in the order that they are written in.
 
-    `begin(offset)`, eight times `add(sums, weights, activations)`, then `end(sums, offset)`. Each lane takes four
-    weights and four activations a step; `offset` is -8 times the sum of the group's activations. What the sums hold
-    in between is the back end's business. "unsigned" weights are below 128.
+    LLVM would finish one sum before it begins the next, and keep what they share on the stack meanwhile.
+    """
+    return call(builder, "simd.in_order", Ints.llvm, sums)
+
+
+def integer_dot(weights: str) -> tuple[Callable[..., Ints], Callable[..., Ints], Callable[..., Ints]]:
+    """The exact dot products of one group, for "unsigned" weights, which are below 128, or signed "byte" weights.
+
+    `begin(offset)`, some steps of `add(sums, weights, activations)`, then `end(sums, offset)`. Each lane takes four
+    weights and four activations a step. What the sums hold in between is the back end's business.
+
+    Unsigned products are added to `offset`, and their sums over two of a lane's columns must fit 16 bits. Signed ones
+    are added to nothing, and `offset` is -8 times the sum of their activations.
     """
 
     @primitive

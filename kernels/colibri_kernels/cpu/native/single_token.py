@@ -19,7 +19,7 @@ from colibri_kernels.common.layout import (
 from colibri_kernels.cpu.native.language import BACKEND, F32, I32, I64, Floats, Ints, primitive
 from colibri_kernels.cpu.native.simd import Builder, call, emit_prefetch, pick_lanes, pointer, repeated
 from colibri_kernels.cpu.native.strips import as_bytes, ints
-from colibri_kernels.cpu.native.unpacking import block_codes, block_scales, block_strip, code_bias, dot_of
+from colibri_kernels.cpu.native.unpacking import block_codes, block_scales, block_strip, code_bias, steps_in_16_bits
 from colibri_kernels.quant.blocks import Grid, QuantFormat
 
 FUSED_ROWS = LANES * BACKEND.product_strips // 2
@@ -68,7 +68,8 @@ def gains_by_fusing(block: QuantFormat) -> bool:
 
 
 def accumulator(block: QuantFormat) -> Accumulate:
-    dot = dot_of(block.code)
+    run = steps_in_16_bits(block.code)
+    dot = "unsigned" if run else "byte"
     bias = code_bias(block.code)
     size = block.sub_block
     # Prefetches are spread over a block's steps, since a burst stalls. Among a codebook's look-ups they cost more than
@@ -100,7 +101,7 @@ def accumulator(block: QuantFormat) -> Accumulate:
 
         def finish(start: int, total: Any) -> Any:
             scale, minimum = next(scales)
-            whole = call(builder, f"simd.{dot}_end", Ints.llvm, sums[start], correction(start))
+            whole = call(builder, f"simd.{dot}_end", Ints.llvm, sums[start], before[start])
             total = _fma(builder, builder.sitofp(whole, Floats.llvm), builder.fmul(scale, x.scale(start)), total)
             if minimum is None:
                 return total
@@ -109,6 +110,7 @@ def accumulator(block: QuantFormat) -> Accumulate:
 
         # Codes come in the order that they are stored in, but sub-blocks join the total in the order of their columns.
         sums: dict[int, Any] = {}
+        before: dict[int, Any] = {}  # what the sum was when its latest run of steps began
         added = Counter[int]()
         unfinished = 0
         prefetch(0)
@@ -116,7 +118,11 @@ def accumulator(block: QuantFormat) -> Accumulate:
             prefetch(step)
             start = column - column % size
             if start not in sums:
-                sums[start] = call(builder, f"simd.{dot}_begin", Ints.llvm, correction(start))
+                before[start] = correction(start)
+                sums[start] = call(builder, f"simd.{dot}_begin", Ints.llvm, before[start])
+            elif run and not added[start] % (4 * run):
+                before[start] = call(builder, "simd.unsigned_end", Ints.llvm, sums[start], before[start])
+                sums[start] = call(builder, "simd.unsigned_begin", Ints.llvm, before[start])
             operands = (as_bytes(builder, codes), as_bytes(builder, x.codes(column)))
             sums[start] = call(builder, f"simd.{dot}_add", Ints.llvm, sums[start], *operands)
             added[start] += 4

@@ -19,15 +19,13 @@ _SHORTS = ir.VectorType(I16, 2 * LANES)
 _F16 = ir.VectorType(ir.HalfType(), LANES)
 
 SIGNATURES = {
-    "nibble_begin": ir.FunctionType(_INTS, [_INTS]),
-    "nibble_add": ir.FunctionType(_INTS, [_INTS, _BYTES, _BYTES]),
-    "nibble_end": ir.FunctionType(_INTS, [_INTS, _INTS]),
-    "byte_begin": ir.FunctionType(_INTS, [_INTS]),
-    "byte_add": ir.FunctionType(_INTS, [_INTS, _BYTES, _BYTES]),
-    "byte_end": ir.FunctionType(_INTS, [_INTS, _INTS]),
     "unsigned_begin": ir.FunctionType(_INTS, [_INTS]),
     "unsigned_add": ir.FunctionType(_INTS, [_INTS, _BYTES, _BYTES]),
     "unsigned_end": ir.FunctionType(_INTS, [_INTS, _INTS]),
+    "byte_begin": ir.FunctionType(_INTS, [_INTS]),
+    "byte_add": ir.FunctionType(_INTS, [_INTS, _BYTES, _BYTES]),
+    "byte_end": ir.FunctionType(_INTS, [_INTS, _INTS]),
+    "in_order": ir.FunctionType(_INTS, [_INTS]),
     "look_up": ir.FunctionType(_BYTES, [_BYTES, _BYTES]),  # 16 entries, repeated in each 128 bits, and the indices
     "gather": ir.FunctionType(_INTS, [I8.as_pointer(), _INTS]),  # 32-bit words, from a table and their indices
     # Only with `has_byte_permutes`, where `look_up` also ignores the high nibble of an index.
@@ -39,6 +37,13 @@ SIGNATURES = {
 }
 
 
+def _joined(builder: Builder, parts: list[Any]) -> Any:
+    while len(parts) > 1:
+        both = range(2 * parts[0].type.count)
+        parts = [pick_lanes(builder, low, high, both) for low, high in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
+
+
 def _by_register(builder: Builder, instruction: str, registers: int, result: ir.VectorType, *operands: Any) -> Any:
     """Apply an instruction to each register's worth of the operands, and join the results."""
     parts = []
@@ -46,10 +51,7 @@ def _by_register(builder: Builder, instruction: str, registers: int, result: ir.
         widths = ((operand, operand.type.count // registers) for operand in operands)
         slices = [pick_lanes(builder, x, x, range(index * width, (index + 1) * width)) for x, width in widths]
         parts.append(call(builder, instruction, ir.VectorType(result.element, result.count // registers), *slices))
-    while len(parts) > 1:
-        both = range(2 * parts[0].type.count)
-        parts = [pick_lanes(builder, low, high, both) for low, high in zip(parts[::2], parts[1::2], strict=True)]
-    return parts[0]
+    return _joined(builder, parts)
 
 
 def _portable_dot(builder: Builder, sums: Any, weights: Any, activations: Any) -> Any:
@@ -111,15 +113,13 @@ def _portable_to_halves(builder: Builder, x: Any) -> Any:
 
 
 _PORTABLE: Rules = {
-    "nibble_begin": lambda builder, offset: offset,
-    "nibble_add": _portable_dot,
-    "nibble_end": lambda builder, sums, offset: sums,
-    "byte_begin": lambda builder, offset: _INTS(0),
-    "byte_add": _portable_dot,
-    "byte_end": lambda builder, sums, offset: sums,
     "unsigned_begin": lambda builder, offset: offset,
     "unsigned_add": _portable_dot,
     "unsigned_end": lambda builder, sums, offset: sums,
+    "byte_begin": lambda builder, offset: _INTS(0),
+    "byte_add": _portable_dot,
+    "byte_end": lambda builder, sums, offset: sums,
+    "in_order": lambda builder, x: x,
     "look_up": _portable_look_up,
     "gather": _portable_gather,
     "from_halves": _portable_from_halves,
@@ -132,7 +132,24 @@ _HARDWARE_HALVES: Rules = _PORTABLE | {
     "to_halves": lambda builder, x: builder.bitcast(builder.fptrunc(x, _F16), HALVES),
 }
 
+def _in_order(registers: int) -> Callable[..., Any]:
+    """Empty assembly, which LLVM may not move past another such. It takes each register's worth of a vector."""
+
+    def rule(builder: Builder, x: Any) -> Any:
+        width = LANES // registers
+        part = ir.VectorType(I32, width)
+        parts = []
+        for first in range(0, LANES, width):
+            register = pick_lanes(builder, x, x, range(first, first + width))
+            parts.append(builder.asm(ir.FunctionType(part, [part]), "", "=v,0", [register], side_effect=True))
+            parts[-1].attributes.add("readnone")  # or all that has been loaded would be loaded again
+        return _joined(builder, parts)
+
+    return rule
+
+
 _X86: Rules = _HARDWARE_HALVES | {
+    "in_order": _in_order(2),
     "look_up": _look_up("llvm.x86.avx2.pshuf.b", 2),
     "gather": _avx2_gather,
     "relax": lambda builder: call(builder, "llvm.x86.sse2.pause", ir.VoidType()),
@@ -147,8 +164,8 @@ def _short_pairs(builder: Builder, shorts: Any) -> Any:
     return _by_register(builder, "llvm.x86.avx2.pmadd.wd", 2, _INTS, shorts, _SHORTS(1))
 
 
-def _avx2_nibble_add(builder: Builder, sums: Any, weights: Any, activations: Any) -> Any:
-    """A whole group fits 16 bits: 8 steps of 2 products of at most 15 x 127."""
+def _avx2_unsigned_add(builder: Builder, sums: Any, weights: Any, activations: Any) -> Any:
+    """In 16 bits. A whole group of nibbles fits: 8 steps of 2 products of at most 15 x 127."""
     return builder.bitcast(
         builder.add(builder.bitcast(sums, _SHORTS), _byte_pairs(builder, weights, activations)), _INTS
     )
@@ -163,13 +180,12 @@ def _avx2_byte_add(builder: Builder, sums: Any, weights: Any, activations: Any) 
 
 
 _AVX2: Rules = _X86 | {
-    "nibble_begin": lambda builder, offset: _INTS(0),
-    "nibble_add": _avx2_nibble_add,
-    "nibble_end": lambda builder, sums, offset: builder.add(
+    "unsigned_begin": lambda builder, offset: _INTS(0),
+    "unsigned_add": _avx2_unsigned_add,
+    "unsigned_end": lambda builder, sums, offset: builder.add(
         _short_pairs(builder, builder.bitcast(sums, _SHORTS)), offset
     ),
     "byte_add": _avx2_byte_add,
-    "unsigned_add": lambda builder, sums, *both: builder.add(sums, _short_pairs(builder, _byte_pairs(builder, *both))),
 }
 
 
@@ -178,7 +194,7 @@ def _vnni(bits: int) -> Rules:
         return _by_register(builder, f"llvm.x86.avx512.vpdpbusd.{bits}", 512 // bits, _INTS, sums, unsigned, signed)
 
     return _X86 | {
-        "nibble_add": dot,
+        "in_order": _in_order(512 // bits),
         "unsigned_add": dot,
         "look_up": _look_up("llvm.x86.avx512.pshuf.b.512", 1) if bits == 512 else _X86["look_up"],
         # Flipping the top bit adds 128 to each weight, which 16 times the offset takes back.
@@ -199,9 +215,8 @@ def _arm_dot(builder: Builder, sums: Any, weights: Any, activations: Any) -> Any
 
 
 _ARM: Rules = _HARDWARE_HALVES | {
-    "nibble_add": _arm_dot,
-    "byte_add": _arm_dot,
     "unsigned_add": _arm_dot,
+    "byte_add": _arm_dot,
     "look_up": _look_up("llvm.aarch64.neon.tbl1.v16i8", 4),
     "relax": lambda builder: call(builder, "llvm.aarch64.hint", ir.VoidType(), I32(1)),
 }

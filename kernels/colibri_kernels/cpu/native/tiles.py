@@ -24,6 +24,7 @@ from colibri_kernels.cpu.native.memory import address_of, int_scratch, ints_at
 from colibri_kernels.cpu.native.simd import (
     float_registers,
     fma,
+    in_order,
     int_registers,
     integer_dot,
     prefetch,
@@ -92,7 +93,7 @@ def _micro_kernel(tile_bytes: int, read_step: Callable[[int, int, int], Bytes], 
             for step in range(STEPS):
                 for index in range(tokens * strips):
                     x = repeat_i32(inputs[index // strips] + group + 4 * step)
-                    sums[index] = add(sums[index], read_step(tile, step, first + index % strips), x)
+                    sums[index] = in_order(add(sums[index], read_step(tile, step, first + index % strips), x))
             for index in range(tokens * strips):
                 x_at = inputs[index // strips] + group
                 scales = read_f16(tile + tile_bytes - SCALE_BYTES + (first + index % strips) * 2 * LANES, LANES)

@@ -35,12 +35,13 @@ def code_bias(code: PackedInt | Grid) -> int | None:
     return bias if highest + bias < 128 else None
 
 
-def dot_of(code: PackedInt | Grid) -> str:
-    """Which `integer_dot` takes the unpacked codes."""
+def steps_in_16_bits(code: PackedInt | Grid) -> int:
+    """How many steps of the unsigned `integer_dot` may follow one another: 1, 2, 4 or 8. It is 0 for signed codes."""
     bias = code_bias(code)
     if bias is None:
-        return "byte"
-    return "nibble" if code_range(code)[1] + bias < 16 else "unsigned"
+        return 0
+    largest_step = 2 * 127 * (code_range(code)[1] + bias)
+    return max(steps for steps in (1, 2, 4, 8) if steps * largest_step < 1 << 15)
 
 
 def block_strip(builder: Builder, block: QuantFormat, address: int, offsets: int) -> Strip:
