@@ -22,7 +22,7 @@ from colibri_kernels.common.layout import (
     Ints1D,
 )
 from colibri_kernels.cpu.native.bits import widener
-from colibri_kernels.cpu.native.language import BACKEND, Bytes, Floats, Ints, helper, routine
+from colibri_kernels.cpu.native.language import BACKEND, Floats, Ints, helper, routine
 from colibri_kernels.cpu.native.memory import address_of, copy_bytes, int_scratch, ints_at
 from colibri_kernels.cpu.native.simd import (
     float_registers,
@@ -51,8 +51,8 @@ from colibri_kernels.cpu.native.unpacking import (
     STEP_BYTES,
     UNPACKED_BYTES,
     code_bias,
-    steps_in_16_bits,
     scale_unpacker,
+    steps_in_16_bits,
     unpacker,
 )
 from colibri_kernels.quant.blocks import QuantFormat
@@ -211,9 +211,7 @@ def _decode(traits: Traits, unpacked: int, columns: int, out: int) -> None:
         group = unpacked + column // GROUP * UNPACKED_BYTES
         place = group + column % GROUP // sub_block * STEP_BYTES
         codes = _read_codes(group + column % GROUP // 4 * STEP_BYTES)
-        values = repeat_f32(place + SCALES_AT) * to_floats(
-            subtract(codes, repeat_int(8 * bias_over_8 * (run != 0)))
-        )
+        values = repeat_f32(place + SCALES_AT) * to_floats(subtract(codes, repeat_int(8 * bias_over_8 * (run != 0))))
         if has_minimum:
             values = values - repeat_f32(place + MINIMUMS_AT) * splat(8.0)
         write_f32(out + 4 * column, LANES, values)

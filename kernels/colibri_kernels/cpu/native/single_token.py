@@ -4,9 +4,12 @@ The sums are those of `block_products.py`, in the same order. Where a vector tak
 its first half are used, and LLVM drops all work on the rest. With all 16, the codes would spill to memory.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
+
+from llvmlite import ir
 
 from colibri_kernels.common.layout import (
     GROUP,
@@ -60,6 +63,15 @@ def _fma(builder: Builder, a: Any, b: Any, c: Any) -> Any:
     return call(builder, f"llvm.fma.v{LANES}f32", Floats.llvm, a, b, c)
 
 
+def _used_lanes(builder: Builder, x: Any, filler: Any) -> Any:
+    return pick_lanes(builder, x, x.type(filler), [*range(FUSED_ROWS), *range(LANES + FUSED_ROWS, 2 * LANES)])
+
+
+def _in_order(builder: Builder, x: Any) -> Any:
+    """As `simd.in_order`. LLVM can't see through it, so a constant that has passed it stays in a register."""
+    return call(builder, "simd.in_order", Ints.llvm, _used_lanes(builder, x, ir.Undefined))
+
+
 def gains_by_fusing(block: QuantFormat) -> bool:
     """With AVX2, a codebook's gathers take the time either way. Other back ends have not been measured."""
     if block.has_scales_apart:
@@ -89,6 +101,7 @@ def accumulator(block: QuantFormat) -> Accumulate:
         divisor: Floats,
     ) -> Floats:
         strip = block_strip(builder, block, address, offsets)
+        strip.mask_of = functools.cache(lambda bits: _in_order(builder, ints(bits)))
         x = _Activations(builder, activations)
         scales = block_scales(strip, block, block.sub_blocks, multiplier, divisor)
 
@@ -124,11 +137,11 @@ def accumulator(block: QuantFormat) -> Accumulate:
                 before[start] = call(builder, "simd.unsigned_end", Ints.llvm, sums[start], before[start])
                 sums[start] = call(builder, "simd.unsigned_begin", Ints.llvm, before[start])
             operands = (as_bytes(builder, codes), as_bytes(builder, x.codes(column)))
-            sums[start] = call(builder, f"simd.{dot}_add", Ints.llvm, sums[start], *operands)
+            sums[start] = _in_order(builder, call(builder, f"simd.{dot}_add", Ints.llvm, sums[start], *operands))
             added[start] += 4
             while added[unfinished] == size:
                 total = finish(unfinished, total)
                 unfinished += size
-        return pick_lanes(builder, total, Floats.llvm(0.0), [*range(FUSED_ROWS), *range(LANES + FUSED_ROWS, 2 * LANES)])
+        return _used_lanes(builder, total, 0.0)
 
     return accumulate

@@ -4,7 +4,7 @@ That is how tiles lie, so a product needs no sum across lanes, and the scales of
 rows are transposed in windows of 16 bytes, within 128-bit lanes, which every instruction set does cheaply.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -48,13 +48,20 @@ def multishift(builder: Builder, word: Any, positions: Sequence[int]) -> Any:
     return builder.bitcast(call(builder, "simd.multishift", Bytes.llvm, starts, as_bytes(builder, word)), Ints.llvm)
 
 
-def spread(builder: Builder, word: Any, positions: Sequence[int], width: int, shift: int = 0) -> Any:
+def spread(
+    builder: Builder,
+    word: Any,
+    positions: Sequence[int],
+    width: int,
+    shift: int = 0,
+    mask_of: Callable[[int], Any] = ints,
+) -> Any:
     """Give a byte to each of a word's four fields at these bit positions, `shift` bits up in that byte."""
     field = 2**width - 1
     mask = ints(field * EACH_BYTE << shift)
     distances = [position - positions[0] for position in positions]
     if distances == [0, 8, 16, 24]:
-        return builder.and_(shift_down(builder, word, positions[0] - shift), mask)
+        return builder.and_(shift_down(builder, word, positions[0] - shift), mask_of(field * EACH_BYTE << shift))
     if BACKEND.has_byte_permutes:
         return builder.and_(multishift(builder, word, [position - shift for position in positions]), mask)
     if width <= 4 and distances == [0, width, 2 * width, 3 * width]:
@@ -79,6 +86,7 @@ class Strip:
         Windows begin at `starts`. For a field that is in none of those, one begins at that field.
         """
         self.builder = builder
+        self.mask_of: Callable[[int], Any] = ints  # makes the masks that most codes need
         self._last_start = nbytes - WINDOW_BYTES
         places = (pointer(builder, builder.add(offsets, I64(8 * row)), I64) for row in range(LANES))
         self._rows = [builder.add(address, builder.load(place)) for place in places]
@@ -132,7 +140,8 @@ class Strip:
         positions = [8 * (field.byte - byte) + field.lowest for field in fields]
         if positions[-1] + width <= 32:
             word, first = self._word(byte, positions[-1] + width)
-            return spread(self.builder, word, [first + position for position in positions], width, shift)
+            within = [first + position for position in positions]
+            return spread(self.builder, word, within, width, shift, self.mask_of)
         first_two, last_two = (self.four([*two, *two], shift) for two in (fields[:2], fields[2:]))
         low, high = self.builder.and_(first_two, ints(0xFFFF)), self.builder.and_(last_two, ints(0xFFFF0000))
         return self.builder.or_(low, high)

@@ -132,24 +132,20 @@ _HARDWARE_HALVES: Rules = _PORTABLE | {
     "to_halves": lambda builder, x: builder.bitcast(builder.fptrunc(x, _F16), HALVES),
 }
 
-def _in_order(registers: int) -> Callable[..., Any]:
-    """Empty assembly, which LLVM may not move past another such. It takes each register's worth of a vector."""
 
-    def rule(builder: Builder, x: Any) -> Any:
-        width = LANES // registers
-        part = ir.VectorType(I32, width)
-        parts = []
-        for first in range(0, LANES, width):
-            register = pick_lanes(builder, x, x, range(first, first + width))
-            parts.append(builder.asm(ir.FunctionType(part, [part]), "", "=v,0", [register], side_effect=True))
-            parts[-1].attributes.add("readnone")  # or all that has been loaded would be loaded again
-        return _joined(builder, parts)
-
-    return rule
+def _in_order(builder: Builder, x: Any) -> Any:
+    """Empty assembly for each of a vector's two registers. LLVM may not move one such past another."""
+    half = ir.VectorType(I32, LANES // 2)
+    halves = []
+    for first in (0, half.count):
+        register = pick_lanes(builder, x, x, range(first, first + half.count))
+        halves.append(builder.asm(ir.FunctionType(half, [half]), "", "=x,0", [register], side_effect=True))
+        halves[-1].attributes.add("readnone")  # or all that has been loaded would be loaded again
+    return _joined(builder, halves)
 
 
 _X86: Rules = _HARDWARE_HALVES | {
-    "in_order": _in_order(2),
+    "in_order": _in_order,
     "look_up": _look_up("llvm.x86.avx2.pshuf.b", 2),
     "gather": _avx2_gather,
     "relax": lambda builder: call(builder, "llvm.x86.sse2.pause", ir.VoidType()),
@@ -194,7 +190,7 @@ def _vnni(bits: int) -> Rules:
         return _by_register(builder, f"llvm.x86.avx512.vpdpbusd.{bits}", 512 // bits, _INTS, sums, unsigned, signed)
 
     return _X86 | {
-        "in_order": _in_order(512 // bits),
+        "in_order": (_PORTABLE if bits == 512 else _X86)["in_order"],  # 32 registers are enough in any order
         "unsigned_add": dot,
         "look_up": _look_up("llvm.x86.avx512.pshuf.b.512", 1) if bits == 512 else _X86["look_up"],
         # Flipping the top bit adds 128 to each weight, which 16 times the offset takes back.
