@@ -65,8 +65,8 @@ def test_few_cores_limit_a_type_with_a_codebook(tmp_path, wide):
     ("ram_gib", "free_gib", "memory_rate", "recommended", "unfit"),
     [
         (4, 1000, 20e9, "OLMoE", 3),
-        (28, 1000, 40e9, "Qwen3-30B", 0),
-        (28, 10, 40e9, "OLMoE", 5),
+        (28, 1000, 40e9, "Qwen3.6", 0),
+        (28, 10, 40e9, "OLMoE", 7),
         (28, 1000, 1e9, "granite", 0),
         (700, 1000, 500e9, "GLM-5.2", 0),
     ],

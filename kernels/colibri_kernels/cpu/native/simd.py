@@ -62,7 +62,13 @@ def _read(builder: Builder, address: int, count: int, vector: ir.VectorType) -> 
 
 def _write(builder: Builder, address: int, count: int, value: Any) -> None:
     name = f"llvm.masked.store.v{LANES}{value.type.element.intrinsic_name}.p0"
-    call(builder, name, ir.VoidType(), value, pointer(builder, address, I8), I32(1), _first_lanes(builder, count))
+    # A masked store is many times slower than a plain one on AMD's AVX2, and a row needs at most one.
+    with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, masked):
+        with whole:
+            builder.store(value, pointer(builder, address, value.type), align=1)
+        with masked:
+            mask = _first_lanes(builder, count)
+            call(builder, name, ir.VoidType(), value, pointer(builder, address, I8), I32(1), mask)
 
 
 def _fold(builder: Builder, x: Any, combine: Callable[[Any, Any], Any]) -> Any:

@@ -21,16 +21,12 @@ from colibri_kernels.cpu.native.simd import (
 
 @helper
 def _read(row: Floats1D, index: int, count: int) -> Floats:
-    """Whole vectors take a faster instruction on some CPUs."""
-    return load(row, index) if count >= LANES else read_f32(address_of(row, index), count)
+    return read_f32(address_of(row, index), count)
 
 
 @helper
 def _write(row: Floats1D, index: int, count: int, x: Floats) -> None:
-    if count >= LANES:
-        store(row, index, x)
-    else:
-        write_f32(address_of(row, index), count, x)
+    write_f32(address_of(row, index), count, x)
 
 
 @helper
