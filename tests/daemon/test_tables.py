@@ -127,6 +127,14 @@ def test_pull_keeps_eight_bits_of_it_and_the_hashs_constants_exactly(sandbox, tm
     assert np.median(np.abs(logits("pulled") - logits(folder))) < 0.05
 
 
+def test_a_release_is_pulled_from_the_hub_a_shard_at_a_time(sandbox, tmp_path, hub):
+    folder = tiny.write_model(tmp_path / "hub/acme/flash", shards=5, edit=_as_fp8, is_multimodal=True, **SMALL)
+    assert "n-gram table" in sandbox.colibrid("pull", "acme/flash").stderr
+    assert len([file for file in hub if file.endswith(".safetensors")]) == 5
+    sandbox.colibrid("pull", folder, "--name=local")
+    assert logits("flash").tobytes() == logits("local").tobytes()
+
+
 def test_a_quantised_table_in_a_gguf_of_several_files(sandbox, tmp_path):
     folder = tiny.write_model(tmp_path / "m", **SMALL)
     expected = dequantize(quantize(table_of(tiny.tensors(tiny.CONFIG | SMALL)), Type.Q5_1), Type.Q5_1)
