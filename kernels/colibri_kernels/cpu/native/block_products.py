@@ -62,6 +62,7 @@ BLOCK_STRIPS, BLOCK_TOKENS = BACKEND.product_strips, BACKEND.product_tokens
 _K_BLOCK_WORDS = K_BLOCK // GROUP * UNPACKED_BYTES // 8
 _STRIP_BYTES = 4 * LANES
 _OFFSETS = PANEL + LANES - FUSED_ROWS  # a strip lists 16 rows, even if it uses fewer
+_SHARING_TOKENS = 16
 _LONGEST_RUN = 2  # whose codes stay in registers beside the sums of all tokens
 _TAIL_WORDS = PANEL * WINDOW_BYTES // 8
 
@@ -178,8 +179,14 @@ def _add_for_all(
         _add_k_block(
             traits, unpacked, groups, 2, ints_at(inputs + 8 * token, 1), 1, first, out + token * stride, stride, ahead
         )
+    # If no token was left over to do the prefetching, the blocks of tokens share it.
+    line, end = ahead[0], ahead[0] + groups * ahead[1] * (blocked_tokens == tokens)
     for token in range(0, blocked_tokens, BLOCK_TOKENS):
         for strip in range(0, 2 * _STRIP_BYTES, BLOCK_STRIPS * _STRIP_BYTES):
+            stop = min(end, line + groups * ahead[1] * BLOCK_STRIPS // 2 * BLOCK_TOKENS // min(tokens, _SHARING_TOKENS))
+            while line < stop:
+                prefetch(line)
+                line += 64
             block_inputs = ints_at(inputs + 8 * token, BLOCK_TOKENS)
             target = out + token * stride + strip
             _add_k_block(
