@@ -12,6 +12,7 @@ from colibri_client.runtime.batch import Chunk
 from colibri_kernels.cpu.program import Program
 from colibrid.cache.fetching import FIRST_LEASE_SECONDS
 from tests.kernels.helpers import same_bits
+from tests.kv.helpers import opened
 from tests.support import tiny, worker
 
 SMALLEST_RAM = "5M"
@@ -156,3 +157,12 @@ def test_a_long_prompt_reads_a_streamed_model_once(sandbox, wide):
     logits_of(wide)
     assert sandbox.model_status("wide")["experts"]["ram"] == 16
     assert sandbox.answer(wide, "lord " * 190, "--max-tokens=1")["forwards"] == 2
+
+
+def test_the_last_layer_reads_only_the_experts_of_tokens_that_want_logits(sandbox, tmp_path):
+    with opened(tiny.write_model(tmp_path / "m")) as runner, runner.engine.new_sequence() as sequence:
+        last = runner.engine.forward([Chunk(sequence, tiny.TOKENS, 1)])
+        counted = runner.engine.misses.routing_counts
+        assert counted.hits + counted.misses == 8 + 2
+        assert counted.counts.sum() == 2 * 2 * len(tiny.TOKENS)  # heat and atlases learn from all the same
+        assert last.tobytes() == runner.logits(tiny.TOKENS)[-1].tobytes()

@@ -26,6 +26,7 @@ from colibri_kernels.cpu.lowering import Lowering
 from colibri_kernels.cpu.pool import Pool
 from colibri_kernels.cpu.program import Program
 from colibri_kernels.ops import OpList
+from colibri_kernels.ops.mixture import skip_unread_experts
 from colibrid.common.errors import ColibriError
 from colibrid.ipc import protocol
 from colibrid.ipc.connection import Connection
@@ -172,6 +173,8 @@ class Engine:
 
     def _record_and_lower(self, shape: BatchShape) -> Batch:
         recorded = _record(self.decoder, shape)
+        if not recorded.states:
+            skip_unread_experts(recorded.ops)
         lowering = Lowering(recorded.ops, self.experts.arena_address, shape.splits, self.experts.add_steps)
         return Batch.of(lowering, recorded)
 

@@ -97,7 +97,7 @@ class Experts:
     ) -> None:
         """Add the steps after which `mixture` holds the output of every routed expert of this layer."""
         steps = self.steps_of(number, mixture, inputs, hint)
-        self.add_sorting(program, steps.layer_pass)
+        self.add_sorting(program, steps.layer_pass, inputs.tokens)
         self.add_computing(program, steps)
 
     def steps_of(self, number: int, mixture: Mixture, inputs: ExpertInputs, hint: LoweredHint | None) -> LayerSteps:
@@ -114,8 +114,9 @@ class Experts:
         on_cpu.pause_if(mixture.pending, partial(self.misses.on_overwrite, layer_pass))
         return LayerSteps(layer_pass, on_cpu)
 
-    def add_sorting(self, program: Program, layer_pass: LayerPass) -> None:
-        layer_pass.mixture.sort_by_expert(program, self.misses.routing_counts.counts[layer_pass.numbers])
+    def add_sorting(self, program: Program, layer_pass: LayerPass, tokens: Ints1D | None = None) -> None:
+        counted = self.misses.routing_counts
+        layer_pass.mixture.sort_by_expert(program, counted.counts[layer_pass.numbers], counted.unneeded, tokens)
 
     def add_computing(self, program: Program, steps: LayerSteps) -> None:
         program.pause_if(self.misses.is_predicting, partial(self.misses.on_routed, steps.layer_pass))

@@ -17,6 +17,7 @@ class RoutingCounts:
         self.hits = self.misses = 0
         self.counts = np.zeros(experts, np.int64)  # of the forward pass that is running. The kernels add to it
         self.missed = 0  # experts that missed in that pass
+        self.unneeded = np.zeros(1, np.int64)  # and those that were routed to, and whose outputs nobody would read
         self.is_profiling = False  # if set, the daemon learns nothing from these counts
         self._reported_at = time.monotonic()
         self._tokens = self._reported_experts = 0
@@ -31,7 +32,7 @@ class RoutingCounts:
         self.counts.fill(0)
         self._tokens = tokens
         self._reported_experts = 0
-        self.missed = 0
+        self.missed = self.unneeded[0] = 0
 
     def end(self, is_draft: bool = False) -> protocol.RoutingReport | None:
         """Finish a pass. Return a report if one must be sent now; otherwise the counts wait for a later one.
@@ -39,7 +40,7 @@ class RoutingCounts:
         A pass whose first layers have been reported is reported to its end. A draft's report covers just the MTP layer.
         """
         self.misses += self.missed
-        self.hits += int(np.count_nonzero(self.counts)) - self.missed
+        self.hits += int(np.count_nonzero(self.counts) - self.unneeded[0]) - self.missed
         if self._reported_experts or is_draft:
             return self.take_layers(len(self.counts))
         self._earlier += self.counts

@@ -131,7 +131,7 @@ class Trial:
         kind, slots = self._weights.experts[layer]
         versions = 1 << VERSION_SHIFT | np.array(slots) // PAGE_BYTES
         matrices = [Matrix.of(weight).describe() for weight in kind]
-        mixture.sort_by_expert(program, np.zeros_like(versions))
+        mixture.sort_by_expert(program, np.zeros_like(versions), np.zeros(1, np.int64))
         mixture.claim(program, versions)
         mixture.compute(program, self._arena.ctypes.data, np.array([matrices] * len(slots)), inputs)
 

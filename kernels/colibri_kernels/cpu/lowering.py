@@ -67,7 +67,7 @@ class Lowering:
         return self._shared((op.shape, op.routing), lambda: Mixture(self._routing(op.routing), op.shape))
 
     def inputs_of(self, op: mixture.RunExperts) -> ExpertInputs:
-        return ExpertInputs(self.array(op.x), op.biases)
+        return ExpertInputs(self.array(op.x), op.biases, self.output_rows if op.only_outputs else None)
 
     def hint_of(self, op: mixture.RunExperts) -> LoweredHint | None:
         if op.hint is None:

@@ -75,3 +75,18 @@ class RunExperts(NamedTuple):
     total: Buffer
     hint: PrefetchHint | None
     biases: Floats2D | None = None  # a row for each expert: its gate's and then its up's, each padded
+    only_outputs: bool = False  # Nothing reads the rows of tokens that want no logits, so a back end may skip those.
+
+
+def skip_unread_experts(op_list: OpList) -> None:
+    """For a pass whose only result is its logits. No later token depends on a token's last experts."""
+    ops = op_list.ops
+    mixtures = [(index, op) for index, (op, _) in enumerate(ops) if isinstance(op, RunExperts)]
+    if not mixtures or op_list.outputs == op_list.tokens:
+        return
+    last, op = mixtures[-1]
+    if any(stage == "attention" for _, stage in ops[last:]):  # dense layers follow
+        return
+    ops[last] = (op._replace(only_outputs=True), ops[last][1])
+    for index, before in mixtures[-2:-1]:  # Its hint would prefetch for all tokens.
+        ops[index] = (before._replace(hint=None), ops[index][1])

@@ -110,29 +110,35 @@ def sort_by_expert(
     start: int,
     stop: int,
     chosen: Ints2D,
+    tokens: Ints1D,
     expert_offsets: Ints1D,
     sorted_tokens: Ints1D,
     assignments: Ints2D,
     is_pending: Ints1D,
     routing_counts: Ints1D,
+    unneeded: Ints1D,
     counts: Ints1D,
 ) -> None:
-    """A counting sort of the assignments by expert."""
-    tokens, top_k = chosen.shape
+    """A counting sort by expert of the assignments of `tokens`. Those of any others are only counted."""
+    top_k = chosen.shape[1]
     experts = len(is_pending)
     for expert in range(experts + 1):
         expert_offsets[expert] = 0
-    for token in range(tokens):
+    for token in range(len(chosen)):
         for rank in range(top_k):
-            expert_offsets[chosen[token, rank]] += 1
+            routing_counts[chosen[token, rank]] += 1
+    for index in range(len(tokens)):
+        for rank in range(top_k):
+            expert_offsets[chosen[tokens[index], rank]] += 1
     counts[PENDING] = 0
     for expert in range(experts):
-        routing_counts[expert] += expert_offsets[expert]
         is_pending[expert] = expert_offsets[expert] > 0
+        unneeded[0] += routing_counts[expert] > 0 and not is_pending[expert]
         counts[PENDING] += is_pending[expert]
     for expert in range(experts):
         expert_offsets[expert + 1] += expert_offsets[expert]
-    for token in range(tokens - 1, -1, -1):
+    for index in range(len(tokens) - 1, -1, -1):
+        token = tokens[index]
         for rank in range(top_k):
             expert_offsets[chosen[token, rank]] -= 1
             assignments[token, rank] = expert_offsets[chosen[token, rank]]

@@ -36,6 +36,7 @@ class ExpertInputs(NamedTuple):
 
     activations: Floats2D
     biases: Floats2D | None
+    tokens: Ints1D | None = None  # those whose outputs are wanted, if not all
 
 
 class RoutingArrays:
@@ -105,10 +106,16 @@ class Mixture:
         self.is_pending[experts] = True
         self.pending[0] = np.count_nonzero(self.is_pending)
 
-    def sort_by_expert(self, program: Program, routing_counts: Ints1D) -> None:
-        """Sort the assignments, make each routed expert pending, and add its token count to `routing_counts`."""
-        sorting = (self.expert_offsets, self.sorted_tokens, self.assignments)
-        program.add("sort_by_expert", 1, self.routing.experts, *sorting, self.is_pending, routing_counts, self.counts)
+    def sort_by_expert(
+        self, program: Program, routing_counts: Ints1D, unneeded: Ints1D, tokens: Ints1D | None = None
+    ) -> None:
+        """Sort the assignments, make each routed expert pending, and add its token count to `routing_counts`.
+
+        With `tokens`, only their outputs are computed. `unneeded[0]` counts the experts that only others chose.
+        """
+        tokens = np.arange(len(self.assignments)) if tokens is None else tokens
+        sorting = (self.expert_offsets, self.sorted_tokens, self.assignments, self.is_pending)
+        program.add("sort_by_expert", 1, self.routing.experts, tokens, *sorting, routing_counts, unneeded, self.counts)
 
     def claim(self, program: Program, versions: Ints1D) -> None:
         program.add("claim", 1, versions, self.is_pending, *self._panels, self._claims, self.counts)
