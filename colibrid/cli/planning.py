@@ -52,7 +52,8 @@ def _of_files(folder: Path, mirrors: list[str], quant: str | None) -> _Subject:
         paths = each.shards
         device = paths[0].stat().st_dev
         if device not in rates:
-            rates[device] = probes.drive_speed(paths).bytes_per_second * len(each.places) / len(blocks.layouts)
+            share = sum(item <= blocks.dense for item in each.places) / (blocks.dense + 1)  # tables are seldom read
+            rates[device] = probes.drive_speed(paths).bytes_per_second * share
     if quant in (None, manifest.quant):
         return _Subject(manifest.quant, forecast.shape_of_files(blocks), sum(rates.values()))
     if METADATA_FILE in manifest.stamps:

@@ -35,7 +35,7 @@ def frame_buffer_bytes(block_bytes: int) -> int:
 
 
 class FrameBuffers:
-    """Buffers for what is read and not kept: zstd frames, and the blocks around a table's row."""
+    """Buffers for zstd frames that have been read and are not yet decompressed into their slot."""
 
     def __init__(self, memory: memoryview) -> None:
         self._nbytes = len(memory) // FRAME_BUFFERS
@@ -119,12 +119,16 @@ class Copy:
         self.read(moved, memory)
         return memory[:nbytes]
 
-    def read_row(self, row: RowLocation, is_freed: Callable[[], bool]) -> tuple[bytes, int]:
+    def blocks_around(self, row: RowLocation) -> list[ChecksumBlock]:
+        return self._blocks.around(row, self.contents.places[row.item])
+
+    def read_row(self, row: RowLocation) -> tuple[bytes, int]:
         """Return a row of a table, and how many bytes were read to check it."""
-        blocks = self._blocks.around(row, self.contents.places[row.item])
-        with self._buffers.borrow() as buffer:
-            self.read(blocks, buffer, is_freed)
-            data = bytes(buffer[row.start % TABLE_BLOCK_BYTES :][: row.nbytes])
+        if not hasattr(self._threads, "row_buffer"):  # not a shared one, which a drive that hangs would keep
+            self._threads.row_buffer = files.aligned_memory(2 * TABLE_BLOCK_BYTES)
+        blocks = self.blocks_around(row)
+        self.read(blocks, self._threads.row_buffer)
+        data = bytes(self._threads.row_buffer[row.start % TABLE_BLOCK_BYTES :][: row.nbytes])
         return data, sum(block.nbytes for block in blocks)
 
     def read_sample(self) -> None:

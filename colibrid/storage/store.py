@@ -111,10 +111,11 @@ class Store:
 
     async def read_rows(self, rows: list[RowLocation]) -> tuple[bytes, int]:
         """Return these rows of a table end to end, and how many bytes were read for them."""
-        read = RowRead(rows, self._readers, self._freed.is_set)
+        read = RowRead(rows, self._readers)
         candidates = self._in_order(self.sources)
         for number, source in enumerate(candidates, 1):
-            has_others = all(any(each.has_item(row.item) for each in candidates[number:]) for row in read.missing)
+            others = [each for each in candidates[number:] if not each.problem]
+            has_others = all(any(each.has_item(row.item) for each in others) for row in read.missing)
             await read.try_source(source, may_give_up=has_others)
         if read.missing:
             raise self._failure(read.errors)

@@ -1,5 +1,6 @@
 """Flash-Next's n-gram table: it stays on disk, and every row that is read from there is checked."""
 
+import errno
 import json
 import shutil
 
@@ -97,10 +98,22 @@ def test_a_drive_that_hangs_is_left_for_a_mirror(sandbox, tmp_path, large):
     sandbox.colibrid("add", large)
     sandbox.colibrid("mirror", "large", tmp_path / "mirror")
     with opened("large") as runner:
-        expected = rows_from(runner, [5, 20_000])
+        rows = range(0, 40_000, 100)  # enough to fill the drive's queue
+        expected = rows_from(runner, rows)
         sandbox.set_rules({large: {"hang": True}})
-        assert (rows_from(runner, [5, 20_000]) == expected).all()
+        for _ in range(2):
+            assert (rows_from(runner, rows) == expected).all()
+        assert sandbox.drive(tmp_path / "mirror")["healthy"]
         sandbox.set_rules({})
+
+
+def test_a_read_that_fails_once_is_tried_again(sandbox, large):
+    sandbox.serve_faulty("64M", {})
+    with opened(large) as runner:
+        expected = rows_from(runner, [5, 20_000])
+        sandbox.set_rules({large: {"errno": errno.EIO, "nth": 1, "times": 1}})
+        assert (rows_from(runner, [5, 20_000]) == expected).all()
+    assert sandbox.rules.with_suffix(".struck").exists()
 
 
 def _as_fp8(weights):
@@ -133,6 +146,14 @@ def test_a_release_is_pulled_from_the_hub_a_shard_at_a_time(sandbox, tmp_path, h
     assert len([file for file in hub if file.endswith(".safetensors")]) == 5
     sandbox.colibrid("pull", folder, "--name=local")
     assert logits("flash").tobytes() == logits("local").tobytes()
+
+
+@pytest.mark.usefixtures("hub")
+def test_a_downloaded_gguf_has_the_checksums_of_its_table_at_once(sandbox, tmp_path, large):
+    write_gguf(large, tmp_path / "hub/acme/flash/flash-F32.gguf")
+    sandbox.colibrid("pull", "acme/flash:F32", "--name=flash")
+    assert json.loads(sandbox.colibrid("inspect", "flash", "--json").stdout)["has_checksums"]
+    sandbox.colibrid("verify", "flash")
 
 
 def test_a_quantised_table_in_a_gguf_of_several_files(sandbox, tmp_path):
