@@ -54,7 +54,7 @@ class Loop:
             session = Session.resume(runner, saved, None) if saved else Session.begin(runner, self.name, None, None)
             tokens = session.prompt_for(line := f"{next(self.lines)} is a number, and this is a line about it")
             report = answer(runner, tokens)
-            session.add_turn(line, report.text, tokens + report.token_ids)
+            session.add_turn(line, report.text, report.reasoning, tokens + report.token_ids)
             session.save()
             saved = session._conversation
             self.finished[self.name] = saved.messages
