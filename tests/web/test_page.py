@@ -77,8 +77,8 @@ def test_a_slow_answer_shows_as_it_comes_and_can_be_stopped(sandbox, serve, tmp_
 
 
 def test_a_prompt_that_is_stopped_stays_unfinished_and_is_offered_again(sandbox, serve, tmp_path, visit):
-    folder = write_agent(tmp_path / "slow", **tiny.WIDE)
-    sandbox.serve_faulty("10M", {folder: {"rate": 20e6}})  # too small for a layer, so every chunk reads
+    folder = write_agent(tmp_path / "slow", **tiny.WIDE, num_hidden_layers=3)  # The last reads nothing for a prompt.
+    sandbox.serve_faulty("16M", {folder: {"rate": 20e6}})
     server = serve(folder, "--prefill-chunk=32")
     page = visit(server)
     send(page, text := "A line.\n" * 120)
