@@ -38,7 +38,8 @@ def peer(path, context=512, **options):
 # llama.cpp always truncates YaRN's ramp, though gpt-oss's config says not to.
 TRUNCATED_YARN = {"rope_scaling": tiny.GPT_OSS["rope_scaling"] | {"truncate": True}}
 # Those that llama.cpp can load. Its OLMoE has no grouped queries, and its indexer needs a power of two.
-FAMILIES = {name: MODELS[name] for name in MODELS if name != "glm-odd"} | {
+# Flash-Next meets it in test_converter.py, since the tests' own file has the compress ratios of 0 that it misreads.
+FAMILIES = {name: MODELS[name] for name in MODELS if name not in ("glm-odd", "flash-next")} | {
     "olmoe": {"model_type": "olmoe", "num_key_value_heads": 4},
     "glm": tiny.GLM | {"index_head_dim": 64},
     "gpt-oss": MODELS["gpt-oss"] | TRUNCATED_YARN,
