@@ -33,14 +33,15 @@ def _profile(engine: Engine, sequence: Sequence, passes: list[list[int]]) -> str
     pool = engine._pool
     timers = table[:, TIMER].copy()
     totals = pool.spent_ns
-    table[:, TIMER], pool.spent_ns = np.arange(len(table)), np.zeros(len(table), np.int64)
+    table[:, TIMER] = np.arange(len(table))
+    pool.use_timers(np.zeros(len(table), np.int64))
     started = time.perf_counter_ns()
     for tokens in passes:
         engine.forward([Chunk(sequence, tokens, 1)])
     whole = time.perf_counter_ns() - started
     shares = pool.spent_ns / whole
     table[:, TIMER] = timers
-    pool.spent_ns = totals
+    pool.use_timers(totals)
 
     names = {address: name for name, address in load_kernels().addresses.items()}
     by_name = Counter()

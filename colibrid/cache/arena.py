@@ -19,6 +19,7 @@ from colibrid.common.machine import memory_nodes
 from colibrid.common.mapping import SLACK_BYTES, map_arena, punch_hole
 from colibrid.common.sizes import round_up
 from colibrid.ipc.protocol import PAGE_BYTES, VERSION_SHIFT
+from colibrid.ipc.signals import SIGNAL_BYTES, Signals, signals_start
 from colibrid.policy.slabs import HUGE_PAGE_BYTES
 
 _MADV_COLLAPSE = 25
@@ -30,18 +31,18 @@ _libc.madvise.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
 
 
 def table_bytes(experts: int) -> int:
-    """The size of RAM's version table and VRAM's together, in whole pages."""
-    return round_up(2 * 8 * experts, PAGE_BYTES)
+    """The size of RAM's version table, VRAM's and the signals together, in whole pages."""
+    return round_up(signals_start(experts) + SIGNAL_BYTES, PAGE_BYTES)
 
 
 class VersionTable:
     def __init__(self, words: NDArray[np.uint64]) -> None:
-        self._words = words
+        self._words = words.data
         self._versions = [0] * len(words)
 
     @property
     def residency(self) -> NDArray[np.bool_]:
-        return self._words > 0
+        return np.asarray(self._words) > 0
 
     def is_published(self, expert: int) -> bool:
         return bool(self._words[expert])
@@ -64,13 +65,16 @@ class Arena:
         os.fchmod(self._descriptor, 0o400)
         self.read_only_descriptor = os.open(f"/proc/self/fd/{self._descriptor}", os.O_RDONLY)
         self.bytes = map_arena(self._descriptor, mmap.PROT_READ | mmap.PROT_WRITE)
+        self.memory = self.bytes.data
         words = self.bytes.view(np.uint64)
         self.ram = VersionTable(words[:experts])
         self.vram = VersionTable(words[experts : 2 * experts])
+        self.address: int = self.bytes.ctypes.data
+        self.signals = Signals(self.address, experts)
         self._prepared: set[int] = set()
         self._preparing = [threading.Lock() for _ in range(_LOCKS)]
         nodes = memory_nodes()
-        is_interleaved = len(nodes) > 1 and numa.interleave(self.bytes.ctypes.data, nbytes, nodes)
+        is_interleaved = len(nodes) > 1 and numa.interleave(self.address, nbytes, nodes)
         self._nodes = len(nodes) if is_interleaved else 1
 
     @property
@@ -87,11 +91,14 @@ class Arena:
             page = number * HUGE_PAGE_BYTES
             with self._preparing[number % _LOCKS]:
                 if page not in self._prepared:
-                    self._prepared.add(page)
                     # An empty range won't collapse. The small page that is touched also decides the huge one's node.
                     self.bytes.item(page + number % self._nodes * PAGE_BYTES)
-                    agreed &= not _libc.madvise(self.bytes.ctypes.data + page, HUGE_PAGE_BYTES, _MADV_COLLAPSE)
+                    agreed &= not _libc.madvise(self.address + page, HUGE_PAGE_BYTES, _MADV_COLLAPSE)
+                    self._prepared.add(page)
         return agreed
+
+    def is_prepared(self, offset: int, nbytes: int) -> bool:
+        return self._prepared.issuperset(range(offset - offset % HUGE_PAGE_BYTES, offset + nbytes, HUGE_PAGE_BYTES))
 
     def free(self, offset: int, nbytes: int) -> None:
         self._prepared.difference_update(range(offset, offset + nbytes, HUGE_PAGE_BYTES))
@@ -102,4 +109,4 @@ class Arena:
         self.free(0, self._nbytes + SLACK_BYTES)
         os.close(self.read_only_descriptor)
         os.close(self._descriptor)
-        del self.bytes, self.ram, self.vram
+        del self.bytes, self.memory, self.ram, self.vram, self.signals

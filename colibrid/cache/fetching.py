@@ -1,6 +1,8 @@
 """Schedules reads into the expert cache: misses first, then prefetches, then warm-up with the hottest experts.
 
-Waiting clients are served round-robin, each within its share of the cache and with at least one slot. A lease keeps an
+The unit of work is a client's request: all that it lacks of one layer gets slots, and goes to the drives together.
+
+Waiting clients take turns, each within its share of the cache and with at least one slot. A lease keeps an
 expert in its slot until the client has used it. Leases ensure progress, not correctness, which comes from the client's
 check of the version table. So they can be taken back from a client that stalls.
 """
@@ -8,27 +10,28 @@ check of the version table. So they can be taken back from a client that stalls.
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
 from colibrid.cache.clients import AttachedClient
-from colibrid.cache.resident import PendingRead, ResidentModel
+from colibrid.cache.resident import ResidentModel
 from colibrid.common.errors import ColibriError
 from colibrid.ipc import protocol
 from colibrid.policy.placement import EvictionLevel, Placement
 from colibrid.storage import sources
 from colibrid.storage.readers import Priority, Readers, ReadHandle
-from colibrid.storage.store import AbandonedError
+from colibrid.storage.reads import AbandonedError, Read
 
 # Doubled at each attempt, so that a client that is only slow gets through in the end.
 FIRST_LEASE_SECONDS = 1.0
 LONGEST_LEASE_SECONDS = 64.0
 # For each model. A read takes its slot when it is queued, so a long queue would only shrink the cache.
-MAX_READS = {Priority.DEMAND: 16, Priority.PREFETCH: 8, Priority.WARM_UP: 4}
+MAX_READS = {Priority.DEMAND: 32, Priority.PREFETCH: 16, Priority.WARM_UP: 8}
 
 
-def _may_read(model: ResidentModel, priority: Priority) -> bool:
-    return sum(read.handle.priority == priority for read in model.reads.values()) < MAX_READS[priority]
+def _room_for_reads(model: ResidentModel, priority: Priority) -> int:
+    return MAX_READS[priority] - [read.handle.priority for read in model.reads.values()].count(priority)
 
 
 class Fetcher:
@@ -38,6 +41,7 @@ class Fetcher:
         self._readers = readers
         self._models = models
         self._room_waiters: list[Callable[[], bool]] = []
+        self._next_serve: asyncio.Handle | None = None
 
     def join(self, client: AttachedClient) -> None:
         self.clients.append(client)
@@ -68,7 +72,8 @@ class Fetcher:
     def fetch(
         self, client: AttachedClient, request: protocol.Fetch, notify: Callable[[protocol.Response], object]
     ) -> None:
-        self._release(client, None)
+        client.model.store.collect()
+        client.release(None)
         client.notify = notify
         client.lease_seconds = min(FIRST_LEASE_SECONDS * 2 ** min(request.attempt, 16), LONGEST_LEASE_SECONDS)
         # Cached experts are leased first, or the reads of the others might evict them.
@@ -77,7 +82,8 @@ class Fetcher:
         self.serve()
 
     def release(self, client: AttachedClient, experts: list[int] | None) -> None:
-        self._release(client, experts)
+        client.model.store.collect()
+        client.release(experts)
         if experts is None:
             self._set_prefetch(client, [])
         self.serve()
@@ -87,128 +93,144 @@ class Fetcher:
         model = client.model
         client.predicted = dict.fromkeys(experts)
         self._placement.mark_predicted(model.cache, experts)
-        client.prefetch_queue = [
-            expert for expert in reversed(client.predicted) if not model.arena.ram.is_published(expert)
-        ]
-        for expert, (handle, _) in model.reads.items():
-            if handle.priority == Priority.PREFETCH and not self._is_wanted(model, expert):
-                self._readers.change(handle, Priority.CANCELLED)
-
-    def _is_wanted(self, model: ResidentModel, expert: int) -> bool:
-        return any(each.model is model and (expert in each.wanted or expert in each.predicted) for each in self.clients)
-
-    def _release(self, client: AttachedClient, experts: list[int] | None) -> None:
-        client.release(experts)
-        if any(expert not in client.model.reads for expert in client.leased):
-            self._start_lease_timer(client)
+        client.prefetch_queue = [expert for expert in client.predicted if not model.arena.ram.is_published(expert)]
+        unwanted = {expert for expert, read in model.reads.items() if read.handle.priority == Priority.PREFETCH}
+        for each in self.clients:
+            if each.model is model:
+                unwanted.difference_update(each.wanted, each.predicted)
+        if unwanted:
+            self._readers.change([model.reads[expert].handle for expert in unwanted], Priority.CANCELLED)
 
     def serve(self) -> None:
         """Give out whatever slots and reads can be given now. Call it whenever memory may have become free."""
-        self._room_waiters = [attempt for attempt in self._room_waiters if not attempt()]
+        if self._next_serve:
+            self._next_serve.cancel()
+            self._next_serve = None
+        if self._room_waiters:
+            self._room_waiters = [attempt for attempt in self._room_waiters if not attempt()]
         if not self._room_waiters:
             share_bytes = self._placement.cache_bytes // max(1, len(self.clients))
             if self._serve_misses(share_bytes):
-                self._serve_prefetches(share_bytes)
+                for client in self.clients:
+                    self._serve_prefetches(client, share_bytes)
                 self._warm_up()
-
-    def _can_serve(self, client: AttachedClient, share_bytes: int) -> bool:
-        model = client.model
-        expert = client.next_wanted(share_bytes)
-        return expert is not None and (model.cache.has_slot(expert) or _may_read(model, Priority.DEMAND))
-
-    def _next_client(self, share_bytes: int) -> AttachedClient | None:
-        return next((each for each in self.clients if self._can_serve(each, share_bytes)), None)
+        is_crowded = bool(self._room_waiters) or any(client.wanted for client in self.clients)
+        for client in self.clients:
+            client.model.arena.signals.set_crowded(is_crowded)
+            # A client that is in nobody's way may keep its leases for as long as it likes.
+            if (len(self.clients) > 1 or self._room_waiters) and not client.leased <= client.model.reads.keys():
+                self._start_lease_timer(client)
 
     def _serve_misses(self, share_bytes: int) -> bool:
         """False if a miss is left waiting for room."""
-        to_notify = set()
-        while client := self._next_client(share_bytes):
-            model = client.model
-            expert = next(iter(client.wanted))
-            if expert in model.reads:
-                self._readers.change(model.reads[expert].handle, Priority.DEMAND)
-            elif model.cache.has_slot(expert):
-                to_notify.add(client)
-            elif not self._start_read(model, expert, Priority.DEMAND, EvictionLevel.ANYTHING, client):
-                break  # If the others could go first, this client might starve.
-            client.lease(expert)
-            self.clients.remove(client)
-            self.clients.append(client)
-        for each in to_notify:
-            self._notify_ready(each)
-        return client is None
+        waiting = [client for client in self.clients if client.wanted]
+        for turn, client in enumerate(waiting):
+            leased = len(client.leased)
+            has_room = self._lease(client, share_bytes, len(waiting) - turn)
+            if len(client.leased) > leased:
+                self.clients.remove(client)
+                self.clients.append(client)
+            if not has_room:
+                return False  # If the others could go first, this client might starve.
+        return True
 
-    def _serve_prefetches(self, share_bytes: int) -> None:
-        for client in self.clients:
-            model = client.model
-            while client.may_prefetch(share_bytes) and _may_read(model, Priority.PREFETCH):
-                expert = client.prefetch_queue[-1]
-                if expert in model.reads:
-                    handle = model.reads[expert].handle
-                    if handle.priority == Priority.WARM_UP:
-                        self._readers.change(handle, Priority.PREFETCH)
-                elif not model.cache.has_slot(expert):
-                    is_started = self._start_read(model, expert, Priority.PREFETCH, EvictionLevel.UNPINNED, client)
-                    if not is_started:
-                        break
-                client.prefetch_queue.pop()
+    def _lease(self, client: AttachedClient, share_bytes: int, sharers: int) -> bool:
+        """Lease what the client wants, within its share of the cache and of the reads. False if room runs out."""
+        model = client.model
+        most_reads = -(-_room_for_reads(model, Priority.DEMAND) // sharers)
+        under_way = []
+        reads: list[Read] = []
+        has_room = True
+        for expert in client.next_wanted(share_bytes):
+            if expert in model.reads:
+                under_way.append(model.reads[expert].handle)
+            elif not model.cache.has_slot(expert):
+                if len(reads) >= most_reads:
+                    break
+                has_room = self._placement.place(model.cache, expert)
+                if not has_room:
+                    break
+                reads.append(self._plan_read(model, expert, Priority.DEMAND, client))
+            client.lease(expert)
+        if under_way:
+            self._readers.change(under_way, Priority.DEMAND)
+        if reads:
+            model.store.read_experts(reads)
+        return has_room
+
+    def _serve_prefetches(self, client: AttachedClient, share_bytes: int) -> None:
+        model = client.model
+        experts = client.next_prefetches(share_bytes)
+        most_reads = _room_for_reads(model, Priority.PREFETCH) if experts else 0
+        reads: list[Read] = []
+        for expert in experts:
+            if expert in model.reads:
+                handle = model.reads[expert].handle
+                if handle.priority == Priority.WARM_UP:
+                    self._readers.change([handle], Priority.PREFETCH)
+            elif not model.cache.has_slot(expert):
+                if len(reads) >= most_reads or not self._placement.place(model.cache, expert, EvictionLevel.UNPINNED):
+                    break
+                reads.append(self._plan_read(model, expert, Priority.PREFETCH, client))
+            del client.prefetch_queue[0]
+        if reads:
+            model.store.read_experts(reads)
 
     def _warm_up(self) -> None:
         """Load the hottest experts until the cache is full. It never evicts an expert of a model that is in use."""
-        for model in list(self._models.values()):
+        for model in [each for each in self._models.values() if each.to_warm]:
             level = EvictionLevel.IDLE_EXPERTS if model.cache.users else EvictionLevel.FREE_MEMORY
-            while model.to_warm and _may_read(model, Priority.WARM_UP):
+            most_reads = _room_for_reads(model, Priority.WARM_UP)
+            reads: list[Read] = []
+            while model.to_warm and len(reads) < most_reads:
                 expert = model.to_warm.popleft()
-                is_needed = not model.cache.has_slot(expert) and not model.cache.is_redundant[expert]
-                if is_needed and not self._start_read(model, expert, Priority.WARM_UP, level):
+                if model.cache.has_slot(expert) or model.cache.is_redundant[expert]:
+                    continue
+                if self._placement.place(model.cache, expert, level):
+                    reads.append(self._plan_read(model, expert, Priority.WARM_UP, None))
+                else:
                     model.to_warm.clear()
+            if reads:
+                model.store.read_experts(reads)
 
-    def _start_read(
-        self,
-        model: ResidentModel,
-        expert: int,
-        priority: Priority,
-        level: EvictionLevel,
-        requester: AttachedClient | None = None,
-    ) -> bool:
-        if not self._placement.place(model.cache, expert, level):
-            return False
-        model.cache.leases[expert] += 1  # The read has a lease of its own, in case its client dies.
-        # A mirror that hangs keeps the slots that it was filling, so one slot is always kept from the mirrors.
+    def _plan_read(
+        self, model: ResidentModel, expert: int, priority: Priority, requester: AttachedClient | None
+    ) -> Read:
+        model.cache.leases_of[expert] += 1  # The read has a lease of its own, in case its client dies.
+        handle = ReadHandle(priority, may_stripe=len(model.store.sources) > 1 and self._may_stripe(model, expert))
+        return model.plan_read(expert, handle, partial(self._end_read, model, requester))
+
+    def _may_stripe(self, model: ResidentModel, expert: int) -> bool:
+        """A mirror that hangs keeps the slots that it was filling, so one slot is always kept from the mirrors."""
         size_class = model.cache.class_of(expert)
         slots = self._placement.cache_bytes // size_class.slab_bytes * size_class.slots_per_slab
         at_risk = model.quarantined + sum(read.handle.may_stripe for read in model.reads.values())
-        handle = ReadHandle(priority, may_stripe=at_risk + 1 < slots)
-        model.reads[expert] = PendingRead(handle, asyncio.create_task(self._read(model, expert, handle, requester)))
-        return True
+        return at_risk + 1 < slots
 
-    async def _read(
-        self, model: ResidentModel, expert: int, handle: ReadHandle, requester: AttachedClient | None
-    ) -> None:
-        failure = None
-        try:
-            await model.read_expert(expert, handle)
-        except AbandonedError as abandoned:
-            self._quarantine(model, expert, abandoned.ended)
-        except Exception as error:
-            failure = protocol.Failure(sources.explain_read(error))
-            model.cache.vacate(expert)
-            model.to_warm.clear()
+    def _end_read(self, model: ResidentModel, requester: AttachedClient | None, read: Read) -> None:
+        expert = read.item
         if requester:
-            requester.bytes_read += handle.bytes_read
-        model.cache.leases[expert] -= 1
+            requester.bytes_read += read.handle.bytes_read
+        model.cache.leases_of[expert] -= 1
         del model.reads[expert]
-        for client in [each for each in self.clients if each.model is model and expert in each.leased]:
-            if failure:
-                self._release(client, None)
-                client.notify(failure)
-            elif model.cache.has_slot(expert):
-                self._notify_ready(client)
-            else:
-                self._release(client, [expert])
+        if read.error:
+            self._drop_read(model, expert, read.error)
+        self._next_serve = self._next_serve or asyncio.get_running_loop().call_soon(self.serve)
+
+    def _drop_read(self, model: ResidentModel, expert: int, error: Exception) -> None:
+        waiting = [each for each in self.clients if each.model is model and expert in each.leased]
+        if isinstance(error, AbandonedError):
+            self._quarantine(model, expert, error.ended)
+            for client in waiting:
+                client.release([expert])
                 client.wanted = {expert: None} | client.wanted
-                client.notify(protocol.ExpertsReady())  # It may be keeping leases, since it was told that nobody waits.
-        self.serve()
+            return
+        failure = protocol.Failure(sources.explain_read(error))
+        model.cache.vacate(expert)
+        model.to_warm.clear()
+        for client in waiting:
+            client.release(None)
+            client.notify(failure)
 
     def _quarantine(self, model: ResidentModel, expert: int, ended: asyncio.Future[None]) -> None:
         """Keep the slot of an abandoned read out of use until that read has ended, since it may still write there."""
@@ -223,20 +245,13 @@ class Fetcher:
 
         ended.add_done_callback(free)
 
-    def _notify_ready(self, client: AttachedClient) -> None:
-        self._start_lease_timer(client)
-        is_crowded = bool(client.wanted or self._room_waiters) or len(self.clients) > 1
-        client.notify(protocol.ExpertsReady(is_crowded))
-
     def _start_lease_timer(self, client: AttachedClient) -> None:
         if not client.expiry:
             client.expiry = asyncio.get_running_loop().call_later(client.lease_seconds, self._expire, client)
 
     def _expire(self, client: AttachedClient) -> None:
         client.expiry = None
-        if self.clients == [client] and not self._room_waiters:
-            self._start_lease_timer(client)  # it is in nobody's way
-        else:
+        if len(self.clients) > 1 or self._room_waiters:
             client.notify(protocol.LeaseExpired())
             self.release(client, None)
 
@@ -246,5 +261,7 @@ class Fetcher:
         for experts in (model.reads, *(client.leased for client in self.clients if client.model is model)):
             lease_counts[list(experts)] += 1
         is_landed[list(model.reads)] = False
+        is_published = model.arena.ram.residency
+        is_published[list(model.reads)] = False  # A read's thread may have published it already.
         assert (model.cache.leases[: model.expert_count] == lease_counts).all(), "a lease has no owner"
-        assert (model.arena.ram.residency == is_landed).all(), "the version table and the slots disagree"
+        assert (is_published == is_landed).all(), "the version table and the slots disagree"

@@ -24,7 +24,7 @@ from colibrid.policy.promotion import VramExpertCache
 from colibrid.policy.slabs import ExpertCache
 from colibrid.storage import sources
 from colibrid.storage.readers import Priority, Readers, ReadHandle
-from colibrid.storage.store import AbandonedError
+from colibrid.storage.reads import AbandonedError
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ class Promoter:
                 card.placement.remove(cache)
                 del self._owners[cache]
             if cached.handle:
-                self._readers.change(cached.handle, Priority.CANCELLED)
+                self._readers.change([cached.handle], Priority.CANCELLED)
             self._thread.submit(_unpin, cached)
 
     def evict(self, cache: ExpertCache, expert: int) -> None:

@@ -24,8 +24,9 @@ from colibrid.policy.placement import KVPool, Placement
 from colibrid.policy.slabs import ExpertCache
 from colibrid.storage.files import aligned_memory
 from colibrid.storage.readers import Priority, Readers, ReadHandle
+from colibrid.storage.reads import AbandonedError
 from colibrid.storage.sources import STALL_SECONDS
-from colibrid.storage.store import AbandonedError, Store
+from colibrid.storage.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -122,7 +123,6 @@ class RamTier:
         model.used_at = time.monotonic()
         if model.is_idle:
             self._wake(model)
-        model.free_stray_pages()
 
     def unload_idle(self, idle_seconds: float) -> None:
         """Unload the models that have gone unused. One with a client attached keeps its dense weights."""
@@ -169,11 +169,8 @@ class RamTier:
         async with self._locks[identity]:
             while (model := self.models.get(identity)) and not model.cache.users and model.reads:
                 model.to_warm.clear()
-                for read in model.reads.values():
-                    self._readers.change(read.handle, Priority.CANCELLED)
-                tasks = [read.task for read in model.reads.values()]
-                done, _ = await asyncio.wait(tasks, timeout=2 * STALL_SECONDS)
-                if not done:
+                self._readers.change([read.handle for read in model.reads.values()], Priority.CANCELLED)
+                if not await _any_read_ends(model, 2 * STALL_SECONDS):
                     raise ColibriError(f"reads from {model.manifest.folder} have not ended. Try again when they have")
             if model and not model.cache.users:
                 self._discard(model)
@@ -240,9 +237,19 @@ class RamTier:
         log.info("unloaded %s", model.manifest.folder)
 
 
+async def _any_read_ends(model: ResidentModel, seconds: float) -> bool:
+    reads = set(model.reads.values())
+    deadline = time.monotonic() + seconds
+    while reads.issubset(model.reads.values()):
+        if time.monotonic() > deadline:
+            return False
+        await asyncio.sleep(0.005)
+    return True
+
+
 async def _read_uncached(store: Store, expert: int) -> memoryview:
     while True:
         with suppress(AbandonedError):
             memory = aligned_memory(store.blocks.layouts[expert].end)
-            await store.read_expert(expert, memory, ReadHandle(), lambda *_: None)
+            await store.read_expert(expert, memory, ReadHandle())
             return memory

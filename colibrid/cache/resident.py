@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections import deque
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -19,12 +20,8 @@ from colibrid.ipc import protocol
 from colibrid.policy.slabs import ExpertCache
 from colibrid.storage.copies import FrameBuffers
 from colibrid.storage.readers import Readers, ReadHandle
+from colibrid.storage.reads import Read
 from colibrid.storage.store import Store
-
-
-class PendingRead(NamedTuple):
-    handle: ReadHandle
-    task: asyncio.Task[None]
 
 
 def _dense_start(blocks: Blocks) -> int:
@@ -68,7 +65,7 @@ class ResidentModel:
         buffers = self.arena.bytes[_buffers_start(blocks) :][: FrameBuffers.bytes_for(blocks)]
         self.store = Store(blocks, readers, FrameBuffers(buffers.data))
         self.staging_lock = asyncio.Lock()  # A read that hangs may still write `staging`, so it keeps this.
-        self.reads: dict[int, PendingRead] = {}
+        self.reads: dict[int, Read] = {}
         self.quarantined = 0  # slots that an abandoned read may still write
         self.to_warm: deque[int] = deque()  # to be read in the background, while there is room
         self.used_at = time.monotonic()
@@ -90,11 +87,20 @@ class ResidentModel:
         start = _dense_start(self.store.blocks)
         await self.store.read_dense(self.arena.bytes[start:].data, handle, self.arena.preparer(start))
 
-    async def read_expert(self, expert: int, handle: ReadHandle) -> None:
-        """Fill the slot that the expert has been given, and publish it."""
+    def plan_read(self, expert: int, handle: ReadHandle, on_end: Callable[[Read], None]) -> Read:
+        """A read that fills the slot that the expert has been given, and publishes it. The store starts it."""
+        arena = self.arena
         start = self.cache.offset(expert)
-        await self.store.read_expert(expert, self.arena.bytes[start:].data, handle, self.arena.preparer(start))
-        self.arena.ram.publish(expert, start)
+        nbytes = self.store.blocks.layouts[expert].end
+        memory = arena.memory[start : start + nbytes]
+        publish = partial(arena.ram.publish, expert, start)
+        read = Read(expert, memory, handle, publish=publish, announce=arena.signals.wake, on_end=on_end)
+        if arena.is_prepared(start, nbytes):
+            read.address = arena.address + start
+        else:  # Clearing new pages takes as long as reading into them, so such a read gets threads of its own.
+            read.prepare = arena.preparer(start)
+        self.reads[expert] = read
+        return read
 
     async def read_rows(self, table: str, rows: list[int]) -> tuple[bytes, int]:
         """Return them end to end, and how many bytes were read for them."""
@@ -111,7 +117,7 @@ class ResidentModel:
             nbytes = blocks.layouts[expert].end
             self.staging[:nbytes] = self.arena.bytes[self.cache.offset(expert) :][:nbytes]
         else:
-            await self.store.read_expert(expert, self.staging.data, handle, lambda *_: None)
+            await self.store.read_expert(expert, self.staging.data, handle)
 
     def placed_dense(self) -> dict[str, protocol.Placed]:
         start = _dense_start(self.store.blocks)

@@ -2,7 +2,4 @@
 
 import xxhash
 
-
-def checksum(data: bytes | memoryview) -> int:
-    # Older releases of xxhash keep the GIL in their one-call functions, and release it here.
-    return xxhash.xxh3_64(data).intdigest()
+checksum = xxhash.xxh3_64_intdigest

@@ -6,6 +6,7 @@ Stored checksums and frames depend on where the cuts fall, so that is part of th
 """
 
 import bisect
+import functools
 import itertools
 from typing import NamedTuple
 
@@ -64,6 +65,12 @@ def block_bytes_for(item_bytes: int) -> int:
     return min(max(even, SMALLEST_BLOCK_BYTES), LARGEST_BLOCK_BYTES)
 
 
+@functools.lru_cache(4096)  # Most experts are cut like many others.
+def _cuts(runs: tuple[tuple[int, int], ...], step: int) -> tuple[slice, ...]:
+    cuts = split([Run("", 0, nbytes, target) for target, nbytes in runs], step)
+    return tuple(slice(cut.target, cut.target + cut.nbytes) for cut in cuts)
+
+
 def _key_of(run: Run) -> int:
     return checksum(f"{run.file} {run.offset} {run.nbytes}".encode())
 
@@ -83,6 +90,7 @@ class Blocks:
         self._block_bytes = [block_bytes_for(layout.end) for layout in self.expert_layouts]
         self.largest_expert_block_bytes = max(self._block_bytes, default=0)
         self._block_bytes.append(block_bytes_for(_own_bytes(self.layouts[self.dense].runs)))
+        self._expert_cuts: dict[int, tuple[slice, ...]] = {}
         self.tables: dict[str, TableItems] = {}
         for name, parts in manifest.tables.items():
             segments = list(segments_of(parts))
@@ -110,10 +118,19 @@ class Blocks:
     def _cut(self, item: int, runs: list[Run]) -> list[Run]:
         return [cut for run in runs for cut in split([run], self._step(item, run))]
 
-    def checksum_of(self, number: int) -> int:
-        if number >= self.own_count:
-            return self.manifest.indexer_checksums[number - self.own_count]
-        return self.checksums[number]
+    def cuts_of(self, expert: int) -> tuple[slice, ...]:
+        """Where each of an expert's blocks lies in its memory."""
+        if expert not in self._expert_cuts:
+            runs = tuple((run.target, run.nbytes) for run in self.layouts[expert].runs)
+            self._expert_cuts[expert] = _cuts(runs, self._block_bytes[expert])
+        return self._expert_cuts[expert]
+
+    def checksums_from(self, first: int, count: int) -> list[int]:
+        end = first + count
+        own = self.checksums.between(first, min(end, self.own_count))
+        if end <= self.own_count:
+            return own
+        return [*own, *self.manifest.indexer_checksums[max(0, first - self.own_count) : end - self.own_count]]
 
     def keys(self) -> Words:
         """For each of the model's own blocks, a hash of where it lies."""

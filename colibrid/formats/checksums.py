@@ -83,6 +83,10 @@ class BlockChecksums:
     def __getitem__(self, number: int) -> int:
         return int(self._values[number])
 
+    def between(self, first: int, end: int) -> list[int]:
+        values: list[int] = self._values[first:end].tolist()
+        return values
+
     @property
     def is_complete(self) -> bool:
         return bool(self._values.all())

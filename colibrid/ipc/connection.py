@@ -8,7 +8,7 @@ import socket
 import struct
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self, TypeVar, cast
 
 import msgspec
 import zmq
@@ -22,6 +22,9 @@ A = TypeVar("A", bound=protocol.Message)
 
 WELCOME_SECONDS = 10
 _RESPONSES = msgspec.msgpack.Decoder(protocol.ResponseEnvelope)
+# As plain numbers, since the enums' operators are slow.
+_EVENTS = int(zmq.EVENTS)
+_READABLE = int(zmq.POLLIN)
 _LOST = "lost the connection to the daemon: it was stopped or has died. Start it again with `colibrid serve --detach`"
 _CREDENTIALS = struct.Struct("iII")  # a pid, a uid and a gid
 
@@ -119,13 +122,25 @@ class Connection:
         while True:
             if self._requests not in dict(self._poller.poll()):
                 raise self._lost()
-            envelope = _RESPONSES.decode(self._requests.recv())
-            if envelope.id not in (request_id, 0):
-                continue
-            if isinstance(envelope.body, protocol.Failure):
-                self.check_alive()  # ZeroMQ reconnects silently, and the next daemon refuses our token
-                raise (UnknownModelError if envelope.body.unknown_model else ColibriError)(envelope.body.message)
-            return envelope.body
+            if response := self._take_response(request_id):
+                return response
+
+    def poll(self, request_id: int) -> protocol.Response | None:
+        """The same, without waiting."""
+        while cast("int", self._requests.get(_EVENTS)) & _READABLE:
+            if response := self._take_response(request_id):
+                return response
+        self.check_alive()
+        return None
+
+    def _take_response(self, request_id: int) -> protocol.Response | None:
+        envelope = _RESPONSES.decode(self._requests.recv())
+        if envelope.id not in (request_id, 0):
+            return None
+        if isinstance(envelope.body, protocol.Failure):
+            self.check_alive()  # ZeroMQ reconnects silently, and the next daemon refuses our token
+            raise (UnknownModelError if envelope.body.unknown_model else ColibriError)(envelope.body.message)
+        return envelope.body
 
     def tell(self, request: protocol.Request | protocol.Notification) -> None:
         """Send a request without waiting for its response. If the daemon is gone, nothing happens."""

@@ -18,7 +18,7 @@ from msgspec import Meta, Struct
 
 from colibrid.common.errors import ColibriError
 
-VERSION = 5
+VERSION = 6
 REQUESTS_SUFFIX = ".zmq"
 MAX_REQUEST_BYTES = 1 << 20
 MAX_TOKENS_PER_REPORT = 1 << 20
@@ -406,8 +406,8 @@ class RoutingReport(Message):
 class Fetch(Message):
     """Load these experts and lease them, as many at a time as there is room for. This replaces the last Fetch.
 
-    `ExpertsReady` follows whenever some are ready, and `LeaseExpired` if the client keeps its leases for too long.
-    Each further `attempt` gets longer leases.
+    The version table shows each as it lands, and the arena's signals wake the client. A response comes only if a read
+    fails, or the client keeps its leases for too long: `LeaseExpired`. Each further `attempt` gets longer leases.
     """
 
     experts: list[Count]
@@ -444,13 +444,6 @@ class Prefilling(Message):
 
 class Done(Message):
     pass
-
-
-class ExpertsReady(Message):
-    """Some of a Fetch's experts are ready. The version table says which."""
-
-    # Whether anyone may be waiting for the client's slots. If not, it can keep them until its next Fetch.
-    is_crowded: bool = True
 
 
 class LeaseExpired(Message):
@@ -742,7 +735,7 @@ Request = (
 Notification = Fetch | Release | RoutingReport | Prefilling | UseVram
 StateResponse = KVLimit | Slots | Restored | KVListing | KVCopy | Deleted | Found | Saved
 ModelResponse = ModelInfo | Details | Snapshot | Atlas | Attached | ExpertCopy | Rows
-Response = StateResponse | ModelResponse | Done | ExpertsReady | LeaseExpired | Failure | Usage | Status | VramLease
+Response = StateResponse | ModelResponse | Done | LeaseExpired | Failure | Usage | Status | VramLease
 
 
 class RequestEnvelope(Struct, array_like=True):

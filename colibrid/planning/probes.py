@@ -19,10 +19,10 @@ from colibrid.formats.manifest import FileStamp
 from colibrid.planning.forecast import Cpu
 from colibrid.policy.slabs import HUGE_PAGE_BYTES
 from colibrid.storage import files
-from colibrid.storage.readers import QUEUE_DEPTH
 
 _SCRATCH_BYTES = 128 * MIB
 _READ_BYTES = 4 * MIB
+_READERS = 8
 
 
 class DriveSpeed(NamedTuple):
@@ -72,20 +72,20 @@ def drive_speed(paths: list[Path], seconds: float = 0.3) -> DriveSpeed:
     """Large reads at random places in these files, with the drive's queue full."""
     stamps = {path: FileStamp.of(path.stat()) for path in paths}
     parts = [(path, start) for path, stamp in stamps.items() for start in range(0, stamp.size, _READ_BYTES)]
-    arena = Arena(QUEUE_DEPTH * _READ_BYTES, 0)
-    arena.prepare(0, QUEUE_DEPTH * _READ_BYTES)
+    arena = Arena(_READERS * _READ_BYTES, 0)
+    arena.prepare(0, _READERS * _READ_BYTES)
 
     def read(thread: int, direct: bool) -> int:
         path, start = random.choice(parts)
         nbytes = min(_READ_BYTES, stamps[path].size - start)
-        target = arena.bytes.reshape(QUEUE_DEPTH, -1)[thread].data
+        target = arena.bytes.reshape(_READERS, -1)[thread].data
         files.read_exactly(path, stamps[path], start, nbytes, target, direct)
         return nbytes
 
     try:
-        return DriveSpeed(_rate(QUEUE_DEPTH, seconds, lambda thread: read(thread, True)), True)
+        return DriveSpeed(_rate(_READERS, seconds, lambda thread: read(thread, True)), True)
     except files.DirectRefusedError:
-        return DriveSpeed(_rate(QUEUE_DEPTH, seconds, lambda thread: read(thread, False)), False)
+        return DriveSpeed(_rate(_READERS, seconds, lambda thread: read(thread, False)), False)
     finally:
         arena.close()
 

@@ -6,7 +6,7 @@ ones, and a long history.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +23,8 @@ _BATCH_AS_RECENT = 8
 _BATCH_AS_HISTORY = 16
 # An expert loses its pin while its recent rate is below this share of its historical rate.
 _PIN_MIN_RECENT_SHARE = 0.25
-_CHANCE_CHANGE = 2 * (1 - 0.5 ** (1 / RECENT_HALF_LIFE_TOKENS))  # what two tokens add to a recent rate
+_RECENT_KEPT = 0.5 ** (1 / RECENT_HALF_LIFE_TOKENS)  # after a token
+_CHANCE_CHANGE = 2 * (1 - _RECENT_KEPT)  # what two tokens add to a recent rate
 _LEAST_RATE = 1e-4
 _PRIOR_COUNT = 8  # Additive smoothing: `steady_rates` credits every expert with this many tokens.
 
@@ -44,6 +45,7 @@ class Heat:
         self._latest = np.zeros(shape)
         self._recent = np.zeros(shape)
         self._history = np.zeros(shape)
+        self._by_expert: list[Any] = [rates.ravel().data for rates in (self._latest, self._recent, self._history)]
         self._history_tokens = np.zeros((layers, 1))
         self._is_predicted = np.zeros(self._history.shape, bool)
         self._layer = layers - 1  # the last layer of the latest report
@@ -69,9 +71,18 @@ class Heat:
         layers, per_layer = self._history.shape
         first = min(experts) // per_layer
         last = max(experts) // per_layer
-        rows = slice(first, last + 1)
-        rates = np.zeros((last + 1 - first, per_layer))
-        rates.flat[np.subtract(experts, first * per_layer)] = np.minimum(counts, tokens) / tokens
+        if first == last and tokens == 1:
+            self._learn_token(first, experts, counts)
+        else:
+            self._learn_batch(slice(first, last + 1), tokens, experts, counts)
+        self._layer = last
+        self._batch_tokens = tokens
+        self.updates += 1
+        return (last + 1 - first) / layers
+
+    def _learn_batch(self, rows: slice, tokens: int, experts: Sequence[int], counts: Sequence[int]) -> None:
+        rates = np.zeros_like(self._latest[rows])
+        rates.flat[np.subtract(experts, rows.start * rates.shape[1])] = np.minimum(counts, tokens) / tokens
         faded = 1 - 0.5 ** (min(tokens, _BATCH_AS_RECENT) / RECENT_HALF_LIFE_TOKENS)
         weight = min(tokens, _BATCH_AS_HISTORY)
         self._latest[rows] = rates
@@ -79,10 +90,20 @@ class Heat:
         self._history_tokens[rows] = np.minimum(self._history_tokens[rows] + weight, HISTORY_TOKENS)
         self._history[rows] += (rates - self._history[rows]) * (weight / self._history_tokens[rows])
         self._is_predicted[rows] = False
-        self._layer = last
-        self._batch_tokens = tokens
-        self.updates += 1
-        return len(rates) / layers
+
+    def _learn_token(self, layer: int, experts: Sequence[int], counts: Sequence[int]) -> None:
+        """`_learn_batch` for one token in one layer. It comes with every miss, so it makes few calls to NumPy."""
+        tokens = min(self._history_tokens.item(layer) + 1, HISTORY_TOKENS)
+        self._history_tokens[layer] = tokens
+        self._latest[layer] = self._is_predicted[layer] = 0
+        self._recent[layer] *= _RECENT_KEPT
+        self._history[layer] *= 1 - 1 / tokens
+        latest, recent, history = self._by_expert
+        for expert, count in zip(experts, counts, strict=True):
+            if count and not latest[expert]:
+                latest[expert] = 1
+                recent[expert] += 1 - _RECENT_KEPT
+                history[expert] += 1 / tokens
 
     def mark_predicted(self, experts: Sequence[int]) -> None:
         """A client is prefetching these for a layer that it is about to reach."""

@@ -23,6 +23,8 @@ _STEADY_HALF_LIFE_TOKENS = 4096
 _MOVE_PENALTY = 2
 # Added to the scores of pinned and prefetched experts. It exceeds any reuse score, so they are evicted last.
 _KEEP_BONUS = 1e6
+# One ranking chooses so small a share of a size class that its order still holds when the last of them goes.
+_SLOTS_FOR_A_RANKED_VICTIM = 16
 
 
 class EvictionLevel(IntEnum):
@@ -93,6 +95,7 @@ class Placement:
         self._memory = memory
         self._scores: dict[ExpertCache, Rates] = {}  # cached until the heat changes
         self._tokens_to_pinning = 0.0
+        self._next_victims: dict[SizeClass, dict[int, None]] = {}  # the least wanted first
 
     @property
     def used_bytes(self) -> int:
@@ -136,6 +139,7 @@ class Placement:
     def remove(self, cache: ExpertCache) -> None:
         self.caches.remove(cache)
         self._scores.pop(cache, None)
+        self._next_victims.clear()
         self._memory.drop(cache)
 
     def place(self, cache: ExpertCache, expert: int, level: EvictionLevel = EvictionLevel.ANYTHING) -> bool:
@@ -147,6 +151,8 @@ class Placement:
                 size_class.open_slab()
             elif level >= EvictionLevel.UNPINNED and 0 < missing_bytes <= self.kv.spare_bytes:
                 self.kv.evict_idle()
+            elif level >= EvictionLevel.UNPINNED and self._evict_next(cache, size_class):
+                break
             elif not self._reclaim(size_class, level):
                 # A size class that has a slab can wait for a lease to end. One that has none might wait for ever, so
                 # it may evict any idle KV state.
@@ -174,6 +180,9 @@ class Placement:
             each.steady_activity = each.steady_activity * steady + (1 - steady) * share
             each.activity = max(1e-9, each.activity * remaining + (1 - remaining) * share)
         self._scores.clear()
+        if tokens > 1 or len(self.caches) > 1:  # Then the scores of other experts than these change much.
+            self._next_victims.clear()
+        self._spare(cache, experts)
         self._tokens_to_pinning -= passed
         if self._tokens_to_pinning <= 0:
             self.pin()
@@ -181,11 +190,13 @@ class Placement:
     def mark_predicted(self, cache: ExpertCache, experts: Sequence[int]) -> None:
         cache.heat.mark_predicted(experts)
         self._scores.pop(cache, None)
+        self._spare(cache, experts)
 
     def pin(self) -> None:
         """Pin each model's hottest experts. Busier models get a larger quota."""
         self._tokens_to_pinning = _TOKENS_BETWEEN_PINNINGS
         self._scores.clear()
+        self._next_victims.clear()
         room_bytes = self.budget_bytes - self.kv.live_bytes - sum(cache.fixed_bytes for cache in self.caches)
         activity = sum(cache.activity for cache in self.caches)
         for cache in self.caches:
@@ -227,11 +238,42 @@ class Placement:
                     yield Victim(level, least / nbytes, cache, size_class, int(number))
 
     def _reclaim(self, target_class: SizeClass | None, level: EvictionLevel) -> bool:
-        victim = min(self._victims(target_class), key=lambda each: each[:2], default=None)
-        if victim is None or victim.level > level:
+        victims = sorted(self._victims(target_class), key=lambda each: each[:2])
+        if not victims or victims[0].level > level:
             return False
-        self._remove_victim(victim, target_class)
+        best = victims[0]
+        self._remove_victim(best, target_class)
+        if target_class and best.size_class is target_class and best.level == EvictionLevel.UNPINNED:
+            rivals = [each.score_per_byte * target_class.slot_bytes for each in victims[1:] if each.level == best.level]
+            self._rank_victims(best.cache, target_class, below=min([_KEEP_BONUS, *rivals]))
         return True
+
+    def _rank_victims(self, cache: ExpertCache, size_class: SizeClass, below: float) -> None:
+        """Choose the next victims all at once. Scoring every expert for each miss would take as long as its read."""
+        [cached] = np.nonzero(size_class.occupants.ravel() >= 0)
+        experts = size_class.occupants.ravel()[cached]
+        scores = np.where(cache.leases[experts] > 0, np.inf, self._scores_of(cache)[experts])
+        count = len(experts) // _SLOTS_FOR_A_RANKED_VICTIM
+        lowest = np.argpartition(scores, count)[:count] if count else cached[:0]
+        lowest = lowest[np.argsort(scores[lowest])]
+        self._next_victims[size_class] = dict.fromkeys(experts[lowest[scores[lowest] < below]].tolist())
+
+    def _evict_next(self, cache: ExpertCache, size_class: SizeClass) -> bool:
+        ranked = self._next_victims.get(size_class)
+        while ranked:
+            expert = next(iter(ranked))
+            del ranked[expert]
+            if cache.has_slot(expert) and not cache.leases_of[expert]:
+                self._evict(cache, expert)
+                return True
+        return False
+
+    def _spare(self, cache: ExpertCache, experts: Sequence[int]) -> None:
+        """These are wanted again, so their places among the next victims no longer hold."""
+        for size_class in cache.classes:
+            if ranked := self._next_victims.get(size_class):
+                for expert in ranked.keys() & experts:
+                    del ranked[expert]
 
     def _remove_victim(self, victim: Victim, target_class: SizeClass | None) -> None:
         _, _, cache, size_class, number = victim

@@ -39,7 +39,9 @@ class SizeClass:
         slabs = -(-experts // self.slots_per_slab) + 1  # one to spare, for slots in quarantine
         self.end = start + slabs * self.slab_bytes
         self.occupants = np.full((slabs, self.slots_per_slab), EMPTY)
+        self.occupant_of = self.occupants.ravel().data  # by slot
         self.is_open = np.zeros(slabs, bool)
+        self.used_bytes = 0
         self.free_slots: list[int] = []
 
     def slab_offset(self, slab: int) -> int:
@@ -52,19 +54,17 @@ class SizeClass:
     def open_slab(self) -> None:
         slab = int(self.is_open.argmin())
         self.is_open[slab] = True
+        self.used_bytes += self.slab_bytes
         self.free_slots += reversed(range(slab * self.slots_per_slab, (slab + 1) * self.slots_per_slab))
 
     def close_slab(self, slab: int) -> None:
         self.is_open[slab] = False
+        self.used_bytes -= self.slab_bytes
         self.free_slots = [slot for slot in self.free_slots if slot // self.slots_per_slab != slab]
 
     def free(self, slot: int) -> None:
-        self.occupants.flat[slot] = EMPTY
+        self.occupant_of[slot] = EMPTY
         self.free_slots.append(slot)
-
-    @property
-    def used_bytes(self) -> int:
-        return int(np.count_nonzero(self.is_open)) * self.slab_bytes
 
 
 class ExpertCache:
@@ -84,18 +84,21 @@ class ExpertCache:
         self.fixed_bytes = round_up(fixed_bytes, HUGE_PAGE_BYTES)
         self.classes: list[SizeClass] = []
         sizes = np.array(expert_bytes)
-        self._class_numbers = np.full(len(sizes), EMPTY)
-        while (unsorted := self._class_numbers == EMPTY).any():
+        class_numbers = np.full(len(sizes), EMPTY)
+        while (unsorted := class_numbers == EMPTY).any():
             largest = int(sizes[unsorted].max())
             members = unsorted & (sizes > largest - _SIMILAR_BYTES)
-            self._class_numbers[members] = len(self.classes)
+            class_numbers[members] = len(self.classes)
             self.classes.append(SizeClass(self.end, largest, int(members.sum()), slab_bytes))
         self.slots = np.full(len(sizes), EMPTY)
-        self.slot_bytes = np.array([each.slot_bytes for each in self.classes], np.int64)[self._class_numbers]
+        self._slots = self.slots.data  # One value is far quicker to get this way than through NumPy.
+        self.slot_bytes = np.array([each.slot_bytes for each in self.classes], np.int64)[class_numbers]
+        self._class_of: list[SizeClass] = [self.classes[number] for number in class_numbers.tolist()]
         self.heat = Heat(layers, len(sizes))
         self.is_pinned = np.zeros(len(sizes), bool)
         # Lease counts. With two extra entries, the index QUARANTINED reads as leased and the index EMPTY as not.
         self.leases = np.zeros(len(sizes) + 2, np.int64)
+        self.leases_of = self.leases.data  # the same, for one expert at a time
         self.leases[QUARANTINED] = 1
         self.is_in_vram = np.zeros(len(sizes), bool)
         self.users = 0  # attached clients
@@ -126,28 +129,28 @@ class ExpertCache:
         return self.fixed_bytes + sum(size_class.used_bytes for size_class in self.classes)
 
     def class_of(self, expert: int) -> SizeClass:
-        return self.classes[int(self._class_numbers[expert])]
+        return self._class_of[expert]
 
     def has_slot(self, expert: int) -> bool:
-        return bool(self.slots[expert] != EMPTY)
+        return self._slots[expert] != EMPTY
 
     def offset(self, expert: int) -> int:
-        return self.class_of(expert).slot_offset(int(self.slots[expert]))
+        return self.class_of(expert).slot_offset(self._slots[expert])
 
     def occupy(self, expert: int) -> None:
         size_class = self.class_of(expert)
         slot = size_class.free_slots.pop()
-        self.slots[expert] = slot
-        size_class.occupants.flat[slot] = expert
+        self._slots[expert] = slot
+        size_class.occupant_of[slot] = expert
 
     def vacate(self, expert: int) -> None:
         self.class_of(expert).free(self.quarantine(expert))
 
     def quarantine(self, expert: int) -> int:
         """Take the expert out of its slot, and return the slot. It stays unused until `SizeClass.free` is called."""
-        slot = int(self.slots[expert])
-        self.class_of(expert).occupants.flat[slot] = QUARANTINED
-        self.slots[expert] = EMPTY
+        slot = self._slots[expert]
+        self.class_of(expert).occupant_of[slot] = QUARANTINED
+        self._slots[expert] = EMPTY
         return slot
 
     def audit(self) -> None:
@@ -155,6 +158,7 @@ class ExpertCache:
             occupants = size_class.occupants.ravel()
             taken = np.flatnonzero(occupants != EMPTY)
             open_slots = np.flatnonzero(size_class.is_open.repeat(size_class.slots_per_slab))
+            assert size_class.used_bytes == size_class.is_open.sum() * size_class.slab_bytes, "a slab is miscounted"
             assert sorted([*taken, *size_class.free_slots]) == list(open_slots), "a slot is lost or doubled"
             filled = np.flatnonzero(occupants >= 0)
             assert (self.slots[occupants[filled]] == filled).all(), "an expert and its slot disagree"

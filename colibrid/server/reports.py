@@ -33,7 +33,9 @@ class Reports:
         identity = model.manifest.identity
         self._hits[identity] += routed.hits
         self._misses[identity] += routed.misses
-        self._routing_counts_of(model.manifest)[routed.experts] += np.array(routed.counts, np.uint64)
+        totals = self._routing_counts_of(model.manifest).data
+        for expert, count in zip(routed.experts, routed.counts, strict=True):
+            totals[expert] = (totals[expert] + count) % 2**64
 
     def _routing_counts_of(self, manifest: Manifest) -> NDArray[np.uint64]:
         if manifest.identity not in self._routing_counts:

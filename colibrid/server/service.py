@@ -98,6 +98,7 @@ class Service:
                 return await self._attach(peer, self._registry.find(request.model))
             case protocol.GetUsage():
                 client = _client_of(peer)
+                client.model.store.collect()
                 return protocol.Usage(client.bytes_read, client.model.store.problems)
             case protocol.ReadRows():
                 client = _client_of(peer)
@@ -152,6 +153,8 @@ class Service:
             self._ram.fetcher.fetch(client, notification, respond)
         elif isinstance(notification, protocol.Release):
             self._ram.fetcher.release(client, notification.experts)
+        else:  # A forward pass has ended.
+            model.free_stray_pages()
 
     def forget(self, peer: Peer) -> None:
         """Release all that a disconnected client had."""

@@ -1,11 +1,13 @@
 """One folder that holds a model, or some of its experts: reading blocks from it, unpacked and checked."""
 
+import itertools
 import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import zstandard
@@ -16,9 +18,11 @@ from colibrid.common.sizes import round_up
 from colibrid.formats.blocks import TABLE_BLOCK_BYTES, Blocks, ChecksumBlock, RowLocation
 from colibrid.formats.checksums import UNRECORDED
 from colibrid.formats.mirrors import FolderContents
+from colibrid.formats.runs import Run
 from colibrid.ipc.protocol import PAGE_BYTES
 from colibrid.policy.striping import Throughput
 from colibrid.storage import files
+from colibrid.storage.direct import MAX_RUNS, DirectRead
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +73,7 @@ class Copy:
         self.contents = contents
         self.is_direct = True
         self.decoding = Throughput()  # of one core
+        self._is_asynchronous: bool | None = None  # found out at the first read, which is off the event loop
         self._blocks = blocks
         self._lock = threading.Lock()
         self._buffers = buffers or FrameBuffers(files.aligned_memory(FrameBuffers.bytes_for(blocks)))
@@ -91,25 +96,47 @@ class Copy:
             for block in blocks:
                 self._unpack(block, memory[block.target : block.target + block.nbytes])
         else:
-            for first, nbytes in _joined(blocks):
-                self._read(first.file, first.offset, nbytes, memory[first.target :])
+            for run in _joined(blocks):
+                self._read(run.file, run.offset, run.nbytes, memory[run.target :])
         found = [checksum(memory[block.target : block.target + block.nbytes]) for block in blocks]
         if not is_freed():
-            self._check(blocks, found)
+            self._compare(blocks[0].item, blocks[0].number, found)
 
-    def _check(self, blocks: list[ChecksumBlock], found: list[int]) -> None:
+    def direct_read(self, blocks: list[ChecksumBlock], memory: memoryview, address: int) -> DirectRead | None:
+        """`read`, in the form that goes to the kernel beside others. None if these blocks can't be read that way."""
+        if blocks[0].is_among_frames:
+            return None
+        cuts = [slice(block.target, block.target + block.nbytes) for block in blocks]
+        check = partial(self._check, blocks[0].item, blocks[0].number, cuts, memory)
+        return self._direct_read(list(_joined(blocks)), address, check)
+
+    def direct_read_of(self, expert: int, memory: memoryview, address: int) -> DirectRead | None:
+        """The same for all of an expert's blocks."""
+        runs, frames = self.contents.places[expert]
+        if frames:
+            return None
+        check = partial(self._check, expert, self._blocks.first_number(expert), self._blocks.cuts_of(expert), memory)
+        return self._direct_read(runs, address, check)
+
+    def _direct_read(self, runs: list[Run], address: int, check: Callable[[], None]) -> DirectRead | None:
+        is_possible = self.is_direct and self._is_asynchronous and len(runs) <= MAX_RUNS
+        return DirectRead(self.contents, runs, address, check) if is_possible else None
+
+    def _check(self, item: int, first: int, cuts: Sequence[slice], memory: memoryview) -> None:
+        self._compare(item, first, [checksum(memory[cut]) for cut in cuts])
+
+    def _compare(self, item: int, first: int, found: list[int]) -> None:
         """A block's first read from the model's own folder sets its checksum. A read from a mirror never does."""
-        expected = [self._blocks.checksum_of(block.number) for block in blocks]
+        expected = self._blocks.checksums_from(first, len(found))
         if expected == found:
             return
-        for block, value, recorded in zip(blocks, found, expected, strict=True):
+        pairs = zip(found, expected, strict=True)
+        if self._is_own and all(recorded in (value, UNRECORDED) for value, recorded in pairs):
+            self._blocks.checksums.record(first, found[: self._blocks.own_count - first])
+            expected = self._blocks.checksums_from(first, len(found))  # another thread's read may have come first
+        for position, value, recorded in zip(itertools.count(first - self._blocks.first_number(item)), found, expected):
             if value != recorded and not (recorded == UNRECORDED and self._is_own):
-                raise self._damaged(block)
-        first = blocks[0].number
-        self._blocks.checksums.record(first, found[: self._blocks.own_count - first])
-        for block, value in zip(blocks, found, strict=True):
-            if value != self._blocks.checksum_of(block.number):  # another thread's read came first
-                raise self._damaged(block)
+                raise self._damaged(self.blocks_of(item)[position])
 
     def read_alone(self, *blocks: ChecksumBlock) -> memoryview:
         """Read consecutive blocks into memory of their own."""
@@ -140,7 +167,10 @@ class Copy:
         stamp = self.contents.stamps[file]
         if self.is_direct:
             try:
-                return files.read_exactly(path, stamp, offset, nbytes, memory[: round_up(nbytes, PAGE_BYTES)], True)
+                files.read_exactly(path, stamp, offset, nbytes, memory[: round_up(nbytes, PAGE_BYTES)], True)
+                if self._is_asynchronous is None:
+                    self._is_asynchronous = files.reads_asynchronously(path)
+                return None
             except files.DirectRefusedError:
                 with self._lock:
                     if self.is_direct:
@@ -180,14 +210,14 @@ class Copy:
         return ChecksumError(f"{path} is damaged or different: the checksum of {self._blocks.name(block.item)} fails")
 
 
-def _joined(blocks: list[ChecksumBlock]) -> Iterator[tuple[ChecksumBlock, int]]:
-    """The first block and the length of each stretch that one read can fill."""
+def _joined(blocks: list[ChecksumBlock]) -> Iterator[Run]:
+    """Each stretch that one read can fill."""
     first = blocks[0]
     nbytes = 0
     for block in blocks:
         if (block.file, block.offset, block.target) != (first.file, first.offset + nbytes, first.target + nbytes):
-            yield first, nbytes
+            yield Run(first.file, first.offset, nbytes, first.target)
             first = block
             nbytes = 0
         nbytes += block.nbytes
-    yield first, nbytes
+    yield Run(first.file, first.offset, nbytes, first.target)

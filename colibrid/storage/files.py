@@ -41,6 +41,22 @@ def read_exactly(path: Path, stamp: FileStamp, offset: int, nbytes: int, target:
         raise ColibriError(f"can't read {path}: it ends at byte {offset + done}, before {offset + nbytes}")
 
 
+def reads_asynchronously(path: Path) -> bool:
+    """Whether direct reads of this file can overlap on one thread. On tmpfs or ZFS, submitting one would wait for it.
+
+    A filesystem that can promise not to wait is taken to be such a one.
+    """
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_DIRECT)
+        try:
+            os.preadv(descriptor, [aligned_memory(mmap.PAGESIZE)], 0, os.RWF_NOWAIT)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        return error.errno == errno.EAGAIN
+    return True
+
+
 def _require_same(path: Path, stamp: FileStamp, descriptor: int) -> None:
     now = FileStamp.of(os.fstat(descriptor))
     if now != stamp:

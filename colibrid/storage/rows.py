@@ -8,9 +8,10 @@ from colibrid.common.errors import ColibriError
 from colibrid.formats.blocks import RowLocation
 from colibrid.storage import sources
 from colibrid.storage.copies import Copy
-from colibrid.storage.readers import QUEUE_DEPTH, Priority, Readers, ReadHandle, ReadPart
+from colibrid.storage.readers import Priority, Readers, ReadHandle, ReadPart
 from colibrid.storage.sources import Source
 
+_LEAST_PARTS = 8
 _MOST_ROWS_IN_A_PART = 16
 
 
@@ -44,7 +45,7 @@ class RowRead:
         copy = source.copy
         if not (rows and copy):
             return
-        count = max(min(QUEUE_DEPTH, len(rows)), len(rows) // _MOST_ROWS_IN_A_PART)
+        count = max(min(_LEAST_PARTS, len(rows)), len(rows) // _MOST_ROWS_IN_A_PART)
         failures: dict[RowLocation, Exception] = {}
         handle = ReadHandle()
         works = (partial(self._work, copy, rows[first::count], failures) for first in range(count))
@@ -53,7 +54,7 @@ class RowRead:
         while not ended.done():
             await asyncio.wait([ended], timeout=sources.STALL_SECONDS / 4)
             if not ended.done() and may_give_up and source.drop_if_stalled():
-                self._readers.change(handle, Priority.CANCELLED)
+                self._readers.change([handle], Priority.CANCELLED)
                 return
         source.bytes_read += sum(self.found[row][1] for row in rows if row in self.found)
         if failures:

@@ -4,10 +4,10 @@ import asyncio
 import itertools
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from colibrid.common.errors import ColibriError
 from colibrid.common.machine import default_threads
@@ -19,6 +19,7 @@ from colibrid.policy.striping import part_bytes_for, share_blocks
 from colibrid.storage import sources
 from colibrid.storage.copies import ChecksumError, Copy, FrameBuffers
 from colibrid.storage.readers import Priority, Readers, ReadHandle, ReadPart
+from colibrid.storage.reads import Prepare, Read, ReadsInFlight, Share
 from colibrid.storage.rows import RowRead
 from colibrid.storage.sources import Source
 
@@ -26,29 +27,6 @@ from colibrid.storage.sources import Source
 EXPLORE_SECONDS = 1.0
 # Dense weights are read so many blocks at a time, so that other models' misses get their turn on the drive.
 _DENSE_BLOCKS = 64
-
-Prepare = Callable[[int, int], object]  # called with the offset and size of each range before it is written
-
-
-class AbandonedError(Exception):
-    """A read was cancelled, or gave up on a drive that hangs. Its memory may be written until `ended` is done."""
-
-    def __init__(self, ended: asyncio.Future[None]) -> None:
-        self.ended = ended
-
-
-class _Read(NamedTuple):
-    item: int
-    memory: memoryview
-    handle: ReadHandle
-    prepare: Prepare
-    is_freed: Callable[[], bool]
-
-
-class _Share(NamedTuple):
-    source: Source
-    blocks: list[ChecksumBlock]
-    part: ReadPart
 
 
 class Store:
@@ -58,6 +36,9 @@ class Store:
         self._buffers = buffers
         self._freed = threading.Event()
         self._decoders = max(1, default_threads() // 2)  # the cores that decompression may take from the clients
+        self._in_flight = ReadsInFlight(readers, self._end_attempt, self._can_avoid_stall)
+        self._retries: dict[Read, asyncio.Future[None]] = {}  # each attempt at one block, and who waits for it
+        self._retrying: set[asyncio.Task[None]] = set()
         self.sources = [self._own_source()]
 
     @property
@@ -94,20 +75,35 @@ class Store:
 
     async def read_dense(self, memory: memoryview, handle: ReadHandle, prepare: Prepare) -> None:
         """Read from the model's own folder, and a mirror only if that fails: this memory can't be quarantined."""
-        read = _Read(self.blocks.dense, memory, handle, prepare, self._freed.is_set)
         source = self.sources[0]
-        blocks = _copy_of(source).blocks_of(read.item)
+        blocks = _copy_of(source).blocks_of(self.blocks.dense)
         for start in range(0, len(blocks), _DENSE_BLOCKS):
-            await self._read_with_retries(read, _split_into_parts(read, source, blocks[start : start + _DENSE_BLOCKS]))
+            read = Read(self.blocks.dense, memory, handle, prepare)
+            read.shares = self._split_into_parts(read, source, blocks[start : start + _DENSE_BLOCKS])
+            await _until_ended(read, self._in_flight.start)
 
-    async def read_expert(self, expert: int, memory: memoryview, handle: ReadHandle, prepare: Prepare) -> None:
-        read = _Read(expert, memory, handle, prepare, self._freed.is_set)
-        shares = []
-        start = 0
-        for source, count in self._stripe(expert, handle):
-            shares += _split_into_parts(read, source, _copy_of(source).blocks_of(expert)[start : start + count])
-            start += count
-        await self._read_with_retries(read, shares)
+    async def read_expert(self, expert: int, memory: memoryview, handle: ReadHandle) -> None:
+        await _until_ended(Read(expert, memory, handle), self.read_experts)
+
+    def read_experts(self, reads: list[Read]) -> None:
+        """Start them together. The `on_end` of each is called once it is intact, or has an `error`."""
+        planned = Counter[Source]()  # bytes, which the drives' queues don't show yet
+        for read in reads:
+            source = self.sources[0]
+            if len(self.sources) == 1 and (share := self._in_one_part(read, source)):
+                read.shares = [share]
+                continue
+            start = 0
+            for source, count in self._stripe(read.item, read.handle, planned):
+                blocks = _copy_of(source).blocks_of(read.item)[start : start + count]
+                read.shares += self._split_into_parts(read, source, blocks)
+                planned[source] += sum(block.nbytes for block in blocks)
+                start += count
+        self._in_flight.start(reads)
+
+    def collect(self) -> None:
+        """Call the `on_end` of the reads that have ended now, and not a little later."""
+        self._in_flight.collect()
 
     async def read_rows(self, rows: list[RowLocation]) -> tuple[bytes, int]:
         """Return these rows of a table end to end, and how many bytes were read for them."""
@@ -130,7 +126,7 @@ class Store:
             candidates, key=lambda each: (True, self._readers.longest_wait(each.drive)) if each.problem else ()
         )
 
-    def _stripe(self, expert: int, handle: ReadHandle) -> list[tuple[Source, int]]:
+    def _stripe(self, expert: int, handle: ReadHandle, planned: Counter[Source]) -> list[tuple[Source, int]]:
         """How many of the expert's blocks each source reads."""
         candidates = self._sources_with(expert)
         count = self.blocks.count_in(expert)
@@ -142,51 +138,106 @@ class Store:
         raw_rate = sum(source.drive.throughput.rate for source in raw)
         useful = [each for each in healthy if each in raw or _copy_of(each).decoding.rate * self._decoders >= raw_rate]
         block_bytes = self.blocks.layouts[expert].end / count
-        backlogs = [self._readers.backlog_bytes(source.drive, handle.priority) / block_bytes for source in useful]
+        backlogs = [
+            (self._readers.backlog_bytes(each.drive, handle.priority) + planned[each]) / block_bytes for each in useful
+        ]
         rates = [source.drive.throughput.rate for source in useful]
         counts = dict(zip(useful, share_blocks(count, backlogs, rates), strict=True))
         for source in healthy:
             is_stale = time.monotonic() - source.drive.throughput.measured_at > EXPLORE_SECONDS
-            if is_stale and not counts.get(source) and not self._readers.backlog_bytes(source.drive, Priority.WARM_UP):
+            has_work = counts.get(source) or planned[source]
+            if is_stale and not has_work and not self._readers.backlog_bytes(source.drive, Priority.WARM_UP):
                 counts[max(counts, key=counts.__getitem__)] -= 1
                 counts[source] = 1
         return [(source, count) for source, count in counts.items() if count]
 
-    async def _read_with_retries(self, read: _Read, shares: list[_Share]) -> None:
-        await self._run(read, shares)
+    def _in_one_part(self, read: Read, source: Source) -> Share | None:
+        """The quick way for a small expert, which spares listing its blocks."""
+        copy = _copy_of(source)
+        nbytes = self.blocks.layouts[read.item].end
+        if not read.address or nbytes > part_bytes_for(source.drive.throughput.rate):
+            return None
+        direct = copy.direct_read_of(read.item, read.memory, read.address)
+        if not direct:
+            return None
+        work = partial(self._work, read, copy, None)
+        stored_bytes = sum([run.nbytes for run in direct.runs])
+        return Share(source, None, stored_bytes, ReadPart(source.drive, read.handle, nbytes, work, direct))
+
+    def _split_into_parts(self, read: Read, source: Source, blocks: list[ChecksumBlock]) -> list[Share]:
+        copy = _copy_of(source)
+        largest = max(block.nbytes for block in blocks)
+        # Each zstd frame is a part of its own, so that many cores decode one expert.
+        most_blocks = 1 if blocks[0].is_among_frames else part_bytes_for(source.drive.throughput.rate) // largest
+        parts = -(-len(blocks) // most_blocks)
+        edges = [len(blocks) * part // parts for part in range(parts + 1)]
+        shares = []
+        for start, stop in itertools.pairwise(edges):
+            some = blocks[start:stop]
+            nbytes = sum(block.nbytes for block in some)
+            direct = copy.direct_read(some, read.memory, read.address) if read.address else None
+            part = ReadPart(source.drive, read.handle, nbytes, partial(self._work, read, copy, some), direct)
+            shares.append(Share(source, some, sum(block.stored_bytes for block in some), part))
+        return shares
+
+    def _work(self, read: Read, copy: Copy, blocks: list[ChecksumBlock] | None) -> None:
+        blocks = blocks or copy.blocks_of(read.item)
+        if read.prepare:
+            read.prepare(blocks[0].target, blocks[-1].target + blocks[-1].nbytes - blocks[0].target)
+        copy.read(blocks, read.memory, self._freed.is_set)
+
+    def _end_attempt(self, read: Read) -> None:
+        shares = read.shares
+        read.shares = []  # They refer back to it, and a cycle would keep its memory until the next collection.
+        failed = []
         for share in shares:
-            if share.part.error:
-                for block in share.blocks:
-                    await self._retry_block(read, block.number - self.blocks.first_number(read.item), share.source)
+            source, _, stored_bytes, part = share
+            if part.error:
+                failed.append(share)
+            elif part.seconds:
+                source.bytes_read += stored_bytes
+                read.handle.bytes_read += stored_bytes
+                if len(self.sources) > 1:
+                    source.drop_if_slow(part, self._best_rate(read.item))
+        if read in self._retries:
+            self._retries.pop(read).set_result(None)
+        elif failed and not read.error:
+            task = asyncio.create_task(self._retry(read, failed))
+            self._retrying.add(task)
+            task.add_done_callback(self._retrying.discard)
+        else:
+            read.on_end(read)
 
-    async def _run(self, read: _Read, shares: list[_Share]) -> None:
-        ended = self._readers.submit([share.part for share in shares])
-        while not ended.done():
-            await asyncio.wait([ended], timeout=sources.STALL_SECONDS / 4)
-            if not ended.done() and read.item != self.blocks.dense and self._can_avoid_stall(read, shares):
-                self._readers.change(read.handle, Priority.CANCELLED)
-                raise AbandonedError(ended)
-        best_rate = max(
-            (each.drive.throughput.rate for each in self._sources_with(read.item) if not each.problem), default=0
-        )
-        for source, blocks, part in shares:
-            if part.started and not part.error:
-                nbytes = sum(block.stored_bytes for block in blocks)
-                source.bytes_read += nbytes
-                read.handle.bytes_read += nbytes
-                source.drop_if_slow(part, best_rate)
-        if not all(share.part.started for share in shares):
-            raise AbandonedError(ended)
+    def _best_rate(self, item: int) -> float:
+        return max((each.drive.throughput.rate for each in self._sources_with(item) if not each.problem), default=0)
 
-    def _can_avoid_stall(self, read: _Read, shares: list[_Share]) -> bool:
-        """Whether this read is waiting for a drive that hangs, while another copy has the item."""
+    def _can_avoid_stall(self, read: Read) -> bool:
+        """Whether this read of an expert is waiting for a drive that hangs, while another copy has it."""
+        if read.item == self.blocks.dense:
+            return False
         candidates = self._sources_with(read.item)
         stalled = {source for source in candidates if source.drop_if_stalled()}
         return len(stalled) < len(candidates) and any(
-            each.source in stalled and not each.part.seconds for each in shares
+            each.source in stalled and not each.part.seconds for each in read.shares
         )
 
-    async def _retry_block(self, read: _Read, position: int, failed: Source) -> None:
+    async def _retry(self, read: Read, failed: list[Share]) -> None:
+        first = self.blocks.first_number(read.item)
+        try:
+            for source, blocks, *_ in failed:
+                positions = (
+                    [each.number - first for each in blocks] if blocks else range(self.blocks.count_in(read.item))
+                )
+                for position in positions:
+                    await self._retry_block(read, position, source)
+            if read.publish:
+                read.publish()
+                read.announce()
+        except Exception as error:
+            read.error = error
+        read.on_end(read)
+
+    async def _retry_block(self, read: Read, position: int, failed: Source) -> None:
         """Try one block on each copy in turn. The one that failed goes first, to see whether this is the bad block."""
         errors = []
         candidates = self._sources_with(read.item)
@@ -194,8 +245,13 @@ class Store:
             if not source.has_item(read.item):  # a mirror that has been written anew meanwhile
                 continue
             block = _copy_of(source).blocks_of(read.item)[position]
-            [share] = _split_into_parts(read, source, [block])
-            await self._run(read, [share])
+            attempt = Read(read.item, read.memory, read.handle, read.prepare)
+            [share] = attempt.shares = self._split_into_parts(attempt, source, [block])
+            ended = self._retries[attempt] = asyncio.get_running_loop().create_future()
+            self._in_flight.start([attempt])
+            await asyncio.wait([ended])
+            if attempt.error:
+                raise attempt.error
             if not share.part.error:
                 return
             errors.append(share.part.error)
@@ -225,22 +281,10 @@ def _copy_of(source: Source) -> Copy:
     return source.copy
 
 
-def _split_into_parts(read: _Read, source: Source, blocks: list[ChecksumBlock]) -> list[_Share]:
-    copy = _copy_of(source)
-
-    def work(some: list[ChecksumBlock]) -> None:
-        read.prepare(some[0].target, some[-1].target + some[-1].nbytes - some[0].target)
-        copy.read(some, read.memory, read.is_freed)
-
-    largest = max(block.nbytes for block in blocks)
-    # Each zstd frame is a part of its own, so that many cores decode one expert.
-    most_blocks = 1 if blocks[0].is_among_frames else part_bytes_for(source.drive.throughput.rate) // largest
-    parts = -(-len(blocks) // most_blocks)
-    edges = [len(blocks) * part // parts for part in range(parts + 1)]
-    groups = [blocks[start:stop] for start, stop in itertools.pairwise(edges)]
-    return [
-        _Share(
-            source, some, ReadPart(source.drive, read.handle, sum(block.nbytes for block in some), partial(work, some))
-        )
-        for some in groups
-    ]
+async def _until_ended(read: Read, start: Callable[[list[Read]], None]) -> None:
+    ended = asyncio.Event()
+    read.on_end = lambda _: ended.set()
+    start([read])
+    await ended.wait()
+    if read.error:
+        raise read.error

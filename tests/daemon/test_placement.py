@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from colibrid.common.sizes import MIB
-from colibrid.policy.heat import History
+from colibrid.policy.heat import Heat, History
 from colibrid.policy.placement import PINNED_SHARE, EvictionLevel, Placement
 from colibrid.policy.slabs import HUGE_PAGE_BYTES, ExpertCache, slab_bytes_for
 from colibrid.policy.striping import Throughput, share_blocks
@@ -171,3 +171,25 @@ def test_throughput_follows_a_drive_that_speeds_up():
     assert round(throughput.rate) == 10
     throughput.add(1, 0.001, now=20)
     assert throughput.rate > 990
+
+
+def test_an_expert_that_is_wanted_again_loses_its_place_among_the_next_victims():
+    replay = Replay(slots=96, per_layer=128)
+    for expert in range(97):
+        replay.use([expert])
+    replay.use([1])
+    replay.placement.mark_predicted(replay.cache, [2])
+    for expert in (100, 101):
+        replay.placement.place(replay.cache, expert)
+    assert replay.placement._memory.evicted == [0, 3, 4]
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.lists(st.integers(0, 7), min_size=1, max_size=4)), max_size=30))
+def test_a_token_is_learned_like_a_batch_of_one(reports):
+    quick, general = Heat(3, 24), Heat(3, 24)
+    for layer, chosen in reports:
+        experts = [8 * layer + each for each in chosen]
+        quick._learn_token(layer, experts, [1] * len(experts))
+        general._learn_batch(slice(layer, layer + 1), 1, experts, [1] * len(experts))
+    np.testing.assert_allclose(quick.reuse_scores(), general.reuse_scores())
+    np.testing.assert_allclose(quick.history.rates, general.history.rates, atol=1e-12)

@@ -93,7 +93,9 @@ def test_an_attached_client_can_name_only_its_models_experts(sandbox, resources)
             connection.receive(connection.send(notice))
     connection.send(protocol.Release([3, 3]))
     connection.send(protocol.RoutingReport(1, [], [], 0, 0))
-    assert connection.receive(connection.send(protocol.Fetch([3, 3], attempt=1 << 40))) == protocol.ExpertsReady(False)
+    request = connection.send(protocol.Fetch([3, 3], attempt=1 << 40))
+    wait_until(lambda: 3 in sandbox.ask(protocol.Inspect("small")).in_ram)
+    assert connection.poll(request) is None
 
 
 def test_a_client_cannot_write_to_the_arena(sandbox, resources):

@@ -49,8 +49,9 @@ async def attach(tier, folder):
 
 
 async def settle(tier):
-    while reads := [read.task for model in tier.models.values() for read in model.reads.values()]:
-        await asyncio.wait(reads)
+    await asyncio.sleep(0)
+    while any(model.reads for model in tier.models.values()):
+        await asyncio.sleep(0.001)
     tier.audit()
 
 
@@ -128,7 +129,7 @@ def test_leases_expire_only_in_someones_way_and_last_longer_at_each_attempt(wide
         for _ in range(100):
             tier.fetcher.release(slow.attached, [7])  # it doesn't hold that one, so this is no progress
             await asyncio.sleep(0.001)
-        assert (slow.heard[-1], slow.landed()) == (protocol.LeaseExpired(), [])
+        assert (slow.heard, slow.landed()) == ([protocol.LeaseExpired()], [])
         slow.fetch([0], attempt=12)
         await asyncio.sleep(0.1)
         assert slow.landed() == [0]

@@ -3,24 +3,56 @@
 Each rule is a folder's path and what to do to reads there: `rate` in bytes a second, `errno`, `hang`, `refuse` ("open"
 or "read") for O_DIRECT, or `halve`. With `nth`, the errno strikes only from that read of the rule's, `times` times,
 and leaves a `.struck` file beside the rules. The rule for "zstd" makes decoding seem `slowdown` times as dear, and
-the rule for "fsync" makes every file's last step fail with its `errno`.
+the rules for "fsync" and "aio" make every file's last step, and Linux AIO, fail with their `errno`.
 """
 
+import ctypes
 import errno
 import itertools
 import json
 import os
+import queue
 import sys
 import threading
 import time
 from collections import defaultdict
 from pathlib import Path
 
+from colibrid.storage import aio
+
 
 def write_rules(path, rules):
     draft = path.with_suffix(".draft")
     draft.write_text(json.dumps({str(folder): rule for folder, rule in rules.items()}))
     draft.replace(path)
+
+
+class ThreadedAio:
+    """Stands in for the kernel's queue, and reads through `os.preadv`, so that the rules apply."""
+
+    def __init__(self):
+        self._events = queue.SimpleQueue()
+
+    def _read(self, tag, descriptor, offset, buffers):
+        done = 0
+        try:
+            for address, length in zip(buffers[::2], buffers[1::2], strict=True):
+                buffer = memoryview((ctypes.c_ubyte * length).from_address(address)).cast("B")
+                count = os.preadv(descriptor, [buffer], offset + done)
+                done += count
+                if count < length:
+                    break
+        except OSError as error:
+            done = -error.errno
+        self._events.put((tag, done))
+
+    def submit(self, requests):
+        for request in requests:
+            threading.Thread(target=self._read, args=request, daemon=True).start()
+        return []
+
+    def wait(self, least):
+        return [self._events.get() for _ in range(least)]
 
 
 def install(rules_path):
@@ -59,7 +91,9 @@ def install(rules_path):
     real_fsync = os.fsync
     os.fsync = faulty_fsync
 
-    def faulty_preadv(descriptor, buffers, offset):
+    def faulty_preadv(descriptor, buffers, offset, flags=0):
+        if flags:  # a question about the filesystem
+            return real_preadv(descriptor, buffers, offset, flags)
         (folder, is_direct), [buffer] = opened[descriptor], buffers
         rule = rule_for(folder)
         if rule.get("hang"):
@@ -85,6 +119,12 @@ def install(rules_path):
             time.sleep(left)
         return count
 
+    def faulty_aio():
+        if code := rule_for("aio").get("errno"):
+            raise OSError(code, os.strerror(code))
+        return ThreadedAio()
+
+    aio.Aio = faulty_aio
     os.open = faulty_open
     os.preadv = faulty_preadv
     time.thread_time = lambda: real_thread_time() * rule_for("zstd").get("slowdown", 1)

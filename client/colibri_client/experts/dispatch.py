@@ -21,6 +21,7 @@ from colibri_kernels.cpu.steps.mixture import ExpertInputs, Mixture
 from colibrid.common.errors import ColibriError
 from colibrid.ipc import protocol
 from colibrid.ipc.connection import Connection
+from colibrid.ipc.signals import Signals
 
 
 class ExpertLayer(NamedTuple):
@@ -44,7 +45,7 @@ class Experts:
         self._layers: dict[int, ExpertLayer] = {}
         self._arena = weights.arena  # the one reference that keeps it mapped, once the model is built
         self.arena_address = weights.arena.ctypes.data
-        self.misses = Misses(count, connection, pool, self._residency)
+        self.misses = Misses(count, connection, Signals(self.arena_address, count), pool, self._residency)
 
     def __contains__(self, layer: int) -> bool:
         return layer in self._numbers

@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 
 from colibri_client.experts.prefetch import PassCosts, Predictor, PrefetchThrottle
 from colibri_client.experts.routing_counts import RoutingCounts
-from colibri_kernels.common.layout import Ints1D, Ints2D
+from colibri_kernels.common.layout import PENDING, READY, Ints1D, Ints2D
 from colibri_kernels.cpu.pool import Pool
 from colibri_kernels.cpu.program import Program
 from colibri_kernels.cpu.steps.mixture import Mixture
 from colibrid.common.errors import ColibriError
 from colibrid.ipc import protocol
 from colibrid.ipc.connection import Connection
+from colibrid.ipc.signals import Signals
 
 # A batch larger than this takes so long that prediction costs nothing beside it.
 PROMPT_TOKENS = 16
@@ -59,7 +60,9 @@ Residency = Callable[[slice], tuple[NDArray[np.bool_], NDArray[np.bool_]]]
 
 
 class Misses:
-    def __init__(self, experts: int, connection: Connection, pool: Pool, residency: Residency) -> None:
+    def __init__(
+        self, experts: int, connection: Connection, signals: Signals, pool: Pool, residency: Residency
+    ) -> None:
         self.routing_counts = RoutingCounts(experts)
         self.predictor = Predictor()
         self._throttle = PrefetchThrottle()
@@ -68,10 +71,10 @@ class Misses:
         self.waited_seconds = 0.0  # for the daemon's reads, in all
         self.is_predicting = np.zeros(1, np.int64)  # an array, since compiled code reads it as a pause flag
         self._connection = connection
+        self._signals = signals
         self._pool = pool
         self._residency = residency
         self._has_fetched = False  # in this forward pass, so we may have leases
-        self._is_crowded = True  # the daemon last said that its cache is short of room
         self._is_prompt = False
 
     @property
@@ -117,7 +120,6 @@ class Misses:
         if is_any_absent and not missed and not compute:
             # This leases the current layer's experts too, or the prefetches might evict them.
             self._fetch(layer_pass, predicted)
-            self._connection.discard_responses()
         if prediction:
             self._costs.prediction_seconds += time.perf_counter() - started
         if missed or compute:
@@ -134,37 +136,38 @@ class Misses:
         self, layer_pass: LayerPass, predicted: list[int], compute: Callable[[], None] | None = None
     ) -> None:
         """Ask for the layer's pending experts, and compute whichever are here while the others load."""
-        waiting = layer_pass.pending
+        counts = layer_pass.mixture.counts.data  # far quicker to read than through NumPy
         attempt = 0
         compute = compute or (lambda: self._pool.run(layer_pass.compute))
         request = self._fetch(layer_pass, predicted)
-        used: set[int] = set()
-        while waiting:
+        unreleased = layer_pass.pending
+        while True:
+            signal = self._signals.count
+            if self._signals.is_crowded and len(unreleased) > counts[PENDING]:
+                used = unreleased - layer_pass.pending
+                unreleased -= used
+                self._connection.send(protocol.Release(sorted(used)))
+            if not counts[PENDING]:
+                return
             self._pool.run(layer_pass.claim)
-            claimed = int(layer_pass.mixture.ready[0])
-            if claimed:
+            if counts[READY]:
+                expected = counts[PENDING] - counts[READY]
                 compute()
-                done = waiting - layer_pass.pending
-                waiting -= done
-                used |= done
-                self.retries += claimed - len(done)
-            elif not self._wait(request):
+                self.retries += counts[PENDING] - expected
+            elif not self._wait(request, signal):
                 attempt += 1
                 request = self._fetch(layer_pass, predicted, attempt)
-            if used and self._is_crowded:
-                self._connection.send(protocol.Release(sorted(used)))
-                used = set()
-        self._connection.discard_responses()
 
-    def _wait(self, request: int) -> bool:
-        """Wait for the daemon's next reply to `request`. Return False if our leases have expired."""
+    def _wait(self, request: int, signal: int) -> bool:
+        """Wait for the daemon's next signal after this one. Return False if our leases have expired."""
+        if self._connection.poll(request):
+            return False
         started = time.perf_counter()
-        answer = self._connection.receive(request)
+        self._signals.wait(signal)
         waited = time.perf_counter() - started
         self._costs.waited_seconds += waited
         self.waited_seconds += waited
-        self._is_crowded = not isinstance(answer, protocol.ExpertsReady) or answer.is_crowded
-        return isinstance(answer, protocol.ExpertsReady)
+        return True
 
     def begin_forward(self, tokens: int) -> None:
         self.routing_counts.begin(tokens)
@@ -197,6 +200,7 @@ class Misses:
             self._has_fetched = False
             with suppress(ColibriError):
                 self._connection.send(protocol.Release())
+                self._connection.discard_responses()
 
     def report(self) -> None:
         """Send the routing counts of the finished passes that the daemon has not heard of."""

@@ -47,6 +47,8 @@ RUN_OFFSET, RUN_COUNT, RUN_STRIDE, RUN_POSITION_STRIDE, RUN_TARGET, RUN_WORDS = 
 # Its time is added to one of the pool's timers.
 KERNEL, ARGUMENTS, ITEMS, PAUSE, TIMER, STEP_WORDS = range(6)
 OTHER, ATTENTION, EXPERTS, TIMERS = range(4)
+# What a pool's caller and its compiled code tell each other: the address of the steps, and where they stopped.
+TABLE, DONE, IS_PAUSED, PROGRESS_WORDS = range(4)
 
 # The counters that a pool's threads share, a cache line apart where different threads write them.
 UNCLAIMED, UNFINISHED, STEP, THREADS, SLEEPERS, WAKE_COUNT, CLOSED, POOL_WORDS = 0, 8, 16, 17, 24, 25, 26, 32

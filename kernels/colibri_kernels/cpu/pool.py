@@ -7,7 +7,17 @@ from typing import Self
 
 import numpy as np
 
-from colibri_kernels.common.layout import POOL_WORDS, THREADS, TIMERS, zeros
+from colibri_kernels.common.layout import (
+    DONE,
+    IS_PAUSED,
+    POOL_WORDS,
+    PROGRESS_WORDS,
+    TABLE,
+    THREADS,
+    TIMERS,
+    Ints1D,
+    zeros,
+)
 from colibri_kernels.cpu.library import load_kernels
 from colibri_kernels.cpu.program import Argument, Program, pack_arguments
 
@@ -23,10 +33,11 @@ class Pool:
     """A thread pool. `threads` counts the caller, which works too. Only one caller may use it at a time."""
 
     def __init__(self, threads: int) -> None:
-        load_kernels()  # compile now, not once in each thread
+        self._run_steps = _KERNEL_TYPE(load_kernels().addresses["run_steps"])
         self._shared = zeros(POOL_WORDS, np.int64)
         self._shared[THREADS] = threads
-        self.spent_ns = zeros(TIMERS, np.int64)
+        self._progress = zeros(PROGRESS_WORDS, np.int64).data
+        self.use_timers(zeros(TIMERS, np.int64))
         self._workers = [
             threading.Thread(target=_call, args=("work", 0, 0, self._shared), name="colibri-kernels", daemon=True)
             for _ in range(threads - 1)
@@ -34,20 +45,28 @@ class Pool:
         for worker in self._workers:
             worker.start()
 
+    def use_timers(self, spent_ns: Ints1D) -> None:
+        """From now on, add each step's time to its timer in this array."""
+        self.spent_ns = spent_ns
+        # Packed once, since a layer with misses runs many short programs.
+        self._arguments = pack_arguments("run_steps", self._shared, np.asarray(self._progress), spent_ns)
+        self._arguments_address = self._arguments.ctypes.data
+
     def run(self, program: Program, check: Callable[[], None] | None = None) -> None:
         """Run all of a program's steps, and call its handlers where it pauses.
 
         Compiled code returns here several times a second, so that Ctrl-C works and `check` can raise.
         """
         table = program.table
-        progress = np.zeros(2, np.int64)
+        progress = self._progress
         done = 0
         while done < len(table):
-            _call("run_steps", done, len(table), self._shared, table, progress, self.spent_ns)
-            done, paused = progress.tolist()
+            progress[TABLE] = program.table_address  # each time, since a handler may have run another program
+            self._run_steps(self._arguments_address, done, len(table))
+            done, is_paused = progress[DONE], progress[IS_PAUSED]
             if check:
                 check()
-            if paused:
+            if is_paused:
                 program.handlers[done]()
 
     def close(self) -> None:

@@ -81,4 +81,5 @@ class Program:
     def table(self) -> Ints2D:
         if self._table is None:
             self._table = np.array(self._steps, np.int64).reshape(-1, STEP_WORDS)
+            self.table_address: int = self._table.ctypes.data
         return self._table

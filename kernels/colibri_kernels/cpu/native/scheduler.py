@@ -9,19 +9,21 @@ from llvmlite import ir
 from colibri_kernels.common.layout import (
     ARGUMENTS,
     CLOSED,
+    DONE,
+    IS_PAUSED,
     ITEMS,
     KERNEL,
     PAUSE,
     SLEEPERS,
     STEP,
     STEP_WORDS,
+    TABLE,
     THREADS,
     TIMER,
     UNCLAIMED,
     UNFINISHED,
     WAKE_COUNT,
     Ints1D,
-    Ints2D,
 )
 from colibri_kernels.cpu.native.language import BACKEND, I32, I64, helper, kernel, primitive
 from colibri_kernels.cpu.native.memory import (
@@ -109,28 +111,28 @@ def _take_items(shared: Ints1D) -> None:
 
 
 @kernel
-def run_steps(start: int, stop: int, shared: Ints1D, steps: Ints2D, progress: Ints1D, spent_ns: Ints1D) -> None:
-    """Leaves in `progress` the number of steps done, and whether the last one asked for a pause."""
+def run_steps(start: int, stop: int, shared: Ints1D, progress: Ints1D, spent_ns: Ints1D) -> None:
+    """`progress` has the table of steps. It gets the number done, and whether the last one asked for a pause."""
     began = then = _now_ns()
     for index in range(start, stop):
-        step = steps[index]
+        step = ints_at(progress[TABLE] + 8 * STEP_WORDS * index, STEP_WORDS)
         items = ints_at(step[ITEMS], 1)[0]
         if items <= 1 or shared[THREADS] == 1:
             invoke(step[KERNEL], (step[ARGUMENTS], 0, items))
         else:
-            shared[STEP], shared[UNFINISHED] = address_of(steps, index), items
+            shared[STEP], shared[UNFINISHED] = address_of(step, 0), items
             atomic_store(address_of(shared, UNCLAIMED), items)
             if atomic_load(address_of(shared, SLEEPERS)) > 0:
                 _wake_all(shared)
             _take_items(shared)
             while not _spin_until(address_of(shared, UNFINISHED), False):
                 pass
-        progress[0] = index + 1
-        progress[1] = step[PAUSE] != 0 and ints_at(step[PAUSE], 1)[0] != 0
+        progress[DONE] = index + 1
+        progress[IS_PAUSED] = step[PAUSE] != 0 and ints_at(step[PAUSE], 1)[0] != 0
         now = _now_ns()
         spent_ns[step[TIMER]] += now - then
         then = now
-        if progress[1] or now > began + SLICE_NS:
+        if progress[IS_PAUSED] or now > began + SLICE_NS:
             return
 
 
