@@ -16,6 +16,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_sessionstart():
+    """Compiling must not count against the first test's time limit, or put its notice in any test's output."""
+    for library in LIBRARIES:
+        load_library(library)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     seen = set()
@@ -35,8 +41,6 @@ def _apart_from_the_user(tmp_path_factory):
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each process would compile our source again
         # A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        for library in LIBRARIES:  # so that no test's output has the notice about compiling
-            load_library(library)
         yield
 
 
