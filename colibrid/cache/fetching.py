@@ -101,6 +101,9 @@ class Fetcher:
         if unwanted:
             self._readers.change([model.reads[expert].handle for expert in unwanted], Priority.CANCELLED)
 
+    def serve_soon(self) -> None:
+        self._next_serve = self._next_serve or asyncio.get_running_loop().call_soon(self.serve)
+
     def serve(self) -> None:
         """Give out whatever slots and reads can be given now. Call it whenever memory may have become free."""
         if self._next_serve:
@@ -215,7 +218,7 @@ class Fetcher:
         del model.reads[expert]
         if read.error:
             self._drop_read(model, expert, read.error)
-        self._next_serve = self._next_serve or asyncio.get_running_loop().call_soon(self.serve)
+        self.serve_soon()
 
     def _drop_read(self, model: ResidentModel, expert: int, error: Exception) -> None:
         waiting = [each for each in self.clients if each.model is model and expert in each.leased]

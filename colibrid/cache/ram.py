@@ -123,6 +123,9 @@ class RamTier:
         model.used_at = time.monotonic()
         if model.is_idle:
             self._wake(model)
+        if not model.has_planned_rest:  # only now, since some clients attach just to look at a model
+            model.plan_rest(self.placement.budget_bytes - self.placement.used_bytes)
+            self.fetcher.serve_soon()
 
     def unload_idle(self, idle_seconds: float) -> None:
         """Unload the models that have gone unused. One with a client attached keeps its dense weights."""

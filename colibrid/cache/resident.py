@@ -68,6 +68,7 @@ class ResidentModel:
         self.reads: dict[int, Read] = {}
         self.quarantined = 0  # slots that an abandoned read may still write
         self.to_warm: deque[int] = deque()  # to be read in the background, while there is room
+        self.has_planned_rest = False
         self.used_at = time.monotonic()
         self.is_idle = False  # Its experts have been unloaded because of `--idle-timeout`.
 
@@ -82,6 +83,14 @@ class ResidentModel:
     def plan_warm_up(self) -> None:
         rates = self.cache.heat.history.rates * ~self.cache.is_redundant
         self.to_warm = deque(np.argsort(-rates, kind="stable")[: np.count_nonzero(rates)].tolist())
+        self.has_planned_rest = False
+
+    def plan_rest(self, free_bytes: int) -> None:
+        """If they all fit, also load the experts that nobody has used yet. Even rare misses slow every layer."""
+        self.has_planned_rest = True
+        cache = self.cache
+        if cache.full_bytes - cache.used_bytes <= free_bytes:
+            self.to_warm.extend(np.flatnonzero(cache.slots < 0).tolist())
 
     async def read_dense(self, handle: ReadHandle) -> None:
         start = _dense_start(self.store.blocks)

@@ -4,7 +4,6 @@ import copy
 import math
 from typing import NamedTuple
 
-import numpy as np
 from msgspec import Struct
 
 from colibri_kernels.quant.encodings import ENCODINGS
@@ -181,10 +180,7 @@ def forecast(
     minimum = Placement.minimum_bytes([cache])
     kv_bytes = minimum - Placement.weight_bytes([cache])
     room_bytes = max(0, budget_bytes - cache.fixed_bytes - kv_bytes)
-    members = [int(np.count_nonzero(cache.slot_bytes == each.slot_bytes)) for each in cache.classes]
-    all_slabs = sum(
-        -(-n // each.slots_per_slab) * each.slab_bytes for n, each in zip(members, cache.classes, strict=True)
-    )
+    all_slabs = shape.cache.full_bytes - shape.cache.fixed_bytes
     cache_bytes = all_slabs
     if room_bytes < all_slabs:
         cache_bytes = room_bytes // cache.largest_slab_bytes * cache.largest_slab_bytes

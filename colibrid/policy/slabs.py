@@ -128,6 +128,11 @@ class ExpertCache:
     def used_bytes(self) -> int:
         return self.fixed_bytes + sum(size_class.used_bytes for size_class in self.classes)
 
+    @property
+    def full_bytes(self) -> int:
+        """What it would use with every expert in it. A size class has one slab to spare."""
+        return self.end - sum(size_class.slab_bytes for size_class in self.classes)
+
     def class_of(self, expert: int) -> SizeClass:
         return self._class_of[expert]
 

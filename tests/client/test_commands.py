@@ -43,7 +43,7 @@ def test_run_starts_the_daemon_adds_the_path_and_prints_only_the_answer(sandbox,
 def test_a_second_process_finds_the_cache_warm(sandbox, small):
     arguments = (small, "Hi", "--max-tokens=9", "--seed=3", "--ignore-eos", "--draft=0")
     cold = sandbox.answer(*arguments)
-    assert cold["bytes_read"] == sandbox.status()["drives"][0]["bytes_read"] > 0
+    assert 0 < cold["bytes_read"] <= sandbox.status()["drives"][0]["bytes_read"]
     warm = sandbox.answer(*arguments)
     assert (warm["bytes_read"], warm["expert_misses"]) == (0, 0)
     assert warm["expert_hits"] == cold["expert_hits"] + cold["expert_misses"]

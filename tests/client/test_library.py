@@ -111,6 +111,7 @@ def test_read_expert_returns_the_stored_weights(sandbox, small, is_warm):
     for name in ("small", "q") if is_warm else ():
         with colibri_client.load(name) as model:
             model.logits(tiny.TOKENS)
+        wait_until(lambda name=name: sandbox.model_status(name)["experts"]["ram"] == 16)
     stored, moe = tiny.tensors(tiny.CONFIG), "model.layers.1.block_sparse_moe"
     gate, up = np.split(stored[f"{moe}.input_linear.weight"][7], 2)
     with colibri_client.connect() as daemon:

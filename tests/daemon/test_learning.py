@@ -46,6 +46,21 @@ def test_the_hottest_experts_are_back_before_any_client_asks(sandbox, wide, endi
     assert (after.in_ram, after.pinned) == (sorted(hottest[:8]), sorted(hottest[:2]))
 
 
+def test_a_model_that_fits_is_read_whole_once_it_has_been_used(sandbox, wide):
+    sandbox.serve("256M")
+    with colibri_client.load(wide):
+        assert details(sandbox).in_ram == []
+    digest_of(wide, [1])
+    wait_until(lambda: details(sandbox).in_ram == list(range(16)))
+
+
+def test_of_a_model_that_does_not_fit_only_the_experts_in_use_are_read(sandbox, wide):
+    sandbox.serve("15M")
+    digest_of(wide, [1])
+    assert len(details(sandbox).in_ram) < 8
+    assert sandbox.status()["ram"]["used_bytes"] < 13 * MIB
+
+
 def test_a_daemon_that_a_command_starts_loads_nothing_and_rm_forgets_the_heat(sandbox, wide):
     digest_of(wide)
     sandbox.colibrid("stop")

@@ -16,6 +16,7 @@ from colibrid.formats.converted import METADATA_FILE
 from colibrid.formats.folders import read_manifest
 from colibrid.formats.safetensors import read_shard
 from tests.support import tiny, worker
+from tests.support.sandbox import wait_until
 
 SHARDS = [f"model-0000{number}-of-00003.safetensors" for number in (1, 2, 3)]
 
@@ -220,7 +221,7 @@ def test_unload_and_rm_refuse_while_a_client_is_attached(sandbox, small):
         for verb in ("unload", "rm"):
             assert f"in use by process {os.getpid()}" in sandbox.colibrid(verb, "small", code=1).stderr
         assert f"pid {os.getpid()} on small" in sandbox.colibrid("status").stdout
-    assert re.search(r"small +█+░+ +[45]/16", sandbox.colibrid("status").stdout)
+    wait_until(lambda: re.search(r"small +█+ +16/16", sandbox.colibrid("status").stdout))
     sandbox.colibrid("unload", "small")
     assert sandbox.status()["ram"]["used_bytes"] == 0
     assert re.search(rf"small +granitemoe +f32 +1\.\d MiB +{small}", sandbox.colibrid("list").stdout)
