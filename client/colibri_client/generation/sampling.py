@@ -15,6 +15,7 @@ from colibri_client.generation.report import Logprobs
 from colibrid.common.errors import ColibriError
 
 _LOWEST = np.finfo(np.float32).min  # a token that is ruled out lies below it
+_LEAST_GROUPS = 1024
 _TOKENS_PER_BIN = 64
 _NEGLIGIBLE_SCORE = -40.0  # tokens with lower ones share the last bin
 
@@ -23,13 +24,30 @@ def _uniform(seed: int, position: int) -> float:
     return (xxhash.xxh3_64_intdigest(b"%d %d" % (seed, position)) >> 11) / (1 << 53)
 
 
+def _candidates(logits: NDArray[np.float32], top_k: int) -> NDArray[np.intp]:
+    """A few more tokens than the best `top_k`, found in two quick passes.
+
+    The logits are dealt into groups. If k groups each have one that reaches some floor, so do all of the best k.
+    """
+    floor = _LOWEST
+    groups = max(_LEAST_GROUPS, 4 * top_k)
+    if top_k and len(logits) >= 2 * groups:
+        maxima = logits[: len(logits) - len(logits) % groups].reshape(-1, groups).max(axis=0)
+        maxima.partition(-top_k)
+        floor = max(maxima[-top_k], _LOWEST)
+    return (logits >= floor).nonzero()[0]
+
+
 def _best(logits: NDArray[np.float32], top_k: int) -> NDArray[np.intp]:
     """The best tokens, in the order of their ids. Of equals, the lowest ids are kept."""
-    floor = np.partition(logits, -top_k)[-top_k] if 0 < top_k < len(logits) else -np.inf
-    tokens = np.flatnonzero(logits >= max(floor, _LOWEST))
-    if 0 < top_k < len(tokens):
-        tokens = np.delete(tokens, np.flatnonzero(logits[tokens] == floor)[top_k - len(tokens) :])
-    return tokens
+    tokens = _candidates(logits, top_k)
+    if not 0 < top_k < len(tokens):
+        return tokens
+    values = logits[tokens]
+    floor = np.partition(values, -top_k)[-top_k]
+    is_kept = values > floor
+    is_kept[(values == floor).nonzero()[0][: top_k - np.count_nonzero(is_kept)]] = True
+    return tokens.compress(is_kept)
 
 
 def _ranked(logits: NDArray[np.float32], tokens: NDArray[np.intp]) -> NDArray[np.intp]:
@@ -106,8 +124,10 @@ class Sampler:
         self._chosen: set[int] = set()
 
     def _adjusted(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
-        logits = logits.copy()
         penalty = self._options.repetition_penalty
+        if penalty == 1 and not (self._offsets or self._options.suppress_tokens or self.constraint):
+            return logits
+        logits = logits.copy()
         if penalty != 1:
             seen = [token for token in self._repeated | self._chosen if token < len(logits)]
             logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
