@@ -163,6 +163,7 @@ class Misses:
         if self._connection.poll(request):
             return False
         started = time.perf_counter()
+        self._pool.rest()
         self._signals.wait(signal)
         waited = time.perf_counter() - started
         self._costs.waited_seconds += waited

@@ -51,7 +51,9 @@ OTHER, ATTENTION, EXPERTS, TIMERS = range(4)
 TABLE, DONE, IS_PAUSED, PROGRESS_WORDS = range(4)
 
 # The counters that a pool's threads share, a cache line apart where different threads write them.
-UNCLAIMED, UNFINISHED, STEP, THREADS, SLEEPERS, WAKE_COUNT, CLOSED, POOL_WORDS = 0, 8, 16, 17, 24, 25, 26, 32
+UNCLAIMED, UNFINISHED, POOL_WORDS = 0, 8, 32
+STEP, THREADS, IS_RESTING = range(16, 19)
+SLEEPERS, WAKE_COUNT, CLOSED = range(24, 27)
 
 Floats1D = np.ndarray[tuple[int], np.dtype[np.float32]]
 Floats2D = np.ndarray[tuple[int, int], np.dtype[np.float32]]

@@ -10,6 +10,7 @@ import numpy as np
 from colibri_kernels.common.layout import (
     DONE,
     IS_PAUSED,
+    IS_RESTING,
     POOL_WORDS,
     PROGRESS_WORDS,
     TABLE,
@@ -68,6 +69,10 @@ class Pool:
                 check()
             if is_paused:
                 program.handlers[done]()
+
+    def rest(self) -> None:
+        """Have idle threads sleep now, since the caller is about to wait. The daemon can then use their cores."""
+        self._shared[IS_RESTING] = 1
 
     def close(self) -> None:
         _call("stop_workers", 0, 0, self._shared)

@@ -11,6 +11,7 @@ from colibri_kernels.common.layout import (
     CLOSED,
     DONE,
     IS_PAUSED,
+    IS_RESTING,
     ITEMS,
     KERNEL,
     PAUSE,
@@ -39,7 +40,7 @@ from colibri_kernels.cpu.native.memory import (
 from colibri_kernels.cpu.native.simd import Builder, call
 
 # Waking a thread takes longer than the gap between two steps, or two tokens, so an idle thread stays awake this long.
-AWAKE_NS = 300_000
+AWAKE_NS = 2_000_000
 # While it waits it offers its core this often, or two clients on the same cores would spin in each other's way.
 SPINS_PER_YIELD = 256
 # Python handles signals only when it runs.
@@ -120,6 +121,7 @@ def run_steps(start: int, stop: int, shared: Ints1D, progress: Ints1D, spent_ns:
         if items <= 1 or shared[THREADS] == 1:
             invoke(step[KERNEL], (step[ARGUMENTS], 0, items))
         else:
+            shared[IS_RESTING] = 0
             shared[STEP], shared[UNFINISHED] = address_of(step, 0), items
             atomic_store(address_of(shared, UNCLAIMED), items)
             if atomic_load(address_of(shared, SLEEPERS)) > 0:
@@ -144,7 +146,7 @@ def work(start: int, stop: int, shared: Ints1D) -> None:
         if _spin_until(address_of(shared, UNCLAIMED), True):
             _take_items(shared)
             sleep_at = _now_ns() + AWAKE_NS
-        elif _now_ns() > sleep_at:
+        elif _now_ns() > sleep_at or atomic_load(address_of(shared, IS_RESTING)):
             alarm = atomic_load(address_of(shared, WAKE_COUNT))
             atomic_add(address_of(shared, SLEEPERS), 1)
             if atomic_load(address_of(shared, UNCLAIMED)) == 0 and not atomic_load(address_of(shared, CLOSED)):
