@@ -47,7 +47,9 @@ from colibri_kernels.cpu.native.simd import (
 from colibri_kernels.quant.kinds import Encoding
 
 STEP = 8 * LANES
-BLOCK_ROWS = BLOCK_TOKENS = 2 * BACKEND.product_strips  # rows and tokens that are multiplied together
+# The rows and tokens that are multiplied together. Their sums must fit the registers.
+BLOCK_ROWS = 4 if BACKEND.product_strips == 2 else 1
+BLOCK_TOKENS = 4
 
 # A step of one token's activations, as four vectors.
 _FIRST_CODES, _SECOND_CODES, _OFFSETS, _SCALES, _ARRANGED_BYTES = range(0, 320, 64)
@@ -183,7 +185,7 @@ def _define_product(packing: Packing) -> None:
         _find_scales(descriptor, subgroup, scale_offsets)
         token = 0
         while token < tokens:
-            count = BLOCK_TOKENS if tokens - token >= BLOCK_TOKENS else 1
+            count = min(BLOCK_TOKENS, tokens - token)
             for index in range(count):
                 source = ints_at(inputs, tokens)[token + index]
                 arrange_activations(
@@ -192,8 +194,13 @@ def _define_product(packing: Packing) -> None:
             for row in range(0, PANEL, BLOCK_ROWS):
                 first = panel * PANEL + row
                 target = out + token * out_stride + 4 * row
+                # Each count has a loop of its own, in which it is a constant.
                 if count == BLOCK_TOKENS:
                     multiply_block(descriptor, base, first, scale_offsets, arranged, BLOCK_TOKENS, target, out_stride)
+                elif count == 3:
+                    multiply_block(descriptor, base, first, scale_offsets, arranged, 3, target, out_stride)
+                elif count == 2:
+                    multiply_block(descriptor, base, first, scale_offsets, arranged, 2, target, out_stride)
                 else:
                     multiply_block(descriptor, base, first, scale_offsets, arranged, 1, target, out_stride)
             token += count
