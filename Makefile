@@ -5,7 +5,7 @@ PYTHON ?= $(firstword $(foreach python,python3 python3.14 python3.13 python3.12 
 BIN := .venv/bin
 GRANITE := ibm-granite/granite-3.1-1b-a400m-instruct
 
-.PHONY: chat test test-all test-slow test-real test-peer test-assembly test-web test-cuda test-gpu lint bench bench-gpu reference
+.PHONY: chat test test-all test-slow test-real test-peer test-assembly test-arm test-web test-cuda test-gpu lint bench bench-gpu reference
 
 chat: .venv/has-base
 	@$(BIN)/colibrid pull $(GRANITE) --name granite >/dev/null
@@ -14,7 +14,7 @@ chat: .venv/has-base
 test: .venv/has-dev
 	$(BIN)/pytest -m "not slow" --numprocesses logical --maxprocesses 8 --dist worksteal
 
-test-all: test test-slow test-real test-web test-cuda
+test-all: test test-slow test-real test-web test-cuda test-arm
 
 # One at a time: several of these time a throttled drive.
 test-slow: .venv/has-dev
@@ -28,6 +28,9 @@ test-peer: .venv/has-dev .venv/has-bench .venv/has-reference
 
 test-assembly: .venv/has-dev
 	$(BIN)/pytest tests/assembly/test_*.py
+
+test-arm: .venv/has-dev
+	$(BIN)/pytest tests/arm/test_*.py
 
 test-web: .venv/has-dev .venv/has-browser
 	$(BIN)/pytest tests/web/test_*.py

@@ -19,7 +19,7 @@ def listings():
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("function", ["rows4_product", "rows8_product", "q4_k_product", "q6_k_product"])
 def test_a_back_end_emits_its_own_dot_product_and_no_other(listings, backend, function):
-    assert dot_products_in(body_of(listings[backend], function)) == own_dot_product(backend)
+    assert dot_products_in(body_of(listings[backend], function)) == own_dot_product(backend, function)
 
 
 @pytest.mark.parametrize("function", ["iq1_s_product", "iq2_xxs_product", "iq3_s_product"])

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+import subprocess
 import sys
 
 import numpy as np
@@ -13,6 +15,23 @@ from colibri_kernels.cpu.pool import Pool
 from colibri_kernels.quant.encodings import ENCODINGS
 from tests.kernels.helpers import encode, fitted, multiply, run
 from tests.support import tiny
+from tests.support.sandbox import ROOT
+
+
+def add_models(sandbox, folder):
+    """Return the names of tiny models that use most kernels between them."""
+    sandbox.colibrid("add", tiny.write_model(folder / "odd", **tiny.REFERENCES["odd-f16"]))
+    sandbox.colibrid("pull", tiny.write_model(folder / "quantised"))
+    sandbox.colibrid("add", tiny.write_model(folder / "normed", **tiny.REFERENCES["olmoe"]))
+    families = ("glm-odd", "gemma4", "qwen35", "gpt-oss")
+    for name in families:
+        sandbox.colibrid("pull", tiny.write_model(folder / name, **tiny.REFERENCES[name]))
+    return ["odd", "quantised", "normed", *families]
+
+
+def of(backend, models):
+    command = [sys.executable, "-m", __name__, *models]
+    return json.loads(subprocess.check_output(command, env=os.environ | {"COLIBRI_SIMD": backend.name}, cwd=ROOT))
 
 
 def results(pool, models):
@@ -22,7 +41,7 @@ def results(pool, models):
         # Rows from float16's subnormals up, so that scales take every path of its conversion.
         stored = encode(pool, encoding, random.standard_normal(shape) * np.geomspace(1e-8, 1e4, 700)[:, None])
         yield f"stored {encoding}", stored
-        yield f"product {encoding}", multiply(pool, encoding, stored, shape, random.standard_normal((11, shape[1])))
+        yield f"product {encoding}", multiply(pool, encoding, stored, shape, random.standard_normal((23, shape[1])))
     halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     halves = halves[~np.isnan(halves)]
     widened = zeros((1, 1 << 16))

@@ -1,7 +1,5 @@
 """Each back end's core is compiled here, and those that this CPU can run are compared, each in its own process."""
 
-import json
-import os
 import shutil
 import subprocess
 import sys
@@ -13,9 +11,8 @@ import colibri_kernels
 from colibri_kernels.common.code_cache import read_cached, write_cached
 from colibri_kernels.cpu.backends import BACKENDS, choose_backend, runnable_backends
 from colibri_kernels.cpu.library import library_path
-from tests.support import tiny
+from tests.kernels import fingerprint
 from tests.support.assembly import assembly_of, body_of, dot_products_in, own_dot_product
-from tests.support.sandbox import ROOT
 
 
 @pytest.fixture(scope="module")
@@ -28,30 +25,21 @@ def listings():
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("function", ["int4_product", "int8_product"])
 def test_a_back_end_emits_its_own_dot_product_and_no_other(listings, backend, function):
-    assert dot_products_in(body_of(listings[backend], function)) == own_dot_product(backend)
+    assert dot_products_in(body_of(listings[backend], function)) == own_dot_product(backend, function)
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)  # it may have to compile every library
 def test_back_ends_agree_bit_for_bit(sandbox, tmp_path):
-    sandbox.colibrid("add", tiny.write_model(tmp_path / "odd", **tiny.REFERENCES["odd-f16"]))
-    sandbox.colibrid("pull", tiny.write_model(tmp_path / "quantised"))
-    sandbox.colibrid("add", tiny.write_model(tmp_path / "normed", **tiny.REFERENCES["olmoe"]))
-    families = ("glm-odd", "gemma4", "qwen35", "gpt-oss")
-    for name in families:
-        sandbox.colibrid("pull", tiny.write_model(tmp_path / name, **tiny.REFERENCES[name]))
-
-    def fingerprint(backend):
-        command = [sys.executable, "-m", "tests.kernels.fingerprint", "odd", "quantised", "normed", *families]
-        return json.loads(subprocess.check_output(command, env=os.environ | {"COLIBRI_SIMD": backend.name}, cwd=ROOT))
+    models = fingerprint.add_models(sandbox, tmp_path)
 
     *native, portable = runnable_backends()
     if not native:
         pytest.skip("this CPU runs only the portable back end")
-    expected = fingerprint(portable)
+    expected = fingerprint.of(portable, models)
     assert len(set(expected.values())) == len(expected) > 40
     for backend in native:
-        assert fingerprint(backend) == expected, backend.name
+        assert fingerprint.of(backend, models) == expected, backend.name
 
 
 def test_a_back_end_that_the_cpu_lacks_is_refused(sandbox, small):

@@ -13,6 +13,7 @@ DOT_PRODUCTS = {
     "avx512-vnni": r"\tvpdpbusd\t.*%zmm",
     "avx-vnni": r"\{vex\}\s+vpdpbusd\t.*%ymm",
     "avx2": r"\tvpmaddubsw\t.*%ymm",
+    "arm-i8mm": r"\tsmmla\tv\d+\.4s",
     "arm-dotprod": r"\tsdot\tv\d+\.4s",
 }
 
@@ -49,5 +50,7 @@ def dot_products_in(body):
     return {name for name, pattern in DOT_PRODUCTS.items() if re.search(pattern, body)}
 
 
-def own_dot_product(backend):
+def own_dot_product(backend, function):
+    if backend == "arm-i8mm":  # which is for batches, and not of codes that lie row by row
+        return {"arm-dotprod"} if function.startswith("rows") else {"arm-dotprod", backend}
     return {backend.replace("vbmi", "vnni")} - {"portable"}

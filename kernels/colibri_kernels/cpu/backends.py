@@ -1,5 +1,6 @@
 """The instruction sets that the kernels compile for. All of them compute the same bits."""
 
+import ctypes
 import os
 import platform
 from pathlib import Path
@@ -13,7 +14,7 @@ class Backend(NamedTuple):
     machine: str
     cpu: str
     llvm_features: str
-    cpu_flags: frozenset[str]  # what /proc/cpuinfo must list
+    cpu_flags: frozenset[str]  # as /proc/cpuinfo names them
     # Blocking, chosen to fill the registers. It never changes the order of a sum.
     product_strips: int  # vectors of 16 rows that a product computes at once
     product_tokens: int  # tokens that it computes at once
@@ -23,6 +24,11 @@ class Backend(NamedTuple):
     def has_byte_permutes(self) -> bool:
         """Whether one instruction looks 64 bytes up in a table of 128, and another takes bytes from any bit on."""
         return "avx512vbmi" in self.cpu_flags
+
+    @property
+    def multiplies_pairs(self) -> bool:
+        """Whether one instruction multiplies eight columns of two rows by those of two tokens."""
+        return "i8mm" in self.cpu_flags
 
 
 _V3 = frozenset({"avx2", "fma", "f16c", "bmi2", "movbe"})
@@ -37,19 +43,27 @@ BACKENDS = {
         Backend("avx512-vnni", "x86_64", "x86-64-v4", "+avx512vnni", _VNNI, 2, 4, 8),
         Backend("avx-vnni", "x86_64", "x86-64-v3", "+avxvnni", _V3 | {"avx_vnni"}, 1, 4, 2),
         Backend("avx2", "x86_64", "x86-64-v3", "", _V3, 1, 4, 2),
+        Backend("arm-i8mm", "aarch64", "generic", "+neon,+dotprod,+i8mm", frozenset({"asimddp", "i8mm"}), 1, 4, 2),
         Backend("arm-dotprod", "aarch64", "generic", "+neon,+dotprod", frozenset({"asimddp"}), 1, 4, 2),
         Backend("portable", platform.machine(), "", "", frozenset(), 1, 2, 2),
     )
 }
 
 
+# The entry of the auxiliary vector, and its bit, for each of Arm's flags.
+_HWCAPS = {"asimddp": (16, 20), "i8mm": (26, 13)}
+
+
+def _cpu_flags() -> set[str]:
+    if platform.machine() == "aarch64":  # An emulator answers this truly, but may show its host's /proc/cpuinfo.
+        getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
+        return {flag for flag, (entry, bit) in _HWCAPS.items() if getauxval(entry) >> bit & 1}
+    with Path("/proc/cpuinfo").open() as lines:
+        return next((set(line.split()) for line in lines if line.startswith("flags")), set())
+
+
 def runnable_backends() -> list[Backend]:
-    flags: set[str] = set()
-    for line in Path("/proc/cpuinfo").read_text().splitlines():
-        key, _, value = line.partition(":")
-        if key.strip() in ("flags", "Features"):
-            flags = set(value.split())
-            break
+    flags = _cpu_flags()
     return [each for each in BACKENDS.values() if each.machine == platform.machine() and each.cpu_flags <= flags]
 
 

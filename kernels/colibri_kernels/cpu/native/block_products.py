@@ -24,6 +24,7 @@ from colibri_kernels.common.layout import (
 from colibri_kernels.cpu.native.bits import widener
 from colibri_kernels.cpu.native.language import BACKEND, Floats, Ints, helper, routine
 from colibri_kernels.cpu.native.memory import address_of, copy_bytes, int_scratch, ints_at
+from colibri_kernels.cpu.native.pairs import MULTIPLIES_PAIRS, add_pairs, pair_codes
 from colibri_kernels.cpu.native.simd import (
     float_registers,
     fma,
@@ -114,14 +115,17 @@ def _add_sub_block(
     for index in range(tokens * strips):
         offset = times(_offset(inputs[index // strips] + group, sub_block, column), bias_over_8)
         sums[index] = _begin_unsigned(offset) if is_one_run else offset if run else _begin_byte(offset)
-    for step in range(0, sub_block // 4, steps):
-        for index in range(tokens * strips):
-            codes = unpacked + (column // 4 + step) * STEP_BYTES + index % strips * _STRIP_BYTES
-            x = inputs[index // strips] + group + column + 4 * step
-            if is_one_run:
-                sums[index] = in_order(_add_unsigned(sums[index], read_bytes(codes), repeat_i32(x)))
-            else:
-                sums[index] = _add_run(min(run, steps), sums[index], codes, x)
+    if MULTIPLIES_PAIRS and tokens > 1:
+        add_pairs(sums, unpacked + column // 4 * STEP_BYTES, sub_block, inputs, tokens, group + column)
+    else:
+        for step in range(0, sub_block // 4, steps):
+            for index in range(tokens * strips):
+                codes = unpacked + (column // 4 + step) * STEP_BYTES + index % strips * _STRIP_BYTES
+                x = inputs[index // strips] + group + column + 4 * step
+                if is_one_run:
+                    sums[index] = in_order(_add_unsigned(sums[index], read_bytes(codes), repeat_i32(x)))
+                else:
+                    sums[index] = _add_run(min(run, steps), sums[index], codes, x)
     for index in range(tokens * strips):
         x = inputs[index // strips] + group
         place = unpacked + column // sub_block * STEP_BYTES + index % strips * _STRIP_BYTES
@@ -179,6 +183,9 @@ def _add_for_all(
         _add_k_block(
             traits, unpacked, groups, 2, ints_at(inputs + 8 * token, 1), 1, first, out + token * stride, stride, ahead
         )
+    if MULTIPLIES_PAIRS:
+        for group in range(groups if blocked_tokens else 0):
+            pair_codes(unpacked + group * UNPACKED_BYTES)
     # If no token was left over to do the prefetching, the blocks of tokens share it.
     line, end = ahead[0], ahead[0] + groups * ahead[1] * (blocked_tokens == tokens)
     for token in range(0, blocked_tokens, BLOCK_TOKENS):
@@ -310,7 +317,8 @@ def _define(name: str, block: QuantFormat) -> None:
         multiplier, divisor = _tensor_scale(descriptor, base, 1), _tensor_scale(descriptor, base, -1)
         blocks = descriptor[COLUMNS] // block_columns
         address = base + descriptor[ADDRESS] + panel * PANEL * blocks * block_bytes
-        ahead = address + PANEL * blocks * block_bytes
+        # Only the next rows. What lies further on is often another thread's, or another expert's.
+        ahead = address + FUSED_ROWS * blocks * block_bytes
         for first in range(0, min(PANEL, descriptor[ROWS] - panel * PANEL), FUSED_ROWS):
             total = splat(0.0)
             for number in range(blocks):

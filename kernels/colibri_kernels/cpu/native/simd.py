@@ -13,6 +13,7 @@ from numba.extending import overload
 
 from colibri_kernels.common.layout import LANES
 from colibri_kernels.cpu.native.language import (
+    BACKEND,
     F32,
     I8,
     I16,
@@ -55,9 +56,17 @@ def _first_lanes(builder: Builder, count: int) -> Any:
 
 def _read(builder: Builder, address: int, count: int, vector: ir.VectorType) -> Any:
     name = f"llvm.masked.load.v{LANES}{vector.element.intrinsic_name}.p0"
-    return call(
-        builder, name, vector, pointer(builder, address, I8), I32(1), _first_lanes(builder, count), vector(None)
-    )
+    operands = (pointer(builder, address, I8), I32(1), _first_lanes(builder, count), vector(None))
+    if "avx2" in BACKEND.cpu_flags:
+        return call(builder, name, vector, *operands)
+    # Other CPUs have no masked load. LLVM would load lane by lane, even where it knows that all are wanted.
+    result = cgutils.alloca_once(builder, vector)
+    with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, masked):
+        with whole:
+            builder.store(builder.load(pointer(builder, address, vector), align=1), result)
+        with masked:
+            builder.store(call(builder, name, vector, *operands), result)
+    return builder.load(result)
 
 
 def _write(builder: Builder, address: int, count: int, value: Any) -> None:

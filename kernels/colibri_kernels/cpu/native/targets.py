@@ -31,6 +31,8 @@ SIGNATURES = {
     # Only with `has_byte_permutes`, where `look_up` also ignores the high nibble of an index.
     "permute": ir.FunctionType(_BYTES, [_BYTES] * 3),  # 64 entries, indices of 7 bits, and 64 more entries
     "multishift": ir.FunctionType(_BYTES, [_BYTES, _BYTES]),  # each byte's first bit within 64, and the bits
+    # Only with `multiplies_pairs`. In each 128 bits: 2 by 2 sums, and two rows of 8 bytes of each factor.
+    "matrix_add": ir.FunctionType(_INTS, [_INTS, _BYTES, _BYTES]),
     "from_halves": ir.FunctionType(_FLOATS, [HALVES]),
     "to_halves": ir.FunctionType(HALVES, [_FLOATS]),
     "relax": ir.FunctionType(ir.VoidType(), []),
@@ -217,11 +219,16 @@ _ARM: Rules = _HARDWARE_HALVES | {
     "relax": lambda builder: call(builder, "llvm.aarch64.hint", ir.VoidType(), I32(1)),
 }
 
+_I8MM: Rules = _ARM | {
+    "matrix_add": lambda builder, *three: _by_register(builder, "llvm.aarch64.neon.smmla.v4i32.v16i8", 4, _INTS, *three)
+}
+
 _RULES = {
     "avx512-vbmi": _VBMI,
     "avx512-vnni": _vnni(512),
     "avx-vnni": _vnni(256),
     "avx2": _AVX2,
+    "arm-i8mm": _I8MM,
     "arm-dotprod": _ARM,
     "portable": _PORTABLE,
 }

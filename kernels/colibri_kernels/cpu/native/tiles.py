@@ -21,6 +21,7 @@ from colibri_kernels.common.layout import (
 from colibri_kernels.cpu.native.language import BACKEND, Bytes, Floats, Ints, helper, routine
 from colibri_kernels.cpu.native.maths import ceil_div, padded
 from colibri_kernels.cpu.native.memory import address_of, int_scratch, ints_at
+from colibri_kernels.cpu.native.pairs import MULTIPLIES_PAIRS, add_pairs, pair_codes
 from colibri_kernels.cpu.native.simd import (
     float_registers,
     fma,
@@ -63,7 +64,9 @@ class Tiling(NamedTuple):
     choose_scale: Callable[[Floats, Floats, Floats, Floats], float]  # a group's halves, and their columns' importance
 
 
-def _micro_kernel(tile_bytes: int, read_step: Callable[[int, int, int], Bytes], dot: str) -> Callable[..., None]:
+def _micro_kernel(
+    tile_bytes: int, read_step: Callable[[int, int, int], Bytes], dot: str, is_paired: bool = False
+) -> Callable[..., None]:
     begin, add, end = integer_dot(dot)
 
     @helper
@@ -90,10 +93,13 @@ def _micro_kernel(tile_bytes: int, read_step: Callable[[int, int, int], Bytes], 
                 prefetch(ahead + line)
             for index in range(tokens * strips):
                 sums[index] = begin(repeat_i32(inputs[index // strips] + group + GROUP_OFFSET_AT))
-            for step in range(STEPS):
-                for index in range(tokens * strips):
-                    x = repeat_i32(inputs[index // strips] + group + 4 * step)
-                    sums[index] = in_order(add(sums[index], read_step(tile, step, first + index % strips), x))
+            if is_paired:
+                add_pairs(sums, tile + first * 4 * LANES, GROUP, inputs, tokens, group)
+            else:
+                for step in range(STEPS):
+                    for index in range(tokens * strips):
+                        x = repeat_i32(inputs[index // strips] + group + 4 * step)
+                        sums[index] = in_order(add(sums[index], read_step(tile, step, first + index % strips), x))
             for index in range(tokens * strips):
                 x_at = inputs[index // strips] + group
                 scales = read_f16(tile + tile_bytes - SCALE_BYTES + (first + index % strips) * 2 * LANES, LANES)
@@ -114,9 +120,9 @@ def read_byte_step(tile: int, step: int, strip: int) -> Bytes:
 def define_product(tiling: Tiling) -> None:
     tile_bytes = tiling.tile_bytes
     read_step = tiling.read_step
-    is_packed = tiling.tile_bytes < INT8_TILE_BYTES
+    gains_by_unpacking = tiling.tile_bytes < INT8_TILE_BYTES or MULTIPLIES_PAIRS
     multiply_block = _micro_kernel(tile_bytes, read_step, tiling.dot)
-    multiply_unpacked = _micro_kernel(INT8_TILE_BYTES, read_byte_step, tiling.dot)
+    multiply_unpacked = _micro_kernel(INT8_TILE_BYTES, read_byte_step, tiling.dot, MULTIPLIES_PAIRS)
 
     @helper
     def unpack_and_multiply(
@@ -131,6 +137,8 @@ def define_product(tiling: Tiling) -> None:
                 for index in range(2 * STEPS):
                     write_bytes(target + 64 * index, read_step(tile, index // 2, index % 2))
                 write_bytes(target + INT8_TILE_BYTES - SCALE_BYTES, read_bytes(tile + tile_bytes - SCALE_BYTES))
+                if MULTIPLIES_PAIRS:
+                    pair_codes(target)
             for token in range(0, tokens, BLOCK_TOKENS):
                 ahead = tiles + (done + k_block[2]) * tile_bytes + token // BLOCK_TOKENS * 128 % INT8_TILE_BYTES
                 block_inputs = ints_at(inputs + 8 * token, BLOCK_TOKENS)
@@ -157,7 +165,7 @@ def define_product(tiling: Tiling) -> None:
             one = ints_at(inputs + 8 * token, 1)
             target = out + token * out_stride
             multiply_block(tiles, (codes_at, 0, groups), 0, 2, one, 1, tiles + PREFETCH_BYTES, target, out_stride)
-        if is_packed and tokens >= WORTH_UNPACKING:
+        if gains_by_unpacking and tokens >= WORTH_UNPACKING:
             unpack_and_multiply(tiles, codes_at, groups, inputs, blocked_tokens, out, out_stride)
             return
         for token in range(0, blocked_tokens, BLOCK_TOKENS):
