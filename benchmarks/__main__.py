@@ -38,6 +38,7 @@ SUITES = {
     "profile": profile.run,
     "scaling": scaling.run,
     "gguf": in_ram.run_gguf,
+    "qwen3": in_ram.run_qwen3,
     "low-bit": low_bit.run,
     "quality": quality.run,
     "hybrid": hybrid.run,
@@ -51,6 +52,7 @@ SUITES = {
     "compression": compression.run,
     "streaming": streaming.run,
     "streaming-prefill": streaming.run_prefill,
+    "small-experts": streaming.run_small_experts,
     "skeleton": skeleton.run,
     "flash-next": skeleton.run_flash_next,
     "glm-layers": glm_layers.run,
@@ -70,6 +72,7 @@ def main(suites: tuple[str, ...], rounds: int | None, threads: int, keep: Path |
         home = (keep or Path(resources.enter_context(tempfile.TemporaryDirectory(".bench", dir=".")))).absolute()
         for name in [name for name in os.environ if name.startswith("COLIBRI_") and name != "COLIBRI_SIMD"]:
             del os.environ[name]
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
         os.environ |= {"COLIBRI_HOME": str(home), "OPENBLAS_NUM_THREADS": "1"}
         resources.callback(colibrid, "stop")
         colibrid("pull", checkpoint, "--name=granite", "--quant=int4")

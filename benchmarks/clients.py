@@ -11,7 +11,7 @@ from benchmarks.latency import command, seconds_to_first_byte
 from benchmarks.matches import ROUNDS
 from benchmarks.setting import SETTLE_SECONDS, Setting, own_process, spread, verdict
 
-FIRST_TOKEN_TARGET, STATUS_TARGET, COMPILE_TARGET, SHARING_TARGET = 1.0, 0.4, 40, 0.9
+FIRST_TOKEN_TARGET, STATUS_TARGET, COMPILE_TARGET, SHARING_TARGET = 0.4, 0.4, 40, 0.9
 SHARING_TOKENS, COMPILE_ROUNDS = 256, 3
 
 

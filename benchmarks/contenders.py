@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from benchmarks.commands import SAMPLING, Answer, Prompt
+
+LOADING_SECONDS = 300
+
 
 class Timing(NamedTuple):
     tokens_per_second: float
     last_logits: np.ndarray
-    bytes_read: int
-    routing: Sequence[np.ndarray] = ()  # in every pass, the untimed ones too: the tokens that chose each expert
 
 
 class PeerSettings(NamedTuple):
@@ -35,23 +37,29 @@ def _our_runner(model: str, threads: int) -> Any:
 
 
 def time_ours(model: str, threads: int, batches: list[list[int]], warm_up: Sequence[list[int]] = ()) -> Timing:
+    """The engine alone, on given tokens."""
     from colibri_client.runtime.batch import Chunk
 
     engine = _our_runner(model, threads).engine
-    sequence, routing = engine.new_sequence(), []
+    with engine.new_sequence() as sequence:
+        for tokens in warm_up:
+            engine.forward([Chunk(sequence, tokens, 1)])
+        started = time.perf_counter()
+        for tokens in batches:
+            logits = engine.forward([Chunk(sequence, tokens, 1)])
+        return Timing(sum(map(len, batches)) / (time.perf_counter() - started), logits[0])
 
-    def forward(tokens: list[int]) -> np.ndarray:
-        logits = engine.forward([Chunk(sequence, tokens, 1)])
-        routing.append(engine.misses.routing_counts.counts.copy())
-        return logits
 
-    for tokens in warm_up:
-        forward(tokens)
-    read, started = read_by_daemon(), time.perf_counter()
-    for tokens in batches:
-        logits = forward(tokens)
-    rate = sum(map(len, batches)) / (time.perf_counter() - started)
-    return Timing(rate, logits[0], read_by_daemon() - read, routing)
+def wait_until_loaded(model: str, threads: int) -> None:
+    """Once a model that fits has been used, the daemon reads the rest of it in the background."""
+    time_ours(model, threads, [[1]])
+    engine = _our_runner(model, threads).engine
+    engine.bytes_read()  # This also reports that use.
+    deadline = time.monotonic() + LOADING_SECONDS
+    while engine.fraction_in_memory < 1:
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"{model} is not all in memory after {LOADING_SECONDS} s")
+        time.sleep(0.1)
 
 
 def windows_in(text: Path, model: str, threads: int, count: int) -> list[list[int]]:
@@ -68,15 +76,6 @@ def evaluate_ours(models: list[str], against: str | None, threads: int, windows:
     from colibri_client.evaluation.perplexity import evaluate
 
     return evaluate([_our_runner(each, threads) for each in models], against and _our_runner(against, threads), windows)
-
-
-def read_by_daemon() -> int:
-    """As the kernel counts it, so that cancelled and background reads are in it too."""
-    import colibri_client
-
-    with colibri_client.connect() as daemon:
-        words = Path(f"/proc/{daemon.status()['pid']}/io").read_text().split()
-    return int(words[words.index("read_bytes:") + 1])
 
 
 @functools.cache
@@ -108,30 +107,67 @@ def _peer_context(path: Path, threads: int, settings: PeerSettings, context: int
     return llama.llama_init_from_model(_peer_model(path, settings.repack), parameters)
 
 
-def time_peer(
-    path: Path, threads: int, settings: PeerSettings, batches: list[list[int]], warm_up: Sequence[list[int]] = ()
-) -> Timing:
-    """Through the C API, as llama-bench does it: the Python wrapper's sampling and copies are left out."""
-    llama, context = (
-        quiet_llama(),
-        _peer_context(path, threads, settings, max(1024, sum(map(len, [*warm_up, *batches])))),
-    )
+def _cleared_context(path: Path, threads: int, settings: PeerSettings, tokens: int) -> Any:
+    llama = quiet_llama()
+    context = _peer_context(path, threads, settings, -(-tokens // 1024) * 1024)
     llama.llama_memory_clear(llama.llama_get_memory(context), False)
+    return context
 
-    def decode(some: Sequence[list[int]]) -> None:
-        for tokens in some:
-            array = (ctypes.c_int32 * len(tokens))(*tokens)
-            if llama.llama_decode(context, llama.llama_batch_get_one(array, len(tokens))):
-                raise RuntimeError("llama_decode failed")
-        llama.llama_synchronize(context)
 
-    decode(warm_up)
-    sectors, started = resource.getrusage(resource.RUSAGE_SELF).ru_inblock, time.perf_counter()
-    decode(batches)
+def _decode(context: Any, tokens: list[int]) -> None:
+    llama = quiet_llama()
+    array = (ctypes.c_int32 * len(tokens))(*tokens)  # A batch only points at it.
+    if llama.llama_decode(context, llama.llama_batch_get_one(array, len(tokens))):
+        raise RuntimeError("llama_decode failed")
+
+
+def time_peer(path: Path, threads: int, settings: PeerSettings, batches: list[list[int]]) -> Timing:
+    """The engine alone, on given tokens, as llama-bench does it."""
+    llama = quiet_llama()
+    context = _cleared_context(path, threads, settings, sum(map(len, batches)))
+    started = time.perf_counter()
+    for tokens in batches:
+        _decode(context, tokens)
+    llama.llama_synchronize(context)
     rate = sum(map(len, batches)) / (time.perf_counter() - started)
-    read = 512 * (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - sectors)
     vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(_peer_model(path, settings.repack)))
-    return Timing(rate, np.ctypeslib.as_array(llama.llama_get_logits_ith(context, -1), (vocabulary,)).copy(), read)
+    return Timing(rate, np.ctypeslib.as_array(llama.llama_get_logits_ith(context, -1), (vocabulary,)).copy())
+
+
+def _peer_sampler(seed: int) -> Any:
+    llama = quiet_llama()
+    chain = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
+    llama.llama_sampler_chain_add(chain, llama.llama_sampler_init_top_k(SAMPLING["top_k"]))
+    llama.llama_sampler_chain_add(chain, llama.llama_sampler_init_top_p(SAMPLING["top_p"], 1))
+    llama.llama_sampler_chain_add(chain, llama.llama_sampler_init_temp(SAMPLING["temperature"]))
+    llama.llama_sampler_chain_add(chain, llama.llama_sampler_init_dist(seed))
+    return chain
+
+
+def peers_answer(
+    path: Path, threads: int, settings: PeerSettings, prompt: Prompt, decoded_tokens: int, seed: int
+) -> Answer:
+    """With its own C samplers. Its process stays warm from turn to turn, as its server would."""
+    llama = quiet_llama()
+    context = _cleared_context(path, threads, settings, len(prompt.tokens) + decoded_tokens)
+    sampler = _peer_sampler(seed)
+    sectors = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+    started = time.perf_counter()
+    for start in range(0, len(prompt.tokens), 512):
+        _decode(context, prompt.tokens[start : start + 512])
+    token = llama.llama_sampler_sample(sampler, context, -1)
+    prefilled = time.perf_counter()
+    for _ in range(decoded_tokens):
+        _decode(context, [token])
+        token = llama.llama_sampler_sample(sampler, context, -1)
+    ended = time.perf_counter()
+    llama.llama_sampler_free(sampler)
+    return Answer(
+        prefill_rate=len(prompt.tokens) / (prefilled - started),
+        decode_rate=decoded_tokens / (ended - prefilled),
+        bytes_read=512 * (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - sectors),
+        seconds=ended - started,
+    )
 
 
 def peer_perplexity(path: Path, threads: int, windows: list[list[int]]) -> float:

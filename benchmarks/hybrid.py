@@ -7,8 +7,9 @@ from statistics import median
 import numpy as np
 
 from benchmarks import random_qwen
-from benchmarks.matches import DECODE, PREFILL, Match, play
-from benchmarks.setting import Setting, colibrid
+from benchmarks.in_ram import on_one_file, random_file
+from benchmarks.matches import play
+from benchmarks.setting import Setting
 from colibri_client.engine.runner import Runner
 from colibri_client.generation.report import Report
 
@@ -39,11 +40,7 @@ def _turns(setting: Setting) -> None:
 
 
 def run(setting: Setting) -> bool:
-    random_qwen.write(setting.home / FILE, SIZES)
-    try:
-        is_met = play(setting, [Match(DECODE, FILE, (FILE,), 1.3), Match(PREFILL, FILE, (FILE,), 2)])
+    with random_file(setting, FILE, SIZES):
+        is_met = play(setting, on_one_file(FILE))
         _turns(setting)
-    finally:
-        colibrid("rm", setting.model(FILE))
-        (setting.home / FILE).unlink()
     return is_met

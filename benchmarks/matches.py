@@ -2,18 +2,20 @@
 
 import functools
 import itertools
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks import contenders
+from benchmarks import commands, contenders
+from benchmarks.commands import Answer, Prompt
 from benchmarks.contenders import PeerSettings
-from benchmarks.setting import Setting, own_process, require_agreement, spread, verdict
+from benchmarks.setting import SETTLE_SECONDS, Setting, own_process, require_agreement, spread, verdict
 from colibrid.common.terminal import say
 from colibrid.formats.folders import read_manifest
 
@@ -23,20 +25,15 @@ PEER_SETTINGS = [PeerSettings(*each) for each in itertools.product((False, True)
 
 class Case(NamedTuple):
     name: str
-    tokens: int
-    is_decode: bool
-    depth: int = 0  # tokens that are there before the timed ones
+    prompt_tokens: int
+    decoded_tokens: int  # with none, the prompt is timed
 
-    def batches(self, prose: list[int]) -> tuple[list[list[int]], list[list[int]]]:
-        """The timed ones, and those before them."""
-        size, end = 1 if self.is_decode else CHUNK_TOKENS, self.depth + self.tokens
-        assert len(prose) >= end
-        before = [prose[start : start + CHUNK_TOKENS] for start in range(0, self.depth, CHUNK_TOKENS)]
-        return [prose[start : start + size] for start in range(self.depth, end, size)], before
+    def rate(self, answer: Answer) -> float:
+        return answer.decode_rate if self.decoded_tokens else answer.prefill_rate
 
 
-DECODE, PREFILL = Case("decode of 128", 128, True), Case("prefill of 512", 512, False)
-DEEP_DECODE, LONG_PREFILL = Case("decode at a depth of 4,096", 64, True, 4096), Case("prefill of 4,096", 4096, False)
+DECODE, PREFILL = Case("decode of 128", 32, 128), Case("prefill of 512", 512, 0)
+DEEP_DECODE, LONG_PREFILL = Case("decode at a depth of 4,096", 4096, 64), Case("prefill of 4,096", 4096, 0)
 
 
 class Match(NamedTuple):
@@ -59,23 +56,35 @@ def bytes_per_token(path: Path) -> int:
     return dense + experts * manifest.top_k * len(manifest.layers) // len(manifest.experts)
 
 
+@functools.cache
+def _prompt(setting: Setting, case: Case, quant: str) -> Prompt:
+    """All of Granite's files have the same tokenizer."""
+    model = setting.model(quant) if quant.endswith(".gguf") else "granite"
+    return commands.prompt_of(model, setting.prose_text(), case.prompt_tokens)
+
+
 def _fastest(setting: Setting, case: Case, choices: list[tuple[str, PeerSettings]]) -> tuple[str, PeerSettings]:
     say(f"Finding llama.cpp's best settings for a {case.name}")
-    batches = case.batches(setting.prose())
+    rates = []
     with ExitStack() as resources:
         peer = own_process(resources)
-        timings = [peer(contenders.time_peer, setting.path(x), setting.threads, y, *batches) for x, y in choices]
-    return choices[np.argmax([timing.tokens_per_second for timing in timings])]
+        for quant, settings in choices:
+            request = (_prompt(setting, case, quant), case.decoded_tokens, 0)
+            rates.append(
+                case.rate(peer(contenders.peers_answer, setting.path(quant), setting.threads, settings, *request))
+            )
+    return choices[np.argmax(rates)]
 
 
 @functools.cache
 def _best_of_peer(setting: Setting, case: Case, quants: tuple[str, ...]) -> tuple[str, PeerSettings]:
     """A long case takes its file and repacking from the short one, since they don't touch attention."""
     if case in (DECODE, PREFILL):
-        return _fastest(setting, case, list(itertools.product(quants, PEER_SETTINGS)) * 2)
-    quant, short = _best_of_peer(setting, DECODE if case.is_decode else PREFILL, quants)
+        rivals = [each for each in PEER_SETTINGS if case == PREFILL or each.micro_batch == CHUNK_TOKENS]
+        return _fastest(setting, case, list(itertools.product(quants, rivals)) * 2)
+    quant, short = _best_of_peer(setting, DECODE if case.decoded_tokens else PREFILL, quants)
     rivals = [each for each in PEER_SETTINGS if each.repack == short.repack]
-    rivals = [each for each in rivals if not case.is_decode or each.micro_batch == short.micro_batch]
+    rivals = [each for each in rivals if not case.decoded_tokens or each.micro_batch == short.micro_batch]
     return _fastest(setting, case, [(quant, each) for each in rivals])
 
 
@@ -85,21 +94,29 @@ def _play(setting: Setting, match: Match) -> bool:
     if tuned_on:
         [peer_quant] = theirs
     threads = setting.threads
-    batches = case.batches(setting.prose())
+    model, path = setting.model(quant), setting.path(peer_quant)
+    prompt = _prompt(setting, case, quant)
     figures = defaultdict(list)
     with ExitStack() as resources:
-        ours, peer, memory = (own_process(resources) for _ in range(3))
-        turns: list[tuple[str, Callable[..., Any]]] = [
-            ("ours", functools.partial(ours, contenders.time_ours, setting.model(quant), threads)),
-            ("peer", functools.partial(peer, contenders.time_peer, setting.path(peer_quant), threads, best)),
+        engine, peer, memory = (own_process(resources) for _ in range(3))
+        engine(contenders.wait_until_loaded, model, threads)
+        start = [prompt.tokens[: 1 if is_ruined else CHUNK_TOKENS]]
+        require_agreement(
+            engine(contenders.time_ours, model, threads, start).last_logits,
+            peer(contenders.time_peer, path, threads, best, start).last_logits,
+        )
+        turns: list[tuple[str, Callable[..., Answer]]] = [
+            ("ours", functools.partial(commands.answer, model, threads)),
+            ("peer", functools.partial(peer, contenders.peers_answer, path, threads, best)),
         ]
-        logits = [turn(*batches).last_logits for _, turn in turns]
-        require_agreement(*([turn([setting.prose()[:1]]).last_logits for _, turn in turns] if is_ruined else logits))
         for round_ in range(setting.rounds or ROUNDS):
             if case == DECODE:
                 figures["memory"].append(memory(contenders.memory_bytes_per_second, threads))
+                singly = [[token] for token in _prompt(setting, PREFILL, quant).tokens[: case.decoded_tokens]]
+                figures["engine"].append(engine(contenders.time_ours, model, threads, singly).tokens_per_second)
             for who, turn in turns[:: -1 if round_ % 2 else 1]:
-                figures[who].append(turn(*batches).tokens_per_second)
+                time.sleep(SETTLE_SECONDS)
+                figures[who].append(case.rate(turn(prompt, case.decoded_tokens, round_)))
     ratios = np.divide(figures["ours"], figures["peer"])
     is_met = median(ratios) >= target
     print(
@@ -114,6 +131,8 @@ def _play(setting: Setting, match: Match) -> bool:
         instead = f", or else {bandwidth_target:.0%} {verdict(share >= bandwidth_target)}" if bandwidth_target else ""
         rates = f"{median(streamed) / 1e9:.1f} GB/s, {share:.0%} of the memory's {median(figures['memory']) / 1e9:.1f}"
         print(f"    weights stream at {rates}{instead}", flush=True)
+        alone = np.divide(figures["ours"], figures["engine"])
+        print(f"    {spread(alone)} of the rate of our engine alone, which doesn't sample", flush=True)
         is_met |= bool(bandwidth_target and share >= bandwidth_target)
     return is_met
 

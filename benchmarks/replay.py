@@ -39,6 +39,8 @@ SYSTEM = "You are a helpful assistant."  # the template's own holds today's date
 ANSWER_TOKENS, LAYERS, EXPERTS = 128, 24, 768
 # The most misses allowed, against the better of LRU and LFU. Under 1 means fewer.
 TARGETS = {0.125: 1.0, 0.25: 1.05, 0.5: 1.0, 0.75: 1.0}
+SPLIT = 16  # for 512 experts in a layer
+SPLIT_TARGETS = {0.03125: 1.0, 0.125: 1.0, 0.25: 1.0, 0.5: 1.0}
 FIRST_TOKENS = 8
 RESTART_TARGET = 0.7
 
@@ -72,16 +74,32 @@ def record(threads: int) -> Iterator[list[Step]]:
             yield steps
 
 
+def split_experts(steps: list[Step]) -> list[Step]:
+    """The decoded tokens, as if each expert were SPLIT smaller ones.
+
+    A random router picks one of them from the layer's real routing, so tokens that were routed alike still are.
+    """
+    router = np.random.default_rng(0).standard_normal((EXPERTS, EXPERTS, SPLIT), np.float32)
+    split = []
+    for step in steps:
+        if step.tokens == 1:
+            parts = router[np.ix_(step.experts, step.experts)].sum(axis=0).argmax(axis=1)
+            split.append(step._replace(experts=(np.multiply(step.experts, SPLIT) + parts).tolist()))
+    return split
+
+
 class NoMemory:
     def evict(self, cache: ExpertCache, expert: int) -> None: ...
     def free(self, cache: ExpertCache, offset: int, nbytes: int) -> None: ...
     def drop(self, cache: ExpertCache) -> None: ...
 
 
-def ours(steps: list[Step], slots: int, history: History | None = None) -> tuple[np.ndarray, History]:
+def ours(
+    steps: list[Step], slots: int, history: History | None = None, experts: int = EXPERTS
+) -> tuple[np.ndarray, History]:
     """Each step's misses under the daemon's own policy, without prefetch, and what it learned."""
     placement = Placement((1 + slots) * HUGE_PAGE_BYTES, NoMemory())
-    cache = ExpertCache(1, [HUGE_PAGE_BYTES] * EXPERTS, LAYERS)
+    cache = ExpertCache(1, [HUGE_PAGE_BYTES] * experts, LAYERS)
     cache.users = 1
     if history:
         cache.heat.restore(history)
@@ -97,24 +115,25 @@ def ours(steps: list[Step], slots: int, history: History | None = None) -> tuple
     return np.array(misses), cache.heat.history
 
 
-def _replay(steps: list[Step], slots: int, update: Callable[[np.ndarray, int, Step], None]) -> np.ndarray:
+def _replay(steps: list[Step], slots: int, experts: int, update: Callable[[np.ndarray, int, Step], None]) -> np.ndarray:
     """The expert with the lowest score goes, but none that the layer is using."""
-    scores = np.zeros(EXPERTS)
-    is_cached = np.zeros(EXPERTS, bool)
+    scores = np.zeros(experts)
+    is_cached = np.zeros(experts, bool)
     misses = []
     for time, step in enumerate(steps):
         update(scores, time, step)
         misses.append(len(step.experts) - is_cached[step.experts].sum())
         is_cached[step.experts] = False
         others = np.flatnonzero(is_cached)
-        is_cached[others[np.argsort(scores[others])[: max(0, len(others) + len(step.experts) - slots)]]] = False
+        if (excess := len(others) + len(step.experts) - slots) > 0:
+            is_cached[others[np.argpartition(scores[others], excess - 1)[:excess]]] = False
         is_cached[step.experts] = True
     return np.array(misses)
 
 
-def rivals(steps: list[Step], slots: int) -> dict[str, np.ndarray]:
+def rivals(steps: list[Step], slots: int, experts: int) -> dict[str, np.ndarray]:
     next_uses = []
-    upcoming = np.full(EXPERTS, len(steps))
+    upcoming = np.full(experts, len(steps))
     for time in reversed(range(len(steps))):
         next_uses.append(upcoming[steps[time].experts])
         upcoming[steps[time].experts] = time
@@ -128,17 +147,18 @@ def rivals(steps: list[Step], slots: int) -> dict[str, np.ndarray]:
     def belady(scores: np.ndarray, time: int, step: Step) -> None:
         scores[step.experts] = -next_uses[-1 - time]
 
-    return {name: _replay(steps, slots, each) for name, each in (("LRU", lru), ("LFU", lfu), ("Belady", belady))}
+    return {
+        name: _replay(steps, slots, experts, each) for name, each in (("LRU", lru), ("LFU", lfu), ("Belady", belady))
+    }
 
 
-def _steady(conversations: list[list[Step]]) -> Iterator[bool]:
-    steps = [step for conversation in conversations for step in conversation]
+def _steady(steps: list[Step], experts: int, targets: dict[float, float]) -> Iterator[bool]:
     is_decode = np.array([step.tokens == 1 for step in steps])
     uses = sum(len(step.experts) for step in steps if step.tokens == 1)
-    print(f"Miss rates over {is_decode.sum() // LAYERS} decoded tokens of {len(conversations)} conversations in a row")
-    for share, target in TARGETS.items():
-        slots = round(share * EXPERTS)
-        misses = {"ours": ours(steps, slots)[0]} | rivals(steps, slots)
+    print(f"Miss rates over {is_decode.sum() // LAYERS} decoded tokens, with {experts // LAYERS} experts in a layer")
+    for share, target in targets.items():
+        slots = round(share * experts)
+        misses = {"ours": ours(steps, slots, experts=experts)[0]} | rivals(steps, slots, experts)
         rates = {name: each[is_decode].sum() / uses for name, each in misses.items()}
         ratio = rates["ours"] / min(rates["LRU"], rates["LFU"])
         listed = ", ".join(f"{name} {rate:.3f}" for name, rate in rates.items())
@@ -199,8 +219,7 @@ def in_vram(steps: list[Step], slots: int) -> tuple[float, float]:
     return hits / uses, copies / decoded
 
 
-def _vram(conversations: list[list[Step]]) -> None:
-    steps = [step for conversation in conversations for step in conversation]
+def _vram(steps: list[Step]) -> None:
     for share in TARGETS:
         hit_rate, copies = in_vram(steps, round(share * EXPERTS))
         print(f"{share:5.1%} in VRAM: {hit_rate:.3f} hit, with {copies:.1f} copies for each token")
@@ -209,5 +228,7 @@ def _vram(conversations: list[list[Step]]) -> None:
 def run(setting: Setting) -> bool:
     say("Recording Granite's routing")
     conversations = list(record(setting.threads))
-    _vram(conversations)
-    return all([*_steady(conversations), *_restart(conversations)])
+    steps = [step for conversation in conversations for step in conversation]
+    _vram(steps)
+    results = [*_steady(steps, EXPERTS, TARGETS), *_steady(split_experts(steps), SPLIT * EXPERTS, SPLIT_TARGETS)]
+    return all([*results, *_restart(conversations)])

@@ -34,10 +34,12 @@ class Setting(NamedTuple):
     def granite(self) -> Path:
         return self.home / "models/granite"
 
-    def prose(self) -> list[int]:
+    def prose_text(self) -> str:
         """Real text, so that routing is real."""
-        text = "\n".join(topics[name] for name in ("execmodel", "objects", "types"))
-        return tokenizers.Tokenizer.from_file(str(self.checkpoint / "tokenizer.json")).encode(text).ids
+        return "\n".join(topics[name] for name in ("execmodel", "objects", "types"))
+
+    def prose(self) -> list[int]:
+        return tokenizers.Tokenizer.from_file(str(self.checkpoint / "tokenizer.json")).encode(self.prose_text()).ids
 
     def text(self) -> Path:
         """What quality is measured on: a stretch of each topic of Python's manual, since some repeat others."""

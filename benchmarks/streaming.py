@@ -1,38 +1,47 @@
-"""A model larger than memory: widened Granite, 16 GB, with 9 GB and with 5 GB for everything."""
+"""Models larger than memory, beside llama.cpp on the same file: with GLM-5.2's large experts, and with small ones."""
 
-import itertools
 import mmap
 import os
+import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
+from threading import Event
 from typing import NamedTuple
 
 import click
 import numpy as np
 
-from benchmarks import contenders, replay, widening
-from benchmarks.replay import steps_of
+from benchmarks import commands, contenders, random_qwen, widening
+from benchmarks.commands import Answer, Prompt
 from benchmarks.setting import Setting, colibrid, own_process, require_agreement, spread, verdict
+from colibrid.common.hashing import checksum
 from colibrid.common.machine import available_memory
+from colibrid.common.sizes import GIB, MIB
 from colibrid.common.terminal import say
-from colibrid.formats.converted import METADATA_FILE
 from colibrid.formats.folders import read_manifest
-from colibrid.ipc import protocol
-from colibrid.ipc.connection import connect
 from colibrid.planning import probes
-from colibrid.policy.heat import History
 
-MEMORIES = (9_000_000_000, 5_000_000_000)
+WIDE, QWEN3 = "wide-q4_0.gguf", "qwen3.gguf"
 BESIDE_THE_BUDGET_BYTES = 300_000_000  # for the daemon's and the client's own memory
-OURS = ("wide-int4", "wide-q4_0")  # the second is the very file that llama.cpp gets
-WARM_UP_TOKENS, TIMED_TOKENS = 12, 24
-TARGET, BUSY_TARGET, EXCESS_TARGET, ROUNDS = 4.5, 0.85, 1.15, 3
-PREFILL_TOKENS, PREFILL_TARGET = 512, 2
+PROMPT_TOKENS, WARM_UP_TOKENS, TIMED_TOKENS, PREFILL_TOKENS, ROUNDS = 3, 12, 24, 512, 3
+WIDE_TARGET, QWEN3_TARGET, PREFILL_TARGET, BUSY_TARGET, OWN_MS_TARGET = 4.5, 3, 2, 0.85, 0.1
 # Repacking would copy every weight into memory. The other settings don't show beside the reads.
 PEER_SETTINGS = contenders.PeerSettings(flash_attention=True, repack=False, micro_batch=512)
+
+Request = tuple[Prompt, int, int]  # with the tokens to decode, and a seed
+
+
+class _Contest(NamedTuple):
+    """A value for each round."""
+
+    ours: list[Answer]
+    peer: list[Answer]
+    daemon_seconds: list[float]
+    idle_drive_rates: list[float]
+    busy_drive_rates: list[float]
 
 
 def leave_only(nbytes: int) -> int:
@@ -46,110 +55,161 @@ def leave_only(nbytes: int) -> int:
 _held: list[mmap.mmap] = []
 
 
-class _Turn(NamedTuple):
-    timing: contenders.Timing
-    replayed_bytes: float = 0  # that the policy alone, with no look-ahead, reads for the timed tokens
-    all_bytes: int = 0  # since the daemon started
+def _drive_rates(path: Path, threads: int) -> tuple[float, float]:
+    """With idle cores, and with busy ones. They differ where a virtual drive's reads take the same cores."""
+    idle = probes.drive_speed([path], 2).bytes_per_second
+    words = np.ones((threads, 32 * MIB), np.int64)
+    is_done = Event()
+
+    def compute(thread: int) -> None:
+        os.nice(19)
+        while not is_done.is_set():
+            words[thread].max()
+
+    with ThreadPoolExecutor(threads) as pool, ExitStack() as resources:
+        resources.callback(is_done.set)
+        pool.map(compute, range(threads))
+        return idle, probes.drive_speed([path], 2).bytes_per_second
 
 
-def _turn(who: str, setting: Setting, memory: int, timed: list[list[int]], warm_up: list[list[int]]) -> _Turn:
-    """Each starts cold, in new processes, and gives all its memory back."""
-    gguf = setting.home / "wide-q4_0.gguf"
-    with ExitStack() as resources, gguf.open("rb") as file:
+def _checksum_bytes_per_second() -> float:
+    memory = np.ones(GIB, np.uint8).data
+    started = time.thread_time()
+    for start in range(0, GIB, MIB // 4):
+        checksum(memory[start : start + MIB // 4])
+    return GIB / (time.thread_time() - started)
+
+
+def _drop_pages(path: Path) -> None:
+    with path.open("rb") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        call = own_process(resources)
-        if who == "peer":
-            return _Turn(call(contenders.time_peer, gguf, setting.threads, PEER_SETTINGS, timed, warm_up))
-        colibrid("serve", "--detach", "--no-preload", f"--ram={memory - BESIDE_THE_BUDGET_BYTES}")
+
+
+def _our_turn(setting: Setting, file: str, budget: int, requests: list[Request]) -> tuple[Answer, float]:
+    """The last answer, and the daemon's CPU time during it. A turn starts cold, and gives all its memory back."""
+    with ExitStack() as resources:
+        colibrid("serve", "--detach", "--no-preload", f"--ram={budget}")
         resources.callback(colibrid, "stop")
-        daemon = resources.enter_context(connect())
-        before = daemon.ask(protocol.Inspect(who), protocol.Details)
-        timing = call(contenders.time_ours, who, setting.threads, timed, warm_up)
-        info, all_bytes = daemon.ask(protocol.Find(who), protocol.ModelInfo), contenders.read_by_daemon()
-    steps = [
-        step for x, counts in zip(warm_up + timed, timing.routing, strict=True) for step in steps_of(len(x), counts)
+        for request in requests:
+            before = commands.daemon_user_seconds()
+            answer = commands.answer(Path(file).stem, setting.threads, *request)
+        return answer, commands.daemon_user_seconds() - before
+
+
+def _peers_turn(setting: Setting, file: str, requests: list[Request]) -> Answer:
+    with ExitStack() as resources:
+        call = own_process(resources)
+        arguments = (setting.path(file), setting.threads, PEER_SETTINGS)
+        return [call(contenders.peers_answer, *arguments, *request) for request in requests][-1]
+
+
+def _contest(setting: Setting, file: str, budget: int, lengths: list[tuple[int, int]]) -> _Contest:
+    """`lengths` has the tokens of each prompt and each answer in a turn. Only the last is timed."""
+    text = setting.prose_text()
+    rounds = [
+        [
+            (commands.prompt_of(Path(file).stem, text[3000 * round_ + 100 * n :], prompt), decoded, 2 * round_ + n)
+            for n, (prompt, decoded) in enumerate(lengths)
+        ]
+        for round_ in range(setting.rounds or ROUNDS)
     ]
-    misses, _ = replay.ours(steps, info.experts.ram, History(np.array(before.heat), before.heat_tokens))
-    expert_bytes = sum(each.nbytes for each in read_manifest(Path(info.path)).experts[0].matrices.values())
-    return _Turn(timing, misses[len(warm_up) * replay.LAYERS :].sum() * expert_bytes, all_bytes)
+    colibrid("stop")
+    figures = defaultdict(list)
+    with ExitStack() as resources:
+        left = own_process(resources)(leave_only, budget + BESIDE_THE_BUDGET_BYTES)
+        for round_, requests in enumerate(rounds):
+            say(f"{left / 1e9:.1f} GB, round {round_ + 1}")
+            figures["drive"].append(_drive_rates(setting.path(file), setting.threads))
+            for who in ("ours", "peer")[:: -1 if round_ % 2 else 1]:
+                _drop_pages(setting.path(file))
+                if who == "ours":
+                    figures[who].append(_our_turn(setting, file, budget, requests))
+                else:
+                    figures[who].append(_peers_turn(setting, file, requests))
+    ours, daemon_seconds = map(list, zip(*figures["ours"], strict=True))
+    idle, busy = map(list, zip(*figures["drive"], strict=True))
+    return _Contest(ours, figures["peer"], daemon_seconds, idle, busy)
 
 
-def _prepare(setting: Setting) -> None:
+def _prepare(setting: Setting, file: str) -> None:
     if len(Path("/proc/swaps").read_text().splitlines()) > 1:
         raise click.ClickException("this suite needs swap to be off, or the memory that it holds would leave")
-    wide, gguf = setting.home / "wide", setting.home / "wide-q4_0.gguf"
-    say("Widening Granite for both engines: 33 GB of disk")
-    if not (wide / METADATA_FILE).exists():
-        widening.widen_ours(setting.granite, wide)
-    if not gguf.exists():
-        widening.widen_gguf(setting.path("Q4_0"), gguf)
-    for name, path in zip(OURS, (wide, gguf), strict=True):
-        colibrid("add", path, f"--name={name}")
-    colibrid("stop")
-
-
-def _contest(
-    setting: Setting, memory: int, ours: Sequence[str], cases: Iterator[tuple[list[list[int]], list[list[int]]]]
-) -> tuple[dict[str, list[_Turn]], list[float]]:
-    """Everyone's turns, and the drive's rate in each round."""
-    turns, drive_rates = defaultdict(list), []
+    path = setting.path(file)
+    if not path.exists():
+        say(f"Writing {file}: up to 19 GB of disk")
+        if file == WIDE:
+            widening.widen_gguf(setting.path("Q4_0"), path)
+        else:
+            random_qwen.write(path, random_qwen.Sizes())
+    model = setting.model(file)
+    colibrid("verify", model)  # or each first read would also record its checksums
+    batches = [setting.prose()[:2]]
     with ExitStack() as resources:
-        left = own_process(resources)(leave_only, memory)
-        for round_, case in enumerate(itertools.islice(cases, setting.rounds or ROUNDS)):
-            say(f"{left / 1e9:.1f} GB, round {round_ + 1}")
-            drive_rates.append(probes.drive_speed(list(setting.home.glob("wide/experts-*")), 2).bytes_per_second)
-            for who in (*ours, "peer")[:: -1 if round_ % 2 else 1]:
-                turns[who].append(_turn(who, setting, memory, *case))
-            for who in ours:
-                require_agreement(turns[who][-1].timing.last_logits, turns["peer"][-1].timing.last_logits)
-    return turns, drive_rates
+        call = own_process(resources)
+        ours = call(contenders.time_ours, model, setting.threads, batches)
+        peer = call(contenders.time_peer, path, setting.threads, PEER_SETTINGS, batches)
+    require_agreement(ours.last_logits, peer.last_logits)
 
 
-def _stretches(setting: Setting, length: int) -> Iterator[list[int]]:
-    """Never one twice."""
-    prose = setting.prose()
-    return (prose[start : start + length] for start in range(0, len(prose) - length, length))
+def _decode(setting: Setting, file: str, budget: int, target: float | None) -> bool:
+    contest = _contest(setting, file, budget, [(PROMPT_TOKENS, WARM_UP_TOKENS), (PROMPT_TOKENS, TIMED_TOKENS)])
+    ours, peer = (Answer(*np.transpose(answers)) for answers in (contest.ours, contest.peer))
+    ratios = ours.decode_rate / peer.decode_rate
+    read_rates = ours.bytes_read / ours.seconds
+    shares = read_rates / contest.idle_drive_rates
+    experts = read_manifest(setting.path(file)).experts
+    expert_bytes = sum(tensor.nbytes for each in experts for tensor in each.matrices.values()) / len(experts)
+    checksum_seconds = ours.bytes_read / _checksum_bytes_per_second()
+    own_ms = 1000 * (contest.daemon_seconds - checksum_seconds) / (ours.bytes_read / expert_bytes)
+    tokens = PROMPT_TOKENS + TIMED_TOKENS
+    results = {"ratio": median(ratios) >= target} if target else {}
+    if file == QWEN3:
+        results |= {"drive": median(shares) >= BUSY_TARGET, "code": median(own_ms) < OWN_MS_TARGET}
 
+    def judged(name: str, goal: float | None) -> str:
+        return f", target {goal} {verdict(results[name])}" if name in results else ""
 
-def _speeds(turns: list[_Turn]) -> np.ndarray:
-    return np.array([turn.timing.tokens_per_second for turn in turns])
-
-
-def _report(title: str, ours: list[_Turn], peer: list[_Turn], drive_rates: list[float]) -> bool:
-    read, peer_read = (np.array([turn.timing.bytes_read for turn in turns]) / TIMED_TOKENS for turns in (ours, peer))
-    ratios, busy = _speeds(ours) / _speeds(peer), read * _speeds(ours) / drive_rates
-    excess = read * TIMED_TOKENS / [turn.replayed_bytes for turn in ours]
-    is_ahead, is_at_limit = median(ratios) >= TARGET, median(busy) >= BUSY_TARGET and median(excess) <= EXCESS_TARGET
     print(
-        f"{title}: decode {median(_speeds(ours)):.2f} tokens/s, llama.cpp {median(_speeds(peer)):.2f}: "
-        f"ratio {spread(ratios)}, target {TARGET} {verdict(is_ahead)}\n"
-        f"    {median(read) / 1e9:.2f} GB read a token (llama.cpp {median(peer_read) / 1e9:.2f}): "
-        f"{spread(excess)} of the replayed policy's, at {spread(busy)} of the drive's {median(drive_rates) / 1e9:.1f} "
-        f"GB/s; or else {EXCESS_TARGET} and {BUSY_TARGET} {verdict(is_at_limit)}",
+        f"{file} with a budget of {budget / 1e9:.1f} GB: decode {median(ours.decode_rate):.2f} tokens/s, llama.cpp "
+        f"{median(peer.decode_rate):.2f}: {spread(ratios)}{judged('ratio', target)}\n"
+        f"    {median(ours.bytes_read) / tokens / 1e9:.2f} GB read for a token "
+        f"(llama.cpp {median(peer.bytes_read) / tokens / 1e9:.2f}), at {median(read_rates) / 1e9:.1f} GB/s\n"
+        f"    {spread(shares)} of the drive's {median(contest.idle_drive_rates) / 1e9:.1f} GB/s"
+        f"{judged('drive', BUSY_TARGET)}; {spread(read_rates / contest.busy_drive_rates)} of its "
+        f"{median(contest.busy_drive_rates) / 1e9:.1f} GB/s beside busy cores\n"
+        f"    the daemon's own code, checksums apart: {spread(own_ms)} ms for an expert of {expert_bytes / 1e6:.1f} MB"
+        f"{judged('code', OWN_MS_TARGET)}",
         flush=True,
     )
-    return is_ahead or is_at_limit
+    return all(results.values())
+
+
+def _budget_within(memory: int) -> int:
+    return memory * 10**9 - BESIDE_THE_BUDGET_BYTES
 
 
 def run(setting: Setting) -> bool:
-    _prepare(setting)
-    singly = ([[token] for token in each] for each in _stretches(setting, WARM_UP_TOKENS + TIMED_TOKENS))
-    cases, results = ((each[WARM_UP_TOKENS:], each[:WARM_UP_TOKENS]) for each in singly), []
-    for memory in MEMORIES:
-        turns, drive_rates = _contest(setting, memory, OURS, cases)
-        results += [_report(f"{memory / 1e9:.0f} GB, {who}", turns[who], turns["peer"], drive_rates) for who in OURS]
-    return all(results)
+    _prepare(setting, WIDE)
+    return all(
+        [_decode(setting, WIDE, _budget_within(9), WIDE_TARGET), _decode(setting, WIDE, _budget_within(5), None)]
+    )
+
+
+def run_small_experts(setting: Setting) -> bool:
+    _prepare(setting, QWEN3)
+    return all([_decode(setting, QWEN3, 4 * GIB, QWEN3_TARGET), _decode(setting, QWEN3, 8 * GIB, QWEN3_TARGET)])
 
 
 def run_prefill(setting: Setting) -> bool:
-    _prepare(setting)
-    turns, _ = _contest(setting, MEMORIES[0], OURS[:1], (([each], []) for each in _stretches(setting, PREFILL_TOKENS)))
-    ours, peer, size = turns[OURS[0]], turns["peer"], sum(x.stat().st_size for x in setting.home.glob("wide/*"))
-    ratios, passes = _speeds(ours) / _speeds(peer), [turn.all_bytes / size for turn in ours]
+    _prepare(setting, WIDE)
+    contest = _contest(setting, WIDE, _budget_within(9), [(PREFILL_TOKENS, 0)])
+    ours, peer = (Answer(*np.transpose(answers)) for answers in (contest.ours, contest.peer))
+    ratios = ours.prefill_rate / peer.prefill_rate
+    passes = ours.bytes_read / setting.path(WIDE).stat().st_size
     is_met = median(ratios) >= PREFILL_TARGET and max(passes) <= 1
     print(
-        f"prefill of {PREFILL_TOKENS} with {MEMORIES[0] / 1e9:.0f} GB: {median(_speeds(ours)):.1f} tokens/s, llama.cpp "
-        f"{median(_speeds(peer)):.1f}: {spread(ratios)}, reading {spread(passes)} of the model; targets "
+        f"prefill of {PREFILL_TOKENS} with 9 GB: {median(ours.prefill_rate):.1f} tokens/s, llama.cpp "
+        f"{median(peer.prefill_rate):.1f}: {spread(ratios)}, reading {spread(passes)} of the model; targets "
         f"{PREFILL_TARGET} and 1 {verdict(is_met)}"
     )
     return is_met

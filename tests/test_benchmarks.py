@@ -1,12 +1,16 @@
 """The benchmarks are too slow to run here. These hold the parts that their figures rest on."""
 
 import numpy as np
+import pytest
 from click.testing import CliRunner
+from gguf import GGMLQuantizationType as Type
 
 import colibri_client
-from benchmarks import widening
+from benchmarks import commands, widening
 from benchmarks.__main__ import SUITES, main
+from benchmarks.matches import bytes_per_token
 from tests.support import tiny
+from tests.support.gguf_files import write_gguf
 from tests.support.sandbox import ROOT
 
 
@@ -17,9 +21,16 @@ def test_every_suite_loads_and_is_documented():
 
 
 def test_a_widened_model_is_the_same_function(sandbox, small, tmp_path):
-    sandbox.colibrid("pull", small, "--quant=int4", f"--to={tmp_path / 'narrow'}")
-    widening.widen_ours(tmp_path / "narrow", tmp_path / "wide")
-    with colibri_client.load(tmp_path / "narrow") as narrow, colibri_client.load(tmp_path / "wide") as wide:
+    paths = [write_gguf(small, tmp_path / "narrow.gguf", Type.Q4_0), tmp_path / "wide.gguf"]
+    widening.widen_gguf(*paths)
+    with colibri_client.load(paths[0]) as narrow, colibri_client.load(paths[1]) as wide:
         assert np.corrcoef(narrow.logits(tiny.TOKENS).ravel(), wide.logits(tiny.TOKENS).ravel())[0, 1] > 0.99
-    sizes = [(tmp_path / name / "experts-000.safetensors").stat().st_size for name in ("narrow", "wide")]
-    assert sizes[1] > widening.REPEATS / 2 * sizes[0]
+    sizes = [bytes_per_token(path) for path in paths]
+    assert sizes[1] > 3 * sizes[0]
+
+
+def test_a_timed_answer_comes_from_the_command_and_decodes_what_was_asked(sandbox, small):
+    prompt = commands.prompt_of(str(small), "All work and no play. " * 50, 40)
+    assert 30 < len(prompt.tokens) <= 40
+    answer = commands.answer(str(small), 1, prompt, decoded_tokens=5, seed=0)
+    assert len(prompt.tokens) / answer.prefill_rate + 5 / answer.decode_rate == pytest.approx(answer.seconds)
