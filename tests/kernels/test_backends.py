@@ -64,6 +64,20 @@ def test_editing_any_source_changes_the_cache_key(tmp_path):
     assert len({library_path(backend) for backend in BACKENDS.values()}) == len(BACKENDS)
 
 
+def test_kernels_load_after_a_large_model_has_been_mapped():
+    """The only gap before it is too small for the code, but would take its constants, 4 GiB away."""
+    script = """
+import mmap
+from colibri_kernels.cpu.library import load_kernels
+small = [mmap.mmap(-1, 1 << 16) for _ in range(500)]
+large = mmap.mmap(-1, 1 << 32, prot=0, flags=mmap.MAP_PRIVATE)
+small += [mmap.mmap(-1, 1 << 16) for _ in range(500)]
+small[0].close()
+print(load_kernels().addresses["linear"] > 0)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True\n"
+
+
 def test_a_damaged_cache_file_is_never_loaded(tmp_path):
     path = tmp_path / "kernels.bin"
     write_cached(path, {"name": ["int"]}, b"object\ncode")

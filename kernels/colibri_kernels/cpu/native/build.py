@@ -82,6 +82,8 @@ def main(backend_name: str, library: str, file: str, *options: str) -> None:
     path = Path(file)
     signatures, module = _lower_exports(backend, library)
     machine = _optimise(module, set(signatures), backend)
+    # The loader needs writable memory for the addresses of C functions, but reserves some only if there is a variable.
+    module.link_in(llvm.parse_assembly("@variable = global i64 1"))
     # Emitting changes a module, so the listing gets a copy.
     listing = machine.emit_assembly(module.clone()) if "--listing" in options else None
     write_cached(path, signatures, machine.emit_object(module))
