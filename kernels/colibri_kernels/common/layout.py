@@ -51,9 +51,11 @@ OTHER, ATTENTION, EXPERTS, TIMERS = range(4)
 TABLE, DONE, IS_PAUSED, PROGRESS_WORDS = range(4)
 
 # The counters that a pool's threads share, a cache line apart where different threads write them.
-UNCLAIMED, UNFINISHED, POOL_WORDS = 0, 8, 32
-STEP, THREADS, IS_RESTING = range(16, 19)
-SLEEPERS, WAKE_COUNT, CLOSED = range(24, 27)
+UNFINISHED, POOL_WORDS = 0, 24
+STEP, IS_RESTING = range(8, 10)
+SLEEPERS, WAKE_COUNT, CLOSED = range(16, 19)
+# Each thread also has a word for its share of a step. CPUs fetch cache lines in pairs, so those lie two apart.
+SHARE_WORDS = 16
 
 Floats1D = np.ndarray[tuple[int], np.dtype[np.float32]]
 Floats2D = np.ndarray[tuple[int, int], np.dtype[np.float32]]

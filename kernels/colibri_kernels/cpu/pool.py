@@ -13,8 +13,8 @@ from colibri_kernels.common.layout import (
     IS_RESTING,
     POOL_WORDS,
     PROGRESS_WORDS,
+    SHARE_WORDS,
     TABLE,
-    THREADS,
     TIMERS,
     Ints1D,
     zeros,
@@ -36,21 +36,24 @@ class Pool:
     def __init__(self, threads: int) -> None:
         self._run_steps = _KERNEL_TYPE(load_kernels().addresses["run_steps"])
         self._shared = zeros(POOL_WORDS, np.int64)
-        self._shared[THREADS] = threads
+        self._shares = zeros((threads, SHARE_WORDS), np.int64)
         self._progress = zeros(PROGRESS_WORDS, np.int64).data
         self.use_timers(zeros(TIMERS, np.int64))
         self._workers = [
-            threading.Thread(target=_call, args=("work", 0, 0, self._shared), name="colibri-kernels", daemon=True)
-            for _ in range(threads - 1)
+            threading.Thread(target=self._work, args=(thread,), name="colibri-kernels", daemon=True)
+            for thread in range(1, threads)
         ]
         for worker in self._workers:
             worker.start()
+
+    def _work(self, thread: int) -> None:
+        _call("work", 0, 0, self._shared, self._shares, thread)
 
     def use_timers(self, spent_ns: Ints1D) -> None:
         """From now on, add each step's time to its timer in this array."""
         self.spent_ns = spent_ns
         # Packed once, since a layer with misses runs many short programs.
-        self._arguments = pack_arguments("run_steps", self._shared, np.asarray(self._progress), spent_ns)
+        self._arguments = pack_arguments("run_steps", self._shared, self._shares, np.asarray(self._progress), spent_ns)
         self._arguments_address = self._arguments.ctypes.data
 
     def run(self, program: Program, check: Callable[[], None] | None = None) -> None:

@@ -121,6 +121,12 @@ def atomic_store(builder: Builder, address: int, value: int) -> None:
 
 
 @primitive
+def release_store(builder: Builder, address: int, value: int) -> None:
+    """It follows our earlier stores, but later loads may pass it. So several can be under way at once."""
+    builder.store_atomic(value, pointer(builder, address, I64), "release", 8)
+
+
+@primitive
 def atomic_add(builder: Builder, address: int, amount: int) -> None:
     builder.atomic_rmw("add", pointer(builder, address, I64), amount, "seq_cst")
 

@@ -1,6 +1,7 @@
 """Spread each step of a program over a pool's threads.
 
-Threads claim ranges of work items, large ones first. A step ends when its items are done, not when every thread has
+Each thread gets one stretch of the work items, so that it reads weights in order and its prefetches are its own. When
+that is done, it steals from the far end of the others'. A step ends when its items are done, not when every thread has
 arrived, so a thread that sleeps, or that another process has pushed off its core, delays nobody.
 """
 
@@ -19,23 +20,25 @@ from colibri_kernels.common.layout import (
     STEP,
     STEP_WORDS,
     TABLE,
-    THREADS,
     TIMER,
-    UNCLAIMED,
     UNFINISHED,
     WAKE_COUNT,
     Ints1D,
+    Ints2D,
 )
 from colibri_kernels.cpu.native.language import BACKEND, I32, I64, helper, kernel, primitive
+from colibri_kernels.cpu.native.maths import ceil_div
 from colibri_kernels.cpu.native.memory import (
     address_of,
     atomic_add,
     atomic_load,
     atomic_store,
     compare_and_swap,
+    fence,
     int_scratch,
     ints_at,
     invoke,
+    release_store,
 )
 from colibri_kernels.cpu.native.simd import Builder, call
 
@@ -97,36 +100,64 @@ def _wake_all(shared: Ints1D) -> None:
 
 
 @helper
-def _take_items(shared: Ints1D) -> None:
+def _share_of(start: int, stop: int) -> int:
+    """Unclaimed work items as one word, which is 0 if there are none."""
+    return start << 32 | stop if start < stop else 0
+
+
+@helper
+def _claim(place: int, is_own: bool) -> tuple[int, int]:
+    """Take half of what is left of a share: its owner the first half, and any other thread the second."""
     while True:
-        left = atomic_load(address_of(shared, UNCLAIMED))
-        if left == 0:
-            return
-        taken = max(1, left // (2 * shared[THREADS]))
-        if compare_and_swap(address_of(shared, UNCLAIMED), left, left - taken) == left:
+        share = atomic_load(place)
+        start, stop = share >> 32, share & 0xFFFFFFFF
+        half = ceil_div(stop - start, 2)
+        rest = _share_of(start + half, stop) if is_own else _share_of(start, stop - half)
+        if not share or compare_and_swap(place, share, rest) == share:
+            return (start, start + half) if is_own else (stop - half, stop)
+
+
+@helper
+def _take_items(shared: Ints1D, shares: Ints2D, thread: int) -> None:
+    done = 0
+    for distance in range(len(shares)):
+        while True:
+            start, stop = _claim(address_of(shares, (thread + distance) % len(shares)), distance == 0)
+            if start == stop:
+                break
             # Only now is it safe to look at the step: it can't change while we hold some of its work items.
             step = ints_at(atomic_load(address_of(shared, STEP)), STEP_WORDS)
-            start = ints_at(step[ITEMS], 1)[0] - left
-            invoke(step[KERNEL], (step[ARGUMENTS], start, start + taken))
-            atomic_add(address_of(shared, UNFINISHED), -taken)
+            invoke(step[KERNEL], (step[ARGUMENTS], start, stop))
+            done += stop - start
+    if done:
+        atomic_add(address_of(shared, UNFINISHED), -done)
+
+
+@helper
+def _share_out(shared: Ints1D, shares: Ints2D, step: Ints1D, items: int) -> None:
+    shared[IS_RESTING] = 0
+    shared[STEP], shared[UNFINISHED] = address_of(step, 0), items
+    threads = len(shares)
+    for thread in range(threads):
+        share = _share_of(ceil_div(items * thread, threads), ceil_div(items * (thread + 1), threads))
+        release_store(address_of(shares, thread), share)
+    fence()  # A thread that is going to sleep sees its share, or else we see that thread.
+    if atomic_load(address_of(shared, SLEEPERS)) > 0:
+        _wake_all(shared)
 
 
 @kernel
-def run_steps(start: int, stop: int, shared: Ints1D, progress: Ints1D, spent_ns: Ints1D) -> None:
+def run_steps(start: int, stop: int, shared: Ints1D, shares: Ints2D, progress: Ints1D, spent_ns: Ints1D) -> None:
     """`progress` has the table of steps. It gets the number done, and whether the last one asked for a pause."""
     began = then = _now_ns()
     for index in range(start, stop):
         step = ints_at(progress[TABLE] + 8 * STEP_WORDS * index, STEP_WORDS)
         items = ints_at(step[ITEMS], 1)[0]
-        if items <= 1 or shared[THREADS] == 1:
+        if items <= 1 or len(shares) == 1:
             invoke(step[KERNEL], (step[ARGUMENTS], 0, items))
         else:
-            shared[IS_RESTING] = 0
-            shared[STEP], shared[UNFINISHED] = address_of(step, 0), items
-            atomic_store(address_of(shared, UNCLAIMED), items)
-            if atomic_load(address_of(shared, SLEEPERS)) > 0:
-                _wake_all(shared)
-            _take_items(shared)
+            _share_out(shared, shares, step, items)
+            _take_items(shared, shares, 0)
             while not _spin_until(address_of(shared, UNFINISHED), False):
                 pass
         progress[DONE] = index + 1
@@ -139,17 +170,17 @@ def run_steps(start: int, stop: int, shared: Ints1D, progress: Ints1D, spent_ns:
 
 
 @kernel
-def work(start: int, stop: int, shared: Ints1D) -> None:
+def work(start: int, stop: int, shared: Ints1D, shares: Ints2D, thread: int) -> None:
     """A worker thread's main loop: spin for work, and sleep once there has been none for a while."""
     sleep_at = 0
     while not atomic_load(address_of(shared, CLOSED)):
-        if _spin_until(address_of(shared, UNCLAIMED), True):
-            _take_items(shared)
+        if _spin_until(address_of(shares, thread), True):
+            _take_items(shared, shares, thread)
             sleep_at = _now_ns() + AWAKE_NS
         elif _now_ns() > sleep_at or atomic_load(address_of(shared, IS_RESTING)):
             alarm = atomic_load(address_of(shared, WAKE_COUNT))
             atomic_add(address_of(shared, SLEEPERS), 1)
-            if atomic_load(address_of(shared, UNCLAIMED)) == 0 and not atomic_load(address_of(shared, CLOSED)):
+            if atomic_load(address_of(shares, thread)) == 0 and not atomic_load(address_of(shared, CLOSED)):
                 _futex(address_of(shared, WAKE_COUNT), _FUTEX_WAIT, alarm)
             atomic_add(address_of(shared, SLEEPERS), -1)
             sleep_at = _now_ns() + AWAKE_NS
