@@ -26,6 +26,7 @@ from colibri_kernels.cpu.native.language import BACKEND, Floats, Ints, helper, r
 from colibri_kernels.cpu.native.memory import address_of, copy_bytes, int_scratch, ints_at
 from colibri_kernels.cpu.native.pairs import MULTIPLIES_PAIRS, add_pairs, pair_codes
 from colibri_kernels.cpu.native.simd import (
+    PREFETCH_BYTES,
     float_registers,
     fma,
     in_order,
@@ -317,8 +318,8 @@ def _define(name: str, block: QuantFormat) -> None:
         multiplier, divisor = _tensor_scale(descriptor, base, 1), _tensor_scale(descriptor, base, -1)
         blocks = descriptor[COLUMNS] // block_columns
         address = base + descriptor[ADDRESS] + panel * PANEL * blocks * block_bytes
-        # Only the next rows. What lies further on is often another thread's, or another expert's.
-        ahead = address + FUSED_ROWS * blocks * block_bytes
+        # The next rows are needed all at once, so even the last of them must be asked for in good time.
+        ahead = address + FUSED_ROWS * blocks * block_bytes + PREFETCH_BYTES
         for first in range(0, min(PANEL, descriptor[ROWS] - panel * PANEL), FUSED_ROWS):
             total = splat(0.0)
             for number in range(blocks):

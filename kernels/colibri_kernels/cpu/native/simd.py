@@ -214,6 +214,10 @@ def repeat_i32(builder: Builder, address: int) -> Ints:
     return repeated(builder, builder.load(pointer(builder, address, I32), align=1))
 
 
+# How far ahead a stream of weights is prefetched: what one core reads while memory answers.
+PREFETCH_BYTES = 2304
+
+
 def emit_prefetch(builder: Builder, address: int) -> None:
     """Into the L2 cache. On Zen 4, prefetching into L1 measures slower than not prefetching at all."""
     call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, address, I8), I32(0), I32(2), I32(1))

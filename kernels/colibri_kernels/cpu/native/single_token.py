@@ -72,6 +72,11 @@ def _in_order(builder: Builder, x: Any) -> Any:
     return call(builder, "simd.in_order", Ints.llvm, _used_lanes(builder, x, ir.Undefined))
 
 
+def _keep_in_place(builder: Builder) -> None:
+    """Empty assembly. Nothing waits for a prefetch, so without this LLVM moves them all to the end of a block."""
+    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+
+
 def gains_by_fusing(block: QuantFormat) -> bool:
     """With AVX2, a codebook's gathers take the time either way. Other back ends have not been measured."""
     if block.has_scales_apart:
@@ -84,10 +89,9 @@ def accumulator(block: QuantFormat) -> Accumulate:
     dot = "unsigned" if run else "byte"
     bias = code_bias(block.code)
     size = block.sub_block
-    # Prefetches are spread over a block's steps, since a burst stalls. Among a codebook's look-ups they cost more than
-    # that, as the compiler can't move anything past one.
+    # Prefetches are spread over a block's steps. In one burst they stall the core, and then memory stands idle.
     lines = range(0, FUSED_ROWS * block.nbytes, 64)
-    steps = 1 if isinstance(block.code, Grid) else block.columns // 4
+    steps = block.columns // 4
 
     @primitive
     def accumulate(
@@ -108,6 +112,8 @@ def accumulator(block: QuantFormat) -> Accumulate:
         def prefetch(step: int) -> None:
             for line in lines[len(lines) * step // steps : len(lines) * (step + 1) // steps]:
                 emit_prefetch(builder, builder.add(ahead, I64(line)))
+                if FUSED_ROWS == LANES:  # With fewer, `_in_order` holds them.
+                    _keep_in_place(builder)
 
         def correction(start: int) -> Any:
             return builder.mul(x.offset(start, size), ints(1 if bias is None else bias // 8))

@@ -23,6 +23,7 @@ from colibri_kernels.cpu.native.maths import ceil_div, padded
 from colibri_kernels.cpu.native.memory import address_of, int_scratch, ints_at
 from colibri_kernels.cpu.native.pairs import MULTIPLIES_PAIRS, add_pairs, pair_codes
 from colibri_kernels.cpu.native.simd import (
+    PREFETCH_BYTES,
     float_registers,
     fma,
     in_order,
@@ -44,8 +45,6 @@ from colibri_kernels.quant.kinds import SCALE_BYTES
 
 STEPS = GROUP // 4
 BLOCK_STRIPS, BLOCK_TOKENS = BACKEND.product_strips, BACKEND.product_tokens
-# Enough to carry the stream over a page boundary. Further ahead, what is fetched is often another thread's.
-PREFETCH_BYTES = 1152
 # From so many tokens on, codes are first spread into bytes, for as many groups at a time as the L1 cache holds.
 WORTH_UNPACKING, K_BLOCK = 20, 16
 _UNPACKED_WORDS = K_BLOCK * INT8_TILE_BYTES // 8
