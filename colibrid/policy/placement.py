@@ -25,6 +25,8 @@ _MOVE_PENALTY = 2
 _KEEP_BONUS = 1e6
 # One ranking chooses so small a share of a size class that its order still holds when the last of them goes.
 _SLOTS_FOR_A_RANKED_VICTIM = 16
+# Nor does it choose more than it takes to spread the cost of scoring, since older choices cause more misses.
+_EXPERTS_FOR_A_RANKED_VICTIM = 256
 
 
 class EvictionLevel(IntEnum):
@@ -253,7 +255,7 @@ class Placement:
         [cached] = np.nonzero(size_class.occupants.ravel() >= 0)
         experts = size_class.occupants.ravel()[cached]
         scores = np.where(cache.leases[experts] > 0, np.inf, self._scores_of(cache)[experts])
-        count = len(experts) // _SLOTS_FOR_A_RANKED_VICTIM
+        count = min(len(experts) // _SLOTS_FOR_A_RANKED_VICTIM, len(cache.slots) // _EXPERTS_FOR_A_RANKED_VICTIM)
         lowest = np.argpartition(scores, count)[:count] if count else cached[:0]
         lowest = lowest[np.argsort(scores[lowest])]
         self._next_victims[size_class] = dict.fromkeys(experts[lowest[scores[lowest] < below]].tolist())

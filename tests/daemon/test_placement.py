@@ -174,7 +174,7 @@ def test_throughput_follows_a_drive_that_speeds_up():
 
 
 def test_an_expert_that_is_wanted_again_loses_its_place_among_the_next_victims():
-    replay = Replay(slots=96, per_layer=128)
+    replay = Replay(slots=96, per_layer=2048)
     for expert in range(97):
         replay.use([expert])
     replay.use([1])
