@@ -26,7 +26,7 @@ QUEUE_DEPTH = 16  # parts in flight on one drive
 QUEUE_BYTES = 64 * MIB
 # Parts that nobody waits for start only on a nearly idle device, so that a demand read finds little ahead of it.
 BACKGROUND_QUEUE_DEPTH = 8
-BACKGROUND_BYTES = 16 * MIB
+BACKGROUND_BYTES = 8 * MIB
 # One core checks over 10 GB/s. More threads shorten a layer's wait only where cores are to spare.
 _CORES_FOR_A_CHECKER = 4
 
@@ -146,7 +146,8 @@ class Readers:
             if other.device == drive.device:
                 count += len(other.running)
                 nbytes += other.running_bytes
-        return count < min(QUEUE_DEPTH, BACKGROUND_QUEUE_DEPTH) and nbytes < BACKGROUND_BYTES
+        is_nearly_idle = nbytes < BACKGROUND_BYTES or count == 1  # With one at a time, it would rest between them.
+        return is_nearly_idle and count < min(QUEUE_DEPTH, BACKGROUND_QUEUE_DEPTH)
 
     def _admit(self) -> list[ReadPart]:
         """Take the waiting parts that their drives have room for, and count them as running."""

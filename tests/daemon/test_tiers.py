@@ -19,7 +19,6 @@ from colibrid.common.machine import memory_nodes
 from colibrid.common.sizes import MIB
 from colibrid.formats.folders import read_manifest
 from colibrid.ipc import protocol
-from colibrid.policy.striping import part_bytes_for
 from colibrid.storage import files, readers
 from tests.support import tiny
 
@@ -190,14 +189,12 @@ def test_misses_overtake_prefetches_and_wrong_prefetches_are_never_read(wide, mo
     asyncio.run(main())
 
 
-@pytest.mark.parametrize(("rate", "prefetches_started"), [(0, 4), (1e8, 4), (5e9, 2)])
-def test_prefetches_keep_few_bytes_ahead_of_a_miss(rate, prefetches_started):
+@pytest.mark.parametrize(("part_bytes", "prefetches_started"), [(MIB // 2, 8), (3 * MIB, 3), (12 * MIB, 2)])
+def test_prefetches_keep_few_bytes_ahead_of_a_miss(part_bytes, prefetches_started):
     async def main():
         threads, drive, opened = readers.Readers(), readers.DriveQueue(), threading.Event()
-        priorities = [readers.Priority.PREFETCH] * 6 + [readers.Priority.DEMAND]
-        parts = [
-            readers.ReadPart(drive, readers.ReadHandle(each), part_bytes_for(rate), opened.wait) for each in priorities
-        ]
+        priorities = [readers.Priority.PREFETCH] * 10 + [readers.Priority.DEMAND]
+        parts = [readers.ReadPart(drive, readers.ReadHandle(each), part_bytes, opened.wait) for each in priorities]
         ended = [threads.submit([part]) for part in parts]
         started = [bool(part.started) for part in parts]
         opened.set()
