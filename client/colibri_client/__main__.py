@@ -3,7 +3,7 @@ import gc
 from colibrid.common.interrupts import exit_on_ctrl_c
 
 # Starting makes many objects and little garbage. At the default of 700, collecting takes a tenth of that time.
-OBJECTS_BETWEEN_COLLECTIONS = 50_000
+OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def main() -> None:
