@@ -43,6 +43,7 @@ def test_the_kernels_tests_pass(root):
 
 def test_products_and_whole_models_have_the_bits_of_this_cpu(root, sandbox, tmp_path):
     """The emulated clients use this machine's daemon."""
+    sandbox.serve("256M")  # Clients map twice the budget, and qemu refuses tens of GB.
     models = fingerprint.add_models(sandbox, tmp_path)
     expected = fingerprint.of(choose_backend(), models)
     found = on_each_backend(lambda backend: emulation.run_python(root, backend, "-m", fingerprint.__name__, *models))
