@@ -64,6 +64,8 @@ BLOCK_STRIPS, BLOCK_TOKENS = BACKEND.product_strips, BACKEND.product_tokens
 _K_BLOCK_WORDS = K_BLOCK // GROUP * UNPACKED_BYTES // 8
 _STRIP_BYTES = 4 * LANES
 _OFFSETS = PANEL + LANES - FUSED_ROWS  # a strip lists 16 rows, even if it uses fewer
+# The next panel is prefetched a few lines at a time, since a burst stalls the core. So many tokens share that between
+# them. With fewer, the unpacking does the first half.
 _SHARING_TOKENS = 16
 _LONGEST_RUN = 2  # whose codes stay in registers beside the sums of all tokens
 _TAIL_WORDS = PANEL * WINDOW_BYTES // 8
@@ -179,36 +181,29 @@ def _add_for_all(
     stride: int,
     ahead: Ahead,
 ) -> None:
+    """`ahead` has the size of half of a group's weights. Where there is nothing to prefetch, `unpacked` stands in."""
     blocked_tokens = tokens - tokens % BLOCK_TOKENS
     for token in range(blocked_tokens, tokens):
-        _add_k_block(
-            traits, unpacked, groups, 2, ints_at(inputs + 8 * token, 1), 1, first, out + token * stride, stride, ahead
-        )
+        one = ints_at(inputs + 8 * token, 1)
+        own_ahead = (ahead[0] if tokens < _SHARING_TOKENS else unpacked, ahead[1])
+        _add_k_block(traits, unpacked, groups, 2, one, 1, first, out + token * stride, stride, own_ahead)
     if MULTIPLIES_PAIRS:
         for group in range(groups if blocked_tokens else 0):
             pair_codes(unpacked + group * UNPACKED_BYTES)
-    # If no token was left over to do the prefetching, the blocks of tokens share it.
-    line, end = ahead[0], ahead[0] + groups * ahead[1] * (blocked_tokens == tokens)
+    line = ahead[0]
+    share = ahead[1] * BLOCK_STRIPS * BLOCK_TOKENS // _SHARING_TOKENS
     for token in range(0, blocked_tokens, BLOCK_TOKENS):
         for strip in range(0, 2 * _STRIP_BYTES, BLOCK_STRIPS * _STRIP_BYTES):
-            stop = min(end, line + groups * ahead[1] * BLOCK_STRIPS // 2 * BLOCK_TOKENS // min(tokens, _SHARING_TOKENS))
-            while line < stop:
-                prefetch(line)
-                line += 64
-            block_inputs = ints_at(inputs + 8 * token, BLOCK_TOKENS)
+            block = ints_at(inputs + 8 * token, BLOCK_TOKENS)
             target = out + token * stride + strip
+            own_ahead = (line if token < _SHARING_TOKENS else unpacked, share)
             _add_k_block(
-                traits,
-                unpacked + strip,
-                groups,
-                BLOCK_STRIPS,
-                block_inputs,
-                BLOCK_TOKENS,
-                first,
-                target,
-                stride,
-                (0, 0),
+                traits, unpacked + strip, groups, BLOCK_STRIPS, block, BLOCK_TOKENS, first, target, stride, own_ahead
             )
+            line += groups * share
+    if blocked_tokens == tokens:  # One block alone doesn't get through its half.
+        for rest in range(line, ahead[0] + groups * ahead[1], 64):
+            prefetch(rest)
 
 
 @helper
@@ -272,7 +267,7 @@ def _define(name: str, block: QuantFormat) -> None:
     has_scales_apart = block.has_scales_apart
     is_fused = gains_by_fusing(block)
     accumulate = accumulator(block)
-    # Half of the prefetches wait for the multiplying, or memory would stand idle meanwhile.
+    # Half of a strip's block, and half of a panel's group.
     strip_prefetch_bytes = LANES * block_bytes // 2
     group_prefetch_bytes = PANEL * block_bytes * GROUP // block_columns // 2
     scale_prefetch_bytes = PANEL * K_BLOCK // sub_block
@@ -288,8 +283,8 @@ def _define(name: str, block: QuantFormat) -> None:
         offsets: Ints1D,
         out: int,
         ahead: int,
-    ) -> int:
-        """Unpack `rows` from `first` on, for the K block at column `start`. Return where to prefetch next."""
+    ) -> None:
+        """Unpack `rows` from `first` on, for the K block at column `start`."""
         columns = descriptor[COLUMNS]
         multiplier, divisor = _tensor_scale(descriptor, base, 1), _tensor_scale(descriptor, base, -1)
         if has_scales_apart:
@@ -311,7 +306,6 @@ def _define(name: str, block: QuantFormat) -> None:
             target = out + number * block_groups * UNPACKED_BYTES + strip * _STRIP_BYTES
             unpack(address + number * block_bytes, address_of(offsets, strip * LANES), target, multiplier, divisor)
             ahead += strip_prefetch_bytes
-        return ahead
 
     @helper
     def multiply_one(descriptor: Ints1D, base: int, panel: int, offsets: Ints1D, x: int, out: int) -> None:
@@ -348,11 +342,11 @@ def _define(name: str, block: QuantFormat) -> None:
         for start in range(0, columns, K_BLOCK):
             groups = min(K_BLOCK, columns - start) // GROUP
             first = 4 * columns + start // GROUP * GROUP_BYTES
-            ahead = unpack_k_block(descriptor, base, panel * PANEL, rows, 2, start, offsets, unpacked, ahead)
-            _add_for_all(
-                traits, unpacked, groups, inputs, tokens, first, out, out_stride, (ahead, group_prefetch_bytes)
-            )
-            ahead += groups * group_prefetch_bytes
+            half = groups * group_prefetch_bytes
+            early, late = (ahead, ahead + half) if tokens < _SHARING_TOKENS else (unpacked, ahead)
+            unpack_k_block(descriptor, base, panel * PANEL, rows, 2, start, offsets, unpacked, early)
+            _add_for_all(traits, unpacked, groups, inputs, tokens, first, out, out_stride, (late, group_prefetch_bytes))
+            ahead += 2 * half
         _clear_from(rows, tokens, out, out_stride)
 
     def row(matrix: int, index: int, out: int) -> None:
