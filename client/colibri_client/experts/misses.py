@@ -24,6 +24,8 @@ from colibrid.ipc.signals import Signals
 
 # A batch larger than this takes so long that prediction costs nothing beside it.
 PROMPT_TOKENS = 16
+# Even a client that is in nobody's way releases experts this often, or the daemon would take it to have stalled.
+RELEASE_SECONDS = 0.1
 
 
 class Prediction(NamedTuple):
@@ -141,9 +143,11 @@ class Misses:
         compute = compute or (lambda: self._pool.run(layer_pass.compute))
         request = self._fetch(layer_pass, predicted)
         unreleased = layer_pass.pending
+        release_at = time.monotonic() + RELEASE_SECONDS
         while True:
             signal = self._signals.count
-            if self._signals.is_crowded and len(unreleased) > counts[PENDING]:
+            if len(unreleased) > counts[PENDING] and (self._signals.is_crowded or time.monotonic() > release_at):
+                release_at = time.monotonic() + RELEASE_SECONDS
                 used = unreleased - layer_pass.pending
                 unreleased -= used
                 self._connection.send(protocol.Release(sorted(used)))
