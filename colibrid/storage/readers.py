@@ -71,6 +71,7 @@ class ReadPart:
     direct: DirectRead | None = None  # the same work, in the form that can share a thread
     started: float = 0.0  # stays 0 if it is cancelled first
     seconds: float = 0.0
+    is_reported: bool = False  # This can lag long behind its end, if starting the next part hangs.
     error: Exception | None = None
     on_end: Callable[[], None] = lambda: None  # called on any thread, once the part won't touch memory again
 
@@ -214,6 +215,7 @@ class Readers:
         with self._lock:
             self._busy_threads -= 1
             self._hand_over(self._retire(part))
+        part.is_reported = True
         part.on_end()
 
     def _direct_reader(self) -> DirectReader | None:
@@ -244,6 +246,7 @@ class Readers:
             if following:
                 running |= following
                 reader.start(list(following))
+            part.is_reported = True
             part.on_end()  # only now, since the client that this wakes may take our core
         reader.close_files()
         with self._lock:

@@ -218,7 +218,7 @@ class Store:
         candidates = self._sources_with(read.item)
         stalled = {source for source in candidates if source.drop_if_stalled()}
         return len(stalled) < len(candidates) and any(
-            each.source in stalled and not each.part.seconds for each in read.shares
+            each.source in stalled and not each.part.is_reported for each in read.shares
         )
 
     async def _retry(self, read: Read, failed: list[Share]) -> None:
