@@ -182,7 +182,8 @@ class Fetcher:
     def _warm_up(self) -> None:
         """Load the hottest experts until the cache is full. It never evicts an expert of a model that is in use."""
         for model in [each for each in self._models.values() if each.to_warm]:
-            level = EvictionLevel.IDLE_EXPERTS if model.cache.users else EvictionLevel.FREE_MEMORY
+            may_evict = model.cache.users and not model.is_loading_rest
+            level = EvictionLevel.IDLE_EXPERTS if may_evict else EvictionLevel.FREE_MEMORY
             most_reads = _room_for_reads(model, Priority.WARM_UP)
             reads: list[Read] = []
             while model.to_warm and len(reads) < most_reads:

@@ -136,6 +136,7 @@ class RamTier:
                 self._discard(model)
             elif not model.is_idle:
                 model.is_idle = True
+                model.to_warm.clear()
                 self.placement.empty(model.cache)
                 log.info("gave back the experts of %s, which is idle", model.manifest.folder)
 

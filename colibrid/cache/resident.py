@@ -69,6 +69,7 @@ class ResidentModel:
         self.quarantined = 0  # slots that an abandoned read may still write
         self.to_warm: deque[int] = deque()  # to be read in the background, while there is room
         self.has_planned_rest = False
+        self.is_loading_rest = False  # which is not worth evicting anything for
         self.used_at = time.monotonic()
         self.is_idle = False  # Its experts have been unloaded because of `--idle-timeout`.
 
@@ -83,14 +84,17 @@ class ResidentModel:
     def plan_warm_up(self) -> None:
         rates = self.cache.heat.history.rates * ~self.cache.is_redundant
         self.to_warm = deque(np.argsort(-rates, kind="stable")[: np.count_nonzero(rates)].tolist())
-        self.has_planned_rest = False
+        self.has_planned_rest = self.is_loading_rest = False
 
     def plan_rest(self, free_bytes: int) -> None:
         """If they all fit, also load the experts that nobody has used yet. Even rare misses slow every layer."""
         self.has_planned_rest = True
         cache = self.cache
-        if cache.full_bytes - cache.used_bytes <= free_bytes:
-            self.to_warm.extend(np.flatnonzero(cache.slots < 0).tolist())
+        is_absent = cache.slots < 0
+        in_vram_bytes = int(cache.slot_bytes[is_absent & cache.is_redundant].sum())
+        self.is_loading_rest = cache.full_bytes - cache.used_bytes - in_vram_bytes <= free_bytes
+        if self.is_loading_rest:
+            self.to_warm.extend(np.flatnonzero(is_absent).tolist())
 
     async def read_dense(self, handle: ReadHandle) -> None:
         start = _dense_start(self.store.blocks)

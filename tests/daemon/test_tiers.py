@@ -244,3 +244,37 @@ def test_the_daemon_and_a_client_both_map_huge_pages(sandbox, wide):
     with colibri_client.load(wide) as model:
         model.logits(tiny.TOKENS)
         assert min(huge_bytes(os.getpid()), huge_bytes(sandbox.status()["pid"])) >= 8 * MIB
+
+
+def test_a_model_that_goes_idle_stops_loading_its_rest(wide):
+    async def main():
+        tier = RamTier(64 * MIB)
+        client = await attach(tier, wide)
+        model = client.attached.model
+        model.plan_rest(64 * MIB)
+        assert len(model.to_warm) == 16
+        tier.unload_idle(0)
+        tier.fetcher.serve()
+        await settle(tier)
+        assert not model.arena.ram.residency.any()
+
+    asyncio.run(main())
+
+
+def test_the_rest_of_a_model_evicts_nothing_if_memory_has_filled_meanwhile(wide, small):
+    async def main():
+        tier = RamTier(12 * MIB)
+        earlier = await attach(tier, small)
+        earlier.fetch(range(4))
+        await settle(tier)
+        tier.detach(earlier.attached)
+        model = (await attach(tier, wide)).attached.model
+        model.plan_rest(64 * MIB)
+        tier.fetcher.serve()
+        while model.to_warm:
+            await settle(tier)
+        await settle(tier)
+        assert 0 < model.arena.ram.residency.sum() < 16
+        assert earlier.attached.model.arena.ram.residency.sum() == 4
+
+    asyncio.run(main())
