@@ -32,7 +32,7 @@ def test_stop_returns_once_the_daemon_is_gone_and_a_restart_remembers(sandbox, s
     sandbox.colibrid("stop")
     assert not list(sandbox.home.glob("run/*.sock")) + list(sandbox.home.glob("run/*.zmq"))
     assert sandbox.serve() != pid
-    assert sandbox.answer("small", "Hi", "--max-tokens=1")["finish_reason"] == "length"
+    assert sandbox.answer("small", "Hi", "--max-tokens=1", "--ignore-eos")["finish_reason"] == "length"
 
 
 def test_of_daemons_started_together_exactly_one_is_left(sandbox):
@@ -191,7 +191,8 @@ def test_an_idle_daemon_and_an_idle_client_sleep(sandbox, small):
         return switches(pid) == before and not any("running" in line for line in before)
 
     daemon = sandbox.serve()
-    chat = sandbox.spawn(command("colibri-client", "chat", small, "--max-tokens=20", "--threads=3"))
+    # With a seed, since a random model's answer is sometimes empty.
+    chat = sandbox.spawn(command("colibri-client", "chat", small, "--max-tokens=20", "--threads=3", "--seed=1"))
     chat.stdin.write(b"Hi\n")
     chat.stdin.flush()
     chat.stdout.read(1)

@@ -41,7 +41,7 @@ def resources(sandbox, small):
     sandbox.colibrid("add", small)
     with ExitStack() as resources:
         yield resources
-    assert sandbox.answer("small", "Hi", "--max-tokens=2")["forwards"] == 2
+    assert sandbox.answer("small", "Hi", "--max-tokens=2", "--ignore-eos")["forwards"] == 2
 
 
 def test_malformed_and_oversized_messages_get_errors(sandbox, resources):
