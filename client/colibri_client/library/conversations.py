@@ -17,6 +17,12 @@ def read(connection: Connection, name: str) -> protocol.Conversation | None:
     return connection.ask(protocol.ReadConversation(name), protocol.Found).conversation
 
 
+def require(connection: Connection, name: str) -> protocol.Conversation:
+    if conversation := read(connection, name):
+        return conversation
+    raise ColibriError(f"no conversation is named {name!r}. `colibrid kv list` shows yours")
+
+
 def _send(connection: Connection, data: bytes) -> str:
     *first, last = range(0, len(data), _PART_BYTES)
     for start in first:

@@ -1,0 +1,37 @@
+"""The `export` command."""
+
+from pathlib import Path
+
+import click
+
+from colibrid.common.terminal import parsed_by, print_json, socket_option
+from colibrid.ipc.launch import connect_or_start
+from colibrid.ipc.protocol import Conversation, check_conversation_name
+
+
+def as_markdown(conversation: Conversation) -> str:
+    """The messages are left as they are, since most are Markdown already. Reasoning is quoted before its answer."""
+    blocks = [f"# {conversation.name}", f"With {conversation.model}, begun {conversation.started_at:%F %H:%M}."]
+    for turn in conversation.messages:
+        blocks.append(f"## {turn.role.capitalize()}")
+        if turn.reasoning:
+            blocks.append("\n".join(f"> {line}".rstrip() for line in turn.reasoning.strip().splitlines()))
+        blocks.append(turn.content.strip("\n"))
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+@click.command()
+@click.argument("name", callback=parsed_by(check_conversation_name))
+@click.option("--json", "as_json", is_flag=True, help="Print its messages, as a JSON array.")
+@socket_option
+def export(name: str, as_json: bool, socket: Path | None) -> None:
+    """Print a named conversation, as Markdown."""
+    from colibri_client.cli.output import print_text
+    from colibri_client.library import conversations
+
+    with connect_or_start(socket) as connection:
+        conversation = conversations.require(connection, name)
+    if as_json:
+        print_json(conversation.messages)
+    else:
+        print_text(as_markdown(conversation))
