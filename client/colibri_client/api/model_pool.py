@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from colibri_client.api.errors import api_error_for, stopping
+from colibri_client.api.errors import ApiError, api_error_for, stopping
 from colibri_client.api.model_thread import ModelThread
 from colibri_client.engine.runner import Runner
 from colibrid.common.errors import ColibriError
@@ -20,6 +20,7 @@ A = TypeVar("A", bound=protocol.Message)
 
 IDLE_SECONDS = 60
 CLOSE_SECONDS = 3
+LATEST_TAG = ":latest"  # ollama's clients add it to a name that has no tag
 
 
 class LoadOptions(NamedTuple):
@@ -63,7 +64,13 @@ class ModelPool:
         wanted = model[:200] or self.default
         if wanted is not None and wanted in self.loaded:
             return wanted
-        return (await self.ask(protocol.Find(wanted), protocol.ModelInfo)).name
+        try:
+            return (await self.ask(protocol.Find(wanted), protocol.ModelInfo)).name
+        except ApiError as error:
+            untagged = model[:200].removesuffix(LATEST_TAG)
+            if error.status != 404 or untagged in ("", model[:200]):
+                raise
+        return (await self.ask(protocol.Find(untagged), protocol.ModelInfo)).name
 
     @asynccontextmanager
     async def use(self, model: str) -> AsyncIterator[tuple[Runner, ModelThread]]:
