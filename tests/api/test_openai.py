@@ -184,7 +184,7 @@ def test_formats_and_grammars_hold_the_answer(server):
         ({"messages": user([{"type": "image_url", "image_url": {"url": "x"}}])}, "text-only"),
         ({"messages": []}, "no messages"),
         ({"messages": [{"role": "root", "content": ""}]}, "messages[0].role"),
-        ({"n": 2}, "n above 1"),
+        ({"n": 0}, "`int` >= 1"),
         ({"functions": [{}]}, "functions is not supported"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": "hot"}, "temperature"),

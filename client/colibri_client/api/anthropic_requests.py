@@ -20,8 +20,8 @@ from colibri_client.api.generation_request import (
 )
 from colibri_client.api.shared_fields import ConversationBody
 from colibri_client.chat.messages import MAX_MESSAGES, MAX_TOOLS, Call, Message, Tool, Toolset
+from colibri_client.engine.generation import Generation
 from colibri_client.engine.runner import Runner
-from colibri_client.generation.report import Report
 from colibri_client.grammar.json_types import Schema
 from colibrid.common.errors import ColibriError
 
@@ -157,7 +157,7 @@ class MessageBody(ConversationBody, kw_only=True):
         for role, run in itertools.groupby(self.messages, lambda message: message.role):
             yield from _Message(role, [block for message in run for block in _blocks(message.content)]).messages()
 
-    def to_request(self) -> GenerationRequest:
+    def to_requests(self) -> list[GenerationRequest]:
         messages = list(self._messages())
         for edit in self.context_management.edits:
             edit.apply(messages)
@@ -170,7 +170,7 @@ class MessageBody(ConversationBody, kw_only=True):
                 messages.pop()
         if messages and (text := _ATTRIBUTION.sub("", _text(_blocks(self.system)))):
             messages.insert(0, Message("system", text))
-        return GenerationRequest(self.options(), messages, checked_toolset(self._toolset()), rendering)
+        return [GenerationRequest(self.options(), messages, checked_toolset(self._toolset()), rendering)]
 
-    def writer(self, runner: Runner, report: Report) -> ResponseWriter:
-        return MessageWriter(runner.name, report)
+    def writer(self, runner: Runner, generations: list[Generation]) -> ResponseWriter:
+        return MessageWriter(runner.name, generations[0].report)

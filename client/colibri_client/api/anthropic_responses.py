@@ -80,7 +80,7 @@ class MessageWriter(ResponseWriter):
             yield from self._begin()
             yield from self._add(_block(self._open or "text", ""))
 
-    def events(self, piece: FullPiece) -> Iterator[Json]:
+    def events(self, choice: int, piece: FullPiece) -> Iterator[Json]:
         yield from self._begin()
         for block in _blocks(piece):
             yield from self._add(block)
@@ -91,7 +91,8 @@ class MessageWriter(ResponseWriter):
             yield {"type": "message_delta", "delta": self._ending(piece), "usage": usage}
             yield {"type": "message_stop"}
 
-    def whole(self, pieces: list[FullPiece]) -> Json:
+    def whole(self, choices: list[list[FullPiece]]) -> Json:
+        [pieces] = choices
         content: list[Json] = []
         for kind, group in itertools.groupby((x for piece in pieces for x in _blocks(piece)), lambda x: x["type"]):
             run = list(group)

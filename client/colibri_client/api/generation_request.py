@@ -11,6 +11,7 @@ from colibri_client.chat.template import Rendering
 from colibri_client.chat.tools.choice import declared_tools
 from colibri_client.engine.generation import Generation
 from colibri_client.engine.runner import Runner
+from colibri_client.generation.options import RANDOM_SEED
 from colibri_client.generation.report import FullPiece, Report
 from colibrid.common.errors import ColibriError
 
@@ -33,6 +34,7 @@ class GenerationRequest:
     rendering: Rendering = field(default_factory=Rendering)
     raw_prompt: str | list[int] | None = None  # in place of messages
     adds_start: bool = True  # to a raw prompt's text
+    sample: int = 0  # which of several answers to the same prompt this is
 
     def __post_init__(self) -> None:
         if self.rendering.ending != "continued":
@@ -64,6 +66,8 @@ class GenerationRequest:
         options = {**defaults.options, **{key: value for key, value in self.options.items() if value is not None}}
         if caller or options.get("cache_salt"):
             options["cache_salt"] = f"{caller}:{options.get('cache_salt', '')}"
+        if isinstance(seed := options.get("seed"), int) and seed != RANDOM_SEED:
+            options["seed"] = seed + self.sample
         return runner.new_generation(self.prompt(runner, defaults, runner.context), options, Report(), self.toolset)
 
 
@@ -93,14 +97,15 @@ def left_out(block: Json) -> str:
 
 
 class ResponseWriter(ABC):
-    """One answer, in a protocol's shapes."""
+    """The answer to one request, in a protocol's shapes. Only OpenAI's completions have more than one choice."""
 
     @abstractmethod
-    def events(self, piece: FullPiece) -> Iterator[Json]:
+    def events(self, choice: int, piece: FullPiece) -> Iterator[Json]:
         """For a stream."""
 
     @abstractmethod
-    def whole(self, pieces: list[FullPiece]) -> Json: ...
+    def whole(self, choices: list[list[FullPiece]]) -> Json:
+        """From each choice's pieces."""
 
     def keep_alive(self, silent_seconds: float) -> Iterator[Json]:
         """Events that add nothing to a stream, for clients that don't count pings as progress."""

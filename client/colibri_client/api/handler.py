@@ -1,11 +1,12 @@
 """Handling a request that generates text: reading it, queueing it, scheduling it and responding."""
 
 import asyncio
+import functools
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -14,18 +15,16 @@ from starlette.types import Receive, Scope, Send
 from colibri_client.api.access import caller_of
 from colibri_client.api.bodies import Uploads
 from colibri_client.api.errors import ApiError, api_error_for
-from colibri_client.api.generation_request import Defaults, ResponseWriter
+from colibri_client.api.generation_request import Defaults
+from colibri_client.api.jobs import Jobs
 from colibri_client.api.metrics import Metrics
 from colibri_client.api.model_pool import ModelPool
-from colibri_client.api.model_thread import ModelThread
 from colibri_client.api.recent import RecentGenerations
 from colibri_client.api.response_stream import CHECK_SECONDS, ResponseStream
 from colibri_client.api.shared_fields import Body, parse_request
 from colibri_client.chat.context import CountingLimit
-from colibri_client.engine.generation import Generation
 from colibri_client.engine.runner import Runner
-from colibri_client.engine.scheduler import Failure, Job
-from colibri_client.generation.report import FullPiece, timings
+from colibri_client.generation.report import FullPiece
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +32,6 @@ T = TypeVar("T")
 
 # Templates, tokenizers and grammars take time, which the event loop doesn't have. More threads would slow the kernels.
 PREPARING_THREADS = 2
-_STATUS_BY_CAUSE = {"request": 400, "engine": 500, "daemon": 503}
 
 
 class ServerState:
@@ -71,7 +69,7 @@ class ServerState:
             body = await self.prepare(lambda: parse_request(text, kind))
             async with self.pool.use(body.model) as (runner, _):
                 limit = CountingLimit.beside(runner.context)
-                yield runner, await self.prepare(lambda: body.to_request().prompt(runner, self.defaults, limit))
+                yield runner, await self.prepare(lambda: body.to_requests()[0].prompt(runner, self.defaults, limit))
 
 
 class GenerationHandler:
@@ -103,66 +101,24 @@ class GenerationHandler:
         started = time.monotonic()
         body = await asyncio.to_thread(parse_request, text, self._kind)
         response.expect(body.stream, CHECK_SECONDS)
-        request = await state.prepare(body.to_request)
+        requests = await state.prepare(body.to_requests)
         async with state.pool.use(body.model) as (runner, thread):
-            generation = await state.prepare(lambda: request.new_generation(runner, state.defaults, caller))
-            writer = await state.prepare(lambda: body.writer(runner, generation.report))
+            generations = [
+                await state.prepare(functools.partial(request.new_generation, runner, state.defaults, caller))
+                for request in requests
+            ]
+            writer = await state.prepare(lambda: body.writer(runner, generations))
             response.expect_answer(writer)
-            with self._job(runner.name, thread, generation, started) as pieces:
+            with closing(Jobs(thread, state.metrics, state.recent, started)) as jobs:
                 if body.stream:
-                    await self._stream(pieces, writer, response)
+                    async for index, piece in jobs.pieces(generations):
+                        await response.stream(writer.events(index, piece))
+                    await response.end_stream()
                 else:
-                    await self._collect(pieces, writer, response)
-
-    @contextmanager
-    def _job(
-        self, model: str, thread: ModelThread, generation: Generation, started: float
-    ) -> Iterator[AsyncIterator[FullPiece]]:
-        """Schedule the generation, and yield its pieces as they come. Leaving the block cancels it."""
-        loop = asyncio.get_running_loop()
-        queue = asyncio.Queue[FullPiece | Failure]()
-        report = generation.report
-
-        def deliver(item: FullPiece | Failure) -> None:
-            if not job.is_cancelled:
-                loop.call_soon_threadsafe(queue.put_nowait, item)
-
-        async def pieces() -> AsyncIterator[FullPiece]:
-            while True:
-                piece = await queue.get()
-                if isinstance(piece, Failure):
-                    raise api_error_for(piece.error, _STATUS_BY_CAUSE[piece.cause])
-                if tracked.first_token_seconds is None:
-                    tracked.first_token_seconds = time.monotonic() - started
-                    self._state.metrics.first_token.labels(model).observe(tracked.first_token_seconds)
-                yield piece
-                if piece.finish_reason:
-                    return
-
-        job = Job(generation, deliver)
-        thread.submit(job)
-        tracked = self._state.recent.begin(model, generation)
-        try:
-            yield pieces()
-        finally:
-            thread.cancel(job)
-            self._state.recent.end(tracked)
-            self._state.metrics.count(model, report)
-            counts = (report.prompt_tokens, report.cached_tokens, report.sampled_tokens, time.monotonic() - started)
-            ending = report.finish_reason or "unfinished"
-            log.info("%s: %d prompt tokens, %d cached, %d answered in %.2f s: %s", model, *counts, ending)
-            log.debug(timings(report))
-
-    @staticmethod
-    async def _stream(pieces: AsyncIterator[FullPiece], writer: ResponseWriter, response: ResponseStream) -> None:
-        async for piece in pieces:
-            await response.stream(writer.events(piece))
-        await response.end_stream()
-
-    @staticmethod
-    async def _collect(pieces: AsyncIterator[FullPiece], writer: ResponseWriter, response: ResponseStream) -> None:
-        collected = [piece async for piece in pieces]
-        await response.end_with(await asyncio.to_thread(writer.whole, collected))
+                    collected: list[list[FullPiece]] = [[] for _ in generations]
+                    async for index, piece in jobs.pieces(generations):
+                        collected[index].append(piece)
+                    await response.end_with(await asyncio.to_thread(writer.whole, collected))
 
 
 async def _until_one_ends(*works: Coroutine[None, None, None]) -> None:

@@ -18,13 +18,16 @@ from colibri_client.api.openai_responses import ChatWriter, CompletionWriter
 from colibri_client.api.shared_fields import Body, ConversationBody
 from colibri_client.chat.messages import MAX_MESSAGES, MAX_TOOLS, Call, Message, Tool, Toolset
 from colibri_client.chat.template import Rendering
+from colibri_client.engine.generation import Generation
 from colibri_client.engine.runner import Runner
 from colibri_client.generation.options import MAX_LOGPROBS
-from colibri_client.generation.report import Report
 from colibri_client.grammar.json_types import Schema
 from colibrid.common.errors import ColibriError
 
 DEFAULT_COMPLETION_TOKENS = 16  # the protocol's own
+MAX_CHOICES = 256  # of one request, for all its prompts
+
+_Samples = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
 
 
 class _Part(Struct):
@@ -108,6 +111,7 @@ class _StreamOptions(Struct):
 class ChatBody(ConversationBody, kw_only=True):
     messages: Annotated[list[_Message], Meta(max_length=MAX_MESSAGES)]
     stream_options: _StreamOptions = field(default_factory=_StreamOptions)
+    n: _Samples = 1
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] = 0
     tools: Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)] = field(default_factory=list)
@@ -134,36 +138,45 @@ class ChatBody(ConversationBody, kw_only=True):
             return replace(super().rendering(), ending="continued")
         return replace(super().rendering(), ending="closed" if self.add_generation_prompt is False else "new turn")
 
-    def to_request(self) -> GenerationRequest:
+    def to_requests(self) -> list[GenerationRequest]:
         options = self.options() | {"logprobs": self.top_logprobs if self.logprobs else None}
         messages = [each.message() for each in self.messages]
-        return GenerationRequest(options, messages, checked_toolset(self._toolset()), self.rendering())
+        request = GenerationRequest(options, messages, checked_toolset(self._toolset()), self.rendering())
+        return [replace(request, sample=sample) for sample in range(self.n)]
 
-    def writer(self, runner: Runner, report: Report) -> ResponseWriter:
-        return ChatWriter(runner, report, self.logprobs, bool(self.stream_options.include_usage))
+    def writer(self, runner: Runner, generations: list[Generation]) -> ResponseWriter:
+        return ChatWriter(runner, generations, self.n, self.logprobs, bool(self.stream_options.include_usage))
 
 
 class CompletionBody(Body, kw_only=True):
     prompt: str | list[int | str | list[int]]
     stream_options: _StreamOptions = field(default_factory=_StreamOptions)
+    n: _Samples = 1
     logprobs: int | None = None
     add_special_tokens: bool = True
 
-    def _prompt(self) -> str | list[int]:
+    def _prompts(self) -> list[str | list[int]]:
         if isinstance(self.prompt, str):
-            return self.prompt
+            return [self.prompt]
         tokens = [each for each in self.prompt if isinstance(each, int)]
         if len(tokens) == len(self.prompt):
-            return tokens
-        if len(self.prompt) > 1 or isinstance(only := self.prompt[0], int):
-            raise ColibriError("several prompts in one request are not supported. Send them at once: they are batched")
-        return only
+            return [tokens]
+        if tokens:
+            raise ColibriError("prompt must be a text, a list of token ids, or a list of either")
+        if len(self.prompt) * self.n > MAX_CHOICES:
+            raise ColibriError(f"the prompts times n are over the limit of {MAX_CHOICES}. Send several requests")
+        return [each for each in self.prompt if not isinstance(each, int)]
 
-    def to_request(self) -> GenerationRequest:
+    def to_requests(self) -> list[GenerationRequest]:
         options = self.options() | {"logprobs": self.logprobs, "raw": True}
         if options["max_tokens"] is None:
             options["max_tokens"] = DEFAULT_COMPLETION_TOKENS
-        return GenerationRequest(options, raw_prompt=self._prompt(), adds_start=self.add_special_tokens)
+        return [
+            GenerationRequest(options, raw_prompt=prompt, adds_start=self.add_special_tokens, sample=sample)
+            for prompt in self._prompts()
+            for sample in range(self.n)
+        ]
 
-    def writer(self, runner: Runner, report: Report) -> ResponseWriter:
-        return CompletionWriter(runner, report, self.logprobs is not None, bool(self.stream_options.include_usage))
+    def writer(self, runner: Runner, generations: list[Generation]) -> ResponseWriter:
+        has_usage = bool(self.stream_options.include_usage)
+        return CompletionWriter(runner, generations, self.n, self.logprobs is not None, has_usage)

@@ -5,31 +5,49 @@ import secrets
 import time
 from abc import abstractmethod
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import ClassVar
 
 from colibri_client.api.generation_request import Json, ResponseWriter
 from colibri_client.chat.messages import Call
 from colibri_client.chat.tools.syntax import without_marks
+from colibri_client.engine.generation import Generation
 from colibri_client.engine.runner import Runner
-from colibri_client.generation.report import FullPiece, Logprobs, Report
+from colibri_client.generation.report import FullPiece, Logprobs, Report, joined
+
+
+@dataclass
+class _Choice:
+    """How far one choice has been written."""
+
+    index: int
+    report: Report
+    has_begun: bool = False
+    has_called: bool = False
+    calls: int = 0
+    characters: int = 0
 
 
 class _Writer(ResponseWriter):
     prefix: ClassVar[str]
     kinds: ClassVar[tuple[str, str]]  # of a whole answer, and of a chunk
 
-    def __init__(self, runner: Runner, report: Report, has_logprobs: bool, has_usage: bool) -> None:
+    def __init__(
+        self, runner: Runner, generations: list[Generation], samples: int, has_logprobs: bool, has_usage: bool
+    ) -> None:
+        """Each prompt has `samples` of the generations, in a row."""
         self._head = {"id": self.prefix + secrets.token_hex(12), "created": int(time.time()), "model": runner.name}
-        self._report = report
+        self._choices = [_Choice(index, each.report) for index, each in enumerate(generations)]
+        self._unfinished = len(generations)
+        self._samples = samples
         self._has_usage = has_usage
-        self._calls = 0
         self._spelling = runner.tokenizer.guidance if has_logprobs else None
 
     @abstractmethod
-    def _content(self, piece: FullPiece, is_whole: bool) -> Json: ...
+    def _content(self, choice: _Choice, piece: FullPiece, is_whole: bool) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, each: tuple[Logprobs, ...]) -> Json: ...
+    def _logprobs(self, choice: _Choice, each: tuple[Logprobs, ...]) -> Json: ...
 
     def _bytes(self, token: int) -> bytes:
         assert self._spelling
@@ -39,41 +57,42 @@ class _Writer(ResponseWriter):
     def _text(self, token: int) -> str:
         return self._bytes(token).decode(errors="backslashreplace")
 
-    def _choice(self, piece: FullPiece, is_whole: bool) -> Json:
-        content = self._content(piece, is_whole)
-        self._calls += len(piece.calls)
+    def _written(self, choice: _Choice, piece: FullPiece, is_whole: bool) -> Json:
+        choice.has_called |= bool(piece.calls)
+        ends_in_calls = choice.has_called and piece.finish_reason == "stop"
         return {
-            "index": 0,
-            **content,
-            "logprobs": self._logprobs(piece.logprobs) if self._spelling else None,
-            "finish_reason": "tool_calls" if self._calls and piece.finish_reason == "stop" else piece.finish_reason,
+            "index": choice.index,
+            **self._content(choice, piece, is_whole),
+            "logprobs": self._logprobs(choice, piece.logprobs) if self._spelling else None,
+            "finish_reason": "tool_calls" if ends_in_calls else piece.finish_reason,
         }
 
     def _usage(self) -> Json:
-        report = self._report
+        """A prompt counts once, however many answers it gets."""
+        reports = [choice.report for choice in self._choices]
+        prompts = reports[:: self._samples]
+        prompt_tokens = sum(each.prompt_tokens for each in prompts)
+        sampled_tokens = sum(each.sampled_tokens for each in reports)
         return {
-            "prompt_tokens": report.prompt_tokens,
-            "completion_tokens": report.sampled_tokens,
-            "total_tokens": report.prompt_tokens + report.sampled_tokens,
-            "prompt_tokens_details": {"cached_tokens": report.cached_tokens},
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": sampled_tokens,
+            "total_tokens": prompt_tokens + sampled_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in prompts)},
         }
 
-    def events(self, piece: FullPiece) -> Iterator[Json]:
+    def events(self, choice: int, piece: FullPiece) -> Iterator[Json]:
         head = self._head | {"object": self.kinds[1]}
-        yield head | {"choices": [self._choice(piece, is_whole=False)]}
-        if piece.finish_reason and self._has_usage:
+        yield head | {"choices": [self._written(self._choices[choice], piece, is_whole=False)]}
+        self._unfinished -= bool(piece.finish_reason)
+        if not self._unfinished and self._has_usage:
             yield head | {"choices": [], "usage": self._usage()}
 
-    def whole(self, pieces: list[FullPiece]) -> Json:
-        joined = FullPiece(
-            text=self._report.text,
-            token_ids=(),
-            finish_reason=self._report.finish_reason,
-            reasoning=self._report.reasoning,
-            calls=tuple(call for piece in pieces for call in piece.calls),
-            logprobs=tuple(each for piece in pieces for each in piece.logprobs),
-        )
-        return self._head | {"object": self.kinds[0], "choices": [self._choice(joined, True)], "usage": self._usage()}
+    def whole(self, choices: list[list[FullPiece]]) -> Json:
+        written = [
+            self._written(choice, joined(pieces), is_whole=True)
+            for choice, pieces in zip(self._choices, choices, strict=True)
+        ]
+        return self._head | {"object": self.kinds[0], "choices": written, "usage": self._usage()}
 
 
 def _call(call: Call) -> Json:
@@ -84,21 +103,21 @@ def _call(call: Call) -> Json:
 class ChatWriter(_Writer):
     prefix = "chatcmpl-"
     kinds = ("chat.completion", "chat.completion.chunk")
-    _has_begun = False
 
-    def _content(self, piece: FullPiece, is_whole: bool) -> Json:
-        message: Json = {} if self._has_begun else {"role": "assistant", "content": None if piece.calls else ""}
-        self._has_begun = True
+    def _content(self, choice: _Choice, piece: FullPiece, is_whole: bool) -> Json:
+        message: Json = {} if choice.has_begun else {"role": "assistant", "content": None if piece.calls else ""}
+        choice.has_begun = True
         calls = [
-            _call(call) | ({} if is_whole else {"index": index}) for index, call in enumerate(piece.calls, self._calls)
+            _call(call) | ({} if is_whole else {"index": index}) for index, call in enumerate(piece.calls, choice.calls)
         ]
+        choice.calls += len(calls)
         parts = {"content": piece.text, "reasoning_content": piece.reasoning, "tool_calls": calls}
         return {"message" if is_whole else "delta": message | {key: part for key, part in parts.items() if part}}
 
     def _entry(self, token: int, logprob: float) -> Json:
         return {"token": self._text(token), "logprob": logprob, "bytes": list(self._bytes(token))}
 
-    def _logprobs(self, each: tuple[Logprobs, ...]) -> Json:
+    def _logprobs(self, choice: _Choice, each: tuple[Logprobs, ...]) -> Json:
         entries = [
             self._entry(token, chosen) | {"top_logprobs": [self._entry(*other) for other in best]}
             for token, chosen, best in each
@@ -109,16 +128,15 @@ class ChatWriter(_Writer):
 class CompletionWriter(_Writer):
     prefix = "cmpl-"
     kinds = ("text_completion", "text_completion")
-    _characters = 0
 
-    def _content(self, piece: FullPiece, is_whole: bool) -> Json:
+    def _content(self, choice: _Choice, piece: FullPiece, is_whole: bool) -> Json:
         return {"text": piece.text}
 
-    def _logprobs(self, each: tuple[Logprobs, ...]) -> Json:
+    def _logprobs(self, choice: _Choice, each: tuple[Logprobs, ...]) -> Json:
         offsets = []
         for token, _, _ in each:
-            offsets.append(self._characters)
-            self._characters += sum(byte & 0xC0 != 0x80 for byte in self._bytes(token))  # those that start one
+            offsets.append(choice.characters)
+            choice.characters += sum(byte & 0xC0 != 0x80 for byte in self._bytes(token))  # those that start one
         return {
             "tokens": [self._text(token) for token, _, _ in each],
             "token_logprobs": [chosen for _, chosen, _ in each],

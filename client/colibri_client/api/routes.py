@@ -14,10 +14,11 @@ from starlette.types import ASGIApp
 
 from colibri_client.api.access import AccessMiddleware, AccessPolicy
 from colibri_client.api.anthropic_requests import MessageBody
+from colibri_client.api.endpoints import GENERATING
 from colibri_client.api.errors import ApiError, api_error_for
 from colibri_client.api.generation_request import Json
 from colibri_client.api.handler import GenerationHandler, ServerState
-from colibri_client.api.openai_requests import ChatBody, CompletionBody
+from colibri_client.api.openai_requests import ChatBody
 from colibrid.common.errors import ColibriError
 from colibrid.ipc import protocol
 
@@ -76,9 +77,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
 def build_app(state: ServerState, access: AccessPolicy, more_routes: list[Route]) -> ASGIApp:
     pages = _Pages(state)
     routes = [
-        Route("/v1/chat/completions", GenerationHandler(state, ChatBody), methods=["POST"]),
-        Route("/v1/completions", GenerationHandler(state, CompletionBody), methods=["POST"]),
-        Route("/v1/messages", GenerationHandler(state, MessageBody), methods=["POST"]),
+        *(Route(path, GenerationHandler(state, kind), methods=["POST"]) for path, kind in GENERATING.items()),
         Route("/v1/messages/count_tokens", pages.count_tokens, methods=["POST"]),
         Route("/apply-template", pages.apply_template, methods=["POST"]),
         Route("/v1/models", pages.models),

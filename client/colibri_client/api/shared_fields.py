@@ -10,8 +10,8 @@ from colibri_client.api.constraint_fields import ConstraintFields
 from colibri_client.api.generation_request import GenerationRequest, ResponseWriter
 from colibri_client.api.unsupported_fields import check_other_fields
 from colibri_client.chat.template import THINKING_SWITCHES, Rendering
+from colibri_client.engine.generation import Generation
 from colibri_client.engine.runner import Runner
-from colibri_client.generation.report import Report
 
 
 def first_given(*values: Any) -> Any:
@@ -64,10 +64,11 @@ class Body(ConstraintFields, kw_only=True):
             "cache_salt": self.cache_salt,
         }
 
-    def to_request(self) -> GenerationRequest:
+    def to_requests(self) -> list[GenerationRequest]:
+        """One for each choice."""
         raise NotImplementedError
 
-    def writer(self, runner: Runner, report: Report) -> ResponseWriter:
+    def writer(self, runner: Runner, generations: list[Generation]) -> ResponseWriter:
         raise NotImplementedError
 
 

@@ -47,7 +47,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 # Without these, a field above is idle whatever its value.
 _IDLE_WITHOUT = {"repeat_last_n": ("repeat_penalty", "repetition_penalty")}
 _ADVICE = {
-    "n": "Send several requests: they are batched",
+    "n": "Only /v1/chat/completions and /v1/completions give several choices",
     "text": "Use response_format",
     "instructions": "Use a system message",
     "functions": "Use tools",
@@ -80,8 +80,7 @@ def check_other_fields(fields: Mapping[str, object], honoured: Collection[str], 
             continue
         if name in _UNSUPPORTED:
             if not _is_idle(name, fields):
-                shown = "n above 1" if name == "n" else name
-                raise ColibriError(f"{shown} is not supported. {_ADVICE.get(name, 'Leave it out')}")
+                raise ColibriError(f"{name} is not supported. {_ADVICE.get(name, 'Leave it out')}")
         elif name in elsewhere:
             if value and value != "auto":
                 raise ColibriError(f"{name} is not supported on this route. Leave it out")

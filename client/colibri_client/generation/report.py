@@ -38,6 +38,19 @@ class FullPiece(Piece):
     stop_string: str | None = None
 
 
+def joined(pieces: list[FullPiece]) -> FullPiece:
+    """A whole answer as one piece."""
+    return FullPiece(
+        text="".join(piece.text for piece in pieces),
+        token_ids=tuple(token for piece in pieces for token in piece.token_ids),
+        finish_reason=pieces[-1].finish_reason,
+        reasoning="".join(piece.reasoning for piece in pieces),
+        calls=tuple(call for piece in pieces for call in piece.calls),
+        logprobs=tuple(each for piece in pieces for each in piece.logprobs),
+        stop_string=pieces[-1].stop_string,
+    )
+
+
 class Report(msgspec.Struct):
     """What `run --json` prints. It fills as the answer goes."""
 

@@ -1,0 +1,11 @@
+"""The paths that generate text, and the kind of request that each takes. The server and `batch` both answer them."""
+
+from colibri_client.api.anthropic_requests import MessageBody
+from colibri_client.api.openai_requests import ChatBody, CompletionBody
+from colibri_client.api.shared_fields import Body
+
+GENERATING: dict[str, type[Body]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/messages": MessageBody,
+}
