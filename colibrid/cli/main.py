@@ -1,6 +1,6 @@
 import click
 
-from colibrid.cli import copies, daemon, doctor, inspection, kv, models, planning
+from colibrid.cli import copies, daemon, defaults, doctor, inspection, kv, models, planning
 from colibrid.common.terminal import Commands
 
 
@@ -13,6 +13,7 @@ from colibrid.common.terminal import Commands
         models.pull,
         models.add,
         models.list_,
+        defaults.set_,
         models.rm,
         models.unload,
         inspection.inspect,

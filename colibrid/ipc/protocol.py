@@ -17,8 +17,9 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from colibrid.common.errors import ColibriError
+from colibrid.common.model_defaults import ModelDefaults
 
-VERSION = 6
+VERSION = 7
 REQUESTS_SUFFIX = ".zmq"
 MAX_REQUEST_BYTES = 1 << 20
 MAX_TOKENS_PER_REPORT = 1 << 20
@@ -108,6 +109,20 @@ class SetChecksums(Message):
     start: Count
     data: bytes
     accept: bool = False  # the files have been changed on purpose, so these replace the recorded ones
+
+
+class SetDefaults(Message):
+    """-> StoredDefaults. The keys that neither field names keep their values."""
+
+    model: Name
+    changes: ModelDefaults
+    cleared: list[Name] = []
+
+
+class ReadDefaults(Message):
+    """-> StoredDefaults"""
+
+    model: Name
 
 
 class Inspect(Message):
@@ -378,6 +393,11 @@ class SaveConversation(Message):
     start: Count
     data: bytes
     is_last: bool
+    replaces: float = 0  # the `saved_at` of the version that this one was made from, whose messages it may change
+
+
+class ListNames(Message):
+    """-> Names"""
 
 
 class DeleteConversation(Message):
@@ -635,6 +655,15 @@ class Saved(Message):
     name: str
 
 
+class Names(Message):
+    models: list[str]
+    conversations: list[str]  # the caller's own
+
+
+class StoredDefaults(Message):
+    defaults: ModelDefaults
+
+
 class Status(Message):
     pid: int
     ram: Tier
@@ -681,6 +710,7 @@ class Attached(Message):
     warnings: list[str] = []
     cards: list[Card] = []  # those with a part of this model, if this client may use them
     tables: dict[str, tuple[str, tuple[int, int]]] = {}  # each one's encoding and shape
+    defaults: ModelDefaults = ModelDefaults()
 
 
 class MatrixCopy(Struct):
@@ -709,6 +739,7 @@ StateRequest = (
     | DeleteKV
     | ReadConversation
     | SaveConversation
+    | ListNames
     | DeleteConversation
 )
 Request = (
@@ -718,6 +749,8 @@ Request = (
     | Add
     | SetMirrors
     | SetChecksums
+    | SetDefaults
+    | ReadDefaults
     | Inspect
     | GetSnapshot
     | SaveTopic
@@ -733,8 +766,8 @@ Request = (
     | ReadExpert
 )
 Notification = Fetch | Release | RoutingReport | Prefilling | UseVram
-StateResponse = KVLimit | Slots | Restored | KVListing | KVCopy | Deleted | Found | Saved
-ModelResponse = ModelInfo | Details | Snapshot | Atlas | Attached | ExpertCopy | Rows
+StateResponse = KVLimit | Slots | Restored | KVListing | KVCopy | Deleted | Found | Saved | Names
+ModelResponse = ModelInfo | Details | Snapshot | Atlas | Attached | ExpertCopy | Rows | StoredDefaults
 Response = StateResponse | ModelResponse | Done | LeaseExpired | Failure | Usage | Status | VramLease
 
 

@@ -41,6 +41,9 @@ class Conversations:
     def _paths(self, uid: int) -> list[Path]:
         return list((self._folder / str(uid)).glob("*.json"))
 
+    def names(self, uid: int) -> list[str]:
+        return sorted(path.stem for path in self._paths(uid))
+
     def read(self, uid: int, name: str) -> protocol.Conversation | None:
         path = self._path(uid, name)
         if not path.exists():
@@ -63,11 +66,12 @@ class Conversations:
         ]
         return sorted(listed, key=lambda each: -each.saved_at)
 
-    def save(self, uid: int, data: bytes) -> str:
-        """Returns its name. If another chat has added to that name meanwhile, this one gets a new name beside it."""
+    def save(self, uid: int, data: bytes, replaces: float) -> str:
+        """Returns its name. If another chat has changed that name meanwhile, this one gets a new name beside it."""
         given = parse_json(data, protocol.Conversation, "the conversation")
         stored = self.read(uid, given.name)
-        if stored and not _continues(given, stored):
+        is_unchanged = bool(stored and replaces and stored.saved_at == replaces)
+        if stored and not is_unchanged and not _continues(given, stored):
             names = (f"{given.name[: protocol.MAX_CONVERSATION_NAME - 6]}-{number}" for number in itertools.count(2))
             given.name = next(name for name in names if not self._path(uid, name).exists())
         path = self._path(uid, given.name)

@@ -89,6 +89,7 @@ class GuardedIndex(Index):
                 for record in super().records():  # Read it all, so that damage never replaces a good backup.
                     super().manifest(record.name)
                     super().history(record.name)
+                    super().defaults(record.name)
                 self._back_up()
         except (ColibriError, *_DAMAGE) as error:
             self._shut()
@@ -142,12 +143,14 @@ class GuardedIndex(Index):
     put = _guarded(Index.put, backs_up=True)
     put_record = _guarded(Index.put_record, backs_up=True)
     put_atlas = _guarded(Index.put_atlas, backs_up=True)
+    put_defaults = _guarded(Index.put_defaults, backs_up=True)
     delete = _guarded(Index.delete, backs_up=True)
     records = _guarded(Index.records)
     manifest = _guarded(Index.manifest)
     history = _guarded(Index.history)
     put_history = _guarded(Index.put_history)
     atlas = _guarded(Index.atlas)
+    defaults = _guarded(Index.defaults)
     kv_blocks = _guarded(Index.kv_blocks)
     delete_kv_blocks = _guarded(Index.delete_kv_blocks)
     last_used = _guarded(Index.last_used)

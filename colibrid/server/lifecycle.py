@@ -27,6 +27,7 @@ from colibrid.ipc.launch import ALREADY_RUNNING
 from colibrid.kv.memory import KVMemory
 from colibrid.policy.slabs import HUGE_PAGE_BYTES
 from colibrid.server.atlases import Atlases
+from colibrid.server.defaults import Defaults
 from colibrid.server.guarded_index import GuardedIndex
 from colibrid.server.histories import Histories
 from colibrid.server.peers import MAX_PEERS, Peers
@@ -114,7 +115,8 @@ async def _serve(home: Home, options: Options, inherited: socket.socket | None, 
     state = resources.enter_context(
         closing(StateService(home.state, options.kv_disk_bytes, index, registry, memory, ram))
     )
-    service = Service(registry, ram, histories, Atlases(index, registry, histories.thread), state, options.shares_vram)
+    atlases = Atlases(index, registry, histories.thread)
+    service = Service(registry, ram, histories, atlases, Defaults(index, registry), state, options.shares_vram)
     signals = set()
 
     def stop(number: int) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from colibrid.common.errors import ColibriError, NameTakenError, UnknownModelError
+from colibrid.common.name_list import write_names
 from colibrid.formats.converted import CHECKSUMS_FILE
 from colibrid.formats.folders import is_current, is_gone, model_path, read_manifest
 from colibrid.formats.indexer import with_indexer
@@ -24,6 +25,10 @@ class Registry:
         self.checksums = ChecksumStore(index.folder.with_name("checksums"))
         self._index = index
         self._manifests: dict[str, Manifest] = {}
+        self._list_names()
+
+    def _list_names(self) -> None:
+        write_names(self._index.folder.parent, self.records)
 
     def find(self, model: str | None) -> Record:
         if model is None:
@@ -141,6 +146,7 @@ class Registry:
         self._index.put(record, manifest)
         self.records[name] = record
         self._manifests[name] = manifest
+        self._list_names()
         return record
 
     def _amend(self, record: Record, **changes: object) -> Record:
@@ -173,6 +179,7 @@ class Registry:
         self._index.delete(record.name)
         self.records.pop(record.name, None)
         self._manifests.pop(record.name, None)
+        self._list_names()
         await self._forget_if_unnamed(record.path)
 
     async def _forget_if_unnamed(self, path: str) -> None:

@@ -16,6 +16,7 @@ from colibrid.formats.manifest import TOOL_TEMPLATE, Manifest
 from colibrid.formats.tables import shape_of
 from colibrid.ipc import protocol
 from colibrid.server.atlases import Atlases
+from colibrid.server.defaults import Defaults
 from colibrid.server.histories import Histories
 from colibrid.server.peers import Peer
 from colibrid.server.registry import Registry
@@ -31,6 +32,7 @@ OWNERS_ONLY = (
     protocol.Add,
     protocol.SetMirrors,
     protocol.SetChecksums,
+    protocol.SetDefaults,
     protocol.Remove,
     protocol.Unload,
 )
@@ -43,6 +45,7 @@ class Service:
         ram: RamTier,
         histories: Histories,
         atlases: Atlases,
+        defaults: Defaults,
         state: StateService,
         shares_vram: bool,
     ) -> None:
@@ -53,6 +56,7 @@ class Service:
         self._histories = histories
         self._state = state
         self._atlases = atlases
+        self._defaults = defaults
         self._reports = Reports(ram)
         self._attached: list[Peer] = []
         # Clients that are still building their model. Its files' checksums are recorded once one succeeds.
@@ -81,6 +85,10 @@ class Service:
                 return self._reports.describe(record)
             case protocol.SetChecksums():
                 await self._take_checksums(self._registry.find(request.model), request)
+            case protocol.SetDefaults():
+                return protocol.StoredDefaults(await self._defaults.change(self._registry.find(request.model), request))
+            case protocol.ReadDefaults():
+                return protocol.StoredDefaults(self._defaults.read(self._registry.find(request.model).name))
             case protocol.Inspect():
                 stored, warning = await self._stored(self._registry.find(request.model))
                 checked = await self._check(stored)
@@ -258,6 +266,7 @@ class Service:
         if record.chat_template:
             documents["chat_template.jinja"] = record.chat_template
             documents.pop(TOOL_TEMPLATE, None)
+        defaults = self._defaults.read(record.name)
         self._registry.note_use(record)
         client = await self._join(stored)
         try:
@@ -276,7 +285,7 @@ class Service:
         cards = self._ram.vram.cards_for(client.model) if self._may_use_vram(peer) else []
         self._ram.use_vram(client, bool(cards))
         tables = {name: (parts[0].encoding, shape_of(parts)) for name, parts in client.model.manifest.tables.items()}
-        return protocol.Attached(record.name, documents, dense, experts, warnings, cards, tables)
+        return protocol.Attached(record.name, documents, dense, experts, warnings, cards, tables, defaults)
 
     def _may_use_vram(self, peer: Peer) -> bool:
         return peer.is_owner or self._shares_vram

@@ -78,6 +78,9 @@ class StateService:
                 return protocol.Found(await self._on_thread(self._conversations.read, peer.uid, request.name))
             case protocol.SaveConversation():
                 return await self._save(peer, request)
+            case protocol.ListNames():
+                names_saved = await self._on_thread(self._conversations.names, peer.uid)
+                return protocol.Names(sorted(self._registry.records), names_saved)
             case protocol.DeleteConversation():
                 await self._on_thread(self._conversations.delete, peer.uid, request.name)
         return protocol.Done()
@@ -115,7 +118,8 @@ class StateService:
         if not request.is_last:
             return protocol.Done()
         try:
-            return protocol.Saved(await self._on_thread(self._conversations.save, peer.uid, bytes(upload)))
+            name = await self._on_thread(self._conversations.save, peer.uid, bytes(upload), request.replaces)
+            return protocol.Saved(name)
         finally:
             del self._uploads[peer]
 

@@ -1,4 +1,4 @@
-"""The LMDB index: the registered models, their experts' places and heat, atlases, and the saved KV blocks.
+"""The LMDB index: the registered models, their defaults, their experts' places and heat, atlases, and saved KV blocks.
 
 Only the daemon opens it.
 """
@@ -11,14 +11,16 @@ import lmdb
 import msgspec
 import numpy as np
 
-from colibrid.common.documents import require_format
+from colibrid.common.documents import Versioned, require_format
 from colibrid.common.errors import ColibriError
+from colibrid.common.model_defaults import ModelDefaults
 from colibrid.formats.manifest import Expert, Manifest
 from colibrid.ipc.protocol import Atlas, Topic
 from colibrid.policy.heat import History
 from colibrid.policy.prefixes import KVBlock
 
 FORMAT_VERSION = 1
+DEFAULTS_FORMAT_VERSION = 1
 # Address space, not disk. Resizing later would invalidate open transactions.
 _MAP_BYTES = 1 << 34
 
@@ -52,6 +54,10 @@ class Record(msgspec.Struct):
             expert_count=len(manifest.experts),
             warnings=manifest.warnings,
         )
+
+
+class _StoredDefaults(Versioned):
+    defaults: ModelDefaults
 
 
 class _StoredHistory(msgspec.Struct):
@@ -100,6 +106,7 @@ class Index:
                 self._experts = self._env.open_db(b"experts")
                 self._heat = self._env.open_db(b"heat")
                 self._atlas = self._env.open_db(b"atlas")
+                self._defaults = self._env.open_db(b"defaults")
                 self._kv = self._env.open_db(b"kv")
                 on_failure.pop_all()
         except lmdb.Error as error:
@@ -141,12 +148,28 @@ class Index:
         with self._env.begin(write=True) as transaction:
             self._delete(transaction, name)
             transaction.delete(name.encode(), db=self._heat)
+            transaction.delete(name.encode(), db=self._defaults)
             _delete_under(transaction.cursor(self._atlas), _prefix(name))
 
     def _delete(self, transaction: lmdb.Transaction, name: str) -> None:
         transaction.delete(name.encode(), db=self._records)
         transaction.delete(name.encode(), db=self._manifests)
         _delete_under(transaction.cursor(self._experts), _prefix(name))
+
+    def defaults(self, name: str) -> ModelDefaults:
+        with self._env.begin(self._defaults) as transaction:
+            value = transaction.get(name.encode())
+        if value is None:
+            return ModelDefaults()
+        found = msgspec.msgpack.decode(value, type=Versioned).format
+        require_format(found, DEFAULTS_FORMAT_VERSION, f"the record of {name}'s defaults")
+        return msgspec.msgpack.decode(value, type=_StoredDefaults).defaults
+
+    def put_defaults(self, name: str, defaults: ModelDefaults) -> None:
+        value = msgspec.msgpack.encode(_StoredDefaults(DEFAULTS_FORMAT_VERSION, defaults))
+        with self._env.begin(write=True) as transaction:
+            if transaction.get(name.encode(), db=self._records):  # it may have been removed meanwhile
+                transaction.put(name.encode(), value, db=self._defaults)
 
     def history(self, name: str) -> History | None:
         with self._env.begin(self._heat) as transaction:

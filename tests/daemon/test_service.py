@@ -165,7 +165,8 @@ def test_members_share_the_experts_and_nothing_of_their_state(sandbox, guest):
 @as_root
 def test_members_cannot_change_the_daemon_or_its_cache_and_strangers_cannot_connect(sandbox, guest):
     alice = guest(ALICE, GROUP)
-    for request in ("Stop()", "Add('/etc')", "Remove('small')", "Unload('small')", "SetMirrors('small', ['/etc'])"):
+    changes = ("SetMirrors('small', ['/etc'])", "SetDefaults('small', protocol.ModelDefaults(system='x'))")
+    for request in ("Stop()", "Add('/etc')", "Remove('small')", "Unload('small')", *changes):
         assert "only the user who runs the daemon" in alice(f"connect().ask(protocol.{request}, protocol.Done)")
     alice("(c := connect()).ask(protocol.Attach('small'), protocol.Attached) and (arena := c.receive_descriptor())")
     for attempt in (

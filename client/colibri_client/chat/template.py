@@ -116,8 +116,12 @@ class ChatTemplate:
         think: bool | None = None,
         time: datetime | None = None,
         context: Context | None = None,
+        system: str | None = None,
     ) -> list[int]:
-        """The prompt for the assistant's next turn, from messages that have only a role, a content and reasoning."""
+        """The prompt for the assistant's next turn, from messages that have only a role, a content and reasoning.
+
+        `system` is for messages that don't begin with a system message.
+        """
         if not isinstance(think, bool | None):
             raise ColibriError(f"think must be True, False or None, not {think!r:.100}")
         try:
@@ -125,6 +129,8 @@ class ChatTemplate:
         except msgspec.ValidationError as error:
             raise ColibriError(f"bad messages: {error}") from error
         plain = [Message(turn.role, turn.content, turn.reasoning) for turn in turns]
+        if system is not None and plain and plain[0].role != "system":
+            plain.insert(0, Message("system", system))
         return self.encode_messages(plain, Rendering(think=think, time=time), context)
 
     def encode_messages(

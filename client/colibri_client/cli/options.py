@@ -81,6 +81,7 @@ def take_loading_options(options: dict[str, Any]) -> dict[str, Any]:
 
     loading = {key: options.pop(key) for key in ("socket", "yes", "context", "threads", "prefill_chunk")}
     options["grammar"] = _read_grammar(options["grammar"], options.pop("json_schema"))
+    options["stop"] = options["stop"] or None  # so that the stored ones apply
     try:
         choose_options({}, options)
     except ColibriError as error:

@@ -66,7 +66,7 @@ def run(
         if raw:
             tokens = runner.tokenizer.encode_raw(text, context)
         else:
-            tokens = runner.template.encode(messages, think, context=context)
+            tokens = runner.encode_chat(messages, think, context=context)
         if shows_prompt:
             spelled = runner.tokenizer.decode(tokens)
             return print_json({"prompt": spelled, "token_ids": tokens}) if as_json else print_text(spelled)

@@ -65,7 +65,8 @@ class Session:
     def prompt_for(self, line: str) -> list[int]:
         so_far = self._conversation
         messages = [asdict(turn) for turn in (*so_far.messages, Turn("user", line))]
-        tokens = self._runner.template.encode(messages, so_far.think, so_far.started_at, self._runner.context)
+        self._runner.refresh_defaults()
+        tokens = self._runner.encode_chat(messages, so_far.think, so_far.started_at)
         return self._runner.tokenizer.reuse_token_ids(tokens, so_far.token_ids)
 
     def add_turn(self, line: str, answer: str, reasoning: str, token_ids: list[int]) -> None:

@@ -5,8 +5,9 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,7 @@ from colibri_kernels import KernelError
 from colibri_kernels.common.layout import KV_BLOCK
 from colibrid.common.errors import ColibriError
 from colibrid.common.machine import default_threads
+from colibrid.common.model_defaults import ModelDefaults
 from colibrid.common.sizes import GIB
 from colibrid.ipc import protocol
 from colibrid.ipc.connection import Connection
@@ -73,6 +75,7 @@ class Runner:
         self._prefill_chunk = _within("prefill_chunk", prefill_chunk, 0, MAX_PREFILL_CHUNK)
         self._context = context
         self._documents = dict[str, str]()
+        self.defaults = ModelDefaults()  # what `colibrid set` had stored, as of the last `refresh_defaults`
         self._attaching = threading.Lock()
         self._is_closed = False
         self.scheduler = Scheduler(weakref.proxy(self))  # weak, so that dropping a model detaches it at once
@@ -113,7 +116,13 @@ class Runner:
                 self.__dict__.pop(derived, None)
         self.engine = engine
         self._documents = attached.documents
+        self.defaults = attached.defaults
         self._bytes_reported = 0
+
+    def refresh_defaults(self) -> None:
+        """Call it before a prompt is rendered. It has a connection of its own, so it doesn't wait for a pass."""
+        with suppress(ColibriError), Connection(self.socket) as connection:  # after a restart, attaching brings them
+            self.defaults = connection.ask(protocol.ReadDefaults(self.name), protocol.StoredDefaults).defaults
 
     @property
     def prefill_chunk(self) -> int:
@@ -133,10 +142,12 @@ class Runner:
 
     @property
     def context(self) -> Context:
-        """By default, as far as the model's answers are its own."""
+        """The caller's, or else the stored one, or else as far as the model's answers are its own."""
         decoder = self.engine.decoder
         if self._context:
             return Context(self._context)
+        if stored := self.defaults.context:
+            return Context(min(stored, decoder.context))
         if decoder.exact_tokens and decoder.exact_tokens < decoder.context:
             return Context(decoder.exact_tokens, _WITHOUT_INDEXER)
         return Context(decoder.context)
@@ -162,6 +173,17 @@ class Runner:
     def template(self) -> ChatTemplate:
         return ChatTemplate(self._documents, self.tokenizer)
 
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, str]],
+        think: bool | None = None,
+        time: datetime | None = None,
+        context: Context | None = None,
+    ) -> list[int]:
+        """As the template's `encode`, with the stored `system` and `think` where the caller gives none."""
+        think = self.defaults.think if think is None else think
+        return self.template.encode(messages, think, time, context or self.context, self.defaults.system)
+
     def logits(self, tokens: list[int]) -> NDArray[np.float32]:
         self.stay_attached()
         self.context.require_fit(len(tokens))
@@ -178,7 +200,8 @@ class Runner:
         self, prompt: list[int], given: Mapping[str, object], report: Report, toolset: Toolset | None = None
     ) -> Generation:
         """Check the prompt and the options. This doesn't wait for the engine."""
-        options = choose_options(model_defaults(self._documents), given)
+        chosen = self.defaults.options() | {key: value for key, value in given.items() if value is not None}
+        options = choose_options(model_defaults(self._documents), chosen)
         calls = None
         self.context.require_fit(len(prompt))
         self.engine.require_room(len(prompt))

@@ -11,10 +11,8 @@ from msgspec import Meta
 from colibri_client.generation.drafts import MAX_DRAFT_TOKENS
 from colibrid.common.documents import parse_json
 from colibrid.common.errors import ColibriError
+from colibrid.common.model_defaults import Fraction, Penalty, RepetitionPenalty, Stops, Temperature
 
-Fraction = Annotated[float, Meta(ge=0, le=1)]
-Penalty = Annotated[float, Meta(ge=-2, le=2)]
-MAX_STOPS = 64
 MAX_LOGPROBS = 20
 RANDOM_SEED = -1  # as in llama.cpp
 _MODEL_MAY_SET = (
@@ -25,15 +23,15 @@ _MODEL_MAY_SET = (
 
 class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
-    temperature: Annotated[float, Meta(ge=0, le=100)] = 0.7
+    temperature: Temperature = 0.7
     top_k: Annotated[int, Meta(ge=0)] = 40  # 0 keeps every token
     top_p: Fraction = 0.95
     min_p: Fraction = 0.0
     seed: int = msgspec.field(default_factory=lambda: secrets.randbits(63))
-    stop: Annotated[tuple[Annotated[str, Meta(min_length=1, max_length=1024)], ...], Meta(max_length=MAX_STOPS)] = ()
+    stop: Stops = ()
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
-    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    repetition_penalty: RepetitionPenalty = 1.0
     logit_bias: dict[Annotated[int, Meta(ge=0)], Annotated[float, Meta(ge=-100, le=100)]] = {}
     suppress_tokens: tuple[Annotated[int, Meta(ge=0)], ...] = ()  # which are never sampled
     logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None = (

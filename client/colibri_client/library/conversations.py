@@ -23,22 +23,22 @@ def require(connection: Connection, name: str) -> protocol.Conversation:
     raise ColibriError(f"no conversation is named {name!r}. `colibrid kv list` shows yours")
 
 
-def _send(connection: Connection, data: bytes) -> str:
+def _send(connection: Connection, data: bytes, replaces: float) -> str:
     *first, last = range(0, len(data), _PART_BYTES)
     for start in first:
         connection.ask(protocol.SaveConversation(start, data[start : start + _PART_BYTES], False), protocol.Done)
-    return connection.ask(protocol.SaveConversation(last, data[last:], True), protocol.Saved).name
+    return connection.ask(protocol.SaveConversation(last, data[last:], True, replaces), protocol.Saved).name
 
 
 def save(socket: Path, conversation: protocol.Conversation) -> protocol.Conversation:
-    """Returns what is now on the drive. Its name is another if a second chat has added to this one meanwhile."""
+    """Returns what is now on the drive. Its name is another if a second chat has changed this one meanwhile."""
     dated = msgspec.structs.replace(conversation, saved_at=time.time())
     data = msgspec.json.encode(dated)
     with reconnect(socket) as connection:
         try:
-            return msgspec.structs.replace(dated, name=_send(connection, data))
+            return msgspec.structs.replace(dated, name=_send(connection, data, conversation.saved_at))
         except ColibriError:
             if connection.is_alive:
                 raise
     with reconnect(socket) as connection:  # the daemon died on the way. Saving the same twice does no harm
-        return msgspec.structs.replace(dated, name=_send(connection, data))
+        return msgspec.structs.replace(dated, name=_send(connection, data, conversation.saved_at))

@@ -33,7 +33,7 @@ class Model:
     ) -> Iterator[Piece]:
         """Stream the answer to `messages`, each with a "role" and a "content". Stop iterating to cancel it.
 
-        A sampling option that is left out comes from the model's generation_config.json, or else is our default.
+        What is left out comes from `colibrid set`, or the model's generation_config.json, or else is our default.
         `think` turns reasoning on or off, where the model's chat template has a switch. Without `prompt_cache`, no
         state is reused or saved.
         """
@@ -41,7 +41,8 @@ class Model:
         sampling["repetition_penalty"] = repetition_penalty
         options = {"max_tokens": max_tokens, "stop": stop, "prompt_cache": prompt_cache, **sampling}
         self._runner.stay_attached()
-        prompt = self._runner.template.encode(messages, think, context=self._runner.context)
+        self._runner.refresh_defaults()
+        prompt = self._runner.encode_chat(messages, think)
         return self._runner.generate(prompt, options, Report())
 
     def logits(self, token_ids: Iterable[int]) -> NDArray[np.float32]:

@@ -1,0 +1,15 @@
+"""The longest context that a model's config declares."""
+
+from typing import Any
+
+from colibrid.common.documents import parse_json
+from colibrid.common.errors import ColibriError
+
+
+def require_context(config_json: str, tokens: int, model: str) -> None:
+    """A config that declares no limit passes: only a client knows its family's default."""
+    whole = parse_json(config_json, dict[str, Any], "config.json")
+    nested = whole.get("text_config")
+    limit = (nested if isinstance(nested, dict) else whole).get("max_position_embeddings")
+    if isinstance(limit, int) and tokens > limit:
+        raise ColibriError(f"context can't be {tokens}: the limit of {model} is {limit}")
