@@ -36,6 +36,13 @@ def test_reasoning_text_and_calls_are_blocks(server):
     assert summary(both_ways(server, f"Done{END}", tools=TOOLS, messages=history)) == (["Done"], "end_turn")
 
 
+def test_arguments_stream_as_they_are_written(server):
+    server.script(f'<tool_call>{{"name": "weather", "arguments": {{"zip": "abc"}}}}</tool_call>{END}')
+    events = server.anthropic.messages.create(model="", max_tokens=99, messages=user(), tools=TOOLS, stream=True)
+    parts = [event.delta.partial_json for event in events if event.type == "content_block_delta"]
+    assert parts == ['{"zip": "', "a", "b", "c", '"}']
+
+
 def test_each_ending_has_its_reason(server):
     stopped = both_ways(server, "one, two", stop_sequences=["x", ", t"])
     assert (summary(stopped), stopped.stop_sequence) == ((["one"], "stop_sequence"), ", t")

@@ -64,6 +64,13 @@ def test_a_turn_is_read_alike_everywhere(server, script, is_forced, expected, as
     assert ask(server, is_forced, is_streamed) == expected
 
 
+def test_arguments_stream_as_they_are_written(server):
+    server.script(THOUGHT + CALL.replace("{}", '{"zone": "a bc"}'), TAGS)
+    chunks = server.chat(tools=[{"type": "function", "function": {"name": "now"}}], stream=True)
+    parts = [call.function.arguments for chunk in chunks for call in chunk.choices[0].delta.tool_calls or []]
+    assert parts == ['{"zone": "a b', "c", '"}']
+
+
 def test_a_forced_call_comes_though_the_model_would_answer(server):
     server.script(f"{THOUGHT}<|channel|>commentary to=functions.never<|message|>[]<|return|>", TAGS)
     assert from_openai(server, is_forced=True, is_streamed=False) == ("Hm.", "", NOW)

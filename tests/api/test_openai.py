@@ -26,7 +26,11 @@ CALLS = (
 
 
 def summary(message, finish_reason):
-    calls = [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls or []]
+    """A stream may have begun a call that was cut off. Its arguments are then no JSON."""
+    functions = [call.function for call in message.tool_calls or []]
+    if finish_reason == "length" and functions and not functions[-1].arguments.endswith("}"):
+        functions.pop()
+    calls = [(each.name, json.loads(each.arguments)) for each in functions]
     return getattr(message, "reasoning_content", ""), message.content or "", calls, finish_reason
 
 
@@ -78,10 +82,49 @@ def test_calls_are_parallel_and_typed_by_the_schema(server):
     calls = [("weather", {"zip": "12345", "days": 10, "units": ["°C"]}), ("ring", {})]
     assert both_ways(server, f"Wait.\n{CALLS}{END}", tools=TOOLS) == ("", "Wait.", calls, "tool_calls")
     deltas = [x for chunk in server.chat(tools=TOOLS, stream=True) for x in chunk.choices[0].delta.tool_calls or []]
-    assert ([delta.index for delta in deltas], len({delta.id for delta in deltas})) == ([0, 1], 2)
+    firsts = [delta for delta in deltas if delta.id]
+    assert ([delta.index for delta in firsts], len({delta.id for delta in firsts})) == ([0, 1], 2)
     assert both_ways(server, CALLS + END, tools=TOOLS, parallel_tool_calls=False)[2:] == (calls[:1], "tool_calls")
     assert both_ways(server, CALLS, tools=TOOLS, max_tokens=30) == ("", "", [], "length")
     assert both_ways(server, f"<tool_call>oops</tool_call>{END}", tools=TOOLS)[1] == "<tool_call>oops</tool_call>"
+
+
+def test_arguments_stream_as_they_are_written(server):
+    def deltas(**options):
+        chunks = list(server.chat(tools=TOOLS, stream=True, **options))
+        parts = [call.function.arguments for chunk in chunks for call in chunk.choices[0].delta.tool_calls or []]
+        return parts, chunks[-1].choices[0].finish_reason
+
+    server.script(f'<tool_call>{{"name": "weather", "arguments": {{"zip": "abc"}}}}</tool_call>{END}')
+    assert deltas() == (['{"zip": "', "a", "b", "c", '"}'], "tool_calls")
+    assert deltas(max_tokens=45) == (['{"zip": "', "a", ""], "length")
+
+
+def test_n_gives_answers_of_their_own_to_one_prompt(server):
+    options = {"max_tokens": 12, "temperature": 2, "extra_body": {"ignore_eos": True}}
+    alone = [server.chat(seed=5 + index, **options) for index in range(10)]
+    texts = [each.choices[0].message.content for each in alone]
+    together = server.chat(seed=5, n=10, **options)  # more than --parallel
+    assert [(each.index, each.message.content) for each in together.choices] == list(enumerate(texts))
+    assert len(set(texts)) == 10
+    assert (together.usage.prompt_tokens, together.usage.completion_tokens) == (alone[0].usage.prompt_tokens, 120)
+    *chunks, last = server.chat(seed=5, n=3, stream=True, stream_options={"include_usage": True}, **options)
+    choices = [chunk.choices[0] for chunk in chunks]
+    assert ["".join(x.delta.content or "" for x in choices if x.index == index) for index in range(3)] == texts[:3]
+    assert last.usage.completion_tokens == 36
+
+
+def test_each_prompt_of_a_list_is_answered_as_alone(server):
+    def texts(prompt, **options):
+        reply = server.openai.completions.create(model="", prompt=prompt, temperature=0, **options)
+        return [choice.text for choice in reply.choices]
+
+    first, second = texts("One") + texts([1, 2])
+    assert first != second
+    assert texts(["One", [1, 2]], n=2) == [first, first, second, second]
+    for prompt, cause in [(["a", 1], "a list of either"), (["a"] * 257, "limit of 256"), ([], "empty")]:
+        with pytest.raises(openai.BadRequestError, match=cause):
+            texts(prompt)
 
 
 def test_tool_choice_is_enforced(server):

@@ -257,7 +257,9 @@ def test_private_marks_never_leave(family, data):
     at, mark = data.draw(st.integers(0, len(text))), data.draw(st.sampled_from("\ufdd0\ufdd1\ufdd2"))
     text = (text[:at] + mark + text[at:]).replace("TODO", json.dumps(mark)[1:-1] * ("{" in text))
     for tools in ([], [Tool("grep", "", {"type": "object"})]):
-        assert not {"\ufdd0", "\ufdd1", "\ufdd2"} & set(json.dumps(vars(play(family, text, tools)), ensure_ascii=False))
+        turn = play(family, text, tools)
+        shown = [turn.text, turn.calls, turn.reasoning, [piece.call_deltas for piece in turn.pieces]]
+        assert not {"\ufdd0", "\ufdd1", "\ufdd2"} & set(json.dumps(shown, ensure_ascii=False))
 
 
 def test_a_mark_before_a_spelled_marker_forges_no_call():

@@ -50,6 +50,7 @@ class Turn:
     text: str
     calls: list = field(default_factory=list)
     reasoning: str = ""
+    pieces: list = field(default_factory=list, compare=False, repr=False)
 
 
 @functools.cache
@@ -89,7 +90,7 @@ def play_tokens(tokenizer, tokens, syntax=None, toolset=None, prompt="Hi", answe
         if report.finish_reason:
             break
     found = [(call.name, call.arguments) for piece in pieces for call in piece.calls]
-    return Turn("".join(each.text for each in pieces), found, "".join(each.reasoning for each in pieces))
+    return Turn("".join(each.text for each in pieces), found, "".join(each.reasoning for each in pieces), pieces)
 
 
 def play(family, text, tools=TOOLS, mode="auto", cuts=None, is_parallel=True, **options):

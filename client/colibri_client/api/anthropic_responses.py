@@ -1,12 +1,12 @@
 """Answers in Anthropic's protocol: a list of blocks, each of reasoning, of text, or one call."""
 
 import itertools
-import json
 import secrets
 from collections.abc import Iterator
 
 from colibri_client.api.generation_request import Json, ResponseWriter
-from colibri_client.generation.report import FullPiece, Report
+from colibri_client.chat.messages import CallDelta
+from colibri_client.generation.report import FullPiece, Report, TextDelta
 
 # Claude Code gives up on a stream that has had only pings for ten minutes, but an empty delta counts as progress.
 # That needs an open block, which may stay empty. So none is opened for a short wait.
@@ -51,22 +51,29 @@ class MessageWriter(ResponseWriter):
             self._open = None
             yield {"type": "content_block_stop", "index": self._index}
 
-    def _add(self, block: Json) -> Iterator[Json]:
-        kind = block["type"]
-        if kind == "tool_use":
-            empty: Json = block | {"input": {}}
-            delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"], ensure_ascii=False)}
-        else:
-            empty = _block(kind, "")
-            delta = {"type": f"{kind}_delta", kind: block[kind]}
+    def _start(self, block: Json) -> Iterator[Json]:
+        yield from self._close()
+        self._index += 1
+        self._open = block["type"]
+        yield {"type": "content_block_start", "index": self._index, "content_block": block}
+
+    def _extend(self, text: str) -> Json:
+        """The open block."""
+        kind, key = ("input_json", "partial_json") if self._open == "tool_use" else (self._open, self._open)
+        return {"type": "content_block_delta", "index": self._index, "delta": {"type": f"{kind}_delta", key: text}}
+
+    def _add_text(self, delta: TextDelta) -> Iterator[Json]:
+        kind = "thinking" if delta.kind == "reasoning" else "text"
         if kind != self._open:
-            yield from self._close()
-            self._index = self._index + 1
-            self._open = kind
-            yield {"type": "content_block_start", "index": self._index, "content_block": empty}
-        yield {"type": "content_block_delta", "index": self._index, "delta": delta}
-        if kind == "tool_use":
-            self._has_called = True
+            yield from self._start(_block(kind, ""))
+        yield self._extend(delta.text)
+
+    def _add_call(self, delta: CallDelta) -> Iterator[Json]:
+        if delta.is_first:
+            yield from self._start({"type": "tool_use", "id": delta.id, "name": delta.name, "input": {}})
+        yield self._extend(delta.arguments)
+        self._has_called |= delta.ending == "complete"
+        if delta.ending:
             yield from self._close()
 
     def _begin(self) -> Iterator[Json]:
@@ -78,12 +85,14 @@ class MessageWriter(ResponseWriter):
     def keep_alive(self, silent_seconds: float) -> Iterator[Json]:
         if not self._has_ended and (self._open or silent_seconds >= EMPTY_BLOCK_SECONDS):
             yield from self._begin()
-            yield from self._add(_block(self._open or "text", ""))
+            if not self._open:
+                yield from self._start(_block("text", ""))
+            yield self._extend("")
 
     def events(self, choice: int, piece: FullPiece) -> Iterator[Json]:
         yield from self._begin()
-        for block in _blocks(piece):
-            yield from self._add(block)
+        for delta in piece.deltas():
+            yield from self._add_call(delta) if isinstance(delta, CallDelta) else self._add_text(delta)
         if piece.finish_reason:
             self._has_ended = True
             yield from self._close()

@@ -1,6 +1,5 @@
 """Answers in OpenAI's protocol."""
 
-import json
 import secrets
 import time
 from abc import abstractmethod
@@ -9,7 +8,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from colibri_client.api.generation_request import Json, ResponseWriter
-from colibri_client.chat.messages import Call
+from colibri_client.chat.messages import Call, CallDelta
+from colibri_client.chat.tools.deltas import arguments_json
 from colibri_client.chat.tools.syntax import without_marks
 from colibri_client.engine.generation import Generation
 from colibri_client.engine.runner import Runner
@@ -96,8 +96,15 @@ class _Writer(ResponseWriter):
 
 
 def _call(call: Call) -> Json:
-    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-    return {"id": call.id, "type": "function", "function": function}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments_json(call)}}
+
+
+def _call_delta(choice: _Choice, delta: CallDelta) -> Json:
+    choice.calls += delta.is_first
+    written: Json = {"index": choice.calls - 1, "function": {"arguments": delta.arguments}}
+    if delta.is_first:
+        written |= {"id": delta.id, "type": "function", "function": {"name": delta.name, "arguments": delta.arguments}}
+    return written
 
 
 class ChatWriter(_Writer):
@@ -105,12 +112,9 @@ class ChatWriter(_Writer):
     kinds = ("chat.completion", "chat.completion.chunk")
 
     def _content(self, choice: _Choice, piece: FullPiece, is_whole: bool) -> Json:
-        message: Json = {} if choice.has_begun else {"role": "assistant", "content": None if piece.calls else ""}
+        calls = list(map(_call, piece.calls)) if is_whole else [_call_delta(choice, x) for x in piece.call_deltas]
+        message: Json = {} if choice.has_begun else {"role": "assistant", "content": None if calls else ""}
         choice.has_begun = True
-        calls = [
-            _call(call) | ({} if is_whole else {"index": index}) for index, call in enumerate(piece.calls, choice.calls)
-        ]
-        choice.calls += len(calls)
         parts = {"content": piece.text, "reasoning_content": piece.reasoning, "tool_calls": calls}
         return {"message" if is_whole else "delta": message | {key: part for key, part in parts.items() if part}}
 

@@ -77,6 +77,12 @@ class HarmonyParser:
         self._arguments = ""
         self._shown: dict[bool, Header] = {}  # the latest message that gave text, by whether that was reasoning
 
+    @property
+    def open_call(self) -> tuple[str, str] | None:
+        """The tool that a message is being written to, and its text so far."""
+        header = self._channels.header
+        return (header.recipient, self._arguments) if header and header.recipient else None
+
     def feed(self, token: int, text: str) -> tuple[str, str, list[Call]]:
         before = self._channels.header
         unended = self._channels.header_text

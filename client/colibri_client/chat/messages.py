@@ -1,7 +1,7 @@
 """A conversation, as every protocol and every chat template can agree on it."""
 
 import secrets
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, field
 
@@ -10,11 +10,34 @@ from colibri_client.grammar.json_types import Schema
 MAX_TOOLS = 1024
 MAX_MESSAGES = 16_384
 
+CallEnding = Literal["complete", "incomplete"]
+
+
+def new_call_id() -> str:
+    return f"call_{secrets.token_hex(12)}"
+
 
 class Call(Struct):
     name: str
     arguments: dict[str, Any]
-    id: str = field(default_factory=lambda: f"call_{secrets.token_hex(12)}")
+    id: str = field(default_factory=new_call_id)
+
+
+class PartialCall(NamedTuple):
+    """A call that is still being written."""
+
+    name: str
+    arguments: str  # the start of their JSON
+
+
+class CallDelta(NamedTuple):
+    """What a stream adds to a call."""
+
+    id: str
+    name: str
+    arguments: str  # more of their JSON
+    is_first: bool
+    ending: CallEnding | None = None
 
 
 class Message(Struct):

@@ -1,10 +1,11 @@
 """From sampled tokens to pieces: whole characters, reasoning, tool calls and stop strings."""
 
 from colibri_client.chat.harmony import HarmonyParser
-from colibri_client.chat.messages import Call
+from colibri_client.chat.messages import Call, CallDelta, PartialCall
 from colibri_client.chat.reasoning import ReasoningParser
 from colibri_client.chat.stops import StopStringMatcher
 from colibri_client.chat.tokenizer import Tokenizer
+from colibri_client.chat.tools.deltas import CallStream
 from colibri_client.chat.tools.in_reasoning import ReasoningCalls
 from colibri_client.chat.tools.parser import ToolCallParser
 from colibri_client.chat.tools.syntax import without_marks
@@ -38,6 +39,7 @@ class OutputProcessor:
         self._harmony = None
         if tokenizer.is_harmony and not options.raw:
             self._harmony = HarmonyParser(tokenizer.control_tokens, calls.read_message if calls else None)
+        self._call_stream = CallStream()
         self._has_answered = False
         self._tokens: list[int] = []
         self._logprobs: list[Logprobs] = []
@@ -59,13 +61,23 @@ class OutputProcessor:
                 thought, text, calls = self._find_calls(token, thought, text, ending)
         if self._calls and self._calls.is_done:
             ending = "stop"
+        is_call_interrupted = bool(text or thought or ending)
         text = self._stops.feed(text)
         if self._stops.found:
             calls = []
             ending = "stop"
-        elif ending or calls:
+        deltas = self._call_stream.feed(calls, None if ending else self._partial_call(), is_call_interrupted)
+        if ending or deltas:
             text += self._stops.flush()
-        return self._piece(text, thought, calls, ending) if text or thought or calls or ending else None
+        return self._piece(text, thought, calls, deltas, ending) if text or thought or deltas or ending else None
+
+    def _partial_call(self) -> PartialCall | None:
+        if not self._calls:
+            return None
+        if not self._harmony:
+            return self._calls.preview()
+        message = self._harmony.open_call
+        return self._calls.preview_message(*message) if message else None
 
     def _read_harmony(
         self, parser: HarmonyParser, token: int, ending: FinishReason | None
@@ -108,11 +120,13 @@ class OutputProcessor:
             thought += self._reasoning_calls.as_reasoning()
         return thought, text, calls
 
-    def _piece(self, text: str, thought: str, calls: list[Call], ending: FinishReason | None) -> FullPiece:
+    def _piece(
+        self, text: str, thought: str, calls: list[Call], deltas: list[CallDelta], ending: FinishReason | None
+    ) -> FullPiece:
         report = self._report
         tokens = tuple(self._tokens)
         logprobs = tuple(self._logprobs)
         report.text, report.reasoning, report.finish_reason = report.text + text, report.reasoning + thought, ending
         self._tokens = []
         self._logprobs = []
-        return FullPiece(text, tokens, ending, thought, tuple(calls), logprobs, self._stops.found)
+        return FullPiece(text, tokens, ending, thought, tuple(calls), logprobs, self._stops.found, tuple(deltas))

@@ -1,11 +1,12 @@
 """The pieces of an answer, and the report of its tokens and timings."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import msgspec
 
-from colibri_client.chat.messages import Call
+from colibri_client.chat.messages import Call, CallDelta
 from colibrid.common.sizes import format_size
 
 FinishReason = Literal["stop", "length"]
@@ -17,6 +18,11 @@ class Logprobs(NamedTuple):
     token: int
     chosen: float
     best: list[tuple[int, float]]
+
+
+class TextDelta(NamedTuple):
+    kind: Literal["reasoning", "text"]
+    text: str
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,16 @@ class FullPiece(Piece):
     calls: tuple[Call, ...] = ()  # they follow the text
     logprobs: tuple[Logprobs, ...] = ()
     stop_string: str | None = None
+    call_deltas: tuple[CallDelta, ...] = ()  # for a stream: the same calls, and one that is still being written
+
+    def deltas(self) -> Iterator[TextDelta | CallDelta]:
+        """In the order of writing: a call that was open ends before any text."""
+        yield from (delta for delta in self.call_deltas if not delta.is_first)
+        if self.reasoning:
+            yield TextDelta("reasoning", self.reasoning)
+        if self.text:
+            yield TextDelta("text", self.text)
+        yield from (delta for delta in self.call_deltas if delta.is_first)
 
 
 def joined(pieces: list[FullPiece]) -> FullPiece:

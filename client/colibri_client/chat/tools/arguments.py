@@ -2,10 +2,11 @@
 
 import itertools
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
-from colibri_client.chat.tools.literals import literal
+from colibri_client.chat.tools.literals import CURSOR, literal
 from colibri_client.chat.tools.syntax import BareText
 from colibri_client.grammar.json_types import Schema
 from colibri_client.grammar.matcher import GrammarError
@@ -14,6 +15,7 @@ from colibri_client.grammar.schemas import COMBINATORS, listed, target_of
 _TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 _MAX_STEPS, _MAX_DEPTH = 20_000, 100  # combinators multiply
 _LEFT_OUT = "x-left-out"  # our note on a branch of oneOf: the properties that would make another branch match too
+_MAY_BECOME_LITERAL = re.compile(r"\s*+(?:[\[{]|[\w.+-]*+\s*+\Z)")
 _NOT_ITS_OWN = {"$ref", "$defs", "definitions", "$id", "$schema", "enum", "const", "title", "description", *COMBINATORS}
 
 
@@ -175,11 +177,23 @@ def _types_of(name: str, forms: list[Schema], root: Schema) -> set[str]:
     return {each["type"] for each in branches} if all("type" in each for each in branches) else set()
 
 
-def typed(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]:
+def _types_of_all(arguments: dict[str, Any], schema: Schema) -> dict[str, set[str]]:
     types: dict[str, set[str]] = {}
     with suppress(GrammarError):  # a schema that is too involved says nothing
         forms = objects_of(schema)
         fitting = [each for each in forms if _fits(arguments, each, schema)]
         for name in arguments:
             types[name] = _types_of(name, fitting, schema) or _types_of(name, forms, schema)
+    return types
+
+
+def typed(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]:
+    types = _types_of_all(arguments, schema)
     return {name: _typed(value, types.get(name, set())) for name, value in arguments.items()}
+
+
+def stays_text(name: str, arguments: dict[str, Any], schema: Schema) -> bool:
+    """Whether an argument that is text so far will be a string, however it goes on."""
+    if not _MAY_BECOME_LITERAL.match(arguments[name].removesuffix(CURSOR)):
+        return True
+    return _types_of_all(arguments, schema).get(name) == {"string"}

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from colibri_client.chat.messages import Call, Tool
 from colibri_client.chat.tools.arguments import objects_of
 from colibri_client.chat.tools.bare_values import arguments_of, value_rules
-from colibri_client.chat.tools.literals import literal
-from colibri_client.chat.tools.syntax import GAP, BareText, ParsedCalls, Rules, Schemas, ToolSyntax
+from colibri_client.chat.tools.literals import CURSOR, literal
+from colibri_client.chat.tools.syntax import GAP, BareText, ParsedCalls, Rules, Schemas, ToolSyntax, before_tags
 from colibri_client.grammar.json_types import Schema
 
 
@@ -40,6 +40,13 @@ class Glm(ToolSyntax):
         if keys.pop() or not all(keys):
             raise ValueError(text)
         return ParsedCalls([Call(name, dict(zip(keys, values, strict=True)))])
+
+    def up_to_cursor(self, text: str) -> str:
+        before, marker, _ = text.rpartition(self.marked("<arg_value>"))
+        if not marker:
+            return super().up_to_cursor(text)
+        tags = list(map(self.marked, self.markers))
+        return f"{before_tags(text, len(before + marker), tags)}{CURSOR}{self._value_end}"
 
     def _split(self, body: str, schemas: Schemas, may_end_open: bool) -> tuple[list[str], list[BareText]]:
         """The values, and the text before, between and after them."""

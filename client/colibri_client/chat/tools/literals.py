@@ -3,7 +3,11 @@
 import json
 import math
 import re
+import secrets
 from typing import Any
+
+# Put where an unfinished text breaks off. Within a string, it closes the string and all that is open around it.
+CURSOR = f"~{secrets.token_hex(16)}"
 
 _WORDS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
 _SPACE = re.compile(r"\s*")
@@ -31,6 +35,7 @@ class _Parser:
         self._text = text
         self._quote = quote
         self.position = 0
+        self._is_at_cursor = False
 
     def _skip(self, *wanted: str) -> bool:
         """Go past any white space, and past one of these if it is next."""
@@ -46,16 +51,30 @@ class _Parser:
         self.position = found.end()
         return found[0]
 
+    def _up_to_cursor(self) -> str:
+        """The rest of a string that has no end yet."""
+        text = self._text[self.position : self._text.index(CURSOR, self.position)]
+        self.position = len(self._text)
+        self._is_at_cursor = True
+        return text + CURSOR
+
     def _string(self) -> str | None:
         if self._quote and self._skip(self._quote):
             start = self.position
-            end = self._text.index(self._quote, self.position)
+            end = self._text.find(self._quote, start)
+            if end < 0:
+                return self._up_to_cursor()
             self.position = end + len(self._quote)
             return self._text[start:end]
         self._skip()
         if not self._text.startswith(("'", '"'), self.position):
             return None
-        escaped = _ESCAPE_OR_QUOTE.sub(_as_in_json, self._match(_QUOTED)[1:-1])
+        if quoted := _QUOTED.match(self._text, self.position):
+            self.position = quoted.end()
+            text = quoted[0][1:-1]
+        else:
+            text = self._up_to_cursor()[1:]
+        escaped = _ESCAPE_OR_QUOTE.sub(_as_in_json, text)
         return str(json.loads(f'"{escaped}"', strict=False))  # models put bare line breaks in strings
 
     def _pair(self) -> tuple[str, Any]:
@@ -70,6 +89,8 @@ class _Parser:
         members: list[Any] = []
         while not self._skip(closing):
             members.append(self._pair() if are_pairs else self.value())
+            if self._is_at_cursor:
+                break
             if not self._skip(",") and not self._text.startswith(closing, self.position):
                 raise ValueError(f"no comma at {self.position}")
         return members

@@ -1,4 +1,4 @@
-"""Finding tool calls in an answer as it arrives. A call is given out whole, or not at all.
+"""Finding tool calls in an answer as it arrives. Until a call is whole, there is a preview of it.
 
 Reading is tried only where a call may end, on the text up to there, so how the text is cut into tokens changes nothing.
 """
@@ -8,14 +8,19 @@ from typing import Any
 
 import msgspec
 
-from colibri_client.chat.messages import Call, Toolset
+from colibri_client.chat.messages import Call, PartialCall, Toolset
 from colibri_client.chat.reasoning import REASONING_MARKERS
 from colibri_client.chat.stops import partial_match_start
-from colibri_client.chat.tools.arguments import typed
+from colibri_client.chat.tools.arguments import stays_text, typed
+from colibri_client.chat.tools.deltas import arguments_json
+from colibri_client.chat.tools.literals import CURSOR
 from colibri_client.chat.tools.syntax import MARK, BareText, ParsedCalls, ToolSyntax, without_marks
 from colibrid.common.documents import require_shallow
 from colibrid.common.errors import ColibriError
 
+# A preview reads the whole call again. So a long call gets one only when it has grown by this share of its length.
+_PREVIEW_GROWTH = 1 / 1024
+_UNFINISHED_ESCAPE = re.compile(r"\\(?:[xuU][0-9a-fA-F]{0,7})?\Z")
 _PLAIN_NAME = re.compile(r"[\w.:/-]+")
 _REASONING_MARKER = re.compile("|".join(re.escape(each) for row in REASONING_MARKERS for each in row[:2]))
 
@@ -48,6 +53,7 @@ class ToolCallParser:
         self._opened: str | None = None  # within calls: the text to show after all, should none come of it
         self._tried = 0  # the endings in `_held` up to here have ended nothing
         self._has_called = self._is_after_call = False
+        self._previewed = 0  # the length of the latest text that had a preview
 
     def another(self, reads_spelled: bool) -> "ToolCallParser":
         """For another text of the same answer."""
@@ -78,6 +84,27 @@ class ToolCallParser:
         parsed = self._read(f"{name}\n{text}", is_final=True)
         self._has_called |= bool(parsed)
         return parsed.calls if parsed else None
+
+    def preview(self) -> PartialCall | None:
+        """The call that is being written, if it has got as far as a string."""
+        return None if self._opened is None or self.is_done else self._preview(self._held)
+
+    def preview_message(self, name: str, text: str) -> PartialCall | None:
+        return self._preview(f"{name}\n{text}")
+
+    def _preview(self, text: str) -> PartialCall | None:
+        if abs(len(text) - self._previewed) < len(text) * _PREVIEW_GROWTH or _UNFINISHED_ESCAPE.search(text[-9:]):
+            return None
+        self._previewed = len(text)
+        parsed = self._read(self._syntax.up_to_cursor(text), is_final=False)
+        if not parsed or not parsed.calls:
+            return None
+        call = parsed.calls[0]
+        start, cursor, _ = arguments_json(call).partition(CURSOR)
+        open_texts = [name for name, value in call.arguments.items() if isinstance(value, str) and CURSOR in value]
+        if cursor and all(stays_text(name, call.arguments, self._schemas.get(call.name, {})) for name in open_texts):
+            return PartialCall(call.name, start)
+        return None
 
     def _scan(self, is_final: bool) -> tuple[str, list[Call]]:
         shown = ""

@@ -6,8 +6,17 @@ import re
 from colibri_client.chat.messages import Call, Tool
 from colibri_client.chat.tools.arguments import free_values_of, objects_of, parameter_names
 from colibri_client.chat.tools.bare_values import ANY_NAME, arguments_of, value_rules
-from colibri_client.chat.tools.literals import first_literal
-from colibri_client.chat.tools.syntax import ANY_TEXT, GAP, BareText, ParsedCalls, Rules, Schemas, ToolSyntax
+from colibri_client.chat.tools.literals import CURSOR, first_literal
+from colibri_client.chat.tools.syntax import (
+    ANY_TEXT,
+    GAP,
+    BareText,
+    ParsedCalls,
+    Rules,
+    Schemas,
+    ToolSyntax,
+    before_tags,
+)
 from colibri_client.grammar.json_types import Schema
 
 _FUNCTION = re.compile(r"<function=([^>\n]*)>")
@@ -62,6 +71,14 @@ class QwenCoder(ToolSyntax):
         if not end:
             raise ValueError(body)
         return ParsedCalls([Call(name, arguments)], body[end.end() :])
+
+    def up_to_cursor(self, text: str) -> str:
+        last = _PARAMETER.match(text, max(text.rfind("<parameter="), 0))
+        if not last:
+            return super().up_to_cursor(text)
+        start = last.end() + text.startswith("\n", last.end())
+        tags = ["</parameter>", "<parameter=", "</function>", self.marked(self.closing)]
+        return f"{before_tags(text, start, tags)}{CURSOR}\n</parameter>\n</function>"
 
     def _parameters(self, body: str, schemas: Schemas, name: str, is_final: bool) -> tuple[dict[str, BareText], str]:
         """With the text that follows them."""

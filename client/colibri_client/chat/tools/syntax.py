@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 from colibri_client.chat.messages import Call, Tool
-from colibri_client.chat.tools.literals import first_literal, literal
+from colibri_client.chat.stops import partial_match_start
+from colibri_client.chat.tools.literals import CURSOR, first_literal, literal
 from colibri_client.grammar.json_types import Schema
 from colibri_client.grammar.matcher import check_size
 
@@ -35,6 +36,13 @@ class ParsedCalls(NamedTuple):
 
 def without_marks(text: str) -> str:
     return _PRIVATE_MARKS.sub("", text)
+
+
+def before_tags(text: str, start: int, tags: list[str]) -> str:
+    """Up to where a bare value that begins at `start` may end: at one of these tags, or what may become one."""
+    ends = [end for tag in tags if (end := text.find(tag, start)) >= 0]
+    value = text[start : min(ends, default=partial_match_start(text, tags))]
+    return text[:start] + value.rstrip()
 
 
 def call_from(value: object) -> Call:
@@ -148,6 +156,10 @@ class ToolSyntax(ABC):
         if not body.endswith("}"):
             raise ValueError(body)
         return ParsedCalls(json_calls(body + "}"))
+
+    def up_to_cursor(self, text: str) -> str:
+        """An unfinished call, made readable: with a cursor after the last of its text that is surely a value's own."""
+        return text + CURSOR
 
     @abstractmethod
     def call_rule(self, rules: Rules, tool: Tool) -> str:
