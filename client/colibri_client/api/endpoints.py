@@ -1,7 +1,7 @@
 """The paths that generate text, and the kind of request that each takes. The server and `batch` both answer them."""
 
-from colibri_client.api.anthropic_requests import MessageBody
-from colibri_client.api.openai_requests import ChatBody, CompletionBody
+from colibri_client.api.anthropic.requests import MessageBody
+from colibri_client.api.openai.requests import ChatBody, CompletionBody
 from colibri_client.api.shared_fields import Body
 
 GENERATING: dict[str, type[Body]] = {

@@ -13,12 +13,12 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from colibri_client.api.access import AccessMiddleware, AccessPolicy
-from colibri_client.api.anthropic_requests import MessageBody
+from colibri_client.api.anthropic.requests import MessageBody
 from colibri_client.api.endpoints import GENERATING
 from colibri_client.api.errors import ApiError, api_error_for
 from colibri_client.api.generation_request import Json
 from colibri_client.api.handler import GenerationHandler, ServerState
-from colibri_client.api.openai_requests import ChatBody
+from colibri_client.api.openai.requests import ChatBody
 from colibrid.common.errors import ColibriError
 from colibrid.ipc import protocol
 

@@ -14,7 +14,7 @@ from colibri_client.api.generation_request import (
     left_out,
     text_only,
 )
-from colibri_client.api.openai_responses import ChatWriter, CompletionWriter
+from colibri_client.api.openai.writers import ChatWriter, CompletionWriter
 from colibri_client.api.shared_fields import Body, ConversationBody
 from colibri_client.chat.messages import MAX_MESSAGES, MAX_TOOLS, Call, Message, Tool, Toolset
 from colibri_client.chat.template import Rendering

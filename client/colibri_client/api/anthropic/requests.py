@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from colibri_client.api.anthropic_responses import MessageWriter
+from colibri_client.api.anthropic.writers import MessageWriter
 from colibri_client.api.bodies import convert
 from colibri_client.api.generation_request import (
     GenerationRequest,
