@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import ollama
 import openai
 import pytest
 from hypothesis import given
@@ -168,7 +169,18 @@ def test_pings_keep_a_stalled_request_alive_and_add_no_text(sandbox, serve, tmp_
             assert deltas[0] == ""  # Claude Code hangs up on a stream of pings alone
             return stream.get_final_text()
 
+    def responses_stream():
+        with server.openai.responses.stream(model="stalled", input="Hi", max_output_tokens=9, timeout=3) as stream:
+            *_, last = stream
+            return last.response.output_text
+
+    def ollama_stream():
+        chunks = ollama.Client(server.url, timeout=3).chat("stalled", user(), options={"num_predict": 9}, stream=True)
+        return "".join(chunk.message.content for chunk in chunks)
+
     calls = [
+        responses_stream,
+        ollama_stream,
         lambda: server.chat(**request).choices[0].message.content,
         lambda: "".join(chunk.choices[0].delta.content or "" for chunk in server.chat(**request, stream=True)),
         lambda: server.anthropic.messages.create(**request).content[0].text,
@@ -177,14 +189,14 @@ def test_pings_keep_a_stalled_request_alive_and_add_no_text(sandbox, serve, tmp_
     expected = calls[0]()
     sandbox.set_rules({folder: {"hang": True}})
     sandbox.colibrid("add", folder)  # the daemon reads its rules when it opens a file
-    with ThreadPoolExecutor(4) as threads:
+    with ThreadPoolExecutor(6) as threads:
         answers = [threads.submit(call) for call in calls]
-        wait_until(lambda: server.metric("colibri_requests_active") + server.metric("colibri_requests_waiting") == 4)
+        wait_until(lambda: server.metric("colibri_requests_active") + server.metric("colibri_requests_waiting") == 6)
         time.sleep(5)
         assert [server.http.get(path).status_code for path in ("/health", "/v1/models")] == [200, 200]
         assert not any(answer.done() for answer in answers)
         sandbox.set_rules({})
-    assert [answer.result() for answer in answers] == [expected] * 4
+    assert [answer.result() for answer in answers] == [expected] * 6
 
 
 @pytest.mark.slow

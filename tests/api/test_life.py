@@ -61,6 +61,7 @@ def test_a_killed_daemon_is_an_error_and_the_next_request_gets_another(serve, sl
     server = serve(slow[0])
     chunks = server.chat(stream=True, **ENDLESS)
     events = server.anthropic.messages.create(model="slow", messages=user(), stream=True, **ENDLESS)
+    responses = server.openai.responses.create(model="slow", input="Hi", stream=True, extra_body={"ignore_eos": True})
     with server.http.stream(
         "POST", "/v1/completions", json={"prompt": "Hi", "max_tokens": 2000, "ignore_eos": True}
     ) as late:
@@ -71,6 +72,8 @@ def test_a_killed_daemon_is_an_error_and_the_next_request_gets_another(serve, sl
         assert not any(chunk.choices[0].finish_reason for chunk in chunks)
     with pytest.raises(anthropic.APIStatusError, match="lost the connection"):
         list(events)
+    *_, failed = responses
+    assert (failed.type, "lost the connection" in failed.response.error.message) == ("response.failed", True)
     assert server.metric("colibri_daemon_up") == 0
     assert server.chat(max_tokens=1).choices
 

@@ -58,6 +58,14 @@ def parse_object(text: str | bytes, origin: str) -> dict[str, Any]:
     return require_shallow(parse_json(text, dict[str, Any], origin), origin)
 
 
+def parse_arguments(text: str) -> dict[str, Any]:
+    """Of a call in an earlier turn."""
+    try:
+        return parse_object(text or "{}", "a call")
+    except ColibriError:  # another model's slip, which the client will send with every later turn
+        return {"unparsed": text}
+
+
 def parse_fields(body: bytes) -> dict[str, Any]:
     """Null at the top level is the same as leaving a field out."""
     if b"\0" in body:

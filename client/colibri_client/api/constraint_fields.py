@@ -11,7 +11,7 @@ from colibri_client.grammar.lark import from_choices, from_regex, from_schema
 from colibrid.common.errors import ColibriError
 
 # By each field's name: its value, and what makes a grammar of that.
-_Spellings = dict[str, tuple[object, Callable[..., str]]]
+Spellings = dict[str, tuple[object, Callable[..., str]]]
 
 
 def _from_gbnf(text: str) -> str:
@@ -70,7 +70,7 @@ class _StructuredOutputs(Struct, forbid_unknown_fields=True):
         for name in ("structural_tag", "whitespace_pattern", "disable_additional_properties"):
             if getattr(self, name):
                 raise ColibriError(f"{name} is not supported")
-        given: _Spellings = {
+        given: Spellings = {
             "json": (self.json, _from_json),
             "json_object": (self.json_object or None, _any_object),
             "regex": (self.regex, from_regex),
@@ -87,7 +87,7 @@ class OutputConfig(Struct):
     effort: str | None = None
 
 
-def _only_grammar(given: _Spellings) -> str | None:
+def _only_grammar(given: Spellings) -> str | None:
     grammars = {}
     for name, (value, make) in given.items():
         if value is not None and value != "":
@@ -119,20 +119,21 @@ class ConstraintFields(Struct, kw_only=True):
 
     def constraint(self) -> str | None:
         """None if the request says nothing, and empty if it asks for plain text, whatever the server's default."""
-        return _only_grammar(
-            {
-                "grammar": (self.grammar, _from_gbnf),
-                "json_schema": (self.json_schema, _from_json),
-                "response_format": (self.response_format, Format.grammar),
-                "output_config.format": (self.output_config and self.output_config.format, Format.grammar),
-                "output_format": (self.output_format, Format.grammar),
-                "structured_outputs": (self.structured_outputs, _StructuredOutputs.as_grammar),
-                "guided_json": (self.guided_json, _from_json),
-                "guided_regex": (self.guided_regex, from_regex),
-                "guided_choice": (self.guided_choice, from_choices),
-                "guided_grammar": (self.guided_grammar, _from_gbnf),
-                "regex": (self.regex, from_regex),
-                "ebnf": (self.ebnf, _from_gbnf),
-                "format": (self.format, _any_object if self.format == "json" else _from_json),
-            }
-        )
+        return _only_grammar(self.spellings())
+
+    def spellings(self) -> Spellings:
+        return {
+            "grammar": (self.grammar, _from_gbnf),
+            "json_schema": (self.json_schema, _from_json),
+            "response_format": (self.response_format, Format.grammar),
+            "output_config.format": (self.output_config and self.output_config.format, Format.grammar),
+            "output_format": (self.output_format, Format.grammar),
+            "structured_outputs": (self.structured_outputs, _StructuredOutputs.as_grammar),
+            "guided_json": (self.guided_json, _from_json),
+            "guided_regex": (self.guided_regex, from_regex),
+            "guided_choice": (self.guided_choice, from_choices),
+            "guided_grammar": (self.guided_grammar, _from_gbnf),
+            "regex": (self.regex, from_regex),
+            "ebnf": (self.ebnf, _from_gbnf),
+            "format": (self.format, _any_object if self.format == "json" else _from_json),
+        }

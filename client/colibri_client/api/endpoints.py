@@ -1,11 +1,16 @@
 """The paths that generate text, and the kind of request that each takes. The server and `batch` both answer them."""
 
 from colibri_client.api.anthropic.requests import MessageBody
+from colibri_client.api.ollama.requests import GenerateBody, OllamaChatBody
 from colibri_client.api.openai.requests import ChatBody, CompletionBody
+from colibri_client.api.responses.requests import ResponsesBody
 from colibri_client.api.shared_fields import Body
 
 GENERATING: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
     "/v1/messages": MessageBody,
+    "/v1/responses": ResponsesBody,
+    "/api/chat": OllamaChatBody,
+    "/api/generate": GenerateBody,
 }

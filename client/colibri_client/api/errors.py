@@ -5,6 +5,7 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
+from colibri_client.api.protocols import ANTHROPIC, OLLAMA, RESPONSES, protocol_of
 from colibri_client.grammar.matcher import GrammarError
 from colibrid.common.errors import ColibriError, ContextFullError, UnknownModelError
 
@@ -22,23 +23,29 @@ _CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 _TOO_LONG = "context_length_exceeded"
 
 
-def is_anthropic(path: str) -> bool:
-    return path.startswith("/v1/messages")
-
-
 class ApiError(Exception):
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status
-        self._code = code or _CODES.get(status)
+        self.code = code or _CODES.get(status)
 
     def body(self, path: str) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
-        if not is_anthropic(path):
-            return {"error": {"message": str(self), "type": kind, "param": None, "code": self._code}}
+        protocol = protocol_of(path)
+        if protocol is OLLAMA:
+            return {"error": str(self)}
+        if protocol is not ANTHROPIC:
+            return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
         # Agents shorten their history when they read these words.
-        message = f"prompt is too long: {self}" if self._code == _TOO_LONG else str(self)
+        message = f"prompt is too long: {self}" if self.code == _TOO_LONG else str(self)
         return {"type": "error", "error": {"type": _ANTHROPIC_TYPES.get(self.status, kind), "message": message}}
+
+    def event(self, path: str) -> dict[str, Any]:
+        """For a stream."""
+        if protocol_of(path) is RESPONSES:
+            error = {"code": self.code or "server_error", "message": str(self)}
+            return {"type": "response.failed", "response": {"status": "failed", "output": [], "error": error}}
+        return self.body(path)
 
     def response(self, path: str) -> JSONResponse:
         return JSONResponse(self.body(path), self.status, _HEADERS.get(self.status))

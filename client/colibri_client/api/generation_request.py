@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from colibri_client.chat.context import Context
+from colibri_client.chat.infill import Infill
 from colibri_client.chat.messages import Message, Toolset
 from colibri_client.chat.template import Rendering
 from colibri_client.chat.tools.choice import declared_tools
@@ -16,6 +17,10 @@ from colibri_client.generation.report import FullPiece, Report
 from colibrid.common.errors import ColibriError
 
 Json = dict[str, Any]
+
+
+def first_given(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)
 
 
 class Defaults(NamedTuple):
@@ -32,7 +37,7 @@ class GenerationRequest:
     messages: list[Message] = field(default_factory=list)
     toolset: Toolset | None = None
     rendering: Rendering = field(default_factory=Rendering)
-    raw_prompt: str | list[int] | None = None  # in place of messages
+    raw_prompt: str | list[int] | Infill | None = None  # in place of messages
     adds_start: bool = True  # to a raw prompt's text
     sample: int = 0  # which of several answers to the same prompt this is
 
@@ -48,16 +53,19 @@ class GenerationRequest:
     def prompt(self, runner: Runner, defaults: Defaults, context: Context) -> list[int]:
         if isinstance(self.raw_prompt, str):
             return runner.tokenizer.encode_raw(self.raw_prompt, context, self.adds_start)
+        if isinstance(self.raw_prompt, Infill):
+            return self.raw_prompt.prompt(runner.tokenizer, context)
         if self.raw_prompt is not None:
             return self.raw_prompt
         # Most templates take one system message, at the start.
         count = next((index for index, each in enumerate(self.messages) if each.role != "system"), len(self.messages))
-        system = "\n\n".join(each.content for each in self.messages[:count]) if count else defaults.system
+        system = "\n\n".join(each.content for each in self.messages[:count]) if count else None
+        system = first_given(system, defaults.system, runner.defaults.system)
         opening = [Message("system", system)] if system is not None and self.messages else []
         rendering = replace(
             self.rendering,
             tools=declared_tools(runner.template.syntax, self.toolset) if self.toolset else [],
-            think=defaults.think if self.rendering.think is None else self.rendering.think,
+            think=first_given(self.rendering.think, defaults.think, runner.defaults.think),
         )
         return runner.template.encode_messages(opening + self.messages[count:], rendering, context)
 
@@ -66,7 +74,8 @@ class GenerationRequest:
         options = {**defaults.options, **{key: value for key, value in self.options.items() if value is not None}}
         if caller or options.get("cache_salt"):
             options["cache_salt"] = f"{caller}:{options.get('cache_salt', '')}"
-        if isinstance(seed := options.get("seed"), int) and seed != RANDOM_SEED:
+        seed = first_given(options.get("seed"), runner.defaults.seed)
+        if seed not in (None, RANDOM_SEED):
             options["seed"] = seed + self.sample
         return runner.new_generation(self.prompt(runner, defaults, runner.context), options, Report(), self.toolset)
 
@@ -110,3 +119,7 @@ class ResponseWriter(ABC):
     def keep_alive(self, silent_seconds: float) -> Iterator[Json]:
         """Events that add nothing to a stream, for clients that don't count pings as progress."""
         return iter(())
+
+    def failure(self, event: Json) -> Iterator[Json]:
+        """The last events of a stream that has failed, from the one that says why."""
+        yield event

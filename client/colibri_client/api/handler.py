@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 from colibri_client.api.access import caller_of
 from colibri_client.api.bodies import Uploads
 from colibri_client.api.errors import ApiError, api_error_for
-from colibri_client.api.generation_request import Defaults
+from colibri_client.api.generation_request import Defaults, ResponseWriter
 from colibri_client.api.jobs import Jobs
 from colibri_client.api.metrics import Metrics
 from colibri_client.api.model_pool import ModelPool
@@ -23,12 +23,14 @@ from colibri_client.api.recent import RecentGenerations
 from colibri_client.api.response_stream import CHECK_SECONDS, ResponseStream
 from colibri_client.api.shared_fields import Body, parse_request
 from colibri_client.chat.context import CountingLimit
+from colibri_client.engine.generation import Generation
 from colibri_client.engine.runner import Runner
 from colibri_client.generation.report import FullPiece
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+MakeWriter = Callable[[Runner, list[Generation]], ResponseWriter]
 
 # Templates, tokenizers and grammars take time, which the event loop doesn't have. More threads would slow the kernels.
 PREPARING_THREADS = 2
@@ -96,10 +98,14 @@ class GenerationHandler:
         finally:
             self._state.metrics.requests.labels(scope["path"], response.status).inc()
 
+    def _read(self, text: bytes, caller: str) -> tuple[Body, MakeWriter]:
+        body = parse_request(text, self._kind)
+        return body, body.writer
+
     async def _generate(self, text: bytes, caller: str, response: ResponseStream) -> None:
         state = self._state
         started = time.monotonic()
-        body = await asyncio.to_thread(parse_request, text, self._kind)
+        body, make_writer = await asyncio.to_thread(self._read, text, caller)
         response.expect(body.stream, CHECK_SECONDS)
         requests = await state.prepare(body.to_requests)
         async with state.pool.use(body.model) as (runner, thread):
@@ -107,7 +113,7 @@ class GenerationHandler:
                 await state.prepare(functools.partial(request.new_generation, runner, state.defaults, caller))
                 for request in requests
             ]
-            writer = await state.prepare(lambda: body.writer(runner, generations))
+            writer = await state.prepare(lambda: make_writer(runner, generations))
             response.expect_answer(writer)
             with closing(Jobs(thread, state.metrics, state.recent, started)) as jobs:
                 if body.stream:

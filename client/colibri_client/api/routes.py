@@ -19,12 +19,13 @@ from colibri_client.api.errors import ApiError, api_error_for
 from colibri_client.api.generation_request import Json
 from colibri_client.api.handler import GenerationHandler, ServerState
 from colibri_client.api.openai.requests import ChatBody
+from colibri_client.api.responses.routes import responses_routes
 from colibrid.common.errors import ColibriError
 from colibrid.ipc import protocol
 
 log = logging.getLogger(__name__)
 
-_ANSWERS = "It answers POST /v1/chat/completions, /v1/completions and /v1/messages"
+_ANSWERS = "It answers POST /v1/chat/completions, /v1/responses, /v1/messages and /api/chat, among others"
 
 
 class _Pages:
@@ -77,6 +78,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
 def build_app(state: ServerState, access: AccessPolicy, more_routes: list[Route]) -> ASGIApp:
     pages = _Pages(state)
     routes = [
+        *responses_routes(state),  # first, since its handler knows stored responses
         *(Route(path, GenerationHandler(state, kind), methods=["POST"]) for path, kind in GENERATING.items()),
         Route("/v1/messages/count_tokens", pages.count_tokens, methods=["POST"]),
         Route("/apply-template", pages.apply_template, methods=["POST"]),
@@ -88,4 +90,6 @@ def build_app(state: ServerState, access: AccessPolicy, more_routes: list[Route]
     ]
     failures = (HTTPException, ClientDisconnect, ApiError, ColibriError)
     guarded = AccessMiddleware(Starlette(routes=routes, exception_handlers=dict.fromkeys(failures, _refuse)), access)
-    return CORSMiddleware(guarded, list(access.origins), ["GET", "POST"], ["*"], expose_headers=["Retry-After"])
+    return CORSMiddleware(
+        guarded, list(access.origins), ["GET", "POST", "DELETE"], ["*"], expose_headers=["Retry-After"]
+    )

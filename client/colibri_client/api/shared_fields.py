@@ -1,25 +1,23 @@
 """The fields that requests have in every protocol: those of OpenAI and Anthropic, and other servers' common extras."""
 
 import sys
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from msgspec import Meta, Struct, field
 
 from colibri_client.api.bodies import convert, parse_fields
 from colibri_client.api.constraint_fields import ConstraintFields
-from colibri_client.api.generation_request import GenerationRequest, ResponseWriter
-from colibri_client.api.unsupported_fields import check_other_fields
+from colibri_client.api.generation_request import GenerationRequest, Json, ResponseWriter, first_given
+from colibri_client.api.unsupported_fields import IdleValues, check_other_fields
 from colibri_client.chat.template import THINKING_SWITCHES, Rendering
 from colibri_client.engine.generation import Generation
 from colibri_client.engine.runner import Runner
 
 
-def first_given(*values: Any) -> Any:
-    return next((value for value in values if value is not None), None)
-
-
 class Body(ConstraintFields, kw_only=True):
     """A request, as its protocol spells it."""
+
+    unsupported: ClassVar[IdleValues] = {}  # on this route, beside those that none supports
 
     model: str = ""
     stream: bool = False
@@ -44,6 +42,11 @@ class Body(ConstraintFields, kw_only=True):
     ignore_eos: bool | None = None
     cache_prompt: bool | None = None
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+
+    @classmethod
+    def normalised(cls, fields: Json) -> Json:
+        """For a protocol that arranges our fields in its own way."""
+        return fields
 
     def options(self) -> dict[str, object]:
         """None for what the request leaves out."""
@@ -147,13 +150,10 @@ class ConversationBody(Body, kw_only=True):
         return Rendering(think=self._think(), variables=given)
 
 
-def parse_request(text: bytes, kind: type[Body]) -> Body:
-    fields = parse_fields(text)
-    # No server gives these a meaning on another route.
-    elsewhere = _fields_of_any_route(Body) - {"prompt", "messages", "stream_options"}
-    check_other_fields(fields, kind.__struct_fields__, elsewhere)
+B = TypeVar("B", bound=Body)
+
+
+def parse_request(text: bytes, kind: type[B]) -> B:
+    fields = kind.normalised(parse_fields(text))
+    check_other_fields(fields, kind.__struct_fields__, kind.unsupported)
     return convert(fields, kind, "the request")
-
-
-def _fields_of_any_route(kind: type[Body]) -> set[str]:
-    return set(kind.__struct_fields__).union(*map(_fields_of_any_route, kind.__subclasses__()))

@@ -9,8 +9,10 @@ log = logging.getLogger(__name__)
 
 MAX_LOGGED_FIELDS = 256
 
-# Each with the values at which it does nothing. Many clients send those with every request.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+# Fields, each with the values at which it does nothing. Many clients send those with every request.
+IdleValues = dict[str, tuple[object, ...]]
+
+_UNSUPPORTED: IdleValues = {
     # OpenAI and Anthropic
     **dict.fromkeys(("n", "best_of"), (1,)),
     **dict.fromkeys(("functions", "mcp_servers"), ([],)),
@@ -44,12 +46,22 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("options", "sampling_params", "extra_body", "vllm_xargs", "nvext"), ({},)),
     "reasoning_format": ("auto", "deepseek"),
 }
+# Other routes honour these. Where a route doesn't, a value that is empty or "auto" does nothing.
+_ON_OTHER_ROUTES = {
+    *("system", "tools", "tool_choice", "parallel_tool_calls", "logprobs", "top_logprobs", "context_management"),
+    *("add_generation_prompt", "add_special_tokens", "continue_final_message", "chat_template_kwargs", "documents"),
+    *("enable_thinking", "think", "thinking", "thinking_budget", "thinking_budget_tokens", "thinking_token_budget"),
+    *("reasoning", "reasoning_effort", "reasoning_budget", "reasoning_budget_tokens"),
+}
 # Without these, a field above is idle whatever its value.
 _IDLE_WITHOUT = {"repeat_last_n": ("repeat_penalty", "repetition_penalty")}
 _ADVICE = {
     "n": "Only /v1/chat/completions and /v1/completions give several choices",
     "text": "Use response_format",
     "instructions": "Use a system message",
+    "context": "Use /api/chat, with the earlier messages",
+    "conversation": "Use previous_response_id",
+    "messages": "Use input",
     "functions": "Use tools",
     "function_call": "Use tool_choice",
     "stop_token_ids": "Use stop",
@@ -60,6 +72,7 @@ _ADVICE = {
 _HARMLESS = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "cache_control", "keep_alive"),
     *("prompt_cache_key", "prompt_cache_retention", "id_slot", "timings_per_token", "return_progress", "priority"),
+    *("prompt_cache_options", "client_metadata", "stream_options", "truncation", "max_tool_calls"),
     *("mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold"),
     *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
 }
@@ -73,15 +86,22 @@ def _is_idle(name: str, fields: Mapping[str, object]) -> bool:
     return fields[name] in _UNSUPPORTED[name]
 
 
-def check_other_fields(fields: Mapping[str, object], honoured: Collection[str], elsewhere: Collection[str]) -> None:
-    """`elsewhere` are the fields that our other routes honour."""
+def _refusal(name: str) -> ColibriError:
+    return ColibriError(f"{name} is not supported. {_ADVICE.get(name, 'Leave it out')}")
+
+
+def check_other_fields(fields: Mapping[str, object], honoured: Collection[str], unsupported: IdleValues) -> None:
+    """`unsupported` are the route's own."""
     for name, value in fields.items():
-        if name in honoured or name in _HARMLESS:
+        if name in unsupported:
+            if value not in unsupported[name]:
+                raise _refusal(name)
+        elif name in honoured or name in _HARMLESS:
             continue
-        if name in _UNSUPPORTED:
+        elif name in _UNSUPPORTED:
             if not _is_idle(name, fields):
-                raise ColibriError(f"{name} is not supported. {_ADVICE.get(name, 'Leave it out')}")
-        elif name in elsewhere:
+                raise _refusal(name)
+        elif name in _ON_OTHER_ROUTES:
             if value and value != "auto":
                 raise ColibriError(f"{name} is not supported on this route. Leave it out")
         elif name[:100] not in _logged and len(_logged) < MAX_LOGGED_FIELDS:

@@ -1,6 +1,7 @@
 """From sampled tokens to pieces: whole characters, reasoning, tool calls and stop strings."""
 
 from colibri_client.chat.harmony import HarmonyParser
+from colibri_client.chat.infill import infill_ends
 from colibri_client.chat.messages import Call, CallDelta, PartialCall
 from colibri_client.chat.reasoning import ReasoningParser
 from colibri_client.chat.stops import StopStringMatcher
@@ -29,7 +30,7 @@ class OutputProcessor:
         self._report = report
         self._calls = calls
         self._constraint = constraint
-        self._ends = tokenizer.end_tokens
+        self._ends = tokenizer.end_tokens | infill_ends(tokenizer.control_tokens, prompt)
         self._ignores_ends = options.ignore_eos
         self._decode = tokenizer.text_stream(options.raw)
         self._reasoning = ReasoningParser(tokenizer, prompt, options.raw)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from colibri_client.api.bodies import convert, parse_object
+from colibri_client.api.bodies import convert, parse_arguments
 from colibri_client.api.generation_request import (
     GenerationRequest,
     Json,
@@ -16,6 +16,7 @@ from colibri_client.api.generation_request import (
 )
 from colibri_client.api.openai.writers import ChatWriter, CompletionWriter
 from colibri_client.api.shared_fields import Body, ConversationBody
+from colibri_client.chat.infill import Infill
 from colibri_client.chat.messages import MAX_MESSAGES, MAX_TOOLS, Call, Message, Tool, Toolset
 from colibri_client.chat.template import Rendering
 from colibri_client.engine.generation import Generation
@@ -52,14 +53,8 @@ class _Tool(Struct):
     id: str | None = None
 
     def call(self) -> Call:
-        name = self.function.name
-        arguments = self.function.arguments or {}
-        if isinstance(arguments, str):
-            try:
-                arguments = parse_object(arguments, name)
-            except ColibriError:  # another model's slip, which the client will send with every later turn
-                arguments = {"unparsed": arguments}
-        return Call(name, arguments, self.id or "")
+        given = self.function.arguments or {}
+        return Call(self.function.name, parse_arguments(given) if isinstance(given, str) else given, self.id or "")
 
 
 class _Message(Struct):
@@ -72,6 +67,7 @@ class _Message(Struct):
     thinking: str | None = None  # ollama's
     tool_calls: list[_Tool] | None = None
     tool_call_id: str | None = None
+    tool_name: str | None = None  # ollama's
     prefix: bool | None = None  # Mistral's and DeepSeek's way to have a last message continued
     partial: bool | None = None  # Moonshot's
     function_call: Any = None
@@ -100,7 +96,7 @@ class _Message(Struct):
             self.reasoning_content or self.reasoning or self.thinking or "",
             [each.call() for each in self.tool_calls or []],
             self.tool_call_id or "",
-            self.name or "",
+            self.name or self.tool_name or "",
         )
 
 
@@ -153,6 +149,7 @@ class CompletionBody(Body, kw_only=True):
     stream_options: _StreamOptions = field(default_factory=_StreamOptions)
     n: _Samples = 1
     logprobs: int | None = None
+    suffix: str = ""
     add_special_tokens: bool = True
 
     def _prompts(self) -> list[str | list[int]]:
@@ -167,12 +164,21 @@ class CompletionBody(Body, kw_only=True):
             raise ColibriError(f"the prompts times n are over the limit of {MAX_CHOICES}. Send several requests")
         return [each for each in self.prompt if not isinstance(each, int)]
 
+    def _with_suffix(self, prompt: str | list[int]) -> str | list[int] | Infill:
+        if not self.suffix:
+            return prompt
+        if not isinstance(prompt, str):
+            raise ColibriError("suffix needs a prompt of text, not of token ids")
+        return Infill(prompt, self.suffix)
+
     def to_requests(self) -> list[GenerationRequest]:
         options = self.options() | {"logprobs": self.logprobs, "raw": True}
         if options["max_tokens"] is None:
             options["max_tokens"] = DEFAULT_COMPLETION_TOKENS
         return [
-            GenerationRequest(options, raw_prompt=prompt, adds_start=self.add_special_tokens, sample=sample)
+            GenerationRequest(
+                options, raw_prompt=self._with_suffix(prompt), adds_start=self.add_special_tokens, sample=sample
+            )
             for prompt in self._prompts()
             for sample in range(self.n)
         ]

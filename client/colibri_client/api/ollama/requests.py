@@ -1,0 +1,96 @@
+"""Requests in ollama's protocol. They stream by default, and have their sampling options under `options`."""
+
+from typing import ClassVar
+
+from colibri_client.api.bodies import convert
+from colibri_client.api.generation_request import GenerationRequest, Json, ResponseWriter
+from colibri_client.api.ollama.writers import ChatWriter, GenerateWriter
+from colibri_client.api.openai.requests import ChatBody
+from colibri_client.api.shared_fields import ConversationBody
+from colibri_client.api.unsupported_fields import IdleValues
+from colibri_client.chat.infill import Infill
+from colibri_client.chat.messages import Message
+from colibri_client.engine.generation import Generation
+from colibri_client.engine.runner import Runner
+from colibrid.common.errors import ColibriError
+
+# These size and place ollama's own engine. It cuts a prompt down to `num_ctx`, and we cut none.
+_ENGINE_OPTIONS = {
+    *("num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "numa", "low_vram", "f16_kv"),
+    *("use_mmap", "use_mlock", "logits_all", "vocab_only", "embedding_only", "penalize_newline", "truncate", "shift"),
+}
+_UNSUPPORTED: IdleValues = {"n": (1,), "logprobs": (False,), "context": ([],)}
+
+
+def _flattened(fields: Json, has_prompt: bool) -> Json:
+    options = convert(fields.get("options", {}), Json, "options")
+    flat = {"stream": True, **options, **fields, "options": None}
+    if flat.get("num_predict") in (-2, 0):  # until the context is full, and ollama's way to leave it out
+        flat["num_predict"] = -1 if flat["num_predict"] else None
+    if not has_prompt:  # It only loads the model, and gets one object.
+        flat["stream"] = False
+    return {name: value for name, value in flat.items() if value is not None and name not in _ENGINE_OPTIONS}
+
+
+def _give_ids(messages: list[Message]) -> None:
+    """Most clients give no ids, and some templates need them to pair a result with its call."""
+    unanswered = []
+    for number, message in enumerate(messages):
+        if message.calls:
+            for index, call in enumerate(message.calls):
+                call.id = call.id or f"call_{number}_{index}"
+            unanswered = list(message.calls)
+        if message.role == "tool":
+            by_id = [call for call in unanswered if call.id == message.call_id]
+            by_name = [call for call in unanswered if call.name == message.name]
+            if candidates := by_id or by_name or unanswered:
+                message.call_id = candidates[0].id
+                unanswered.remove(candidates[0])
+
+
+class OllamaChatBody(ChatBody, kw_only=True):
+    unsupported: ClassVar[IdleValues] = _UNSUPPORTED
+
+    @classmethod
+    def normalised(cls, fields: Json) -> Json:
+        return {"messages": []} | _flattened(fields, has_prompt=bool(fields.get("messages")))
+
+    def to_requests(self) -> list[GenerationRequest]:
+        if not self.messages:
+            return []
+        last = self.messages[-1]
+        # A last message from the assistant is continued.
+        self.continue_final_message = last.role == "assistant" and bool(last.content) and not last.tool_calls
+        [request] = super().to_requests()
+        _give_ids(request.messages)
+        return [request]
+
+    def writer(self, runner: Runner, generations: list[Generation]) -> ResponseWriter:
+        return ChatWriter(runner.name, generations)
+
+
+class GenerateBody(ConversationBody, kw_only=True):
+    unsupported: ClassVar[IdleValues] = _UNSUPPORTED
+
+    prompt: str = ""
+    suffix: str = ""
+    system: str = ""
+    raw: bool = False
+
+    @classmethod
+    def normalised(cls, fields: Json) -> Json:
+        return _flattened(fields, has_prompt=bool(fields.get("prompt") or fields.get("suffix")))
+
+    def to_requests(self) -> list[GenerationRequest]:
+        if not self.prompt and not self.suffix:
+            return []
+        if not self.raw and not self.suffix:
+            opening = [Message("system", self.system)] if self.system else []
+            return [GenerationRequest(self.options(), [*opening, Message("user", self.prompt)], None, self.rendering())]
+        if self.system:
+            raise ColibriError("system needs the chat template, which raw and suffix skip")
+        prompt = Infill(self.prompt, self.suffix) if self.suffix else self.prompt
+        return [GenerationRequest(self.options() | {"raw": True}, raw_prompt=prompt)]
+
+    def writer(self, runner: Runner, generations: list[Generation]) -> ResponseWriter:
+        return GenerateWriter(runner.name, generations)
