@@ -9,6 +9,7 @@ from colibrid.common.errors import ColibriError
 from colibrid.common.sizes import format_size, parse_size
 from colibrid.common.terminal import json_option, parsed_by, print_json, say, socket_option
 from colibrid.ipc import protocol
+from colibrid.ipc.completion import complete_model
 from colibrid.ipc.connection import Connection
 from colibrid.ipc.launch import connect_or_start
 from colibrid.ipc.model_lookup import registered_name
@@ -97,7 +98,7 @@ def add_mirrors(connection: Connection, model: str, folders: list[Path]) -> None
 
 
 @click.command(short_help="Copy a model to another drive, and read from both.")
-@click.argument("model")
+@click.argument("model", shell_complete=complete_model)
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path, file_okay=False))
 @click.option(
     "--budget", metavar="SIZE", callback=parsed_by(parse_size), help="Copy only the hottest experts that fit."
@@ -180,7 +181,7 @@ def _damage_error(details: protocol.Details, faults: list[protocol.Fault], is_co
 
 
 @click.command(short_help="Check a model's files against their checksums.")
-@click.argument("model")
+@click.argument("model", shell_complete=complete_model)
 @click.option("--accept", is_flag=True, help="The files were changed on purpose: record their checksums anew.")
 @json_option
 @socket_option

@@ -1,6 +1,5 @@
 """`set`: a model's stored defaults."""
 
-import shlex
 from collections import defaultdict
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from colibrid.common.errors import ColibriError
 from colibrid.common.model_defaults import KEYS, ModelDefaults, parse_key, parse_value
 from colibrid.common.terminal import json_option, print_json, say, socket_option
 from colibrid.ipc import protocol
+from colibrid.ipc.completion import complete_model
 from colibrid.ipc.launch import connect_or_start
 
 
@@ -26,16 +26,13 @@ def _parse(pairs: tuple[str, ...]) -> tuple[ModelDefaults, list[str]]:
     return ModelDefaults(**values), [key for key in given if values.get(key) is None]
 
 
-def _show(defaults: ModelDefaults) -> None:
-    """As the pairs that would set them."""
-    for key, value in defaults.values().items():
-        for each in value if isinstance(value, tuple) else [value]:
-            print(f"{key}={shlex.quote(each) if isinstance(each, str) else str(each).lower()}")
+def _complete_key(_: click.Context, __: click.Parameter, typed: str) -> list[str]:
+    return [f"{key}=" for key in KEYS if key.startswith(typed)]
 
 
 @click.command("set", short_help="Store or show a model's defaults.", epilog=f"The keys are {', '.join(KEYS)}.")
-@click.argument("model")
-@click.argument("pairs", nargs=-1, metavar="[KEY=VALUE]...")
+@click.argument("model", shell_complete=complete_model)
+@click.argument("pairs", nargs=-1, metavar="[KEY=VALUE]...", shell_complete=_complete_key)
 @json_option
 @socket_option
 def set_(model: str, pairs: tuple[str, ...], as_json: bool, socket: Path | None) -> None:
@@ -54,6 +51,6 @@ def set_(model: str, pairs: tuple[str, ...], as_json: bool, socket: Path | None)
     if as_json:
         print_json({"model": name, "defaults": defaults})
     elif defaults.values():
-        _show(defaults)
+        print("\n".join(defaults.pairs()))
     else:
         say(f"{name} has no stored defaults. `colibrid set {name} KEY=VALUE` stores one.")

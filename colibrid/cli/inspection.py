@@ -12,6 +12,7 @@ from colibrid.common.sizes import format_size
 from colibrid.common.terminal import json_option, print_json, socket_option
 from colibrid.formats.manifest import Manifest
 from colibrid.ipc import protocol
+from colibrid.ipc.completion import complete_model
 from colibrid.ipc.launch import connect_or_start
 
 HEAT_CELLS, HOTTEST_SHOWN = 16, 3
@@ -92,7 +93,7 @@ def _show(found: Inspection) -> None:
 
 
 @click.command(short_help="Show a model's encodings, sizes and heat.")
-@click.argument("model")
+@click.argument("model", shell_complete=complete_model)
 @json_option
 @socket_option
 def inspect(model: str, as_json: bool, socket: Path | None) -> None:

@@ -9,6 +9,7 @@ from colibrid.cli.lookup import find_registered
 from colibrid.common.sizes import format_size
 from colibrid.common.terminal import json_option, print_json, say, socket_option
 from colibrid.ipc import protocol
+from colibrid.ipc.completion import complete_conversation, complete_model
 from colibrid.ipc.launch import connect_or_start
 
 PREFIXES_SHOWN = 20
@@ -64,7 +65,7 @@ def list_(as_json: bool, socket: Path | None) -> None:
 
 
 @kv.command()
-@click.argument("model", required=False)
+@click.argument("model", required=False, shell_complete=complete_model)
 @socket_option
 def clear(model: str | None, socket: Path | None) -> None:
     """Delete your cached prompts, of MODEL or of all. Named conversations stay."""
@@ -75,7 +76,7 @@ def clear(model: str | None, socket: Path | None) -> None:
 
 
 @kv.command()
-@click.argument("name")
+@click.argument("name", shell_complete=complete_conversation)
 @socket_option
 def rm(name: str, socket: Path | None) -> None:
     """Delete a named conversation."""

@@ -1,6 +1,6 @@
 import click
 
-from colibrid.cli import copies, daemon, defaults, doctor, inspection, kv, models, planning
+from colibrid.cli import copies, daemon, defaults, doctor, inspection, kv, logs, models, planning, service
 from colibrid.common.terminal import Commands
 
 
@@ -10,6 +10,8 @@ from colibrid.common.terminal import Commands
         daemon.serve,
         daemon.status,
         daemon.stop,
+        logs.logs,
+        service.service,
         models.pull,
         models.add,
         models.list_,

@@ -19,6 +19,7 @@ from colibrid.common.terminal import json_option, print_json, say, socket_option
 from colibrid.convert.presets import DEFAULT_PRESET, PRESETS
 from colibrid.formats.manifest import UNFINISHED_FOLDER, Manifest
 from colibrid.ipc import protocol
+from colibrid.ipc.completion import complete_model
 from colibrid.ipc.connection import Connection
 from colibrid.ipc.launch import connect_or_start
 from colibrid.ipc.preflight import Preflight, require_loadable
@@ -330,7 +331,7 @@ def list_(as_json: bool, socket: Path | None) -> None:
 
 
 @click.command()
-@click.argument("model")
+@click.argument("model", shell_complete=complete_model)
 @socket_option
 def rm(model: str, socket: Path | None) -> None:
     """Forget a model. Its files are deleted only if `pull` wrote them."""
@@ -351,7 +352,7 @@ def rm(model: str, socket: Path | None) -> None:
 
 
 @click.command()
-@click.argument("model")
+@click.argument("model", shell_complete=complete_model)
 @socket_option
 def unload(model: str, socket: Path | None) -> None:
     """Give a model's memory back. It stays registered."""

@@ -16,6 +16,7 @@ from colibrid.common.sizes import SizeOrAuto, format_flag, format_size, parse_si
 from colibrid.common.terminal import json_option, parsed_by, print_json, socket_option
 from colibrid.convert.presets import DEFAULT_PRESET, PRESETS
 from colibrid.ipc import protocol
+from colibrid.ipc.completion import complete_model
 from colibrid.ipc.connection import connect
 from colibrid.ipc.launch import connect_or_start
 
@@ -34,14 +35,17 @@ class _Subject(NamedTuple):
     shard_bytes: int = 0  # the largest, which is on the drive beside the result
 
 
-def _of_files(folder: Path, mirrors: list[str], quant: str | None) -> _Subject:
+def _of_files(folder: Path, mirrors: list[str], quant: str | None, context: int | None) -> _Subject:
     from colibrid.formats.blocks import Blocks
+    from colibrid.formats.context import require_context
     from colibrid.formats.converted import METADATA_FILE
-    from colibrid.formats.folders import read_manifest
+    from colibrid.formats.folders import documents_for, read_manifest
     from colibrid.formats.mirrors import mirror_contents, own_contents
     from colibrid.planning import forecast, probes
 
     manifest = read_manifest(folder)
+    if context:
+        require_context(documents_for(manifest)["config.json"], context, "this model")
     blocks = Blocks(manifest)
     all_contents = [own_contents(blocks)]
     for mirror in mirrors:
@@ -84,7 +88,7 @@ def _of_hub(name: str, quant: str | None) -> _Subject:
     return _Subject(quant, shape, rate, repository.download_bytes, shutil.disk_usage(folder).free, largest)
 
 
-def _find(model: str, quant: str | None, socket: Path | None) -> _Subject:
+def _find(model: str, quant: str | None, context: int | None, socket: Path | None) -> _Subject:
     from colibrid.formats.folders import model_path
 
     model = hub_id(model) or model
@@ -94,14 +98,14 @@ def _find(model: str, quant: str | None, socket: Path | None) -> _Subject:
         with connect_or_start(socket) if is_name else connect(socket) as connection:
             info = connection.ask(protocol.Find(model), protocol.ModelInfo)
         if quant in (None, info.quant) or not is_hub_id(model):
-            return _of_files(Path(info.path), info.mirrors, quant)
+            return _of_files(Path(info.path), info.mirrors, quant, context)
     except (NoDaemonError, UnknownModelError):
         if is_name:
             raise
     except ColibriError:  # it has been pulled more than once, and --quant says which is meant
         if not (quant and is_hub_id(model)):
             raise
-    return _of_hub(model, quant) if is_hub_id(model) else _of_files(model_path(Path(model)), [], quant)
+    return _of_hub(model, quant) if is_hub_id(model) else _of_files(model_path(Path(model)), [], quant, context)
 
 
 def _vram_line(found: "Forecast") -> str:
@@ -131,13 +135,20 @@ def _experts_line(found: "Forecast") -> str:
     return line if in_ram == rest else f"{line}. All would fit there with --ram {format_flag(found.full_ram_bytes)}"
 
 
+def _kept_bytes(found: "Forecast") -> int:
+    return found.full_ram_bytes - found.context_bytes
+
+
 def _fits_on_disk(subject: _Subject, found: "Forecast") -> bool:
-    return subject.free_bytes is None or subject.shard_bytes + found.full_ram_bytes <= subject.free_bytes
+    return subject.free_bytes is None or subject.shard_bytes + _kept_bytes(found) <= subject.free_bytes
 
 
 def _lines(subject: _Subject, found: "Forecast", origin: str, memory_rate: float) -> list[tuple[str, str]]:
+    from colibrid.policy.placement import SHORT_CONVERSATION_TOKENS
+
     lines = [("Budget", f"{format_size(found.ram_budget_bytes)} ({origin})")]
     lines += [("Dense", f"{format_size(found.dense_bytes)}, always in RAM")]
+    lines += [("Context", f"{format_size(found.context_bytes)} of state for {found.context_tokens} tokens")]
     if found.vram_budget_bytes:
         lines += [("VRAM", _vram_line(found))]
     if found.fits:
@@ -155,17 +166,19 @@ def _lines(subject: _Subject, found: "Forecast", origin: str, memory_rate: float
         lines += [("Speed", f"about {found.tokens_per_second:g} tokens/s once warm{reads}. This is an estimate")]
     else:
         title = "Experts" if found.experts.total else "Weights"
-        lines += [(title, f"do not fit: the minimum is --ram {format_flag(found.min_ram_bytes)}")]
+        fitting = found.max_kv_tokens - found.max_kv_tokens % protocol.KV_BLOCK_TOKENS
+        shorter = f", or --context {fitting}" if fitting >= SHORT_CONVERSATION_TOKENS else ""
+        lines += [(title, f"do not fit: the minimum is --ram {format_flag(found.min_ram_bytes)}{shorter}")]
     lines += [("Measured", f"memory {format_size(int(memory_rate))}/s, disk {format_size(int(subject.drive_rate))}/s")]
     if subject.free_bytes is not None:
-        sizes = f"{format_size(subject.download_bytes)} to download, and {format_size(found.full_ram_bytes)} to keep"
+        sizes = f"{format_size(subject.download_bytes)} to download, and {format_size(_kept_bytes(found))} to keep"
         verdict = "" if _fits_on_disk(subject, found) else ": too little"
         lines += [("Disk", f"{sizes}. {format_size(subject.free_bytes)} is free{verdict}")]
     return lines
 
 
 @click.command(short_help="Show whether a model fits, and how fast it would be.")
-@click.argument("model")
+@click.argument("model", shell_complete=complete_model)
 @click.option(
     "--ram", metavar="SIZE", envvar="COLIBRI_RAM", callback=parsed_by(parse_size), help="Plan for this budget."
 )
@@ -173,21 +186,28 @@ def _lines(subject: _Subject, found: "Forecast", origin: str, memory_rate: float
     "--vram", metavar="SIZE|auto", envvar="COLIBRI_VRAM", callback=parsed_by(parse_size_or_auto), help="And this VRAM."
 )
 @click.option("--quant", type=click.Choice(list(PRESETS)), help="Plan for a checkpoint as `pull` would convert it.")
+@click.option("--context", type=click.IntRange(1, 1 << 30), metavar="N", help="Count the state of so many tokens.")
 @json_option
 @socket_option
 def plan(
-    model: str, ram: int | None, vram: SizeOrAuto | None, quant: str | None, as_json: bool, socket: Path | None
+    model: str,
+    ram: int | None,
+    vram: SizeOrAuto | None,
+    quant: str | None,
+    context: int | None,
+    as_json: bool,
+    socket: Path | None,
 ) -> None:
     """Show how a model would share the budget, and estimate its speed. For a hub id, no weights are downloaded."""
     from colibrid.planning.forecast import forecast
     from colibrid.planning.probes import cpu, memory_bytes_per_second
 
-    subject = _find(model, quant, socket)
+    subject = _find(model, quant, context, socket)
     budget, origin = ram_budget(ram, socket)
     memory_rate = memory_bytes_per_second()
     vram_bytes = vram_budget(vram, socket)
     vram_rate, vram_origin = vram_speed() if vram_bytes else (0, "")
-    found = forecast(subject.shape, budget, memory_rate, subject.drive_rate, vram_bytes, vram_rate or 1, cpu())
+    found = forecast(subject.shape, budget, memory_rate, subject.drive_rate, vram_bytes, vram_rate or 1, cpu(), context)
     if as_json:
         rates = {"memory_bytes_per_second": int(memory_rate), "drive_bytes_per_second": int(subject.drive_rate)}
         rates["vram_bytes_per_second"] = vram_rate

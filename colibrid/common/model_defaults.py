@@ -1,5 +1,6 @@
 """What `colibrid set` stores for a model, and how each value is written on a command line."""
 
+import shlex
 from collections.abc import Collection
 from typing import Annotated, Any
 
@@ -42,6 +43,14 @@ class ModelDefaults(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unkn
 
     def values(self) -> dict[str, Any]:
         return {key: value for key, value in msgspec.structs.asdict(self).items() if value is not None}
+
+    def pairs(self) -> list[str]:
+        """As the arguments that would set them."""
+        return [
+            f"{key}={shlex.quote(each) if isinstance(each, str) else str(each).lower()}"
+            for key, value in self.values().items()
+            for each in (value if isinstance(value, tuple) else [value])
+        ]
 
     def options(self) -> dict[str, Any]:
         """Those that are about generating an answer, and not about its prompt."""

@@ -16,6 +16,7 @@ from colibrid.common.documents import Versioned, read_versioned
 from colibrid.common.durable import sync_folder, write_durably
 from colibrid.common.errors import ColibriError
 from colibrid.common.home import Home
+from colibrid.common.log_place import note_log_place
 from colibrid.common.sizes import MIB, SizeOrAuto, format_flag
 
 FORMAT_VERSION = 1
@@ -83,6 +84,8 @@ def _link(home: Home) -> Path:
 
 
 def remember(home: Home, flags: Flags) -> None:
+    """Record how this daemon was started, once it holds the lock."""
+    note_log_place(home)
     environment = {name: quote(os.fsencode(value)) for name, value in current_environment(home).items()}
     data = msgspec.json.encode(SavedSettings(FORMAT_VERSION, flags, environment))
     path = home.state / FILE_NAME
@@ -102,7 +105,7 @@ def restore(home: Home) -> SavedSettings | None:
         raise ColibriError(f"can't read the last daemon's settings: {error}. `colibrid stop` forgets them") from error
 
 
-def _last_served(home: Home) -> Home:
+def last_served(home: Home) -> Home:
     """With the state folder of the daemon that last served this socket. Another user's link is not followed."""
     with suppress(OSError):
         if _link(home).lstat().st_uid == os.getuid() and _link(home).exists():
@@ -112,7 +115,7 @@ def _last_served(home: Home) -> Home:
 
 def for_restart(home: Home, environment: dict[str, str]) -> tuple[Home, dict[str, str]]:
     """If a daemon has died, its folders and variables take the place of those of the client that restarts it."""
-    served = _last_served(home)
+    served = last_served(home)
     last = restore(served)
     if not last:
         return home, environment
@@ -130,7 +133,7 @@ def forget(home: Home) -> None:
 
 def forget_if_dead(home: Home) -> bool:
     """Whether there was anything to forget. A daemon that serves these folders at another socket keeps its settings."""
-    home = _last_served(home)
+    home = last_served(home)
     if not (home.state / FILE_NAME).exists():
         return False
     with home.lock.open("a") as lock:

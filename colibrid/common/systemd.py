@@ -4,10 +4,10 @@ import asyncio
 import logging
 import os
 import socket
-import sys
 from contextlib import suppress
 
 from colibrid.common.errors import ColibriError
+from colibrid.common.log_place import stderr_is_journal
 
 _FIRST_DESCRIPTOR = 3
 _PRIORITIES = {logging.INFO: 6, logging.WARNING: 4}
@@ -51,6 +51,5 @@ class _JournalFormatter(logging.Formatter):
 
 def start_logging() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%F %T")
-    stream = os.fstat(sys.stderr.fileno())
-    if os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}":
+    if stderr_is_journal():
         logging.root.handlers[0].setFormatter(_JournalFormatter())

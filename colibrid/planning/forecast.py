@@ -17,7 +17,7 @@ from colibrid.formats.manifest import Manifest
 from colibrid.gpu.slots import slot_for
 from colibrid.ipc.protocol import KV_BLOCK_TOKENS, Windows
 from colibrid.planning.vram_split import VramShape, split_vram, vram_shape
-from colibrid.policy.placement import Placement
+from colibrid.policy.placement import SHORT_CONVERSATION_TOKENS, Placement
 from colibrid.policy.slabs import HUGE_PAGE_BYTES, ExpertCache
 from colibrid.storage.copies import frame_buffer_bytes
 
@@ -83,6 +83,8 @@ class Forecast(Struct):
     max_kv_tokens: int  # with the smallest possible expert cache
     window_bytes: int  # that a long sequence takes beside that, for its sliding windows
     recurrent_bytes: int  # of one copy of a sequence's recurrent state, or of a snapshot
+    context_tokens: int  # of the conversation that is planned for
+    context_bytes: int  # of its state
 
 
 def _read_by_each_token(manifest: Manifest, dense_sizes: dict[str, int]) -> tuple[int, int]:
@@ -161,6 +163,12 @@ def _lookup_rate(encoding: str, cpu: Cpu | None) -> float:
     return cpu.cores * (by_permutes if cpu.has_byte_permutes else by_gathers) * 1e9 * nbytes / columns
 
 
+def _state_bytes(shape: ModelShape, tokens: int) -> int:
+    tokens = round_up(tokens, KV_BLOCK_TOKENS)
+    freed_bytes = shape.windows.token_bytes * max(0, tokens - shape.windows.tokens)
+    return shape.cache.sequence_bytes(tokens) - freed_bytes
+
+
 def forecast(
     shape: ModelShape,
     budget_bytes: int,
@@ -169,15 +177,18 @@ def forecast(
     vram_bytes: int = 0,
     vram_rate: float = 1.0,
     cpu: Cpu | None = None,
+    context: int | None = None,
 ) -> Forecast:
+    """For a conversation of `context` tokens, or else for a short one."""
     cache = shape.cache
     total = len(cache.slots)
-    split = split_vram(shape.vram, vram_bytes)
+    long_bytes = _state_bytes(shape, context) if context else 0
+    split = split_vram(shape.vram, vram_bytes, long_bytes)
     in_vram = split.experts
     if in_vram:  # experts go there through a buffer
         cache = copy.copy(cache)
         cache.fixed_bytes += round_up(int(cache.slot_bytes.max()), HUGE_PAGE_BYTES)
-    minimum = Placement.minimum_bytes([cache])
+    minimum = max(Placement.minimum_bytes([cache]), Placement.weight_bytes([cache]) + long_bytes)
     kv_bytes = minimum - Placement.weight_bytes([cache])
     room_bytes = max(0, budget_bytes - cache.fixed_bytes - kv_bytes)
     all_slabs = shape.cache.full_bytes - shape.cache.fixed_bytes
@@ -202,6 +213,9 @@ def forecast(
     dense_rate = cpu_rate if total else main_rate  # beside experts, dense weights mostly have more bits
     computing += max(0, shape.dense_bytes_per_token - split.dense_bytes_per_token) / dense_rate
     computing += 2 * cache.recurrent_bytes / cpu_rate  # every token reads it and writes it
+    attended_bytes = max(0, long_bytes - cache.sequence_bytes(0))  # every token reads the KV state of those before it
+    computing += split.seconds_for(split.gpu_share * attended_bytes, vram_rate)
+    computing += (1 - split.gpu_share) * attended_bytes / cpu_rate
     shorter, longer = sorted((computing, read_bytes / drive_rate))
     fits = budget_bytes >= minimum
     speed = 1 / (longer + UNHIDDEN_SHARE * shorter + SECONDS_PER_MISS * misses) if fits else 0.0
@@ -229,4 +243,6 @@ def forecast(
         max_kv_tokens=max(within_window, (room_for_tokens - window_bytes) // max(1, token_bytes)),
         window_bytes=window_bytes,
         recurrent_bytes=cache.recurrent_bytes,
+        context_tokens=context or SHORT_CONVERSATION_TOKENS,
+        context_bytes=long_bytes or kv_bytes,
     )

@@ -33,6 +33,10 @@ class VramSplit(NamedTuple):
     has_hand_offs: bool = False
     problem: str | None = None
 
+    @property
+    def gpu_share(self) -> float:
+        return self.gpu_layers / max(1, self.gpu_layers + self.cpu_layers)
+
     def seconds_for(self, nbytes: float, vram_rate: float) -> float:
         return nbytes / (VRAM_BANDWIDTH_USED * vram_rate)
 
@@ -47,8 +51,8 @@ def vram_shape(manifest: Manifest, dense_sizes: Mapping[str, int], slot_sizes: l
     return VramShape(dense_groups(dense_sizes, manifest.mtp_layer), experts, manifest.mtp_layer)
 
 
-def split_vram(shape: VramShape, vram_bytes: int) -> VramSplit:
-    """As on one card, with one short conversation running, which takes a slab."""
+def split_vram(shape: VramShape, vram_bytes: int, state_bytes: int = 0) -> VramSplit:
+    """As on one card, with one conversation running. It takes a slab, and its layers' part of `state_bytes`."""
     slab_bytes = vram_slab_bytes_for(vram_bytes)
     slabs = vram_bytes // slab_bytes
     sizes = [group.slot.nbytes for group in shape.groups]
@@ -63,7 +67,12 @@ def split_vram(shape: VramShape, vram_bytes: int) -> VramSplit:
     slots = Counter(size for layer, size in shape.experts if layer in on_card)
     fitting = {size: count for size, count in slots.items() if size <= slab_bytes}
     needed_slabs = sum(count / (slab_bytes // size) for size, count in fitting.items())
-    spare_slabs = slabs - -(-dense_bytes // slab_bytes) - 1
+    state_slabs = 1 + state_bytes * len(layers & on_card) // max(1, len(layers)) // slab_bytes
+    spare_slabs = slabs - -(-dense_bytes // slab_bytes) - state_slabs
+    problem = None if fitting == slots else "an expert must be at most 256 MiB, and a sixteenth of the VRAM"
+    if spare_slabs < 0:
+        spare_slabs = 0
+        problem = "the state of this context doesn't fit there"
     experts = int(sum(fitting.values()) * min(1, spare_slabs / needed_slabs) + 1e-6) if fitting else 0
     return VramSplit(
         gpu_layers=len(layers & on_card),
@@ -72,5 +81,5 @@ def split_vram(shape: VramShape, vram_bytes: int) -> VramSplit:
         dense_bytes_per_token=dense_bytes - drafting_bytes,
         experts=experts,
         has_hand_offs=experts < slots.total(),
-        problem=None if fitting == slots else "an expert must be at most 256 MiB, and a sixteenth of the VRAM",
+        problem=problem,
     )

@@ -55,6 +55,7 @@ def test_any_text_is_a_value_or_a_clear_error(key, text):
         assert key == "stop" or value is None or parse_value(key, str(value)) == value
 
 
+@pytest.mark.slow
 def test_they_outlive_a_daemon_and_its_index_and_go_with_their_name(sandbox, small):
     for name in ("a", "b"):
         sandbox.colibrid("add", small, "--name", name)

@@ -32,6 +32,19 @@ def test_plan_says_what_the_daemon_then_holds(sandbox, wide, ram):
 
 
 @pytest.mark.slow
+def test_plan_counts_the_state_of_a_context(sandbox, tmp_path):
+    model = tiny.write_model(tmp_path / "m", **tiny.WIDE | {"max_position_embeddings": 1_000_000})
+    short = report(sandbox, "plan", model, "--ram=64M")
+    tokens = short["max_kv_tokens"] // 32 * 32
+    long = report(sandbox, "plan", model, "--ram=64M", f"--context={tokens}")
+    assert (long["fits"], long["context_tokens"]) == (True, tokens)
+    assert long["context_bytes"] == tokens * short["kv_bytes_per_token"]
+    assert long["experts"]["ram"] < short["experts"]["ram"]
+    too_long = sandbox.colibrid("plan", model, "--ram=64M", f"--context={tokens + 32}").stdout
+    assert f"do not fit: the minimum is --ram 65M, or --context {tokens}" in too_long
+    assert "this model is 1000000" in sandbox.colibrid("plan", model, "--context=1000001", code=1).stderr
+
+
 def test_plan_names_the_minimum_that_the_daemon_names(sandbox, tmp_path):
     folder = tiny.write_model(tmp_path / "m", vocab_size=10_000, **tiny.WIDE)
     sandbox.serve("5M")

@@ -13,9 +13,10 @@ from pathlib import Path
 import pytest
 
 from colibri_client.generation.report import Report
+from colibrid.cli.service import SOURCES
 from tests.kv.helpers import answer_once, opened, prompt
 from tests.support import tiny
-from tests.support.sandbox import ROOT, command, wait_until
+from tests.support.sandbox import command, wait_until
 
 GROUP, ALICE, BOB, STRANGER = 61000, 61001, 61002, 61003
 as_root = pytest.mark.skipif(os.getuid() != 0, reason="only root can become other users")
@@ -28,7 +29,7 @@ def needs(program):
 @needs("systemd-analyze")
 @pytest.mark.parametrize("scope", ["user", "system"])
 def test_systemd_finds_no_fault_in_the_units(tmp_path, scope):
-    units = sorted((ROOT / "systemd" / scope).glob("colibri*.s[eo]*"))
+    units = sorted((SOURCES / scope).glob("colibri*.s[eo]*"))
     environment = os.environ | {"XDG_RUNTIME_DIR": str(tmp_path)}
     arguments = ["systemd-analyze", "verify", f"--{scope}", *units]
     result = subprocess.run(arguments, capture_output=True, text=True, env=environment, check=False)
@@ -38,29 +39,10 @@ def test_systemd_finds_no_fault_in_the_units(tmp_path, scope):
 @needs("systemd-analyze")
 @pytest.mark.parametrize("name", ["colibrid", "colibri-api"])
 def test_the_system_units_are_hardened(name):
-    unit = ROOT / f"systemd/system/{name}.service"
+    unit = SOURCES / f"system/{name}.service"
     subprocess.run(
         ["systemd-analyze", "security", "--offline=true", "--threshold=30", unit], check=True, capture_output=True
     )
-
-
-def test_the_installer_copies_and_enables_the_user_units(tmp_path):
-    def install():
-        environment = {"HOME": str(tmp_path), "PATH": f"{tmp_path}/fake:/usr/bin:/bin"}
-        return subprocess.run(
-            [ROOT / "systemd/install", "user"], env=environment, capture_output=True, text=True, check=True
-        )
-
-    for folder in ("fake", ".local/bin"):
-        (tmp_path / folder).mkdir(parents=True)
-    (tmp_path / "fake/systemctl").symlink_to("/bin/echo")
-    (tmp_path / ".local/bin/colibrid").symlink_to(*command("colibrid"))
-    assert install().stdout == "--user daemon-reload\n--user enable --now colibrid.socket colibrid.service\n"
-    assert sorted(path.name for path in (tmp_path / ".config/systemd/user").iterdir()) == [
-        "colibri-api.service",
-        "colibrid.service",
-        "colibrid.socket",
-    ]
 
 
 def test_a_bare_service_is_ready_feeds_the_watchdog_and_saves_when_stopped(sandbox, tmp_path, small):

@@ -11,11 +11,12 @@ from contextlib import suppress
 import pytest
 
 from colibri_client.cli.session import Session
+from colibri_client.generation.report import Report
 from colibri_client.library import conversations
 from colibrid.common.errors import ColibriError
 from colibrid.ipc.connection import Connection
 from tests.kernels.helpers import same_bits
-from tests.kv.helpers import FILE_BYTES, answer, last_logits, listing, opened, saved_files
+from tests.kv.helpers import FILE_BYTES, last_logits, listing, opened, saved_files
 
 QUOTA_BLOCKS, TURNS_IN_A_CONVERSATION = 12, 4
 
@@ -52,11 +53,10 @@ class Loop:
             if saved and len(saved.messages) >= 2 * TURNS_IN_A_CONVERSATION:
                 self.name, saved = next(self.names), None
             session = Session.resume(runner, saved, None) if saved else Session.begin(runner, self.name, None, None)
-            tokens = session.prompt_for(line := f"{next(self.lines)} is a number, and this is a line about it")
-            report = answer(runner, tokens)
-            session.add_turn(line, report.text, report.reasoning, tokens + report.token_ids)
+            line = f"{next(self.lines)} is a number, and this is a line about it"
+            session.answer(line, {"temperature": 0, "max_tokens": 4, "ignore_eos": True}, Report(), list)
             session.save()
-            saved = session._conversation
+            saved = session.conversation
             self.finished[self.name] = saved.messages
 
     def finish(self):

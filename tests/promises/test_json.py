@@ -38,7 +38,7 @@ def test_each_command_prints_the_documented_fields(sandbox, tmp_path):
     arguments = {
         **{command: ("colibrid", *command.split()) for command in ("status", "list", "doctor", "kv list", "pull")},
         "pull SOURCE": ("colibrid", "pull", tmp_path / "m", "--name=m"),
-        **{command: ("colibrid", command, "m") for command in ("inspect", "plan")},
+        **{command: ("colibrid", command, "m") for command in ("inspect", "plan", "set")},
         "run": ("colibri-client", "run", "m", "Hi", "--max-tokens=2"),
         "eval": ("colibri-client", "eval", "m", text, "--against=m", "--context=16"),
         "atlas": ("colibri-client", "atlas", "m", text, "--tokens=64"),

@@ -9,6 +9,7 @@ import click
 from colibri_client.cli.loading import open_model, threads_option, yes_option
 from colibrid.common.terminal import json_option, print_json, progress_bars, say, socket_option
 from colibrid.ipc import protocol
+from colibrid.ipc.completion import complete_model
 from colibrid.ipc.launch import reconnect
 
 SHOWN_EXPERTS = 3
@@ -45,7 +46,7 @@ def _show(summary: list[dict[str, Any]]) -> None:
 
 
 @click.command(short_help="Measure which topics each expert serves.")
-@click.argument("model")
+@click.argument("model", shell_complete=complete_model)
 @click.argument("text_files", nargs=-1, type=click.Path(dir_okay=False, path_type=Path))
 @click.option("--no-built-in", is_flag=True, help="Use only your own topics.")
 @click.option(

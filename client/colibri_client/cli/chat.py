@@ -7,26 +7,21 @@ import click
 from click.core import ParameterSource
 
 from colibri_client.cli.loading import open_model
-from colibri_client.cli.options import shared_options, take_loading_options
+from colibri_client.cli.options import session_option, shared_options, take_loading_options
 from colibrid.common.errors import ColibriError, UnknownModelError
-from colibrid.common.terminal import parsed_by
-from colibrid.ipc.protocol import check_conversation_name
+from colibrid.ipc.completion import complete_model
 
 
 @click.command()
-@click.argument("model", required=False, envvar=["COLIBRI_MODEL", "COLI_MODEL"])
-@click.option(
-    "--session",
-    metavar="NAME",
-    callback=parsed_by(check_conversation_name),
-    help="Save the conversation under this name, or resume it.",
-)
+@click.argument("model", required=False, envvar=["COLIBRI_MODEL", "COLI_MODEL"], shell_complete=complete_model)
+@session_option
 @shared_options
 def chat(
     model: str | None, session: str | None, system: str | None, think: bool | None, verbose: bool, **options: Any
 ) -> None:
     """Chat with MODEL: by default a resumed conversation's, or COLIBRI_MODEL, or else the one last used."""
-    from colibri_client.cli.repl import Chat
+    from colibri_client.cli.chat_state import Chat
+    from colibri_client.cli.repl import converse
     from colibri_client.cli.session import Session, find_saved
 
     loading = take_loading_options(options)
@@ -42,4 +37,5 @@ def chat(
         runner = open_model(model, **loading)
     with closing(runner):
         begun = Session.resume(runner, saved, think) if saved else Session.begin(runner, session, system, think)
-        Chat(runner, begun, options, verbose).run()
+        with closing(Chat(begun, options, loading, verbose)) as ongoing:
+            converse(ongoing, loading["socket"])

@@ -10,6 +10,7 @@ import click
 from colibri_client.cli.loading import open_model, threads_option, yes_option
 from colibrid.common.errors import ColibriError
 from colibrid.common.terminal import json_option, print_json, progress_bar, socket_option
+from colibrid.ipc.completion import complete_model
 
 if TYPE_CHECKING:
     from colibri_client.evaluation.perplexity import Evaluation
@@ -25,9 +26,14 @@ def _show(found: "Evaluation") -> None:
 
 
 @click.command("eval", short_help="Measure perplexity, and what quantisation costs.")
-@click.argument("model")
+@click.argument("model", shell_complete=complete_model)
 @click.argument("text_file", type=click.Path(dir_okay=False, path_type=Path))
-@click.option("--against", metavar="MODEL", help="Also measure KL divergence from this one, and top-1 agreement.")
+@click.option(
+    "--against",
+    metavar="MODEL",
+    shell_complete=complete_model,
+    help="Also measure KL divergence from this one, and top-1 agreement.",
+)
 @click.option("--context", type=click.IntRange(min=4), help="Tokens in a window. [default: 512]")
 @click.option("--windows", type=click.IntRange(min=1), help="Stop after so many. [default: all]")
 @threads_option

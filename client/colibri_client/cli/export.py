@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from colibrid.common.terminal import parsed_by, print_json, socket_option
+from colibrid.ipc.completion import complete_conversation
 from colibrid.ipc.launch import connect_or_start
 from colibrid.ipc.protocol import Conversation, check_conversation_name
 
@@ -21,7 +22,7 @@ def as_markdown(conversation: Conversation) -> str:
 
 
 @click.command()
-@click.argument("name", callback=parsed_by(check_conversation_name))
+@click.argument("name", callback=parsed_by(check_conversation_name), shell_complete=complete_conversation)
 @click.option("--json", "as_json", is_flag=True, help="Print its messages, as a JSON array.")
 @socket_option
 def export(name: str, as_json: bool, socket: Path | None) -> None:

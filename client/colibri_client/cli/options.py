@@ -11,7 +11,9 @@ import click
 from colibri_client.cli.loading import threads_option, yes_option
 from colibri_client.engine.limits import MAX_PREFILL_CHUNK
 from colibrid.common.errors import ColibriError
-from colibrid.common.terminal import socket_option
+from colibrid.common.terminal import parsed_by, socket_option
+from colibrid.ipc.completion import complete_conversation
+from colibrid.ipc.protocol import check_conversation_name
 
 Command = Callable[..., None]
 
@@ -23,6 +25,13 @@ def decorating(*options: Callable[[Command], Command]) -> Callable[[Command], Co
 _FRACTION = click.FloatRange(0, 1)
 _POSITIVE = click.IntRange(min=1)
 _FILE = click.Path(dir_okay=False, path_type=Path)
+session_option = click.option(
+    "--session",
+    metavar="NAME",
+    callback=parsed_by(check_conversation_name),
+    shell_complete=complete_conversation,
+    help="Save the conversation under this name, or resume it.",
+)
 shared_options = decorating(
     click.option("--system", help="The system message."),
     click.option("--think/--no-think", default=None, help="Reason before answering. [default: the model's]"),

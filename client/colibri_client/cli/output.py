@@ -8,6 +8,7 @@ import click
 
 from colibri_client.chat.context import Context
 from colibri_client.generation.report import Piece, Report
+from colibrid.common.terminal import print_json
 
 # A model can be talked into writing escape sequences, and a terminal would obey them.
 _WITHOUT_CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("\t")})
@@ -50,6 +51,13 @@ def print_answer(pieces: Iterator[Piece]) -> None:
 
 def print_text(text: str) -> None:
     _Stream(sys.stdout).write(text)
+
+
+def print_prompt(text: str, tokens: list[int], as_json: bool) -> None:
+    if as_json:
+        print_json({"prompt": text, "token_ids": tokens})
+    else:
+        print_text(text)
 
 
 def ending_notice(report: Report, context: Context, advice: str = "") -> str | None:

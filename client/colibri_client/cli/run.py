@@ -3,16 +3,17 @@
 import io
 import select
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any
 
 import click
 
 from colibri_client.cli.loading import open_model
-from colibri_client.cli.options import shared_options, take_loading_options
+from colibri_client.cli.options import session_option, shared_options, take_loading_options
 from colibrid.common.documents import require_no_nuls
 from colibrid.common.errors import ColibriError
 from colibrid.common.terminal import json_option, print_json, say
+from colibrid.ipc.completion import complete_model
 
 PATIENCE_SECONDS = 2
 
@@ -34,49 +35,60 @@ def _piped_input() -> str:
 
 
 @click.command()
-@click.argument("model")
+@click.argument("model", shell_complete=complete_model)
 @click.argument("prompt", required=False)
+@session_option
 @shared_options
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, without the chat template.")
 @click.option("--ignore-eos", is_flag=True, help="Go on past the end of the turn.")
 @click.option("--show-prompt", is_flag=True, help="Print the prompt as the model would get it, and no answer.")
 @json_option
 def run(
-    model: str, prompt: str | None, system: str | None, think: bool | None, as_json: bool, verbose: bool, **options: Any
+    model: str,
+    prompt: str | None,
+    session: str | None,
+    system: str | None,
+    think: bool | None,
+    show_prompt: bool,
+    as_json: bool,
+    verbose: bool,
+    **options: Any,
 ) -> None:
     """Print one answer. Piped input goes before PROMPT."""
     raw = options["raw"]
-    if raw and (system, think) != (None, None):
-        flag = "--system" if system is not None else "--think" if think else "--no-think"
-        raise click.UsageError(f"{flag} needs the chat template, which --raw skips")
-    shows_prompt = options.pop("show_prompt")
+    for flag, value in {"--system": system, "--think" if think else "--no-think": think, "--session": session}.items():
+        if raw and value is not None:
+            raise click.UsageError(f"{flag} needs the chat template, which --raw skips")
     piped = _piped_input()
     text = piped + (prompt or "") if raw else "\n\n".join(filter(None, [piped.rstrip("\n"), prompt]))
     if not text:
         raise click.UsageError("give a PROMPT, or pipe one in")
     from colibri_client.chat.context import CountingLimit
-    from colibri_client.cli.output import ending_notice, print_answer, print_text
+    from colibri_client.cli.output import ending_notice, print_answer, print_prompt
+    from colibri_client.cli.session import Session, find_saved
     from colibri_client.generation.report import Report, timings
 
     report = Report()
-    with closing(open_model(model, **take_loading_options(options))) as runner:
-        turns = {"system": system, "user": text}
-        messages = [{"role": role, "content": content} for role, content in turns.items() if content is not None]
-        context = CountingLimit.beside(runner.context) if shows_prompt else runner.context
+    show = list if as_json else print_answer
+    loading = take_loading_options(options)
+    saved = find_saved(loading["socket"], session, system) if session else None
+    with closing(open_model(model, **loading)) as runner, ExitStack() as on_leaving:
+        context = CountingLimit.beside(runner.context) if show_prompt else runner.context
         if raw:
             tokens = runner.tokenizer.encode_raw(text, context)
+            if show_prompt:
+                return print_prompt(runner.tokenizer.decode(tokens), tokens, as_json)
+            show(runner.generate(tokens, options, report))
         else:
-            tokens = runner.encode_chat(messages, think, context=context)
-        if shows_prompt:
-            spelled = runner.tokenizer.decode(tokens)
-            return print_json({"prompt": spelled, "token_ids": tokens}) if as_json else print_text(spelled)
-        pieces = runner.generate(tokens, options, report)
+            name = None if show_prompt else session
+            begun = Session.resume(runner, saved, think) if saved else Session.begin(runner, name, system, think)
+            if show_prompt:
+                tokens = begun.prompt_for(text, context=context)
+                return print_prompt(runner.tokenizer.decode(tokens), tokens, as_json)
+            on_leaving.callback(begun.save)  # after Ctrl-C too, and a failure to save must not cost the answer
+            begun.answer(text, options, report, show)
         if as_json:
-            for _ in pieces:
-                pass
             print_json(report)
-        else:
-            print_answer(pieces)
     if notice := ending_notice(report, runner.context):
         say(notice)
     elif options["grammar"] and report.finish_reason == "length":

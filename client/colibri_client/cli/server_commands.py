@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from colibri_client.cli.options import decorating, shared_options, take_loading_options
+from colibrid.ipc.completion import complete_model
 
 
 class _Lines(click.types.StringParamType):
@@ -14,7 +15,7 @@ class _Lines(click.types.StringParamType):
 
 
 server_options = decorating(
-    click.argument("model", required=False, envvar=["COLIBRI_MODEL", "COLI_MODEL"]),
+    click.argument("model", required=False, envvar=["COLIBRI_MODEL", "COLI_MODEL"], shell_complete=complete_model),
     click.option("--host", default="127.0.0.1", envvar="COLIBRI_HOST", show_default=True, help="Others need a key."),
     click.option("--port", type=click.IntRange(0, 65535), default=8000, envvar="COLIBRI_PORT", show_default=True),
     click.option(

@@ -1,15 +1,20 @@
-"""A chat's messages and token ids. With a name, every turn of it is saved."""
+"""A conversation's messages and token ids, and the model that it is with. One with a name is saved."""
 
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import asdict, replace
 
 from colibri_client.chat import template
+from colibri_client.chat.context import Context
+from colibri_client.chat.messages import Message
 from colibri_client.engine.runner import Runner
+from colibri_client.generation.report import Piece, Report
 from colibri_client.library import conversations
 from colibrid.common.errors import ColibriError
 from colibrid.common.terminal import say
-from colibrid.ipc.launch import connect_or_start
+from colibrid.ipc.launch import connect_or_start, reconnect
 from colibrid.ipc.protocol import Conversation, Turn
 
 
@@ -24,9 +29,11 @@ def find_saved(socket: Path | None, name: str, system: str | None) -> Conversati
 
 
 class Session:
+    """A change reaches the drive at the next `save`."""
+
     def __init__(self, runner: Runner, conversation: Conversation) -> None:
-        self._runner = runner
-        self._conversation = conversation
+        self.runner = runner
+        self.conversation = conversation
         self._is_unsaved = False
         _ = runner.template  # a model without one is refused before the user types
 
@@ -46,45 +53,102 @@ class Session:
         )
         return cls(runner, replace(saved, model=runner.name, think=saved.think if think is None else think))
 
+    @property
+    def name(self) -> str:
+        return self.conversation.name
+
+    @property
+    def system(self) -> str | None:
+        return next((turn.content for turn in self.conversation.messages[:1] if turn.role == "system"), None)
+
+    def last_exchange(self) -> tuple[list[Turn], list[Turn]]:
+        """The messages before the user's last one, and those from it on."""
+        messages = self.conversation.messages
+        start = max((index for index, turn in enumerate(messages) if turn.role == "user"), default=len(messages))
+        return messages[:start], messages[start:]
+
+    def prompt_for(self, line: str, history: list[Turn] | None = None, context: Context | None = None) -> list[int]:
+        so_far = self.conversation
+        turns = [*(so_far.messages if history is None else history), Turn("user", line)]
+        self.runner.refresh_defaults()
+        tokens = self.runner.encode_chat([asdict(turn) for turn in turns], so_far.think, so_far.started_at, context)
+        return self.runner.tokenizer.reuse_token_ids(tokens, so_far.token_ids)
+
+    def answer(
+        self,
+        line: str,
+        options: Mapping[str, object],
+        report: Report,
+        show: Callable[[Iterator[Piece]], object],
+        history: list[Turn] | None = None,
+    ) -> None:
+        """`history` takes the place of the messages so far, but only once there is an answer."""
+        history = self.conversation.messages if history is None else history
+        prompt = self.prompt_for(line, history)
+        pieces = self.runner.generate(prompt, options, report)
+        try:
+            show(pieces)
+        except KeyboardInterrupt:
+            self.runner.count_bytes_read(report)
+            raise
+        finally:
+            pieces.close()
+            # What the user has seen of it stays in the conversation, unless it ended with the daemon.
+            if report.finish_reason or (report.text and self.runner.engine.is_attached):
+                messages = [*history, Turn("user", line), Turn("assistant", report.text, report.reasoning)]
+                self._become(replace(self.conversation, messages=messages, token_ids=prompt + report.token_ids))
+
+    def edit(self, **changes: Any) -> None:
+        """The token ids are made anew, so that they spell nothing that has been taken back."""
+        edited = replace(self.conversation, **changes)
+        tokens = self._tokens_of(edited)
+        if edited.model == self.conversation.model:
+            tokens = self.runner.tokenizer.reuse_token_ids(tokens, edited.token_ids)
+        self._become(replace(edited, token_ids=tokens))
+
+    def _tokens_of(self, conversation: Conversation) -> list[int]:
+        messages = [Message(turn.role, turn.content, turn.reasoning) for turn in conversation.messages]
+        if all(message.role == "system" for message in messages):
+            return []
+        defaults = self.runner.defaults
+        if messages[0].role != "system" and defaults.system is not None:
+            messages.insert(0, Message("system", defaults.system))
+        think = defaults.think if conversation.think is None else conversation.think
+        rendering = template.Rendering(think=think, time=conversation.started_at, ending="closed")
+        return self.runner.template.encode_messages(messages, rendering)
+
+    def set_system(self, text: str | None) -> None:
+        rest = self.conversation.messages[self.system is not None :]
+        self.edit(messages=rest if text is None else [Turn("system", text), *rest])
+
     def clear(self) -> None:
         """Go on with only the system message. What was saved under a name is the user's to delete."""
         self.save()
-        old = self._conversation
-        opening = [turn for turn in old.messages[:1] if turn.role == "system"]
-        self._conversation = Conversation("", old.model, template.now(), opening, think=old.think)
-        say(
-            f"Started a new conversation, which is not saved. {old.name} stays as it was."
-            if old.name
-            else "Started a new conversation."
-        )
+        old = self.conversation
+        opening = old.messages[: self.system is not None]
+        self._become(Conversation("", old.model, template.now(), opening, think=old.think))
 
-    @property
-    def name(self) -> str:
-        return self._conversation.name
+    def rename(self, name: str) -> None:
+        """What was saved under the old name stays."""
+        if name == self.name:
+            self._become(self.conversation)
+            return
+        with reconnect(self.runner.socket) as connection:
+            if conversations.read(connection, name):
+                raise ColibriError(f"a conversation is named {name} already. `colibrid kv rm` deletes it")
+        self._become(replace(self.conversation, name=name, saved_at=0))
 
-    def prompt_for(self, line: str) -> list[int]:
-        so_far = self._conversation
-        messages = [asdict(turn) for turn in (*so_far.messages, Turn("user", line))]
-        self._runner.refresh_defaults()
-        tokens = self._runner.encode_chat(messages, so_far.think, so_far.started_at)
-        return self._runner.tokenizer.reuse_token_ids(tokens, so_far.token_ids)
-
-    def add_turn(self, line: str, answer: str, reasoning: str, token_ids: list[int]) -> None:
-        messages = [*self._conversation.messages, Turn("user", line), Turn("assistant", answer, reasoning)]
-        self._conversation = replace(self._conversation, messages=messages, token_ids=token_ids)
+    def _become(self, conversation: Conversation) -> None:
+        self.conversation = conversation
         self._is_unsaved = bool(self.name)
-        try:
-            self.save()
-        except ColibriError as error:
-            say(f"Warning: {error}. Saving is tried again after the next answer, and when you leave.")
 
     def save(self) -> None:
         if self._is_unsaved:
             try:
-                saved = conversations.save(self._runner.socket, self._conversation)
+                saved = conversations.save(self.runner.socket, self.conversation)
             except ColibriError as error:
                 raise ColibriError(f"the last turn of {self.name} is not saved: {error}") from error
             if saved.name != self.name:
-                say(f"Another chat has added to {self.name}, so this one goes on as {saved.name}.")
-            self._conversation = saved
+                say(f"Another chat has changed {self.name}, so this one goes on as {saved.name}.")
+            self.conversation = saved
             self._is_unsaved = False
