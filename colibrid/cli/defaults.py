@@ -26,13 +26,9 @@ def _parse(pairs: tuple[str, ...]) -> tuple[ModelDefaults, list[str]]:
     return ModelDefaults(**values), [key for key in given if values.get(key) is None]
 
 
-def _complete_key(_: click.Context, __: click.Parameter, typed: str) -> list[str]:
-    return [f"{key}=" for key in KEYS if key.startswith(typed)]
-
-
 @click.command("set", short_help="Store or show a model's defaults.", epilog=f"The keys are {', '.join(KEYS)}.")
 @click.argument("model", shell_complete=complete_model)
-@click.argument("pairs", nargs=-1, metavar="[KEY=VALUE]...", shell_complete=_complete_key)
+@click.argument("pairs", nargs=-1, metavar="[KEY=VALUE]...")
 @json_option
 @socket_option
 def set_(model: str, pairs: tuple[str, ...], as_json: bool, socket: Path | None) -> None:

@@ -29,7 +29,6 @@ def test_names_are_completed_with_a_daemon_and_without(sandbox, small):
             assert completions(sandbox, line) == ["trip"]
         stopped = sandbox.colibrid("stop")
     assert "No daemon is running" in stopped.stderr
-    assert completions(sandbox, "colibrid set small top") == ["top_k=", "top_p="]
 
 
 def test_a_socket_that_would_activate_a_daemon_is_left_alone(sandbox, tmp_path_factory):

@@ -11,7 +11,7 @@ import colibri_client
 from colibrid.common.errors import ColibriError
 from colibrid.common.model_defaults import KEYS, parse_value
 from tests.kv.helpers import chat, conversation
-from tests.support.api import user, write_agent
+from tests.support.api import Server, user, write_agent
 
 
 def stored(sandbox, model, *pairs):
@@ -101,3 +101,18 @@ def test_a_loaded_model_sees_a_change_at_its_next_answer(sandbox, small):
         sandbox.colibrid("set", "small", "context=30", f"system={'x' * 30}")
         with pytest.raises(ColibriError, match="the context holds 30"):
             answer()
+
+
+@pytest.mark.slow
+def test_a_request_beats_the_servers_flag_which_beats_them(sandbox, small):
+    def answer(server, **fields):
+        found = server.openai.chat.completions.create(
+            model="small", messages=user(), extra_body={"ignore_eos": True}, **fields
+        )
+        return found.usage.completion_tokens
+
+    sandbox.colibrid("add", small)
+    sandbox.colibrid("set", "small", "max_tokens=2", "temperature=0")
+    assert answer(Server(sandbox)) == 2
+    flagged = Server(sandbox, "--max-tokens=3")
+    assert (answer(flagged), answer(flagged, max_tokens=4)) == (3, 4)
