@@ -31,6 +31,8 @@ DECODE_SHARE = 0.5  # after such a pass, decoding has the engine to itself for t
 MASK_SECONDS = 0.01  # the next pass waits this long for a grammar's masks, and then goes on without that job
 MAX_OVERTAKEN_SECONDS = 60  # later jobs may overtake one that waits for memory, but only for so long
 
+Cause = Literal["request", "engine", "daemon"]
+
 
 class LoadedModel(Protocol):
     """What the scheduler needs of a `Runner`."""
@@ -48,13 +50,15 @@ class LoadedModel(Protocol):
 
 class Failure(NamedTuple):
     error: Exception
-    cause: Literal["request", "engine", "daemon"]
+    cause: Cause
+    is_shared: bool = False  # its whole pass failed, so this job may have done nothing wrong
 
 
 @dataclass(eq=False)
 class Job:
     generation: Generation
     deliver: Callable[[FullPiece | Failure], None]  # called by whichever thread runs the step
+    max_tokens: int | None = None  # of its answer, for a scheduler that plans its memory
     is_wanted: bool = True  # false while its caller is busy with a piece, and may never ask for another
     is_cancelled: bool = False
     is_blocked: bool = False  # there is no room for its KV state until another job ends
@@ -143,9 +147,9 @@ class Scheduler:
                 # Only briefly, since a new job may come meanwhile.
                 wait([job.sampling for job in self.active if job.sampling], MASK_SECONDS, FIRST_COMPLETED)
         except Exception as error:  # whatever it is, the next job is served
-            self._fail(self._running(), error, "engine")
+            self._fail(self._running(), error, "engine", is_shared=True)
         except BaseException:  # Ctrl-C may have left any of them between a pass and its sampling
-            self._fail(self._running(), ColibriError("the forward pass was interrupted"), "engine")
+            self._fail(self._running(), ColibriError("the forward pass was interrupted"), "engine", is_shared=True)
             raise
         finally:
             self._is_stepping = False
@@ -301,8 +305,8 @@ class Scheduler:
             wait([job.sampling])
         job.generation.close()
 
-    def _fail(self, jobs: list[Job], error: Exception, cause: Literal["request", "engine", "daemon"]) -> None:
-        failure = Failure(error, cause if self._model.engine.is_attached else "daemon")
+    def _fail(self, jobs: list[Job], error: Exception, cause: Cause, is_shared: bool = False) -> None:
+        failure = Failure(error, cause if self._model.engine.is_attached else "daemon", is_shared)
         for job in jobs:
             self._end(job)
             job.deliver(failure)

@@ -114,6 +114,11 @@ class Gpus:
         self._measure_room()
         return int(PREFILL_SCRATCH_SHARE * min((device.room_bytes for device in list(self._devices)), default=0))
 
+    @property
+    def max_kv_blocks(self) -> int:
+        """With more than these in a pass, the CPU takes over. Sequences share no blocks on a card."""
+        return min(device.spare_bytes // max(1, kv.block_bytes) for device, kv in self._devices.items())
+
     def _measure_room(self) -> None:
         blocks = self._kv.reserved_blocks()
         for device, kv in list(self._devices.items()):

@@ -112,14 +112,28 @@ class KVSpace:
         self.blocks = SharedSlots(connection.receive_descriptor(), block_bytes)
         self.states = SharedSlots(connection.receive_descriptor(), state_bytes) if state_bytes else None
 
+    @property
+    def max_bytes(self) -> int:
+        """The most state that we could hold, with no other client and next to no cache of experts."""
+        return self._limit.max_bytes
+
+    @property
+    def trimmed_block_bytes(self) -> int:
+        """What a block takes once every sliding window has passed it."""
+        return self.blocks.slot_bytes - self.windows.freed_bytes(self.blocks.slot_bytes)
+
+    def sequence_bytes(self, tokens: int) -> int:
+        """What a sequence of this length needs, if it shares nothing."""
+        blocks = ceil_div(tokens, KV_BLOCK)
+        whole = min(blocks, self.windows.whole_blocks)
+        needed = whole * self.blocks.slot_bytes + (blocks - whole) * self.trimmed_block_bytes
+        return needed + (protocol.STATE_SLOTS * self.states.slot_bytes if self.states else 0)
+
     def require_room(self, tokens: int) -> None:
         """Refuse a sequence that would not fit even if it were the only one. This doesn't wait for the daemon."""
         blocks = ceil_div(tokens, KV_BLOCK)
         most, budget, share = astuple(self._limit)
-        needed = blocks * self.blocks.slot_bytes
-        needed -= max(0, blocks - self.windows.whole_blocks) * self.windows.freed_bytes(self.blocks.slot_bytes)
-        if self.states:
-            needed += protocol.STATE_SLOTS * self.states.slot_bytes
+        needed = self.sequence_bytes(tokens)
         if needed > most and not self._has_daemon_ended():  # the next daemon may have a larger budget
             enough = budget + int((needed - most) / share)
             raise ColibriError(
@@ -128,10 +142,18 @@ class KVSpace:
                 f"Shorten the conversation, or restart the daemon with --ram {format_flag(enough)} or more"
             )
 
+    def _tables(self) -> list[Ints1D]:
+        sequences = [owner() for owner in list(self._open.values())]
+        return [sequence.table for sequence in sequences if sequence]
+
     def reserved_blocks(self) -> int:
         """Of all open sequences. A sequence reserves its whole prompt before it computes any."""
-        sequences = [owner() for owner in list(self._open.values())]
-        return sum(len(sequence.table) for sequence in sequences if sequence)
+        return sum(map(len, self._tables()))
+
+    def shared_blocks(self) -> int:
+        """How many of those take no memory, since another open sequence has the same block."""
+        addresses = np.concatenate([np.zeros(0, np.int64), *self._tables()])
+        return len(addresses) - len(np.unique(addresses))
 
     def _has_daemon_ended(self) -> bool:
         if not self.lock.acquire(blocking=False):

@@ -47,6 +47,10 @@ class Sequence:
         self._kept_blocks = (0, 0)  # the window before the last place where a later prompt may branch off
         self._salt = b""
 
+    @property
+    def space(self) -> KVSpace:
+        return self._space
+
     def resume(self, prompt: list[int], salt: str = "", branches: Collection[int] = ()) -> int:
         """Reuse the longest cached prefix of the prompt, and return its length.
 
