@@ -1,6 +1,7 @@
 import click
 
 from colibri_client.cli.atlas import atlas
+from colibri_client.cli.batch import batch
 from colibri_client.cli.chat import chat
 from colibri_client.cli.eval import eval_
 from colibri_client.cli.export import export
@@ -20,6 +21,7 @@ def main() -> None:
 
 main.add_command(chat)
 main.add_command(run)
+main.add_command(batch)
 main.add_command(export)
 main.add_command(serve)
 main.add_command(web)
