@@ -45,6 +45,14 @@ def test_each_body_is_what_the_server_gives(sandbox, batch):
             assert bodies[line["custom_id"]][key] == served[key]
 
 
+def test_the_other_protocols_give_the_same_answer(batch):
+    responses = {"custom_id": "responses", "url": "/v1/responses", "body": {"input": "Hi", "max_output_tokens": 8}}
+    batch.write([chat("chat"), chat("ollama", url="/api/chat"), responses])
+    bodies = {result["custom_id"]: result["response"]["body"] for result in batch.to_stdout("--seed=1")}
+    expected = bodies["chat"]["choices"][0]["message"]["content"]
+    assert bodies["ollama"]["message"]["content"] == bodies["responses"]["output"][0]["content"][0]["text"] == expected
+
+
 def test_a_bad_line_fails_alone_with_its_number(sandbox, batch):
     sandbox.colibrid("add", batch.model)
     sandbox.colibrid("add", batch.model, "--name=other")

@@ -6,9 +6,9 @@ import xxhash
 
 from colibri_client.api.endpoints import GENERATING
 from colibri_client.api.errors import ApiError
-from colibri_client.api.generation_request import Defaults, Json
+from colibri_client.api.generation_request import Defaults, Json, first_given
 from colibri_client.api.model_pool import LATEST_TAG
-from colibri_client.api.shared_fields import Body, first_given, parse_request
+from colibri_client.api.shared_fields import Body, parse_request
 from colibri_client.batch.input_file import Line, Request
 from colibri_client.engine.runner import Runner
 from colibri_client.engine.scheduler import Failure, Job
