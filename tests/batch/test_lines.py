@@ -66,6 +66,7 @@ def test_a_bad_line_fails_alone_with_its_number(sandbox, batch):
         (request("get") | {"method": "GET"}, "get", "method"),
         (request("url", url="/v1/images"), "url", "/v1/chat/completions"),
         (request("list") | {"body": []}, "list", "Expected `object`"),
+        ({"custom_id": "load", "url": "/api/chat", "body": {}}, "load", "no prompt"),
         (request("hot", temperature=-1), "hot", "temperature"),
         (request("long", "a" * 2000), "long", "context"),
         (request("grammar", grammar="root ::= ("), "grammar", "grammar"),

@@ -64,9 +64,9 @@ def batch(
         open_output(path) as results,
         closing(open_model(model, **loading)) as runner,
     ):
-        run = BatchRun(runner, Defaults(system, think, options), requests, results)
+        run = BatchRun(runner, requests, results, Defaults(system, think, options), parallel)
         try:
-            run.run(parallel)
+            run.run()
         finally:
             say(run.summary.describe())
             if run.summary.left and isinstance(results, OutputFile):
