@@ -70,9 +70,7 @@ class Generating(Answering[Task]):
         """Record a task's result. Or put its line at the end of the queue, and return the reason."""
         failure = task.failure
         if not failure:
-            self._ledger.answer(task.line, task.response())
-            for job in task.jobs:
-                self._ledger.count(job.generation.report)
+            self._answer(task)
             return None
         for job in task.jobs:
             self._scheduler.cancel(job)
@@ -81,6 +79,14 @@ class Generating(Answering[Task]):
             return failure
         self._ledger.fail(task.line, api_error_for(failure.error, 400 if failure.cause == "request" else 500))
         return None
+
+    def _answer(self, task: Task) -> None:
+        for job in task.jobs:
+            self._ledger.count(job.generation.report)
+        try:
+            self._ledger.answer(task.line, task.response())
+        except Exception as error:  # or this line would end every later run too
+            self._ledger.fail(task.line, api_error_for(error, 500))
 
     def _is_temporary(self, task: Task, failure: Failure) -> bool:
         if failure.cause != "request":

@@ -1,5 +1,6 @@
 """A line of the output. Its `id` says what it answers, so the output alone tells a later run what is left to do."""
 
+import json
 import re
 from typing import Any
 
@@ -25,7 +26,7 @@ def settings_digest(model: str, stored: ModelDefaults, flags: Defaults) -> str:
     given = {"model": model, "system": flags.system, "think": flags.think, **flags.options}
     chosen = stored.values() | {name: value for name, value in given.items() if value is not None}
     settings = {name: value for name, value in chosen.items() if name not in _FREE_SETTINGS}
-    return xxhash.xxh32_hexdigest(msgspec.json.encode(settings, order="sorted"))
+    return xxhash.xxh32_hexdigest(json.dumps(settings, sort_keys=True).encode())
 
 
 def _encode(settings: str, line: Line, status: int, body: Json, error: Json | None) -> bytes:
