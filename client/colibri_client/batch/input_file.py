@@ -4,9 +4,11 @@ import codecs
 import os
 import shutil
 import stat
+import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Annotated, BinaryIO, Literal, NamedTuple
 
 import msgspec
@@ -109,12 +111,14 @@ class InputFile:
 
 
 @contextmanager
-def open_input(file: BinaryIO, name: str) -> Iterator[InputFile]:
-    """A pipe can be read only once, so it is copied to a temporary file."""
-    if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-        yield InputFile(file, name)
-        return
-    with tempfile.TemporaryFile() as copy:
-        shutil.copyfileobj(file, copy)
-        copy.seek(0)
-        yield InputFile(copy, name)
+def open_input(path: Path | None) -> Iterator[InputFile]:
+    """None is stdin. A pipe can be read only once, so it is copied to a temporary file."""
+    if not path and sys.stdin is None:
+        raise ColibriError("standard input is closed. Name a file of requests")
+    with ExitStack() as files:
+        file: BinaryIO = files.enter_context(path.open("rb")) if path else sys.stdin.buffer
+        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            pipe, file = file, files.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(pipe, file)
+            file.seek(0)
+        yield InputFile(file, str(path or "stdin"))

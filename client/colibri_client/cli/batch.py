@@ -1,10 +1,8 @@
 """The `batch` command."""
 
-import os
-import sys
 from contextlib import closing
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import click
 
@@ -16,7 +14,7 @@ from colibrid.common.terminal import print_json, say
 
 @click.command(short_help="Answer a file of requests, as many at once as memory holds.")
 @click.argument("model")
-@click.argument("source", metavar="IN.jsonl", type=click.File("rb"))
+@click.argument("source", metavar="IN.jsonl", type=click.Path(dir_okay=False, allow_dash=True, path_type=Path))
 @click.option(
     "--output",
     "-o",
@@ -29,7 +27,7 @@ from colibrid.common.terminal import print_json, say
 @shared_options
 def batch(
     model: str,
-    source: BinaryIO,
+    source: Path,
     output: Path | None,
     parallel: int | None,
     as_json: bool,
@@ -52,15 +50,14 @@ def batch(
     from colibri_client.batch.output_file import OutputFile, open_output
     from colibri_client.batch.run import BatchRun
 
-    path = None if output == Path("-") else output
+    source_path, path = (None if each == Path("-") else each for each in (source, output))
     if as_json and not path:
         raise click.UsageError("--json needs --output, since the results would go to stdout too")
-    if path and path.is_file() and os.path.samestat(path.stat(), os.fstat(source.fileno())):
+    if path and source_path and path.is_file() and path.samefile(source_path):
         raise click.UsageError("--output is the input file. Choose another")
     loading = take_loading_options(options)
-    name = "stdin" if source is sys.stdin.buffer else source.name
     with (
-        open_input(source, name) as requests,
+        open_input(source_path) as requests,
         open_output(path) as results,
         closing(open_model(model, **loading)) as runner,
     ):
