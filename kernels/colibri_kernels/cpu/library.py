@@ -28,6 +28,7 @@ LIBRARIES = {
     "recurrent": ("recurrent",),
     "sparse": ("sparse",),
     "streams": ("streams",),
+    "gelu": ("gelu",),
     "transposed": ("transposed",),
     "int3": ("int3",),
     "containers": ("row_encodings",),

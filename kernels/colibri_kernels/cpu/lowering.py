@@ -10,11 +10,12 @@ from colibri_kernels.common.layout import ATTENTION, OTHER, Floats2D, Ints2D, ac
 from colibri_kernels.cpu import steps
 from colibri_kernels.cpu.program import Program
 from colibri_kernels.cpu.steps import attention as attention_steps
+from colibri_kernels.cpu.steps import encoder as encoder_steps
 from colibri_kernels.cpu.steps import recurrent as recurrent_steps
 from colibri_kernels.cpu.steps import streams as stream_steps
 from colibri_kernels.cpu.steps.attention import CachedRows, KVLocation, Selector
 from colibri_kernels.cpu.steps.mixture import ExpertInputs, Mixture, RoutingArrays
-from colibri_kernels.ops import Buffer, OpList, Weight, attention, dense, mixture, recurrent, sparse, streams
+from colibri_kernels.ops import Buffer, OpList, Weight, attention, dense, encoder, mixture, recurrent, sparse, streams
 from colibri_kernels.ops.dataflow import Operand
 from colibri_kernels.ops.op_list import Op, Stage
 
@@ -50,6 +51,8 @@ class Lowering:
         # For each token, the addresses of its sequence's recurrent state before it, and after it.
         self.state_addresses = np.zeros((2, op_list.tokens), np.int64)
         self.state_sources, self.state_targets = self.state_addresses
+        # For an encoder: each token's type, and the last position of its sequence.
+        self.token_types, self.last_positions = np.zeros((2, op_list.tokens), np.int64)
         self.program = self.lower(op_list.ops)
 
     def array(self, buffer: Buffer) -> Floats2D:
@@ -112,7 +115,15 @@ class Lowering:
     def lower(self, ops: Sequence[tuple[Op, Stage]]) -> Program:
         """Another program over the same arrays."""
         program = Program()
-        kinds = (self._dense, self._attention, self._sparse, self._recurrent, self._streams, self._mixture)
+        kinds = (
+            self._dense,
+            self._attention,
+            self._sparse,
+            self._recurrent,
+            self._streams,
+            self._mixture,
+            self._encoder,
+        )
         for op, stage in ops:
             with program.timed_as(_TIMERS[stage]):
                 if not any(lower(program, op) for lower in kinds):
@@ -258,6 +269,24 @@ class Lowering:
             case recurrent.DeltaRule():
                 inputs = (array(op.qkv), array(op.gates), op.heads, op.key_heads)
                 recurrent_steps.delta_rule(program, *inputs, self._state(op.state_offset), array(op.out))
+            case _:
+                return False
+        return True
+
+    def _encoder(self, program: Program, op: Op) -> bool:
+        array = self.array
+        match op:
+            case encoder.EmbedPositions():
+                steps.embed(program, self._matrix(op.table), self.positions, 1.0, array(op.out))
+            case encoder.EmbedTokenTypes():
+                steps.embed(program, self._matrix(op.table), self.token_types, 1.0, array(op.out))
+            case encoder.AttendBidirectional():
+                location = self._location(op.kv)
+                encoder_steps.attend_bidirectional(
+                    program, array(op.qkv), op.heads, location, self.last_positions, op.scale, array(op.out)
+                )
+            case encoder.Gelu():
+                encoder_steps.gelu(program, array(op.x), op.columns, array(op.out))
             case _:
                 return False
         return True
