@@ -16,7 +16,7 @@ from colibrid.common.home import find_home, make_private
 from colibrid.common.hub_ids import hub_id, names_gguf
 from colibrid.common.sizes import format_flag, format_size
 from colibrid.common.terminal import json_option, print_json, say, socket_option
-from colibrid.convert.presets import DEFAULT_PRESET, PRESETS
+from colibrid.convert.presets import DEFAULT_PRESET, PRESETS, default_quant, is_default
 from colibrid.formats.manifest import UNFINISHED_FOLDER, Manifest
 from colibrid.ipc import protocol
 from colibrid.ipc.completion import complete_model
@@ -65,6 +65,7 @@ def _without_weights(manifest: Manifest, documents: dict[str, str]) -> Preflight
 def _require_servable(manifest: Manifest, checks_templates: bool) -> None:
     from colibrid.formats.folders import documents_for
     from colibrid.formats.runs import lay_out
+    from colibrid.formats.tasks import task_of
 
     model = _without_weights(manifest, documents_for(manifest))
     one_of_each_layer = {expert.layer: expert.matrices for expert in manifest.experts}
@@ -72,7 +73,8 @@ def _require_servable(manifest: Manifest, checks_templates: bool) -> None:
     model.checks_templates = checks_templates
     require_loadable(model)
     # ollama keeps a model's template outside its GGUF: in Go's template language, or in its own code.
-    if checks_templates and manifest.first_file and "chat_template.jinja" not in model.documents:
+    is_for_chats = task_of(model.documents) == "generation"
+    if checks_templates and is_for_chats and manifest.first_file and "chat_template.jinja" not in model.documents:
         say(
             "Warning: this GGUF has no Jinja chat template, which chatting needs. Take chat_template.jinja from the "
             "original model on Hugging Face, and add it again with --chat-template FILE."
@@ -181,6 +183,7 @@ def pull(
 
     int4-experts keeps everything but the experts at int8, and so all of a dense model. int4 is faster, int3-experts
     is smaller, and both are less faithful. int8 is nearly exact. If it is interrupted, the same command resumes it.
+    An embedding or reranking model is quantised only with --quant.
 
     A repository of GGUFs without :QUANT lists them, with their speeds on this machine. No SOURCE suggests models.
     """
@@ -221,7 +224,6 @@ def _pull(
     from colibrid.hub.files import HubFiles
 
     is_chosen = quant is not None
-    quant = quant or DEFAULT_PRESET
     origin = hub_id(source) or model_path(Path(source))
     is_gguf = isinstance(origin, str) and names_gguf(origin)
     if is_gguf and (is_chosen or imatrix or compress):
@@ -231,7 +233,7 @@ def _pull(
         require_checkpoint(HubFiles(origin))
     if name is None:
         named = Path(re.sub(":.*/", ":", str(origin)) if is_gguf else origin)
-        name = suggested_name(named) + ("" if quant == DEFAULT_PRESET else f"-{quant}")
+        name = suggested_name(named) + ("" if quant in (None, DEFAULT_PRESET) else f"-{quant}")
     target = (to or make_private(find_home().models) / check_name(name)).resolve()
     if str(target).encode(errors="replace").decode() != str(target):
         raise ColibriError(f"{str(target)!r} is not a UTF-8 path. Choose another with --to")
@@ -239,7 +241,8 @@ def _pull(
         budget = connection.ask(protocol.GetStatus(), protocol.Status).ram.budget_bytes
         known = connection.ask(protocol.Find(check_name(name)), protocol.ModelInfo)
         folder = Path(known.path).parent if is_gguf else Path(known.path)
-        if to is None and known.pulled_from == str(origin) and (is_gguf or known.quant == quant):
+        is_same_quant = known.quant == quant if quant else is_default(known.quant)
+        if to is None and known.pulled_from == str(origin) and (is_gguf or is_same_quant):
             target = folder
         elif folder != target:
             raise NameTakenError(name, known.path)
@@ -250,7 +253,7 @@ def _pull(
         if is_gguf:
             _warn_if_too_large(checkpoint, budget)
         else:
-            _check_fit(checkpoint, quant, is_chosen, budget)
+            _check_fit(checkpoint, quant or default_quant(checkpoint, documents), is_chosen, budget)
         if "tokenizer.json" not in documents:
             say(f"Warning: {origin} has no tokenizer.json, and chatting will need one.")
 

@@ -14,7 +14,7 @@ from colibrid.common.home import find_home
 from colibrid.common.hub_ids import hub_id, is_hub_id, names_gguf
 from colibrid.common.sizes import SizeOrAuto, format_flag, format_size, parse_size, parse_size_or_auto
 from colibrid.common.terminal import json_option, parsed_by, print_json, socket_option
-from colibrid.convert.presets import DEFAULT_PRESET, PRESETS
+from colibrid.convert.presets import PRESETS, default_quant
 from colibrid.ipc import protocol
 from colibrid.ipc.completion import complete_model
 from colibrid.ipc.connection import connect
@@ -80,7 +80,9 @@ def _of_hub(name: str, quant: str | None) -> _Subject:
         shape = forecast.shape_of_files(Blocks(checkpoint))
         largest = 0
     else:
-        quant = quant or DEFAULT_PRESET
+        if quant is None:
+            assert isinstance(repository, Repository)
+            quant = default_quant(checkpoint, repository.documents())
         largest = max(each.size for each in checkpoint.stamps.values())
         shape = forecast.shape_after_pull(checkpoint, quant)
     folder = nearest_folder(models)

@@ -129,5 +129,6 @@ def show_models(models: list[protocol.ModelInfo]) -> None:
     listing = table("NAME", "FAMILY", "WEIGHTS", "SIZE", "PATH")
     for model in models:
         paths = "\n".join([model.path, *(f"mirror: {mirror}" for mirror in model.mirrors)])
-        listing.add_row(*map(Text, (model.name, model.family, model.quant, format_size(model.size_bytes), paths)))
+        family = model.family if model.task == "generation" else f"{model.family}, {model.task}"
+        listing.add_row(*map(Text, (model.name, family, model.quant, format_size(model.size_bytes), paths)))
     console().print(listing)

@@ -16,7 +16,7 @@ from colibrid.convert import writer
 from colibrid.convert.finalising import finalise
 from colibrid.convert.importance import Importance
 from colibrid.convert.plan import plan_shards, plan_steps
-from colibrid.convert.presets import MXFP4, PRESETS
+from colibrid.convert.presets import MXFP4, preset_named
 from colibrid.convert.staging_folder import ConversionProgress, StagingFolder
 from colibrid.convert.storage import require_space
 from colibrid.formats.converted import CHECKSUMS_FILE, FORMAT_VERSION, ConvertedMetadata
@@ -38,7 +38,7 @@ class Conversion:
         self._checkpoint = checkpoint
         self._repository = repository
         self._staging = staging
-        shards = plan_shards(checkpoint, PRESETS[quant])
+        shards = plan_shards(checkpoint, preset_named(quant))
         self._shards = shards.all
         self._largest_layer_bytes = max((layer.nbytes for layer in shards.layers), default=0)
         self._steps = plan_steps(self._shards)
@@ -116,7 +116,7 @@ class Conversion:
         if missing:
             say(f"Downloading {progress.source} ({format_size(missing)}), one shard at a time")
         mtp = "; the MTP head at int8" if self._checkpoint.mtp_layer is not None else ""
-        preset = PRESETS[progress.quant]
+        preset = preset_named(progress.quant)
         if self._checkpoint.experts:
             say(f"Converting to {progress.quant}: {preset.summary}{mtp}; norms and routers at float32")
         else:

@@ -10,7 +10,7 @@ from colibrid.common.sizes import round_up
 from colibrid.convert.presets import FLOAT32, MTP_PRESET, Preset, dense_encoding, table_encoding
 from colibrid.formats.converted import METADATA_KEY, Quantised, expert_tensor_name
 from colibrid.formats.families import FAMILIES
-from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Manifest, Tensor
+from colibrid.formats.manifest import EXPERT_MATRICES, FLOATS, Expert, Manifest, Tensor
 from colibrid.formats.packs import layer_file
 from colibrid.formats.safetensors import Entry, encode_header
 from colibrid.formats.tables import part_name
@@ -128,7 +128,11 @@ def plan_shards(source: Manifest, preset: Preset) -> Shards:
         if tensor.encoding == INT64:
             return PlannedTensor(name, tensor, [], INT64, is_copied=True)
         chosen = MTP_PRESET if name.startswith(mtp_prefix) else preset
-        return plan_tensor(name, source.dense, name, dense_encoding(chosen, name, tensor.shape, router_suffix))
+        encoding = dense_encoding(chosen, name, tensor.shape, router_suffix)
+        if encoding in FLOATS and encoding != FLOAT32:  # 16 bits hold only the values that came in them
+            is_same = encoding == tensor.encoding
+            return plan_tensor(name, source.dense, name, encoding if is_same else FLOAT32)._replace(is_copied=is_same)
+        return plan_tensor(name, source.dense, name, encoding)
 
     def plan_expert(expert: Expert, matrix: str) -> PlannedTensor:
         place = (expert.layer, expert.index, matrix)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from colibrid.formats.manifest import FLOATS
+from colibrid.formats.manifest import FLOATS, Manifest
 
 INT3 = "int3-tile-v1"
 INT4 = "int4-tile-v1"
@@ -52,6 +52,8 @@ PRESETS = {
 }
 DEFAULT_PRESET = "int4-experts"
 MTP_PRESET = PRESETS["int8"]  # at 4 bits, its drafts are almost never right
+# The default for a model that embeds or reranks, which is named after its weights' own type.
+_UNQUANTISED = {name: Preset(name, name, name, "", "its matrices keep their values") for name in FLOATS}
 
 _VOCABULARY_SUFFIXES = ("embed_tokens.weight", "lm_head.weight")
 # Each has a row for a head, or one in all, so keeping them exact costs next to nothing.
@@ -62,6 +64,25 @@ _GATE_SUFFIXES = (
     "shared_expert_gate.weight",
     "inject_weight.weight",
 )
+_ENCODER_SUFFIXES = ("_embeddings.weight", "pooler.dense.weight", "classifier.weight")  # likewise small
+
+
+def default_quant(checkpoint: Manifest, documents: dict[str, str]) -> str:
+    """Embeddings are stored and compared with those of other programs, so they are rounded only on request."""
+    from colibrid.formats.tasks import task_of  # only now, since every command imports the presets
+
+    if task_of(documents) == "generation":
+        return DEFAULT_PRESET
+    return checkpoint.quant if checkpoint.quant in FLOATS else FLOAT32
+
+
+def is_default(quant: str) -> bool:
+    """Whether a pull with no --quant may have given this."""
+    return quant == DEFAULT_PRESET or quant in _UNQUANTISED
+
+
+def preset_named(quant: str) -> Preset:
+    return _UNQUANTISED.get(quant) or PRESETS[quant]
 
 
 def dense_encoding(preset: Preset, name: str, shape: tuple[int, ...], router_suffix: str) -> str:
@@ -70,8 +91,10 @@ def dense_encoding(preset: Preset, name: str, shape: tuple[int, ...], router_suf
     An indexer stays at int8, since it chooses the positions to attend to, and is small beside its attention. So do
     the mixers of residual streams, through which all else passes.
     """
-    if len(shape) != 2 or name.endswith((router_suffix, "bias", *_GATE_SUFFIXES)):
+    if len(shape) != 2 or name.endswith((router_suffix, "bias", *_GATE_SUFFIXES, *_ENCODER_SUFFIXES)):
         return FLOAT32
+    if preset.layers in FLOATS:
+        return preset.layers
     is_sensitive = name.endswith(_VOCABULARY_SUFFIXES) or ".indexer." in name or "hyper_connection" in name
     return INT8 if is_sensitive else preset.layers
 

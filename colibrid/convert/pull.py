@@ -13,13 +13,14 @@ from colibrid.common.errors import ColibriError
 from colibrid.common.terminal import say
 from colibrid.convert import importance, staging_folder
 from colibrid.convert.conversion import Conversion
+from colibrid.convert.presets import default_quant, is_default
 from colibrid.convert.staging_folder import ConversionProgress, StagingFolder
 from colibrid.convert.storage import locked, names_in
 from colibrid.convert.writer import BadWeightsError
 from colibrid.formats.checkpoint import read_checkpoint
 from colibrid.formats.converted import METADATA_FILE, ConvertedMetadata, read_metadata
 from colibrid.formats.folders import read_documents
-from colibrid.formats.manifest import UNFINISHED_FOLDER, Manifest
+from colibrid.formats.manifest import FLOATS, UNFINISHED_FOLDER, Manifest
 from colibrid.hub.checkpoint import Repository
 
 # Sees the checkpoint's headers and documents before any weights are read, and may refuse.
@@ -30,10 +31,13 @@ ELSEWHERE = "Choose another --name, and another --to if you gave one"
 class Recipe(NamedTuple):
     """How to convert. A pull is finished, or resumed, only by the same one."""
 
-    quant: str
+    quant: str | None  # None for the model's default
     compress: bool
     imatrix: Path | None
     imatrix_digest: str
+
+    def gives(self, quant: str) -> bool:
+        return quant == self.quant if self.quant else is_default(quant)
 
 
 def _with_imatrix(digest: object, recipe: Recipe) -> str:
@@ -51,7 +55,7 @@ def _revision_of(checkpoint: Manifest) -> str:
 def _check_same(metadata: ConvertedMetadata, source: Path | str, recipe: Recipe, target: Path) -> None:
     """The hub isn't asked, so that a model that is here works offline."""
     advice = f"{ELSEWHERE}, or `colibrid rm` the old one"
-    if (metadata.source, metadata.quant) != (str(source), recipe.quant):
+    if metadata.source != str(source) or not recipe.gives(metadata.quant):
         raise ColibriError(f"{target} already holds {metadata.source} at {metadata.quant}. {advice}")
     if (metadata.imatrix or "") != recipe.imatrix_digest:
         made = _with_imatrix(metadata.imatrix, recipe)
@@ -67,12 +71,10 @@ def _earlier_try(staging: StagingFolder, source: str, recipe: Recipe) -> Convers
     if not earlier or not earlier.done:
         return None
     is_same_imatrix = earlier.imatrix == recipe.imatrix_digest
-    if (earlier.source, earlier.quant, earlier.compress) != (
-        source,
-        recipe.quant,
-        recipe.compress,
-    ) or not is_same_imatrix:
-        flags = f"--quant {earlier.quant}" + (" --compress" if earlier.compress else "")
+    is_same = (earlier.source, earlier.compress) == (source, recipe.compress) and recipe.gives(earlier.quant)
+    if not (is_same and is_same_imatrix):
+        flags = "no --quant" if earlier.quant in FLOATS else f"--quant {earlier.quant}"
+        flags += " --compress" if earlier.compress else ""
         flags += "" if is_same_imatrix else f", {_with_imatrix(earlier.imatrix, recipe)}"
         raise ColibriError(
             f"{staging.target} holds an unfinished pull of {earlier.source} with {flags}. Run that again to finish it, "
@@ -100,6 +102,10 @@ def _convert(staging: StagingFolder, source: Path | str, recipe: Recipe, review:
         checkpoint = repository.manifest(staging.downloads)
     if compress and not checkpoint.experts:
         raise ColibriError(f"--compress is for experts, and {source} has no experts. Leave it out")
+    documents = repository.documents() if repository else read_documents(Path(checkpoint.folder))
+    quant = quant or default_quant(checkpoint, documents)
+    if imatrix and quant in FLOATS:
+        raise ColibriError(f"--imatrix is for rounding, and {source} is rounded only with --quant. Add that")
     conversion = Conversion(checkpoint, repository, quant, imatrix, staging)
     revision = repository.revision if repository else _revision_of(checkpoint)
     progress = ConversionProgress(
@@ -115,7 +121,7 @@ def _convert(staging: StagingFolder, source: Path | str, recipe: Recipe, review:
     if earlier and replace(earlier, done=[]) == progress and conversion.is_intact():
         progress = earlier
     else:
-        review(checkpoint, repository.documents() if repository else read_documents(Path(checkpoint.folder)))
+        review(checkpoint, documents)
         if earlier:
             say(f"Starting again: {source}, colibrid or the files in {staging.folder} have changed since the last try")
         if staging.progress() != progress:  # or a first shard that was downloaded would be lost
@@ -148,7 +154,7 @@ def _require_vacant(staging: StagingFolder) -> None:
 
 def pull(
     source: Path | str,
-    quant: str,
+    quant: str | None,
     target: Path,
     compress: bool = False,
     review: Review = lambda *_: None,

@@ -63,6 +63,8 @@ def shard_names(folder: Path) -> list[str]:
 def _our_name(name: str, family: Family, depth: int) -> str:
     for alias, ours in family.aliases.items():
         name = name.replace(alias, ours)
+    if family.may_embed and name.startswith(("embed_tokens.", "layers.", "norm.")):
+        return f"model.{name}"
     for start, ours in family.mtp_names.items():
         if name.startswith(start):
             return f"model.layers.{depth}.{ours}{name.removeprefix(start)}"

@@ -6,10 +6,15 @@ from colibrid.common.documents import parse_json
 from colibrid.common.errors import ColibriError
 
 
-def require_context(config_json: str, tokens: int, model: str) -> None:
-    """A config that declares no limit passes: only a client knows its family's default."""
+def declared_context(config_json: str) -> int | None:
+    """None if it declares no limit: only a client knows its family's default."""
     whole = parse_json(config_json, dict[str, Any], "config.json")
     nested = whole.get("text_config")
     limit = (nested if isinstance(nested, dict) else whole).get("max_position_embeddings")
-    if isinstance(limit, int) and tokens > limit:
+    return limit if isinstance(limit, int) and 0 < limit <= 1 << 31 else None
+
+
+def require_context(config_json: str, tokens: int, model: str) -> None:
+    limit = declared_context(config_json)
+    if limit and tokens > limit:
         raise ColibriError(f"context can't be {tokens}: the limit of {model} is {limit}")

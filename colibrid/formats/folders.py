@@ -96,5 +96,10 @@ def read_documents(folder: Path) -> dict[str, str]:
     return {name: read_text(folder / name) for name in DOCUMENTS if (folder / name).exists()}
 
 
+def documents_at(path: Path) -> dict[str, str]:
+    """For when no current manifest is at hand."""
+    return read_gguf_documents(read_gguf(path)) if path.is_file() else read_documents(path)
+
+
 def documents_for(manifest: Manifest) -> dict[str, str]:
     return read_gguf_documents(manifest) if manifest.first_file else read_documents(manifest.path)

@@ -10,6 +10,7 @@ from msgspec import Struct, structs
 
 from colibrid.common.errors import ColibriError
 from colibrid.common.hashing import checksum
+from colibrid.formats.sentence_transformers import MODULES, POOLING, SETTINGS, TRANSFORMER
 from colibrid.formats.state_layout import StateLayout
 from colibrid.ipc.protocol import matrix_names
 
@@ -23,7 +24,9 @@ DOCUMENTS = (
     "special_tokens_map.json",
     "chat_template.jinja",
     TOOL_TEMPLATE,
+    *(MODULES, POOLING, TRANSFORMER, SETTINGS),
 )
+NESTED_DOCUMENTS = (TOOL_TEMPLATE, POOLING)
 UNFINISHED_FOLDER = ".colibrid-partial"  # where `pull` works
 EXPERT_MATRICES = ("gate", "up", "down")
 FLOATS = ("f32", "f16", "bf16")
@@ -133,6 +136,8 @@ class Manifest(Struct):
         cached = {"attn.k_proj.weight": 2, ".kv_a_proj_with_mqa.weight": 1, ".indexer.wk.weight": 1}
         cached |= {".indexer.k_layernorm.weight": 1}
         layers = tuple(f"model.layers.{layer}." for layer in self.state.windowed_layers) if only_windowed else ""
+        if self.state.has_one_layer and not only_windowed:
+            layers = "model.layers.0."
         values = 0
         for name, tensor in self.dense.items():
             for suffix, copies in cached.items():
@@ -168,8 +173,8 @@ def require_plain_names(names: list[str], origin: Path) -> list[str]:
 
 
 def require_own_files(names: list[str], origin: Path) -> None:
-    """Of all that we write for a model, only one document lies in a subfolder."""
-    require_plain_names([name for name in names if name != TOOL_TEMPLATE], origin)
+    """Of all that we write for a model, only these documents lie in subfolders."""
+    require_plain_names([name for name in names if name not in NESTED_DOCUMENTS], origin)
 
 
 def are_current(folder: Path, stamps: dict[str, FileStamp]) -> bool:

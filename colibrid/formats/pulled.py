@@ -6,7 +6,7 @@ from pathlib import Path
 from colibrid.common.errors import ColibriError
 from colibrid.formats import converted, downloads
 from colibrid.formats.gguf.files import SUFFIX
-from colibrid.formats.manifest import TOOL_TEMPLATE, UNFINISHED_FOLDER
+from colibrid.formats.manifest import NESTED_DOCUMENTS, UNFINISHED_FOLDER
 
 
 def _files_from(folder: Path, source: str) -> list[str]:
@@ -26,6 +26,6 @@ def delete_pulled(path: Path, source: str) -> None:
     if files := _files_from(folder, source):
         for name in files:
             (folder / name).unlink(missing_ok=True)
-        for each in (folder / UNFINISHED_FOLDER, (folder / TOOL_TEMPLATE).parent, folder):
+        for each in (folder / UNFINISHED_FOLDER, *((folder / name).parent for name in NESTED_DOCUMENTS), folder):
             with suppress(OSError):  # it holds other files, or is a mount point
                 each.rmdir()

@@ -10,6 +10,7 @@ class StateLayout(Struct, frozen=True):
     recurrent_bytes: int = 0
     window: int = 0  # in tokens
     windowed_layers: tuple[int, ...] = ()
+    has_one_layer: bool = False  # an encoder's layers take turns in the same memory
 
 
 def _windowed_layers(family: Family, config: Config, depth: int) -> tuple[int, ...]:
@@ -23,6 +24,8 @@ def _windowed_layers(family: Family, config: Config, depth: int) -> tuple[int, .
 
 
 def state_layout_of(family: Family, config: Config, depth: int, origin: object) -> StateLayout:
+    if family.is_encoder:
+        return StateLayout(has_one_layer=True)
     recurrent_bytes = family.recurrent_bytes(config, depth, origin) if family.recurrent_bytes else 0
     window = config.get("sliding_window")
     if not isinstance(window, int) or not 0 < window <= 1 << 31:  # the client refuses a bad one

@@ -18,8 +18,9 @@ from msgspec import Meta, Struct
 
 from colibrid.common.errors import ColibriError
 from colibrid.common.model_defaults import ModelDefaults
+from colibrid.common.tasks import Task
 
-VERSION = 7
+VERSION = 8
 REQUESTS_SUFFIX = ".zmq"
 MAX_REQUEST_BYTES = 1 << 20
 MAX_TOKENS_PER_REPORT = 1 << 20
@@ -513,6 +514,8 @@ class ModelInfo(Message):
     misses: int = 0
     same_as: str | None = None  # an earlier name for the same weights, whose cache and figures these are too
     warnings: list[str] = []  # about its files
+    task: Task = "generation"
+    context: int | None = None  # the most tokens that its files allow, if they say
 
 
 class Fault(Struct, frozen=True):

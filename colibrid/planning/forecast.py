@@ -11,9 +11,9 @@ from colibrid.cache.arena import table_bytes
 from colibrid.cache.resident import expert_cache_for
 from colibrid.common.sizes import round_up
 from colibrid.convert.plan import plan_shards
-from colibrid.convert.presets import PRESETS
+from colibrid.convert.presets import preset_named
 from colibrid.formats.blocks import Blocks, block_bytes_for
-from colibrid.formats.manifest import Manifest
+from colibrid.formats.manifest import FLOATS, Manifest
 from colibrid.gpu.slots import slot_for
 from colibrid.ipc.protocol import KV_BLOCK_TOKENS, Windows
 from colibrid.planning.vram_split import VramShape, split_vram, vram_shape
@@ -113,19 +113,20 @@ def shape_of_files(blocks: Blocks) -> ModelShape:
 
 
 def shape_after_pull(checkpoint: Manifest, quant: str) -> ModelShape:
-    dense, layers, _ = plan_shards(checkpoint, PRESETS[quant])
+    dense, layers, _ = plan_shards(checkpoint, preset_named(quant))
     count = len(checkpoint.experts) // max(1, len(layers))
     expert_bytes = [(layer.nbytes - len(layer.header)) // count for layer in layers for _ in range(count)]
     fixed_bytes = table_bytes(len(expert_bytes)) + dense.nbytes
     fixed_bytes += frame_buffer_bytes(block_bytes_for(max(expert_bytes)) if expert_bytes else 0)
     sizes = {each.name: each.nbytes for each in dense.contents}
-    token_bytes = checkpoint.kv_token_bytes(is_quantised=True)
+    is_quantised = quant not in FLOATS
+    token_bytes = checkpoint.kv_token_bytes(is_quantised)
     recurrent_bytes = checkpoint.state.recurrent_bytes
     return ModelShape(
         ExpertCache(fixed_bytes, expert_bytes, len(layers), token_bytes, recurrent_bytes=recurrent_bytes),
         *_read_by_each_token(checkpoint, sizes),
         vram_shape(checkpoint, sizes, expert_bytes),
-        windows=_windows_of(checkpoint, is_quantised=True),
+        windows=_windows_of(checkpoint, is_quantised),
     )
 
 

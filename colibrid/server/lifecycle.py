@@ -142,6 +142,7 @@ async def _serve(home: Home, options: Options, inherited: socket.socket | None, 
             tasks.create_task(_housekeeping(ram, histories, state, options.idle_seconds)),
             tasks.create_task(systemd.feed_watchdog()),
             tasks.create_task(ram.vram.run()),
+            tasks.create_task(registry.note_unread_documents()),
         ]
         if options.preload:
             running.append(tasks.create_task(service.preload()))

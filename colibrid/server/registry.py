@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -9,11 +10,12 @@ import msgspec
 from colibrid.common.errors import ColibriError, NameTakenError, UnknownModelError
 from colibrid.common.name_list import write_names
 from colibrid.formats.converted import CHECKSUMS_FILE
-from colibrid.formats.folders import is_current, is_gone, model_path, read_manifest
+from colibrid.formats.folders import documents_at, is_current, is_gone, model_path, read_manifest
 from colibrid.formats.indexer import with_indexer
 from colibrid.formats.manifest import Manifest
 from colibrid.formats.model_names import check_name, suggested_name
 from colibrid.formats.pulled import delete_pulled
+from colibrid.formats.tasks import context_of, task_of
 from colibrid.ipc import protocol
 from colibrid.storage.checksum_store import ChecksumStore, damage_error
 from colibrid.storage.index import Index, Record
@@ -31,12 +33,15 @@ class Registry:
         write_names(self._index.folder.parent, self.records)
 
     def find(self, model: str | None) -> Record:
+        """None means the model that last generated text, or else the only one that can."""
         if model is None:
-            only = next(iter(self.records)) if len(self.records) == 1 else None
+            names = [name for name, record in self.records.items() if record.task == "generation"]
+            only = names[0] if len(names) == 1 else None
             last = self._index.last_used()
-            model = last if last in self.records else only
+            model = last if last in names else only
             if model is None:
-                raise UnknownModelError("name a model. `colibrid list` shows yours, and `colibrid pull` gets one")
+                wanted = "a model that generates text" if self.records and not names else "a model"
+                raise UnknownModelError(f"name {wanted}. `colibrid list` shows yours, and `colibrid pull` gets one")
         # A checkpoint's path means the checkpoint, never a rounded copy of it.
         pulled = [name for name, each in self.records.items() if each.pulled_from == model and model[0] != "/"]
         if len(pulled) > 1:
@@ -47,9 +52,24 @@ class Registry:
             raise UnknownModelError(f"no model is named {model!r}. {known}")
         return record
 
-    def note_use(self, record: Record) -> None:
-        if self._index.last_used() != record.name:
-            self._index.set_last_used(record.name)
+    def note_use(self, name: str) -> None:
+        record = self.records.get(name)
+        if record and record.task == "generation" and self._index.last_used() != name:
+            self._index.set_last_used(name)
+
+    def note_documents(self, name: str, documents: dict[str, str]) -> None:
+        """Record what they say of the model's task and context. Whoever loads it reports any that are invalid."""
+        if "config.json" in documents and name in self.records:
+            with suppress(ColibriError):
+                self._amend(self.records[name], task=task_of(documents), context=context_of(documents))
+
+    async def note_unread_documents(self) -> None:
+        """For the records that colibrid 0.1 wrote, or a rebuild of the index."""
+        for record in [each for each in self.records.values() if each.context is None]:
+            with suppress(ColibriError, OSError):
+                documents = await asyncio.to_thread(documents_at, Path(record.path))
+                if record.name in self.names_at(record.path):
+                    self.note_documents(record.name, documents)
 
     async def add(self, request: protocol.Add) -> Record:
         path = await asyncio.to_thread(model_path, Path(request.path))
@@ -72,7 +92,9 @@ class Registry:
         record = self._store(name, manifest)
         template = record.chat_template if request.chat_template is None else request.chat_template
         origin = {"pulled_from": request.pulled_from, "owns_files": True} if request.pulled_from else {}
-        record = self._amend(record, chat_template=template, **origin)
+        self._amend(record, chat_template=template, **origin)
+        self.note_documents(name, checked.documents)
+        record = self.records[name]
         if old and not checked.faults:
             await self._forget_if_unnamed(old.path)
         return record
@@ -141,6 +163,7 @@ class Registry:
             record.pulled_from = old.pulled_from
             record.mirrors = old.mirrors
             record.owns_files = old.owns_files
+            record.task, record.context = old.task, old.context
         else:
             record.mirrors = self.mirrors_of(manifest.identity)
         self._index.put(record, manifest)

@@ -75,6 +75,8 @@ class Reports:
             hits=self._hits[record.identity],
             misses=self._misses[record.identity],
             warnings=record.warnings,
+            task=record.task,
+            context=record.context,
         )
         if model := self._ram.models.get(record.identity):
             info.ram_bytes = model.arena.used_bytes

@@ -267,7 +267,8 @@ class Service:
             documents["chat_template.jinja"] = record.chat_template
             documents.pop(TOOL_TEMPLATE, None)
         defaults = self._defaults.read(record.name)
-        self._registry.note_use(record)
+        self._registry.note_documents(record.name, documents)
+        self._registry.note_use(record.name)
         client = await self._join(stored)
         try:
             socket.send_fds(peer.control, [b"a"], [client.model.arena.read_only_descriptor])

@@ -14,6 +14,7 @@ import numpy as np
 from colibrid.common.documents import Versioned, require_format
 from colibrid.common.errors import ColibriError
 from colibrid.common.model_defaults import ModelDefaults
+from colibrid.common.tasks import Task
 from colibrid.formats.manifest import Expert, Manifest
 from colibrid.ipc.protocol import Atlas, Topic
 from colibrid.policy.heat import History
@@ -40,10 +41,13 @@ class Record(msgspec.Struct):
     mirrors: list[str] = []
     warnings: list[str] = []
     owns_files: bool = False  # `pull` wrote them at this very path, so `rm` deletes them
+    # These follow from its documents, as of when those were last read.
+    task: Task = "generation"
+    context: int | None = None
 
     @classmethod
     def of(cls, name: str, manifest: Manifest) -> "Record":
-        """With all that the files tell, and nothing that the user has set."""
+        """With all that the manifest tells, and nothing that the user has set."""
         return cls(
             name=name,
             path=str(manifest.path),

@@ -153,7 +153,7 @@ def test_a_hub_model_is_pulled_on_demand_once_the_user_agrees(sandbox, tmp_path,
 
 
 def test_what_the_hub_cannot_give_is_refused_before_any_weights(sandbox, hub):
-    assert "Supported families: deepseek_v3" in sandbox.colibrid("pull", "acme/mamba", code=1).stderr
+    assert "Supported families: bert, deepseek_v3" in sandbox.colibrid("pull", "acme/mamba", code=1).stderr
     assert "neither a folder here nor a repository" in sandbox.colibrid("pull", "acme/absent", code=1).stderr
     assert hub == ["config.json"]
 

@@ -16,7 +16,7 @@ from colibrid.convert.pull import pull
 from colibrid.convert.verifying import own_faults
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.folders import is_current, read_manifest
-from colibrid.formats.manifest import DOCUMENTS, TOOL_TEMPLATE
+from colibrid.formats.manifest import DOCUMENTS
 from colibrid.formats.pulled import delete_pulled
 from colibrid.storage.checksum_store import ChecksumStore
 from tests.promises.record import ARCHIVES
@@ -27,8 +27,8 @@ from tests.support.gguf_files import write_gguf
 
 def write_with_every_document(folder):
     tiny.write_model(folder, shards=2)
-    (folder / TOOL_TEMPLATE).parent.mkdir()
     for name in DOCUMENTS:
+        (folder / name).parent.mkdir(exist_ok=True)
         if not (folder / name).exists():
             (folder / name).write_text('{"a": 1}')
     return folder

@@ -66,7 +66,7 @@ def test_a_damaged_shard_is_refused_at_add_and_at_load(sandbox, tmp_path, damage
 def test_a_config_that_we_cannot_follow_is_refused(sandbox, tmp_path):
     folder = tiny.write_model(tmp_path / "m")
     for change, cause in [
-        ({"model_type": "mamba"}, '"mamba" is not supported. Supported families: deepseek_v3'),
+        ({"model_type": "mamba"}, '"mamba" is not supported. Supported families: bert, deepseek_v3'),
         ({"num_local_experts": 9}, "config.json says 9 experts"),
         ({"num_hidden_layers": 3}, "holds model.layers.2.block_sparse_moe.input_linear.weight"),
         ({"num_hidden_layers": 10**9}, "from 1 to 1024"),

@@ -1,14 +1,21 @@
-"""`make reference`: record the tiny models' logits, so that `make test` needs no PyTorch."""
+"""`make reference`: record the tiny models' logits and embeddings, so that `make test` needs no PyTorch."""
 
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
-from tests.real.reference import reference_logits
-from tests.support import tiny
+from tests.real.reference import reference_embeddings, reference_logits, reference_scores
+from tests.support import encoders, tiny
 
 with tempfile.TemporaryDirectory() as scratch:
     folders = {name: tiny.write_model(Path(scratch, name), **options) for name, options in tiny.REFERENCES.items()}
     logits = {name: reference_logits(folder, tiny.TOKENS)[tiny.RECORDED_POSITIONS] for name, folder in folders.items()}
+    pooled = {
+        name: reference_embeddings(write(Path(scratch, "embedders", name)), encoders.TEXTS)
+        for name, write in encoders.EMBEDDERS.items()
+    }
+    for name, write in encoders.RERANKERS.items():
+        pooled[name] = reference_scores(write(Path(scratch, "rerankers", name)), encoders.QUERY, encoders.TEXTS)
 np.savez(tiny.RECORDED_LOGITS, **logits)
+np.savez(encoders.RECORDED, **pooled)

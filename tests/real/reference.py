@@ -1,5 +1,6 @@
-"""What transformers computes, in float32."""
+"""What transformers and sentence-transformers compute, in float32."""
 
+import sentence_transformers
 import torch
 import transformers
 
@@ -10,3 +11,13 @@ def reference_logits(folder, tokens):
     )
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].numpy()
+
+
+def reference_embeddings(folder, texts):
+    options = {"device": "cpu", "model_kwargs": {"dtype": torch.float32}}
+    return sentence_transformers.SentenceTransformer(str(folder), **options).encode(texts)
+
+
+def reference_scores(folder, query, documents):
+    model = sentence_transformers.CrossEncoder(str(folder), device="cpu", model_kwargs={"dtype": torch.float32})
+    return model.predict([(query, document) for document in documents])

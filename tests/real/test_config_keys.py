@@ -15,7 +15,7 @@ from colibrid.formats.expert_layout import expert_layout_of
 from colibrid.formats.families import FAMILIES
 from colibrid.formats.families.common.options import ROPE_KEYS
 from colibrid.formats.quantisation_config import FP8_OPTIONS
-from tests.support import tiny
+from tests.support import encoders, tiny
 from tests.support.shapes import HYBRID
 
 # Those that formats/options.py and formats/expert_layout.py check or read in code of their own.
@@ -54,6 +54,11 @@ NO_EFFECT_IN = {
         *("mlp_layer_types", "number_of_conv_states", "seed", "split_ngram_parts"),
         *("ngram_vocab_size_base", "make_ngram_vocab_size_divisible_by"),
     },
+    "bert": {
+        *("attention_probs_dropout_prob", "hidden_dropout_prob", "classifier_dropout"),  # for training
+        *("tie_word_embeddings", "output_cross_attentions"),  # for parts that we don't run
+        *("head_dim", "partial_rotary_factor", "rope_parameters", "rope_scaling", "rope_theta"),  # only validated
+    },
     "gpt_oss": {"mlp_layer_types"},  # only validated
     "deepseek_v3": {"qk_head_dim"},  # the sum of two others
     "glm_moe_dsa": {"qk_head_dim"},
@@ -64,6 +69,7 @@ TINY = {
     for config in reversed(tiny.REFERENCES.values())
     if "is_multimodal" not in config
 }
+DECODERS = sorted(name for name, family in FAMILIES.items() if not (family.is_multimodal or family.is_encoder))
 
 
 def accounted_for(name):
@@ -88,18 +94,18 @@ def declared_by(kind):
     }
 
 
-def asked_of(kind, folder, monkeypatch):
+def asked_of(kind, folder, monkeypatch, model_kind=transformers.AutoModelForCausalLM):
     """What loading and running a model asks of its config. That includes keys that no config declares."""
     asked, find = set(), kind.__getattribute__
     monkeypatch.setattr(kind, "__getattribute__", lambda config, key: asked.add(key) or find(config, key))
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
+    model = model_kind.from_pretrained(folder, experts_implementation="eager")
     with torch.no_grad():
         model(torch.tensor([tiny.TOKENS[:8]]), use_cache=True)
     monkeypatch.undo()
     return {key for key in asked if not hasattr(kind, key)}  # not its methods and tables
 
 
-@pytest.mark.parametrize("name", sorted(name for name, family in FAMILIES.items() if not family.is_multimodal))
+@pytest.mark.parametrize("name", DECODERS)
 def test_a_familys_keys(tmp_path, monkeypatch, name):
     kind, folder = transformers.CONFIG_MAPPING[name], tiny.write_model(tmp_path, **TINY[name])
     # The tiny configs all carry Granite's keys, and transformers copies whatever a config has.
@@ -110,6 +116,16 @@ def test_a_familys_keys(tmp_path, monkeypatch, name):
     assert {"is_causal", "hidden_size", "rope_scaling"} <= keys
     unknown = sorted(keys - accounted_for(name))
     assert not unknown, f"implement or refuse these, or list them as having no effect: {unknown}"
+
+
+def test_berts_keys(tmp_path, monkeypatch):
+    kind, folder = transformers.BertConfig, encoders.write_bert(tmp_path, **encoders.RERANKER, vocab_size=259)
+    asked = asked_of(kind, folder, monkeypatch, transformers.AutoModelForSequenceClassification)
+    keys = {key for key in declared_by(kind) | asked if not key.startswith("_")}
+    assert {"is_decoder", "hidden_act"} <= keys
+    unknown = sorted(keys - accounted_for("bert"))
+    assert not unknown, f"implement or refuse these, or list them as having no effect: {unknown}"
+    assert expert_layout_of(json.loads(kind.from_pretrained(folder).to_json_string(use_diff=False)), "bert").depth == 2
 
 
 @pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if family.is_multimodal])
@@ -133,7 +149,7 @@ def test_fp8s_keys():
     assert keys == {"activation_scheme", "modules_to_convert", "modules_to_not_convert", "dequantize", "kwargs"}
 
 
-@pytest.mark.parametrize("name", sorted(name for name, family in FAMILIES.items() if not family.is_multimodal))
+@pytest.mark.parametrize("name", DECODERS)
 def test_a_config_that_spells_out_every_default_is_accepted(tmp_path, name):
     folder = tiny.write_model(tmp_path, **TINY[name])
     spelled_out = json.loads(transformers.AutoConfig.from_pretrained(folder).to_json_string(use_diff=False))

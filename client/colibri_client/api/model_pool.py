@@ -10,8 +10,9 @@ from typing import NamedTuple, TypeVar
 from colibri_client.api.errors import ApiError, api_error_for, stopping
 from colibri_client.api.model_thread import ModelThread
 from colibri_client.engine.runner import Runner
-from colibrid.common.errors import ColibriError
+from colibrid.common.errors import ColibriError, UnknownModelError
 from colibrid.common.machine import default_threads
+from colibrid.common.tasks import KINDS, Task, require_task
 from colibrid.ipc import protocol
 from colibrid.ipc.connection import Connection
 from colibrid.ipc.launch import connect_or_start
@@ -38,14 +39,17 @@ class ModelPool:
         self.loaded: dict[str, ModelThread] = {}
         self.threads = options.threads or default_threads()
         self.socket = options.socket
-        self.default = first.name if first else None
+        self.first_name = first.name if first else None
+        self._first_task = first.task if first else None
+        self.default = self.first_name if self._first_task == "generation" else None
+        self._tasks: dict[str, Task] = {first.name: first.task} if first else {}  # of the loaded models
         self._options = options
         self._users = Counter[str]()
         self._is_closed = False
         self._timers: dict[str, asyncio.TimerHandle] = {}
         if first:
             self.loaded[first.name] = ModelThread(lambda: first, options.parallel)
-            self._start_idle_timer(first.name)
+            self._start_idle_timer(first.name, IDLE_SECONDS)
 
     async def ask(
         self, request: protocol.Request, kind: type[A], connect: Callable[[Path | None], Connection] | None = None
@@ -60,54 +64,94 @@ class ModelPool:
             raise api_error_for(error, 503) from error
 
     async def name_of(self, model: str) -> str:
+        return (await self._find(model, "generation"))[0]
+
+    async def _find(self, model: str, default_task: Task) -> tuple[str, Task]:
         """Only the daemon's list is looked at: a request can't make us open a path or download anything."""
-        wanted = model[:200] or self.default
+        wanted = model[:200] or await self._default_for(default_task)
         if wanted is not None and wanted in self.loaded:
-            return wanted
+            return wanted, self._tasks[wanted]
         try:
-            return (await self.ask(protocol.Find(wanted), protocol.ModelInfo)).name
+            found = await self.ask(protocol.Find(wanted), protocol.ModelInfo)
         except ApiError as error:
             untagged = model[:200].removesuffix(LATEST_TAG)
             if error.status != 404 or untagged in ("", model[:200]):
                 raise
-        return (await self.ask(protocol.Find(untagged), protocol.ModelInfo)).name
+            found = await self.ask(protocol.Find(untagged), protocol.ModelInfo)
+        return found.name, found.task
+
+    async def _default_for(self, task: Task) -> str | None:
+        """The model that the server was started with, if it does this task. None leaves the choice to the daemon."""
+        if task == self._first_task:
+            return self.first_name
+        if task == "generation":
+            return None
+        status = await self.ask(protocol.GetStatus(), protocol.Status)
+        names = [each.name for each in status.models if each.task == task]
+        if len(names) != 1:
+            choices = f"Registered: {', '.join(names)}" if names else "`colibrid pull` gets one"
+            raise UnknownModelError(f"name {KINDS[task]}. {choices}")
+        return names[0]
 
     @asynccontextmanager
-    async def use(self, model: str) -> AsyncIterator[tuple[Runner, ModelThread]]:
-        """Load the model if need be, and keep it loaded until the block ends."""
-        name = await self.name_of(model)
+    async def use(
+        self, model: str, task: Task | None = None, idle_seconds: float | None = None
+    ) -> AsyncIterator[tuple[Runner, ModelThread]]:
+        """Load the model if need be, and keep it loaded until the block ends, and for `idle_seconds` more.
+
+        With a task, a model that does another is refused before it is loaded.
+        """
+        name, its_task = await self._find(model, task or "generation")
+        require_task(name, its_task, task or its_task)
         if self._is_closed:
             raise stopping()
         known = self.loaded.get(name)
         if known and known.loaded.done() and known.loaded.exception():
             self._unload(name)
-        thread = self.loaded.get(name) or self._start(name)
+        thread = self.loaded.get(name) or self._start(name, its_task)
         self._users[name] += 1
         if timer := self._timers.pop(name, None):
             timer.cancel()
         try:
-            yield await asyncio.shield(asyncio.wrap_future(thread.loaded)), thread
+            runner = await asyncio.shield(asyncio.wrap_future(thread.loaded))
+            await asyncio.to_thread(runner.refresh_defaults)
+            yield runner, thread
         finally:
             self._users[name] -= 1
             if not self._users[name] and name in self.loaded:
-                self._start_idle_timer(name)
+                self._start_idle_timer(name, IDLE_SECONDS if idle_seconds is None else idle_seconds)
 
-    def _start(self, name: str) -> ModelThread:
-        idle = [self._unload(other) for other in list(self._timers)]
+    def _start(self, name: str, task: Task) -> ModelThread:
+        """Idle models of its task make way for it. Retrieval alternates tasks, so others do only if it fails."""
+        replaced = [self._unload(other) for other in list(self._timers) if self._tasks[other] == task]
+        loop = asyncio.get_running_loop()
         options = self._options
 
-        def load() -> Runner:
-            for other in idle:  # their memory may be needed
+        async def unload_idle() -> list[ModelThread]:
+            return [self._unload(other) for other in list(self._timers) if other != name]
+
+        def load_after(unloaded: list[ModelThread]) -> Runner:
+            for other in unloaded:  # their memory may be needed
                 other.join()
             runner = Runner(name, options.socket, None, options.threads, options.prefill_chunk, may_add=False)
             runner.limit_context(options.context)
             return runner
 
+        def load() -> Runner:
+            try:
+                return load_after(replaced)
+            except ColibriError:
+                others = asyncio.run_coroutine_threadsafe(unload_idle(), loop).result()
+                if not others:
+                    raise
+            return load_after(others)
+
         self.loaded[name] = ModelThread(load, options.parallel)
+        self._tasks[name] = task
         return self.loaded[name]
 
-    def _start_idle_timer(self, name: str) -> None:
-        self._timers[name] = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._unload, name)
+    def _start_idle_timer(self, name: str, seconds: float) -> None:
+        self._timers[name] = asyncio.get_running_loop().call_later(seconds, self._unload, name)
 
     def _unload(self, name: str) -> ModelThread:
         if timer := self._timers.pop(name, None):

@@ -1,15 +1,19 @@
-"""A thread for each model that the server has loaded. It loads the model, and then steps its scheduler."""
+"""A thread for each model that the server has loaded. It loads the model, and then runs all its passes."""
 
 import ctypes
 import gc
 import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import closing
+from typing import Any, TypeVar
 
 from colibri_client.api.errors import api_error_for, stopping
 from colibri_client.engine.runner import Runner
 from colibri_client.engine.scheduler import Failure, Job, Scheduler
+
+T = TypeVar("T")
 
 IDLE_TRIM_SECONDS = 2  # after so long without work, scratch memory is given back
 
@@ -27,6 +31,7 @@ class ModelThread:
     def __init__(self, load: Callable[[], Runner], parallel: int) -> None:
         self.loaded: Future[Runner] = Future()
         self._scheduler: Scheduler | None = None
+        self._calls: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._changed = threading.Condition()
         self._is_closing = False
         self._thread = threading.Thread(target=self._run, args=(load, parallel), name="colibri-model", daemon=True)
@@ -46,6 +51,16 @@ class ModelThread:
                 raise stopping()
             self.loaded.result().scheduler.submit(job)
             self._changed.notify()
+
+    def call(self, work: Callable[[], T]) -> Future[T]:
+        """Run passes that are no job of the scheduler's, after those that were asked for earlier."""
+        future = Future[T]()
+        with self._changed:
+            if self._is_closing:
+                raise stopping()
+            self._calls.append((work, future))
+            self._changed.notify()
+        return future
 
     def cancel(self, job: Job) -> None:
         self.loaded.result().scheduler.cancel(job)
@@ -72,10 +87,22 @@ class ModelThread:
         self.loaded.set_result(runner)
         with closing(runner):
             while self._wait_for_work(runner):
+                if self._calls:
+                    self._run_call(*self._calls.popleft())
                 runner.scheduler.step()
 
+    def _run_call(self, work: Callable[[], T], future: Future[T]) -> None:
+        if not future.set_running_or_notify_cancel():
+            return
+        try:
+            if self._is_closing:
+                raise stopping()
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
     def _has_work(self) -> bool:
-        return bool(self.waiting or self.active or self._is_closing)
+        return bool(self.waiting or self.active or self._calls or self._is_closing)
 
     def _wait_for_work(self, runner: Runner) -> bool:
         """Returns false once it is closed and has none left."""
@@ -86,4 +113,4 @@ class ModelThread:
             _return_memory()
         with self._changed:
             self._changed.wait_for(self._has_work)
-            return bool(self.active) or not self._is_closing
+            return bool(self.active or self._calls) or not self._is_closing

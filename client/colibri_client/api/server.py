@@ -50,7 +50,7 @@ class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         assert sockets
-        served = self._pool.default or "the registered models"
+        served = self._pool.first_name or "the registered models"
         url = url_of(sockets[0])
         log.info("Serving %s at %s/v1, and the dashboard at %s", served, url, url)
         notify("READY=1")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 import tokenizers
+from tokenizers import normalizers
 from tokenizers.decoders import DecodeStream
 
 from colibri_client.chat import harmony
@@ -17,6 +18,7 @@ from colibri_client.chat.context import Context
 from colibrid.common.documents import parse_json
 from colibrid.common.end_tokens import END_TOKENS
 from colibrid.common.errors import ColibriError
+from colibrid.formats.sentence_transformers import transformer_module
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -77,6 +79,7 @@ class Tokenizer:
         self.settings: dict[str, Any] = {}
         for name in ("special_tokens_map.json", "tokenizer_config.json"):
             self.settings |= parse_json(documents.get(name, "{}"), dict[str, Any], name)
+        self._set_casing(documents)
         self.named_tokens = {
             key: text
             for key, value in self.settings.items()
@@ -105,6 +108,15 @@ class Tokenizer:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         return tokenizer
+
+    def _set_casing(self, documents: Mapping[str, str]) -> None:
+        """Two other files overrule tokenizer.json: one in transformers' BERT, and one in sentence-transformers."""
+        normalizer = self._tokenizer.normalizer
+        is_bert = self.settings.get("tokenizer_class") in ("BertTokenizer", "BertTokenizerFast")
+        if is_bert and isinstance(normalizer, normalizers.BertNormalizer):
+            normalizer.lowercase = bool(self.settings.get("do_lower_case", True))
+        if transformer_module(documents).do_lower_case:
+            self._tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [normalizer])])
 
     def _find_end_tokens(self, documents: Mapping[str, str]) -> frozenset[int]:
         """Three files name them, and any one may be the only one that is right, or none."""
@@ -140,6 +152,23 @@ class Tokenizer:
         _refuse_early(text, lambda piece: _encode(self._tokenizer, [piece])[0], context)
         tokens = _encode(self._tokenizer, [text])[0]
         return self.with_start(tokens) if adds_start else tokens
+
+    def encode_start(self, text: str, tokens: int) -> tuple[tokenizers.Encoding, bool]:
+        """For `framed`. Of a long text, only so much that more than `tokens` are right. Also returns if that is all."""
+        check_text(text)
+        size = _PIECE_CHARACTERS
+        while True:
+            [encoding] = self._tokenizer.encode_batch_fast([text[:size]], add_special_tokens=False)
+            if size >= len(text) or len(encoding) > tokens + _TOKENS_PER_CUT:
+                return encoding, size >= len(text)
+            size *= 4
+
+    def framed(self, text: tokenizers.Encoding, second: tokenizers.Encoding | None = None) -> tokenizers.Encoding:
+        """With the special tokens that the model wants around a text or a pair, such as [CLS] and [SEP]."""
+        return self._tokenizer.post_process(text, second)
+
+    def framing_tokens(self, is_pair: bool) -> int:
+        return int(self._tokenizer.num_special_tokens_to_add(is_pair))
 
     def encode_plain(self, text: str) -> list[int]:
         """With no control token at all."""

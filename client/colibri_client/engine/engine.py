@@ -28,6 +28,8 @@ from colibri_kernels.cpu.program import Program
 from colibri_kernels.ops import OpList
 from colibri_kernels.ops.mixture import skip_unread_experts
 from colibrid.common.errors import ColibriError
+from colibrid.common.tasks import require_task
+from colibrid.formats.tasks import task_of
 from colibrid.ipc import protocol
 from colibrid.ipc.connection import Connection
 
@@ -60,7 +62,7 @@ def _is_kept(shape: BatchShape, latest: BatchShape) -> bool:
 def _record(decoder: Decoder, shape: BatchShape) -> Recorded:
     ops = OpList(shape.tokens, shape.outputs)
     mtp = decoder.mtp if shape.is_mtp else None
-    outputs = mtp.record(ops, decoder.embedding, decoder.head) if mtp else decoder.record(ops)
+    outputs = mtp.record(ops, decoder.embedding, decoder.head) if mtp and decoder.head else decoder.record(ops)
     return Recorded(ops, *outputs, decoder.residual_width)
 
 
@@ -81,7 +83,7 @@ def _spans_of(chunks: list[Chunk]) -> list[Span]:
     for sequence, tokens, *_ in chunks:
         sequence.reserve(len(tokens))
     spans = []
-    for sequence, tokens, _, drafted in chunks:
+    for sequence, tokens, _, drafted, _ in chunks:
         start = len(sequence.tokens)
         spans.append(Span(sequence, start, start + len(tokens), sequence.plan_pass(len(tokens), drafted)))
     return spans
@@ -99,6 +101,8 @@ class Engine:
     """Runs forward passes of one model. Threads may share it: their passes take turns."""
 
     def __init__(self, connection: Connection, attached: protocol.Attached, threads: int) -> None:
+        self.task = task_of(attached.documents)
+        self._name = attached.name
         self._connection = connection
         self._lock = threading.RLock()
         self._prefill: tuple[int, int] | None = None  # as the daemon last heard
@@ -114,7 +118,7 @@ class Engine:
             self.misses = self.experts.misses
             resources.callback(self.experts.close)
             config = attached.documents["config.json"]
-            self.decoder = build_decoder(config, Parts(weights, self.experts, layout))
+            self.decoder = build_decoder(config, Parts(weights, self.experts, layout, self.task))
             self._exact_tokens = self.decoder.exact_tokens  # until the user has been warned
             # An MTP head's state at a position depends on the token after it.
             lookahead = int(self.decoder.mtp is not None)
@@ -211,6 +215,24 @@ class Engine:
 
     def forward(self, chunks: list[Chunk], check: Callable[[], None] | None = None) -> NDArray[np.float32]:
         """Return the chunks' output logits, in order. If this raises, as `check` may make it, no sequence changes."""
+        require_task(self._name, self.task, "generation")
+        return self._forward(chunks, self.decoder.vocabulary, check)
+
+    @property
+    def output_width(self) -> int:
+        """Of the rows that `encode` returns."""
+        return 1 if self.task == "reranking" else self.decoder.embedding.columns
+
+    def encode(self, chunks: list[Chunk], check: Callable[[], None] | None = None) -> NDArray[np.float32]:
+        """As `forward`, for a model that embeds or reranks: each output is a token's final state, or its score."""
+        decoder = self.decoder
+        for chunk in chunks:  # kernels read the tables of positions and types unchecked
+            assert len(chunk.sequence.tokens) + len(chunk.tokens) <= decoder.context
+            if max(chunk.token_types or [0]) >= decoder.token_types:
+                raise ColibriError(f"tokenizer.json gives more token types than the model's {decoder.token_types}")
+        return self._forward(chunks, self.output_width, check)
+
+    def _forward(self, chunks: list[Chunk], width: int, check: Callable[[], None] | None) -> NDArray[np.float32]:
         for chunk in chunks:
             self.check_tokens(chunk.tokens)
         count = sum(len(x.tokens) for x in chunks)
@@ -227,7 +249,7 @@ class Engine:
                 if states is not None:
                     sequence.states = states[: len(tokens)].copy()
                     states = states[len(tokens) :]
-            return batch.logits[:, : self.decoder.vocabulary] / np.float32(self.decoder.logit_divisor)
+            return batch.logits[:, :width] / np.float32(self.decoder.logit_divisor)
 
     def _look_up(self, lookup: Lookup, chunks: list[Chunk]) -> Floats2D:
         rows = np.concatenate([lookup.rows_for(chunk.sequence.tokens, chunk.tokens) for chunk in chunks])

@@ -19,6 +19,7 @@ from colibri_client.runtime.weights import check_shape, find_matrix, missing
 from colibri_kernels.common.layout import Floats1D, Ints1D
 from colibri_kernels.ops import Table, Weight
 from colibrid.common.errors import ColibriError
+from colibrid.formats.tasks import context_of, pipeline_of, task_of
 from colibrid.ipc.preflight import Preflight, Shapes
 from colibrid.ipc.protocol import GATE_UP, SCALES, Placed
 
@@ -78,12 +79,15 @@ def _check_scales(tensors: Mapping[str, Placed]) -> None:
 
 
 def check(model: Preflight) -> None:
-    parts = Parts(_NoWeights(model.dense), _NoExperts(model.experts), KVLayout(is_quantised=True))
+    task = task_of(model.documents)
+    pipeline_of(model.documents)
+    context_of(model.documents)
+    parts = Parts(_NoWeights(model.dense), _NoExperts(model.experts), KVLayout(is_quantised=True), task)
     build_decoder(model.documents["config.json"], parts)
     model_defaults(model.documents)
     if "tokenizer.json" in model.documents:
         tokenizer = Tokenizer(model.documents)
-        if model.checks_templates:
+        if model.checks_templates and task == "generation":
             check_templates(model.documents, tokenizer)
     for tensors in model.served:
         _check_scales(tensors)

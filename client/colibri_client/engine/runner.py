@@ -32,6 +32,8 @@ from colibrid.common.errors import ColibriError
 from colibrid.common.machine import default_threads
 from colibrid.common.model_defaults import ModelDefaults
 from colibrid.common.sizes import GIB
+from colibrid.common.tasks import Task, require_task
+from colibrid.formats.tasks import context_of, pipeline_of
 from colibrid.ipc import protocol
 from colibrid.ipc.connection import Connection
 from colibrid.ipc.launch import connect_or_start, reconnect
@@ -103,6 +105,8 @@ class Runner:
             except ColibriError as error:
                 raise ColibriError(f"can't load {self.name}: {error}") from error
             try:
+                self.pipeline = pipeline_of(attached.documents)  # of a model that embeds or reranks
+                self._trained_context = context_of(attached.documents) if self.pipeline else None
                 engine = Engine(connection, attached, self._threads)
             except (ColibriError, KernelError) as error:
                 raise _UnloadableError(f"can't load {self.name}: {error}") from error
@@ -118,6 +122,13 @@ class Runner:
         self._documents = attached.documents
         self.defaults = attached.defaults
         self._bytes_reported = 0
+
+    @property
+    def task(self) -> Task:
+        return self.engine.task
+
+    def require_task(self, wanted: Task) -> None:
+        require_task(self.name, self.task, wanted)
 
     def refresh_defaults(self) -> None:
         """Call it before a prompt is rendered. It has a connection of its own, so it doesn't wait for a pass."""
@@ -150,12 +161,14 @@ class Runner:
             return Context(min(stored, decoder.context))
         if decoder.exact_tokens and decoder.exact_tokens < decoder.context:
             return Context(decoder.exact_tokens, _WITHOUT_INDEXER)
-        return Context(decoder.context)
+        return Context(min(decoder.context, self._trained_context or decoder.context))
 
     def limit_context(self, tokens: int | None) -> None:
         """As the `context` that it was loaded with, but more than the model has is no error."""
-        if tokens:
+        if tokens and not self.pipeline:
             self._context = min(tokens, self.engine.decoder.context)
+        elif tokens and tokens < self.context.tokens:  # a limit that was meant for chats must not lengthen inputs
+            self._context = tokens
 
     def stay_attached(self) -> None:
         with self._attaching:
@@ -171,6 +184,7 @@ class Runner:
 
     @functools.cached_property
     def template(self) -> ChatTemplate:
+        self.require_task("generation")
         return ChatTemplate(self._documents, self.tokenizer)
 
     def encode_chat(
@@ -186,6 +200,7 @@ class Runner:
 
     def logits(self, tokens: list[int]) -> NDArray[np.float32]:
         self.stay_attached()
+        self.require_task("generation")
         self.context.require_fit(len(tokens))
         engine = self.engine
         logits = np.empty((len(tokens), engine.decoder.vocabulary), np.float32)
@@ -200,6 +215,7 @@ class Runner:
         self, prompt: list[int], given: Mapping[str, object], report: Report, toolset: Toolset | None = None
     ) -> Generation:
         """Check the prompt and the options. This doesn't wait for the engine."""
+        self.require_task("generation")
         chosen = self.defaults.options() | {key: value for key, value in given.items() if value is not None}
         options = choose_options(model_defaults(self._documents), chosen)
         calls = None

@@ -1,4 +1,4 @@
-"""The pre-norm transformer that every family shares."""
+"""The stack of sublayers that every family shares. An encoder is one that has no head, and is not causal."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ class Decoder(NamedTuple):
     embedding: Weight
     sublayers: list[Sublayer]
     norm: InputNorm
-    head: Weight
+    head: Weight | None  # without one, a pass returns what `norm` gives in place of logits
     context: int
     mtp: Mtp | None = None
     embedding_scale: float = 1.0
@@ -23,6 +23,8 @@ class Decoder(NamedTuple):
     exact_tokens: int | None = None  # past this length, a model without its indexer attends inexactly
     streams: int = 1  # of the residual, which all start as the embedding
     lookups: tuple[Lookup, ...] = ()
+    is_causal: bool = True  # or else a pass must hold whole sequences, and all their tokens are outputs
+    token_types: int = 1
 
     @property
     def residual_width(self) -> int:
@@ -30,7 +32,7 @@ class Decoder(NamedTuple):
 
     @property
     def vocabulary(self) -> int:
-        return self.head.rows
+        return self.embedding.rows
 
     def record(self, ops: OpList) -> Outputs:
         """Record a forward pass. The caller divides the logits by `logit_divisor`."""
@@ -41,6 +43,8 @@ class Decoder(NamedTuple):
             ops.add(dense.Copy(residual, dim, residual, first))
         for sublayer in self.sublayers:
             sublayer.record(ops, residual, self.residual_scale, residual)
+        if self.head is None:
+            return Outputs(self.norm.record(ops, residual, only_outputs=True), None)
         logits = Buffer("logits", ops.outputs, padded(self.vocabulary))
         if ops.outputs:
             ops.add(dense.Matmul([self.head], self.norm.record(ops, residual, only_outputs=True), logits))

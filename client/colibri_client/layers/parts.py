@@ -12,6 +12,7 @@ from colibri_kernels.common.layout import Floats1D, Ints1D, Ints2D
 from colibri_kernels.ops import Buffer, OpList, Table, Weight
 from colibri_kernels.ops.attention import KVRegion
 from colibri_kernels.ops.mixture import PrefetchHint
+from colibrid.common.tasks import Task
 
 
 class Sublayer(Protocol):
@@ -100,6 +101,7 @@ class Parts:
     weights: DenseWeights
     experts: ExpertWeights
     kv: KVLayout
+    task: Task = "generation"
     moe_layers: dict[int, PredictsRouting] = field(default_factory=dict)  # each enters itself, by its number
     lookups: list[Lookup] = field(default_factory=list)  # likewise
 

@@ -15,6 +15,7 @@ class Chunk(NamedTuple):
     tokens: list[int]
     outputs: int
     drafted: int = 0  # the last of the tokens, which `Sequence.accept` may take back
+    token_types: list[int] | None = None  # for an encoder. By default they are 0
 
 
 class Span(NamedTuple):
@@ -65,11 +66,13 @@ class Batch(NamedTuple):
     def fill(self, work: Work) -> None:
         inputs = self.lowering
         row = output = 0
-        for (sequence, tokens, outputs, _), span in zip(work.chunks, work.spans, strict=True):
+        for (sequence, tokens, outputs, _, token_types), span in zip(work.chunks, work.spans, strict=True):
             end = row + len(tokens)
             inputs.token_ids[row:end] = tokens
             inputs.positions[row:end] = inputs.rows[: len(tokens)] + span.start
             inputs.block_tables[row:end] = sequence.table.ctypes.data
+            inputs.token_types[row:end] = token_types or 0
+            inputs.last_positions[row:end] = span.stop - 1
             inputs.output_rows[output : output + outputs] = inputs.rows[end - outputs : end]
             if span.state_slots is not None:
                 inputs.state_sources[row:end] = span.state_slots[:-1]

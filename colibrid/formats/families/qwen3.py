@@ -1,4 +1,4 @@
-"""Alibaba's dense Qwen3."""
+"""Alibaba's dense Qwen3, and its embedding models."""
 
 from colibrid.formats.families.common.family import Architecture, Family
 from colibrid.formats.families.common.gguf_config import dense_config
@@ -9,4 +9,5 @@ FAMILY = Family(
     Architecture("qwen3", dense_config, ATTENTION | QK_NORMS | DENSE_MLP),
     moe_layers=None,
     supported={**WINDOWED_OPTIONS, "use_sliding_window": (False,), "rope_type": ("default", "linear", "yarn")},
+    may_embed=True,
 )

@@ -40,7 +40,9 @@ def causal_lm(
             log.warning("Warning: the MTP head will not draft tokens: %s", error)
         parts.moe_layers.pop(mtp_layer.number, None)  # it doesn't follow the last layer in any pass
     embedding = weights.matrix("model.embed_tokens.weight", config.vocab_size, dim)
-    is_tied = config.tie_word_embeddings and "lm_head.weight" not in weights
-    head = embedding if is_tied else weights.matrix("lm_head.weight", config.vocab_size, dim)
+    head = None
+    if parts.task == "generation":
+        is_tied = config.tie_word_embeddings and "lm_head.weight" not in weights
+        head = embedding if is_tied else weights.matrix("lm_head.weight", config.vocab_size, dim)
     norm = final_norm or RmsNorm(weights.vector("model.norm.weight", dim), eps).plus(norm_offset)
     return Decoder(embedding, sublayers, norm, head, config.max_position_embeddings, mtp, lookups=tuple(parts.lookups))

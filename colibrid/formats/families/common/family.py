@@ -70,6 +70,8 @@ class Family(NamedTuple):
     ignored: tuple[str, ...] = ()  # the beginnings of names that are no part of the text model
     tables: tuple[str, ...] = ()  # the ends of the names of modules whose weights stay on disk
     integer_tensors: tuple[str, ...] = ()  # likewise, of tensors that may hold whole numbers
+    is_encoder: bool = False  # its attention is bidirectional, so it embeds or reranks
+    may_embed: bool = False  # whether a decoder may be released as an embedding model, with no head and no `model.`
     has_mtp: bool = False  # whether a layer past the last may draft tokens
     # If the head's tensors aren't named as that layer's: how their names begin, and what follows the layer's number.
     mtp_names: Mapping[str, str] = {}

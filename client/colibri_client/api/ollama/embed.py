@@ -1,0 +1,42 @@
+"""ollama's requests for embeddings, and their responses."""
+
+import msgspec
+
+from colibri_client.api.embedding_requests import Computed, EmbeddingBody, Json
+from colibri_client.api.keep_alive import keep_alive_seconds
+from colibri_client.embedding.inputs import Input, Limit, from_text
+from colibri_client.engine.runner import Runner
+
+
+class _OllamaOptions(msgspec.Struct):
+    """Its others are for sampling, or say how ollama would load the model. Neither changes an embedding."""
+
+    num_ctx: int | None = None
+
+
+class OllamaEmbedBody(EmbeddingBody, kw_only=True):
+    input: str | list[str] = ""  # With none, the model is only loaded.
+    truncate: bool = True
+    options: _OllamaOptions = msgspec.field(default_factory=_OllamaOptions)
+    keep_alive: str | float | None = None
+
+    def idle_seconds(self) -> float | None:
+        return keep_alive_seconds(self.keep_alive)
+
+    def inputs(self, runner: Runner) -> list[Input]:
+        texts = self.input if isinstance(self.input, list) else [self.input] if self.input else []
+        self._check(runner, len(texts))
+        tokens = runner.context.tokens
+        if self.options.num_ctx and self.options.num_ctx > 0:
+            tokens = min(tokens, self.options.num_ctx)
+        limit = Limit(tokens, self.truncate, "Raise num_ctx" if self.truncate else "Split it, or leave out truncate")
+        return [from_text(runner, text, f"input {index}", limit) for index, text in enumerate(texts)]
+
+    def response(self, runner: Runner, computed: Computed) -> Json:
+        return {
+            "model": self.model or runner.name,
+            "embeddings": self._embeddings(computed, normalises=True),  # as ollama does for any model
+            "total_duration": computed.total_ns,
+            "load_duration": computed.load_ns,
+            "prompt_eval_count": computed.tokens,
+        }
