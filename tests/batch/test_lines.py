@@ -112,7 +112,7 @@ def test_a_terminal_shows_progress(batch):
     batch.write(many(3))
     program, *arguments = command("colibri-client", "batch", batch.model, batch.input, "-o", batch.output)
     shown, code = pexpect.run(f"env TERM=xterm {program} " + " ".join(map(repr, arguments)), withexitstatus=True)
-    assert (code, b"Answering" in shown, b"3/3" in shown, b"tokens/s" in shown) == (0, True, True, True)
+    assert (code, b"Answering" in shown, b"3/3" in shown) == (0, True, True)
 
 
 @given(

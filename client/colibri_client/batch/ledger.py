@@ -43,11 +43,11 @@ class Summary(msgspec.Struct):
         outcome = f"{self.answered} of {self.requests} requests answered{others}."
         if not self.forwards:
             return outcome
-        return (
-            f"{outcome}\n{self.prompt_tokens} prompt tokens ({self.cached_tokens} cached) and "
-            f"{self.completion_tokens} answer tokens in {self.seconds:.1f} s, up to {self.most_at_once} at once. "
-            f"{format_size(self.bytes_read)} read."
-        )
+        tokens = f"{self.prompt_tokens} prompt tokens"
+        if self.completion_tokens:
+            tokens += f" ({self.cached_tokens} cached) and {self.completion_tokens} answer tokens"
+        cost = f"in {self.seconds:.1f} s, up to {self.most_at_once} at once. {format_size(self.bytes_read)} read."
+        return f"{outcome}\n{tokens} {cost}"
 
 
 class Ledger:

@@ -32,7 +32,7 @@ class Progress:
         summary = self._summary
         tokens = summary.completion_tokens + sum(job.generation.report.sampled_tokens for job in active)
         detail = f"{len(active)} running, {tokens / (time.monotonic() - self._started):.1f} tokens/s"
-        self._bars.update(self._bar, completed=summary.requests - summary.left, detail=detail)
+        self._bars.update(self._bar, completed=summary.requests - summary.left, detail=detail if active else "")
 
 
 @contextmanager

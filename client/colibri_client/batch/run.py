@@ -5,6 +5,7 @@ from typing import Any
 
 from colibri_client.api.generation_request import Defaults
 from colibri_client.batch.answering import Answering
+from colibri_client.batch.embedding import Embedding
 from colibri_client.batch.generating import Generating
 from colibri_client.batch.input_file import InputFile, Line
 from colibri_client.batch.ledger import Ledger, Summary
@@ -26,7 +27,11 @@ class BatchRun:
         self._lines = requests.lines
         self._output = output
         self._ledger = Ledger(output, settings, self.summary)
-        self._answering: Answering[Any] = Generating(runner, requests, self._ledger, defaults, parallel)
+        self._answering: Answering[Any]
+        if runner.task == "generation":
+            self._answering = Generating(runner, requests, self._ledger, defaults, parallel)
+        else:
+            self._answering = Embedding(runner, requests, self._ledger, parallel)
 
     def run(self) -> None:
         # Results on the terminal show the progress themselves, and a bar would garble them.
