@@ -20,7 +20,7 @@ test-all: test test-slow test-real test-web test-cuda test-arm
 test-slow: .venv/has-dev
 	$(BIN)/pytest -m slow
 
-test-real: .venv/has-dev .venv/has-reference
+test-real: .venv/has-dev .venv/has-reference .venv/has-agents
 	$(BIN)/pytest tests/real/test_*.py
 
 test-peer: .venv/has-dev .venv/has-bench .venv/has-reference

@@ -126,6 +126,12 @@ class ReadDefaults(Message):
     model: Name
 
 
+class ReadDocuments(Message):
+    """-> Documents, as `Attach` gives them. It loads no weights."""
+
+    model: Name
+
+
 class Inspect(Message):
     """-> Details"""
 
@@ -663,6 +669,10 @@ class Names(Message):
     conversations: list[str]  # the caller's own
 
 
+class Documents(Message):
+    documents: dict[str, str]
+
+
 class StoredDefaults(Message):
     defaults: ModelDefaults
 
@@ -754,6 +764,7 @@ Request = (
     | SetChecksums
     | SetDefaults
     | ReadDefaults
+    | ReadDocuments
     | Inspect
     | GetSnapshot
     | SaveTopic
@@ -770,7 +781,7 @@ Request = (
 )
 Notification = Fetch | Release | RoutingReport | Prefilling | UseVram
 StateResponse = KVLimit | Slots | Restored | KVListing | KVCopy | Deleted | Found | Saved | Names
-ModelResponse = ModelInfo | Details | Snapshot | Atlas | Attached | ExpertCopy | Rows | StoredDefaults
+ModelResponse = ModelInfo | Details | Snapshot | Atlas | Attached | ExpertCopy | Rows | StoredDefaults | Documents
 Response = StateResponse | ModelResponse | Done | LeaseExpired | Failure | Usage | Status | VramLease
 
 

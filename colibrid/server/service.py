@@ -89,6 +89,10 @@ class Service:
                 return protocol.StoredDefaults(await self._defaults.change(self._registry.find(request.model), request))
             case protocol.ReadDefaults():
                 return protocol.StoredDefaults(self._defaults.read(self._registry.find(request.model).name))
+            case protocol.ReadDocuments():
+                record = self._registry.find(request.model)
+                _, checked = await self._require_intact(record, (await self._stored(record))[0])
+                return protocol.Documents(_documents(record, checked))
             case protocol.Inspect():
                 stored, warning = await self._stored(self._registry.find(request.model))
                 checked = await self._check(stored)
@@ -262,10 +266,7 @@ class Service:
             log.warning("%s", warning)
         self._drop_orphans()
         stored, checked = await self._require_intact(record, stored)
-        documents = dict(checked.documents)
-        if record.chat_template:
-            documents["chat_template.jinja"] = record.chat_template
-            documents.pop(TOOL_TEMPLATE, None)
+        documents = _documents(record, checked)
         defaults = self._defaults.read(record.name)
         self._registry.note_documents(record.name, documents)
         self._registry.note_use(record.name)
@@ -335,6 +336,15 @@ def _check_numbers(experts: list[int], count: int, model: str) -> None:
     highest = max(experts, default=0)
     if highest >= count:
         raise ColibriError(f"there is no expert {highest}: {model} has {count}")
+
+
+def _documents(record: Record, checked: CheckResult) -> dict[str, str]:
+    """The model's own, with the chat template that was set in place of its own."""
+    documents = dict(checked.documents)
+    if record.chat_template:
+        documents["chat_template.jinja"] = record.chat_template
+        documents.pop(TOOL_TEMPLATE, None)
+    return documents
 
 
 def _client_of(peer: Peer) -> AttachedClient:

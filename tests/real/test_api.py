@@ -1,9 +1,12 @@
-"""Granite through the official SDKs."""
+"""Granite through the official SDKs, and through agent frameworks at their defaults."""
 
 import json
 from contextlib import closing
 
+import agents
 import jsonschema
+import ollama
+import pydantic_ai
 import pytest
 from transformers import AutoTokenizer
 
@@ -32,7 +35,7 @@ SCHEMAS = {
 
 @pytest.fixture(scope="module")
 def server(pulled):
-    with closing(Server(pulled, "granite", "--system=You are a helpful assistant.")) as server:
+    with closing(Server(pulled, "granite", "--system=You are a helpful assistant.", "--temperature=0")) as server:
         yield server
 
 
@@ -54,6 +57,57 @@ def test_a_tool_call_goes_there_and_back_with_anthropic(server):
     result = {"type": "tool_result", "tool_use_id": call.id, "content": RESULT}
     history = [*user(QUESTION), {"role": "assistant", "content": [call]}, *user([result])]
     assert "17" in server.anthropic.messages.create(messages=history, **request).content[0].text
+
+
+def test_a_tool_call_goes_there_and_back_with_responses(server):
+    request = {"model": "granite", "tools": [{"type": "function", **WEATHER, "parameters": CITY}]}
+    with server.openai.responses.stream(input=QUESTION, **request) as stream:
+        first = stream.get_final_response()
+    [call] = first.output
+    assert (call.name, json.loads(call.arguments)) == ("get_weather", {"city": "Paris"})
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": RESULT}
+    second = server.openai.responses.create(input=[result], previous_response_id=first.id, **request)
+    assert ("17" in second.output_text, second.usage.input_tokens_details.cached_tokens > 0) == (True, True)
+
+
+def test_a_tool_call_goes_there_and_back_with_ollama(server):
+    client = ollama.Client(server.url)
+    first = client.chat("granite:latest", user(QUESTION), tools=TOOLS).message
+    [call] = first.tool_calls
+    assert (call.function.name, call.function.arguments) == ("get_weather", {"city": "Paris"})
+    history = [*user(QUESTION), first, {"role": "tool", "tool_name": "get_weather", "content": RESULT}]
+    assert "17" in client.chat("granite", history, tools=TOOLS).message.content
+
+
+def with_openai_agents(tool):
+    agents.set_tracing_disabled(True)  # or it would send its traces to OpenAI
+    agent = agents.Agent(name="Assistant", model="granite", tools=[agents.function_tool(tool)])
+    return agents.Runner.run_sync(agent, QUESTION).final_output
+
+
+def with_pydantic_ai(tool):
+    return pydantic_ai.Agent("openai:granite", tools=[tool]).run_sync(QUESTION).output
+
+
+@pytest.mark.parametrize("run_agent", [with_openai_agents, with_pydantic_ai])
+def test_a_framework_runs_a_tool_through_the_responses_api(server, monkeypatch, run_agent):
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
+    monkeypatch.setenv("OPENAI_API_KEY", "none")
+    cities = []
+
+    def get_weather(city: str) -> str:
+        """Get the current weather in a city"""
+        cities.append(city)
+        return RESULT
+
+    before = server.metric("colibri_requests_total", route="/v1/responses")
+    assert ("17" in run_agent(get_weather), cities) == (True, ["Paris"])
+    assert server.metric("colibri_requests_total", route="/v1/responses") == before + 2
+
+
+def test_it_fills_in_the_middle(server):
+    request = {"input_prefix": "def add(a, b):\n    return ", "input_suffix": "\n\nprint(add(1, 2))\n", "n_predict": 9}
+    assert server.http.post("/infill", json=request).json()["content"].replace(" ", "").startswith("a+b")
 
 
 @pytest.mark.parametrize("task", SCHEMAS)

@@ -1,4 +1,4 @@
-"""The HTTP API: one more client of the daemon, which speaks OpenAI's and Anthropic's protocols.
+"""The HTTP API: one more client of the daemon, with a folder for each protocol that it speaks.
 
-`routes.py` lists every route but the dashboard's. It imports `engine` and what lies below that.
+`routes.py` gathers every route but the dashboard's. It imports `engine` and what lies below that.
 """

@@ -1,6 +1,7 @@
 """The paths that generate text, and the kind of request that each takes. The server and `batch` both answer them."""
 
 from colibri_client.api.anthropic.requests import MessageBody
+from colibri_client.api.llama_server.infill import InfillBody
 from colibri_client.api.ollama.requests import GenerateBody, OllamaChatBody
 from colibri_client.api.openai.requests import ChatBody, CompletionBody
 from colibri_client.api.responses.requests import ResponsesBody
@@ -13,4 +14,5 @@ GENERATING: dict[str, type[Body]] = {
     "/v1/responses": ResponsesBody,
     "/api/chat": OllamaChatBody,
     "/api/generate": GenerateBody,
+    "/infill": InfillBody,
 }

@@ -103,12 +103,15 @@ class GenerationHandler:
         return body, body.writer
 
     async def _generate(self, text: bytes, caller: str, response: ResponseStream) -> None:
+        body, make_writer = await asyncio.to_thread(self._read, text, caller)
+        await self._answer(body, make_writer, caller, response)
+
+    async def _answer(self, body: Body, make_writer: MakeWriter, caller: str, response: ResponseStream) -> None:
         state = self._state
         started = time.monotonic()
-        body, make_writer = await asyncio.to_thread(self._read, text, caller)
         response.expect(body.stream, CHECK_SECONDS)
         requests = await state.prepare(body.to_requests)
-        async with state.pool.use(body.model) as (runner, thread):
+        async with state.pool.use(body.model, "generation", body.idle_seconds()) as (runner, thread):
             generations = [
                 await state.prepare(functools.partial(request.new_generation, runner, state.defaults, caller))
                 for request in requests

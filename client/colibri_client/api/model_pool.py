@@ -43,7 +43,7 @@ class ModelPool:
         self._first_task = first.task if first else None
         self.default = self.first_name if self._first_task == "generation" else None
         self._tasks: dict[str, Task] = {first.name: first.task} if first else {}  # of the loaded models
-        self._options = options
+        self.options = options
         self._users = Counter[str]()
         self._is_closed = False
         self._timers: dict[str, asyncio.TimerHandle] = {}
@@ -121,11 +121,15 @@ class ModelPool:
             if not self._users[name] and name in self.loaded:
                 self._start_idle_timer(name, IDLE_SECONDS if idle_seconds is None else idle_seconds)
 
+    def unload_if_idle(self, name: str) -> None:
+        if name in self._timers:
+            self._unload(name)
+
     def _start(self, name: str, task: Task) -> ModelThread:
         """Idle models of its task make way for it. Retrieval alternates tasks, so others do only if it fails."""
         replaced = [self._unload(other) for other in list(self._timers) if self._tasks[other] == task]
         loop = asyncio.get_running_loop()
-        options = self._options
+        options = self.options
 
         async def unload_idle() -> list[ModelThread]:
             return [self._unload(other) for other in list(self._timers) if other != name]

@@ -1,7 +1,6 @@
 """Every route but the dashboard's."""
 
 import logging
-from datetime import UTC, datetime
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
@@ -14,14 +13,16 @@ from starlette.types import ASGIApp
 
 from colibri_client.api.access import AccessMiddleware, AccessPolicy
 from colibri_client.api.anthropic.requests import MessageBody
+from colibri_client.api.catalogue import Catalogue, ListedModel
+from colibri_client.api.embedding_routes import embedding_routes
 from colibri_client.api.endpoints import GENERATING
 from colibri_client.api.errors import ApiError, api_error_for
 from colibri_client.api.generation_request import Json
 from colibri_client.api.handler import GenerationHandler, ServerState
-from colibri_client.api.openai.requests import ChatBody
+from colibri_client.api.llama_server.routes import llama_server_routes
+from colibri_client.api.ollama.routes import ollama_routes
 from colibri_client.api.responses.routes import responses_routes
 from colibrid.common.errors import ColibriError
-from colibrid.ipc import protocol
 
 log = logging.getLogger(__name__)
 
@@ -29,14 +30,18 @@ _ANSWERS = "It answers POST /v1/chat/completions, /v1/responses, /v1/messages an
 
 
 class _Pages:
-    def __init__(self, state: ServerState) -> None:
+    def __init__(self, state: ServerState, catalogue: Catalogue) -> None:
         self._state = state
-        self._started = datetime.now(UTC).replace(microsecond=0)
+        self._catalogue = catalogue
 
-    def _described(self, name: str) -> Json:
-        """With the fields of both protocols."""
-        openai = {"object": "model", "created": int(self._started.timestamp()), "owned_by": "colibrid"}
-        return {"id": name, **openai, "type": "model", "display_name": name, "created_at": self._started.isoformat()}
+    def _described(self, model: ListedModel) -> Json:
+        """With OpenAI's fields and Anthropic's, and the context under each name that clients read."""
+        name = model.info.name
+        started = self._catalogue.started
+        openai = {"object": "model", "created": int(started.timestamp()), "owned_by": "colibrid"}
+        anthropic = {"type": "model", "display_name": name, "created_at": started.isoformat()}
+        context = dict.fromkeys(("context_length", "max_model_len", "max_input_tokens"), model.context)
+        return {"id": name, **openai, **anthropic, **context, "task": model.info.task}
 
     async def health(self, _: Request) -> Response:
         return JSONResponse({"status": "ok"})
@@ -45,21 +50,15 @@ class _Pages:
         return Response(await self._state.metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
     async def models(self, _: Request) -> Response:
-        status = await self._state.pool.ask(protocol.GetStatus(), protocol.Status)
-        names = sorted((model.name for model in status.models), key=lambda name: name != self._state.pool.default)
-        return JSONResponse({"object": "list", "data": list(map(self._described, names)), "has_more": False})
+        models = list(map(self._described, await self._catalogue.all()))
+        return JSONResponse({"object": "list", "data": models, "has_more": False})
 
     async def model(self, request: Request) -> Response:
-        return JSONResponse(self._described(await self._state.pool.name_of(request.path_params["name"])))
+        return JSONResponse(self._described(await self._catalogue.find(request.path_params["name"])))
 
     async def count_tokens(self, request: Request) -> Response:
         async with self._state.prompt(request, MessageBody) as (_, tokens):
             return JSONResponse({"input_tokens": len(tokens)})
-
-    async def apply_template(self, request: Request) -> Response:
-        async with self._state.prompt(request, ChatBody) as (runner, tokens):
-            text = await self._state.prepare(lambda: runner.tokenizer.decode(tokens))
-            return JSONResponse({"prompt": text, "token_ids": tokens})
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
@@ -76,18 +75,22 @@ async def _refuse(request: Request, error: Exception) -> Response:
 
 
 def build_app(state: ServerState, access: AccessPolicy, more_routes: list[Route]) -> ASGIApp:
-    pages = _Pages(state)
+    catalogue = Catalogue(state.pool)
+    pages = _Pages(state, catalogue)
     routes = [
-        *responses_routes(state),  # first, since its handler knows stored responses
-        *(Route(path, GenerationHandler(state, kind), methods=["POST"]) for path, kind in GENERATING.items()),
+        *responses_routes(state),
+        *ollama_routes(state, catalogue),
+        *llama_server_routes(state, catalogue),
+        *embedding_routes(state),
         Route("/v1/messages/count_tokens", pages.count_tokens, methods=["POST"]),
-        Route("/apply-template", pages.apply_template, methods=["POST"]),
         Route("/v1/models", pages.models),
         Route("/v1/models/{name:path}", pages.model),
         Route("/health", pages.health),
         Route("/metrics", pages.metrics),
         *more_routes,
     ]
+    for path in GENERATING.keys() - {route.path for route in routes}:  # those that need no handler of their own
+        routes.append(Route(path, GenerationHandler(state, GENERATING[path]), methods=["POST"]))
     failures = (HTTPException, ClientDisconnect, ApiError, ColibriError)
     guarded = AccessMiddleware(Starlette(routes=routes, exception_handlers=dict.fromkeys(failures, _refuse)), access)
     return CORSMiddleware(

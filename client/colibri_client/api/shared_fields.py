@@ -67,6 +67,10 @@ class Body(ConstraintFields, kw_only=True):
             "cache_salt": self.cache_salt,
         }
 
+    def idle_seconds(self) -> float | None:
+        """How long the model should stay loaded afterwards, if the request says."""
+        return None
+
     def to_requests(self) -> list[GenerationRequest]:
         """One for each choice."""
         raise NotImplementedError

@@ -73,6 +73,7 @@ _HARMLESS = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "cache_control", "keep_alive"),
     *("prompt_cache_key", "prompt_cache_retention", "id_slot", "timings_per_token", "return_progress", "priority"),
     *("prompt_cache_options", "client_metadata", "stream_options", "truncation", "max_tool_calls"),
+    "t_max_prompt_ms",  # llama-server takes it, and does nothing with it
     *("mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold"),
     *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
 }

@@ -29,12 +29,13 @@ def infill_tokens(controls: Mapping[str, int]) -> InfillTokens | None:
     return next((each for each in _SPELLINGS if controls.keys() >= {each.prefix, each.suffix, each.middle}), None)
 
 
-def infill_ends(controls: Mapping[str, int], prompt: list[int]) -> set[int]:
-    """If the prompt asks for a middle, the tokens with which a model would go on to another file."""
+def end_tokens(tokenizer: Tokenizer, prompt: list[int]) -> frozenset[int]:
+    """Those of any answer. After a middle, also those with which a model would go on to another file."""
+    controls = tokenizer.control_tokens
     tokens = infill_tokens(controls)
     if not tokens or prompt[-1] != controls[tokens.middle]:
-        return set()
-    return {controls[each] for each in tokens if each in controls}
+        return tokenizer.end_tokens
+    return tokenizer.end_tokens | {controls[each] for each in tokens if each in controls}
 
 
 class SourceFile(NamedTuple):

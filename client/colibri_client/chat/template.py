@@ -55,7 +55,7 @@ def now() -> datetime:
     return datetime.now()
 
 
-def _find_sources(documents: Mapping[str, str], tokenizer: Tokenizer) -> dict[str, str]:
+def find_sources(documents: Mapping[str, str], tokenizer: Tokenizer) -> dict[str, str]:
     """The default template, and the one for requests with tools if the model has one."""
     given = tokenizer.settings.get("chat_template")
     named: dict[Any, Any] = {"default": given}
@@ -78,13 +78,13 @@ def _compiled(sources: Mapping[str, str], tokenizer: Tokenizer) -> dict[str, jin
 
 def check_templates(documents: Mapping[str, str], tokenizer: Tokenizer) -> None:
     """A model needn't have one, but those that it has must compile."""
-    _compiled(_find_sources(documents, tokenizer), tokenizer)
+    _compiled(find_sources(documents, tokenizer), tokenizer)
 
 
 class ChatTemplate:
     def __init__(self, documents: Mapping[str, str], tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        sources = _find_sources(documents, tokenizer)
+        sources = find_sources(documents, tokenizer)
         if "default" not in sources:
             if tokenizer.family != glm_template.FAMILY:
                 raise ColibriError(

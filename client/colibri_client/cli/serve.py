@@ -11,7 +11,6 @@ import click
 import uvloop
 
 from colibri_client.api.access import AccessPolicy
-from colibri_client.api.embedding_routes import embedding_routes
 from colibri_client.api.generation_request import Defaults
 from colibri_client.api.handler import ServerState
 from colibri_client.api.model_pool import LoadOptions, ModelPool
@@ -75,7 +74,7 @@ def run_server(model: str | None, flags: Flags, loading: dict[str, Any], default
 
         async def main() -> bool:
             state = ServerState(ModelPool(each, unserved.pop()), defaults, flags.parallel + flags.queue)
-            app = build_app(state, access, [*embedding_routes(state), *Dashboard(state).routes()])
+            app = build_app(state, access, Dashboard(state).routes())
             return await serve(listener, app, state.pool)
 
         if uvloop.run(main()):

@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import Meta
 
 from colibri_client.generation.drafts import MAX_DRAFT_TOKENS
+from colibri_client.generation.infill import InfillSampler, LineLimits
 from colibrid.common.documents import parse_json
 from colibrid.common.errors import ColibriError
 from colibrid.common.model_defaults import Fraction, Penalty, RepetitionPenalty, Stops, Temperature
@@ -43,6 +44,8 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     prompt_cache: bool = True
     cache_salt: str = ""  # answers share cached prompts only if they have the same one
     raw: bool = False  # the answer goes on from the prompt's own text, and nothing in it is taken for reasoning
+    infill_sampler: InfillSampler | None = None
+    line_limits: LineLimits | None = None
     draft: Literal["auto"] | Annotated[int, Meta(ge=0, le=MAX_DRAFT_TOKENS)] = "auto"
 
 

@@ -1,7 +1,7 @@
 """From sampled tokens to pieces: whole characters, reasoning, tool calls and stop strings."""
 
 from colibri_client.chat.harmony import HarmonyParser
-from colibri_client.chat.infill import infill_ends
+from colibri_client.chat.infill import end_tokens
 from colibri_client.chat.messages import Call, CallDelta, PartialCall
 from colibri_client.chat.reasoning import ReasoningParser
 from colibri_client.chat.stops import StopStringMatcher
@@ -11,6 +11,7 @@ from colibri_client.chat.tools.in_reasoning import ReasoningCalls
 from colibri_client.chat.tools.parser import ToolCallParser
 from colibri_client.chat.tools.syntax import without_marks
 from colibri_client.generation.constraint import Constraint
+from colibri_client.generation.infill import LineLimiter
 from colibri_client.generation.options import Options
 from colibri_client.generation.report import FinishReason, FullPiece, Logprobs, Report
 
@@ -30,11 +31,12 @@ class OutputProcessor:
         self._report = report
         self._calls = calls
         self._constraint = constraint
-        self._ends = tokenizer.end_tokens | infill_ends(tokenizer.control_tokens, prompt)
+        self._ends = end_tokens(tokenizer, prompt)
         self._ignores_ends = options.ignore_eos
         self._decode = tokenizer.text_stream(options.raw)
         self._reasoning = ReasoningParser(tokenizer, prompt, options.raw)
         self._stops = StopStringMatcher(options.stop)
+        self._lines = LineLimiter(options.line_limits) if options.line_limits else None
         # A grammar follows only those calls in the reasoning that a marker token opens.
         self._reasoning_calls = ReasoningCalls(calls.another(reads_spelled=not constraint)) if calls else None
         self._harmony = None
@@ -62,6 +64,9 @@ class OutputProcessor:
                 thought, text, calls = self._find_calls(token, thought, text, ending)
         if self._calls and self._calls.is_done:
             ending = "stop"
+        if self._lines:
+            text = self._lines.feed(text)
+            ending = "length" if self._lines.is_reached else ending
         is_call_interrupted = bool(text or thought or ending)
         text = self._stops.feed(text)
         if self._stops.found:

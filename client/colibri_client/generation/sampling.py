@@ -7,9 +7,11 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from colibri_client.chat.infill import end_tokens
 from colibri_client.chat.reasoning import ReasoningParser
 from colibri_client.chat.tokenizer import Tokenizer
 from colibri_client.generation.constraint import Constraint
+from colibri_client.generation.infill import InfillSampler, sure_tokens
 from colibri_client.generation.options import Options
 from colibri_client.generation.report import Logprobs
 from colibrid.common.errors import ColibriError
@@ -112,6 +114,8 @@ class Sampler:
         self, tokenizer: Tokenizer, prompt: list[int], options: Options, markers: Collection[int] = ()
     ) -> None:
         self._options = options
+        self._ends = end_tokens(tokenizer, prompt)
+        self._spelling = tokenizer.guidance if options.infill_sampler else None
         self.constraint: Constraint | None = None
         last = max(options.logit_bias, default=0)
         if last >= tokenizer.size:
@@ -139,9 +143,25 @@ class Sampler:
             logits[~self.constraint.allowed()[: len(logits)]] = -np.inf
         return logits
 
+    def _only_sure(self, logits: NDArray[np.float32], sampler: InfillSampler) -> NDArray[np.float32]:
+        spelling = self._spelling
+        assert spelling
+        tokens = _ranked(logits, _best(logits, sampler.top_k))
+        weights = np.exp(log_softmax(logits[tokens]))
+        weights = weights[: weights.cumsum().searchsorted(sampler.top_p) + 1]
+        candidates = dict(zip(tokens.tolist(), (weights / weights.sum()).tolist(), strict=False))
+        sure = sure_tokens(candidates, self._ends, lambda token: spelling.decode_bytes([token]))
+        chosen = np.full_like(logits, -np.inf)
+        with np.errstate(divide="ignore"):
+            chosen[list(sure)] = np.log(list(sure.values()))
+        return chosen
+
     def choose(self, logits: NDArray[np.float32], position: int) -> int:
         options = self._options
-        token = sample(self._adjusted(logits), options, position)
+        logits = self._adjusted(logits)
+        if options.infill_sampler:
+            logits = self._only_sure(logits, options.infill_sampler)
+        token = sample(logits, options, position)
         if penalty := options.frequency_penalty + options.presence_penalty * (token not in self._chosen):
             self._offsets[token] = self._offsets.get(token, 0) - penalty
         self._chosen.add(token)

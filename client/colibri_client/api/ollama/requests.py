@@ -4,6 +4,7 @@ from typing import ClassVar
 
 from colibri_client.api.bodies import convert
 from colibri_client.api.generation_request import GenerationRequest, Json, ResponseWriter
+from colibri_client.api.keep_alive import keep_alive_seconds
 from colibri_client.api.ollama.writers import ChatWriter, GenerateWriter
 from colibri_client.api.openai.requests import ChatBody
 from colibri_client.api.shared_fields import ConversationBody
@@ -51,9 +52,14 @@ def _give_ids(messages: list[Message]) -> None:
 class OllamaChatBody(ChatBody, kw_only=True):
     unsupported: ClassVar[IdleValues] = _UNSUPPORTED
 
+    keep_alive: str | float | None = None
+
     @classmethod
     def normalised(cls, fields: Json) -> Json:
         return {"messages": []} | _flattened(fields, has_prompt=bool(fields.get("messages")))
+
+    def idle_seconds(self) -> float | None:
+        return keep_alive_seconds(self.keep_alive)
 
     def to_requests(self) -> list[GenerationRequest]:
         if not self.messages:
@@ -72,6 +78,7 @@ class OllamaChatBody(ChatBody, kw_only=True):
 class GenerateBody(ConversationBody, kw_only=True):
     unsupported: ClassVar[IdleValues] = _UNSUPPORTED
 
+    keep_alive: str | float | None = None
     prompt: str = ""
     suffix: str = ""
     system: str = ""
@@ -80,6 +87,9 @@ class GenerateBody(ConversationBody, kw_only=True):
     @classmethod
     def normalised(cls, fields: Json) -> Json:
         return _flattened(fields, has_prompt=bool(fields.get("prompt") or fields.get("suffix")))
+
+    def idle_seconds(self) -> float | None:
+        return keep_alive_seconds(self.keep_alive)
 
     def to_requests(self) -> list[GenerationRequest]:
         if not self.prompt and not self.suffix:

@@ -29,10 +29,13 @@ _SYNTAX_BY_MARKER: dict[str, type[ToolSyntax]] = {
 }
 
 
+def find_syntax(template: str) -> type[ToolSyntax] | None:
+    return next((syntax for marker, syntax in _SYNTAX_BY_MARKER.items() if marker in template), None)
+
+
 def syntax_of(template: str, controls: Mapping[str, int]) -> ToolSyntax:
-    for marker, syntax in _SYNTAX_BY_MARKER.items():
-        if marker in template:
-            return syntax(template, controls)
+    if syntax := find_syntax(template):
+        return syntax(template, controls)
     raise ColibriError(
         "this model's chat template has no syntax for tool calls that we know. Leave out the tools, or set another "
         "template with `colibrid add PATH --chat-template FILE`"
