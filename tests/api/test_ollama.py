@@ -73,7 +73,7 @@ def test_results_are_paired_with_calls_that_have_no_ids(serve, agent, sandbox, t
 
 
 def test_a_request_with_no_prompt_loads_the_model_or_lets_it_go(serve, sandbox, agent):
-    client = ollama.Client(serve("agent").url)
+    client = ollama.Client(serve(agent).url)
     assert client.generate("agent", keep_alive=0).done_reason == "unload"
     sandbox.unload("agent")
     assert client.show("agent").capabilities == ["completion", "tools", "thinking"]

@@ -105,9 +105,12 @@ def test_a_framework_runs_a_tool_through_the_responses_api(server, monkeypatch, 
     assert server.metric("colibri_requests_total", route="/v1/responses") == before + 2
 
 
-def test_it_fills_in_the_middle(server):
-    request = {"input_prefix": "def add(a, b):\n    return ", "input_suffix": "\n\nprint(add(1, 2))\n", "n_predict": 9}
-    assert server.http.post("/infill", json=request).json()["content"].replace(" ", "").startswith("a+b")
+def test_a_middle_is_asked_for_with_the_models_own_tokens(server, granite):
+    prefix, suffix = "def add(a, b):\n    return ", "\n\nprint(add(1, 2))\n"
+    prompt = AutoTokenizer.from_pretrained(granite).encode(f"<fim_prefix>{prefix}<fim_suffix>{suffix}<fim_middle>")
+    expected = server.openai.completions.create(model="granite", prompt=prompt).choices[0].text
+    filled = server.http.post("/infill", json={"input_prefix": prefix, "input_suffix": suffix, "n_predict": 16}).json()
+    assert (filled["tokens_evaluated"], filled["content"]) == (len(prompt), expected)
 
 
 @pytest.mark.parametrize("task", SCHEMAS)
