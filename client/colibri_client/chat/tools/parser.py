@@ -19,7 +19,7 @@ from colibrid.common.documents import require_shallow
 from colibrid.common.errors import ColibriError
 
 # A preview reads the whole call again. So a long call gets one only when it has grown by this share of its length.
-_PREVIEW_GROWTH = 1 / 1024
+_PREVIEW_GROWTH = 1 / 256
 _UNFINISHED_ESCAPE = re.compile(r"\\(?:[xuU][0-9a-fA-F]{0,7})?\Z")
 _PLAIN_NAME = re.compile(r"[\w.:/-]+")
 _REASONING_MARKER = re.compile("|".join(re.escape(each) for row in REASONING_MARKERS for each in row[:2]))
