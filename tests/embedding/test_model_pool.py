@@ -69,6 +69,15 @@ def test_tasks_and_contexts_are_known_without_loading_and_from_an_older_index(sa
     wait_until(lambda: described() == expected)
 
 
+def test_a_batch_takes_as_many_inputs_as_the_budget_has_room_for(sandbox, tmp_path):
+    sandbox.serve("40M")
+    wide = {"head_dim": 512, "num_key_value_heads": 4, "num_hidden_layers": 4}  # 2 MiB for each KV block
+    with loaded(encoders.write_qwen3(tmp_path / "m", **wide)) as runner:
+        assert (embed(runner, ["abc"] * 64) == embed(runner, "abc")).all()
+        with pytest.raises(ColibriError, match="--ram"):
+            embed(runner, ["abc", "a" * 1000])
+
+
 @pytest.mark.slow
 def test_retrieval_between_chats_loads_each_model_once(sandbox, tmp_path, small, embedder):
     for model in (small, encoders.RERANKERS["logits"](tmp_path / "reranker")):

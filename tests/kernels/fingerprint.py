@@ -9,9 +9,10 @@ import sys
 import numpy as np
 
 import colibri_client
-from colibri_kernels.common.layout import zeros
+from colibri_kernels.common.layout import activation_width, zeros
 from colibri_kernels.cpu import steps
 from colibri_kernels.cpu.pool import Pool
+from colibri_kernels.cpu.steps.encoder import gelu
 from colibri_kernels.quant.encodings import ENCODINGS
 from tests.kernels.helpers import encode, fitted, multiply, run
 from tests.support import tiny
@@ -47,6 +48,9 @@ def results(pool, models):
     widened = zeros((1, 1 << 16))
     run(pool, steps.embed, steps.Matrix("f16", halves.ctypes.data, 1, len(halves)), np.array([0]), 1.0, widened)
     yield "every float16", widened
+    finite = np.nan_to_num(widened, posinf=0, neginf=0)
+    run(pool, gelu, finite, 1 << 16, activated := zeros((1, activation_width(1 << 16))))
+    yield "its GELU", activated
     for name in models:
         with colibri_client.load(name) as model:
             yield name, model.logits(tiny.TOKENS)

@@ -12,11 +12,18 @@ from conversion.base import ModelBase, TextModel  # noqa: E402
 load_hparams = ModelBase.load_hparams
 
 
-def with_released_layer_types(*given):
+def with_released_layer_types(*given, **named):
     """transformers renames Flash-Next's sparse layers. The converter would then write a file that llama.cpp dies on."""
-    return json.loads(json.dumps(load_hparams(*given), default=str).replace("indexed_attention", "full_attention"))
+    text = json.dumps(load_hparams(*given, **named), default=str)
+    return json.loads(text.replace("indexed_attention", "full_attention"))
 
 
+def without_sentencepiece(_):
+    """For a Qwen3, it imports that package only to find that there is no tokenizer.model."""
+    raise FileNotFoundError
+
+
+TextModel._set_vocab_sentencepiece = without_sentencepiece
 ModelBase.load_hparams = staticmethod(with_released_layer_types)
 # It knows a tokenizer by a hash of its output, and has never met the tests'.
 TextModel.get_vocab_base_pre = lambda *_: pre_tokenizer

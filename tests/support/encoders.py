@@ -27,6 +27,7 @@ BERT = {
     "type_vocab_size": 2,
     "layer_norm_eps": 1e-5,
 }
+QWEN3 = tiny.REFERENCES["qwen3-dense"] | {"hidden_size": 42, "architectures": ["Qwen3ForCausalLM"]}
 RERANKER = {"architectures": ["BertForSequenceClassification"], "id2label": {"0": "LABEL_0"}}
 QUERY = "Which bird hovers?"
 # The last is past one split of the attention's softmax.
@@ -115,8 +116,7 @@ def write_bert(folder, files=None, dtype=np.float32, lowercase=True, is_original
 
 def write_qwen3(folder, files=None, **changes):
     """It has no head, though its config unties one, and no `model.` in its names. Its tokenizer ends each text."""
-    sizes = {"hidden_size": 42, "head_dim": 24, "architectures": ["Qwen3ForCausalLM"], "dtype": ml_dtypes.bfloat16}
-    tiny.write_model(folder, **tiny.REFERENCES["qwen3-dense"] | sizes | changes)
+    tiny.write_model(folder, **QWEN3 | {"dtype": ml_dtypes.bfloat16} | changes)
     weights = load_file(folder / "model.safetensors")
     del weights["lm_head.weight"]
     bare = {name.removeprefix("model."): values for name, values in weights.items()}

@@ -28,7 +28,7 @@ _SUPPORTED = {
     **dict.fromkeys(("swiglu_clamp", "swiglu_clamp_exp", "swiglu_clamp_shexp", "attention.rope_pattern"), (0,)),
     **dict.fromkeys(("attn_logit_softcapping", "attention.clamp_kqv", "attention.temperature_scale"), (0,)),
     **dict.fromkeys(("attention.shared_kv_layers", "rope.scale_linear"), (0,)),
-    **dict.fromkeys(("attention.causal", "rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor"), (1,)),
+    **dict.fromkeys(("rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor"), (1,)),
 }
 
 
@@ -54,7 +54,8 @@ def config_of(metadata: Metadata, shapes: dict[str, tuple[int, ...]], path: Path
     keys = Keys(metadata, f"{architecture.name}.", path)
     for key, supported in _SUPPORTED.items():
         keys.require(key, supported)
-    may_be_linear = "linear" in FAMILIES[model_type].supported["rope_type"]
+    keys.require("attention.causal", (not FAMILIES[model_type].is_encoder,))
+    may_be_linear = "linear" in FAMILIES[model_type].supported.get("rope_type", ())
     keys.require("rope.scaling.type", ("none", "yarn", "linear") if may_be_linear else ("none", "yarn"))
     if not architecture.has_sliding_window:
         keys.require("attention.sliding_window", (0,))

@@ -15,6 +15,7 @@ from colibrid.formats.gguf.config import config_of, family_of
 from colibrid.formats.gguf.fused import unfused
 from colibrid.formats.gguf.header import Header
 from colibrid.formats.gguf.ollama import as_llama_cpp
+from colibrid.formats.gguf.pooling import pooling_documents, refuse_reranker
 from colibrid.formats.gguf.tensor_scales import scale_of_expert, take_tensor_scales
 from colibrid.formats.gguf.vocabulary import vocabulary_documents
 from colibrid.formats.gguf_keys import Keys
@@ -152,6 +153,7 @@ def assemble(headers: list[Header]) -> Manifest:
     _check_set(headers)
     headers = _in_usual_form(headers)
     path = headers[0].path
+    refuse_reranker(headers[0].metadata, [name for header in headers for name in header.entries], path)
     tensors = _our_tensors(headers)
     config = _config(headers)
     layout = expert_layout_of(config, path)
@@ -228,4 +230,6 @@ def with_head(manifest: Manifest, headers: list[Header], head: list[Header]) -> 
 def documents_of(headers: list[Header]) -> dict[str, str]:
     headers = _in_usual_form(headers)
     config = msgspec.json.encode(_config(headers)).decode()
-    return {"config.json": config, **vocabulary_documents(headers[0].metadata, headers[0].path)}
+    metadata, path = headers[0].metadata, headers[0].path
+    pooling = pooling_documents(metadata, path)
+    return {"config.json": config, **vocabulary_documents(metadata, path, may_add_end=bool(pooling)), **pooling}

@@ -9,6 +9,7 @@ import msgspec
 from colibrid.common.end_tokens import END_TOKENS
 from colibrid.common.errors import ColibriError
 from colibrid.formats.gguf.header import Metadata
+from colibrid.formats.gguf.word_pieces import word_piece_tokenizer
 from colibrid.formats.gguf_keys import Keys
 
 Json = dict[str, Any]
@@ -127,9 +128,10 @@ _TOKENIZERS: dict[str, Callable[[Keys], _TokenizerParts]] = {
 }
 
 
-def _starting_with(token: str, number: int) -> Json:
-    single = [{"SpecialToken": {"id": token, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
-    known = {token: {"id": token, "ids": [number], "tokens": [token]}}
+def _framed_by(tokens: list[str], starts: list[int], ends: list[int]) -> Json:
+    before, after = ([{"SpecialToken": {"id": tokens[x], "type_id": 0}} for x in each] for each in (starts, ends))
+    single = [*before, {"Sequence": {"id": "A", "type_id": 0}}, *after]
+    known = {tokens[x]: {"id": tokens[x], "ids": [x], "tokens": [tokens[x]]} for x in (*starts, *ends)}
     return {"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": known}
 
 
@@ -145,7 +147,7 @@ def _token_types(keys: Keys, tokens: list[str], roles: dict[str, int]) -> list[i
     return types
 
 
-def _tokenizer(keys: Keys, tokens: list[str], kind: _TokenizerParts, roles: dict[str, int]) -> Json:
+def _tokenizer(keys: Keys, tokens: list[str], kind: _TokenizerParts, roles: dict[str, int], may_add_end: bool) -> Json:
     vocabulary: dict[str, int] = {}
     for number, token in enumerate(tokens):  # Of duplicate tokens, the first keeps its text.
         vocabulary[f"{token}\ufdd0{number}" if token in vocabulary else token] = number
@@ -158,23 +160,29 @@ def _tokenizer(keys: Keys, tokens: list[str], kind: _TokenizerParts, roles: dict
     merges = [pair for pair in kind.model["merges"] if all(each in vocabulary for each in (*pair, "".join(pair)))]
     tokenizer = {"version": "1.0", "added_tokens": added, **kind.steps}
     is_gemma = keys.get("model", str) == "gemma4"  # its first files wrongly say that it has no start token
-    start = roles.get("bos")
-    if start is not None and (is_gemma or keys.get("add_bos_token", bool, kind.adds_start)):
-        tokenizer["post_processor"] = _starting_with(tokens[start], start)
+    adds_start = "bos" in roles and (is_gemma or keys.get("add_bos_token", bool, kind.adds_start))
+    adds_end = "eos" in roles and may_add_end and keys.get("add_eos_token", bool, False)
+    if adds_start or adds_end:
+        starts, ends = [roles["bos"]] if adds_start else [], [roles["eos"]] if adds_end else []
+        tokenizer["post_processor"] = _framed_by(tokens, starts, ends)
     return tokenizer | {"model": {"type": "BPE", "vocab": vocabulary, **kind.model, "merges": merges}}
 
 
-def vocabulary_documents(metadata: Metadata, path: Path) -> dict[str, str]:
+def vocabulary_documents(metadata: Metadata, path: Path, may_add_end: bool = False) -> dict[str, str]:
+    """`may_add_end` is for an embedding model, whose texts end with a token if the file says so."""
     keys = Keys(metadata, "tokenizer.ggml.", path)
     name = keys.get("model", str, "none")
     if name in ("none", "no_vocab"):
         return {}
+    if name == "bert":
+        return {"tokenizer.json": msgspec.json.encode(word_piece_tokenizer(keys)).decode()}
     if name not in _TOKENIZERS:
-        raise ColibriError(f"{path}: the tokenizer {name!r:.100} is not supported. Supported: {', '.join(_TOKENIZERS)}")
+        supported = ", ".join([*_TOKENIZERS, "bert"])
+        raise ColibriError(f"{path}: the tokenizer {name!r:.100} is not supported. Supported: {supported}")
     tokens = keys.get("tokens", list[str])
     roles = {role: keys.get(f"{role}_token_id", int, -1) for role in (*_NAMED, "eot", "eom")}
     roles = {role: number for role, number in roles.items() if 0 <= number < len(tokens)}
-    tokenizer = _tokenizer(keys, tokens, _TOKENIZERS[name](keys), roles)
+    tokenizer = _tokenizer(keys, tokens, _TOKENIZERS[name](keys), roles, may_add_end)
     ends = [roles[role] for role in ("eos", "eot", "eom") if role in roles]
     ends += [each for each in keys.get("eos_token_ids", list[int], []) if 0 <= each < len(tokens)]  # ollama's
     # Where `</s>` has the normal type it is an HTML tag, and isn't among the added tokens.

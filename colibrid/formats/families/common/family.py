@@ -1,13 +1,15 @@
 """The facts that describe a family."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from colibrid.formats.config_values import Config
 from colibrid.formats.families.common.gguf_names import OUTER
 from colibrid.formats.families.common.options import PLAIN_OPTIONS, Supported
 from colibrid.formats.gguf_keys import Keys
+
+Shapes = Mapping[str, tuple[int, ...]]
 
 _SINGLE_EXPERT = re.compile(r"ffn_(gate|up|down)\.(\d{1,9})\.weight", re.ASCII)
 
@@ -16,7 +18,7 @@ class Architecture(NamedTuple):
     """How llama.cpp writes a family. The tables map its names for tensors to a checkpoint's."""
 
     name: str  # `general.architecture`. A dense family and an MoE one may share it
-    config: Callable[[Keys, Collection[str]], Config]  # the family's own part of config.json, from keys and tensors
+    config: Callable[[Keys, Shapes], Config]  # the family's own part of config.json, from keys and tensors
     layer: Mapping[str, str]  # what follows a layer's number
     outer: Mapping[str, str] = OUTER
     may_split_experts: bool = False  # the first Mixtral files have a tensor for each matrix of each expert
