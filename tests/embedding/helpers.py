@@ -4,8 +4,8 @@ import numpy as np
 
 from colibri_client.api.embedding_requests import Computed
 from colibri_client.api.llama_server.rerank import RerankBody
-from colibri_client.api.openai.embeddings import answer_embeddings
-from colibri_client.embedding.batches import pool_all
+from colibri_client.api.openai.embeddings import OpenAIEmbeddingBody
+from colibri_client.embedding.batches import pool_batch
 from colibri_client.engine.runner import Runner
 from tests.support.encoders import QUERY, TEXTS
 
@@ -14,8 +14,15 @@ def loaded(model, threads=None, prefill_chunk=None):
     return closing(Runner(model, None, None, threads, prefill_chunk))
 
 
+def respond(runner, body):
+    inputs, vectors = body.inputs(runner), []
+    while len(vectors) < len(inputs):
+        vectors += pool_batch(runner, inputs, len(vectors))
+    return body.response(runner, Computed(inputs, vectors))
+
+
 def embed(runner, texts=TEXTS, **fields):
-    response = answer_embeddings(runner, {"input": texts, **fields})
+    response = respond(runner, OpenAIEmbeddingBody.parse({"input": texts, **fields}))
     return np.array([each["embedding"] for each in response["data"]], np.float32)
 
 
@@ -25,8 +32,7 @@ def in_order(results):
 
 def scores(runner, documents=TEXTS, query=QUERY, **fields):
     body = RerankBody.parse({"query": query, "documents": documents, **fields})
-    inputs = body.inputs(runner)
-    return in_order(body.response(runner, Computed(inputs, pool_all(runner, inputs)))["results"])
+    return in_order(respond(runner, body)["results"])
 
 
 def results_of(runner, texts=TEXTS):

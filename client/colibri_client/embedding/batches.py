@@ -62,10 +62,3 @@ def pool_batch(runner: Runner, inputs: Sequence[Input], start: int, check: Check
         raise ColibriError(f"{runner.name} gave a NaN or an infinity. Its weights may be damaged")
     ends = np.cumsum([chunk.outputs for chunk in chunks])
     return [pooled(rows, pipeline) for rows in np.split(states, ends[:-1])]
-
-
-def pool_all(runner: Runner, inputs: Sequence[Input]) -> list[Vector]:
-    vectors: list[Vector] = []
-    while len(vectors) < len(inputs):
-        vectors += pool_batch(runner, inputs, len(vectors))
-    return vectors

@@ -1,19 +1,15 @@
 """OpenAI's requests for embeddings, and their responses."""
 
 import base64
-from collections.abc import Mapping
 from typing import Literal
 
-import msgspec
 import numpy as np
 
 from colibri_client.api.embedding_requests import (
     Computed,
     EmbeddingBody,
     Json,
-    as_list,
 )
-from colibri_client.embedding.batches import pool_all
 from colibri_client.embedding.inputs import Input, Limit, from_text, from_tokens
 from colibri_client.embedding.pooling import Vector
 from colibri_client.engine.runner import Runner
@@ -55,13 +51,3 @@ class OpenAIEmbeddingBody(EmbeddingBody, kw_only=True):
         vectors = self._embeddings(computed, normalises=bool(runner.pipeline and runner.pipeline.normalises))
         data = [{"object": "embedding", "index": n, "embedding": self._encoded(x)} for n, x in enumerate(vectors)]
         return {"object": "list", "data": data, "model": runner.name, "usage": computed.usage}
-
-
-def answer_embeddings(runner: Runner, fields: Mapping[str, object]) -> Json:
-    """The response to a body of /v1/embeddings, computed in this thread. A bad one raises a ColibriError."""
-    body = OpenAIEmbeddingBody.parse(fields)
-    inputs = body.inputs(runner)
-    response: Json = msgspec.to_builtins(
-        body.response(runner, Computed(inputs, pool_all(runner, inputs))), enc_hook=as_list
-    )
-    return response
