@@ -91,6 +91,7 @@ def test_fewer_dimensions_are_normalised_again_if_the_model_normalises(server):
         ({"input": [-1]}, "own tokenizer"),
         ({"input": [CLS] * (LIMIT + 1)}, "has 301 tokens"),
         ({"input": ["a"] * 32769}, "the limit is 32768"),
+        ({"input": " " * 2**20}, "nearly all white space"),
         ({"input": None}, "missing required field `input`"),
         ({"dimensions": 43}, "have 42"),
         ({"dimensions": 0}, "dimensions"),

@@ -27,6 +27,7 @@ MAX_PROMPT_CHARACTERS = 1 << 24  # several times the text of a million tokens
 # Encoding takes some 200 bytes of memory for each character, so a long text is first counted in pieces.
 _PIECE_CHARACTERS = 1 << 15
 _TOKENS_PER_CUT = 128  # more than a cut can add, even through a control token's name
+_MAX_SPARSE_CHARACTERS = 1 << 19  # that are searched for enough tokens to fill a short context
 
 # Unicode keeps these two for a program's own use. They bracket the index of a control token that a user typed.
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
@@ -161,6 +162,10 @@ class Tokenizer:
             [encoding] = self._tokenizer.encode_batch_fast([text[:size]], add_special_tokens=False)
             if size >= len(text) or len(encoding) > tokens + _TOKENS_PER_CUT:
                 return encoding, size >= len(text)
+            if size >= max(_MAX_SPARSE_CHARACTERS, 64 * tokens):
+                raise ColibriError(
+                    f"a text's first {size} characters are nearly all white space or unknown words. Shorten it"
+                )
             size *= 4
 
     def framed(self, text: tokenizers.Encoding, second: tokenizers.Encoding | None = None) -> tokenizers.Encoding:
