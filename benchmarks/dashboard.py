@@ -12,7 +12,7 @@ import numpy as np
 
 import colibri_client
 from benchmarks.api import serving
-from benchmarks.browser import chromium
+from benchmarks.browser import headless
 from benchmarks.grid import write_grid
 from benchmarks.latency import command, seconds_to_first_byte
 from benchmarks.setting import Setting, colibrid, spread, verdict
@@ -57,7 +57,7 @@ def run(setting: Setting) -> bool:
     seconds_to_first_byte(command("colibri-client", "atlas", "grid"))
     with (
         serving(setting, model="grid") as server,
-        chromium() as browser,
+        headless("chromium") as browser,
         colibri_client.load("grid", threads=1) as model,
     ):
         with colibri_client.connect() as daemon:

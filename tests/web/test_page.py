@@ -10,37 +10,25 @@ from playwright.sync_api import expect
 from tests.support import tiny
 from tests.support.api import write_agent
 from tests.support.sandbox import wait_until
+from tests.web.page import DONE, LONG_NAME, ask, last_sent, picture, send, settled
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
-DONE = '.assistant[aria-busy="false"]'
+HIDE = """isHidden => {
+    Object.defineProperty(document, "hidden", { value: isHidden, configurable: true });
+    document.dispatchEvent(new Event("visibilitychange"));
+}"""
 
 
-def send(page, text):
-    page.get_by_role("textbox", name="Message").fill(text)
-    page.keyboard.press("Enter")
-
-
-def picture(page, canvas):
-    page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
-    return page.locator(canvas).evaluate("canvas => canvas.toDataURL()")
-
-
-def settled(page, canvas):
-    while (before := picture(page, canvas)) != (page.wait_for_timeout(600) or picture(page, canvas)):
-        pass
-    return before
-
-
-def test_an_answer_streams_in_with_its_reasoning_folded_and_its_figures(sandbox, serve, agent, visit):
-    server = serve(agent, "--think", is_scripted=True)
-    server.script("Let me see.</think># Title\n\nSome **bold** text<|end|>")
+def test_the_figures_are_those_of_the_answer_even_for_a_tab_that_was_hidden(sandbox, serve, agent, visit):
+    server = serve(agent, "--max-tokens=30", "--temperature=0")
     page = visit(server)
-    expect(page.locator("#model")).to_have_value("agent")
-    send(page, "Hello")
-    expect(page.locator(f"{DONE} .answer strong")).to_have_text("bold")
-    expect(page.get_by_text("Let me see.")).to_be_hidden()
-    page.get_by_text("Reasoning").click()
-    expect(page.get_by_text("Let me see.")).to_be_visible()
+    expect(page.locator("#chart-legend")).to_contain_text("up to 0.00 tokens/s")
+    page.evaluate(HIDE, True)
+    ask(page, "Hello")
+    page.wait_for_timeout(2500)  # longer than the page remembers a counter
+    expect(page.locator("#speed-note")).to_have_text("no answer yet")
+    page.evaluate(HIDE, False)
+    expect(page.locator("#chart-legend")).to_contain_text(re.compile(r"up to [1-9][\d.]* tokens/s"))
 
     [answer] = server.http.get("/dashboard/state").json()["answers"]
     expect(page.locator("#prefill")).to_have_text(f"{answer['prompt_tokens']}of {answer['prompt_tokens']}")
@@ -51,12 +39,6 @@ def test_an_answer_streams_in_with_its_reasoning_folded_and_its_figures(sandbox,
     expect(page.locator("#tiers-legend")).to_contain_text(f"RAM {sandbox.model_status('agent')['experts']['ram']}")
     expect(page.locator("#clients")).to_contain_text(f"pid {server.process.pid}")
     expect(page.locator("#drives")).to_contain_text(str(agent))
-
-    with page.expect_request("**/v1/chat/completions") as second:
-        send(page, "More")
-    assert [each["content"] for each in second.value.post_data_json["messages"]] == [
-        *("Hello", "# Title\n\nSome **bold** text", "More")
-    ]
 
 
 def test_a_slow_answer_shows_as_it_comes_and_can_be_stopped(sandbox, serve, tmp_path, visit):
@@ -76,21 +58,24 @@ def test_a_slow_answer_shows_as_it_comes_and_can_be_stopped(sandbox, serve, tmp_
         assert 2 <= page.locator(".answer").last.inner_text().count("word") < 300
 
 
-def test_a_prompt_that_is_stopped_stays_unfinished_and_is_offered_again(sandbox, serve, tmp_path, visit):
-    folder = write_agent(tmp_path / "slow", **tiny.WIDE, num_hidden_layers=3)  # The last reads nothing for a prompt.
-    sandbox.serve_faulty("16M", {folder: {"rate": 20e6}})
-    server = serve(folder, "--prefill-chunk=32")
-    page = visit(server)
-    send(page, text := "A line.\n" * 120)
-    expect(page.locator("#prefill")).to_contain_text(re.compile(r"^[1-9]"))
-    page.get_by_role("tab", name="Brain").click()
+def test_the_first_pass_shows_its_progress_and_can_be_stopped(sandbox, serve, tmp_path, visit):
+    folder = write_agent(tmp_path / "slow", **tiny.WIDE, num_hidden_layers=4)  # The last reads nothing for a prompt.
+    sandbox.serve_faulty("16M", {})
+    server = serve(folder, "--max-tokens=2", "--temperature=0")
+    page = visit(server, "brain")
+    sandbox.set_rules({folder: {"rate": 1e6}})
+    send(page, "A line.\n" * 20)
+    for node in ("#brain-progress", ".note"):
+        expect(page.locator(node)).to_contain_text(re.compile(r"Reading the prompt: [1-9]\d?% of 1\d\d tokens"))
+    expect(page.locator("#prefill")).to_contain_text(re.compile(r"^[1-9]\d?%"))
+    expect(page.locator("#hit-rate-note")).to_have_text("in its first pass")
     page.keyboard.press("Escape")
     expect(page.get_by_text("Stopped.")).to_be_in_viewport()
-    expect(page.locator("#prompt")).to_have_value(text)
+    sandbox.set_rules({})
     server.wait_for(active=0)
-    [answer] = server.http.get("/dashboard/state").json()["answers"]
-    assert (answer["prompt_done"] < answer["prompt_tokens"], answer["sampled_tokens"]) == (True, 0)
-    assert all(answer["split"].values())
+    expect(page.locator("#brain-progress")).to_be_hidden()
+    ask(page, "Instead")
+    assert last_sent(page) == ["Instead"]
 
 
 def test_the_brain_lights_up_for_any_client_and_tells_of_each_cell(sandbox, serve, agent, visit):
@@ -138,13 +123,10 @@ def test_the_atlas_says_how_to_measure_it_and_then_turns_and_zooms(sandbox, serv
         action()
         wait_until(lambda: picture(page, "#galaxy") not in pictures)
         pictures.append(picture(page, "#galaxy"))
-    page.get_by_role("button", name="law").click()
-    page.locator("#galaxy").press("n")
-    expect(page.locator("#expert .bar")).to_have_count(3)
 
 
 def test_the_page_says_when_the_daemon_or_the_server_is_away_and_carries_on(sandbox, serve, agent, visit):
-    server = serve(agent, "--max-tokens=4")
+    server = serve(agent, "--max-tokens=4", "--temperature=0")
     page = visit(server, "brain")
     expect(page.locator("#brain-title")).to_contain_text("16 experts")
     os.kill(pid := sandbox.status()["pid"], signal.SIGSTOP)
@@ -165,7 +147,7 @@ def test_the_page_says_when_the_daemon_or_the_server_is_away_and_carries_on(sand
     expect(page.get_by_role("alert")).to_contain_text("The server is not answering")
     send(page, "Still there?")
     expect(page.locator(DONE).last).to_contain_text("Failed: the server is not answering")
-    expect(page.locator("#prompt")).to_have_value("Still there?")
+    expect(page.get_by_role("button", name="Retry").last).to_be_enabled()
 
 
 def test_markup_stays_text(sandbox, serve, tmp_path, visit):
@@ -188,13 +170,13 @@ def test_markup_stays_text(sandbox, serve, tmp_path, visit):
     expect(page.locator("#model option")).not_to_have_text(MARKUP)
     send(page, MARKUP)
     expect(page.locator(f"{DONE} .answer").last).to_have_text(f"{MARKUP} [a](javascript:alert(1)) b")
-    expect(page.locator(".user").last).to_have_text(MARKUP)
+    expect(page.locator(".user .text").last).to_have_text(MARKUP)
     expect(page.locator("details div").last).to_have_text(MARKUP)
     assert page.locator("body img, body b").count() == 1
 
 
 def test_with_a_key_the_page_asks_for_it_once(sandbox, serve, agent, visit):
-    server = serve(agent, "--max-tokens=4", key="s3crèt")
+    server = serve(agent, "--max-tokens=4", "--temperature=0", key="s3crèt")
     for path in ("state", "atlas", "files/../state"):
         assert server.http.get(f"/dashboard/{path}").status_code == 401
     page = visit(server)
@@ -208,21 +190,27 @@ def test_with_a_key_the_page_asks_for_it_once(sandbox, serve, agent, visit):
     expect(page.locator(DONE)).to_contain_text("limit of tokens")
 
 
-@pytest.mark.parametrize("scheme", ["light", "dark"])
-def test_a_narrow_window_holds_every_view_and_the_keyboard_reaches_them(sandbox, serve, agent, small, visit, scheme):
-    sandbox.colibrid("add", small, f"--name={'long-' * 19}name")
-    page = visit(serve(agent), viewport={"width": 340, "height": 700}, color_scheme=scheme)
+def test_a_narrow_window_holds_every_view_and_the_keyboard_reaches_them(visit, server):
+    page = visit(server, viewport={"width": 340, "height": 700})
     expect(page.locator("#model")).to_have_value("agent")
     page.keyboard.press("Tab")
-    for view in ("brain", "atlas", "dashboard"):
+    for view in ("brain", "atlas", "chat", "dashboard"):
         page.keyboard.press("ArrowRight")
         expect(page.locator(f"#{view}")).to_be_visible()
-        assert page.evaluate("document.documentElement.scrollWidth") == 340
+        assert page.evaluate("document.documentElement.scrollWidth") <= 340
     page.keyboard.press("Tab")
-    page.keyboard.press("ArrowDown")
+    expect(page.locator("#model")).to_be_focused()
+    page.locator("#model").select_option(LONG_NAME)
     expect(page.locator("#tiers-legend")).to_contain_text("Disk only 16")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 340
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_the_theme_is_the_systems_until_it_is_switched(visit, server, scheme):
+    page = visit(server, color_scheme=scheme)
     background = page.locator("body").evaluate("body => getComputedStyle(body).backgroundColor")
-    assert (int(background[4:].split(",")[0]) > 128) == (scheme == "light")
-    page.keyboard.press("Tab")
-    page.keyboard.press("Enter")
+    is_dark = page.evaluate("matchMedia('(prefers-color-scheme: dark)').matches")  # Firefox can't be told which it is
+    assert (int(background[4:].split(",")[0]) < 128) == is_dark
+    page.locator("#theme").press("Enter")
+    page.reload()
     expect(page.locator("body")).not_to_have_css("background-color", background)

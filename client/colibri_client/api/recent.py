@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
+from colibri_client.engine.engine import Engine
 from colibri_client.engine.generation import Generation
 from colibri_client.generation.report import Report
 
@@ -20,14 +21,23 @@ class TrackedGeneration:
     first_token_seconds: float | None = None
     prompt_done: int = 0  # as it ended
 
+    def _prompt_share(self, done: int) -> float:
+        """With a part of the pass that is under way, since one pass of a streamed model can take minutes."""
+        total = max(1, self.report.prompt_tokens)
+        engine: Engine | None = getattr(self.generation, "engine", None)  # it has none while it waits in the queue
+        tokens, share = engine.misses.routing_counts.progress() if engine else (0, 0.0)
+        return (done + share * min(tokens, total - done)) / total
+
     def stats(self) -> dict[str, Any]:
         report = self.report
+        done = self.generation.prompt_done if self.generation else self.prompt_done
         counts = ("prompt_tokens", "cached_tokens", "sampled_tokens")
         return {name: getattr(report, name) for name in counts} | {
             "number": self.number,
             "model": self.model,
             "is_running": self.generation is not None,
-            "prompt_done": self.generation.prompt_done if self.generation else self.prompt_done,
+            "prompt_done": done,
+            "prompt_share": self._prompt_share(done),
             "first_token_seconds": self.first_token_seconds,
             "tokens_per_second": report.decoded_tokens / report.decode_seconds if report.decode_seconds else None,
             "split": report.seconds_by_stage,

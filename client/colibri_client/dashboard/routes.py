@@ -1,6 +1,7 @@
 """What the page loads, and what it asks for several times a second. These routes are its own, and no API."""
 
 import asyncio
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from starlette.routing import Route
 
 from colibri_client.api.handler import ServerState
 from colibri_client.atlas.affinity import affinities
+from colibri_client.dashboard.last_minute import LastMinute, Sample
 from colibri_kernels.cpu.backends import choose_backend
 from colibrid.common.errors import ColibriError
 from colibrid.common.machine import cpu_name, total_memory
@@ -22,13 +24,23 @@ from colibrid.ipc.connection import Connection, connect
 A = TypeVar("A", bound=protocol.Message)
 
 PATIENCE_SECONDS = 3
+SAMPLE_SECONDS = 1
+POLL_SECONDS = 0.005
+_SILENT = f"it has not answered in {PATIENCE_SECONDS} s"
 _NOTHING: dict[str, Any] = dict.fromkeys(("status", "model", "snapshot", "problem"))
 _FILES = {path.name: path for path in Path(__file__).with_name("files").iterdir()}
-_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".mjs": "text/javascript",
+    ".svg": "image/svg+xml",
+    ".txt": "text/plain",
+}
 # Should a model's text ever pass for markup, it could still run nothing and call nobody.
 _POLICY = (
     "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
-    "require-trusted-types-for 'script'"
+    "object-src 'none'; require-trusted-types-for 'script'"
 )
 _HEADERS = {"Content-Security-Policy": _POLICY, "X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
 
@@ -42,6 +54,8 @@ class Dashboard:
         self._server = server
         self._connection: Connection | None = None
         self._thread = ThreadPoolExecutor(1, "colibri-dashboard")  # the connection's
+        self._last_minute = LastMinute()
+        self._sampling: asyncio.Task[None] | None = None
         cpu = {"cpu": cpu_name(), "threads": server.pool.threads, "kernels": choose_backend().name}
         self._hardware = cpu | {"memory_bytes": total_memory()}
 
@@ -60,16 +74,22 @@ class Dashboard:
         return Response(path.read_bytes(), headers=_HEADERS, media_type=_TYPES.get(path.suffix))
 
     def _ask(self, request: protocol.Request, kind: type[A]) -> A:
-        """Looking starts no daemon."""
+        """Looking starts no daemon. It gives up on one that hangs, which would keep the server from exiting."""
         if self._connection is None or not self._connection.is_alive:
             self._connection = connect(self._server.pool.socket)
-        return self._connection.ask(request, kind)
+        asked = self._connection.send(request)
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not isinstance(response := self._connection.poll(asked), kind):
+            if time.monotonic() > deadline:
+                raise ColibriError(_SILENT)
+            time.sleep(POLL_SECONDS)
+        return response
 
     def _look(self, wanted: str, has_experts: bool) -> dict[str, Any]:
         found = dict(_NOTHING)
         try:
             found["status"] = status = self._ask(protocol.GetStatus(), protocol.Status)
-            names = [model.name for model in status.models]
+            names = [model.name for model in status.models if model.task == "generation"]
             found["model"] = next((name for name in (wanted, self._server.pool.default, *names) if name in names), None)
             if found["model"] and has_experts:
                 found["snapshot"] = self._ask(protocol.GetSnapshot(found["model"]), protocol.Snapshot)
@@ -77,15 +97,36 @@ class Dashboard:
             found["problem"] = str(error)
         return found
 
-    async def _state(self, request: Request) -> Response:
-        query = request.query_params
-        looking = asyncio.wrap_future(self._thread.submit(self._look, query.get("model", ""), "experts" in query))
+    async def _look_in_time(self, wanted: str = "", has_experts: bool = False) -> dict[str, Any]:
+        looking = asyncio.wrap_future(self._thread.submit(self._look, wanted, has_experts))
         try:
-            found = await asyncio.wait_for(looking, PATIENCE_SECONDS)
+            return await asyncio.wait_for(looking, PATIENCE_SECONDS)
         except TimeoutError:
-            found = _NOTHING | {"problem": f"it has not answered in {PATIENCE_SECONDS} s"}
-        recent = self._server.recent
-        return _json(found | {"answers": recent.stats(), "tokens": recent.tokens, "hardware": self._hardware})
+            return _NOTHING | {"problem": _SILENT}
+
+    async def _keep_sampling(self) -> None:
+        while True:
+            status = (await self._look_in_time())["status"]
+            bytes_read = sum(drive.bytes_read for drive in status.drives) if status else None
+            self._last_minute.add(Sample(time.monotonic(), self._server.recent.tokens, bytes_read))
+            await asyncio.sleep(SAMPLE_SECONDS)
+
+    def _context_tokens(self, model: str) -> int | None:
+        """Known only while this server has the model loaded."""
+        thread = self._server.pool.loaded.get(model)
+        if not thread or not thread.loaded.done() or thread.loaded.exception():
+            return None
+        return thread.loaded.result().context.tokens
+
+    async def _state(self, request: Request) -> Response:
+        # Only from the first look on, so that a server whose page nobody opens leaves the daemon alone.
+        self._sampling = self._sampling or asyncio.create_task(self._keep_sampling())
+        query = request.query_params
+        found = await self._look_in_time(query.get("model", ""), "experts" in query)
+        found["context_tokens"] = self._context_tokens(found["model"])
+        found["answers"] = self._server.recent.stats()
+        found["last_minute"] = self._last_minute.rates()
+        return _json(found | {"hardware": self._hardware})
 
     async def _atlas(self, request: Request) -> Response:
         def read() -> dict[str, Any]:

@@ -21,6 +21,7 @@ class RoutingCounts:
         self.is_profiling = False  # if set, the daemon learns nothing from these counts
         self._reported_at = time.monotonic()
         self._tokens = self._reported_experts = 0
+        self._is_running = False
         self._earlier = np.zeros(experts, np.int64)  # of whole passes that are not yet reported
         self._earlier_tokens = self._reported_hits = self._reported_misses = 0
 
@@ -28,8 +29,14 @@ class RoutingCounts:
     def is_due(self) -> bool:
         return self._earlier_tokens >= REPORT_TOKENS or time.monotonic() - self._reported_at >= REPORT_SECONDS
 
+    def progress(self) -> tuple[int, float]:
+        """The running pass's tokens, and roughly what share of the layers has routed them. Any thread may ask."""
+        [chosen] = (self.counts > 0).nonzero()  # of a copy, since the kernels are writing
+        return (self._tokens, int(chosen[-1]) / len(self.counts)) if self._is_running and len(chosen) else (0, 0.0)
+
     def begin(self, tokens: int) -> None:
         self.counts.fill(0)
+        self._is_running = True
         self._tokens = tokens
         self._reported_experts = 0
         self.missed = self.unneeded[0] = 0
@@ -39,6 +46,7 @@ class RoutingCounts:
 
         A pass whose first layers have been reported is reported to its end. A draft's report covers just the MTP layer.
         """
+        self._is_running = False
         self.misses += self.missed
         self.hits += int(np.count_nonzero(self.counts) - self.unneeded[0]) - self.missed
         if self._reported_experts or is_draft:

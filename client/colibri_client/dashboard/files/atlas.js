@@ -1,29 +1,19 @@
-// The galaxy of experts, to turn and zoom.
+// The galaxy of experts, to turn, pan and zoom.
 
+import { Camera } from "./camera.js";
 import { animated, byId, count, el, swatch } from "./dom.js";
-import { experts, showExpert } from "./experts.js";
+import { affinitiesOf, experts, onCardClosed, showExpert } from "./experts.js";
 import { layOut } from "./galaxy.js";
+import { onGestures, onKeys } from "./gestures.js";
 
-const [EYE_DISTANCE, LABEL_REACH, LABEL_LETTERS, PICK_PIXELS, MANY_STARS] = [5, 1.08, 18, 14, 3000];
+const [LABEL_REACH, LABEL_LETTERS, PICK_PIXELS, STEP_PIXELS, MANY_STARS] = [1.08, 18, 14, 24, 3000];
 const canvas = byId("galaxy");
-const camera = { yaw: 1.15, pitch: 0.35, zoom: 1 };
+const camera = new Camera(canvas, () => redraw());
 
 let [shown, anchors, stars] = [null, [], []];
 let [chosenTopic, pointed] = [undefined, undefined];
 
 const isLit = (topic) => chosenTopic === undefined || chosenTopic === topic;
-
-function projector(width, height) {
-  const [cosYaw, sinYaw, cosPitch, sinPitch] = [camera.yaw, camera.pitch].flatMap((angle) => [Math.cos(angle), Math.sin(angle)]);
-  const scale = 0.44 * Math.min(width, height) * camera.zoom;
-  return (place, spot = {}) => {
-    const depth = place[2] * cosYaw - place[0] * sinYaw;
-    spot.nearness = EYE_DISTANCE / (EYE_DISTANCE - place[1] * sinPitch - depth * cosPitch);
-    spot.x = width / 2 + (place[0] * cosYaw + place[2] * sinYaw) * scale * spot.nearness;
-    spot.y = height / 2 - (place[1] * cosPitch - depth * sinPitch) * scale * spot.nearness;
-    return spot;
-  };
-}
 
 function drawNebulae(context, project, size) {
   for (const [number, anchor] of anchors.entries()) {
@@ -69,7 +59,7 @@ function drawTopics(context, project, width, height) {
     const name = [...whole].length > LABEL_LETTERS ? `${[...whole].slice(0, LABEL_LETTERS - 1).join("")}…` : whole;
     Object.assign(context, { strokeStyle: colour, lineWidth: 1, fillStyle: colour, font: `600 ${Math.round(13 * nearness)}px Inter, system-ui` });
     context.globalAlpha = isLit(number) ? 0.14 : 0.04;
-    context.stroke(new Path2D(`M${width / 2} ${height / 2}L${x} ${y}`));
+    context.stroke(new Path2D(`M${width / 2 + camera.x} ${height / 2 + camera.y}L${x} ${y}`));
     context.globalAlpha = isLit(number) ? Math.min(1, nearness ** 2) : 0.2;
     Object.assign(context, { strokeStyle: "#080c16", lineWidth: 3, lineJoin: "round" }).strokeText(name, x, y);
     context.fillText(name, x, y);
@@ -78,7 +68,7 @@ function drawTopics(context, project, width, height) {
 
 const redraw = animated(canvas, (context, width, height) => {
   if (!shown) return;
-  const project = projector(width, height);
+  const project = camera.projector(width, height);
   drawNebulae(context, project, Math.min(width, height));
   drawStars(context, project);
   drawTopics(context, project, width, height);
@@ -96,64 +86,59 @@ function point(star) {
   pointed = star;
 }
 
-function turn(yaw, pitch) {
-  camera.yaw += yaw;
-  camera.pitch = Math.max(-1.5, Math.min(1.5, camera.pitch + pitch));
-  redraw();
-}
-
-function zoom(factor) {
-  camera.zoom = Math.max(0.5, Math.min(12, camera.zoom * factor));
-  redraw();
-}
-
-function nearestTo({ offsetX, offsetY }) {
+function nearestTo({ x, y }) {
   let [nearest, least] = [undefined, PICK_PIXELS ** 2];
   for (const star of stars) {
-    const distance = (star.x - offsetX) ** 2 + (star.y - offsetY) ** 2;
+    const distance = (star.x - x) ** 2 + (star.y - y) ** 2;
     if (distance < least && isLit(star.topic)) [nearest, least] = [star, distance];
   }
   return nearest;
 }
 
 function nextSpecialist() {
-  const ranked = stars.filter((star) => isLit(star.topic)).sort((a, b) => b.devotion - a.devotion);
+  if (!experts.atlas) return;
+  const lit = stars.filter((star) => isLit(star.topic));
+  const strength = (star) => affinitiesOf(star.expert)[chosenTopic ?? star.topic];
+  const ranked = (lit.length ? lit : stars).toSorted((a, b) => strength(b) - strength(a)); // a topic may be nobody's favourite
   point(ranked[(ranked.indexOf(pointed) + 1) % ranked.length]);
 }
 
-let grip;
-canvas.onpointerdown = (event) => {
-  canvas.setPointerCapture(event.pointerId);
-  grip = event;
-  point(nearestTo(event));
-};
-canvas.onpointermove = (event) => {
-  if (!canvas.hasPointerCapture(event.pointerId)) return point(nearestTo(event));
-  if (event.pointerId !== grip.pointerId) return;
-  turn((event.clientX - grip.clientX) / 150, (event.clientY - grip.clientY) / 150);
-  [grip, pointed] = [event, undefined];
-};
-canvas.onpointerleave = ({ pointerType }) => pointerType === "touch" || point(undefined);
-canvas.onblur = () => point(undefined);
-canvas.onwheel = (event) => {
-  event.preventDefault();
-  zoom(Math.exp(-event.deltaY / 600));
-};
-canvas.onkeydown = (event) => {
-  const [closer, farther] = [() => zoom(1.25), () => zoom(0.8)];
-  const turns = { ArrowLeft: () => turn(-0.15, 0), ArrowRight: () => turn(0.15, 0), ArrowUp: () => turn(0, -0.15), ArrowDown: () => turn(0, 0.15) };
-  const action = { ...turns, "+": closer, "=": closer, "-": farther, n: nextSpecialist, N: nextSpecialist, Escape: () => point(undefined) }[event.key];
-  if (!action || event.ctrlKey || event.metaKey || event.altKey) return;
-  event.preventDefault();
-  action();
-};
-byId("zoom-in").onclick = () => zoom(1.25);
-byId("zoom-out").onclick = () => zoom(0.8);
+const drag = (dx, dy, { shiftKey }) => (shiftKey ? camera.pan(dx, dy) : camera.turn(dx / 150, dy / 150));
+const [closer, farther, reset, unpoint] = [() => camera.zoomBy(1.25), () => camera.zoomBy(0.8), () => camera.reset(), () => point(undefined)];
+
+onGestures(canvas, {
+  point(spot, isTap) {
+    const star = spot && nearestTo(spot);
+    point(isTap && star === pointed ? undefined : star);
+  },
+  drag,
+  view: camera,
+});
+onKeys(byId("atlas"), {
+  ArrowLeft: (event) => drag(-STEP_PIXELS, 0, event),
+  ArrowRight: (event) => drag(STEP_PIXELS, 0, event),
+  ArrowUp: (event) => drag(0, -STEP_PIXELS, event),
+  ArrowDown: (event) => drag(0, STEP_PIXELS, event),
+  "+": closer,
+  "=": closer,
+  "-": farther,
+  0: reset,
+  n: nextSpecialist,
+  N: nextSpecialist,
+  Escape: unpoint,
+});
+onCardClosed(unpoint);
+byId("atlas").addEventListener("focusout", ({ relatedTarget }) => byId("atlas").contains(relatedTarget) || unpoint());
+byId("zoom-in").onclick = closer;
+byId("zoom-out").onclick = farther;
+byId("zoom-home").onclick = reset;
 
 function topicButton({ name, colour, tokens }, number) {
   const onclick = () => {
     chosenTopic = chosenTopic === number ? undefined : number;
     for (const [other, button] of [...byId("topics").children].entries()) button.ariaPressed = String(other === chosenTopic);
+    pointed = undefined;
+    byId("topics").children[number].focus(); // for N. Safari gives a clicked button no focus
     redraw();
   };
   return el("button", { onclick, ariaPressed: "false", title: `Measured on ${count(tokens)} tokens` }, swatch(colour), name);

@@ -1,18 +1,21 @@
 // Every expert as a cell, a row for each layer. The cells are one small image, scaled up, so 20,000 cost little.
 
 import { animated, byId, count, fill, keyed } from "./dom.js";
-import { experts, showExpert } from "./experts.js";
+import { experts, onCardClosed, showExpert } from "./experts.js";
+import { onGestures, onKeys } from "./gestures.js";
+import { Grid, LEFT, TOP } from "./grid.js";
 
 const [DISK, RAM, VRAM] = [[129, 140, 248], [45, 212, 191], [244, 114, 182]];
 const [COLOURS, FLASH, BACKGROUND] = [[DISK, RAM, RAM, VRAM], [255, 244, 200], "#080c16"];
 const [DIMMEST, FAINTEST, FADE_MS] = [0.24, 0.04, 260];
-const [LEFT, TOP, LARGE_CELL] = [26, 16, 9]; // pixels
+const LARGE_CELL = 9; // pixels
 const [canvas, tile] = [byId("cells"), new OffscreenCanvas(1, 1)];
 const isCalm = matchMedia("(prefers-reduced-motion: reduce)");
 
 let flashes = new Float32Array();
 let [glows, drawnAt] = [new Float32Array(), 0];
 let cursor;
+const grid = new Grid(canvas, () => redraw());
 
 function paint(isFlashing) {
   const image = new ImageData(experts.width, experts.layers.length);
@@ -32,7 +35,7 @@ function drawSparks(context, across, down) {
   context.fillStyle = `rgb(${FLASH})`;
   for (const [expert, flash] of flashes.entries()) {
     if (flash < FAINTEST) continue;
-    const [x, y] = [LEFT + ((expert % experts.width) + 0.5) * across, TOP + (Math.floor(expert / experts.width) + 0.5) * down];
+    const { x, y } = grid.centreOf(expert, [across, down]);
     context.globalAlpha = Math.min(1, 3 * flash);
     context.beginPath();
     context.arc(x, y, 0.34 * Math.min(across, down) * Math.sqrt(flash), 0, 2 * Math.PI);
@@ -41,39 +44,44 @@ function drawSparks(context, across, down) {
   context.globalAlpha = 1;
 }
 
-const cellSize = () => [(canvas.clientWidth - LEFT) / experts.width, (canvas.clientHeight - TOP) / experts.layers.length];
-
 function drawAxes(context, across, down) {
+  context.clearRect(0, 0, LEFT, canvas.clientHeight);
+  context.clearRect(0, 0, canvas.clientWidth, TOP);
   const every = (cell, least) => 2 ** Math.max(0, Math.ceil(Math.log2(least / cell)));
   Object.assign(context, { font: "10px Inter, system-ui", fillStyle: "#94a1b9", textAlign: "right", textBaseline: "middle" });
   for (let row = 0; row < experts.layers.length; row += every(down, 18)) {
-    context.fillText(experts.layers[row], LEFT - 6, TOP + (row + 0.5) * down);
+    const y = (row + 0.5) * down - grid.y;
+    if (y > 0) context.fillText(experts.layers[row], LEFT - 6, TOP + y);
   }
   context.textAlign = "center";
   for (let column = 0; column < experts.width; column += every(across, 36)) {
-    context.fillText(column, LEFT + (column + 0.5) * across, TOP / 2 - 1);
+    const x = (column + 0.5) * across - grid.x;
+    if (x > 0) context.fillText(column, LEFT + x, TOP / 2 - 1);
   }
 }
 
 const redraw = animated(canvas, (context, width, height, now) => {
   if (!experts.width) return showExpert();
-  const [across, down] = cellSize();
+  grid.fit();
+  canvas.classList.toggle("is-zoomed", grid.zoom > 1);
+  const [across, down] = grid.cellSize;
+  const [left, top] = [LEFT - grid.x, TOP - grid.y];
   const [fading, hasSparks] = [Math.exp(-Math.min(50, now - drawnAt) / FADE_MS), Math.min(across, down) >= LARGE_CELL];
   flashes = flashes.map((flash) => (flash < FAINTEST ? 0 : flash * fading));
   paint(!hasSparks);
   drawnAt = now;
   context.imageSmoothingEnabled = across * devicePixelRatio < 1;
-  context.drawImage(tile, LEFT, TOP, width - LEFT, height - TOP);
+  context.drawImage(tile, left, top, across * experts.width, down * experts.layers.length);
   context.fillStyle = BACKGROUND;
   const gap = Math.min(across, down) > 12 ? 2 : 1;
-  for (let x = 1; across > 5 && x < experts.width; x++) context.fillRect(Math.round(LEFT + x * across) - 1, TOP, gap, height);
-  for (let y = 1; down > 5 && y < experts.layers.length; y++) context.fillRect(LEFT, Math.round(TOP + y * down) - 1, width, gap);
+  for (let x = 1; across > 5 && x < experts.width; x++) context.fillRect(Math.round(left + x * across) - 1, TOP, gap, height);
+  for (let y = 1; down > 5 && y < experts.layers.length; y++) context.fillRect(LEFT, Math.round(top + y * down) - 1, width, gap);
   if (hasSparks) drawSparks(context, across, down);
   drawAxes(context, across, down);
-  const [x, y] = [LEFT + (cursor % experts.width) * across, TOP + Math.floor(cursor / experts.width) * down];
+  const { x, y } = grid.centreOf(cursor);
   Object.assign(context, { strokeStyle: "#fff", lineWidth: 2 });
-  if (cursor !== undefined) context.strokeRect(x, y, across, down);
-  showExpert(cursor, canvas, x + across / 2, y + down / 2);
+  if (cursor !== undefined) context.strokeRect(x - across / 2, y - down / 2, across, down);
+  showExpert(cursor, canvas, x, y);
   return flashes.some(Boolean);
 });
 
@@ -82,29 +90,41 @@ function point(expert) {
   redraw();
 }
 
-function moveTo(row, column) {
-  const within = (value, length) => Math.max(0, Math.min(length - 1, Math.floor(value)));
-  point(within(row, experts.layers.length) * experts.width + within(column, experts.width));
-}
+const step = (rows, columns) => ({ shiftKey }) => {
+  const [at, length] = [cursor ?? 0, shiftKey ? 8 : 1];
+  if (!experts.width) return;
+  point(grid.expertIn(Math.floor(at / experts.width) + length * rows, (at % experts.width) + length * columns));
+  grid.reveal(cursor);
+};
+const zoomBy = (factor) => () => grid.zoomBy(factor, grid.centreOf(cursor ?? 0));
+const unpoint = () => point(undefined);
 
-canvas.onpointermove = canvas.onpointerdown = ({ offsetX, offsetY }) => {
-  const [across, down] = cellSize();
-  moveTo((offsetY - TOP) / down, (offsetX - LEFT) / across);
-};
-canvas.onpointerleave = ({ pointerType }) => pointerType === "touch" || point(undefined);
-canvas.onblur = () => point(undefined);
-canvas.onfocus = () => point(cursor ?? 0);
-canvas.onkeydown = (event) => {
-  const moves = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1], Home: [0, -Infinity], End: [0, Infinity] };
-  const [move, step, at] = [moves[event.key], event.shiftKey ? 8 : 1, cursor ?? 0];
-  if (event.key === "Escape") point(undefined);
-  if (!move) return;
-  event.preventDefault();
-  moveTo(Math.floor(at / experts.width) + step * move[0], (at % experts.width) + step * move[1]);
-};
+onGestures(canvas, {
+  point(spot, isTap) {
+    const expert = spot && experts.width ? grid.expertAt(spot) : undefined;
+    point(isTap && expert === cursor ? undefined : expert);
+  },
+  drag: (dx, dy) => grid.pan(dx, dy),
+  view: grid,
+});
+onKeys(canvas, {
+  ArrowUp: step(-1, 0),
+  ArrowDown: step(1, 0),
+  ArrowLeft: step(0, -1),
+  ArrowRight: step(0, 1),
+  Home: step(0, -Infinity),
+  End: step(0, Infinity),
+  "+": zoomBy(1.25),
+  "=": zoomBy(1.25),
+  "-": zoomBy(0.8),
+  Escape: unpoint,
+});
+onCardClosed(unpoint);
+canvas.onblur = unpoint;
+canvas.onfocus = () => canvas.matches(":focus-visible") && point(cursor ?? 0);
 
 /** `routed` is how many tokens have just chosen each expert. */
-export function showBrain(routed, hasVram) {
+export function showBrain(routed, hasVram, progress) {
   const { heat, layers, width } = experts;
   const most = (values) => values.reduce((a, b) => Math.max(a, b), 1);
   const [hottest, busiest] = [most(heat), most(routed ?? [])];
@@ -112,6 +132,9 @@ export function showBrain(routed, hasVram) {
   if (!routed || flashes.length !== heat.length) flashes = new Float32Array(heat.length);
   routed?.forEach((tokens, expert) => (flashes[expert] = Math.max(flashes[expert], ((isCalm.matches ? 0.3 : 1) * tokens) / busiest)));
   byId("brain-title").textContent = width ? `${count(heat.length)} experts: ${layers.length} layers of ${width}` : experts.isDense ? "This model has no experts" : "Brain";
+  byId("brain-progress").hidden = !progress;
+  byId("brain-help").hidden = Boolean(progress);
+  fill(byId("brain-progress"), progress?.text);
   const keys = [[VRAM, "VRAM"], [RAM, "RAM"], [DISK, "Disk only"], [FLASH, "Just chosen"]].slice(hasVram ? 0 : 1);
   fill(byId("brain-legend"), keys.map(([colour, name]) => keyed(`rgb(${colour})`, name)), "Brighter is hotter");
   redraw();

@@ -1,111 +1,174 @@
-import { byId, el, fill } from "./dom.js";
-import { markdown } from "./markdown.js";
-import { Refusal, complete } from "./server.js";
+// The chat: which conversation is shown, and what its controls do.
 
-const DRAW_MS = 50; // the browser shares its cores with the model
-const [log, prompt] = [byId("messages"), byId("prompt")];
+import { answerTo, answerUnderWay, stop } from "./answering.js";
+import { copy, download } from "./clipboard.js";
+import { addMessage, asMarkdown, continuationOf, newConversation, pathTo, rename, shownMessages, titleOf, versionsOf } from "./conversation.js";
+import { byId, fill } from "./dom.js";
+import { showHistory, startHistory } from "./history.js";
+import { forTab } from "./settings.js";
+import { conversations, load, save, store } from "./store.js";
+import { goToEnd, messageAt, showTranscript, viewOf } from "./transcript.js";
 
-let history = [];
-let lastModel;
-let answering; // the controller that stops the answer under way
+const DRAW_MS = 50; // at least, between drawings of an answer: the browser shares its cores with the model
+const PROBLEMS = {
+  full: "The browser's storage is full, so what is new is not saved. Delete older conversations, or download this one before you leave.",
+  unavailable: "The browser won't let this page store anything, so a conversation lasts only as long as the page. Download one to keep it.",
+};
+const [chat, prompt, title] = [byId("chat"), byId("prompt"), byId("title")];
+const hasKeyboard = matchMedia("not (pointer: coarse)"); // on a phone, focus would raise the keys over the messages
 
-/** Follows new text, unless the reader has scrolled back. */
-function changeLog(change) {
-  const wasAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-  change();
-  if (wasAtEnd) log.scrollTop = log.scrollHeight;
+let current = newConversation();
+let page; // what `startChat` was given
+let [progress, timer, drawMs] = [undefined, undefined, 0];
+
+const draftName = () => `draft ${current.messages.length ? current.id : "new"}`;
+
+function showMessages() {
+  const started = performance.now();
+  const isBusy = Boolean(answerUnderWay(current));
+  timer = clearTimeout(timer);
+  showTranscript(current, progress);
+  if (document.activeElement === byId(isBusy ? "send" : "stop") && hasKeyboard.matches) prompt.focus();
+  // Stop lies beside Send and not in its place, where the second half of a double click would find it.
+  byId("send").disabled = isBusy;
+  byId("stop").hidden = !isBusy;
+  drawMs = performance.now() - started;
 }
 
-class Reply {
-  message = { role: "assistant", content: "", reasoning_content: "" };
-  #thoughts = el("div", { dir: "auto" });
-  #fold = el("details", { hidden: true }, el("summary", {}, "Reasoning"), this.#thoughts);
-  #answer = el("div", { className: "answer" });
-  #timer;
-  node = el("div", { className: "message assistant", ariaBusy: "true" }, this.#fold, this.#answer);
-
-  add({ content, reasoning_content }) {
-    this.message.content += content ?? "";
-    this.message.reasoning_content += reasoning_content ?? "";
-    this.#timer ??= setTimeout(() => this.#draw(), DRAW_MS);
-  }
-
-  #draw() {
-    this.#timer = clearTimeout(this.#timer);
-    changeLog(() => {
-      this.#fold.hidden = !this.message.reasoning_content;
-      fill(this.#thoughts, this.message.reasoning_content);
-      fill(this.#answer, markdown(this.message.content));
-    });
-  }
-
-  end(note) {
-    this.#draw();
-    this.node.ariaBusy = "false";
-    if (note) changeLog(() => this.node.append(note));
-  }
+function show() {
+  if (current.messages.length && !conversations.has(current.id) && !answerUnderWay(current)) return open(newConversation(), true); // deleted
+  showMessages();
+  showHistory(current);
+  if (document.activeElement !== title || !current.messages.length) title.value = titleOf(current);
+  title.disabled = byId("download").hidden = !current.messages.length;
+  byId("storage").hidden = !store.problem;
+  fill(byId("storage"), PROBLEMS[store.problem]);
 }
 
-function setAnswering(controller) {
-  const hadFocus = [byId("send"), byId("stop")].includes(document.activeElement);
-  answering = controller;
-  byId("send").hidden = Boolean(controller);
-  byId("stop").hidden = !controller;
-  if (hadFocus) prompt.focus();
+/** `keepsPlace` leaves the focus, the list and what has been typed as they are. */
+function open(conversation, keepsPlace = false) {
+  current = conversation;
+  forTab.set("conversation", current.id);
+  if (!keepsPlace) prompt.value = forTab.get(draftName()) ?? "";
+  const { model } = shownMessages(current).at(-1) ?? {};
+  if (model) page.chooseModel(model);
+  show();
+  goToEnd();
+  if (keepsPlace) return;
+  showList(false);
+  if (hasKeyboard.matches) prompt.focus({ preventScroll: true });
 }
 
-async function send(model, text) {
-  const [turns, question, reply, controller] = [history, { role: "user", content: text }, new Reply(), new AbortController()];
-  const asked = el("div", { className: "message user", dir: "auto" }, text);
-  let note;
-  log.append(asked, reply.node);
-  if (turns.length && model !== lastModel) reply.node.before(el("small", {}, `Now with ${model}`));
-  lastModel = model;
-  log.scrollTop = log.scrollHeight;
-  setAnswering(controller);
-  try {
-    for await (const { delta, finish_reason } of complete(model, [...turns, question], controller.signal)) {
-      reply.add(delta);
-      if (finish_reason === "length") note = el("small", {}, "It reached the limit of tokens.");
-    }
-  } catch (error) {
-    const cause = error instanceof Refusal ? error.message : "the server is not answering";
-    note = controller.signal.aborted ? el("small", {}, "Stopped.") : el("p", { className: "error" }, `Failed: ${cause}`);
-  }
-  reply.end(note ?? (reply.message.content ? undefined : el("small", {}, "The answer is empty.")));
-  if (reply.message.content || !note) {
-    turns.push(question, reply.message);
-  } else if (turns === history) {
-    asked.classList.add("failed"); // the model won't see it, so it is offered again
-    changeLog(() => (prompt.value ||= text));
-  }
-  setAnswering(undefined);
+function showList(isShown) {
+  chat.classList.toggle("is-listing", isShown);
+  byId("list").ariaExpanded = String(isShown);
 }
 
-export function startChat(chosenModel, onSend) {
-  byId("composer").onsubmit = (event) => {
-    event.preventDefault();
-    const text = prompt.value;
-    if (answering || !text.trim()) return;
-    prompt.value = "";
-    send(chosenModel(), text);
-    onSend();
-  };
-  prompt.onkeydown = (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    byId("composer").requestSubmit();
-  };
-  byId("stop").onclick = () => answering?.abort();
-  document.onkeydown = (event) => {
-    if (event.key === "Escape" && !event.isComposing && !(event.target instanceof HTMLCanvasElement)) answering?.abort();
-  };
-  byId("clear").onclick = () => {
-    history = [];
-    answering?.abort();
-    log.replaceChildren();
-    prompt.focus();
-  };
+function setDraft(text) {
+  prompt.value = text;
+  forTab.set(draftName(), text);
 }
 
-export const isAnswering = () => Boolean(answering);
+function answer(question) {
+  const conversation = current;
+  progress = undefined;
+  answerTo(conversation, question, page.chosenModel(), () => {
+    if (answerUnderWay(conversation)) timer ??= setTimeout(showMessages, Math.max(DRAW_MS, 10 * drawMs));
+    else show();
+  });
+  show();
+  goToEnd();
+  if (hasKeyboard.matches) prompt.focus();
+  page.onSend();
+}
+
+const maySend = (text) => Boolean(text.trim()) && !answerUnderWay(current);
+
+function send(parent, text) {
+  if (!maySend(text)) return false;
+  answer(addMessage(current, parent, { role: "user", content: text }));
+  return true;
+}
+
+function showVersion(message, step, action) {
+  const versions = versionsOf(current, message);
+  const other = versions[versions.indexOf(message) + step];
+  current.leaf = other.id;
+  save(current);
+  show();
+  viewOf(other).node.querySelector(`[data-action="${action}"]`).focus();
+}
+
+function goOn(message) {
+  const [question, next] = [pathTo(current, message.parent).at(-1), continuationOf(current)];
+  if (next.messages.length) save(next);
+  open(next);
+  if (!message.content) send(next.leaf, question.content);
+}
+
+const ACTIONS = {
+  copy: ({ message }, button) => copy(message.content, button),
+  "copy-code": (_, button) => copy(button.closest(".code").querySelector("code").textContent, button),
+  raw({ view }) {
+    view.isRaw = !view.isRaw;
+    showMessages();
+  },
+  retry: ({ message }) => answer(pathTo(current, message.parent).at(-1)),
+  edit: ({ message, view }) => view.edit(message.content, (text) => send(message.parent, text)),
+  previous: ({ message }) => showVersion(message, -1, "previous"),
+  next: ({ message }) => showVersion(message, 1, "next"),
+  "go-on": ({ message }) => goOn(message),
+};
+
+byId("transcript").onclick = ({ target }) => {
+  if (target.dataset.action && target.ariaDisabled !== "true") ACTIONS[target.dataset.action](messageAt(target), target);
+};
+byId("composer").onsubmit = (event) => {
+  event.preventDefault();
+  const text = prompt.value;
+  if (!maySend(text)) return;
+  setDraft("");
+  send(shownMessages(current).at(-1)?.id ?? null, text);
+};
+chat.onkeydown = (event) => {
+  const isEnter = event.key === "Enter" && !event.shiftKey && !event.isComposing;
+  if (event.key === "Escape" && event.target === title) title.value = titleOf(current);
+  else if (isEnter && event.target === title) prompt.focus();
+  else if (isEnter && event.target.matches("textarea") && hasKeyboard.matches) event.target.form.requestSubmit();
+  else return;
+  event.preventDefault();
+};
+document.addEventListener("keydown", (event) => {
+  if (event.key !== "Escape" || event.isComposing || event.defaultPrevented || event.target.matches("input, canvas")) return;
+  if (!chat.matches(".is-listing")) return stop(current);
+  showList(false);
+  byId("list").focus();
+});
+prompt.oninput = () => forTab.set(draftName(), prompt.value);
+title.onblur = () => {
+  if (title.value === titleOf(current)) return;
+  rename(current, title.value);
+  save(current);
+};
+byId("stop").onclick = () => stop(current);
+byId("new").onclick = () => open(newConversation());
+byId("list").onclick = () => showList(!chat.matches(".is-listing"));
+byId("download").onclick = () => download(asMarkdown(current), `${titleOf(current)}.md`);
+
+/** What the model is doing before its first token. */
+export function showProgress(latest) {
+  progress = latest;
+  if (answerUnderWay(current)) showMessages();
+}
+
+/** `given` has `chosenModel`, `chooseModel` and `onSend`. */
+export async function startChat(given) {
+  page = given;
+  const [blank, last] = [current, forTab.get("conversation")];
+  startHistory(open);
+  store.onChange = show;
+  await load();
+  if (current !== blank || current.messages.length) return; // the reader was quicker than the database
+  open(conversations.get(last) ?? blank, true);
+  setDraft(prompt.value || (forTab.get(draftName()) ?? ""));
+}

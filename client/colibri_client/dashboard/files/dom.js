@@ -8,15 +8,40 @@ export function el(tag, properties = {}, ...children) {
   return node;
 }
 
-/** Children that have not changed stay as they are, and so does a selection in them. */
-export function fill(parent, ...children) {
-  const wanted = [...el("div", {}, ...children).childNodes];
-  for (const [index, child] of wanted.entries()) {
-    const old = parent.childNodes[index];
-    if (!old) parent.append(child);
-    else if (!old.isEqualNode(child)) old.replaceWith(child);
+function updateText(old, text) {
+  let same = text.startsWith(old.data) ? old.length : 0;
+  while (same < old.length && old.data[same] === text[same]) same++;
+  old.replaceData(same, old.length - same, text.slice(same));
+}
+
+function updateElement(old, wanted) {
+  for (const name of old.getAttributeNames()) if (!wanted.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of wanted.attributes) {
+    if (old.getAttribute(name) === value) continue;
+    if (name === "style") old.style.cssText = wanted.style.cssText; // the page's policy forbids setting the attribute
+    else old.setAttribute(name, value);
   }
-  while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
+  updateChildren(old, wanted);
+}
+
+function updateChildren(parent, source) {
+  const [olds, wanted] = [[...parent.childNodes], [...source.childNodes]];
+  for (const [index, child] of wanted.entries()) {
+    const old = olds[index];
+    if (!old) parent.append(child);
+    else if (old.nodeName !== child.nodeName) old.replaceWith(child);
+    else if (old.isEqualNode(child)) continue;
+    else if (old instanceof Text) updateText(old, child.data);
+    else updateElement(old, child);
+  }
+  for (const old of olds.slice(wanted.length)) old.remove();
+}
+
+/** Changes no more than it must, at any depth, so that a selection and the focus stay. Event handlers are not carried over. */
+export function fill(parent, ...children) {
+  const source = el("div", {}, ...children);
+  source.normalize();
+  updateChildren(parent, source);
 }
 
 export function swatch(colour, title = "") {

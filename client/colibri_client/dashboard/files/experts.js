@@ -8,9 +8,20 @@ const SHOWN_TOPICS = 3;
 
 export const experts = { model: null, layers: [], width: 0, isDense: false, places: [], heat: [], routing_counts: [], atlas: null };
 
+const card = byId("expert");
+const cardClosers = [];
+
+let isWatching = false; // whether the last update was of a moment ago
+
+/** Call it after a time with no updates, or all that was routed meanwhile would flash. */
+export function forgetRouting() {
+  isWatching = false;
+}
+
 /** Returns how many tokens have chosen each expert since the last update, if that is known. */
 export function updateExperts(model, snapshot) {
-  const [before, isSame] = [experts.routing_counts, experts.model === model];
+  const [before, isSame] = [experts.routing_counts, isWatching && experts.model === model];
+  isWatching = true;
   const { layers = [], places = "", heat = "", routing_counts = "" } = snapshot ?? {};
   Object.assign(experts, { model, layers, places: decoded(places, Uint8Array), heat: decoded(heat, Uint16Array), routing_counts: decoded(routing_counts, Uint32Array) });
   experts.width = experts.places.length / layers.length || 0;
@@ -45,11 +56,11 @@ function topicsOf(expert) {
 
 /** Beside a point of the canvas. */
 export function showExpert(expert, canvas, x, y) {
-  const card = byId("expert");
   card.hidden = expert === undefined || expert >= experts.places.length;
   if (card.hidden) return;
   fill(
     card,
+    el("button", { className: "quiet", ariaLabel: "Close", tabIndex: -1 }, "×"),
     el("h3", {}, `Layer ${experts.layers[Math.floor(expert / experts.width)]}, expert ${expert % experts.width}`),
     fact("Lies in", PLACES[experts.places[expert]]),
     fact("Heat", `${percent(experts.heat[expert] / 0xffff)} of tokens`),
@@ -61,3 +72,21 @@ export function showExpert(expert, canvas, x, y) {
   card.style.left = `${beside(left + x, card.offsetWidth, innerWidth)}px`;
   card.style.top = `${beside(top + y, card.offsetHeight, innerHeight)}px`;
 }
+
+/** `close` makes a view stop pointing at its expert, or its next drawing would show the card again. */
+export function onCardClosed(close) {
+  cardClosers.push(close);
+}
+
+export function closeCard() {
+  card.hidden = true;
+  for (const close of cardClosers) close();
+}
+
+// A mouse passes through the card. A finger can't leave a cell, so it closes the card with a tap on it or anywhere else.
+addEventListener("pointerdown", ({ target, pointerType }) => {
+  card.classList.toggle("is-touched", pointerType === "touch");
+  if (!target.closest("canvas, #expert")) closeCard();
+});
+addEventListener("pointermove", ({ pointerType }) => pointerType === "touch" || card.classList.remove("is-touched"));
+card.onclick = closeCard;

@@ -19,6 +19,8 @@ function figure(id, value, unit, note) {
 }
 
 const tokensIn = (number) => `${count(number)} token${number === 1 ? "" : "s"}`;
+const wholePercent = (fraction) => `${Math.floor(100 * fraction)}%`;
+const isReading = (answer) => Boolean(answer?.is_running) && answer.prompt_done < answer.prompt_tokens;
 
 /** While it runs, its speed is that of the last moments, unless it is too slow to have any in them. */
 function speedOf(answer, now) {
@@ -32,16 +34,18 @@ function showAnswer(answer, now) {
   const [speed, first, total] = [speedOf(answer, now), answer?.first_token_seconds, answer?.prompt_tokens];
   figure("speed", speed == null ? null : rounded(speed), "tokens/s", answer ? `${tokensIn(answer.sampled_tokens)}${answer.is_running ? " so far" : ""}` : "no answer yet");
   figure("first-token", first && rounded(first), "s", answer ? `${tokensIn(answer.cached_tokens)} cached` : "");
-  figure("prefill", total && count(answer.prompt_done), total && `of ${count(total)}`);
-  fill(byId("prefill-bar"), total ? share(answer.prompt_done, total, "var(--accent)") : []);
+  const done = isReading(answer) ? wholePercent(answer.prompt_share) : total && count(answer.prompt_done);
+  figure("prefill", done, total && `of ${count(total)}`);
+  fill(byId("prefill-bar"), total ? share(answer.prompt_share, 1, "var(--accent)") : []);
 }
 
-function showHits(model, earlier) {
+function showHits(model, earlier, progress) {
   const [hits, misses] = [model?.hits ?? 0, model?.misses ?? 0];
   const [newHits, newMisses] = [hits - (earlier?.hits ?? hits), misses - (earlier?.misses ?? misses)];
   const overall = hits + misses ? percent(hits / (hits + misses)) : undefined;
   if (newHits + newMisses > 0) figure("hit-rate", percent(newHits / (newHits + newMisses)), "now", `${overall} in all`);
-  else figure("hit-rate", overall, "in all", overall ? `${count(misses)} misses` : model?.experts.total === 0 ? "no experts" : "nothing routed yet");
+  else if (overall) figure("hit-rate", overall, "in all", `${count(misses)} misses`);
+  else figure("hit-rate", undefined, "", model?.experts.total === 0 ? "no experts" : progress ? "in its first pass" : "nothing routed yet");
 }
 
 function showTiers(model, hasVram) {
@@ -96,17 +100,26 @@ function showHardware({ cpu, threads, kernels, memory_bytes }, gpus) {
   fill(byId("hardware"), fact("CPU", cpu), compute, fact("Memory", size(memory_bytes)), gpus.map((gpu) => fact("GPU", gpu)));
 }
 
-export function showFigures({ status, model, answers, tokens, hardware }) {
+/** How far a prompt of the chosen model has come, if one is being computed: by this server, or by another client. */
+export function progressOf({ status, model, answers }) {
+  const ours = answers.find((answer) => answer.model === model && isReading(answer));
+  const theirs = status?.clients.find((client) => client.model === model && client.prefill)?.prefill;
+  if (!ours && !theirs) return undefined;
+  const [part, total] = ours ? [ours.prompt_share, ours.prompt_tokens] : [theirs.done_tokens / theirs.total_tokens, theirs.total_tokens];
+  return { share: part, text: `Reading the prompt: ${wholePercent(part)} of ${tokensIn(total)}`, isOurs: Boolean(ours) };
+}
+
+export function showFigures({ status, model, answers, last_minute, hardware }, progress) {
   const now = performance.now();
   showAnswer(answers.find((answer) => answer.model === (model ?? byId("model").value)), now);
   showAnswers(answers);
+  chart(last_minute);
   showHardware(hardware, status?.vram.gpus ?? []);
   if (!status) return;
-  samples = [...samples.filter((each) => each.status.pid === status.pid && now - each.at < WINDOW_MS), { at: now, status, answers, tokens }];
+  samples = [...samples.filter((each) => each.status.pid === status.pid && now - each.at < WINDOW_MS), { at: now, status, answers }];
   const [earlier] = samples;
-  const [seconds, read] = [(now - earlier.at) / 1000, ({ drives }) => drives.reduce((sum, drive) => sum + drive.bytes_read, 0)];
-  if (seconds) chart(now, ...[tokens - earlier.tokens, read(status) - read(earlier.status)].map((more) => Math.max(0, more) / seconds));
-  showHits(modelIn(status, model), modelIn(earlier.status, model));
+  const seconds = (now - earlier.at) / 1000;
+  showHits(modelIn(status, model), modelIn(earlier.status, model), progress);
   showTiers(modelIn(status, model), status.vram.budget_bytes > 0);
   showMemory(status);
   showDrives(status.drives, earlier.status.drives, seconds);

@@ -1,18 +1,21 @@
 // The page asks the server how things stand, often while anything moves and seldom otherwise.
 
+import { isAnswering } from "./answering.js";
 import { showAtlas } from "./atlas.js";
 import { showBrain } from "./brain.js";
-import { isAnswering, startChat } from "./chat.js";
+import { showProgress, startChat } from "./chat.js";
 import { byId, el, fill } from "./dom.js";
-import { experts, loadAtlas, showExpert, updateExperts } from "./experts.js";
-import { showFigures } from "./figures.js";
+import { closeCard, experts, forgetRouting, loadAtlas, showExpert, updateExperts } from "./experts.js";
+import { progressOf, showFigures } from "./figures.js";
 import { Refusal, get } from "./server.js";
+import { forBrowser, forTab } from "./settings.js";
 
-const VIEWS = ["dashboard", "brain", "atlas"];
+const VIEWS = ["chat", "dashboard", "brain", "atlas"];
 const [BUSY_MS, IDLE_MS, LINGER_MS] = [250, 1000, 3000];
 const picker = byId("model");
 
 let view;
+let chosenModel = forTab.get("model") ?? ""; // the server chooses if it has none of that name
 let wake = () => {};
 let isWanted = false; // a look, without waiting
 let [lastWork, busyUntil] = [undefined, 0];
@@ -23,13 +26,19 @@ function lookNow() {
 }
 
 function showView(name) {
-  view = document.body.dataset.view = VIEWS.includes(name) ? name : VIEWS[0];
+  view = document.body.dataset.view = VIEWS.includes(name) ? name : "dashboard";
   for (const each of VIEWS) {
-    byId(each).hidden = each !== view;
+    byId(each).hidden = each !== view && each !== "chat"; // the chat stays beside the others
     Object.assign(byId(`${each}-tab`), { ariaSelected: String(each === view), tabIndex: each === view ? 0 : -1 });
   }
-  experts.routing_counts = []; // or all that was routed meanwhile would flash
-  showExpert();
+  forgetRouting();
+  closeCard();
+  lookNow();
+}
+
+function chooseModel(name) {
+  forTab.set("model", (chosenModel = name));
+  if ([...picker.options].some(({ value }) => value === name)) picker.value = name;
   lookNow();
 }
 
@@ -41,18 +50,21 @@ function showNotice(text, isStale) {
 
 function noticeOf({ status, model, problem }) {
   if (!status) return `The daemon is away: ${problem}. The page will carry on when it is back.`;
-  return model ? problem : "No model is registered yet. `colibrid pull` gets one, and `colibrid add` serves files that you have.";
+  return model ? problem : "No model that can chat is registered yet. `colibrid pull` gets one, and `colibrid add` serves files that you have.";
 }
 
 async function look() {
-  const [wanted, hasExperts] = [picker.value, view !== "dashboard"];
+  const [wanted, hasExperts] = [chosenModel, view === "brain" || view === "atlas"];
   const state = await get("state", { model: wanted, ...(hasExperts && { experts: "" }) });
   const { status, model, snapshot } = state;
-  if (wanted !== picker.value) return;
+  if (wanted !== chosenModel) return;
   showNotice(noticeOf(state), !status);
-  showFigures(state);
+  const progress = progressOf(state);
+  const isLoading = status && !status.clients.some((client) => client.model === model);
+  showFigures(state, progress);
+  showProgress(progress?.isOurs ? progress : isLoading && { text: "Loading the model…" });
   if (!status) return;
-  fill(picker, status.models.map(({ name }) => el("option", { value: name }, name)));
+  fill(picker, status.models.filter(({ task }) => task === "generation").map(({ name }) => el("option", { value: name }, name)));
   if (picker.value !== model) picker.value = model;
   const work = JSON.stringify([status.models, status.clients]);
   if (work !== lastWork || state.answers.some((answer) => answer.is_running)) busyUntil = performance.now() + LINGER_MS;
@@ -60,7 +72,7 @@ async function look() {
   if (!hasExperts) return;
   const routed = updateExperts(model, snapshot);
   if (snapshot?.atlas_saved_at && !experts.atlas) await loadAtlas();
-  if (view === "brain") showBrain(routed, status.vram.budget_bytes > 0);
+  if (view === "brain") showBrain(routed, status.vram.budget_bytes > 0, progress);
   if (view === "atlas") showAtlas();
 }
 
@@ -92,13 +104,17 @@ for (const [index, name] of VIEWS.entries()) {
 }
 byId("theme").onclick = () => {
   const theme = document.documentElement.dataset.theme || (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light");
-  localStorage.setItem("theme", (document.documentElement.dataset.theme = theme === "dark" ? "light" : "dark"));
+  forBrowser.set("theme", (document.documentElement.dataset.theme = theme === "dark" ? "light" : "dark"));
 };
-document.documentElement.dataset.theme = localStorage.getItem("theme") ?? "";
-picker.onchange = document.onvisibilitychange = lookNow;
-onscroll = () => showExpert();
+document.documentElement.dataset.theme = forBrowser.get("theme") ?? "";
+picker.onchange = () => chooseModel(picker.value);
+document.onvisibilitychange = () => {
+  forgetRouting();
+  lookNow();
+};
+onscroll = () => (byId("expert").matches(".is-touched") ? closeCard() : showExpert());
 onhashchange = () => showView(location.hash.slice(2));
 
 showView(location.hash.slice(2));
-startChat(() => picker.value, lookNow);
+startChat({ chosenModel: () => picker.value || chosenModel, chooseModel, onSend: lookNow });
 keepLooking();

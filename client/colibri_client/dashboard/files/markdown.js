@@ -1,142 +1,136 @@
 // The Markdown that models write, as nodes. It may be cut off anywhere. HTML and TeX stay text, and no image is fetched.
+// markdown-it parses it. The nodes are built here from its tokens, so that no string is ever parsed as HTML.
 
 import { el } from "./dom.js";
+import MarkdownIt from "./markdown-it.esm.min.mjs";
 
-const DEEPEST = 12; // past this, lists, quotes and emphasis stay as they are written
+const DEEPEST = 40; // levels of lists, quotes and emphasis. Past it, the whole text is shown as it is written
+// TeX, and the backslash that continues a line of code. Each is bounded, or a text of openers would take quadratic time.
+const VERBATIM = /\\\n|\$\$[^]{1,2000}?\$\$|\\\[[^]{1,2000}?\\\]|\\\(.{1,500}?\\\)|\$(?!\s)[^$`\n]{1,300}(?<!\s)\$(?!\d)/y;
+const DISPLAY_MATHS = new Map([["$$", "$$"], ["\\[", "\\]"]]);
 
-const FENCE = /^( *)(`{3,}(?=[^`]*$)|~{3,})/;
-const DISPLAY_MATHS = /^ *(\$\$|\\\[) *$/;
-const HEADING = /^ {0,3}(#{1,6}) +(.*)/;
-const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( {0,3})(?:[-*+]|(\d{1,9})[.)])(?: +|$)/;
-const TABLE_RULE = /^(?=.*\|)(?=.*-)[ |:-]+$/;
-// Spans are bounded, or a text full of openers would take quadratic time.
-const SPAN = new RegExp(
-  [
-    /(?<maths>\$\$[^]{1,2000}?\$\$|\\\[[^]{1,2000}?\\\]|\\\(.{1,500}?\\\)|\$(?!\s)[^$\n]{1,300}(?<!\s)\$(?!\d))/,
-    /\\(?<escaped>[\\`*_~|#>.[\]])/,
-    /(?<ticks>`{1,3})(?<code>[^`].{0,1000}?)\k<ticks>/,
-    /!?\[(?<label>[^\]\n]{0,300})\]\((?<target>(?:[^\s()]|\([^\s()]{0,200}\)){1,2000})(?: "[^"\n]{0,200}")?\)/,
-    /(?<bare>https?:\/\/[^\s<>()*`]{0,2000}[^\s<>()*`.,;:!?"'])/,
-    /(?<![\w)*])\*(?<slanted>[^\s*](?:[^*`\n]|`[^`\n]{1,300}`|\*\*[^*\n]{1,300}\*\*){0,1000})(?<!\s)\*/,
-    /(?<mark>(?<![\w)*])\*{2,3}|~~|(?<![\p{L}\p{N}_])_{1,3})(?<inner>[^\s*_](?:.{0,1000}?[^\s*_])??(?:\*\*?(?=\k<mark>))?)\k<mark>(?!\*|(?<=_)[\p{L}\p{N}_])/u,
-  ].map((each) => each.source).join("|"),
-  "gu",
-);
-
-function link(target, children) {
-  return el("a", { href: target, title: target, target: "_blank", rel: "noopener noreferrer" }, children);
+function verbatim(state, isSilent) {
+  VERBATIM.lastIndex = state.pos;
+  const [text] = VERBATIM.exec(state.src) ?? [];
+  if (!text || state.pos + text.length > state.posMax) return false;
+  if (!isSilent) state.pending += text;
+  state.pos += text.length;
+  return true;
 }
 
-function span({ 0: whole, groups: { maths, escaped, code, label, target, bare, slanted, mark, inner } }, depth) {
-  if (maths) return maths;
-  if (escaped) return escaped;
-  if (code) return el("code", {}, code);
-  if (bare) return link(bare, bare);
-  if (target) return /^https?:\/\//i.test(target) ? link(target, inline(label || target, depth + 1)) : whole;
-  if (slanted) return el("em", {}, inline(slanted, depth + 1));
-  const content = inline(inner, depth + 1);
-  if (mark.length === 3) return el("strong", {}, el("em", {}, content));
-  return el(mark === "~~" ? "del" : mark.length === 2 ? "strong" : "em", {}, content);
+function displayMaths(state, start, end, isSilent) {
+  const lineAt = (number) => state.getLines(number, number + 1, 0, false).trim();
+  const closer = DISPLAY_MATHS.get(lineAt(start));
+  if (!closer) return false;
+  if (isSilent) return true;
+  let last = start + 1;
+  while (last < end && !lineAt(last).includes(closer)) last++;
+  state.line = Math.min(last + 1, end);
+  state.push("code_block", "code", 0).content = state.getLines(start, state.line, state.blkIndent, false);
+  return true;
 }
 
-function inline(text, depth) {
-  const nodes = [];
-  let end = 0;
-  for (const match of depth < DEEPEST ? text.matchAll(SPAN) : []) {
-    nodes.push(text.slice(end, match.index), span(match, depth));
-    end = match.index + match[0].length;
-  }
-  return [...nodes, text.slice(end)];
+const parser = new MarkdownIt({ html: false, linkify: true, maxNesting: DEEPEST });
+// These rules drop what the model wrote: indentation, `&amp;`, lines such as `[1]: source`, and a line of dashes.
+parser.disable(["newline", "entity", "reference", "lheading"]);
+parser.linkify.set({ fuzzyLink: false, fuzzyEmail: false }); // `main.py` is no site
+parser.validateLink = (target) => /^https?:\/\//i.test(target);
+parser.inline.ruler.before("escape", "verbatim", verbatim);
+parser.block.ruler.before("fence", "maths", displayMaths, { alt: ["paragraph"] });
+
+const link = (href, ...children) => el("a", { href, title: href, target: "_blank", rel: "noopener noreferrer" }, ...children);
+
+function codeBlock({ content, info }) {
+  const copy = el("button", { className: "quiet", ariaLabel: "Copy the code" }, "Copy");
+  copy.dataset.action = "copy-code";
+  const bar = el("div", { className: "row" }, el("small", {}, info.trim()), copy);
+  return el("div", { className: "code" }, bar, el("pre", {}, el("code", {}, content.replace(/\n$/, ""))));
 }
 
-const indentOf = (line) => line.search(/[^ ]|$/);
-const dedent = (line, spaces) => line.slice(Math.min(spaces, indentOf(line)));
-
-class Lines {
-  constructor(lines) {
-    this.lines = lines;
-    this.at = 0;
-  }
-
-  peek(ahead = 0) {
-    return this.lines[this.at + ahead];
-  }
-
-  take() {
-    return this.lines[this.at++];
-  }
-
-  takeWhile(test) {
-    const start = this.at;
-    while (this.at < this.lines.length && test(this.peek())) this.at++;
-    return this.lines.slice(start, this.at);
-  }
-
-  get isAtTable() {
-    return this.peek().includes("|") && TABLE_RULE.test(this.peek(1) ?? "");
+function leaf(token) {
+  switch (token.type) {
+    case "inline":
+      return nodesOf(token.children);
+    case "fence":
+    case "code_block":
+      return codeBlock(token);
+    case "code_inline":
+      return el("code", {}, token.content);
+    case "image":
+      return link(token.attrGet("src"), token.content || token.attrGet("src"));
+    case "hr":
+      return el("hr");
+    default:
+      return token.content;
   }
 }
 
-function fenced(lines) {
-  const [, indent, fence] = FENCE.exec(lines.take());
-  const code = lines.takeWhile((line) => !line.trim().startsWith(fence) || line.trim().replaceAll(fence[0], ""));
-  lines.take();
-  return el("pre", {}, el("code", {}, code.map((line) => dedent(line, indent.length)).join("\n")));
+/** The number is text, as it was written: `1945.` is as likely a year, and a list's own marker can't be selected. */
+function numberedItem({ info, markup }, children) {
+  const paragraphs = children[0]?.tagName === "P" ? children : [el("p"), ...children];
+  paragraphs[0].prepend(el("span", { className: "number" }, `${info}${markup} `));
+  return el("li", {}, paragraphs);
 }
 
-function displayMaths(lines) {
-  const all = [lines.take(), ...lines.takeWhile((line) => !/\$\$|\\\]/.test(line)), lines.take() ?? ""];
-  return el("pre", {}, all.join("\n").trimEnd());
-}
-
-function list(lines, depth) {
-  const [, indent, start] = ITEM.exec(lines.peek());
-  const node = start ? el("ol", { start: Number(start) }) : el("ul");
-  for (let match; (match = ITEM.exec(lines.peek() ?? "")) && !match[2] === !start; ) {
-    const first = lines.take().slice(match[0].length);
-    const rest = lines.takeWhile((line) => !line.trim() || indentOf(line) > indent.length + 1);
-    node.append(el("li", {}, blocks([first, ...rest.map((line) => dedent(line, match[0].length))], depth + 1)));
-  }
+function numberedList(items) {
+  const node = el("ol", { role: "list", dir: "auto" }, items);
+  const widest = items.reduce((most, item) => Math.max(most, item.querySelector(".number").textContent.length), 0);
+  node.style.setProperty("--number-width", `${widest}ch`);
   return node;
 }
 
-function table(lines, depth) {
-  const cellsOf = (line) => line.trim().replace(/^\||\|$/g, "").split(/(?<!\\)\|/);
-  const row = (line, tag) => el("tr", {}, cellsOf(line).map((cell) => el(tag, {}, inline(cell.trim().replaceAll("\\|", "|"), depth))));
-  const head = row(lines.take(), "th");
-  lines.take();
-  const body = lines.takeWhile((line) => line.includes("|")).map((line) => row(line, "td"));
-  return el("div", { className: "table" }, el("table", {}, head, body));
-}
-
-function block(lines, depth) {
-  const line = lines.peek();
-  if (FENCE.test(line)) return fenced(lines);
-  if (DISPLAY_MATHS.test(line)) return displayMaths(lines);
-  if (indentOf(line) >= 4) return el("pre", {}, lines.takeWhile((each) => indentOf(each) >= 4).map((each) => each.slice(4)).join("\n"));
-  if (RULE.test(line)) return lines.take() && el("hr");
-  if (HEADING.test(line)) {
-    const [, level, text] = HEADING.exec(lines.take());
-    return el(`h${Math.min(6, level.length + 2)}`, {}, inline(text, depth));
+/** `before` is the node or the text that precedes it. */
+function branch(token, children, before) {
+  const { tag, markup } = token;
+  switch (token.type) {
+    case "em_open":
+    case "strong_open": {
+      // Models stress words with asterisks. `__init__` and `2*3*4` are code.
+      const isCode = markup.startsWith("_") || (typeof before === "string" && /[\w)]$/.test(before));
+      return isCode ? [markup, ...children, markup] : el(tag, {}, children);
+    }
+    case "link_open":
+      return link(token.attrGet("href"), children.length ? children : token.attrGet("href"));
+    case "heading_open":
+      return el(`h${Math.min(6, markup.length + 2)}`, { dir: "auto" }, children);
+    case "paragraph_open":
+    case "bullet_list_open":
+      return el(tag, { dir: "auto" }, children);
+    case "ordered_list_open":
+      return numberedList(children);
+    case "list_item_open":
+      return token.info ? numberedItem(token, children) : el(tag, {}, children);
+    case "table_open":
+      return el("div", { className: "table" }, el(tag, {}, children));
+    case "th_open":
+    case "td_open":
+      return el(tag, { className: token.attrGet("style")?.replace("text-align:", "") ?? "" }, children);
+    default:
+      return el(tag, {}, children);
   }
-  if (QUOTE.test(line)) {
-    const quoted = lines.takeWhile((each) => QUOTE.test(each)).map((each) => each.replace(QUOTE, ""));
-    return el("blockquote", {}, blocks(quoted, depth + 1));
+}
+
+function nodesOf(tokens) {
+  const open = [{ children: [] }];
+  for (const token of tokens) {
+    if (open.length >= DEEPEST) throw new RangeError("nested too deeply");
+    if (token.nesting > 0) {
+      open.push({ token, children: [] });
+      continue;
+    }
+    const closed = token.nesting < 0 && open.pop();
+    const siblings = open.at(-1).children;
+    const made = closed ? branch(closed.token, closed.children, siblings.at(-1)) : leaf(token);
+    for (const node of [made].flat()) if (node) siblings.push(node);
   }
-  if (ITEM.test(line)) return list(lines, depth);
-  if (lines.isAtTable) return table(lines, depth);
-  const goesOn = (next) => next.trim() && !lines.isAtTable && ![FENCE, DISPLAY_MATHS, RULE, HEADING, QUOTE, ITEM].some((x) => x.test(next));
-  return el("p", { dir: "auto" }, inline([lines.take(), ...lines.takeWhile(goesOn)].join("\n"), depth));
+  return open[0].children;
 }
 
-function blocks(source, depth) {
-  if (depth >= DEEPEST) return [el("p", {}, source.join("\n"))];
-  const lines = new Lines(source);
-  const nodes = [];
-  while (lines.takeWhile((line) => !line.trim()) && lines.peek() !== undefined) nodes.push(block(lines, depth));
-  return nodes;
+export function markdown(text) {
+  try {
+    return nodesOf(parser.parse(text, {}));
+  } catch (error) {
+    if (!(error instanceof RangeError)) throw error;
+    return [el("p", {}, text)];
+  }
 }
-
-export const markdown = (text) => blocks(text.split(/\r?\n/), 0);

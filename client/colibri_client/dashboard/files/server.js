@@ -1,8 +1,14 @@
 // Requests to the server that sent this page, and its API key.
 
 import { byId } from "./dom.js";
+import { forBrowser, forTab, randomId } from "./settings.js";
 
-export class Refusal extends Error {}
+export class Refusal extends Error {
+  constructor(message, code) {
+    super(message);
+    this.code = code;
+  }
+}
 
 let unlocking;
 
@@ -13,7 +19,7 @@ function askForKey(wasWrong) {
     byId("locked").showModal();
     byId("unlock").onsubmit = (event) => {
       event.preventDefault();
-      sessionStorage.setItem("key", byId("key").value.trim());
+      forTab.set("key", byId("key").value.trim());
       byId("key").value = "";
       unlocking = undefined;
       byId("locked").close();
@@ -26,12 +32,15 @@ function askForKey(wasWrong) {
 
 async function request(path, options) {
   for (;;) {
-    const key = sessionStorage.getItem("key");
+    const key = forTab.get("key");
     const asBytes = String.fromCharCode(...new TextEncoder().encode(key ?? ""));
     const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${asBytes}` }) };
     const response = await fetch(path, { ...options(), headers });
     if (response.ok) return response;
-    if (response.status !== 401) throw new Refusal((await response.json()).error.message);
+    if (response.status !== 401) {
+      const { error } = await response.json();
+      throw new Refusal(error.message, error.code);
+    }
     await askForKey(key !== null);
   }
 }
@@ -47,9 +56,15 @@ export async function get(path, query) {
   }
 }
 
-/** Yields each choice of a streamed answer. */
+/** Without a salt of its own, another caller could test guesses at this browser's prompts by how much of them is cached. */
+function cacheSalt() {
+  if (!forBrowser.get("salt")) forBrowser.set("salt", randomId());
+  return forBrowser.get("salt");
+}
+
+/** Yields each chunk of a streamed answer. */
 export async function* complete(model, messages, signal) {
-  const body = JSON.stringify({ model, messages, stream: true });
+  const body = JSON.stringify({ model, messages, stream: true, stream_options: { include_usage: true }, cache_salt: cacheSalt() });
   const response = await request("v1/chat/completions", () => ({ method: "POST", body, signal }));
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let unread = "", part; !(part = await reader.read()).done; ) {
@@ -57,9 +72,9 @@ export async function* complete(model, messages, signal) {
     unread = events.pop();
     for (const event of events.filter((each) => each.startsWith("data: "))) {
       if (event === "data: [DONE]") return;
-      const { error, choices } = JSON.parse(event.slice("data: ".length));
-      if (error) throw new Refusal(error.message);
-      yield* choices;
+      const chunk = JSON.parse(event.slice("data: ".length));
+      if (chunk.error) throw new Refusal(chunk.error.message, chunk.error.code);
+      yield chunk;
     }
   }
   throw new Refusal("the answer was cut off");
