@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Annotated, Any
 
 import msgspec
@@ -76,6 +77,8 @@ def parse_value(key: str, *texts: str) -> Any:
         if len(texts) > 1:
             raise ColibriError(f"{key} is given more than once")
         word = texts[0].strip().lower()
+        with suppress(ValueError):
+            word = str(float(word)) if "." in word else word  # A flag takes .5, and JSON doesn't.
         value = texts[0] if key == "system" else _SWITCH_WORDS.get(word, word) if key == "think" else word
     try:
         return getattr(msgspec.convert({key: value}, ModelDefaults, strict=False), key)

@@ -2,6 +2,8 @@
 
 import json
 
+import anthropic
+import openai
 import pytest
 
 from tests.support.api import user
@@ -55,3 +57,16 @@ def from_anthropic(server, is_forced, is_streamed):
 def test_a_turn_is_read_alike_everywhere(server, script, is_forced, expected, ask, is_streamed):
     server.script(script + "<|end|>")
     assert ask(server, is_forced, is_streamed) == expected
+
+
+def test_a_stream_fails_before_anyone_can_run_half_a_call(server):
+    broken = '<tool_call>{"name": "now", "arguments": {"zone": "a b", "form": "say("hi") now"}}</tool_call>'
+    server.script(f"{broken}{CALL}<|end|>")
+    for ask, failure in [(from_openai, openai.APIError), (from_anthropic, anthropic.APIStatusError)]:
+        assert ask(server, is_forced=False, is_streamed=False) == ("", broken, [("now", {})])
+        with pytest.raises(failure, match="wrote it wrongly"):
+            ask(server, is_forced=False, is_streamed=True)
+    request = {"model": "", "input": "Hi", "tools": [{"type": "function", "name": "now"}]}
+    assert [item.type for item in server.openai.responses.create(**request).output] == ["message", "function_call"]
+    *_, last = server.openai.responses.create(**request, stream=True)
+    assert (last.type, "wrote it wrongly" in last.response.error.message) == ("response.failed", True)

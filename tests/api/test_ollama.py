@@ -43,7 +43,11 @@ def test_it_streams_unless_told_not_to(server):
 
 def test_options_and_formats_are_honoured(server, client):
     server.script("one, two")
-    assert both_ways(client, options={"num_predict": 2, "num_ctx": 4, "mirostat": 0})[1:] == ("on", [], "length")
+    assert both_ways(client, options={"num_predict": 2.0, "num_ctx": 4, "mirostat": 0, "repeat_last_n": 64})[1:] == (
+        "on",
+        [],
+        "length",
+    )
     assert both_ways(client, options={"stop": [","], "num_predict": -2})[1] == "one"
     server.script(REFUSING)
     assert both_ways(client, format={"const": [1, 2]})[1] == "[1, 2]"
@@ -59,6 +63,15 @@ def test_generate_uses_the_template_unless_it_is_raw(server, client):
 
     with_system = server.prompt(messages=[{"role": "system", "content": "Be brief"}, *user()])
     assert (prompt_tokens(system="Be brief"), prompt_tokens(raw=True)) == (len(with_system["token_ids"]), 2)
+
+
+def test_generate_goes_on_from_its_context(server, client):
+    server.script(f"One{END}")
+    first = client.generate("agent", "a", system="Be brief")
+    *_, second = client.generate("agent", "b", system="Be brief", context=first.context, stream=True)
+    turns = zip(["system", "user", "assistant", "user"], ["Be brief", "a", "One", "b"], strict=True)
+    as_chat = server.prompt(messages=[{"role": role, "content": text} for role, text in turns])
+    assert second.context == [*as_chat["token_ids"], *b"One"]
 
 
 def test_results_are_paired_with_calls_that_have_no_ids(serve, agent, sandbox, tmp_path):
@@ -98,7 +111,7 @@ def test_models_are_listed_and_described(server, client):
         ({"model": "absent:latest"}, 404, "absent"),
         ({"options": {"mirostat": 2}}, 400, "mirostat"),
         ({"options": {"temperature": -1}}, 400, "temperature"),
-        ({"context": [1, 2]}, 400, "Use /api/chat"),
+        ({"context": [9999]}, 400, "9999"),
         ({"template": "{{ .Prompt }}"}, 400, "template"),
         ({"images": [b"AAAA"]}, 400, "images"),
         ({"raw": True, "system": "Be brief"}, 400, "system"),

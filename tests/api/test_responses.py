@@ -132,6 +132,7 @@ def test_a_request_of_codexs_shape_goes_round(server):
 
 def test_choice_and_format_are_enforced(server):
     allowed = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "ring"}]}
+    allowed["tools"].append({"type": "web_search"})
     named = {"type": "function", "name": "ring"}
     for choice in (named, allowed):
         response = both_ways(server, REFUSING, tools=TOOLS, tool_choice=choice, parallel_tool_calls=False)
@@ -179,8 +180,19 @@ def test_a_key_has_responses_of_its_own(serve, agent):
             attempt()
 
 
+def test_a_stored_conversation_keeps_no_images_and_has_a_limit():
+    store = ResponseStore()
+    result = {"type": "function_call_output", "call_id": "1", "output": [{"type": "input_image", "image_url": "x"}]}
+    [kept] = store.conversation("", None, [result])
+    assert kept["output"].startswith("[An image was left out")
+    store.add("", [], {"id": "a", "output": [{"id": "item", "text": "x" * (6 << 20)}]})
+    assert len(store.conversation("", "a", [{"id": "item"}])) == 2
+    with pytest.raises(ApiError, match="over the limit of 16"):
+        store.conversation("", "a", [{"id": "item"}] * 2)
+
+
 def test_a_full_store_drops_what_was_used_longest_ago():
-    store = ResponseStore(max_bytes=2500)
+    store = ResponseStore(max_bytes=2600)
     for name in "abc":
         store.add("", user("x" * 1000), {"id": name, "output": [{"id": f"item {name}"}]})
         store.response("", "a")
@@ -196,7 +208,6 @@ def test_a_full_store_drops_what_was_used_longest_ago():
         ({"input": []}, "no messages"),
         ({"input": [{"type": "computer_call"}]}, "input[0]: an item of type 'computer_call'"),
         ({"input": [{"type": "function_call", "name": "a"}]}, "call_id"),
-        ({"input": [{"id": "a"}] * 2}, "twice"),
         ({"messages": user()}, "Use input"),
         ({"tools": [{"type": "file_search"}]}, "built-in tool 'file_search'"),
         ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "no tools"),

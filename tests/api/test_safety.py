@@ -67,7 +67,7 @@ def test_bodies_have_limits(server, content, status, cause):
 def test_a_saved_file_works_as_a_body_and_other_routes_are_errors(server):
     text = json.dumps({"messages": user("é"), "max_tokens": 1}, indent=1, ensure_ascii=False).replace("\n", "\r\n")
     assert server.http.post(CHAT, content=text.encode("utf-8-sig")).json()["usage"]["prompt_tokens"] == 20
-    assert [server.http.get(path).status_code for path in (CHAT, "/v1/embeddings")] == [405, 404]
+    assert [server.http.get(path).status_code for path in (CHAT, "/v1/images")] == [405, 404]
 
 
 WORDS = ["type", "text", "content", "role", "user", "tool", "name", "function", "properties", "string", "enum", "$ref"]

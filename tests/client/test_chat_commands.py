@@ -129,6 +129,8 @@ def test_a_terminal_completes_commands_and_outlives_their_errors(sandbox, parrot
         ("x" * 40, "Not sent"),
         ("/set context 200", "context=200"),
         ("/retry", "Sure."),
+        ("y" * 300, "Not sent"),
+        ("/undo", "which had no answer"),
     ]:
         session.expect_exact(PROMPT)
         session.send(f"{line}\r")

@@ -1,11 +1,14 @@
 """Sampling sorts only what it must, and chooses what a full sort would."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from colibri_client.chat.tokenizer import Tokenizer
 from colibri_client.generation import sampling
 from colibri_client.generation.options import Options
+from tests.support import tiny
 
 
 def after_a_full_sort(logits, options, position):
@@ -44,3 +47,11 @@ def test_the_whole_vocabulary_is_not_sorted(monkeypatch):
     logits = np.random.default_rng(0).normal(size=152_000).astype(np.float32)
     sampling.sample(logits, Options(top_k=0, seed=1), 0)
     assert 0 < sum(sizes) < 2000
+
+
+@pytest.mark.parametrize(("window", "expected"), [(0, "aaaa"), (1, "baba"), (2, "bcab"), (-1, "bcda")])
+def test_the_repetition_penalty_looks_as_far_back_as_it_is_told(window, expected):
+    options = Options(temperature=0, repetition_penalty=100, repeat_last_n=window)
+    sampler, logits = sampling.Sampler(Tokenizer(tiny.documents()), [ord("a")], options), np.zeros(259, np.float32)
+    logits[list(b"abcd")] = [4, 3, 2, 1]
+    assert bytes(sampler.choose(logits, position) for position in range(4)).decode() == expected

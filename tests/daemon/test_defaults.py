@@ -21,7 +21,7 @@ def stored(sandbox, model, *pairs):
 def test_pairs_are_stored_shown_and_cleared(sandbox, small):
     sandbox.colibrid("add", small)
     assert "has no stored defaults" in sandbox.colibrid("set", "small").stderr
-    pairs = ["temperature=0.2", "top-k=7", "think=off", "system=It's a=b,\n蜂鸟 ", "stop=A", "stop=no more"]
+    pairs = ["temperature=.2", "top-k=7", "think=off", "system=It's a=b,\n蜂鸟 ", "stop=A", "stop=no more"]
     expected = {"temperature": 0.2, "top_k": 7, "think": False, "system": "It's a=b,\n蜂鸟 ", "stop": ["A", "no more"]}
     assert stored(sandbox, "small", *pairs) == expected
     shown = shlex.split(sandbox.colibrid("set", small).stdout)

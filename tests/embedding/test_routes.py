@@ -128,6 +128,10 @@ def test_ollamas_sdk_gets_unit_vectors_from_any_model(client):
     assert client.embed("original").embeddings == client.embed("original", []).embeddings == []
 
 
+def test_ollamas_older_route_takes_one_prompt(client):
+    np.testing.assert_allclose(client.embeddings("original", TEXTS[0]).embedding, EXPECTED["original"][0], atol=1e-5)
+
+
 def test_ollamas_route_truncates_unless_told_not_to(client):
     response = client.embed("mean", [LETTERS * 10_000, LETTERS, LETTERS[: 2 * (LIMIT - 2)]])
     assert response.embeddings[0] == response.embeddings[1] == response.embeddings[2]

@@ -13,12 +13,10 @@ from starlette.routing import Route
 
 from colibri_client.api.bodies import parse_fields
 from colibri_client.api.embedding_requests import Computed, PoolingBody, as_list
+from colibri_client.api.endpoints import POOLING
 from colibri_client.api.errors import api_error_for
 from colibri_client.api.handler import ServerState
-from colibri_client.api.llama_server.rerank import RerankBody
 from colibri_client.api.model_thread import ModelThread
-from colibri_client.api.ollama.embed import OllamaEmbedBody
-from colibri_client.api.openai.embeddings import OpenAIEmbeddingBody
 from colibri_client.embedding.batches import pool_batch
 from colibri_client.embedding.inputs import Input
 from colibri_client.embedding.pooling import Vector
@@ -27,11 +25,6 @@ from colibri_client.generation.report import Report
 
 log = logging.getLogger(__name__)
 
-_BODIES: dict[str, type[PoolingBody]] = {
-    "/v1/embeddings": OpenAIEmbeddingBody,
-    "/v1/rerank": RerankBody,
-    "/api/embed": OllamaEmbedBody,
-}
 _CLIENT_LEFT = 499
 
 
@@ -85,7 +78,7 @@ async def _respond(state: ServerState, path: str, request: Request) -> Response:
     try:
         text = await state.uploads.read(request)  # first, so a stalled one takes no place
         with state.queue_slot():
-            answer = await _unless_client_leaves(request, asyncio.create_task(_answer(state, _BODIES[path], text)))
+            answer = await _unless_client_leaves(request, asyncio.create_task(_answer(state, POOLING[path], text)))
         status = 200
         return Response(answer, media_type="application/json")
     except ClientDisconnect:
@@ -99,4 +92,4 @@ async def _respond(state: ServerState, path: str, request: Request) -> Response:
 
 
 def embedding_routes(state: ServerState) -> list[Route]:
-    return [Route(path, functools.partial(_respond, state, path), methods=["POST"]) for path in _BODIES]
+    return [Route(path, functools.partial(_respond, state, path), methods=["POST"]) for path in POOLING]

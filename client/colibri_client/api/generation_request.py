@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from colibri_client.api.errors import ApiError
 from colibri_client.chat.context import Context
 from colibri_client.chat.infill import Infill
 from colibri_client.chat.messages import Message, Toolset
@@ -31,6 +32,13 @@ class Defaults(NamedTuple):
     options: Mapping[str, object]
 
 
+class Choice(NamedTuple):
+    """One of a request's answers. Its report fills as it is generated."""
+
+    prompt: list[int]
+    report: Report
+
+
 @dataclass
 class GenerationRequest:
     options: dict[str, object]
@@ -39,6 +47,7 @@ class GenerationRequest:
     rendering: Rendering = field(default_factory=Rendering)
     raw_prompt: str | list[int] | Infill | None = None  # in place of messages
     adds_start: bool = True  # to a raw prompt's text
+    earlier_tokens: list[int] = field(default_factory=list)  # of turns before the messages, up to an answer's end
     sample: int = 0  # which of several answers to the same prompt this is
 
     def __post_init__(self) -> None:
@@ -67,9 +76,11 @@ class GenerationRequest:
             tools=declared_tools(runner.template.syntax, self.toolset) if self.toolset else [],
             think=first_given(self.rendering.think, defaults.think, runner.defaults.think),
         )
+        if self.earlier_tokens:
+            return self.earlier_tokens + runner.template.encode_after_answer(self.messages[count:], rendering, context)
         return runner.template.encode_messages(opening + self.messages[count:], rendering, context)
 
-    def new_generation(self, runner: Runner, defaults: Defaults, caller: str) -> Generation:
+    def new_generation(self, runner: Runner, defaults: Defaults, caller: str, choice: Choice) -> Generation:
         """`caller` stands for the request's API key. No salt lets one caller find another's cached prompts."""
         options = {**defaults.options, **{key: value for key, value in self.options.items() if value is not None}}
         if caller or options.get("cache_salt"):
@@ -77,7 +88,27 @@ class GenerationRequest:
         seed = first_given(options.get("seed"), runner.defaults.seed)
         if seed not in (None, RANDOM_SEED):
             options["seed"] = seed + self.sample
-        return runner.new_generation(self.prompt(runner, defaults, runner.context), options, Report(), self.toolset)
+        return runner.new_generation(choice.prompt, options, choice.report, self.toolset)
+
+
+def choices_for(requests: list[GenerationRequest], runner: Runner, defaults: Defaults) -> list[Choice]:
+    """Each prompt is rendered and checked once, however many answers it gets."""
+    choices: list[Choice] = []
+    for request in requests:
+        prompt = choices[-1].prompt if request.sample else request.prompt(runner, defaults, runner.context)
+        runner.context.require_fit(len(prompt))
+        choices.append(Choice(prompt, Report()))
+    return choices
+
+
+def require_whole_calls(piece: FullPiece) -> None:
+    """For a stream that sends arguments as they come. Some clients would run what there is of a broken call.
+
+    A call that the token limit cuts off is no error: each protocol has a stop reason for that.
+    """
+    for delta in piece.call_deltas:
+        if delta.ending == "incomplete" and piece.finish_reason != "length":
+            raise ApiError(500, f"the model began a call of {delta.name!r:.100}, and wrote it wrongly. Try again")
 
 
 def checked_toolset(toolset: Toolset) -> Toolset | None:
@@ -113,8 +144,8 @@ class ResponseWriter(ABC):
         """For a stream."""
 
     @abstractmethod
-    def whole(self, choices: list[list[FullPiece]]) -> Json:
-        """From each choice's pieces."""
+    def whole(self, answers: list[list[FullPiece]]) -> Json:
+        """From the pieces of each choice."""
 
     def keep_alive(self, silent_seconds: float) -> Iterator[Json]:
         """Events that add nothing to a stream, for clients that don't count pings as progress."""

@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 from colibri_client.api.access import caller_of
 from colibri_client.api.bodies import Uploads
 from colibri_client.api.errors import ApiError, api_error_for
-from colibri_client.api.generation_request import Defaults, ResponseWriter
+from colibri_client.api.generation_request import Choice, Defaults, ResponseWriter, choices_for
 from colibri_client.api.jobs import Jobs
 from colibri_client.api.metrics import Metrics
 from colibri_client.api.model_pool import ModelPool
@@ -30,7 +30,7 @@ from colibri_client.generation.report import FullPiece
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-MakeWriter = Callable[[Runner, list[Generation]], ResponseWriter]
+MakeWriter = Callable[[Runner, list[Choice]], ResponseWriter]
 
 # Templates, tokenizers and grammars take time, which the event loop doesn't have. More threads would slow the kernels.
 PREPARING_THREADS = 2
@@ -112,20 +112,28 @@ class GenerationHandler:
         response.expect(body.stream, CHECK_SECONDS)
         requests = await state.prepare(body.to_requests)
         async with state.pool.use(body.model, "generation", body.idle_seconds()) as (runner, thread):
-            generations = [
-                await state.prepare(functools.partial(request.new_generation, runner, state.defaults, caller))
-                for request in requests
-            ]
-            writer = await state.prepare(lambda: make_writer(runner, generations))
-            response.expect_answer(writer)
+            choices = await state.prepare(lambda: choices_for(requests, runner, state.defaults))
+
+            def new_generation(index: int) -> Generation:
+                return requests[index].new_generation(runner, state.defaults, caller, choices[index])
+
+            async def generations() -> AsyncIterator[Generation]:
+                """Each is made when its turn comes, since a grammar may be large."""
+                for index in range(len(choices)):
+                    generation = await state.prepare(functools.partial(new_generation, index))
+                    if index == 0:  # That has checked the options, which all of them share.
+                        response.expect_answer(writer)
+                    yield generation
+
+            writer = await state.prepare(lambda: make_writer(runner, choices))
             with closing(Jobs(thread, state.metrics, state.recent, started)) as jobs:
                 if body.stream:
-                    async for index, piece in jobs.pieces(generations):
+                    async for index, piece in jobs.pieces(generations()):
                         await response.stream(writer.events(index, piece))
                     await response.end_stream()
                 else:
-                    collected: list[list[FullPiece]] = [[] for _ in generations]
-                    async for index, piece in jobs.pieces(generations):
+                    collected: list[list[FullPiece]] = [[] for _ in choices]
+                    async for index, piece in jobs.pieces(generations()):
                         collected[index].append(piece)
                     await response.end_with(await asyncio.to_thread(writer.whole, collected))
 

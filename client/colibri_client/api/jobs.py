@@ -1,6 +1,7 @@
 """A request's generations, one for each choice, as jobs of a model's scheduler."""
 
 import asyncio
+import itertools
 import logging
 import time
 from collections.abc import AsyncIterator
@@ -30,14 +31,16 @@ class Jobs:
         self._arrived = asyncio.Queue[tuple[int, FullPiece | Failure]]()
         self._running: dict[int, tuple[Job, TrackedGeneration]] = {}
 
-    async def pieces(self, generations: list[Generation]) -> AsyncIterator[tuple[int, FullPiece]]:
+    async def pieces(self, generations: AsyncIterator[Generation]) -> AsyncIterator[tuple[int, FullPiece]]:
         """Each piece as it comes, with the index of its choice."""
-        for index, generation in enumerate(generations):
-            self._begin(index, generation)
+        indices = itertools.count()
+        async for generation in generations:
+            self._begin(next(indices), generation)
             # Only as many are submitted as can run at once, so that later requests don't wait behind all of them.
-            is_last = index == len(generations) - 1
-            while len(self._running) >= (1 if is_last else self._runner.scheduler.max_active):
+            while len(self._running) >= self._runner.scheduler.max_active:
                 yield await self._next_piece()
+        while self._running:
+            yield await self._next_piece()
 
     def close(self) -> None:
         for index in list(self._running):

@@ -7,10 +7,9 @@ from msgspec import Meta, Struct, field
 
 from colibri_client.api.bodies import convert, parse_fields
 from colibri_client.api.constraint_fields import ConstraintFields
-from colibri_client.api.generation_request import GenerationRequest, Json, ResponseWriter, first_given
+from colibri_client.api.generation_request import Choice, GenerationRequest, Json, ResponseWriter, first_given
 from colibri_client.api.unsupported_fields import IdleValues, check_other_fields
 from colibri_client.chat.template import THINKING_SWITCHES, Rendering
-from colibri_client.engine.generation import Generation
 from colibri_client.engine.runner import Runner
 
 
@@ -38,6 +37,7 @@ class Body(ConstraintFields, kw_only=True):
     presence_penalty: float | None = None
     repetition_penalty: float | None = None
     repeat_penalty: float | None = None
+    repeat_last_n: int | None = None
     logit_bias: dict[str, float] | list[tuple[int, float]] | None = None
     ignore_eos: bool | None = None
     cache_prompt: bool | None = None
@@ -61,6 +61,7 @@ class Body(ConstraintFields, kw_only=True):
             "top_k": 0 if self.top_k == -1 else self.top_k,
             "stop": stops,
             "repetition_penalty": first_given(self.repetition_penalty, self.repeat_penalty),
+            "repeat_last_n": self.repeat_last_n,
             "logit_bias": dict(self.logit_bias) if self.logit_bias else None,
             "grammar": self.constraint(),
             "prompt_cache": self.cache_prompt,
@@ -75,7 +76,7 @@ class Body(ConstraintFields, kw_only=True):
         """One for each choice."""
         raise NotImplementedError
 
-    def writer(self, runner: Runner, generations: list[Generation]) -> ResponseWriter:
+    def writer(self, runner: Runner, choices: list[Choice]) -> ResponseWriter:
         raise NotImplementedError
 
 

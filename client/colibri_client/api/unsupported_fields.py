@@ -36,7 +36,6 @@ _UNSUPPORTED: IdleValues = {
     **dict.fromkeys(("allowed_token_ids", "logits_processors", "stop_regex", "lora", "images", "image_data"), ([],)),
     **dict.fromkeys(("custom_logit_processor", "lora_path", "prompt_logprobs", "prompt_embeds"), ()),
     **dict.fromkeys(("structural_tag", "guided_whitespace_pattern"), ()),
-    "repeat_last_n": (-1,),  # our penalty looks at the whole context
     "min_keep": (0, 1),
     "do_sample": (True,),
     # What the prompt and the answer are made of
@@ -53,13 +52,10 @@ _ON_OTHER_ROUTES = {
     *("enable_thinking", "think", "thinking", "thinking_budget", "thinking_budget_tokens", "thinking_token_budget"),
     *("reasoning", "reasoning_effort", "reasoning_budget", "reasoning_budget_tokens"),
 }
-# Without these, a field above is idle whatever its value.
-_IDLE_WITHOUT = {"repeat_last_n": ("repeat_penalty", "repetition_penalty")}
 _ADVICE = {
     "n": "Only /v1/chat/completions and /v1/completions give several choices",
     "text": "Use response_format",
     "instructions": "Use a system message",
-    "context": "Use /api/chat, with the earlier messages",
     "conversation": "Use previous_response_id",
     "messages": "Use input",
     "functions": "Use tools",
@@ -81,12 +77,6 @@ _HARMLESS = {
 _logged: set[str] = set()
 
 
-def _is_idle(name: str, fields: Mapping[str, object]) -> bool:
-    if name in _IDLE_WITHOUT and all(fields.get(other, 1) == 1 for other in _IDLE_WITHOUT[name]):
-        return True
-    return fields[name] in _UNSUPPORTED[name]
-
-
 def _refusal(name: str) -> ColibriError:
     return ColibriError(f"{name} is not supported. {_ADVICE.get(name, 'Leave it out')}")
 
@@ -100,7 +90,7 @@ def check_other_fields(fields: Mapping[str, object], honoured: Collection[str], 
         elif name in honoured or name in _HARMLESS:
             continue
         elif name in _UNSUPPORTED:
-            if not _is_idle(name, fields):
+            if value not in _UNSUPPORTED[name]:
                 raise _refusal(name)
         elif name in _ON_OTHER_ROUTES:
             if value and value != "auto":

@@ -6,10 +6,8 @@ import msgspec
 
 from colibri_client.api.bodies import parse_fields
 from colibri_client.api.embedding_requests import Computed, PoolingBody, as_list
+from colibri_client.api.endpoints import POOLING
 from colibri_client.api.errors import api_error_for
-from colibri_client.api.llama_server.rerank import RerankBody
-from colibri_client.api.ollama.embed import OllamaEmbedBody
-from colibri_client.api.openai.embeddings import OpenAIEmbeddingBody
 from colibri_client.batch.answering import Answering
 from colibri_client.batch.input_file import InputFile, Line, Request
 from colibri_client.batch.ledger import Ledger
@@ -19,12 +17,6 @@ from colibri_client.embedding.pooling import Vector
 from colibri_client.engine.runner import Runner
 from colibri_client.generation.report import Report
 from colibrid.common.errors import ColibriError
-from colibrid.common.tasks import Task
-
-_BODIES: dict[Task, dict[str, type[PoolingBody]]] = {
-    "embedding": {"/v1/embeddings": OpenAIEmbeddingBody, "/api/embed": OllamaEmbedBody},
-    "reranking": {"/v1/rerank": RerankBody},
-}
 
 
 class _Tokenized(NamedTuple):
@@ -39,7 +31,9 @@ class Embedding(Answering[_Tokenized]):
         self._max_lines = parallel or MAX_BATCH_INPUTS
 
     def _make(self, line: Line, request: Request) -> _Tokenized:
-        kind = self._body_kind(request.url, _BODIES[self._runner.task])
+        kind = self._body_kind(
+            request.url, {url: each for url, each in POOLING.items() if each.task == self._runner.task}
+        )
         body = kind.parse(parse_fields(bytes(request.body)))
         self._names.check(body.model)
         return _Tokenized(line, body, body.inputs(self._runner))

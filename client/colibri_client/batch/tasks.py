@@ -2,7 +2,7 @@
 
 import xxhash
 
-from colibri_client.api.generation_request import Defaults, Json, first_given
+from colibri_client.api.generation_request import Defaults, Json, choices_for, first_given
 from colibri_client.api.shared_fields import Body
 from colibri_client.batch.input_file import Line
 from colibri_client.engine.runner import Runner
@@ -37,15 +37,17 @@ class Task:
         self.jobs: list[Job] = []
         self._choices: list[_Choice] = []
         self._salt = body.cache_salt
-        for request in body.to_requests():
+        requests = body.to_requests()
+        prepared = choices_for(requests, runner, defaults)
+        for request, each in zip(requests, prepared, strict=True):
             choice = _Choice()
-            given = (each.get("max_tokens") for each in (request.options, defaults.options))
+            given = (options.get("max_tokens") for options in (request.options, defaults.options))
             max_tokens = first_given(*given, runner.defaults.max_tokens)
-            self.jobs.append(Job(request.new_generation(runner, defaults, caller=""), choice.receive, max_tokens))
+            self.jobs.append(Job(request.new_generation(runner, defaults, "", each), choice.receive, max_tokens))
             self._choices.append(choice)
         if not self.jobs:  # to a server, that is ollama's way to load a model
             raise ColibriError("it has no prompt or messages")
-        self._writer = body.writer(runner, [job.generation for job in self.jobs])
+        self._writer = body.writer(runner, prepared)
 
     @property
     def failure(self) -> Failure | None:

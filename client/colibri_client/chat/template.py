@@ -150,6 +150,12 @@ class ChatTemplate:
                 text += harmony.NO_REASONING
         return self._tokenizer.with_start(self._tokenizer.encode_rendered(text, context))
 
+    def encode_after_answer(self, messages: list[Message], rendering: Rendering, context: Context) -> list[int]:
+        """The rest of a prompt that is known as far as the end of an answer's text."""
+        mark = secrets.token_hex(16)
+        text = self._render_accepted([Message("user", "Hi"), Message("assistant", mark), *messages], rendering)
+        return self._tokenizer.encode_rendered(text.rpartition(mark)[2], context)
+
     def _render_continued(self, messages: list[Message], rendering: Rendering) -> str:
         """Only the template knows how a turn begins. So it renders the whole turn, which is cut where the text ends."""
         last = messages[-1]

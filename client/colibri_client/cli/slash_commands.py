@@ -37,11 +37,14 @@ def _retry(chat: Chat, _: str) -> None:
 
 
 def _undo(chat: Chat, _: str) -> None:
+    if chat.unanswered is not None:
+        say(f"Took back {chat.unanswered[:60]!r}, which had no answer.")
+        chat.unanswered = None
+        return
     history, last = chat.session.last_exchange()
     if not last:
         raise ColibriError("there is no message to take back")
     chat.session.edit(messages=history)
-    chat.unanswered = None
     say(f"Took back {last[0].content[:60]!r} and its answer.")
 
 

@@ -33,6 +33,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
     repetition_penalty: RepetitionPenalty = 1.0
+    repeat_last_n: Annotated[int, Meta(ge=-1, le=1 << 40)] = -1  # the tokens that it looks back at. -1 is all
     logit_bias: dict[Annotated[int, Meta(ge=0)], Annotated[float, Meta(ge=-100, le=100)]] = {}
     suppress_tokens: tuple[Annotated[int, Meta(ge=0)], ...] = ()  # which are never sampled
     logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None = (

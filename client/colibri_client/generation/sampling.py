@@ -124,7 +124,9 @@ class Sampler:
             reasoning = ReasoningParser(tokenizer, prompt, options.raw)
             self.constraint = Constraint(options.grammar, tokenizer, reasoning, markers)
         self._offsets = dict(options.logit_bias)
-        self._repeated = set(prompt) if options.repetition_penalty != 1 else set()
+        # For the repetition penalty: each token's latest place.
+        self._places = {token: place for place, token in enumerate(prompt)} if options.repetition_penalty != 1 else {}
+        self._length = len(prompt)
         self._chosen: set[int] = set()
 
     def _adjusted(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -133,7 +135,9 @@ class Sampler:
             return logits
         logits = logits.copy()
         if penalty != 1:
-            seen = [token for token in self._repeated | self._chosen if token < len(logits)]
+            window = self._options.repeat_last_n
+            first = 0 if window < 0 else self._length - window
+            seen = [token for token, place in self._places.items() if place >= first and token < len(logits)]
             logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
         if offsets := {token: offset for token, offset in self._offsets.items() if token < len(logits)}:
             logits[list(offsets)] += np.array(list(offsets.values()), np.float32)
@@ -165,6 +169,8 @@ class Sampler:
         if penalty := options.frequency_penalty + options.presence_penalty * (token not in self._chosen):
             self._offsets[token] = self._offsets.get(token, 0) - penalty
         self._chosen.add(token)
+        self._places[token] = self._length
+        self._length += 1
         if self.constraint:
             self.constraint.accept(token)
         return token

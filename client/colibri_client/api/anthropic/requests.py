@@ -11,6 +11,7 @@ from msgspec import Meta, Struct, field
 from colibri_client.api.anthropic.writers import MessageWriter
 from colibri_client.api.bodies import convert
 from colibri_client.api.generation_request import (
+    Choice,
     GenerationRequest,
     Json,
     ResponseWriter,
@@ -20,7 +21,6 @@ from colibri_client.api.generation_request import (
 )
 from colibri_client.api.shared_fields import ConversationBody
 from colibri_client.chat.messages import MAX_MESSAGES, MAX_TOOLS, Call, Message, Tool, Toolset
-from colibri_client.engine.generation import Generation
 from colibri_client.engine.runner import Runner
 from colibri_client.grammar.json_types import Schema
 from colibrid.common.errors import ColibriError
@@ -172,5 +172,5 @@ class MessageBody(ConversationBody, kw_only=True):
             messages.insert(0, Message("system", text))
         return [GenerationRequest(self.options(), messages, checked_toolset(self._toolset()), rendering)]
 
-    def writer(self, runner: Runner, generations: list[Generation]) -> ResponseWriter:
-        return MessageWriter(runner.name, generations[0].report)
+    def writer(self, runner: Runner, choices: list[Choice]) -> ResponseWriter:
+        return MessageWriter(runner.name, choices[0].report)

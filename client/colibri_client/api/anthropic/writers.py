@@ -4,7 +4,7 @@ import itertools
 import secrets
 from collections.abc import Iterator
 
-from colibri_client.api.generation_request import Json, ResponseWriter
+from colibri_client.api.generation_request import Json, ResponseWriter, require_whole_calls
 from colibri_client.chat.messages import CallDelta
 from colibri_client.generation.report import FullPiece, Report, TextDelta
 
@@ -90,6 +90,7 @@ class MessageWriter(ResponseWriter):
             yield self._extend("")
 
     def events(self, choice: int, piece: FullPiece) -> Iterator[Json]:
+        require_whole_calls(piece)
         yield from self._begin()
         for delta in piece.deltas():
             yield from self._add_call(delta) if isinstance(delta, CallDelta) else self._add_text(delta)
@@ -100,8 +101,8 @@ class MessageWriter(ResponseWriter):
             yield {"type": "message_delta", "delta": self._ending(piece), "usage": usage}
             yield {"type": "message_stop"}
 
-    def whole(self, choices: list[list[FullPiece]]) -> Json:
-        [pieces] = choices
+    def whole(self, answers: list[list[FullPiece]]) -> Json:
+        [pieces] = answers
         content: list[Json] = []
         for kind, group in itertools.groupby((x for piece in pieces for x in _blocks(piece)), lambda x: x["type"]):
             run = list(group)

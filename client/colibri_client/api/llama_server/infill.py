@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
-from colibri_client.api.generation_request import GenerationRequest, Json, ResponseWriter
+from colibri_client.api.generation_request import Choice, GenerationRequest, Json, ResponseWriter
 from colibri_client.api.shared_fields import Body
 from colibri_client.chat.infill import Infill, SourceFile
-from colibri_client.engine.generation import Generation
 from colibri_client.engine.runner import Runner
+from colibri_client.generation.infill import MAX_CANDIDATES
 from colibri_client.generation.report import FullPiece, Report, joined
 from colibrid.common.errors import ColibriError
 
@@ -39,6 +39,8 @@ class InfillBody(Body, kw_only=True):
         if self.samplers == _EDITORS_SAMPLERS:
             if options["grammar"]:
                 raise ColibriError("the infill sampler may end the text anywhere, so it can't go with a format")
+            if self.top_k is not None and not 0 < self.top_k <= MAX_CANDIDATES:
+                raise ColibriError(f"with the infill sampler, top_k must be from 1 to {MAX_CANDIDATES}")
             sampler = {name: options[name] for name in ("top_k", "top_p") if options[name] is not None}
             options |= {"infill_sampler": sampler, "temperature": 1, "top_p": 1, "min_p": 0}
         elif self.samplers:
@@ -48,8 +50,8 @@ class InfillBody(Body, kw_only=True):
             GenerationRequest(options, raw_prompt=Infill(self.input_prefix + self.prompt, self.input_suffix, files))
         ]
 
-    def writer(self, runner: Runner, generations: list[Generation]) -> ResponseWriter:
-        return _Writer(runner.name, generations[0].report, self.response_fields, shows_text=self.n_predict != 0)
+    def writer(self, runner: Runner, choices: list[Choice]) -> ResponseWriter:
+        return _Writer(runner.name, choices[0].report, self.response_fields, shows_text=self.n_predict != 0)
 
 
 def _timings(name: str, tokens: int, seconds: float) -> Json:
@@ -101,6 +103,6 @@ class _Writer(ResponseWriter):
         if piece.finish_reason:
             yield self._last("", piece)
 
-    def whole(self, choices: list[list[FullPiece]]) -> Json:
-        piece = joined(choices[0])
+    def whole(self, answers: list[list[FullPiece]]) -> Json:
+        piece = joined(answers[0])
         return self._last(piece.text, piece)

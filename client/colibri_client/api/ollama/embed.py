@@ -6,6 +6,7 @@ from colibri_client.api.embedding_requests import Computed, EmbeddingBody, Json
 from colibri_client.api.keep_alive import keep_alive_seconds
 from colibri_client.embedding.inputs import Input, Limit, from_text
 from colibri_client.engine.runner import Runner
+from colibrid.common.errors import ColibriError
 
 
 class _OllamaOptions(msgspec.Struct):
@@ -40,3 +41,18 @@ class OllamaEmbedBody(EmbeddingBody, kw_only=True):
             "load_duration": computed.load_ns,
             "prompt_eval_count": computed.tokens,
         }
+
+
+class OllamaEmbeddingsBody(OllamaEmbedBody, kw_only=True):
+    """Its older route, which many tools still call. That takes one text, and normalises only if the model does."""
+
+    prompt: str = ""
+
+    def inputs(self, runner: Runner) -> list[Input]:
+        if self.input:
+            raise ColibriError("/api/embeddings takes a prompt. Send input to /api/embed")
+        return OllamaEmbedBody(input=self.prompt, truncate=self.truncate, options=self.options).inputs(runner)
+
+    def response(self, runner: Runner, computed: Computed) -> Json:
+        vectors = self._embeddings(computed, normalises=bool(runner.pipeline and runner.pipeline.normalises))
+        return {"embedding": vectors[0] if vectors else []}

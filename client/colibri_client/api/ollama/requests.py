@@ -2,8 +2,10 @@
 
 from typing import ClassVar
 
+from msgspec import field
+
 from colibri_client.api.bodies import convert
-from colibri_client.api.generation_request import GenerationRequest, Json, ResponseWriter
+from colibri_client.api.generation_request import Choice, GenerationRequest, Json, ResponseWriter
 from colibri_client.api.keep_alive import keep_alive_seconds
 from colibri_client.api.ollama.writers import ChatWriter, GenerateWriter
 from colibri_client.api.openai.requests import ChatBody
@@ -11,7 +13,6 @@ from colibri_client.api.shared_fields import ConversationBody
 from colibri_client.api.unsupported_fields import IdleValues
 from colibri_client.chat.infill import Infill
 from colibri_client.chat.messages import Message
-from colibri_client.engine.generation import Generation
 from colibri_client.engine.runner import Runner
 from colibrid.common.errors import ColibriError
 
@@ -20,11 +21,13 @@ _ENGINE_OPTIONS = {
     *("num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "numa", "low_vram", "f16_kv"),
     *("use_mmap", "use_mlock", "logits_all", "vocab_only", "embedding_only", "penalize_newline", "truncate", "shift"),
 }
-_UNSUPPORTED: IdleValues = {"n": (1,), "logprobs": (False,), "context": ([],)}
+_UNSUPPORTED: IdleValues = {"n": (1,), "logprobs": (False,)}
 
 
 def _flattened(fields: Json, has_prompt: bool) -> Json:
     options = convert(fields.get("options", {}), Json, "options")
+    # ollama takes 40.0 for a whole number.
+    options = {name: int(x) if isinstance(x, float) and x.is_integer() else x for name, x in options.items()}
     flat = {"stream": True, **options, **fields, "options": None}
     if flat.get("num_predict") in (-2, 0):  # until the context is full, and ollama's way to leave it out
         flat["num_predict"] = -1 if flat["num_predict"] else None
@@ -71,8 +74,8 @@ class OllamaChatBody(ChatBody, kw_only=True):
         _give_ids(request.messages)
         return [request]
 
-    def writer(self, runner: Runner, generations: list[Generation]) -> ResponseWriter:
-        return ChatWriter(runner.name, generations)
+    def writer(self, runner: Runner, choices: list[Choice]) -> ResponseWriter:
+        return ChatWriter(runner.name, choices)
 
 
 class GenerateBody(ConversationBody, kw_only=True):
@@ -83,6 +86,7 @@ class GenerateBody(ConversationBody, kw_only=True):
     suffix: str = ""
     system: str = ""
     raw: bool = False
+    context: list[int] = field(default_factory=list)  # from an earlier answer
 
     @classmethod
     def normalised(cls, fields: Json) -> Json:
@@ -96,11 +100,12 @@ class GenerateBody(ConversationBody, kw_only=True):
             return []
         if not self.raw and not self.suffix:
             opening = [Message("system", self.system)] if self.system else []
-            return [GenerationRequest(self.options(), [*opening, Message("user", self.prompt)], None, self.rendering())]
-        if self.system:
-            raise ColibriError("system needs the chat template, which raw and suffix skip")
+            messages = [*opening, Message("user", self.prompt)]
+            return [GenerationRequest(self.options(), messages, None, self.rendering(), earlier_tokens=self.context)]
+        if self.system or self.context:
+            raise ColibriError("system and context need the chat template, which raw and suffix skip")
         prompt = Infill(self.prompt, self.suffix) if self.suffix else self.prompt
         return [GenerationRequest(self.options() | {"raw": True}, raw_prompt=prompt)]
 
-    def writer(self, runner: Runner, generations: list[Generation]) -> ResponseWriter:
-        return GenerateWriter(runner.name, generations)
+    def writer(self, runner: Runner, choices: list[Choice]) -> ResponseWriter:
+        return GenerateWriter(runner.name, choices, has_context=not self.raw and not self.suffix)

@@ -1,7 +1,6 @@
 """The routes with which ollama's clients find their models, and let them go."""
 
 import hashlib
-from datetime import UTC, datetime, timedelta
 
 from msgspec import Struct
 from starlette.requests import Request
@@ -12,7 +11,7 @@ from colibri_client.api.bodies import convert, parse_fields
 from colibri_client.api.catalogue import Catalogue, ListedModel
 from colibri_client.api.generation_request import Json
 from colibri_client.api.handler import GenerationHandler, MakeWriter, ServerState
-from colibri_client.api.model_pool import IDLE_SECONDS, LATEST_TAG
+from colibri_client.api.model_pool import LATEST_TAG
 from colibri_client.api.ollama.requests import GenerateBody, OllamaChatBody
 from colibri_client.api.ollama.writers import ChatWriter, GenerateWriter
 from colibri_client.api.response_stream import ResponseStream
@@ -21,6 +20,7 @@ from colibrid.ipc import protocol
 
 # Clients choose features by this, and refuse an old server. So it is the release of ollama whose routes we follow.
 PROTOCOL_VERSION = "0.13.0"
+_NEVER = "2262-01-01T00:00:00Z"  # The daemon keeps a model until the memory is needed.
 
 
 class _Show(Struct):
@@ -64,12 +64,11 @@ class _Pages:
 
     async def running(self, _: Request) -> Response:
         """Those of which the daemon holds something in memory."""
-        expires_at = (datetime.now(UTC) + timedelta(seconds=IDLE_SECONDS)).isoformat()
         models = []
         for info, context in await self._catalogue.all():
             if info.ram_bytes:
                 sizes = {"size": info.ram_bytes, "size_vram": None if info.gpu_layers else 0}  # not counted by model
-                models.append(_entry(info) | sizes | {"expires_at": expires_at, "context_length": context})
+                models.append(_entry(info) | sizes | {"expires_at": _NEVER, "context_length": context})
         return JSONResponse({"models": models})
 
     async def show(self, request: Request) -> Response:

@@ -5,8 +5,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
-from colibri_client.api.generation_request import Json, ResponseWriter
-from colibri_client.engine.generation import Generation
+from colibri_client.api.generation_request import Choice, Json, ResponseWriter
 from colibri_client.generation.report import FullPiece, joined
 
 _NOTHING = FullPiece("", ())
@@ -18,10 +17,10 @@ def _nanoseconds(seconds: float) -> int:
 
 
 class _Writer(ResponseWriter):
-    def __init__(self, model: str, generations: list[Generation]) -> None:
-        """A request that only loads the model has no generation."""
+    def __init__(self, model: str, choices: list[Choice]) -> None:
+        """A request that only loads the model has no choice."""
         self._model = model
-        self._generations = generations
+        self._choices = choices
         self._started = time.monotonic()
         self._has_ended = False
 
@@ -29,7 +28,7 @@ class _Writer(ResponseWriter):
     def _content(self, piece: FullPiece) -> Json: ...
 
     def _statistics(self) -> Json:
-        report = self._generations[0].report
+        report = self._choices[0].report
         return {
             "total_duration": _nanoseconds(time.monotonic() - self._started),
             "load_duration": 0,
@@ -52,10 +51,10 @@ class _Writer(ResponseWriter):
         if piece.finish_reason:  # Some clients pass over any text in the last object.
             yield self._object(FullPiece("", (), piece.finish_reason))
 
-    def whole(self, choices: list[list[FullPiece]]) -> Json:
-        if not choices:
+    def whole(self, answers: list[list[FullPiece]]) -> Json:
+        if not answers:
             return self._object(_NOTHING) | {"done": True, "done_reason": "load"}
-        return self._object(joined(choices[0]))
+        return self._object(joined(answers[0]))
 
     def keep_alive(self, silent_seconds: float) -> Iterator[Json]:
         if not self._has_ended:
@@ -77,5 +76,13 @@ class ChatWriter(_Writer):
 
 
 class GenerateWriter(_Writer):
+    def __init__(self, model: str, choices: list[Choice], has_context: bool = False) -> None:
+        super().__init__(model, choices)
+        self._has_context = has_context
+
+    def _statistics(self) -> Json:
+        [(prompt, report)] = self._choices
+        return super()._statistics() | ({"context": prompt + report.token_ids} if self._has_context else {})
+
     def _content(self, piece: FullPiece) -> Json:
         return {"response": piece.text} | ({"thinking": piece.reasoning} if piece.reasoning else {})

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct, field
 
 from colibri_client.api.bodies import convert, parse_arguments
 from colibri_client.api.generation_request import (
+    Choice,
     GenerationRequest,
     Json,
     ResponseWriter,
@@ -19,7 +20,6 @@ from colibri_client.api.shared_fields import Body, ConversationBody
 from colibri_client.chat.infill import Infill
 from colibri_client.chat.messages import MAX_MESSAGES, MAX_TOOLS, Call, Message, Tool, Toolset
 from colibri_client.chat.template import Rendering
-from colibri_client.engine.generation import Generation
 from colibri_client.engine.runner import Runner
 from colibri_client.generation.options import MAX_LOGPROBS
 from colibri_client.grammar.json_types import Schema
@@ -140,8 +140,8 @@ class ChatBody(ConversationBody, kw_only=True):
         request = GenerationRequest(options, messages, checked_toolset(self._toolset()), self.rendering())
         return [replace(request, sample=sample) for sample in range(self.n)]
 
-    def writer(self, runner: Runner, generations: list[Generation]) -> ResponseWriter:
-        return ChatWriter(runner, generations, self.n, self.logprobs, bool(self.stream_options.include_usage))
+    def writer(self, runner: Runner, choices: list[Choice]) -> ResponseWriter:
+        return ChatWriter(runner, choices, self.n, self.logprobs, bool(self.stream_options.include_usage))
 
 
 class CompletionBody(Body, kw_only=True):
@@ -183,6 +183,6 @@ class CompletionBody(Body, kw_only=True):
             for sample in range(self.n)
         ]
 
-    def writer(self, runner: Runner, generations: list[Generation]) -> ResponseWriter:
+    def writer(self, runner: Runner, choices: list[Choice]) -> ResponseWriter:
         has_usage = bool(self.stream_options.include_usage)
-        return CompletionWriter(runner, generations, self.n, self.logprobs is not None, has_usage)
+        return CompletionWriter(runner, choices, self.n, self.logprobs is not None, has_usage)

@@ -100,6 +100,13 @@ def type_of(item: Json) -> str:
     return str(item.get("type") or ("item_reference" if item.keys() == {"id"} else "message"))
 
 
+def without_media(item: Json) -> Json:
+    """With a note in place of each image or file in a tool's result, as the model would see it."""
+    if not isinstance(item.get("output"), list):
+        return item
+    return item | {"output": _text(convert(item["output"], list[Json], "a tool's output"), is_result=True)}
+
+
 def _paragraphs(first: str, second: str) -> str:
     return "\n\n".join(filter(None, (first, second)))
 

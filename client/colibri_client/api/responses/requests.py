@@ -6,14 +6,13 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from colibri_client.api.constraint_fields import Format, Spellings
-from colibri_client.api.generation_request import GenerationRequest, Json
+from colibri_client.api.generation_request import Choice, GenerationRequest, Json
 from colibri_client.api.responses.input_items import messages_of
 from colibri_client.api.responses.tools import ToolChoice, declared_by_function, toolset_of
 from colibri_client.api.responses.writer import ResponsesWriter
 from colibri_client.api.shared_fields import ConversationBody
 from colibri_client.api.unsupported_fields import IdleValues
 from colibri_client.chat.messages import MAX_MESSAGES, MAX_TOOLS, Message
-from colibri_client.engine.generation import Generation
 from colibri_client.engine.runner import Runner
 from colibrid.common.errors import ColibriError
 
@@ -25,7 +24,7 @@ _ECHOED = (
 
 class _Text(Struct):
     format: Format | None = None
-    verbosity: Literal["medium"] | None = None  # no chat template has a setting for the others
+    verbosity: str | None = None
 
 
 class ResponsesBody(ConversationBody, kw_only=True):
@@ -58,13 +57,15 @@ class ResponsesBody(ConversationBody, kw_only=True):
             raise ColibriError("previous_response_id needs a server, which keeps responses. Send all of the input")
         if "message.output_text.logprobs" in self.include:
             raise ColibriError("logprobs are not supported on this route. Use /v1/chat/completions")
+        if self.text.verbosity not in (None, "medium"):
+            raise ColibriError("text.verbosity is not supported. Leave it out, and ask for a length in the prompt")
         messages = messages_of(self.items)
         if messages and self.instructions:
             messages.insert(0, Message("system", self.instructions))
         toolset = toolset_of(self.tools, self.tool_choice, self.parallel_tool_calls)
         return [GenerationRequest(self.options(), messages, toolset, self.rendering())]
 
-    def writer(self, runner: Runner, generations: list[Generation]) -> ResponsesWriter:
+    def writer(self, runner: Runner, choices: list[Choice]) -> ResponsesWriter:
         echoed = {name: msgspec.to_builtins(getattr(self, name)) for name in _ECHOED} | {"model": runner.name}
         encodes_reasoning = "reasoning.encrypted_content" in self.include
-        return ResponsesWriter(echoed, generations[0].report, declared_by_function(self.tools), encodes_reasoning)
+        return ResponsesWriter(echoed, choices[0].report, declared_by_function(self.tools), encodes_reasoning)

@@ -8,12 +8,12 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from colibri_client.api.access import caller_of
-from colibri_client.api.generation_request import ResponseWriter
+from colibri_client.api.errors import ApiError
+from colibri_client.api.generation_request import Choice, ResponseWriter
 from colibri_client.api.handler import GenerationHandler, MakeWriter, ServerState
 from colibri_client.api.responses.requests import ResponsesBody
 from colibri_client.api.responses.store import ResponseStore
 from colibri_client.api.shared_fields import Body, parse_request
-from colibri_client.engine.generation import Generation
 from colibri_client.engine.runner import Runner
 
 
@@ -26,8 +26,8 @@ class _Handler(GenerationHandler):
         body = parse_request(text, ResponsesBody)
         items = self._store.conversation(caller, body.previous_response_id, body.items)
 
-        def make_writer(runner: Runner, generations: list[Generation]) -> ResponseWriter:
-            writer = body.writer(runner, generations)
+        def make_writer(runner: Runner, choices: list[Choice]) -> ResponseWriter:
+            writer = body.writer(runner, choices)
             if body.store:
                 writer.on_end = functools.partial(self._store.add, caller, items)
             return writer
@@ -35,6 +35,8 @@ class _Handler(GenerationHandler):
         return replace(body, input=items, previous_response_id=None), make_writer
 
     async def get(self, request: Request) -> Response:
+        if request.query_params.get("stream") == "true":
+            raise ApiError(400, "a stored response can't be streamed. Leave out stream")
         stored = self._store.response(caller_of(request.scope), request.path_params["id"])
         return Response(stored, media_type="application/json")
 

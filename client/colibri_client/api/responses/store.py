@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import msgspec
 
+from colibri_client.api.bodies import MAX_BODY_BYTES
 from colibri_client.api.errors import ApiError
 from colibri_client.api.generation_request import Json
-from colibri_client.api.responses.input_items import type_of
-from colibrid.common.sizes import MIB
+from colibri_client.api.responses.input_items import type_of, without_media
+from colibrid.common.sizes import MIB, format_size
 
 MAX_STORED_BYTES = 256 * MIB
 
@@ -21,11 +22,11 @@ class _Stored(NamedTuple):
 
     response: bytes
     input: bytes
-    item_ids: list[str]
+    output: dict[str, bytes]  # each item, by its id
 
     @property
     def size_bytes(self) -> int:
-        return len(self.response) + len(self.input)
+        return len(self.response) + len(self.input) + sum(map(len, self.output.values()))
 
 
 def _not_stored(identifier: str, status: int, code: str | None = None) -> ApiError:
@@ -43,11 +44,11 @@ class ResponseStore:
         self._lock = threading.RLock()
 
     def add(self, caller: str, items: list[Json], response: Json) -> None:
-        item_ids = [item["id"] for item in response["output"]]
-        stored = _Stored(msgspec.json.encode(response), msgspec.json.encode(items), item_ids)
+        output = {item["id"]: msgspec.json.encode(item) for item in response["output"]}
+        stored = _Stored(msgspec.json.encode(response), msgspec.json.encode(items), output)
         with self._lock:
             self._responses[caller, response["id"]] = stored
-            self._response_ids |= {(caller, item_id): response["id"] for item_id in item_ids}
+            self._response_ids |= {(caller, item_id): response["id"] for item_id in output}
             self._free_bytes -= stored.size_bytes
             while self._free_bytes < 0:
                 self.delete(*next(iter(self._responses)))
@@ -56,7 +57,7 @@ class ResponseStore:
         with self._lock:
             stored = self._find(caller, response_id)
             del self._responses[caller, response_id]
-            for item_id in stored.item_ids:
+            for item_id in stored.output:
                 del self._response_ids[caller, item_id]
             self._free_bytes += stored.size_bytes
 
@@ -65,25 +66,28 @@ class ResponseStore:
 
     def conversation(self, caller: str, previous_id: str | None, items: list[Json]) -> list[Json]:
         """All that led to the previous response, its output, and these items with their references filled in."""
-        earlier: list[Json] = []
+        earlier = [b"[]"]
         if previous_id:
             stored = self._find(caller, previous_id, status=400, code="previous_response_not_found")
-            earlier = msgspec.json.decode(stored.input) + msgspec.json.decode(stored.response)["output"]
-        wanted = [str(item.get("id")) for item in items if type_of(item) == "item_reference"]
-        if len(set(wanted)) < len(wanted):  # A small request could otherwise grow without limit.
-            raise ApiError(400, "the input refers to the same item twice")
-        return earlier + [self._filled_in(caller, item) for item in items]
+            earlier = [stored.input, *stored.output.values()]
+        later = []
+        free_bytes = MAX_BODY_BYTES - sum(map(len, earlier))
+        for item in items:
+            is_reference = type_of(item) == "item_reference"
+            later.append(
+                self._item(caller, str(item.get("id"))) if is_reference else msgspec.json.encode(without_media(item))
+            )
+            free_bytes -= len(later[-1])
+            if free_bytes < 0:
+                raise ApiError(413, f"the whole conversation is over the limit of {format_size(MAX_BODY_BYTES)}")
+        first, *rest = map(msgspec.json.decode, earlier + later)
+        return [*first, *rest]
 
-    def _filled_in(self, caller: str, item: Json) -> Json:
-        if type_of(item) != "item_reference":
-            return item
-        item_id = str(item.get("id"))
+    def _item(self, caller: str, item_id: str) -> bytes:
         with self._lock:
             if (caller, item_id) not in self._response_ids:
                 raise _not_stored(item_id, 400)
-            stored = self._find(caller, self._response_ids[caller, item_id])
-        output: list[Json] = msgspec.json.decode(stored.response)["output"]
-        return output[stored.item_ids.index(item_id)]
+            return self._find(caller, self._response_ids[caller, item_id]).output[item_id]
 
     def _find(self, caller: str, response_id: str, status: int = 404, code: str | None = None) -> _Stored:
         with self._lock:

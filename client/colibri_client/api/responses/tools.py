@@ -62,7 +62,7 @@ class _Tool(Struct):
 
 
 class _Named(Struct):
-    name: str
+    name: str = ""  # A built-in tool has none.
     namespace: str | None = None
 
 

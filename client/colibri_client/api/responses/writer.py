@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from colibri_client.api.generation_request import Json, ResponseWriter
+from colibri_client.api.generation_request import Json, ResponseWriter, require_whole_calls
 from colibri_client.api.responses.output_items import (
     CustomCallItem,
     FunctionCallItem,
@@ -41,10 +41,11 @@ class ResponsesWriter(ResponseWriter):
         self._last_event_at = time.monotonic()
 
     def events(self, choice: int, piece: FullPiece) -> Iterator[Json]:
+        require_whole_calls(piece)
         return self._numbered(self._events(piece))
 
-    def whole(self, choices: list[list[FullPiece]]) -> Json:
-        [pieces] = choices
+    def whole(self, answers: list[list[FullPiece]]) -> Json:
+        [pieces] = answers
         for piece in pieces:
             for _ in self._events(piece):
                 pass

@@ -1,7 +1,7 @@
 """A call's arguments as JSON, in deltas, while the model is still writing them.
 
-The deltas of a call that turns out whole add up to the JSON of its arguments. Otherwise they stop within a string, so
-that they are no JSON, and nobody runs half a call.
+The deltas of a call that turns out whole add up to the JSON of its arguments. Otherwise they stop within a string, and
+the last says that the call is incomplete.
 """
 
 import json
