@@ -100,7 +100,9 @@ class Dashboard:
     async def _look_in_time(self, wanted: str = "", has_experts: bool = False) -> dict[str, Any]:
         looking = asyncio.wrap_future(self._thread.submit(self._look, wanted, has_experts))
         try:
-            return await asyncio.wait_for(looking, PATIENCE_SECONDS)
+            # Python 3.11's `wait_for` can swallow a cancellation, and sampling would then keep the server from exiting.
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                return await looking
         except TimeoutError:
             return _NOTHING | {"problem": _SILENT}
 
