@@ -17,7 +17,7 @@ from colibrid.common.hub_ids import hub_id, names_gguf
 from colibrid.common.sizes import format_flag, format_size
 from colibrid.common.terminal import json_option, print_json, say, socket_option
 from colibrid.convert.presets import DEFAULT_PRESET, PRESETS, default_quant, is_default
-from colibrid.formats.manifest import UNFINISHED_FOLDER, Manifest
+from colibrid.formats.manifest import UNFINISHED_FOLDER, VOCABULARIES, Manifest
 from colibrid.ipc import protocol
 from colibrid.ipc.completion import complete_model
 from colibrid.ipc.connection import Connection
@@ -30,7 +30,7 @@ _KEPT_AS_IT_IS = "a GGUF is kept as it is, so it takes no --quant, --imatrix or 
 
 def _announce(verb: str, info: protocol.ModelInfo, as_json: bool = False) -> None:
     say(f"{verb} {info.name}: {info.family}, {info.quant}, {format_size(info.size_bytes)} in {info.path}")
-    if Path(info.path).is_dir() and not Path(info.path, "tokenizer.json").exists():
+    if Path(info.path).is_dir() and not any(Path(info.path, name).exists() for name in VOCABULARIES):
         say(f"Warning: {info.path} has no tokenizer.json. Copy the model's own there before you chat.")
     for warning in info.warnings:
         say(f"Warning: {warning}.")
@@ -254,7 +254,7 @@ def _pull(
             _warn_if_too_large(checkpoint, budget)
         else:
             _check_fit(checkpoint, quant or default_quant(checkpoint, documents), is_chosen, budget)
-        if "tokenizer.json" not in documents:
+        if documents.keys().isdisjoint(VOCABULARIES):
             say(f"Warning: {origin} has no tokenizer.json, and chatting will need one.")
 
     if is_gguf:

@@ -6,6 +6,7 @@ END_TOKENS = frozenset(
         *("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"),
         *("<eos>", "<turn|>", "<|tool_response>", "<end_of_turn>"),  # Gemma
         *("<|user|>", "<|observation|>"),  # GLM
+        "[e~[",  # MiniMax
         *("<|return|>", "<|call|>"),  # gpt-oss
         "<\uff5cend\u2581of\u2581sentence\uff5c>",  # DeepSeek
     }

@@ -12,14 +12,16 @@ from colibrid.common.errors import ColibriError
 from colibrid.common.hashing import checksum
 from colibrid.formats.sentence_transformers import MODULES, POOLING, SETTINGS, TRANSFORMER
 from colibrid.formats.state_layout import StateLayout
+from colibrid.formats.tiktoken import TIKTOKEN_FILE
 from colibrid.ipc.protocol import matrix_names
 
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+VOCABULARIES = ("tokenizer.json", TIKTOKEN_FILE)  # A tokenizer needs either.
 # The text files that a client needs beside the weights. `pull` copies them.
 DOCUMENTS = (
     "config.json",
     "generation_config.json",
-    "tokenizer.json",
+    *VOCABULARIES,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",

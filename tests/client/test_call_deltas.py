@@ -7,6 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from colibri_client.chat.messages import Tool
+from colibri_client.chat.tokenizer import DSML
+from colibri_client.chat.tools.invoke import Dsml, MiniMax
+from colibri_client.chat.tools.json_calls import Kimi
 from tests.client.test_slips import BEGIN, CALLS, END, NO_CALLS, SEPARATOR, garbled
 from tests.support.turns import play
 
@@ -30,7 +33,15 @@ def spelled(family, arguments):
     parameters = "".join(f"<parameter={key}>\n{bare(value)}\n</parameter>\n" for key, value in pairs)
     markup = "".join(f"<arg_key>{key}</arg_key><arg_value>{bare(value)}</arg_value>" for key, value in pairs)
     members = ",".join(f"{key}:{in_gemma(value)}" for key, value in pairs)
+    invoke = "".join(f'<parameter name="{key}">{bare(value)}</parameter>\n' for key, value in pairs)
+    dsml = "".join(
+        f'<{DSML}parameter name="{key}" string="{json.dumps(isinstance(value, str))}">{bare(value)}</{DSML}parameter>\n'
+        for key, value in pairs
+    )
     return {
+        "minimax": f'{MiniMax.opening}\n<invoke name="write">\n{invoke}</invoke>\n{MiniMax.closing}',
+        "deepseek-3.2": f'{Dsml.opening}\n<{DSML}invoke name="write">\n{dsml}</{DSML}invoke>\n{Dsml.closing}',
+        "kimi": f"{Kimi.opening}functions.write:0{Kimi.inner[0]}{json.dumps(arguments)}{Kimi.closing}",
         "qwen3": f"<tool_call>\n{whole}\n</tool_call>",
         "coder": f"<tool_call>\n<function=write>\n{parameters}</function>\n</tool_call>",
         "glm-5": f"<tool_call>write{markup}</tool_call>",
@@ -41,7 +52,7 @@ def spelled(family, arguments):
     }[family]
 
 
-SYNTAXES = ["qwen3", "coder", "glm-5", "gemma", "mixtral", "mistral", "deepseek-3.1"]
+SYNTAXES = ["qwen3", "coder", "glm-5", "gemma", "mixtral", "mistral", "deepseek-3.1", "deepseek-3.2", "minimax", "kimi"]
 
 
 def streamed(turn):

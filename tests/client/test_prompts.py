@@ -14,7 +14,7 @@ from colibri_client.chat import tokenizer as tokenizer_module
 from colibri_client.chat.context import Context
 from colibri_client.chat.messages import Call, Message, Tool
 from colibri_client.chat.template import ChatTemplate, Rendering
-from colibri_client.chat.tokenizer import Tokenizer
+from colibri_client.chat.tokenizer import DSML, Tokenizer
 from colibri_client.chat.turns import alternating, fold_system_messages
 from colibri_client.generation.options import choose_options, model_defaults
 from colibri_client.generation.sampling import Sampler
@@ -236,3 +236,24 @@ def test_a_template_that_refuses_an_effort_gets_the_nearest(asked, given):
     assert (
         bytes(template.encode_messages(said("uHi"), Rendering(variables={"reasoning_effort": asked}))).decode() == given
     )
+
+
+def test_deepseek_v32_chats_and_calls_tools_though_its_release_has_no_template():
+    settings = {"tokenizer_config.json": json.dumps({"eos_token": "<|end|>"})}
+    vocabulary = {"tokenizer.json": tokenizer_with(["<think>", "</think>", DSML]).to_str()}
+    documents = tiny.documents(model_type="deepseek_v32") | settings | vocabulary
+    tokenizer = Tokenizer(documents)
+    template = ChatTemplate(documents, tokenizer)
+    call = Call("now", {"zone": DSML})
+    messages = [
+        Message("user", "Hi"),
+        Message("assistant", "", "Hm.", [call]),
+        Message("tool", "Noon", call_id=call.id),
+    ]
+    tokens = template.encode_messages(messages, Rendering(think=True))
+    parameter = f'<{DSML}parameter name="zone" string="true">{DSML}</{DSML}parameter>'
+    calls = f'<{DSML}function_calls>\n<{DSML}invoke name="now">\n{parameter}\n</{DSML}invoke>\n</{DSML}function_calls>'
+    results = "<function_results>\n<result>Noon</result>\n</function_results>"
+    assert tokenizer.decode(tokens).endswith(f"<think>Hm.</think>\n\n{calls}<|end|>\n\n{results}\n\n<think>")
+    assert tokens.count(tokenizer.control_tokens[DSML]) == 6  # The argument's stays text.
+    assert '"name": "now"' in tokenizer.decode(template.encode_messages(messages, Rendering([Tool("now", "", {})])))

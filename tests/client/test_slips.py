@@ -10,8 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from colibri_client.chat.messages import Tool, Toolset
+from colibri_client.chat.tokenizer import DSML
 from colibri_client.chat.tools.choice import syntax_of
-from colibri_client.chat.tools.json_calls import DeepSeek
+from colibri_client.chat.tools.invoke import Dsml, MiniMax
+from colibri_client.chat.tools.json_calls import DeepSeek, Kimi
 from colibri_client.chat.tools.literals import literal
 from tests.support.turns import FAMILIES, GREP, ForbiddenError, Turn, play, play_tokens, tokenizer_of
 
@@ -19,6 +21,7 @@ NOW, TODO, FIVE = ("now", {}), ("grep", {"pattern": "TODO"}), ("grep", {"pattern
 PATTERN = "<parameter=pattern>\nTODO\n</parameter>\n"
 FUNCTION = f"<function=grep>\n{PATTERN}</function>"
 PAIR = "<arg_key>pattern</arg_key><arg_value>TODO</arg_value>"
+INVOKE = '<invoke name="grep">\n<parameter name="pattern">TODO</parameter>'
 OBJECT, NOW_OBJECT = '{"name": "grep", "arguments": {"pattern": "TODO"}}', '{"name": "now", "arguments": {}}'
 HERMES_NOW = f"<tool_call>\n{NOW_OBJECT}\n</tool_call>"
 BEGIN, END, (SEPARATOR, ALL_BEGIN, ALL_END) = DeepSeek.opening, DeepSeek.closing, DeepSeek.inner
@@ -116,6 +119,11 @@ CALLS = [
     ("mistral", '[TOOL_CALLS][TOOL_CALLS]grep[ARGS][ARGS]{"pattern": "}"}[TOOL_CALLS]now', [grep("}"), NOW]),
     ("mistral", f"[TOOL_CALLS][{OBJECT}, {NOW_OBJECT}]", [TODO, NOW]),
     ("deepseek-3.1", f'{BEGIN}{BEGIN}grep{SEPARATOR}{SEPARATOR}{{"pattern": "TODO"}}{ALL_END}', [TODO]),
+    ("kimi", f'{Kimi.opening}grep{{"pattern": "TODO"}}{Kimi.opening}functions.now:1{Kimi.closing}', [TODO, NOW]),
+    ("minimax", f"{MiniMax.opening}{INVOKE}</invoke><invoke name=now></invoke>", [TODO, NOW]),
+    ("minimax", f"{MiniMax.opening}{MiniMax.opening}{INVOKE}\n{MiniMax.closing}", [TODO]),
+    ("minimax", f"{MiniMax.opening}{INVOKE.replace('TODO', 'a</parameter> b')}</invoke>", [grep("a</parameter> b")]),
+    ("deepseek-3.2", Dsml.opening + re.sub("(</?)", rf"\1{DSML}", f"{INVOKE}</invoke>"), [TODO]),
     ("deepseek-3", f"{ALL_BEGIN}{BEGIN}function{SEPARATOR}now\n{{}}{END}{ALL_END}", [NOW]),
 ]
 NO_CALLS = [
@@ -126,6 +134,8 @@ NO_CALLS = [
     ("glm-5", "<tool_call>I can't do that</tool_call>"),
     ("glm-5", "<tool_call>grep<arg_key>pattern</tool_call>"),
     ("glm-5", "<tool_call>grep<arg_key>pattern</arg_key><arg_value>TO"),
+    ("minimax", f"{MiniMax.opening}I can't.{MiniMax.closing}"),
+    ("minimax", MiniMax.opening + INVOKE.removesuffix("</parameter>")),
     ("gemma", gemma("pattern:two words")),
     ("qwen3", '<tool_call>{"name": "grep", "arguments": {"pattern": "TO'),
     ("qwen3", '<tool_call>{"name": "grep", "arguments": {"pattern": "\\ud83d"}}</tool_call>'),
@@ -135,6 +145,13 @@ IN_REASONING = [
     ("coder", "<think>\n", "<tool_call>\n<function=now>\n</function>\n</tool_call>", "</think>"),
     ("glm-4.5", "\n<think>", "<tool_call>now\n</tool_call>", "</think>"),
     ("gemma", "<|channel>thought\n", "<|tool_call>call:now{}<tool_call|>", "<channel|>"),
+    (
+        "kimi",
+        "<think>",
+        f"{Kimi.inner[1]}{Kimi.opening}functions.now:0{Kimi.inner[0]}{{}}{Kimi.closing}{Kimi.inner[2]}",
+        "</think>",
+    ),
+    ("minimax", "<think>\n", f'{MiniMax.opening}\n<invoke name="now">\n</invoke>\n{MiniMax.closing}', "</think>"),
     ("mistral", "[THINK]", "[TOOL_CALLS]now[ARGS]{}", "[/THINK]"),
     ("mixtral", "[THINK]", f"[TOOL_CALLS][{NOW_OBJECT}]", "[/THINK]"),
     ("deepseek-3.1", "<think>", f"{ALL_BEGIN}{BEGIN}now{SEPARATOR}{{}}{END}{ALL_END}", "</think>"),

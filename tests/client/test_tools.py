@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 
 from colibri_client.chat.messages import Tool, Toolset
 from colibri_client.chat.reasoning import ReasoningParser
-from colibri_client.chat.tokenizer import Tokenizer
+from colibri_client.chat.tokenizer import DSML, Tokenizer
 from colibri_client.chat.tools.arguments import branches_of, typed
 from colibri_client.chat.tools.choice import grammar_for, syntax_of
-from colibri_client.chat.tools.json_calls import DeepSeek
+from colibri_client.chat.tools.invoke import Dsml, MiniMax
+from colibri_client.chat.tools.json_calls import DeepSeek, Kimi
 from colibri_client.chat.tools.parser import ToolCallParser
 from colibri_client.chat.tools.syntax import BareText
 from colibri_client.generation.constraint import Constraint
@@ -48,6 +49,21 @@ def glm(gap):
     return HERMES + GLM, f"<tool_call>weather{gap}{pairs}</tool_call><tool_call>ring{gap}</tool_call>"
 
 
+def invoked(prefix, attributes):
+    """Both calls, as `invoke` tags. `attributes` gives a parameter's others, from whether it is a string."""
+    parameters = "".join(
+        f'<{prefix}parameter name="{key}"{attributes(key in ("via", "zip"))}>{value}</{prefix}parameter>\n'
+        for key, value in VALUES.items()
+    )
+    calls = {"weather": parameters, "ring": ""}
+    return "".join(f'<{prefix}invoke name="{name}">\n{inner}</{prefix}invoke>\n' for name, inner in calls.items())
+
+
+def kimi(name, number, arguments):
+    return f"{Kimi.opening}functions.{name}:{number}{Kimi.inner[0]}{arguments}{Kimi.closing}"
+
+
+DSML_CALLS = invoked(DSML, lambda is_string: f' string="{json.dumps(is_string)}"')
 # The tokens of its own, and two calls. The spelling also stands in for the template, which has the same signs.
 FAMILIES = {
     "qwen3": (HERMES, f"<tool_call>\n{FIRST}\n</tool_call>\n<tool_call>\n{SECOND}\n</tool_call>"),
@@ -74,6 +90,12 @@ FAMILIES = {
         [BEGIN, END, *DeepSeek.inner],
         f"{ALL_BEGIN}{BEGIN}function{SEPARATOR}weather\n```json\n{ARGUMENTS}\n```{END}"
         f"{BEGIN}function{SEPARATOR}ring\n```json\n{{}}\n```{END}{ALL_END}",
+    ),
+    "deepseek-3.2": ([DSML], f"{Dsml.opening}\n{DSML_CALLS}{Dsml.closing}"),
+    "minimax": ([MiniMax.opening, MiniMax.closing], f"{MiniMax.opening}\n{invoked('', lambda _: '')}{MiniMax.closing}"),
+    "kimi": (
+        [Kimi.opening, Kimi.closing, *Kimi.inner],
+        f"{Kimi.inner[1]}{kimi('weather', 0, ARGUMENTS)}{kimi('ring', 1, '{}')}{Kimi.inner[2]}",
     ),
 }
 
@@ -104,7 +126,9 @@ def test_calls_are_read_and_a_cut_one_is_left_out(family):
     assert family.scan([*b"Wait <a>.\n", *family.tokens]) == ("Wait <a>.", EXPECTED)
     for cut in range(len(family.tokens)):
         text, calls = family.scan(family.tokens[:cut], is_cut=True)
-        assert (text, calls) == ("", EXPECTED[: len(calls)])
+        assert calls == EXPECTED[: len(calls)]
+        # An opening of several tokens is only text until it is whole.
+        assert family.syntax.opening[:-1].startswith(text) if isinstance(family.syntax, Dsml) else not text
 
 
 @given(data=st.data())

@@ -17,7 +17,19 @@ YARN = {"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 128}
 DENSE = ("llama", "llama3", "llama-linear", "qwen2", "qwen3-dense")
 MODELS = {
     name: tiny.REFERENCES[name]
-    for name in ("f32", "mixtral", "olmoe", "qwen3", "glm4", "glm", "glm-odd", "gemma4", *DENSE)
+    for name in (
+        "f32",
+        "mixtral",
+        "olmoe",
+        "qwen3",
+        "glm4",
+        "glm",
+        "glm-odd",
+        "gemma4",
+        "deepseek-v32",
+        "minimax",
+        *DENSE,
+    )
 } | {
     "qwen3-yarn": tiny.REFERENCES["qwen3"] | {"rope_scaling": YARN},
     "deepseek": tiny.REFERENCES["deepseek"] | {"rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},

@@ -66,3 +66,8 @@ def test_the_named_pre_tokenizer_decides_where_words_end():
         ["11", "1", "1"],
         ["111", "1"],
     ]
+
+
+def test_kimis_first_files_merge_by_rank_since_they_list_no_merges():
+    kimi = tokenizer(model="gpt2", pre="kimi-k2", tokens=["a", "b", "c", "bc", "ab"])
+    assert cut(kimi, "abc") == ["a", "bc"]

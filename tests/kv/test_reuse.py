@@ -33,7 +33,7 @@ from tests.support.sandbox import wait_until
 
 
 @pytest.mark.slow_variants
-@pytest.mark.parametrize("family", ["f32", "glm", "deepseek", "glm4", "gemma4"])
+@pytest.mark.parametrize("family", ["f32", "glm", "deepseek", "deepseek-v32", "glm4", "minimax", "gemma4"])
 @pytest.mark.parametrize("quant", [None, "int4"])
 def test_state_from_memory_and_from_disk_gives_the_same_logits(sandbox, tmp_path, monkeypatch, family, quant):
     folder, tokens = tiny.write_model(tmp_path / "m", **tiny.REFERENCES[family]), prompt(150)

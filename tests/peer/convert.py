@@ -8,6 +8,7 @@ _, source, pre_tokenizer, *arguments = sys.argv
 sys.path[:0] = [source, f"{source}/gguf-py"]
 
 from conversion.base import ModelBase, TextModel  # noqa: E402
+from conversion.deepseek import DeepseekV32Model  # noqa: E402
 
 load_hparams = ModelBase.load_hparams
 
@@ -24,6 +25,8 @@ def without_sentencepiece(_):
 
 
 TextModel._set_vocab_sentencepiece = without_sentencepiece
+# These insist on special tokens that the tests' vocabulary lacks.
+TextModel._set_vocab_glm = DeepseekV32Model.set_vocab = TextModel._set_vocab_gpt2
 ModelBase.load_hparams = staticmethod(with_released_layer_types)
 # It knows a tokenizer by a hash of its output, and has never met the tests'.
 TextModel.get_vocab_base_pre = lambda *_: pre_tokenizer

@@ -10,6 +10,7 @@ import llama_cpp
 import numpy as np
 import pytest
 
+from colibri_client.chat import deepseek_template
 from colibri_client.chat.messages import Call, Message, Tool
 from colibri_client.chat.template import ChatTemplate, Rendering
 from colibri_client.chat.tokenizer import Tokenizer
@@ -19,7 +20,7 @@ from tests.api.test_harmony import TAGS as HARMONY_TAGS
 from tests.client.test_mtp import head_logits
 from tests.gguf_models.test_families import logits
 from tests.peer.test_llama_cpp import FAMILIES, TEXTS, TRUNCATED_YARN, peer
-from tests.support import tiny
+from tests.support import tiny, turns
 from tests.support.api import tokenizer_with
 from tests.support.gpt_oss import write_mxfp4
 
@@ -27,12 +28,17 @@ pytestmark = pytest.mark.timeout(1200)
 # llama.cpp's DeltaNet has keys and values of one size, and transformers adds a token to a Qwen's vocabulary.
 _SIZES = tiny.WITH_HEAD | {"linear_key_head_dim": 37, "vocab_size": 260}
 _NGRAMS = {"hidden_size": 44, "ple_embed_dim": 44}  # llama.cpp has these of one size too
+# The converter has other defaults for these than transformers has. Every release states them.
+_SIGMOID = {"scoring_func": "sigmoid", "norm_topk_prob": True, "vocab_size": 260}
 MODELS = {
     "Qwen3_5MoeForConditionalGeneration": tiny.QWEN35 | _SIZES | {"is_multimodal": True},
     "Qwen3_5ForConditionalGeneration": tiny.QWEN35_DENSE | _SIZES | {"is_multimodal": True},
     "Qwen4ExpForConditionalGeneration": tiny.FLASH_NEXT | _SIZES | _NGRAMS | {"is_multimodal": True},
     "Qwen3NextForCausalLM": tiny.QWEN3_NEXT | _SIZES,
     "GptOssForCausalLM": FAMILIES["gpt-oss"],
+    "Glm4MoeLiteForCausalLM": tiny.REFERENCES["glm4-lite"] | _SIGMOID | {"routed_scaling_factor": 1.8},
+    "DeepseekV32ForCausalLM": FAMILIES["deepseek-v32"] | _SIGMOID | {"routed_scaling_factor": 2.5},
+    "MiniMaxM2ForCausalLM": tiny.REFERENCES["minimax"] | {"scoring_func": "sigmoid", "vocab_size": 260},
 }
 
 
@@ -74,7 +80,7 @@ def test_a_converted_checkpoint_gives_the_checkpoints_logits_and_llama_cpps(sand
     path = convert(source, folder, architecture, tmp_path / "m.gguf")
     ours = logits(path)
     np.testing.assert_allclose(ours, logits(folder), atol=1e-4)
-    if MODELS[architecture].keys() >= tiny.WITH_HEAD.keys():
+    if MODELS[architecture].keys() & {*tiny.WITH_HEAD, "num_nextn_predict_layers"}:
         np.testing.assert_allclose(head_logits(path), head_logits(folder), atol=1e-4)
     with peer(path, type_k=llama_cpp.GGML_TYPE_F32, type_v=llama_cpp.GGML_TYPE_F32) as theirs:
         theirs.eval(tiny.TOKENS)
@@ -97,6 +103,46 @@ def test_gpt_oss_as_it_is_released(sandbox, tmp_path, source):
     with peer(path) as theirs:
         theirs.eval(tiny.TOKENS)
         assert np.median(np.abs(ours - theirs.scores[: len(tiny.TOKENS)])) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("family", "file"),
+    [
+        ("minimax", "MiniMax-M2"),
+        ("kimi", "moonshotai-Kimi-K2"),
+        ("glm-5", "GLM-4.7-Flash"),
+        ("deepseek-3.2", "deepseek-ai-DeepSeek-V3.2"),
+    ],
+)
+@pytest.mark.parametrize("mode", ["auto", "strict"])
+def test_a_call_as_a_real_template_writes_it_is_read_back(source, family, file, mode):
+    tokenizer = turns.tokenizer_of(family)
+    template = ChatTemplate({"chat_template.jinja": (source / f"models/templates/{file}.jinja").read_text()}, tokenizer)
+    calls = [Call("grep", {"pattern": 'a "<b>"\n', "limit": 5}), Call("now", {})]
+    messages = [Message("user", "Hi"), Message("assistant", "Wait.", calls=calls)]
+    text = tokenizer.decode(template.encode_messages(messages, Rendering(turns.TOOLS, ending="closed")))
+    written = text[text.rindex("Wait.") :]
+    last = template.syntax.inner[-1] if family == "kimi" else template.syntax.closing
+    turn = turns.play(family, written[: written.rindex(last)] + last, mode=mode)
+    assert turn == turns.Turn("Wait.", [(call.name, call.arguments) for call in calls])
+
+
+@pytest.mark.parametrize("think", [False, True])
+def test_our_template_for_deepseek_v32_writes_turns_as_llama_cpps_does(source, think):
+    theirs = (source / "models/templates/deepseek-ai-DeepSeek-V3.2.jinja").read_text()
+    tokenizer = turns.tokenizer_of("deepseek-3.2")
+    calls = [Call("grep", {"pattern": "é", "limit": [5]}), Call("now", {})]
+    messages = [Message("system", "S"), Message("user", "A"), Message("assistant", "B", "old"), Message("user", "C")]
+    messages += [Message("assistant", "D", "new", calls), *(Message("tool", x.name, call_id=x.id) for x in calls)]
+
+    def rendered(template):
+        tokens = ChatTemplate({"chat_template.jinja": template}, tokenizer).encode_messages(
+            messages, Rendering(think=think)
+        )
+        return tokenizer.decode(tokens).replace("<\uff5cend\u2581of\u2581sentence\uff5c>", "<|end|>")
+
+    # Without reasoning, the release's code writes only the closing marker.
+    assert rendered(deepseek_template.TEMPLATE) == rendered(theirs).replace("<think></think>", "</think>")
 
 
 def test_gpt_osss_template(source):

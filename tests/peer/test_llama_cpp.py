@@ -15,7 +15,7 @@ import pytest
 from benchmarks.peer_weights import write_quantised
 from colibri_client.engine.runner import Runner
 from colibri_kernels.quant.encodings import ENCODINGS
-from tests.gguf_models.test_families import MODELS, logits
+from tests.gguf_models.test_families import MODELS, YARN, logits
 from tests.kernels.helpers import random_blocks
 from tests.real.conftest import granite  # noqa: F401
 from tests.support import tiny
@@ -42,6 +42,9 @@ TRUNCATED_YARN = {"rope_scaling": tiny.GPT_OSS["rope_scaling"] | {"truncate": Tr
 FAMILIES = {name: MODELS[name] for name in MODELS if name not in ("glm-odd", "flash-next")} | {
     "olmoe": {"model_type": "olmoe", "num_key_value_heads": 4},
     "glm": tiny.GLM | {"index_head_dim": 64},
+    # For this family llama.cpp takes mscale to be 1, as the release has it.
+    "deepseek-v32": MODELS["deepseek-v32"]
+    | {"index_head_dim": 64, "rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
     "gpt-oss": MODELS["gpt-oss"] | TRUNCATED_YARN,
     # Its DeltaNet's keys and values are of one size.
     **{name: MODELS[name] | {"linear_key_head_dim": 37} for name in ("qwen35", "qwen35-dense", "qwen3-next")},

@@ -16,14 +16,14 @@ from colibrid.formats.families import FAMILIES
 from colibrid.formats.families.common.options import ROPE_KEYS
 from colibrid.formats.quantisation_config import FP8_OPTIONS
 from tests.support import encoders, tiny
-from tests.support.shapes import HYBRID
+from tests.support.shapes import HYBRID, SIGMOID
 
 # Those that formats/options.py and formats/expert_layout.py check or read in code of their own.
 CHECKED = {"model_type", "quantization_config", "layer_types", "per_layer_config", "original_max_position_embeddings"}
 READ_BY_THE_DAEMON = {
     "qwen3_moe": {"decoder_sparse_step", "mlp_only_layers"},
     "qwen3_next": {"decoder_sparse_step", "mlp_only_layers"},
-    "glm_moe_dsa": {"mlp_layer_types"},
+    **{name: {"mlp_layer_types"} for name in ("deepseek_v32", "glm4_moe_lite", "glm_moe_dsa")},
     "gemma4_text": {"rope_theta"},
 }
 NO_EFFECT = {
@@ -60,8 +60,7 @@ NO_EFFECT_IN = {
         *("head_dim", "partial_rotary_factor", "rope_parameters", "rope_scaling", "rope_theta"),  # only validated
     },
     "gpt_oss": {"mlp_layer_types"},  # only validated
-    "deepseek_v3": {"qk_head_dim"},  # the sum of two others
-    "glm_moe_dsa": {"qk_head_dim"},
+    **{name: {"qk_head_dim"} for name in SIGMOID},  # the sum of two others
     "gemma4_text": {"vocab_size_per_layer_input", "mlp_layer_types"},  # with no per-layer inputs; only validated
 }
 TINY = {
@@ -70,6 +69,7 @@ TINY = {
     if "is_multimodal" not in config
 }
 DECODERS = sorted(name for name, family in FAMILIES.items() if not (family.is_multimodal or family.is_encoder))
+DECODERS.remove("kimi_k2")  # transformers knows it only as DeepSeek V3
 
 
 def accounted_for(name):

@@ -27,8 +27,8 @@ TEMPLATE = (
 
 def tokenizer_with(tags):
     tokenizer = tokenizers.Tokenizer.from_str(tiny.tokenizer_json())
-    tokenizer.add_special_tokens([tag for tag in tags if not tag.startswith("<")])
-    tokenizer.add_tokens([tag for tag in tags if tag.startswith("<")])
+    tokenizer.add_special_tokens([tag for tag in tags if tag.startswith("[")])
+    tokenizer.add_tokens([tag for tag in tags if not tag.startswith("[")])
     return tokenizer
 
 

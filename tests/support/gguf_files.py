@@ -21,6 +21,8 @@ ARCHITECTURES = {
     "olmoe": "olmoe",
     "qwen3_moe": "qwen3moe",
     "deepseek_v3": "deepseek2",
+    "deepseek_v32": "glm-dsa",  # The package has no table for it, and its names are these.
+    "minimax_m2": "minimax-m2",
     "glm4_moe": "glm4moe",
     "glm_moe_dsa": "glm-dsa",
     "gemma4_text": "gemma4",
@@ -69,6 +71,9 @@ def _particulars(config, family):
         yield "expert_weights_norm", config.get("norm_topk_prob", True)
         yield "expert_weights_scale", config.get("routed_scaling_factor", 2.5)
     if family == "gpt_oss":
+        yield "expert_feed_forward_length", config["intermediate_size"]
+    if family == "minimax_m2":
+        yield from {"rope.dimension_count": config["rotary_dim"], "expert_gating_func": 2}.items()
         yield "expert_feed_forward_length", config["intermediate_size"]
     if family == "glm4_moe":
         yield "rope.dimension_count", config["head_dim"] // 2
@@ -149,7 +154,7 @@ def _rearranged(weights, config, is_latent_split):
                 stack = np.stack([each for each in numbered if each is not None])
                 yield (
                     f"{single[1][:-1]}{single[3]}".replace("block_sparse_moe", "feed_forward").removeprefix(
-                        "model." * (family == "mixtral")
+                        "model." * (family in ("minimax_m2", "mixtral"))
                     ),
                     stack,
                 )
@@ -203,6 +208,8 @@ def write_gguf(
     if config["model_type"] == "qwen4_exp_text":
         called = "qwen4exp"
         metadata = {f"{called}.{key}": x for key, x in flash_next_metadata(config, weights)} | (metadata or {})
+    if config["model_type"] == "deepseek_v32":
+        called = "deepseek32"
     if config["model_type"] in HYBRID:
         weights = dict(hybrid_tensors(weights, config))
     [kind] = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]

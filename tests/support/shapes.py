@@ -5,7 +5,7 @@ import math
 
 DENSE = ("llama", "qwen2", "qwen3", "qwen3_5_text")
 HYBRID = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "qwen4_exp_text")
-SIGMOID = ("deepseek_v3", "glm4_moe", "glm_moe_dsa")
+SIGMOID = ("deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "kimi_k2")
 
 
 def _weights(shapes):
@@ -57,16 +57,18 @@ def _feed_forward(config, layer):
             return shapes | {k: x for n in range(experts) for k, x in _mlp(f"mlp.experts.{n}", hidden, dim).items()}
         stacks = {"gate_up_proj": (experts, 2 * hidden, dim), "down_proj": (experts, dim, hidden)}
         return shapes | {f"mlp.experts.{name}": shape for name, shape in stacks.items()}
-    if family not in ("mixtral", "olmoe", "qwen3_moe", *SIGMOID):
+    if family not in ("minimax_m2", "mixtral", "olmoe", "qwen3_moe", *SIGMOID):
         return {
             "block_sparse_moe.router.layer.weight": (experts, dim),
             "block_sparse_moe.input_linear.weight": (experts, 2 * hidden, dim),
             "block_sparse_moe.output_linear.weight": (experts, dim, hidden),
         }
-    block, *names = ("block_sparse_moe", ("w1", "w3", "w2")) if family == "mixtral" else ("mlp",)
+    block, *names = ("block_sparse_moe", ("w1", "w3", "w2")) if family in ("minimax_m2", "mixtral") else ("mlp",)
     shapes = {f"{block}.gate.weight": (experts, dim)}
     for index in range(experts):
         shapes |= _mlp(f"{block}.experts.{index}", hidden, dim, *names)
+    if family == "minimax_m2":
+        shapes["block_sparse_moe.e_score_correction_bias"] = (experts,)
     if family in SIGMOID:
         shapes |= {"mlp.gate.e_score_correction_bias": (experts,)}
         shapes |= _mlp("mlp.shared_experts", hidden * config["n_shared_experts"], dim)
@@ -87,7 +89,7 @@ def _latent_attention(config, layer):
     }
     if query_rank:
         shapes |= {"q_a_proj": (query_rank, dim), "q_a_layernorm": (query_rank,)}
-    if "indexer_types" not in config or [*config["indexer_types"], "full"][layer] == "shared":
+    if "index_topk" not in config or (config.get("indexer_types") or [])[layer : layer + 1] == ["shared"]:
         return _weights(shapes)
     index_heads, index_dim = config["index_n_heads"], config["index_head_dim"]
     shapes |= {
@@ -109,8 +111,8 @@ def _attention(config, layer):
     shapes["o_proj"] = (dim, widths["q"])
     if family in HYBRID:
         shapes["q_proj"] = (2 * widths["q"], dim)
-    if family in ("olmoe", "qwen3", "qwen3_moe", "gemma4_text", *HYBRID) or config.get("use_qk_norm"):
-        shapes |= {f"{x}_norm": (widths[x] if family == "olmoe" else head_dim,) for x in "qk"}
+    if family in ("minimax_m2", "olmoe", "qwen3", "qwen3_moe", "gemma4_text", *HYBRID) or config.get("use_qk_norm"):
+        shapes |= {f"{x}_norm": (widths[x] if family in ("minimax_m2", "olmoe") else head_dim,) for x in "qk"}
     has_bias = family == "qwen2" or config.get("attention_bias")
     if family == "qwen4_exp_text":
         index_dim = config["indexer_head_dim"]

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from colibri_client.chat.messages import Tool, Toolset
-from colibri_client.chat.tokenizer import Tokenizer
+from colibri_client.chat.tokenizer import DSML, Tokenizer
 from colibri_client.chat.tools.choice import grammar_for, syntax_of
-from colibri_client.chat.tools.json_calls import DeepSeek
+from colibri_client.chat.tools.invoke import MiniMax
+from colibri_client.chat.tools.json_calls import DeepSeek, Kimi
 from colibri_client.chat.tools.parser import ToolCallParser
 from colibri_client.generation.options import Options
 from colibri_client.generation.output import OutputProcessor
@@ -38,6 +39,9 @@ FAMILIES = {
     "mistral": ("[TOOL_CALLS][CALL_ID][ARGS]", _MISTRAL),
     "deepseek-3": (DeepSeek.opening + "```json", _DEEPSEEK),
     "deepseek-3.1": (DeepSeek.opening, _DEEPSEEK),
+    "deepseek-3.2": (DSML, [*_THINK, DSML]),
+    "kimi": (Kimi.opening, [*_THINK, Kimi.opening, Kimi.closing, *Kimi.inner]),
+    "minimax": (MiniMax.opening, [*_THINK, MiniMax.opening, MiniMax.closing]),
 }
 
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import jinja2
 import msgspec
 
-from colibri_client.chat import glm_template, harmony
+from colibri_client.chat import deepseek_template, glm_template, harmony
 from colibri_client.chat.context import Context
 from colibri_client.chat.messages import Message, Tool
 from colibri_client.chat.reasoning import REASONING_MARKERS
@@ -66,6 +66,15 @@ def find_sources(documents: Mapping[str, str], tokenizer: Tokenizer) -> dict[str
     return {name: named[name] for name in _TEMPLATE_FILES if isinstance(named.get(name), str)}
 
 
+def _fallback_source(family: str) -> str:
+    """For the families whose files often have no template."""
+    if family == glm_template.FAMILY:
+        return glm_template.find()
+    if family == deepseek_template.FAMILY:
+        return deepseek_template.TEMPLATE
+    raise ColibriError("this model has no chat template. Use `run --raw`, or `colibrid add --chat-template FILE`")
+
+
 def _compiled(sources: Mapping[str, str], tokenizer: Tokenizer) -> dict[str, jinja2.Template]:
     try:
         return {name: environment().from_string(source, tokenizer.named_tokens) for name, source in sources.items()}
@@ -86,11 +95,7 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         sources = find_sources(documents, tokenizer)
         if "default" not in sources:
-            if tokenizer.family != glm_template.FAMILY:
-                raise ColibriError(
-                    "this model has no chat template. Use `run --raw`, or `colibrid add --chat-template FILE`"
-                )
-            sources["default"] = glm_template.find()
+            sources["default"] = _fallback_source(tokenizer.family)
         self._tools_source = sources.get("tool_use", sources["default"])
         compiled = _compiled(sources, tokenizer)
         self._default = compiled["default"]

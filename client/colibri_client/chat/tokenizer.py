@@ -19,6 +19,7 @@ from colibrid.common.documents import parse_json
 from colibrid.common.end_tokens import END_TOKENS
 from colibrid.common.errors import ColibriError
 from colibrid.formats.sentence_transformers import transformer_module
+from colibrid.formats.tiktoken import TIKTOKEN_FILE, tokenizer_from_tiktoken
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -29,6 +30,7 @@ _PIECE_CHARACTERS = 1 << 15
 _TOKENS_PER_CUT = 128  # more than a cut can add, even through a control token's name
 _MAX_SPARSE_CHARACTERS = 1 << 19  # that are searched for enough tokens to fill a short context
 
+DSML = "\uff5cDSML\uff5c"  # a token within each tag of DeepSeek V3.2's tool calls
 # Unicode keeps these two for a program's own use. They bracket the index of a control token that a user typed.
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 _ESCAPED = re.compile(f"{_OPEN}([0-9]+){_CLOSE}")
@@ -37,6 +39,10 @@ _ESCAPED = re.compile(f"{_OPEN}([0-9]+){_CLOSE}")
 class _Config(msgspec.Struct):
     model_type: str = ""
     eos_token_id: int | list[int] | None = None
+
+
+def has_vocabulary(documents: Mapping[str, str]) -> bool:
+    return "tokenizer.json" in documents or TIKTOKEN_FILE in documents
 
 
 def check_text(text: str) -> None:
@@ -67,11 +73,13 @@ def _refuse_early(text: str, encode: Callable[[str], list[int]], context: Contex
 
 class Tokenizer:
     def __init__(self, documents: Mapping[str, str]) -> None:
-        if "tokenizer.json" not in documents:
+        if not has_vocabulary(documents):
             raise ColibriError(
                 "the model's folder has no tokenizer.json. Copy its own there: `colibrid list` shows where"
             )
-        self._source = documents["tokenizer.json"]
+        self._source = (
+            documents["tokenizer.json"] if "tokenizer.json" in documents else tokenizer_from_tiktoken(documents)
+        )
         self._tokenizer = self._parse(self._source)
         added = self._tokenizer.get_added_tokens_decoder()
         # A head may have padding rows past the last token.
@@ -88,7 +96,7 @@ class Tokenizer:
             and isinstance(text := value.get("content") if isinstance(value, dict) else value, str)
         }
         # Tags such as <think> and [THINK] steer the model too, though they aren't always marked special.
-        is_tag = re.compile(r"<.+>|\[/?[A-Z_]+]").fullmatch
+        is_tag = re.compile(rf"<.+>|\[/?[A-Z_]+]|{DSML}").fullmatch
         self.control_tokens = {t.content: id for id, t in added.items() if t.special or is_tag(t.content)}
         self.is_harmony = harmony.is_harmony(self.control_tokens)
         self.end_tokens = self._find_end_tokens(documents)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibri_client.chat.template import check_templates
-from colibri_client.chat.tokenizer import Tokenizer
+from colibri_client.chat.tokenizer import Tokenizer, has_vocabulary
 from colibri_client.generation.options import model_defaults
 from colibri_client.layers.parts import KVLayout, Parts
 from colibri_client.models import build_decoder
@@ -85,7 +85,7 @@ def check(model: Preflight) -> None:
     parts = Parts(_NoWeights(model.dense), _NoExperts(model.experts), KVLayout(is_quantised=True), task)
     build_decoder(model.documents["config.json"], parts)
     model_defaults(model.documents)
-    if "tokenizer.json" in model.documents:
+    if has_vocabulary(model.documents):
         tokenizer = Tokenizer(model.documents)
         if model.checks_templates and task == "generation":
             check_templates(model.documents, tokenizer)

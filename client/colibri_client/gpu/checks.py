@@ -50,7 +50,7 @@ def _sublayers(parts: Parts, has_experts: bool) -> list[Sublayer]:
     heads = LatentHeads(queries=3, rank=40, nope=12, rotary=8, value=10)
     norms = {"q": first.norm("q", 20)}
     grouped = Attention(first, Heads(4, 2, 20), rope, norms=norms, window=280, has_bias=True)
-    indexer = Indexer(first, Heads(9, 1, 12), 24, rope, count=260)
+    indexer = Indexer(first, Heads(9, 1, 12), 24, rope, count=260, is_interleaved=True)
     sublayers: list[Sublayer] = [
         Sandwich([grouped, Mlp(first, 40, activation=GELU_TANH)], first.norm("sandwich"), total_scale=0.5),
         Attention(second, Heads(3, 1, 12), rope, is_gated=True, sinks=second.vector("", 3)),

@@ -9,19 +9,14 @@ from colibri_client.layers.indexer import Indexer
 from colibri_client.layers.parts import Layer, Parts, Sublayer
 from colibri_client.models.common.causal_lm import causal_lm
 from colibri_client.models.common.config import Positive, Scale
-from colibri_client.models.common.deepseek import LatentConfig
-from colibri_kernels.ops.attention import Heads
+from colibri_client.models.common.deepseek import IndexedConfig
 from colibrid.common.documents import parse_json
 from colibrid.common.errors import ColibriError
 
 Kinds = list[Literal["full", "shared"]]
 
 
-class Config(LatentConfig, kw_only=True):
-    q_lora_rank: Positive
-    index_n_heads: Positive = 32
-    index_head_dim: Positive = 128
-    index_topk: Annotated[int, Meta(gt=0, le=1 << 16)] = 2048
+class Config(IndexedConfig, kw_only=True):
     indexer_types: Kinds | None = None
     index_topk_pattern: Annotated[str, Meta(pattern="^[FS]*$")] | Kinds | None = None
     index_topk_freq: int = 1
@@ -43,8 +38,6 @@ class Config(LatentConfig, kw_only=True):
 
 def build(config_json: str, parts: Parts) -> Decoder:
     config = parse_json(config_json, Config, "config.json")
-    heads = Heads(config.index_n_heads, 1, config.index_head_dim)
-    rope = config.rope(config.qk_rope_head_dim)
     indexed = config.indexed_layers()
     # Most containers have no indexer at all. One that has any must have them all.
     is_sparse = any(f"model.layers.{number}.self_attn.indexer.wk.weight" in parts.weights for number in indexed)
@@ -55,7 +48,7 @@ def build(config_json: str, parts: Parts) -> Decoder:
         is_mtp = layer.number == config.num_hidden_layers
         has_indexer = layer.has("self_attn.indexer.wk") if is_mtp else (is_sparse and layer.number in indexed)
         if has_indexer:
-            indexer = Indexer(layer, heads, config.q_lora_rank, rope, config.index_topk)
+            indexer = config.indexer(layer, is_interleaved=True)
         elif is_mtp:
             indexer = None
         return config.attention(layer, indexer), config.feed_forward(layer)

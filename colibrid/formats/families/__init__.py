@@ -11,6 +11,6 @@ FAMILIES: dict[str, Family] = {name: module.FAMILY for name, module in modules_i
 
 def gguf_architecture(family: str) -> Architecture:
     """How llama.cpp writes a family. Of a multimodal one, it writes the text model."""
-    architecture = FAMILIES[family].gguf or FAMILIES[f"{family}_text"].gguf
+    architecture = FAMILIES[family].gguf or FAMILIES[FAMILIES[family].gguf_family or f"{family}_text"].gguf
     assert architecture
     return architecture

@@ -38,6 +38,15 @@ def after_dense_layers(config: Config, depth: int, origin: object) -> list[int]:
     return list(range(count_in(config, "first_k_dense_replace", MAX_LAYERS, origin, least=0), depth))
 
 
+def by_mlp_layer_types(config: Config, depth: int, origin: object) -> list[int]:
+    kinds = config.get("mlp_layer_types")
+    if kinds is None:
+        return after_dense_layers(config, depth, origin)
+    if not isinstance(kinds, list) or len(kinds) != depth or any(x not in ("dense", "sparse") for x in kinds):
+        raise ColibriError(f'{origin}: mlp_layer_types must say "dense" or "sparse" for each of {depth} layers')
+    return [layer for layer, kind in enumerate(kinds) if kind == "sparse"]
+
+
 def sigmoid_config(keys: Keys, tensors: Collection[str]) -> Config:
     keys.require("expert_gating_func", (SIGMOID_GATING,))
     if not any(name.endswith("exp_probs_b.bias") for name in tensors):

@@ -11,6 +11,7 @@ from colibrid.common.errors import ColibriError
 from colibrid.formats.gguf.header import Metadata
 from colibrid.formats.gguf.word_pieces import word_piece_tokenizer
 from colibrid.formats.gguf_keys import Keys
+from colibrid.formats.pre_tokenizers import PRE_TOKENIZERS, merges_by_rank, split_step
 
 Json = dict[str, Any]
 
@@ -30,44 +31,10 @@ _TEMPLATES = {
 }
 
 
-class _PreTokenizer(NamedTuple):
-    """How text is split into words before BPE. A GGUF gives only its name."""
-
-    patterns: tuple[str, ...]
-    keeps_whole_words: bool = False  # that are in the vocabulary, whatever the merges would make of them
-    adds_start: bool = False
-
-
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_GPT4 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}%s| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
-_QWEN35 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_GPT4O_WORD = r"[^\r\n\p{L}\p{N}]?%s(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
-_GPT4O_WORDS = _GPT4O_WORD % f"{_UPPER}*{_LOWER}+" + _GPT4O_WORD % f"{_UPPER}+{_LOWER}*"
-_GPT4O = _GPT4O_WORDS + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
-_DEEPSEEK = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
-_PRE_TOKENIZERS = {
-    **dict.fromkeys(("gpt-2", "olmo", "mpt"), _PreTokenizer((_GPT2,))),
-    **dict.fromkeys(("refact", "starcoder", "smollm"), _PreTokenizer((r"\p{N}", _GPT2))),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _PreTokenizer((_GPT4 % "",))),
-    "gpt-4o": _PreTokenizer((_GPT4O,), keeps_whole_words=True),
-    "qwen35": _PreTokenizer((_QWEN35 + _SPACES,)),
-    **dict.fromkeys(("glm4", "glm5"), _PreTokenizer((_GPT4 % "{1,3}",), keeps_whole_words=True)),
-    "chatglm-bpe": _PreTokenizer((_GPT4 % "{1,3}",)),
-    "llama-bpe": _PreTokenizer((_GPT4 % "{1,3}",), keeps_whole_words=True, adds_start=True),
-    "deepseek-v3": _PreTokenizer((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK)),
-}
-
-
 class _TokenizerParts(NamedTuple):
     steps: Json
     model: Json
     adds_start: bool
-
-
-def _split(pattern: str) -> Json:
-    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
 
 
 def _replace(old: str, new: str) -> Json:
@@ -84,17 +51,16 @@ def _listed_merges(keys: Keys) -> list[tuple[str, str]]:
 
 def _byte_level(keys: Keys) -> _TokenizerParts:
     name = keys.get("pre", str, "default")
-    if name not in _PRE_TOKENIZERS:
+    if name not in PRE_TOKENIZERS:
         raise ColibriError(
-            f"{keys.path}: the pre-tokenizer {name!r:.100} is not supported. Supported: {', '.join(_PRE_TOKENIZERS)}"
+            f"{keys.path}: the pre-tokenizer {name!r:.100} is not supported. Supported: {', '.join(PRE_TOKENIZERS)}"
         )
-    as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    patterns, keeps_whole_words, adds_start = _PRE_TOKENIZERS[name]
-    steps = {
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*map(_split, patterns), as_bytes]},
-        "decoder": as_bytes,
-    }
-    return _TokenizerParts(steps, {"merges": _listed_merges(keys), "ignore_merges": keeps_whole_words}, adds_start)
+    pre_tokenizer = PRE_TOKENIZERS[name]
+    merges = _listed_merges(keys)
+    if name == "kimi-k2" and not merges:  # Its first files have none, since tiktoken has none.
+        merges = merges_by_rank({token: rank for rank, token in enumerate(keys.get("tokens", list[str]))})
+    model = {"merges": merges, "ignore_merges": pre_tokenizer.keeps_whole_words}
+    return _TokenizerParts(pre_tokenizer.steps(), model, pre_tokenizer.adds_start)
 
 
 def _with_byte_tokens(merges: list[tuple[str, str]], adds_space: bool, **steps: Json) -> _TokenizerParts:
@@ -124,7 +90,7 @@ def _sentence_piece(keys: Keys) -> _TokenizerParts:
 _TOKENIZERS: dict[str, Callable[[Keys], _TokenizerParts]] = {
     "gpt2": _byte_level,
     "llama": _sentence_piece,
-    "gemma4": lambda keys: _with_byte_tokens(_listed_merges(keys), False, pre_tokenizer=_split(r"\n+")),
+    "gemma4": lambda keys: _with_byte_tokens(_listed_merges(keys), False, pre_tokenizer=split_step(r"\n+")),
 }
 
 

@@ -94,12 +94,15 @@ def string_rule(rules: Rules, tool: Tool, branches: list[Schema]) -> str | None:
     return ANY_TEXT if ANY_TEXT in strings else rules.lexeme(" | ".join(strings))
 
 
-def value_rules(rules: Rules, tool: Tool, schema: object) -> tuple[str | None, str | None]:
-    """Expressions for an argument as a string, and as any other type. Either is None if it can't be that."""
+def value_rules(rules: Rules, tool: Tool, schema: object, marks_strings: bool = False) -> tuple[str | None, str | None]:
+    """Expressions for an argument as a string, and as any other type. Either is None if it can't be that.
+
+    Any text covers the other types too, unless the syntax marks which values are strings.
+    """
     branches = branches_of(schema, tool.parameters)
     string = string_rule(rules, tool, branches)
     others = [each for each in branches if each.get("type") != "string"]
-    if string == ANY_TEXT or not others:
+    if (string == ANY_TEXT and not marks_strings) or not others:
         return string, None
     options = [json_value(standing_alone({"anyOf": others}, tool.parameters), tool.is_strict)]
     return string, rules.any_of(options + python_spellings(others))

@@ -6,11 +6,13 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from colibri_client.chat.messages import Tool, Toolset
+from colibri_client.chat.tokenizer import DSML
 from colibri_client.chat.tools.arguments import free_values_of, objects_of, properties_of
 from colibri_client.chat.tools.gemma import Gemma
 from colibri_client.chat.tools.glm import Glm
 from colibri_client.chat.tools.harmony import Harmony
-from colibri_client.chat.tools.json_calls import DeepSeek, Granite, Hermes, Mistral, MistralArgs
+from colibri_client.chat.tools.invoke import Dsml, MiniMax
+from colibri_client.chat.tools.json_calls import DeepSeek, Granite, Hermes, Kimi, Mistral, MistralArgs
 from colibri_client.chat.tools.qwen_coder import QwenCoder
 from colibri_client.chat.tools.syntax import ANY_TEXT, GAP, Rules, ToolSyntax
 from colibri_client.grammar.json_types import Schema
@@ -22,10 +24,11 @@ from colibrid.common.errors import ColibriError
 # By what a chat template spells. The first that is found counts.
 _SYNTAX_BY_MARKER: dict[str, type[ToolSyntax]] = {
     "<|channel|>commentary": Harmony,
+    DSML: Dsml,
     "<arg_key>": Glm,
     "<function=": QwenCoder,
     "[ARGS]": MistralArgs,
-    **{syntax.opening: syntax for syntax in (Gemma, Granite, DeepSeek, Mistral, Hermes)},
+    **{syntax.opening: syntax for syntax in (Gemma, Granite, DeepSeek, Kimi, MiniMax, Mistral, Hermes)},
 }
 
 

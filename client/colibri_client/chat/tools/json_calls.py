@@ -1,5 +1,6 @@
 """Families that write a call's arguments as JSON."""
 
+import itertools
 import json
 import re
 
@@ -177,3 +178,39 @@ class DeepSeek(ToolSyntax):
         return _with_instructions(
             turns, f"You have these tools:\n{listed}\n\nCall them, with JSON arguments, as\n{example}"
         )
+
+
+class Kimi(ToolSyntax):
+    """A call begins with its id, such as `functions.grep:0`, which is all that names the tool."""
+
+    opening, closing = "<|tool_call_begin|>", "<|tool_call_end|>"
+    inner = ("<|tool_call_argument_begin|>", "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>")
+
+    def parse(self, text: str, schemas: Schemas, is_final: bool) -> ParsedCalls:
+        head, brace, rest = text.partition("{")
+        name = re.sub(r"\Afunctions\.|:\d+\Z", "", self.without_markers(head).strip())
+        arguments, after = first_literal(brace + rest) if brace else ({}, "")
+        if (not brace and name not in schemas) or self.without_markers(after).strip(" \r\n}"):
+            raise ValueError(text)
+        return ParsedCalls([call_from({"name": name, "arguments": arguments})])
+
+    def call_rule(self, rules: Rules, tool: Tool) -> str:
+        identifier = f"{self.literal(f'{self.opening}functions.{tool.name}:')} /[0-9]{{1,6}}/"
+        arguments = json_value(tool.parameters, tool.is_strict)
+        return f"{identifier} {self.literal(self.inner[0])} {arguments} {self.literal(self.closing)}"
+
+    def calls_rule(self, call: str, is_parallel: bool) -> str:
+        _, before, after = map(self.literal, self.inner)
+        return f"{before} {super().calls_rule(call, is_parallel)} {after}"
+
+    def adapt(self, turns: list[Turn], declarations: list[Turn]) -> list[Turn]:
+        """Its template shows a call's id in place of the tool's name, so the ids must be of the model's own kind."""
+        numbers = itertools.count()
+        renamed = {}
+        for turn in turns:
+            for call in turn.get("tool_calls", []):
+                given, call["id"] = call["id"], f"functions.{call['function']['name']}:{next(numbers)}"
+                renamed[given] = call["id"]
+            if turn.get("tool_call_id") in renamed:
+                turn["tool_call_id"] = renamed[turn["tool_call_id"]]
+        return turns

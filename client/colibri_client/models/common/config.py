@@ -82,6 +82,10 @@ class RopeConfig(DecoderConfig):
             return self.rope_scaling
         return self.rope_parameters or RopeParameters()
 
+    @property
+    def rotary_fraction(self) -> float | None:
+        return self._rope.partial_rotary_factor or self.partial_rotary_factor
+
     def _yarn(self) -> Yarn | None:
         given = self._rope
         if given.kind != "yarn":
@@ -115,7 +119,7 @@ class RopeConfig(DecoderConfig):
         given = self._rope
         yarn = self._yarn()
         gain = 1.0
-        dim = dim or int(self.heads().dim * (given.partial_rotary_factor or self.partial_rotary_factor or 1))
+        dim = dim or int(self.heads().dim * (self.rotary_fraction or 1))
         if yarn and given.mscale and given.mscale_all_dim:
             gain = given.attention_factor or _yarn_gain(yarn.factor, given.mscale) / self.score_gain() ** 0.5
         elif yarn:

@@ -12,7 +12,7 @@ from colibri_client.layers.moe import SparseMoe
 from colibri_client.layers.parts import Layer, Sublayer
 from colibri_client.layers.routers import SigmoidRouter
 from colibri_client.models.common.config import MixtureConfig, Positive, Scale
-from colibri_kernels.ops.attention import LatentHeads
+from colibri_kernels.ops.attention import Heads, LatentHeads
 from colibrid.common.errors import ColibriError
 
 
@@ -63,3 +63,15 @@ class LatentConfig(SigmoidConfig, kw_only=True):
             gain=self.score_gain(),
             indexer=indexer,
         )
+
+
+class IndexedConfig(LatentConfig, kw_only=True):
+    q_lora_rank: Positive
+    index_n_heads: Positive = 32
+    index_head_dim: Positive = 128
+    index_topk: Annotated[int, Meta(gt=0, le=1 << 16)] = 2048
+
+    def indexer(self, layer: Layer, is_interleaved: bool) -> Indexer:
+        heads = Heads(self.index_n_heads, 1, self.index_head_dim)
+        rope = self.rope(self.qk_rope_head_dim)
+        return Indexer(layer, heads, self.q_lora_rank, rope, self.index_topk, is_interleaved)

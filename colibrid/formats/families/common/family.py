@@ -43,6 +43,7 @@ def every_layer(config: Config, depth: int, origin: object) -> list[int]:
 
 class Family(NamedTuple):
     gguf: Architecture | None  # None if no GGUF is read as this family
+    gguf_family: str = ""  # the one that its GGUFs are then read as, unless that is its text model
     defaults: Mapping[str, object] = {}  # for what the daemon reads of a config
     # Lists the layers that have experts. A dense family has None.
     moe_layers: Callable[[Config, int, object], list[int]] | None = every_layer
