@@ -267,13 +267,13 @@ def test_mistral_brackets_its_reasoning():
     assert play("mistral", "[THINK]Easy.[/THINK]Four.", tools=[]) == Turn("Four.", [], "Easy.")
 
 
-@given(family=st.sampled_from(list(FAMILIES)), data=st.data())
+# Granite always has a grammar, which forbids a mark within a call.
+@given(family=st.sampled_from([each for each in FAMILIES if each != "granite"]), data=st.data())
 def test_private_marks_never_leave(family, data):
     texts = [text for each, text in TURNS if each == family] or [f"<tool_call>[{OBJECT}]"]
     text = data.draw(st.sampled_from(texts))
     at, mark = data.draw(st.integers(0, len(text))), data.draw(st.sampled_from("\ufdd0\ufdd1\ufdd2"))
-    escape = json.dumps(mark)[1:-1] if "{" in text and family != "granite" else ""  # Granite's grammar forbids it.
-    text = (text[:at] + mark + text[at:]).replace("TODO", escape)
+    text = (text[:at] + mark + text[at:]).replace("TODO", json.dumps(mark)[1:-1] * ("{" in text))
     for tools in ([], [Tool("grep", "", {"type": "object"})]):
         turn = play(family, text, tools)
         shown = [turn.text, turn.calls, turn.reasoning, [piece.call_deltas for piece in turn.pieces]]
