@@ -227,6 +227,7 @@ def test_formats_and_grammars_hold_the_answer(server):
         ({"messages": user([{"type": "image_url", "image_url": {"url": "x"}}])}, "text-only"),
         ({"messages": []}, "no messages"),
         ({"messages": [{"role": "root", "content": ""}]}, "messages[0].role"),
+        ({"messages": [{"role": "assistant", "tool_calls": TOOLS[1:] * 1025}]}, "length <= 1024"),
         ({"n": 0}, "`int` >= 1"),
         ({"functions": [{}]}, "functions is not supported"),
         ({"temperature": -1}, "temperature"),

@@ -65,7 +65,7 @@ class _Message(Struct):
     reasoning_content: str | None = None
     reasoning: str | None = None  # vLLM's spelling
     thinking: str | None = None  # ollama's
-    tool_calls: list[_Tool] | None = None
+    tool_calls: Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)] | None = None
     tool_call_id: str | None = None
     tool_name: str | None = None  # ollama's
     prefix: bool | None = None  # Mistral's and DeepSeek's way to have a last message continued

@@ -73,10 +73,10 @@ class ResponseStore:
         later = []
         free_bytes = MAX_BODY_BYTES - sum(map(len, earlier))
         for item in items:
-            is_reference = type_of(item) == "item_reference"
-            later.append(
-                self._item(caller, str(item.get("id"))) if is_reference else msgspec.json.encode(without_media(item))
-            )
+            if type_of(item) == "item_reference":
+                later.append(self._item(caller, str(item.get("id"))))
+            else:
+                later.append(msgspec.json.encode(without_media(item)))
             free_bytes -= len(later[-1])
             if free_bytes < 0:
                 raise ApiError(413, f"the whole conversation is over the limit of {format_size(MAX_BODY_BYTES)}")
