@@ -135,7 +135,7 @@ def test_latent_attention_and_its_indexer(
     names = ["model.layers.0.self_attn.k_b_proj.weight"] * is_transposed
     layer = layer_for(pool, 20, encoding != "f32", seed, encoding, names)
     rope = Rope(heads.rotary, 1e4)
-    indexer = Indexer(layer, Heads(index_heads, 1, 11), 9, rope, selected) if selected else None
+    indexer = Indexer(layer, Heads(index_heads, 1, 11), 9, rope, selected, is_interleaved=True) if selected else None
     sublayer = LatentAttention(layer, heads, 9, rope, is_interleaved=seed % 2 == 0, gain=1.3, indexer=indexer)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention_launches, "INDEX_SCORE_BYTES", 16384)  # a few tokens at a time
