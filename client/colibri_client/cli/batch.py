@@ -10,10 +10,11 @@ from colibri_client.cli.loading import open_model
 from colibri_client.cli.options import shared_options, take_loading_options
 from colibrid.common.errors import ColibriError
 from colibrid.common.terminal import print_json, say
+from colibrid.ipc.completion import complete_model
 
 
 @click.command(short_help="Answer a file of requests, as many at once as memory holds.")
-@click.argument("model")
+@click.argument("model", shell_complete=complete_model)
 @click.argument("source", metavar="IN.jsonl", type=click.Path(dir_okay=False, allow_dash=True, path_type=Path))
 @click.option(
     "--output",

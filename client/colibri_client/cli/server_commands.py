@@ -48,7 +48,7 @@ def _run_server(opens_page: bool, model: str | None, system: str | None, think: 
 @click.command()
 @server_options
 def serve(**options: Any) -> None:
-    """Serve every registered model over HTTP, in OpenAI's and Anthropic's protocols, and the dashboard.
+    """Serve every registered model over HTTP, in OpenAI's, Anthropic's and ollama's protocols, and the dashboard.
 
     MODEL answers the requests that name none. The flags about answers are defaults, which a request overrides.
     """
