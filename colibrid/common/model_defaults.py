@@ -1,7 +1,6 @@
 """What `colibrid set` stores for a model, and how each value is written on a command line."""
 
 import shlex
-from collections.abc import Collection
 from contextlib import suppress
 from typing import Annotated, Any
 
@@ -62,11 +61,11 @@ KEYS = ModelDefaults.__struct_fields__
 OPTION_KEYS = tuple(key for key in KEYS if key not in ("system", "think", "context"))
 
 
-def parse_key(text: str, keys: Collection[str] = KEYS) -> str:
+def parse_key(text: str) -> str:
     """A key may be spelled as its flag is."""
     key = text.strip().lower().replace("-", "_")
-    if key not in keys:
-        raise ColibriError(f"there is no key {text!r:.100}. The keys are {', '.join(keys)}")
+    if key not in KEYS:
+        raise ColibriError(f"there is no key {text!r:.100}. The keys are {', '.join(KEYS)}")
     return key
 
 

@@ -10,7 +10,7 @@ import ollama
 import openai
 import pytest
 
-from colibri_client.api.keep_alive import keep_alive_seconds
+from colibri_client.api.ollama.keep_alive import keep_alive_seconds
 from colibrid.common.errors import ColibriError
 from tests.embedding.helpers import in_order
 from tests.kernels.helpers import same_bits

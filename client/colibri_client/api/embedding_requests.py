@@ -1,11 +1,12 @@
 """What the requests for embeddings and reranking share. Each protocol's folder has its own body."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Annotated, ClassVar, NamedTuple, Self
 
 import msgspec
 
 from colibri_client.api.bodies import convert
+from colibri_client.api.generation_request import Json
 from colibri_client.api.unsupported_fields import IdleValues, check_other_fields
 from colibri_client.embedding.inputs import Input
 from colibri_client.embedding.pooling import Vector, normalised
@@ -13,7 +14,6 @@ from colibri_client.engine.runner import Runner
 from colibrid.common.errors import ColibriError
 from colibrid.common.tasks import Task
 
-Json = dict[str, Any]
 Positive = Annotated[int, msgspec.Meta(gt=0)]
 
 MAX_INPUTS = 1 << 15

@@ -6,7 +6,6 @@ import msgspec
 
 
 class Protocol(NamedTuple):
-    name: str
     stream_type: bytes = b"text/event-stream"
     names_events: bool = False
     ping: bytes = b": ping\n\n"
@@ -20,12 +19,12 @@ class Protocol(NamedTuple):
         return b"%sdata: %s\n\n" % (name.encode(), data)
 
 
-OPENAI = Protocol("openai", end=b"data: [DONE]\n\n")
-RESPONSES = Protocol("responses", names_events=True)
-ANTHROPIC = Protocol("anthropic", names_events=True, ping=b'event: ping\ndata: {"type":"ping"}\n\n')
-LLAMA_SERVER = Protocol("llama-server")
+OPENAI = Protocol(end=b"data: [DONE]\n\n")
+RESPONSES = Protocol(names_events=True)
+ANTHROPIC = Protocol(names_events=True, ping=b'event: ping\ndata: {"type":"ping"}\n\n')
+LLAMA_SERVER = Protocol()
 # An empty line would be taken for an event. A space only begins the next one.
-OLLAMA = Protocol("ollama", b"application/x-ndjson", ping=b" ")
+OLLAMA = Protocol(b"application/x-ndjson", ping=b" ")
 
 _BY_PREFIX = {"/v1/messages": ANTHROPIC, "/v1/responses": RESPONSES, "/api/": OLLAMA, "/infill": LLAMA_SERVER}
 

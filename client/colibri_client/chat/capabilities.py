@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from colibri_client.chat import deepseek_template
 from colibri_client.chat.infill import infill_tokens
 from colibri_client.chat.reasoning import REASONING_MARKERS
 from colibri_client.chat.template import find_sources
@@ -22,9 +21,7 @@ class Capabilities(NamedTuple):
 def capabilities_of(documents: Mapping[str, str]) -> Capabilities:
     tokenizer = Tokenizer(documents)
     sources = find_sources(documents, tokenizer)
-    template = sources.get(
-        "default", deepseek_template.TEMPLATE if tokenizer.family == deepseek_template.FAMILY else ""
-    )
+    template = sources.get("default", "")
     controls = tokenizer.control_tokens
     has_markers = any(closing in controls and closing in template for _, closing, _ in REASONING_MARKERS)
     return Capabilities(

@@ -63,16 +63,10 @@ def find_sources(documents: Mapping[str, str], tokenizer: Tokenizer) -> dict[str
         named = {each.get("name"): each.get("template") for each in given if isinstance(each, dict)}
     files = {name: documents[file] for name, file in _TEMPLATE_FILES.items() if documents.get(file)}
     named = files if "default" in files else named | files
-    return {name: named[name] for name in _TEMPLATE_FILES if isinstance(named.get(name), str)}
-
-
-def _fallback_source(family: str) -> str:
-    """For the families whose files often have no template."""
-    if family == glm_template.FAMILY:
-        return glm_template.find()
-    if family == deepseek_template.FAMILY:
-        return deepseek_template.TEMPLATE
-    raise ColibriError("this model has no chat template. Use `run --raw`, or `colibrid add --chat-template FILE`")
+    sources = {name: named[name] for name in _TEMPLATE_FILES if isinstance(named.get(name), str)}
+    if tokenizer.family == deepseek_template.FAMILY:
+        sources.setdefault("default", deepseek_template.TEMPLATE)
+    return sources
 
 
 def _compiled(sources: Mapping[str, str], tokenizer: Tokenizer) -> dict[str, jinja2.Template]:
@@ -95,7 +89,11 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         sources = find_sources(documents, tokenizer)
         if "default" not in sources:
-            sources["default"] = _fallback_source(tokenizer.family)
+            if tokenizer.family != glm_template.FAMILY:
+                raise ColibriError(
+                    "this model has no chat template. Use `run --raw`, or `colibrid add --chat-template FILE`"
+                )
+            sources["default"] = glm_template.find()
         self._tools_source = sources.get("tool_use", sources["default"])
         compiled = _compiled(sources, tokenizer)
         self._default = compiled["default"]

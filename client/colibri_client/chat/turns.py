@@ -38,6 +38,16 @@ def _joined(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
 
+def merged(first: Message, second: Message) -> Message:
+    """Two messages of one speaker as one."""
+    return replace(
+        first,
+        content=_joined(first.content, second.content),
+        reasoning=_joined(first.reasoning, second.reasoning),
+        calls=first.calls + second.calls,
+    )
+
+
 def fold_system_messages(messages: list[Message], keep_first: bool) -> list[Message]:
     """Each joins the user's message beside it, or becomes one. At the top it would spoil the cached prefix."""
     folded: list[Message] = []
@@ -65,12 +75,7 @@ def alternating(messages: list[Message]) -> list[Message]:
     for message in messages:
         last = joined[-1] if joined else Message("", "")
         if message.role == last.role and last.role in ("user", "assistant"):
-            joined[-1] = replace(
-                last,
-                content=_joined(last.content, message.content),
-                reasoning=_joined(last.reasoning, message.reasoning),
-                calls=last.calls + message.calls,
-            )
+            joined[-1] = merged(last, message)
         elif (last.role, message.role) == ("tool", "user"):
             joined += [_FILLER, message]
         else:

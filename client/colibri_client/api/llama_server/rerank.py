@@ -4,7 +4,8 @@ from typing import Annotated, ClassVar
 
 import msgspec
 
-from colibri_client.api.embedding_requests import Computed, Json, PoolingBody, Positive, require_few
+from colibri_client.api.embedding_requests import Computed, PoolingBody, Positive, require_few
+from colibri_client.api.generation_request import Json
 from colibri_client.embedding.inputs import Input, Limit, from_pairs
 from colibri_client.embedding.pooling import sigmoid
 from colibri_client.engine.runner import Runner

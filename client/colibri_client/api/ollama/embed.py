@@ -2,8 +2,9 @@
 
 import msgspec
 
-from colibri_client.api.embedding_requests import Computed, EmbeddingBody, Json
-from colibri_client.api.keep_alive import keep_alive_seconds
+from colibri_client.api.embedding_requests import Computed, EmbeddingBody
+from colibri_client.api.generation_request import Json
+from colibri_client.api.ollama.keep_alive import keep_alive_seconds
 from colibri_client.embedding.inputs import Input, Limit, from_text
 from colibri_client.engine.runner import Runner
 from colibrid.common.errors import ColibriError

@@ -6,7 +6,7 @@ from msgspec import field
 
 from colibri_client.api.bodies import convert
 from colibri_client.api.generation_request import Choice, GenerationRequest, Json, ResponseWriter
-from colibri_client.api.keep_alive import keep_alive_seconds
+from colibri_client.api.ollama.keep_alive import keep_alive_seconds
 from colibri_client.api.ollama.writers import ChatWriter, GenerateWriter
 from colibri_client.api.openai.requests import ChatBody
 from colibri_client.api.shared_fields import ConversationBody

@@ -8,8 +8,8 @@ import numpy as np
 from colibri_client.api.embedding_requests import (
     Computed,
     EmbeddingBody,
-    Json,
 )
+from colibri_client.api.generation_request import Json
 from colibri_client.embedding.inputs import Input, Limit, from_text, from_tokens
 from colibri_client.embedding.pooling import Vector
 from colibri_client.engine.runner import Runner

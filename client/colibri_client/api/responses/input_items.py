@@ -10,6 +10,7 @@ from colibri_client.api.bodies import convert, parse_arguments
 from colibri_client.api.generation_request import Json, left_out, text_only
 from colibri_client.api.responses.tools import CUSTOM_ARGUMENT, function_name
 from colibri_client.chat.messages import Call, Message
+from colibri_client.chat.turns import merged
 from colibrid.common.errors import ColibriError
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
@@ -107,10 +108,6 @@ def without_media(item: Json) -> Json:
     return item | {"output": _text(convert(item["output"], list[Json], "a tool's output"), is_result=True)}
 
 
-def _paragraphs(first: str, second: str) -> str:
-    return "\n\n".join(filter(None, (first, second)))
-
-
 def messages_of(items: list[Json]) -> list[Message]:
     messages: list[Message] = []
     for index, item in enumerate(items):
@@ -121,10 +118,7 @@ def messages_of(items: list[Json]) -> list[Message]:
             raise ColibriError(f"input[{index}]: an item of type {kind!r:.100} is not supported")
         message = convert(item, _ITEMS[kind], f"input[{index}]").message()
         if message.role == "assistant" and messages and messages[-1].role == "assistant":
-            turn = messages[-1]
-            turn.content = _paragraphs(turn.content, message.content)
-            turn.reasoning = _paragraphs(turn.reasoning, message.reasoning)
-            turn.calls += message.calls
+            messages[-1] = merged(messages[-1], message)
         else:
             messages.append(message)
     return messages
