@@ -43,7 +43,7 @@ def take_experts(tensors: dict[str, Tensor], layout: ExpertLayout, layer: int, f
         count = len(layout.experts)
         expected = f"config.json says {count} experts"
         stack = take(name, lambda shape: len(shape) == 3 and shape[0] == count and not shape[1] % len(parts), expected)
-        if family.has_interleaved_experts and stack.encoding in FLOATS:
+        if family.has_transposed_experts and stack.encoding in FLOATS:
             _, columns, rows = stack.shape
             stack = replace(stack, encoding=f"{stack.encoding}-transposed-v1", shape=(count, rows, columns))
         stacks = {"": stack} | ({SCALES: tensors.pop(name + SCALES)} if name + SCALES in tensors else {})

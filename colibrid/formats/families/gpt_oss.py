@@ -46,5 +46,6 @@ FAMILY = Family(
     router_suffix=".router.weight",
     single=None,
     has_interleaved_experts=True,
+    has_transposed_experts=True,
     has_linear_up=False,
 )

@@ -66,8 +66,8 @@ class Family(NamedTuple):
     down: str = "model.layers.{layer}.mlp.experts.down_proj"  # [expert, row, column]
     single: str | None = "model.layers.{layer}.mlp.experts.{index}.{matrix}.weight"
     matrix_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
-    # gpt-oss alternates the rows of gate and up, and stores unquantised stacks as [expert, column, row].
-    has_interleaved_experts: bool = False
+    has_interleaved_experts: bool = False  # the rows of gate and up alternate
+    has_transposed_experts: bool = False  # unquantised stacks are [expert, column, row]
     has_linear_up: bool = True  # no bias or clamp, so that a factor may be moved between up and down
     aliases: Mapping[str, str] = {}  # parts of names that other versions of transformers write, and what we call them
     ignored: tuple[str, ...] = ()  # the beginnings of names that are no part of the text model
