@@ -41,11 +41,12 @@ MAX_CONVERSATION_NAME = 60
 PAGE_BYTES = 4096
 VERSION_SHIFT = 32
 
-# Some encodings keep their scales in a separate tensor, and NVFP4 has one more scale for the whole matrix. Their names
-# are the matrix's with these suffixes.
+# Some encodings keep their scales in a separate tensor, and NVFP4 has one more scale for the whole matrix, which may
+# be stored as a fraction. Their names are the matrix's with these suffixes.
 SCALES = ".scales"
 TENSOR_SCALE = ".tensor_scale"
-SCALE_SUFFIXES = (SCALES, TENSOR_SCALE)
+DENOMINATOR = ".tensor_scale_denominator"
+SCALE_SUFFIXES = (SCALES, TENSOR_SCALE, DENOMINATOR)
 INT64 = "i64"  # The encoding of a dense tensor that holds whole numbers, and no weights.
 
 ON_DISK, IN_RAM, PINNED, IN_VRAM = range(4)

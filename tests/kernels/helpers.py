@@ -1,5 +1,7 @@
 """Run one operation on NumPy arrays."""
 
+from itertools import accumulate
+
 import ml_dtypes
 import numpy as np
 
@@ -45,6 +47,8 @@ def _set_bits(blocks, parts, values):
 def _small_factors(float_type, random, count):
     if float_type == "f16":
         return (random.standard_normal(count) / 4096).astype(np.float16).view(np.uint16).astype(int)
+    if float_type == "bf16":
+        return (random.standard_normal(count) / 64).astype(ml_dtypes.bfloat16).view(np.uint16).astype(int)
     return random.integers(*((120, 124) if "e8m0" in float_type else (0, 24)), count)
 
 
@@ -54,12 +58,13 @@ def random_blocks(encoding, values):
     random = np.random.default_rng(list(values.tobytes()[:8]))
     blocks = random.integers(256, size=(values.size // block.columns, block.nbytes), dtype=np.uint8)
     blocks |= np.uint8(255 * (np.abs(values).min() > 0.9))
-    apart = np.zeros((len(blocks), block.sub_blocks * block.has_scales_apart), np.uint8)
+    apart = np.zeros((len(blocks), block.bytes_apart), np.uint8)
     for scale in filter(None, (block.scale, block.minimum)):
         for parts in dict.fromkeys(tuple(scale.factor.parts(each)) for each in range(block.sub_blocks)):
             factors = _small_factors(scale.float_type, random, len(blocks))
             _set_bits(apart if block.has_scales_apart else blocks, parts, factors)
     tensor_scale = np.float32(0.7).tobytes() * abs(encoding.tensor_scale_power)
+    tensor_scale += np.float32(1.3).tobytes() * encoding.has_denominator
     return np.frombuffer(b"\0" + blocks.tobytes() + apart.tobytes() + tensor_scale, np.uint8, offset=1)
 
 
@@ -80,9 +85,8 @@ def encode(pool, encoding, values):
 
 
 def matrix(encoding, stored, shape):
-    codes, scales, _ = ENCODINGS[encoding].part_bytes(shape)
-    start = stored.ctypes.data
-    return steps.Matrix(encoding, start, *shape, start + codes, start + codes + scales)
+    start, *apart, _ = accumulate(ENCODINGS[encoding].part_bytes(shape), initial=stored.ctypes.data)
+    return steps.Matrix(encoding, start, *shape, *apart)
 
 
 def activations(pool, x):

@@ -59,8 +59,8 @@ class RandomWeights:
     def matrix(self, name: str, rows: int, columns: int) -> Weight:
         values = self.random.standard_normal((rows, columns), np.float32) / np.float32(math.sqrt(columns))
         stored = self._encode(self._encoding, values)
-        codes, scale_bytes, _ = encoding_named(self._encoding).part_bytes((rows, columns))
-        offset, *apart = (self._add(x) if len(x) else None for x in np.split(stored, [codes, codes + scale_bytes]))
+        ends = np.cumsum(encoding_named(self._encoding).part_bytes((rows, columns)))
+        offset, *apart = (self._add(x) if len(x) else None for x in np.split(stored, ends[:-1]))
         return Weight(self._encoding, offset or 0, rows, columns, *apart)
 
     def vector(self, name: str, length: int) -> Floats1D:

@@ -24,8 +24,9 @@ GROUP_BYTES, GROUP_SCALE_AT, GROUP_OFFSET_AT, GROUP_HALF_OFFSET_AT = 44, 32, 36,
 
 # The fields of a matrix descriptor, each a 64-bit word. SCALE_ROWS by SCALE_COLUMNS weights share one of its SCALES.
 # Each scale is multiplied by the float32 at TENSOR_SCALE, raised to TENSOR_SCALE_POWER: 1, -1, or 0 if there is none.
+# With HAS_DENOMINATOR, that tensor scale is first divided by the float32 at DENOMINATOR.
 PRODUCT, READ_ROW, ADDRESS, SCALES, ROWS, COLUMNS = range(6)
-SCALE_ROWS, SCALE_COLUMNS, TENSOR_SCALE, TENSOR_SCALE_POWER, MATRIX_WORDS = range(6, 11)
+SCALE_ROWS, SCALE_COLUMNS, TENSOR_SCALE, TENSOR_SCALE_POWER, DENOMINATOR, HAS_DENOMINATOR, MATRIX_WORDS = range(6, 13)
 
 # An expert's entry in the version table is 0 if it is absent. Otherwise its high half is a version, and its low half
 # is the number of its slot's first page.

@@ -13,10 +13,11 @@ COPY_WORDS = 4  # for each thread
 
 # One launch of a product may cover several parts: the matrices of a `Matmul`, or the heads of one matrix. A part starts
 # with its matrix's fields, which mean what the CPU's do. An expert's addresses count from its slot.
-CODES, SCALES, TENSOR_SCALE, TENSOR_SCALE_POWER, COLUMNS, SCALE_ROWS, SCALE_COLUMNS, WHOLE_ROWS = range(8)
+CODES, SCALES, TENSOR_SCALE, TENSOR_SCALE_POWER, DENOMINATOR, HAS_DENOMINATOR = range(6)
+COLUMNS, SCALE_ROWS, SCALE_COLUMNS, WHOLE_ROWS = range(6, 10)
 # It takes ROWS rows from FIRST_ROW on, and its results are padded with zeros to WRITTEN. The two offsets, in floats,
 # are added to each row of the input and output.
-FIRST_ROW, ROWS, WRITTEN, X_OFFSET, OUT_OFFSET, PART_WORDS = range(8, 14)
+FIRST_ROW, ROWS, WRITTEN, X_OFFSET, OUT_OFFSET, PART_WORDS = range(10, 16)
 
 
 class Launch(NamedTuple):

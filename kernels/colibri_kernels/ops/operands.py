@@ -25,12 +25,13 @@ class Weight(NamedTuple):
     columns: int
     scales_offset: int | None = None  # where the encoding keeps its scales apart
     tensor_scale_offset: int | None = None  # where it has one more scale, for the whole matrix
+    denominator_offset: int | None = None  # where that scale is stored as a fraction
 
     def moved(self, move: Callable[[int], int]) -> "Weight":
         """The same matrix, with each of its offsets changed by `move`."""
-        scales = None if self.scales_offset is None else move(self.scales_offset)
-        tensor_scale = None if self.tensor_scale_offset is None else move(self.tensor_scale_offset)
-        return Weight(self.encoding, move(self.offset), self.rows, self.columns, scales, tensor_scale)
+        apart = (self.scales_offset, self.tensor_scale_offset, self.denominator_offset)
+        moved = (None if offset is None else move(offset) for offset in apart)
+        return Weight(self.encoding, move(self.offset), self.rows, self.columns, *moved)
 
 
 class Table(NamedTuple):

@@ -30,12 +30,13 @@ class Matrix(NamedTuple):
     columns: int
     scales: int = 0  # their address, where the encoding keeps them apart
     tensor_scale: int = 0
+    denominator: int = 0
 
     @classmethod
     def of(cls, weight: Weight, base: int = 0) -> "Matrix":
         """`base` is the address that the weight's offsets count from."""
-        encoding, address, rows, columns, scales, tensor_scale = weight.moved(lambda offset: base + offset)
-        return cls(encoding, address, rows, columns, scales or 0, tensor_scale or 0)
+        encoding, address, rows, columns, *apart = weight.moved(lambda offset: base + offset)
+        return cls(encoding, address, rows, columns, *(each or 0 for each in apart))
 
     def function(self, name: str) -> int:
         encoding = encoding_named(self.encoding)
@@ -46,7 +47,7 @@ class Matrix(NamedTuple):
         routines = [self.function("product"), self.function("row")]
         encoding = encoding_named(self.encoding)
         sharing = [encoding.scale_rows, encoding.group or self.columns]
-        tensor_scale = [self.tensor_scale, encoding.tensor_scale_power]
+        tensor_scale = [self.tensor_scale, encoding.tensor_scale_power, self.denominator, int(encoding.has_denominator)]
         return [*routines, self.address, self.scales, self.rows, self.columns, *sharing, *tensor_scale]
 
 

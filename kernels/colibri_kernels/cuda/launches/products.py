@@ -70,8 +70,9 @@ def _describe(weight: Weight) -> list[int]:
     """A matrix's fields in a part."""
     encoding = encoding_named(weight.encoding)
     addresses = [weight.offset, weight.scales_offset or 0, weight.tensor_scale_offset or 0]
+    denominator = [weight.denominator_offset or 0, int(encoding.has_denominator)]
     sharing = [encoding.scale_rows, encoding.group or weight.columns]
-    return [*addresses, encoding.tensor_scale_power, weight.columns, *sharing, weight.rows]
+    return [*addresses, encoding.tensor_scale_power, *denominator, weight.columns, *sharing, weight.rows]
 
 
 def product(
