@@ -2,7 +2,7 @@
 
 import mmap
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from colibrid.common.mapping import map_arena
 from colibrid.ipc import protocol
 
 _FIRST_MLP = "model.layers.0.mlp.down_proj.weight"
+_NOTHING_APART = (0,) * len(protocol.SCALE_SUFFIXES)
 
 
 def missing(name: str) -> ColibriError:
@@ -28,20 +29,18 @@ def check_shape(name: str, found: tuple[int, ...], expected: tuple[int, ...]) ->
 
 def find_matrix(placed: Mapping[str, protocol.Placed], name: str, rows: int, columns: int) -> Weight:
     found = placed[name]
-    scales, tensor_scale = (placed.get(name + suffix) for suffix in protocol.SCALE_SUFFIXES)
-    _check(name, found, (rows, columns), scales.nbytes if scales else 0, tensor_scale.nbytes if tensor_scale else 0)
+    apart = [placed.get(name + suffix) for suffix in protocol.SCALE_SUFFIXES]
+    _check(name, found, (rows, columns), [each.nbytes if each else 0 for each in apart])
     if encoding_named(found.encoding).library == "containers" and columns > MAX_PACKED_COLUMNS:
         raise ColibriError(f"{name} has {columns} columns; the limit for {found.encoding} is {MAX_PACKED_COLUMNS}")
-    return Weight(
-        found.encoding, found.offset, rows, columns, *(x.offset if x else None for x in (scales, tensor_scale))
-    )
+    return Weight(found.encoding, found.offset, rows, columns, *(each.offset if each else None for each in apart))
 
 
 def _check(
-    name: str, placed: protocol.Placed, shape: tuple[int, ...], scale_bytes: int = 0, tensor_scale_bytes: int = 0
+    name: str, placed: protocol.Placed, shape: tuple[int, ...], bytes_apart: Sequence[int] = _NOTHING_APART
 ) -> None:
     check_shape(name, placed.shape, shape)
-    if (placed.nbytes, scale_bytes, tensor_scale_bytes) != encoding_named(placed.encoding).part_bytes(shape):
+    if (placed.nbytes, *bytes_apart) != encoding_named(placed.encoding).part_bytes(shape):
         raise ColibriError(f"{name} has {placed.nbytes} bytes, which doesn't fit {shape} in {placed.encoding}")
 
 

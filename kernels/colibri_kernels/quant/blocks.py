@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibri_kernels.quant.codebooks import SIGN_BIT, load_codebook
-from colibri_kernels.quant.float_types import widen
+from colibri_kernels.quant.float_types import ITEM_BYTES, widen
 
 
 class Bits(NamedTuple):
@@ -67,12 +67,17 @@ class QuantFormat(NamedTuple):
     code: PackedInt | Grid
     scale: Scale
     minimum: Scale | None = None
-    has_scales_apart: bool = False  # they are a tensor of their own, with a byte for each sub-block
+    has_scales_apart: bool = False  # they are a tensor of their own, with a float for each sub-block
     has_tensor_scale: bool = False  # one float32 for the whole matrix may multiply or divide each scale
 
     @property
     def sub_blocks(self) -> int:
         return self.columns // self.sub_block
+
+    @property
+    def bytes_apart(self) -> int:
+        """The size of a block's scales, if they lie apart."""
+        return self.sub_blocks * ITEM_BYTES[self.scale.float_type] if self.has_scales_apart else 0
 
 
 def striped(start: int, stripe: int, width: int) -> Callable[[int], Bits]:

@@ -6,7 +6,7 @@
 from colibri_kernels import KernelError
 from colibri_kernels.common.layout import FP8_BLOCK, GROUP, PANEL
 from colibri_kernels.quant import kinds
-from colibri_kernels.quant.blocks import Bits, Grid, QuantFormat, Scale, packed, signed_bytes, striped
+from colibri_kernels.quant.blocks import Bits, Grid, QuantFormat, Scale, in_words, packed, signed_bytes, striped
 from colibri_kernels.quant.gguf_types import E2M1_DOUBLED, GGUF_TYPES
 from colibri_kernels.quant.kinds import ALL_ROWS, SCALE_BYTES, Encoding
 
@@ -48,6 +48,9 @@ _FP4 = packed(striped(0, 1, 4), table=E2M1_DOUBLED)
 _SCALE_BYTES = packed(striped(0, 1, 8))
 _MXFP4 = QuantFormat(32, 16, 32, _FP4, Scale(_SCALE_BYTES, float_type="halved_e8m0"), has_scales_apart=True)
 _NVFP4 = _MXFP4._replace(sub_block=16, scale=Scale(_SCALE_BYTES, float_type="e4m3", gain=1 / 2), has_tensor_scale=True)
+# compressed-tensors packs eight codes in an int32, the first lowest. So a byte holds two neighbours here too.
+_BF16_SCALES = Scale(packed(in_words(0, 2, [0], 16)), float_type="bf16")
+_PACKED_INT4 = QuantFormat(32, 16, 32, packed(striped(0, 1, 4), bias=8), _BF16_SCALES, has_scales_apart=True)
 
 # The rows and the columns that share a scale.
 _FP8_LAYOUTS = {"b128": (FP8_BLOCK, FP8_BLOCK), "row": (1, 0), "tensor": (ALL_ROWS, 0)}
@@ -73,6 +76,8 @@ ENCODINGS = {
     "mxfp4-v1": kinds.blocks("mxfp4_rows", _MXFP4, "fp4_fp8"),
     "nvfp4-v1": kinds.blocks("nvfp4_rows", _NVFP4, "fp4_fp8", tensor_scale_power=1),
     "nvfp4-divided-v1": kinds.blocks("nvfp4_rows", _NVFP4, "fp4_fp8", tensor_scale_power=-1),
+    "nvfp4-ratio-v1": kinds.blocks("nvfp4_rows", _NVFP4, "fp4_fp8", tensor_scale_power=1, has_denominator=True),
+    "int4-g32-bf16-v1": kinds.blocks("packed_int4", _PACKED_INT4, "fp4_fp8"),
     **{f"gguf-{name}-v1": _gguf(name, number, block) for (name, number), block in GGUF_TYPES.items()},
     "gguf-nvfp4-scaled-v1": kinds.blocks("nvfp4", GGUF_TYPES["nvfp4", 40], "gguf", tensor_scale_power=1),
 }

@@ -6,9 +6,9 @@
   row of tiles. A tile holds its codes four columns at a time, for all its rows, and then one float16 scale per row. So
   lane r of every vector belongs to row r, and a product needs no sum across lanes.
 - `rows`: integers or FP8 row by row, with their scales in a tensor apart.
-- `blocks`: GGUF's types and FP4, which need no code but their `QuantFormat`.
+- `blocks`: GGUF's types, FP4 and pack-quantized int4, which need no code but their `QuantFormat`.
 
-For `decode`, scales that lie apart follow the codes, and a tensor scale comes last.
+For `decode`, scales that lie apart follow the codes, and then come any tensor scale and its denominator.
 """
 
 import math
@@ -42,15 +42,16 @@ class Encoding(NamedTuple):
     scale_rows: int = 1  # and rows
     scale_type: str = "f32"
     tensor_scale_power: int = 0  # 1 if one more float32 multiplies all scales, and -1 if it divides them
+    has_denominator: bool = False  # yet another float32, by which that tensor scale is first divided
     library: str = "core"  # of compiled code that holds its CPU kernels
     gguf_type: int | None = None  # its number in a GGUF file, where its name is that of its `kernels`
     block: QuantFormat | None = None  # where the bits of a block lie
     code: PackedInt | None = None  # where the integer codes of a unit lie, or those of a tile's first row
     tile_bytes: int = 0
 
-    def part_bytes(self, shape: Shape) -> tuple[int, int, int]:
-        """The sizes of a matrix's tensors: its codes, its scales, and its tensor scale."""
-        apart = (self.scale_bytes(shape), 4 * abs(self.tensor_scale_power))
+    def part_bytes(self, shape: Shape) -> tuple[int, ...]:
+        """The sizes of a matrix's tensors: its codes, its scales, its tensor scale, and that one's denominator."""
+        apart = (self.scale_bytes(shape), 4 * abs(self.tensor_scale_power), 4 * self.has_denominator)
         return (self.nbytes(shape) - sum(apart), *apart)
 
 
@@ -125,17 +126,21 @@ def rows(
     )
 
 
-def blocks(kernels: str, block: QuantFormat, library: str, tensor_scale_power: int = 0) -> Encoding:
+def blocks(
+    kernels: str, block: QuantFormat, library: str, tensor_scale_power: int = 0, has_denominator: bool = False
+) -> Encoding:
+    tensor_scale_bytes = 4 * (abs(tensor_scale_power) + has_denominator)
+
     def count(shape: Shape) -> int:
         if shape[-1] % block.columns:
             raise KernelError(f"a row of {kernels.upper()} is whole blocks of {block.columns} values, not {shape[-1]}")
         return math.prod(shape) // block.columns
 
     def scale_bytes(shape: Shape) -> int:
-        return count(shape) * block.sub_blocks if block.has_scales_apart else 0
+        return count(shape) * block.bytes_apart
 
     def nbytes(shape: Shape) -> int:
-        return count(shape) * block.nbytes + scale_bytes(shape) + 4 * abs(tensor_scale_power)
+        return count(shape) * block.nbytes + scale_bytes(shape) + tensor_scale_bytes
 
     def decode(data: Bytes1D, shape: Shape) -> NDArray[np.float32]:
         end = count(shape) * block.nbytes
@@ -143,7 +148,8 @@ def blocks(kernels: str, block: QuantFormat, library: str, tensor_scale_power: i
         holders = data[end : end + scale_bytes(shape)].reshape(len(stored), -1) if block.has_scales_apart else stored
         scales = scales_of(block.scale, holders, block.sub_blocks)
         if tensor_scale_power:
-            tensor_scale = read_floats("f32", data[-4:])
+            numbers = read_floats("f32", data[-tensor_scale_bytes:])
+            tensor_scale = numbers[0] / numbers[1] if has_denominator else numbers[0]
             scales = scales * tensor_scale if tensor_scale_power > 0 else scales / tensor_scale
         return decode_blocks(block, stored, scales).reshape(shape)
 
@@ -155,6 +161,7 @@ def blocks(kernels: str, block: QuantFormat, library: str, tensor_scale_power: i
         (block.columns, block.nbytes),
         scale_bytes,
         tensor_scale_power=tensor_scale_power,
+        has_denominator=has_denominator,
         library=library,
         block=block,
     )

@@ -1,4 +1,4 @@
-"""The loops that GGUF's quantisation types and FP4 share.
+"""The loops that GGUF's quantisation types, FP4 and pack-quantized int4 share.
 
 A K block (256 columns) of a panel is unpacked once, and then multiplied by every token. One token alone is
 `single_token.py`'s.
@@ -7,11 +7,13 @@ A K block (256 columns) of a panel is unpacked once, and then multiplied by ever
 from colibri_kernels.common.layout import (
     ADDRESS,
     COLUMNS,
+    DENOMINATOR,
     GROUP,
     GROUP_BYTES,
     GROUP_HALF_OFFSET_AT,
     GROUP_OFFSET_AT,
     GROUP_SCALE_AT,
+    HAS_DENOMINATOR,
     LANES,
     MATRIX_WORDS,
     PANEL,
@@ -230,20 +232,24 @@ def _decode(traits: Traits, unpacked: int, columns: int, out: int) -> None:
 @helper
 def _tensor_scale(descriptor: Ints1D, base: int, power: int) -> Floats:
     """The tensor scale if it has this power, and otherwise 1."""
-    return repeat_f32(base + descriptor[TENSOR_SCALE]) if descriptor[TENSOR_SCALE_POWER] == power else splat(1.0)
+    if descriptor[TENSOR_SCALE_POWER] != power:
+        return splat(1.0)
+    stored = repeat_f32(base + descriptor[TENSOR_SCALE])
+    return stored / repeat_f32(base + descriptor[DENOMINATOR]) if descriptor[HAS_DENOMINATOR] else stored
 
 
 @helper
 def _find_scales(
-    descriptor: Ints1D, base: int, sub_block: int, first: int, rows: int, column: int, offsets: Ints1D, tails: int
+    descriptor: Ints1D, base: int, per_byte: int, first: int, rows: int, column: int, offsets: Ints1D, tails: int
 ) -> int:
     """List where a panel's scales lie from `column` on, and return the address that those offsets count from.
 
-    Near the end of the tensor they are copied to `tails`, since a whole window might reach past it.
+    A row has `per_byte` columns for each byte of its scales. Near the end of the tensor they are copied to `tails`,
+    since a whole window might reach past it.
     """
-    row_bytes = descriptor[COLUMNS] // sub_block
+    row_bytes = descriptor[COLUMNS] // per_byte
     end = descriptor[ROWS] * row_bytes
-    start = first * row_bytes + column // sub_block
+    start = first * row_bytes + column // per_byte
     address = base + descriptor[SCALES]
     for row in range(PANEL):
         offsets[row] = start + min(row, rows - 1) * row_bytes
@@ -262,7 +268,7 @@ def _define(name: str, block: QuantFormat) -> None:
     traits = _traits_of(block)
     unpack = unpacker(block)
     unpack_scales = scale_unpacker(block)
-    block_columns, block_bytes, sub_block = block[:3]
+    block_columns, block_bytes = block[:2]
     block_groups = block_columns // GROUP
     has_scales_apart = block.has_scales_apart
     is_fused = gains_by_fusing(block)
@@ -270,7 +276,8 @@ def _define(name: str, block: QuantFormat) -> None:
     # Half of a strip's block, and half of a panel's group.
     strip_prefetch_bytes = LANES * block_bytes // 2
     group_prefetch_bytes = PANEL * block_bytes * GROUP // block_columns // 2
-    scale_prefetch_bytes = PANEL * K_BLOCK // sub_block
+    columns_per_scale_byte = block_columns // (block.bytes_apart or 1)
+    scale_prefetch_bytes = PANEL * K_BLOCK // columns_per_scale_byte
 
     @helper
     def unpack_k_block(
@@ -290,13 +297,13 @@ def _define(name: str, block: QuantFormat) -> None:
         if has_scales_apart:
             places = int_scratch(PANEL)
             tails = address_of(int_scratch(_TAIL_WORDS), 0)
-            scales = _find_scales(descriptor, base, sub_block, first, rows, start, places, tails)
+            scales = _find_scales(descriptor, base, columns_per_scale_byte, first, rows, start, places, tails)
             for strip in range(strips):
                 unpack_scales(
                     scales, address_of(places, strip * LANES), out + strip * _STRIP_BYTES, multiplier, divisor
                 )
             for line in range(0, scale_prefetch_bytes, 64):
-                prefetch(scales + ((first + PANEL) * columns + PANEL * start) // sub_block + line)
+                prefetch(scales + ((first + PANEL) * columns + PANEL * start) // columns_per_scale_byte + line)
         address = base + descriptor[ADDRESS] + (first * columns + start) // block_columns * block_bytes
         # One loop for both strips, or it would be unrolled, and the unpacking compiled twice.
         for item in range(strips * (min(K_BLOCK, columns - start) // block_columns)):

@@ -1,4 +1,4 @@
-"""FP4 in safetensors, and FP8 whose scales are narrower than float32."""
+"""FP4 and pack-quantized int4 in safetensors, and FP8 whose scales are narrower than float32."""
 
 from colibri_kernels.cpu.native.block_products import define_blocks
 from colibri_kernels.cpu.native.floats import define_fp8

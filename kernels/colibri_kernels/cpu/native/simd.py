@@ -96,6 +96,8 @@ def widen(builder: Builder, float_type: str, bits: Any) -> Any:
     """From the bits of a float in each lane to its value, as `quant/float_types.py` defines it."""
     ints = Ints.llvm
     match float_type:
+        case "bf16":
+            return builder.bitcast(builder.shl(bits, ints(16)), Floats.llvm)
         case "f16":
             return call(builder, "simd.from_halves", Floats.llvm, builder.trunc(bits, HALVES))
         case "e4m3":

@@ -11,7 +11,9 @@ from colibri_kernels.common.layout import WORK_FIRST, WORK_KIND, WORK_SLOT, WORK
 from colibri_kernels.cuda.abi import (
     CODES,
     COLUMNS,
+    DENOMINATOR,
     FIRST_ROW,
+    HAS_DENOMINATOR,
     OUT_OFFSET,
     PART_WORDS,
     ROWS,
@@ -24,7 +26,7 @@ from colibri_kernels.cuda.abi import (
     WRITTEN,
     X_OFFSET,
 )
-from colibri_kernels.cuda.native.instructions import ONE, ZERO, fma
+from colibri_kernels.cuda.native.instructions import ONE, ZERO, divide, fma
 from colibri_kernels.cuda.native.language import Floats, Longs, device
 from colibri_kernels.cuda.native.memory import at, block_x, block_y, block_z, floats_at, longs_at
 
@@ -62,6 +64,8 @@ class Tile(NamedTuple):
 def matrix_of(part: Longs, slot: int) -> Matrix:
     power = part[TENSOR_SCALE_POWER]
     tensor_scale = floats_at(slot + part[TENSOR_SCALE])[0] if power else ONE
+    if part[HAS_DENOMINATOR]:
+        tensor_scale = divide(tensor_scale, floats_at(slot + part[DENOMINATOR])[0])
     return Matrix(
         slot + part[CODES],
         slot + part[SCALES],

@@ -241,7 +241,7 @@ def block_unpacker(quant: QuantFormat) -> UnpackGroup:
         else:
             _store(builder, codes, _codes(builder, code, block, math.gcd(quant.nbytes, 16), chunk, chunks, GROUP))
         if quant.has_scales_apart:
-            block = builder.add(apart, builder.mul(block_number, I64(quant.sub_blocks)))
+            block = builder.add(apart, builder.mul(block_number, I64(quant.bytes_apart)))
         scales = _scales(builder, quant, quant.scale, 1, block, chunk)
         if quant.has_tensor_scale:
             scales = [emit_divide(builder, emit_multiply(builder, scale, multiplier), divisor) for scale in scales]
