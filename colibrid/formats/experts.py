@@ -9,7 +9,7 @@ from colibrid.common.errors import ColibriError
 from colibrid.formats.expert_layout import ExpertLayout
 from colibrid.formats.families import FAMILIES
 from colibrid.formats.manifest import EXPERT_MATRICES, FLOATS, Expert, Tensor
-from colibrid.ipc.protocol import GATE_UP, SCALE_SUFFIXES, SCALES
+from colibrid.ipc.protocol import DENOMINATOR, GATE_UP, SCALE_SUFFIXES, SCALES, TENSOR_SCALE
 
 
 class MissingExpertError(ColibriError):
@@ -22,6 +22,11 @@ def split_stack(tensor: Tensor, parts: int) -> list[Tensor]:
     nbytes = tensor.nbytes // parts
     shape = (stacked * rows // parts, columns)
     return [Tensor(tensor.encoding, shape, tensor.file, tensor.offset + part * nbytes, nbytes) for part in range(parts)]
+
+
+def scale_of_expert(scales: Tensor, index: int) -> Tensor:
+    """From float32 values: one for each expert, or one that all share."""
+    return Tensor("f32", (1,), scales.file, scales.offset + (4 * index if scales.nbytes > 4 else 0), 4)
 
 
 def take_experts(tensors: dict[str, Tensor], layout: ExpertLayout, layer: int, folder: Path) -> list[Expert]:
@@ -52,6 +57,10 @@ def take_experts(tensors: dict[str, Tensor], layout: ExpertLayout, layer: int, f
             for number, matrix in enumerate(split_stack(whole, count * len(parts))):
                 index, part = divmod(number, len(parts))
                 experts[index][parts[part] + suffix] = matrix
+        for suffix in (TENSOR_SCALE, DENOMINATOR):
+            if numbers := tensors.pop(name + suffix, None):
+                for index, matrices in enumerate(experts):
+                    matrices |= {part + suffix: scale_of_expert(numbers, index) for part in parts}
         return experts
 
     def single(pattern: str, index: int) -> Expert:

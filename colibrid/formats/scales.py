@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from colibri_kernels.common.layout import FP8_BLOCK, GROUP, ceil_div
 from colibrid.common.errors import ColibriError
 from colibrid.formats.manifest import FLOATS, Tensor
-from colibrid.ipc.protocol import SCALES, TENSOR_SCALE
+from colibrid.ipc.protocol import DENOMINATOR, SCALES, TENSOR_SCALE
 
 FP8 = "fp8-e4m3-b128-v1"
 USE_THE_ORIGINAL = "Use the unquantised (BF16) model that it was made from, which `colibrid pull` quantises, or a GGUF"
@@ -23,6 +23,8 @@ _SCALE_NAMES = ("weight_scale_inv", "weight_scale", "scale")
 _TENSOR_SCALE_NAMES = {"weight_scale_2": "nvfp4-v1", "weight_global_scale": "nvfp4-divided-v1"}
 # These say how other engines may round activations and KV state. Ours keep more precision than that.
 ACTIVATION_SCALES = ("input_scale", "input_global_scale", "activation_scale", "k_scale", "v_scale")
+# What follows the name of a stack of experts in those of its tensors, in Inkling 2, and our suffixes for them.
+_INKLING_SUFFIXES = {"": "", "_scale": SCALES, "_amax": TENSOR_SCALE, "_outer_scale_denominator": DENOMINATOR}
 _E8M0 = ("u8", "f8_e8m0")
 _SCALE_TYPES = {"f32": "", "bf16": "-bf16", "f16": "-f16"}
 
@@ -91,7 +93,7 @@ def _is_quantised(parts: dict[str, Tensor]) -> bool:
     return is_fp8 or (is_bytes and "scale" in parts) or any(name.startswith("weight_") for name in parts)
 
 
-def _pair_stacks(tensors: dict[str, Tensor], folder: Path) -> None:
+def _pair_gpt_oss_stacks(tensors: dict[str, Tensor], folder: Path) -> None:
     """gpt-oss's MXFP4 experts: `NAME_blocks` is [expert, row, group, 16 bytes], beside `NAME_scales`."""
     for stack in [name.removesuffix("_blocks") for name in tensors if name.endswith("_proj_blocks")]:
         parts = {last: tensors.pop(stack + last) for last in ("_blocks", "_scales") if stack + last in tensors}
@@ -102,6 +104,35 @@ def _pair_stacks(tensors: dict[str, Tensor], folder: Path) -> None:
         experts, rows, groups = scales.shape
         tensors[stack] = replace(blocks, encoding="mxfp4-v1", shape=(experts, rows, groups * GROUP))
         tensors[stack + SCALES] = scales
+
+
+def _inkling_matrices(parts: dict[str, Tensor]) -> Tensor | None:
+    """The stack with its encoding and true shape. An expert's tensor scale is its `_amax` over the denominator."""
+    codes, scales = parts[""], parts["_scale"]
+    experts, rows, width = codes.shape
+    if parts.keys() == {"", "_scale"}:
+        is_mxfp8 = codes.encoding == "f8_e4m3" and scales.encoding in _E8M0
+        fits = scales.shape == (experts, rows, ceil_div(width, 32))
+        return replace(codes, encoding="mxfp8-v1") if is_mxfp8 and fits else None
+    if parts.keys() != _INKLING_SUFFIXES.keys():
+        return None
+    columns = 2 * width
+    amax, denominator = parts["_amax"], parts["_outer_scale_denominator"]
+    is_nvfp4 = [each.encoding for each in (codes, scales, amax, denominator)] == ["u8", "f8_e4m3", "f32", "f32"]
+    fits = not columns % GROUP and scales.shape == (experts, rows, columns // 16)
+    is_by_expert = amax.shape == (experts,) and denominator.shape in ((), (1,), (experts,))
+    stack = replace(codes, encoding="nvfp4-ratio-v1", shape=(experts, rows, columns))
+    return stack if is_nvfp4 and fits and is_by_expert else None
+
+
+def _pair_inkling_stacks(tensors: dict[str, Tensor], folder: Path) -> None:
+    """Inkling 2's experts, in NVFP4 or MXFP8. Its hf_quant_config.json may misstate their blocks, and is not read."""
+    for stack in [name for name, tensor in tensors.items() if len(tensor.shape) == 3 and f"{name}_scale" in tensors]:
+        parts = {last: tensors.pop(stack + last) for last in _INKLING_SUFFIXES if stack + last in tensors}
+        matrices = _inkling_matrices(parts)
+        if not matrices:
+            _refuse(stack, {stack.rpartition(".")[2] + last: part for last, part in parts.items()}, folder)
+        tensors |= {stack + _INKLING_SUFFIXES[last]: part for last, part in (parts | {"": matrices}).items()}
 
 
 def pair_scales(tensors: dict[str, Tensor], folder: Path) -> None:
@@ -119,4 +150,5 @@ def pair_scales(tensors: dict[str, Tensor], folder: Path) -> None:
             for last in parts.keys() - {"weight"}:
                 del tensors[f"{module}.{last}"]
             tensors |= {f"{module}.weight{suffix}": tensor for suffix, tensor in paired.items()}
-    _pair_stacks(tensors, folder)
+    _pair_gpt_oss_stacks(tensors, folder)
+    _pair_inkling_stacks(tensors, folder)

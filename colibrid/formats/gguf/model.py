@@ -8,7 +8,7 @@ import xxhash
 from colibrid.common.errors import ColibriError
 from colibrid.formats.config_values import Config
 from colibrid.formats.expert_layout import ExpertLayout, expert_layout_of
-from colibrid.formats.experts import MissingExpertError, split_stack
+from colibrid.formats.experts import MissingExpertError, scale_of_expert, split_stack
 from colibrid.formats.families import FAMILIES
 from colibrid.formats.families.common.family import Architecture
 from colibrid.formats.gguf.config import config_of, family_of
@@ -16,7 +16,7 @@ from colibrid.formats.gguf.fused import unfused
 from colibrid.formats.gguf.header import Header
 from colibrid.formats.gguf.ollama import as_llama_cpp
 from colibrid.formats.gguf.pooling import pooling_documents, refuse_reranker
-from colibrid.formats.gguf.tensor_scales import scale_of_expert, take_tensor_scales
+from colibrid.formats.gguf.tensor_scales import take_tensor_scales
 from colibrid.formats.gguf.vocabulary import vocabulary_documents
 from colibrid.formats.gguf_keys import Keys
 from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Manifest, Tensor, lasting

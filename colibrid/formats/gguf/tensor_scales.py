@@ -37,7 +37,3 @@ def take_tensor_scales(tensors: dict[str, Tensor], architecture: Architecture, p
         tensors[name] = replace(matrix, encoding=_SCALED)
         taken[ours + TENSOR_SCALE] = scale
     return taken
-
-
-def scale_of_expert(scales: Tensor, index: int) -> Tensor:
-    return Tensor("f32", (1,), scales.file, scales.offset + 4 * index, 4)
