@@ -16,10 +16,10 @@ from colibrid.convert import writer
 from colibrid.convert.finalising import finalise
 from colibrid.convert.importance import Importance
 from colibrid.convert.plan import plan_shards, plan_steps
-from colibrid.convert.presets import MXFP4, preset_named
+from colibrid.convert.presets import preset_named
 from colibrid.convert.staging_folder import ConversionProgress, StagingFolder
 from colibrid.convert.storage import require_space
-from colibrid.formats.converted import CHECKSUMS_FILE, FORMAT_VERSION, ConvertedMetadata
+from colibrid.formats.converted import CHECKSUMS_FILE, ConvertedMetadata, format_for
 from colibrid.formats.folders import read_documents
 from colibrid.formats.manifest import Manifest
 from colibrid.hub.checkpoint import Repository
@@ -73,7 +73,7 @@ class Conversion:
             (folder / name).parent.mkdir(exist_ok=True)
             write_durably(folder / name, [text.encode()])
         metadata = ConvertedMetadata(
-            format=FORMAT_VERSION,
+            format=format_for(planned.encoding for shard in self._shards for planned in shard.contents),
             quant=progress.quant,
             source=progress.source,
             revision=progress.revision,
@@ -121,8 +121,8 @@ class Conversion:
             say(f"Converting to {progress.quant}: {preset.summary}{mtp}; norms and routers at float32")
         else:
             say(f"Converting to {progress.quant}: {preset.dense_summary}; norms at float32")
-        if any(planned.encoding == MXFP4 for shard in self._shards for planned in shard.contents):
-            say("Its experts are MXFP4, which is smaller than int4, so those keep their values.")
+        if any(planned.is_repacked for shard in self._shards for planned in shard.contents):
+            say("The matrices that have 4 bits already keep their values.")
         if self._checkpoint.tables:
             say("Its n-gram table keeps 8 bits. That stays on disk, and is read by the row.")
         if self._importance and self._importance.lacking:

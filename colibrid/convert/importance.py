@@ -9,7 +9,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from colibrid.common.errors import ColibriError
-from colibrid.convert.presets import MXFP4_SOURCE
+from colibrid.convert.presets import KEPT_AS
 from colibrid.formats.families import FAMILIES, gguf_architecture
 from colibrid.formats.imatrix import Entry, read_imatrix
 from colibrid.formats.manifest import EXPERT_MATRICES, Manifest
@@ -40,9 +40,9 @@ class Importance:
 
     def __init__(self, path: Path, checkpoint: Manifest) -> None:
         self._path = path
-        # MXFP4 may be kept as it is, and then no factor can be moved into it.
-        is_mxfp4 = any(x.encoding == MXFP4_SOURCE for expert in checkpoint.experts for x in expert.matrices.values())
-        self._may_rescale = FAMILIES[checkpoint.family].has_linear_up and not is_mxfp4
+        # A 4-bit source may be kept as it is, and then no factor can be moved into it.
+        may_be_kept = any(x.encoding in KEPT_AS for expert in checkpoint.experts for x in expert.matrices.values())
+        self._may_rescale = FAMILIES[checkpoint.family].has_linear_up and not may_be_kept
         architecture = gguf_architecture(checkpoint.family)
         named = {architecture.our_name(name): (name, entry) for name, entry in read_imatrix(path).items()}
         self._entries: dict[str, Entry] = {}

@@ -7,7 +7,7 @@ import msgspec
 from colibri_kernels.quant.encodings import ENCODINGS
 from colibrid.common.errors import ColibriError
 from colibrid.common.sizes import round_up
-from colibrid.convert.presets import FLOAT32, MTP_PRESET, Preset, dense_encoding, table_encoding
+from colibrid.convert.presets import FLOAT32, KEPT_AS, MTP_PRESET, Preset, dense_encoding, table_encoding
 from colibrid.formats.converted import METADATA_KEY, Quantised, expert_tensor_name
 from colibrid.formats.families import FAMILIES
 from colibrid.formats.manifest import EXPERT_MATRICES, FLOATS, Expert, Manifest, Tensor
@@ -20,7 +20,7 @@ from colibrid.ipc.protocol import GATE_UP, INT64, PAGE_BYTES, SCALE_SUFFIXES, ma
 class PlannedTensor(NamedTuple):
     name: str
     source: Tensor
-    scales: list[Tensor]  # those of an FP8 or FP4 source, and then any tensor scale
+    scales: list[Tensor]  # those of an FP8 or FP4 source, and then any tensor scale and its denominator
     encoding: str
     expert: tuple[int, int, str] | None = None  # its layer, its expert's index, and which matrix it is
     padding: int = 0
@@ -33,6 +33,10 @@ class PlannedTensor(NamedTuple):
         if self.row_step == 1:
             return self.source.shape
         return (self.source.shape[0] // self.row_step, *self.source.shape[1:])
+
+    @property
+    def is_repacked(self) -> bool:
+        return KEPT_AS.get(self.source.encoding) == self.encoding
 
     @property
     def source_bytes(self) -> int:
@@ -138,7 +142,7 @@ def plan_shards(source: Manifest, preset: Preset) -> Shards:
         place = (expert.layer, expert.index, matrix)
         stored_as = matrix_names(expert.matrices)[EXPERT_MATRICES.index(matrix)]
         chosen = MTP_PRESET if expert.layer == source.mtp_layer else preset
-        encoding = chosen.of_experts(matrix, expert.matrices[stored_as].encoding)
+        encoding = chosen.of_experts(matrix, expert.matrices[stored_as])
         planned = plan_tensor(expert_tensor_name(*place), expert.matrices, stored_as, encoding)._replace(expert=place)
         return planned._replace(first_row=int(matrix == "up"), row_step=2) if stored_as == GATE_UP else planned
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from colibrid.formats.manifest import FLOATS, Manifest
+from colibrid.formats.manifest import FLOATS, Manifest, Tensor
 
 INT3 = "int3-tile-v1"
 INT4 = "int4-tile-v1"
@@ -10,7 +10,12 @@ INT8 = "int8-tile-v1"
 FLOAT32 = "f32"
 INT8_ROWS = "gguf-q8_0-v1"  # for tables, which are read by the row
 _INT8_ROWS_BLOCK = 32
-MXFP4_SOURCE, MXFP4 = "mxfp4-v1", "gguf-mxfp4-v1"  # The second has its scales among its codes.
+MXFP4 = "gguf-mxfp4-v1"
+NVFP4 = "gguf-nvfp4-scaled-v1"
+NVFP4_BLOCK = 64  # columns. A checkpoint's rows need only be a multiple of 32
+# These sources are no larger than int4 already, and rounding them again would only lose. So in place of int4 they are
+# repacked, into an encoding that holds the same values and has its scales among its codes.
+KEPT_AS = {"mxfp4-v1": MXFP4, "nvfp4-ratio-v1": NVFP4}
 
 
 class Preset(NamedTuple):
@@ -20,10 +25,12 @@ class Preset(NamedTuple):
     summary: str
     dense_summary: str  # for a model with no experts
 
-    def of_experts(self, matrix: str, source_encoding: str) -> str:
-        """MXFP4 is smaller than int4 already, and rounding it again would only lose."""
+    def of_experts(self, matrix: str, source: Tensor) -> str:
         encoding = self.down if matrix == "down" else self.gate_and_up
-        return MXFP4 if (encoding, source_encoding) == (INT4, MXFP4_SOURCE) else encoding
+        if encoding != INT4 or source.encoding not in KEPT_AS:
+            return encoding
+        kept = KEPT_AS[source.encoding]
+        return INT4 if kept == NVFP4 and source.shape[1] % NVFP4_BLOCK else kept
 
 
 PRESETS = {

@@ -25,6 +25,7 @@ from colibri_kernels.cpu.program import Program
 from colibri_kernels.quant.encodings import ENCODINGS
 from colibrid.common.durable import durable_file
 from colibrid.common.errors import ColibriError
+from colibrid.convert import repacking
 from colibrid.convert.importance import Importance, Rounding
 from colibrid.convert.plan import PlannedTensor, ShardPlan, Task
 from colibrid.convert.presets import FLOAT32, INT8_ROWS, MXFP4
@@ -77,7 +78,7 @@ def _decoded_strips(source: Manifest, planned: PlannedTensor, pool: Pool) -> Ite
         raise _bad(source, planned, f"has {columns} columns; conversion takes 1 to {MAX_COLUMNS}")
     scales = [_read(source, each, 0, each.nbytes) for each in planned.scales]
     has_bad_scales = any(map(_has_nan, planned.scales, scales))
-    scales_address, tensor_scale_address, *_ = [*(each.ctypes.data for each in scales), 0, 0]
+    scales_address, *tensor_scale = [each.ctypes.data for each in scales] or [0]
     step = max(1, STRIP_VALUES // padded(columns) // FP8_BLOCK) * FP8_BLOCK
     if encoding.library == "transposed":  # its rows lie apart
         step = rows
@@ -91,7 +92,7 @@ def _decoded_strips(source: Manifest, planned: PlannedTensor, pool: Pool) -> Ite
         chosen = np.arange(planned.first_row, count, planned.row_step)
         values = zeros((padded(len(chosen)), padded(columns)))
         first_scale = scales_address + encoding.scale_bytes((first - first % encoding.scale_rows, columns))
-        stored = steps.Matrix(tensor.encoding, raw.ctypes.data, count, columns, first_scale, tensor_scale_address)
+        stored = steps.Matrix(tensor.encoding, raw.ctypes.data, count, columns, first_scale, *tensor_scale)
         decoding = Program()
         steps.embed(decoding, stored, chosen, 1.0, values[: len(chosen)])
         pool.run(decoding)
@@ -102,16 +103,20 @@ def _decoded_strips(source: Manifest, planned: PlannedTensor, pool: Pool) -> Ite
         )
 
 
-def _repacked_mxfp4(source: Manifest, planned: PlannedTensor) -> memoryview:
-    """The same values in GGUF's blocks: a scale, and then bytes that each hold the columns j and j + 16."""
+def _repacked(source: Manifest, planned: PlannedTensor) -> bytes:
+    stored = [_read(source, each, 0, each.nbytes) for each in (planned.source, *planned.scales)]
     rows = slice(planned.first_row, None, planned.row_step)
-    codes, scales = (_read(source, each, 0, each.nbytes) for each in (planned.source, *planned.scales))
-    if scales.max() == 0xFF:
+    codes, scales = (each.reshape(planned.source.shape[0], -1)[rows] for each in stored[:2])
+    if planned.encoding == MXFP4:
+        if scales.max() == 0xFF:
+            raise _bad(source, planned, _NOT_FINITE)
+        return repacking.mxfp4_blocks(codes, scales)
+    amax, denominator = (each.view(np.float32) for each in stored[2:])
+    with np.errstate(all="ignore"):
+        tensor_scale = amax / denominator
+    if _has_nan(planned.scales[0], stored[1]) or not np.isfinite(tensor_scale):
         raise _bad(source, planned, _NOT_FINITE)
-    pairs = codes.reshape(planned.source.shape[0], -1, GROUP // 2)[rows]
-    nibbles = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(pairs), -1, 2, GROUP // 2)
-    by_block = scales.reshape(planned.source.shape[0], -1, 1)[rows]
-    return np.concatenate([by_block, nibbles[:, :, 0] | nibbles[:, :, 1] << 4], axis=-1).ravel().data
+    return repacking.nvfp4_blocks(codes, scales) + tensor_scale.tobytes()
 
 
 def _copied(source: Manifest, planned: PlannedTensor) -> Iterator[tuple[memoryview, int]]:
@@ -143,8 +148,8 @@ def _strips(
     if planned.is_copied:
         yield from _copied(source, planned)
         return
-    if planned.encoding == MXFP4:
-        yield _repacked_mxfp4(source, planned), planned.source_bytes
+    if planned.is_repacked:
+        yield memoryview(_repacked(source, planned)), planned.source_bytes
         return
     columns = math.prod(planned.source.shape[-1:])
     for rows, values, source_bytes in _decoded_strips(source, planned, pool):

@@ -1,10 +1,12 @@
 """A folder that `pull` wrote. docs/formats.md describes it."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
 import xxhash
 
+from colibri_kernels.quant.encodings import ENCODINGS
 from colibrid.common.documents import Versioned, parse_json, read_json, read_versioned
 from colibrid.common.errors import ColibriError
 from colibrid.common.sizes import round_up
@@ -16,11 +18,11 @@ from colibrid.formats.mtp import has_head
 from colibrid.formats.packs import FRAMES_KEY, expert_name, layer_file, read_frames
 from colibrid.formats.safetensors import Entry, Shard, Size, encode_header, read_shard
 from colibrid.formats.tables import take_tables
-from colibrid.ipc.protocol import PAGE_BYTES
+from colibrid.ipc.protocol import PAGE_BYTES, TENSOR_SCALE
 
 METADATA_FILE = "colibrid.json"
 CHECKSUMS_FILE = "checksums.xxh3"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA_KEY = "colibrid.tensors"
 
 
@@ -52,6 +54,23 @@ class Quantised(msgspec.Struct, array_like=True):
 
 def expert_tensor_name(layer: int, index: int, matrix: str) -> str:
     return f"{expert_name(layer, index)}.{matrix}"
+
+
+def _has_tensor_scale(encoding: str) -> bool:
+    return encoding in ENCODINGS and ENCODINGS[encoding].tensor_scale_power != 0
+
+
+def format_for(encodings: Iterable[str]) -> int:
+    """Format 2 only adds tensor scales. A model with none stays one that an older colibrid reads."""
+    return FORMAT_VERSION if any(map(_has_tensor_scale, encodings)) else 1
+
+
+def _parts_of(name: str, matrix: Tensor) -> dict[str, Tensor]:
+    """A tensor scale is stored as the last four bytes of its matrix."""
+    if not _has_tensor_scale(matrix.encoding):
+        return {name: matrix}
+    codes = msgspec.structs.replace(matrix, nbytes=matrix.nbytes - 4)
+    return {name: codes, name + TENSOR_SCALE: Tensor("f32", (1,), codes.file, codes.offset + codes.nbytes, 4)}
 
 
 def read_metadata(folder: Path) -> ConvertedMetadata:
@@ -128,7 +147,9 @@ def read_shards(folder: Path, metadata: ConvertedMetadata) -> Manifest:
             raise ColibriError(
                 f"no shard in {folder} holds expert {index} of layer {layer}. Remove the model and pull it again"
             )
-        matrices = {matrix: tensors.pop(name) for matrix, name in names.items()}
+        matrices: dict[str, Tensor] = {}
+        for matrix, name in names.items():
+            matrices |= _parts_of(matrix, tensors.pop(name))
         return Expert(layer, index, matrices, frames.get(expert_name(layer, index), b""))
 
     tables = take_tables(tensors, FAMILIES[layout.family], folder)

@@ -118,8 +118,8 @@ def test_a_converted_folder_is_checked_whole_and_by_version(tmp_path, small):
     shard.write_bytes(shard.read_bytes().replace(b"experts.1.6.up", b"experts.1.6.xx"))
     with pytest.raises(ColibriError, match="holds expert 6 of layer 1"):
         read_manifest(folder)
-    metadata.write_text(metadata.read_text().replace('"format": 1', '"format": 2'))
-    with pytest.raises(ColibriError, match="has format 2, and this colibrid reads 1"):
+    metadata.write_text(metadata.read_text().replace('"format": 1', '"format": 3'))
+    with pytest.raises(ColibriError, match="has format 3, and this colibrid reads 2"):
         read_manifest(folder)
 
 

@@ -32,6 +32,11 @@ def _rounded(values, scales, height, width, kind, top):
     return codes, codes.astype(np.float32) * each
 
 
+def _two_to_a_byte(codes):
+    nibbles = codes.view(np.uint8)
+    return nibbles[:, ::2] | nibbles[:, 1::2] << 4
+
+
 def quantise_fp8(values, encoding):
     """The codes, the scales, and the values that they stand for."""
     height, width, scale_type = FP8_FORMS[encoding]
@@ -54,8 +59,32 @@ def quantise_fp4(values, encoding):
         tensor_scale = np.array(448 / wanted.max() if is_divided else wanted.max() / 448, np.float32)
         in_all = (np.divide if is_divided else np.multiply)(scales.astype(np.float32), tensor_scale)
     codes, decoded = _rounded(values, in_all, 1, width, float4_e2m1fn, 6)
-    nibbles = codes.view(np.uint8)
-    return nibbles[:, ::2] | nibbles[:, 1::2] << 4, scales, tensor_scale, decoded
+    return _two_to_a_byte(codes), scales, tensor_scale, decoded
+
+
+NVFP4_DENOMINATOR = 6 * 448  # the largest code times the largest scale
+
+
+def quantise_stack(name, stack, scheme):
+    """A stack of experts, [expert, row, column], as Inkling 2 is released: in "nvfp4" or "mxfp8".
+
+    Returns its tensors by name, and the values that they stand for. NVFP4 needs a multiple of 32 columns.
+    """
+    experts, rows, columns = stack.shape
+    flat = stack.reshape(-1, columns).astype(np.float32)
+    if scheme == "mxfp8":
+        codes, scales, decoded = quantise_fp8(flat, "mxfp8-v1")
+        scales, more = scales.view(np.uint8), {}
+    else:
+        amax = np.abs(flat).reshape(experts, -1).max(axis=1)
+        denominator = np.array([NVFP4_DENOMINATOR], np.float32)
+        factors = (amax / denominator).repeat(rows)[:, None]
+        scales = (_peaks(flat, 1, 16) / 6 / factors).clip(2**-9, 448).astype(float8_e4m3fn)
+        nibbles, decoded = _rounded(flat, scales.astype(np.float32) * factors, 1, 16, float4_e2m1fn, 6)
+        codes = _two_to_a_byte(nibbles)
+        more = {f"{name}_amax": amax, f"{name}_outer_scale_denominator": denominator}
+    tensors = {name: codes.reshape(experts, rows, -1), f"{name}_scale": scales.reshape(experts, rows, -1)}
+    return tensors | more, decoded.reshape(stack.shape)
 
 
 def _config(method, **options):
