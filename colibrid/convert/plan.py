@@ -13,6 +13,7 @@ from colibrid.formats.families import FAMILIES
 from colibrid.formats.manifest import EXPERT_MATRICES, FLOATS, Expert, Manifest, Tensor
 from colibrid.formats.packs import layer_file
 from colibrid.formats.safetensors import Entry, encode_header
+from colibrid.formats.scales import PACKED_INT4
 from colibrid.formats.tables import part_name
 from colibrid.ipc.protocol import GATE_UP, INT64, PAGE_BYTES, SCALE_SUFFIXES, matrix_names
 
@@ -119,7 +120,8 @@ def plan_shards(source: Manifest, preset: Preset) -> Shards:
     mtp_prefix = f"model.layers.{source.mtp_layer}."
 
     def plan_tensor(name: str, tensors: dict[str, Tensor], key: str, encoding: str) -> PlannedTensor:
-        if source.first_file or tensors[key].encoding.startswith("int"):
+        stored_as = tensors[key].encoding
+        if source.first_file or (stored_as.startswith("int") and stored_as != PACKED_INT4):
             kind = "GGUF" if source.first_file else "colibri container"
             raise ColibriError(
                 f"{source.path} is a {kind}, and quantising it again would only lose more. "

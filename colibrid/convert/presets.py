@@ -15,7 +15,7 @@ NVFP4 = "gguf-nvfp4-scaled-v1"
 NVFP4_BLOCK = 64  # columns. A checkpoint's rows need only be a multiple of 32
 # These sources are no larger than int4 already, and rounding them again would only lose. So in place of int4 they are
 # repacked, into an encoding that holds the same values and has its scales among its codes.
-KEPT_AS = {"mxfp4-v1": MXFP4, "nvfp4-ratio-v1": NVFP4}
+KEPT_AS = {"mxfp4-v1": MXFP4, "nvfp4-ratio-v1": NVFP4, "int4-g32-bf16-v1": INT4}
 
 
 class Preset(NamedTuple):

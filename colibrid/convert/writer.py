@@ -23,12 +23,13 @@ from colibri_kernels.cpu import steps
 from colibri_kernels.cpu.pool import Pool
 from colibri_kernels.cpu.program import Program
 from colibri_kernels.quant.encodings import ENCODINGS
+from colibri_kernels.quant.float_types import read_floats
 from colibrid.common.durable import durable_file
 from colibrid.common.errors import ColibriError
 from colibrid.convert import repacking
 from colibrid.convert.importance import Importance, Rounding
 from colibrid.convert.plan import PlannedTensor, ShardPlan, Task
-from colibrid.convert.presets import FLOAT32, INT8_ROWS, MXFP4
+from colibrid.convert.presets import FLOAT32, INT4, INT8_ROWS, MXFP4
 from colibrid.formats.manifest import Manifest, Tensor
 from colibrid.storage.files import read_exactly
 
@@ -107,6 +108,11 @@ def _repacked(source: Manifest, planned: PlannedTensor) -> bytes:
     stored = [_read(source, each, 0, each.nbytes) for each in (planned.source, *planned.scales)]
     rows = slice(planned.first_row, None, planned.row_step)
     codes, scales = (each.reshape(planned.source.shape[0], -1)[rows] for each in stored[:2])
+    if planned.encoding == INT4:
+        values = read_floats("bf16", scales)
+        if not np.abs(values).max() <= LARGEST_WEIGHT / 8:
+            raise _bad(source, planned, _NOT_FINITE)
+        return repacking.int4_tiles(codes, values.astype(np.float16))
     if planned.encoding == MXFP4:
         if scales.max() == 0xFF:
             raise _bad(source, planned, _NOT_FINITE)

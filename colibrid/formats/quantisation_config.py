@@ -8,6 +8,7 @@ from colibrid.formats.config_values import shown
 from colibrid.formats.families.common.options import Supported
 from colibrid.formats.scales import USE_THE_ORIGINAL
 
+_PACKED_INTEGERS = "pack-quantized"
 _FLOAT_FORMATS = ("float-quantized", "mxfp8-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantized")
 FP8_OPTIONS: Supported = {
     "weight_block_size": ([128, 128], [1, 32]),
@@ -21,7 +22,7 @@ _MODELOPT: Supported = {
     )
 }
 _COMPRESSED_TENSORS: Supported = {
-    "format": (*_FLOAT_FORMATS, "naive-quantized", "mixed-precision"),
+    "format": (*_FLOAT_FORMATS, _PACKED_INTEGERS, "naive-quantized", "mixed-precision"),
     # Weights that were rotated or pruned need steps that we lack.
     **dict.fromkeys(("transform_config", "sparsity_config", "moe_sparsity_config"), ({},)),
 }
@@ -41,6 +42,13 @@ _WEIGHTS: Supported = {
     "block_structure": ([128, 128],),
     "actorder": (False, "weight", "static"),  # the others leave the columns in another order
 }
+_PACKED_WEIGHTS: Supported = {
+    **_WEIGHTS,
+    "type": ("int",),
+    "num_bits": (4,),
+    "strategy": ("group",),
+    "group_size": (32,),
+}
 
 
 def _faults(options: object, supported: Supported) -> Iterator[str]:
@@ -59,8 +67,12 @@ def _all_faults(quantisation: Any) -> Iterator[str]:
         return
     faults = list(_faults(quantisation, _METHODS[method]))
     groups = quantisation.get("config_groups")
-    for group in groups.values() if isinstance(groups, dict) else ():
-        faults += _faults(group.get("weights") if isinstance(group, dict) else None, _WEIGHTS)
+    groups = [each for each in groups.values() if isinstance(each, dict)] if isinstance(groups, dict) else []
+    if quantisation.get("format") == _PACKED_INTEGERS and not groups:  # an int32 doesn't show how many codes it holds
+        faults.append(f"sets format to {shown(_PACKED_INTEGERS)} with no config_groups")
+    for group in groups:
+        is_packed = (group.get("format") or quantisation.get("format")) == _PACKED_INTEGERS
+        faults += _faults(group.get("weights"), _PACKED_WEIGHTS if is_packed else _WEIGHTS)
     yield from (f"is of a model quantised with {method}, and {fault}" for fault in faults)
 
 

@@ -1,4 +1,4 @@
-"""Pairing a checkpoint's FP8 and FP4 matrices with their scales, which are tensors of their own.
+"""Pairing a checkpoint's FP8, FP4 and int4 matrices with their scales, which are tensors of their own.
 
 Formats mix within a checkpoint, so each matrix is known by its tensors' types and shapes, and not by the config.
 """
@@ -15,12 +15,14 @@ from colibrid.formats.manifest import FLOATS, Tensor
 from colibrid.ipc.protocol import DENOMINATOR, SCALES, TENSOR_SCALE
 
 FP8 = "fp8-e4m3-b128-v1"
+PACKED_INT4 = "int4-g32-bf16-v1"
 USE_THE_ORIGINAL = "Use the unquantised (BF16) model that it was made from, which `colibrid pull` quantises, or a GGUF"
 
 # What a quantised module's tensors are called, by transformers, compressed-tensors, ModelOpt and DeepSeek.
 _CODE_NAMES = ("weight", "weight_packed")
 _SCALE_NAMES = ("weight_scale_inv", "weight_scale", "scale")
 _TENSOR_SCALE_NAMES = {"weight_scale_2": "nvfp4-v1", "weight_global_scale": "nvfp4-divided-v1"}
+_SHAPE_NAME = "weight_shape"  # of packed integers. Where rows are whole groups, it only repeats what the codes show
 # These say how other engines may round activations and KV state. Ours keep more precision than that.
 ACTIVATION_SCALES = ("input_scale", "input_global_scale", "activation_scale", "k_scale", "v_scale")
 # What follows the name of a stack of experts in those of its tensors, in Inkling 2, and our suffixes for them.
@@ -59,8 +61,9 @@ def _refuse(module: str, parts: dict[str, Tensor], folder: Path) -> NoReturn:
     file = next(iter(parts.values())).file
     raise ColibriError(
         f"{module} in {folder / file} is quantised in a way that is not supported, or its scales are missing. It has: "
-        f"{listed:.400}. FP8 needs scales by tensor, row, 32 columns or {FP8_BLOCK} by {FP8_BLOCK}, and MXFP4 and "
-        f"NVFP4 need rows of whole groups of {GROUP}. {USE_THE_ORIGINAL}"
+        f"{listed:.400}. FP8 needs scales by tensor, row, 32 columns or {FP8_BLOCK} by {FP8_BLOCK}. MXFP4 and "
+        f"NVFP4 need rows of whole groups of {GROUP}. Int4 needs a BF16 scale for each such group, and no zero point "
+        f"or g_idx. {USE_THE_ORIGINAL}"
     )
 
 
@@ -70,7 +73,7 @@ def _paired(module: str, parts: dict[str, Tensor], folder: Path) -> dict[str, Te
     found = [next((name for name in names if name in parts), None) for names in kinds]
     codes, scales, tensor_scale = (parts[name] if name else None for name in found)
     # Any other tensor, such as a zero point or a scale for each column, would change the weights.
-    if not codes or not scales or len(codes.shape) != 2 or parts.keys() - found:
+    if not codes or not scales or len(codes.shape) != 2 or parts.keys() - {*found, _SHAPE_NAME}:
         _refuse(module, parts, folder)
     if tensor_scale and (tensor_scale.encoding, math.prod(tensor_scale.shape)) != ("f32", 1):
         _refuse(module, parts, folder)
@@ -81,6 +84,10 @@ def _paired(module: str, parts: dict[str, Tensor], folder: Path) -> dict[str, Te
     elif codes.encoding in ("u8", "i8"):
         columns *= 2
         encoding = _fp4_encoding((rows, columns), scales, found[2])
+    elif codes.encoding == "i32" and not tensor_scale:
+        columns *= 8
+        is_int4 = not columns % GROUP and (scales.encoding, scales.shape) == ("bf16", (rows, columns // GROUP))
+        encoding = PACKED_INT4 if is_int4 else None
     if not encoding:
         _refuse(module, parts, folder)
     paired = {"": Tensor(encoding, (rows, columns), codes.file, codes.offset, codes.nbytes), SCALES: scales}

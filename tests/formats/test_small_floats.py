@@ -1,4 +1,4 @@
-"""FP8 and FP4 checkpoints, served where they lie and as sources for `pull`."""
+"""FP8, FP4 and int4 checkpoints, served where they lie and as sources for `pull`."""
 
 import numpy as np
 import pytest
@@ -18,7 +18,7 @@ from tests.client.test_logits import logits_of
 from tests.kernels.helpers import matrix, run, same_bits
 from tests.support import tiny
 from tests.support.containers import write_twin
-from tests.support.small_floats import FORMS, SIZES, write_quantised
+from tests.support.small_floats import FORMS, SIZES, packed_config, write_quantised
 
 DOWN = "model.layers.1.mlp.experts.2.down_proj"
 
@@ -56,8 +56,8 @@ def test_it_is_served_with_its_stored_values(sandbox, tmp_path, form):
     values = write_quantised(tmp_path / "m", form)
     expected = logits_of(write_twin(tmp_path / "twin", values, **SIZES))
     logits = logits_of(tmp_path / "m")
-    # FP4 is multiplied by activations in int8. FP8 differs only by its float16 KV state.
-    assert 0 < np.linalg.norm(logits - expected) < (0.03 if "fp4" in form else 0.002) * np.linalg.norm(expected)
+    # Four bits are multiplied by activations in int8. FP8 differs only by its float16 KV state.
+    assert 0 < np.linalg.norm(logits - expected) < (0.03 if "4" in form else 0.002) * np.linalg.norm(expected)
     assert same_bits(logits_of("m", prefill_chunk=1, threads=1), logits)
     with colibri_client.connect() as daemon:
         expert = daemon.read_expert("m", 1, 2)
@@ -102,6 +102,10 @@ def test_pulling_it_gives_what_its_values_would(tmp_path, monkeypatch, form):
         ("modelopt-nvfp4", "pre_quant_scale", np.ones(288, np.float32)),
         ("modelopt-nvfp4", "weight_scale", None),
         ("mxfp4", "weight_scale", np.ones((160, 18), np.uint8)),
+        ("int4", "weight_zero_point", np.ones((20, 9), np.int32)),
+        ("int4", "weight_g_idx", np.ones(288, np.int32)),
+        ("int4", "weight_packed", np.ones((160, 72), np.int32)),
+        ("int4", "weight_scale", np.ones((160, 9), np.float16)),
         ("fp8-channel", "weight_scale", np.ones((1, 288), np.float32)),
         ("fp8-channel", "weight", np.ones((160, 288), np.float32)),
     ],
@@ -120,6 +124,12 @@ def test_tensors_that_we_would_misread_are_refused(tmp_path, form, last, tensor)
     ("options", "named"),
     [
         ({"format": "pack-quantized"}, "format"),
+        (packed_config(num_bits=8), "num_bits"),
+        (packed_config(symmetric=False), "symmetric"),
+        (packed_config(actorder="group"), "actorder"),
+        (packed_config(group_size=128), "group_size"),
+        (packed_config(strategy="channel", group_size=None), "strategy"),
+        (packed_config() | {"format": "naive-quantized"}, "type"),
         ({"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}}, "transform_config"),
         ({"config_groups": {"a": {"weights": {"type": "int"}}}}, "type"),
         ({"config_groups": {"a": {"weights": {"block_structure": [100, 100]}}}}, "block_structure"),

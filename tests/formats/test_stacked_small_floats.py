@@ -112,9 +112,7 @@ def test_tensors_that_we_would_misread_are_refused(tmp_path, name, tensor):
         weights.pop(name, None)
         weights |= {} if tensor is None else {name: tensor}
 
-    with pytest.raises(
-        ColibriError, match=r"down_proj in .* is quantised in a way .*It has: down"
-    ):
+    with pytest.raises(ColibriError, match=r"down_proj in .* is quantised in a way .*It has: down"):
         read_manifest(write_stacks(tmp_path, edit=edit))
 
 

@@ -1,4 +1,4 @@
-"""FP8 and FP4 checkpoints as their makers' tools write them, with `ml_dtypes` and no help from the product."""
+"""FP8, FP4 and int4 checkpoints as their makers' tools write them, with `ml_dtypes` and no help from the product."""
 
 import numpy as np
 from ml_dtypes import bfloat16, float4_e2m1fn, float8_e4m3fn, float8_e8m0fnu
@@ -62,6 +62,15 @@ def quantise_fp4(values, encoding):
     return _two_to_a_byte(codes), scales, tensor_scale, decoded
 
 
+def quantise_int4(values):
+    """As compressed-tensors packs it: the codes, the scales, the shape, and the values that they stand for."""
+    scales = (np.maximum(_peaks(values, 1, 32), 1e-3) / 7.5).astype(bfloat16)
+    each = scales.astype(np.float32).repeat(32, axis=1)
+    codes = np.rint(values / each).clip(-8, 7).astype(np.int64)
+    words = ((codes + 8).reshape(len(values), -1, 8) << np.arange(0, 32, 4)).sum(axis=2).astype(np.uint32)
+    return words.view(np.int32), scales, np.array(values.shape, np.int32), codes.astype(np.float32) * each
+
+
 NVFP4_DENOMINATOR = 6 * 448  # the largest code times the largest scale
 
 
@@ -95,7 +104,13 @@ def _compressed(kind):
     return _config("compressed-tensors", format=kind, ignore=["lm_head"], transform_config={}, sparsity_config={})
 
 
-# Each maker's form: our encoding, its quantization_config, and its names for codes, scales and the tensor scale.
+def packed_config(**changes):
+    weights = {"type": "int", "num_bits": 4, "symmetric": True, "strategy": "group", "group_size": 32, "actorder": None}
+    groups = {"group_0": {"targets": ["Linear"], "input_activations": None, "weights": weights | changes}}
+    return _compressed("pack-quantized") | {"config_groups": groups}
+
+
+# Each maker's form: our encoding, its quantization_config, and its names for codes, scales and any third tensor.
 FORMS = {
     "modelopt-nvfp4": ("nvfp4-v1", _config("modelopt", quant_algo="NVFP4"), "weight weight_scale weight_scale_2"),
     "nvfp4": (
@@ -104,6 +119,7 @@ FORMS = {
         "weight_packed weight_scale weight_global_scale",
     ),
     "mxfp4": ("mxfp4-v1", _compressed("mxfp4-pack-quantized"), "weight_packed weight_scale"),
+    "int4": ("int4-g32-bf16-v1", packed_config(), "weight_packed weight_scale weight_shape"),
     "deepseek-fp4": ("mxfp4-v1", _config("fp8", expert_dtype="fp4"), "weight scale"),
     "deepseek-fp8": ("fp8-e4m3-b128-e8m0-v1", _config("fp8", scale_fmt="ue8m0"), "weight scale"),
     "mxfp8": ("mxfp8-v1", _compressed("mxfp8-quantized"), "weight weight_scale"),
@@ -119,7 +135,8 @@ SIZES |= {"num_local_experts": 3, "num_experts_per_tok": 3}
 
 def _stored(values, form):
     encoding, _, names = FORMS[form]
-    codes, scales, *rest, decoded = (quantise_fp8 if encoding in FP8_FORMS else quantise_fp4)(values, encoding)
+    quantise = quantise_fp8 if encoding in FP8_FORMS else quantise_fp4
+    codes, scales, *rest, decoded = quantise_int4(values) if form == "int4" else quantise(values, encoding)
     if form == "deepseek-fp4":
         codes = codes.view(np.int8)
     elif scales.dtype == float8_e8m0fnu and form != "deepseek-fp8":
