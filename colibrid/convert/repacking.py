@@ -38,12 +38,16 @@ def _swapped(words: NDArray[np.uint32], mask: int, distance: int) -> NDArray[np.
     return np.asarray(words ^ differences ^ differences << distance)
 
 
+def _int4_panel(codes: ByteRows, scales: NDArray[np.float16]) -> bytes:
+    """A word's nibbles go from the order 01234567 to the tile's 04152637, and then rows and columns change places."""
+    words = _swapped(_swapped(codes.view(np.uint32), 0x0000FF00, 8), 0x00F000F0, 4)
+    tiles = scales.shape[1]
+    return np.hstack([each.T.copy().reshape(tiles, -1).view(np.uint8) for each in (words, scales)]).tobytes()
+
+
 def int4_tiles(codes: ByteRows, scales: NDArray[np.float16]) -> bytes:
-    """From pack-quantized int4. A word's nibbles go from the order 01234567 to the tile's 04152637."""
-    rows, groups = scales.shape
-    more_rows = [(0, padded(rows) - rows), (0, 0)]
-    words = np.pad(codes, more_rows, constant_values=_INT4_ZEROS).view(np.uint32)
-    words = _swapped(_swapped(words, 0x0000FF00, 8), 0x00F000F0, 4)
-    by_tile = (each.reshape(-1, PANEL, each.shape[1]).swapaxes(1, 2) for each in (words, np.pad(scales, more_rows)))
-    tiles = padded(rows) // PANEL * groups
-    return np.hstack([np.ascontiguousarray(each).reshape(tiles, -1).view(np.uint8) for each in by_tile]).tobytes()
+    """From pack-quantized int4. It goes by panels, which stay in the CPU's cache."""
+    more_rows = [(0, padded(len(codes)) - len(codes)), (0, 0)]
+    codes, scales = np.pad(codes, more_rows, constant_values=_INT4_ZEROS), np.pad(scales, more_rows)
+    panels = (slice(first, first + PANEL) for first in range(0, len(codes), PANEL))
+    return b"".join(_int4_panel(codes[rows], scales[rows]) for rows in panels)
