@@ -101,7 +101,7 @@ def assemble(config: Config, shards: dict[str, Shard], folder: Path) -> Manifest
         if tensor.encoding not in ENCODINGS and not is_integer and not name.endswith(SCALE_SUFFIXES):
             raise ColibriError(
                 f"{name} in {folder / tensor.file} is {tensor.encoding.upper()}, with no scales that we know. Only "
-                "BF16, F16, F32, FP8 and FP4 checkpoints, and colibri's containers, are supported"
+                "BF16, F16, F32, FP8, FP4 and pack-quantized int4 checkpoints, and colibri's containers, are supported"
             )
     mtp = take_extra_layers(tensors, layout)
     experts: list[Expert] = [each for layer in layout.layers for each in take_experts(tensors, layout, layer, folder)]
