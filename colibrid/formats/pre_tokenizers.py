@@ -44,16 +44,17 @@ _KIMI_UPPER, _KIMI_LOWER = (each[:-1] + r"&&[^\p{Han}]]" for each in (_UPPER, _L
 _KIMI_WORDS = _GPT4O_WORD % f"{_KIMI_UPPER}*{_KIMI_LOWER}+" + _GPT4O_WORD % f"{_KIMI_UPPER}+{_KIMI_LOWER}*"
 _KIMI = r"\p{Han}+|" + _KIMI_WORDS + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
 _DEEPSEEK = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
+_DEEPSEEK_STEPS = (r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK)
 PRE_TOKENIZERS = {
     **dict.fromkeys(("gpt-2", "olmo", "mpt"), PreTokenizer((_GPT2,))),
     **dict.fromkeys(("refact", "starcoder", "smollm"), PreTokenizer((r"\p{N}", _GPT2))),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), PreTokenizer((_GPT4 % "",))),
-    "gpt-4o": PreTokenizer((_GPT4O,), keeps_whole_words=True),
+    **dict.fromkeys(("gpt-4o", "inkling2"), PreTokenizer((_GPT4O,), keeps_whole_words=True)),
     "minimax-m2": PreTokenizer((_GPT4O,)),
     "kimi-k2": PreTokenizer((_KIMI,), keeps_whole_words=True),
     "qwen35": PreTokenizer((_QWEN35 + _SPACES,)),
     **dict.fromkeys(("glm4", "glm5"), PreTokenizer((_GPT4 % "{1,3}",), keeps_whole_words=True)),
     "chatglm-bpe": PreTokenizer((_GPT4 % "{1,3}",)),
     "llama-bpe": PreTokenizer((_GPT4 % "{1,3}",), keeps_whole_words=True, adds_start=True),
-    "deepseek-v3": PreTokenizer((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK)),
+    **dict.fromkeys(("deepseek-v3", "joyai-llm"), PreTokenizer(_DEEPSEEK_STEPS)),
 }
