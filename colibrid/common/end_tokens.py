@@ -8,6 +8,7 @@ END_TOKENS = frozenset(
         *("<|user|>", "<|observation|>"),  # GLM
         "[e~[",  # MiniMax
         *("<|return|>", "<|call|>"),  # gpt-oss
+        "<|content_model_end_sampling|>",  # Inkling
         "<\uff5cend\u2581of\u2581sentence\uff5c>",  # DeepSeek
     }
 )

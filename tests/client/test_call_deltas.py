@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from colibri_client.chat import inkling
 from colibri_client.chat.messages import Tool
 from colibri_client.chat.tokenizer import DSML
-from colibri_client.chat.tools.invoke import Dsml, MiniMax
+from colibri_client.chat.tools.invoke import Dsml, DsmlV4, MiniMax
 from colibri_client.chat.tools.json_calls import Kimi
 from tests.client.test_slips import BEGIN, CALLS, END, NO_CALLS, SEPARATOR, garbled
 from tests.support.turns import play
@@ -38,7 +39,10 @@ def spelled(family, arguments):
         f'<{DSML}parameter name="{key}" string="{json.dumps(isinstance(value, str))}">{bare(value)}</{DSML}parameter>\n'
         for key, value in pairs
     )
+    compact = json.dumps({"name": "write", "args": arguments}, separators=(",", ":"))
     return {
+        "inkling": f"{inkling.START}write{inkling.CALL}{compact}{inkling.END}",
+        "deepseek-4": f'{DsmlV4.opening}\n<{DSML}invoke name="write">\n{dsml}</{DSML}invoke>\n{DsmlV4.closing}',
         "minimax": f'{MiniMax.opening}\n<invoke name="write">\n{invoke}</invoke>\n{MiniMax.closing}',
         "deepseek-3.2": f'{Dsml.opening}\n<{DSML}invoke name="write">\n{dsml}</{DSML}invoke>\n{Dsml.closing}',
         "kimi": f"{Kimi.opening}functions.write:0{Kimi.inner[0]}{json.dumps(arguments)}{Kimi.closing}",
@@ -53,6 +57,7 @@ def spelled(family, arguments):
 
 
 SYNTAXES = ["qwen3", "coder", "glm-5", "gemma", "mixtral", "mistral", "deepseek-3.1", "deepseek-3.2", "minimax", "kimi"]
+SYNTAXES += ["deepseek-4", "inkling"]
 
 
 def streamed(turn):

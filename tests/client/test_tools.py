@@ -14,7 +14,7 @@ from colibri_client.chat.reasoning import ReasoningParser
 from colibri_client.chat.tokenizer import DSML, Tokenizer
 from colibri_client.chat.tools.arguments import branches_of, typed
 from colibri_client.chat.tools.choice import grammar_for, syntax_of
-from colibri_client.chat.tools.invoke import Dsml, MiniMax
+from colibri_client.chat.tools.invoke import Dsml, DsmlV4, MiniMax
 from colibri_client.chat.tools.json_calls import DeepSeek, Kimi
 from colibri_client.chat.tools.parser import ToolCallParser
 from colibri_client.chat.tools.syntax import BareText
@@ -92,6 +92,7 @@ FAMILIES = {
         f"{BEGIN}function{SEPARATOR}ring\n```json\n{{}}\n```{END}{ALL_END}",
     ),
     "deepseek-3.2": ([DSML], f"{Dsml.opening}\n{DSML_CALLS}{Dsml.closing}"),
+    "deepseek-4": ([DSML], f"{DsmlV4.opening}\n{DSML_CALLS}{DsmlV4.closing}"),
     "minimax": ([MiniMax.opening, MiniMax.closing], f"{MiniMax.opening}\n{invoked('', lambda _: '')}{MiniMax.closing}"),
     "kimi": (
         [Kimi.opening, Kimi.closing, *Kimi.inner],

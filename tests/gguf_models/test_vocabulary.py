@@ -60,14 +60,21 @@ def test_the_named_pre_tokenizer_decides_where_words_end():
     def digits(pre):
         return cut(tokenizer(model="gpt2", pre=pre, tokens=["1", "11", "111", "1111"], merges=["1 1", "11 11"]), "1111")
 
-    assert list(map(digits, ("olmo", "qwen2", "deepseek-v3", "glm4"))) == [
+    assert list(map(digits, ("olmo", "qwen2", "deepseek-v3", "joyai-llm", "glm4", "inkling2"))) == [
         ["1111"],
         ["1"] * 4,
-        ["11", "1", "1"],
-        ["111", "1"],
+        *[["11", "1", "1"]] * 2,
+        *[["111", "1"]] * 2,
     ]
 
 
 def test_kimis_first_files_merge_by_rank_since_they_list_no_merges():
     kimi = tokenizer(model="gpt2", pre="kimi-k2", tokens=["a", "b", "c", "bc", "ab"])
     assert cut(kimi, "abc") == ["a", "bc"]
+
+
+def test_inklings_turn_goes_on_after_a_message_though_a_file_names_its_end():
+    markers = ["message_model", "content_thinking", "content_text", "content_invoke_tool_json", "end_message"]
+    tokens = [*(f"<|{each}|>" for each in (*markers, "content_model_end_sampling")), "a"]
+    inkling, _ = tokenizer(model="gpt2", pre="inkling2", tokens=tokens, token_type=[3] * 5, eot_token_id=4)
+    assert inkling.end_tokens == {5}

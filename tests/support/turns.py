@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from colibri_client.chat import inkling
 from colibri_client.chat.messages import Tool, Toolset
 from colibri_client.chat.tokenizer import DSML, Tokenizer
 from colibri_client.chat.tools.choice import grammar_for, syntax_of
-from colibri_client.chat.tools.invoke import MiniMax
+from colibri_client.chat.tools.invoke import DsmlV4, MiniMax
 from colibri_client.chat.tools.json_calls import DeepSeek, Kimi
 from colibri_client.chat.tools.parser import ToolCallParser
 from colibri_client.generation.options import Options
@@ -40,6 +41,8 @@ FAMILIES = {
     "deepseek-3": (DeepSeek.opening + "```json", _DEEPSEEK),
     "deepseek-3.1": (DeepSeek.opening, _DEEPSEEK),
     "deepseek-3.2": (DSML, [*_THINK, DSML]),
+    "deepseek-4": (DsmlV4.opening, [*_THINK, DSML]),
+    "inkling": (inkling.CALL, [inkling.START, inkling.THINKING, inkling.TEXT, inkling.CALL, inkling.END]),
     "kimi": (Kimi.opening, [*_THINK, Kimi.opening, Kimi.closing, *Kimi.inner]),
     "minimax": (MiniMax.opening, [*_THINK, MiniMax.opening, MiniMax.closing]),
 }
@@ -78,7 +81,7 @@ def cut_up(family, text, cuts):
 
 
 def play_tokens(tokenizer, tokens, syntax=None, toolset=None, prompt="Hi", answer=None, is_cut=False, raw=False):
-    grammar = grammar_for(syntax, toolset, answer) if toolset else answer
+    grammar = grammar_for(syntax, toolset, answer, raw) if toolset else answer
     calls = ToolCallParser(syntax, toolset) if toolset and toolset.choice != "none" else None
     options, report = Options(temperature=0, grammar=grammar, raw=raw), Report()
     before = tokenizer.encode_raw(prompt)

@@ -77,7 +77,7 @@ class GenerationRequest:
             think=first_given(self.rendering.think, defaults.think, runner.defaults.think),
         )
         if self.earlier_tokens:
-            return self.earlier_tokens + runner.template.encode_after_answer(self.messages[count:], rendering, context)
+            return runner.template.encode_after_answer(self.earlier_tokens, self.messages[count:], rendering, context)
         return runner.template.encode_messages(opening + self.messages[count:], rendering, context)
 
     def new_generation(self, runner: Runner, defaults: Defaults, caller: str, choice: Choice) -> Generation:

@@ -28,6 +28,6 @@ def capabilities_of(documents: Mapping[str, str]) -> Capabilities:
         template,
         tokenizer.named_tokens,
         calls_tools=find_syntax(sources.get("tool_use", template)) is not None,
-        reasons=has_markers or tokenizer.is_harmony,
+        reasons=has_markers or tokenizer.message_format is not None,
         fills_middle=infill_tokens(controls) is not None,
     )

@@ -11,8 +11,10 @@ from typing import Any, Literal
 import jinja2
 import msgspec
 
-from colibri_client.chat import deepseek_template, glm_template, harmony
+from colibri_client.chat import deepseek_template, glm_template
+from colibri_client.chat.branches import TurnMarks
 from colibri_client.chat.context import Context
+from colibri_client.chat.efforts import NEAREST_EFFORTS, efforts_of
 from colibri_client.chat.messages import Message, Tool
 from colibri_client.chat.reasoning import REASONING_MARKERS
 from colibri_client.chat.tokenizer import Tokenizer
@@ -28,8 +30,6 @@ _OUR_VARIABLES = {
     *("messages", "tools", "add_generation_prompt", "continue_final_message", "raise_exception", "strftime_now"),
     *(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")),
 }
-# Templates know only some efforts, and may refuse the others. These are tried next.
-_NEAREST_EFFORTS = {"minimal": ["low"], "high": ["xhigh"], "xhigh": ["high"], "max": ["xhigh", "high"]}
 _TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 # Gemma's template closes the turn after text, a call and its result. This is what llama.cpp then adds.
 _GEMMA_CLOSING, _GEMMA_OPENING = "<turn|>\n", "<|turn>model\n"
@@ -64,8 +64,8 @@ def find_sources(documents: Mapping[str, str], tokenizer: Tokenizer) -> dict[str
     files = {name: documents[file] for name, file in _TEMPLATE_FILES.items() if documents.get(file)}
     named = files if "default" in files else named | files
     sources = {name: named[name] for name in _TEMPLATE_FILES if isinstance(named.get(name), str)}
-    if tokenizer.family == deepseek_template.FAMILY:
-        sources.setdefault("default", deepseek_template.TEMPLATE)
+    if tokenizer.family in deepseek_template.TEMPLATES:
+        sources.setdefault("default", deepseek_template.TEMPLATES[tokenizer.family])
     return sources
 
 
@@ -95,6 +95,7 @@ class ChatTemplate:
                 )
             sources["default"] = glm_template.find()
         self._tools_source = sources.get("tool_use", sources["default"])
+        self._efforts = efforts_of(sources["default"], tokenizer)
         compiled = _compiled(sources, tokenizer)
         self._default = compiled["default"]
         self._for_tools = compiled.get("tool_use", compiled["default"])
@@ -109,9 +110,29 @@ class ChatTemplate:
     @functools.cached_property
     def turn_opener(self) -> int | None:
         """The control token that an assistant's turn begins with. In most templates every turn does."""
+        return next(iter(self._controls_in(self._opening(Rendering()))), None)
+
+    @functools.cached_property
+    def turn_marks(self) -> TurnMarks:
+        marks = TurnMarks(self.turn_opener, self._user_opener())
+        if self.turn_opener is None and (message_format := self._tokenizer.message_format):
+            # The empty reasoning that may end a prompt is not in the next one.
+            return marks._replace(unsure_tokens=len(self._controls_in(message_format.no_reasoning)))
+        return marks
+
+    def _user_opener(self) -> int | None:
+        """The control token that a user's turn begins with, unless the assistant's does too."""
+        closed = Rendering(ending="closed")
+        try:
+            closing = self._controls_in(self._render_after_answer([], closed))
+            between = self._controls_in(self._render_after_answer([Message("user", "Hi")], closed))
+        except ColibriError:  # some templates take no conversation that ends in an answer
+            return None
+        return None if self.turn_opener in between else next((x for x in between if x not in closing), None)
+
+    def _controls_in(self, text: str) -> list[int]:
         controls = set(self._tokenizer.control_tokens.values())
-        tokens = self._tokenizer.encode_rendered(self._opening(Rendering()), None)
-        return next((token for token in tokens if token in controls), None)
+        return [token for token in self._tokenizer.encode_rendered(text) if token in controls]
 
     def encode(
         self,
@@ -148,16 +169,29 @@ class ChatTemplate:
         else:
             text = self._render_accepted(messages, rendering)
         if rendering.ending == "new turn":
-            text += self._missing_opening(text, rendering)
-            if self._tokenizer.is_harmony and rendering.think is False:  # its template has no switch
-                text += harmony.NO_REASONING
+            text += self._missing_opening(text, rendering) + self._empty_reasoning(rendering)
         return self._tokenizer.with_start(self._tokenizer.encode_rendered(text, context))
 
-    def encode_after_answer(self, messages: list[Message], rendering: Rendering, context: Context) -> list[int]:
-        """The rest of a prompt that is known as far as the end of an answer's text."""
+    def encode_after_answer(
+        self, earlier: list[int], messages: list[Message], rendering: Rendering, context: Context
+    ) -> list[int]:
+        """A prompt whose `earlier` tokens are known, as far as the model wrote an answer."""
+        text = self._render_after_answer(messages, rendering) + self._empty_reasoning(rendering)
+        message_format = self._tokenizer.message_format
+        if message_format and earlier[-1] == self._tokenizer.control_tokens[message_format.end]:
+            text = text.removeprefix(message_format.end)  # the model has closed its last message itself
+        return earlier + self._tokenizer.encode_rendered(text, context)
+
+    def _render_after_answer(self, messages: list[Message], rendering: Rendering) -> str:
+        """What follows an answer's text."""
         mark = secrets.token_hex(16)
         text = self._render_accepted([Message("user", "Hi"), Message("assistant", mark), *messages], rendering)
-        return self._tokenizer.encode_rendered(text.rpartition(mark)[2], context)
+        return text.rpartition(mark)[2]
+
+    def _empty_reasoning(self, rendering: Rendering) -> str:
+        """The templates of formats with messages have no switch to turn reasoning off."""
+        message_format = self._tokenizer.message_format
+        return message_format.no_reasoning if message_format and rendering.think is False else ""
 
     def _render_continued(self, messages: list[Message], rendering: Rendering) -> str:
         """Only the template knows how a turn begins. So it renders the whole turn, which is cut where the text ends."""
@@ -188,7 +222,7 @@ class ChatTemplate:
     def _render_accepted(self, messages: list[Message], rendering: Rendering) -> str:
         """The first arrangement of the messages that the template takes."""
         refusals = []
-        efforts = _NEAREST_EFFORTS.get(str(rendering.variables.get("reasoning_effort")), [])
+        efforts = NEAREST_EFFORTS.get(str(rendering.variables.get("reasoning_effort")), [])
         others = [replace(rendering, variables={**rendering.variables, "reasoning_effort": each}) for each in efforts]
         for arrangement in self._arrangements(messages):
             for choice in (rendering, *others):
@@ -217,14 +251,17 @@ class ChatTemplate:
 
     @functools.cached_property
     def _drops_system_messages(self) -> tuple[bool, bool]:
-        """A first one, and a later one. Some templates leave them out without a word."""
+        """A first one, and a later one. Some templates leave them out without a word.
+
+        One that moves to the top counts as left out: there it would spoil the cached prefix.
+        """
         system = Message("system", secrets.token_hex(8))
         user = Message("user", "Hi")
-        assistant = Message("assistant", "Hi")
+        assistant = Message("assistant", secrets.token_hex(8))
 
         def drops(messages: list[Message]) -> bool:
             with suppress(ColibriError):
-                return system.content not in self._render(messages, Rendering())
+                return system.content not in self._render(messages, Rendering()).rpartition(assistant.content)[2]
             return False
 
         return drops([system, user]), drops([user, assistant, system, user])
@@ -238,15 +275,17 @@ class ChatTemplate:
         if rendering.think is not None:
             variables |= dict.fromkeys(THINKING_SWITCHES, rendering.think)
         variables |= self._escaped(dict(rendering.variables))
-        if self._tokenizer.is_harmony and isinstance(effort := variables.get("reasoning_effort"), str):
-            variables["reasoning_effort"] = harmony.EFFORTS.get(effort, effort)
+        if (effort := self._efforts.choose(variables.get("reasoning_effort"), rendering.think)) is not None:
+            variables["reasoning_effort"] = effort
+        message_format = self._tokenizer.message_format
+        model_opens_turn = message_format is not None and message_format.model_opens_turn
         template = self._for_tools if declarations else self._default
         try:
             return template.render(
                 variables,
                 messages=turns,
                 tools=declarations or None,
-                add_generation_prompt=rendering.ending == "new turn",
+                add_generation_prompt=rendering.ending == "new turn" and not model_opens_turn,
                 strftime_now=(rendering.time or now()).strftime,
             )
         except Exception as error:  # a template is a program, and can fail like any other

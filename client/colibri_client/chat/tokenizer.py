@@ -13,8 +13,9 @@ import tokenizers
 from tokenizers import normalizers
 from tokenizers.decoders import DecodeStream
 
-from colibri_client.chat import harmony
 from colibri_client.chat.context import Context
+from colibri_client.chat.harmony import HarmonyFormat
+from colibri_client.chat.inkling import InklingFormat
 from colibrid.common.documents import parse_json
 from colibrid.common.end_tokens import END_TOKENS
 from colibrid.common.errors import ColibriError
@@ -30,7 +31,8 @@ _PIECE_CHARACTERS = 1 << 15
 _TOKENS_PER_CUT = 128  # more than a cut can add, even through a control token's name
 _MAX_SPARSE_CHARACTERS = 1 << 19  # that are searched for enough tokens to fill a short context
 
-DSML = "\uff5cDSML\uff5c"  # a token within each tag of DeepSeek V3.2's tool calls
+DSML = "\uff5cDSML\uff5c"  # a token within each tag of the tool calls of DeepSeek V3.2 and V4
+_MESSAGE_FORMATS = (InklingFormat(), HarmonyFormat())
 # Unicode keeps these two for a program's own use. They bracket the index of a control token that a user typed.
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 _ESCAPED = re.compile(f"{_OPEN}([0-9]+){_CLOSE}")
@@ -98,7 +100,7 @@ class Tokenizer:
         # Tags such as <think> and [THINK] steer the model too, though they aren't always marked special.
         is_tag = re.compile(rf"<.+>|\[/?[A-Z_]+]|{DSML}").fullmatch
         self.control_tokens = {t.content: id for id, t in added.items() if t.special or is_tag(t.content)}
-        self.is_harmony = harmony.is_harmony(self.control_tokens)
+        self.message_format = next((x for x in _MESSAGE_FORMATS if x.markers <= self.control_tokens.keys()), None)
         self.end_tokens = self._find_end_tokens(documents)
         self.end_texts = tuple(text for text, token in self.control_tokens.items() if token in self.end_tokens)
         self.start_tokens = self._find_start_tokens()
@@ -134,8 +136,8 @@ class Tokenizer:
         for name in ("config.json", "generation_config.json"):
             given = parse_json(documents.get(name, "{}"), _Config, name).eos_token_id
             ends.update(given if isinstance(given, list) else [given])
-        if self.is_harmony:  # there it ends only one message of a turn, though some files name it
-            ends.discard(self.control_tokens[harmony.END])
+        if self.message_format:  # some files name the end of a message, though the turn goes on
+            ends.discard(self.control_tokens[self.message_format.end])
         return frozenset(end for end in ends if end is not None)
 
     def _find_start_tokens(self) -> list[int]:

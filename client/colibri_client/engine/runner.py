@@ -14,6 +14,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from colibri_client.chat.branches import TurnMarks, likely_branches
 from colibri_client.chat.context import Context
 from colibri_client.chat.messages import Toolset
 from colibri_client.chat.template import ChatTemplate
@@ -227,26 +228,21 @@ class Runner:
         if toolset:
             from colibri_client.chat.tools.choice import grammar_for
 
-            options = replace(options, grammar=grammar_for(self.template.syntax, toolset, options.grammar))
+            options = replace(options, grammar=grammar_for(self.template.syntax, toolset, options.grammar, options.raw))
             calls = None if toolset.choice == "none" else ToolCallParser(self.template.syntax, toolset)
-        elif options.grammar and self.tokenizer.is_harmony and not options.raw:
-            from colibri_client.chat.tools.choice import harmony_answer
+        elif options.grammar and self.tokenizer.message_format and not options.raw:
+            from colibri_client.chat.tools.choice import answer_in_messages
 
-            options = replace(options, grammar=harmony_answer(self.tokenizer.control_tokens, options.grammar))
+            options = replace(options, grammar=answer_in_messages(self.tokenizer, options.grammar))
         branches = self._likely_branches(prompt) if self.engine.forgets_positions else []
         return Generation(self.tokenizer, prompt, options, self.context.tokens, report, calls, branches)
 
     def _likely_branches(self, prompt: list[int]) -> list[int]:
-        """Where later prompts may part from this one: after the system message, and before the answer's header."""
         try:
-            opener = self.template.turn_opener
+            marks = self.template.turn_marks
         except ColibriError:  # a raw prompt needs no template
-            opener = None
-        turns = [position for position, token in enumerate(prompt) if token == opener]
-        branches = turns[1:2] + turns[-1:]
-        if not turns or len(prompt) - turns[-1] > KV_BLOCK:
-            branches.append(len(prompt) - 2)  # A longer text may end this one with another token.
-        return branches
+            marks = TurnMarks()
+        return likely_branches(prompt, marks, near=KV_BLOCK)
 
     def generate(self, prompt: list[int], given: Mapping[str, object], report: Report) -> Generator[Piece, None, None]:
         """A bad prompt or option is refused now, not at the first piece."""

@@ -1,7 +1,7 @@
 """From sampled tokens to pieces: whole characters, reasoning, tool calls and stop strings."""
 
-from colibri_client.chat.harmony import HarmonyParser
 from colibri_client.chat.infill import end_tokens
+from colibri_client.chat.message_parser import MessageParser
 from colibri_client.chat.messages import Call, CallDelta, PartialCall
 from colibri_client.chat.reasoning import ReasoningParser
 from colibri_client.chat.stops import StopStringMatcher
@@ -39,9 +39,10 @@ class OutputProcessor:
         self._lines = LineLimiter(options.line_limits) if options.line_limits else None
         # A grammar follows only those calls in the reasoning that a marker token opens.
         self._reasoning_calls = ReasoningCalls(calls.another(reads_spelled=not constraint)) if calls else None
-        self._harmony = None
-        if tokenizer.is_harmony and not options.raw:
-            self._harmony = HarmonyParser(tokenizer.control_tokens, calls.read_message if calls else None)
+        self._messages = None
+        if tokenizer.message_format and (calls or not options.raw):  # a continued answer may still end in calls
+            read_call = calls.read_message if calls else None
+            self._messages = MessageParser(tokenizer.message_format, tokenizer.control_tokens, read_call, options.raw)
         self._call_stream = CallStream()
         self._has_answered = False
         self._tokens: list[int] = []
@@ -56,8 +57,8 @@ class OutputProcessor:
             self._tokens.append(token)
             self._logprobs += [logprobs] if logprobs else []
         calls: list[Call] = []
-        if self._harmony:
-            thought, text, calls = self._read_harmony(self._harmony, token, ending)
+        if self._messages:
+            thought, text, calls = self._read_messages(self._messages, token, ending)
         else:
             thought, text = self._split(token, is_last=ending is not None)
             if self._calls:
@@ -80,13 +81,13 @@ class OutputProcessor:
     def _partial_call(self) -> PartialCall | None:
         if not self._calls:
             return None
-        if not self._harmony:
+        if not self._messages:
             return self._calls.preview()
-        message = self._harmony.open_call
+        message = self._messages.open_call
         return self._calls.preview_message(*message) if message else None
 
-    def _read_harmony(
-        self, parser: HarmonyParser, token: int, ending: FinishReason | None
+    def _read_messages(
+        self, parser: MessageParser, token: int, ending: FinishReason | None
     ) -> tuple[str, str, list[Call]]:
         thought, text, calls = parser.feed(token, "" if token in self._ends else without_marks(self._decode(token)))
         last_thought, last_text, last_calls = parser.flush(is_cut=ending == "length") if ending else ("", "", [])

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_client.chat import harmony
+from colibri_client.chat.message_format import Header, MessageFormat, MessageTracker
 from colibri_client.chat.reasoning import ReasoningParser
 from colibri_client.chat.tokenizer import Tokenizer
 from colibri_client.generation.options import Options
@@ -38,38 +38,43 @@ class ReasoningBudget:
             self._tokens_left -= 1
 
 
-class HarmonyBudget:
-    """The same for Harmony, where the model must also be kept from opening the channel for reasoning again."""
+class MessageBudget:
+    """The same for a turn of messages, where the model must also be kept from beginning to reason again."""
 
-    def __init__(self, tokenizer: Tokenizer, tokens: int) -> None:
-        self._channels = harmony.Channels(tokenizer.control_tokens)
-        self._decode = tokenizer.decode
-        self._end = tokenizer.control_tokens[harmony.END]
-        self._analysis = tokenizer.encode_plain("analysis")[0]
+    def __init__(self, tokenizer: Tokenizer, message_format: MessageFormat, tokens: int, has_grammar: bool) -> None:
+        self._tracker = MessageTracker(message_format, tokenizer.control_tokens)
+        self._decode = tokenizer.text_stream()
+        self._end = tokenizer.control_tokens[message_format.end]
+        self._label = tokenizer.encode_rendered(message_format.reasoning_label)[0]
+        self._before_label = message_format.before_label
         self._tokens_left = tokens
-        self._has_reasoned = False
+        self._has_grammar = has_grammar
+        self._has_reasoned = self._is_within_character = False
 
     @property
     def _is_reasoning(self) -> bool:
-        return self._channels.header == harmony.Header(is_analysis=True, recipient=None)
+        return self._tracker.header == Header(is_reasoning=True)
 
     def limited(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
-        if self._tokens_left > 0:
+        # A grammar lets no message end within a character, so there would be no token left to choose.
+        if self._tokens_left > 0 or (self._has_grammar and self._is_within_character):
             return logits
         if self._is_reasoning:
             return _only(self._end, logits)
-        if self._has_reasoned and self._channels.header_text.endswith(harmony.CHANNEL):
+        if self._has_reasoned and self._tracker.header_text.endswith(self._before_label):
             logits = logits.copy()
-            logits[self._analysis] = -np.inf
+            logits[self._label] = -np.inf
         return logits
 
     def count(self, token: int) -> None:
-        self._tokens_left -= self._is_reasoning
-        self._has_reasoned |= self._is_reasoning
-        self._channels.feed(token, self._decode([token]))
+        was_reasoning = self._is_reasoning
+        self._tokens_left -= was_reasoning
+        self._has_reasoned |= was_reasoning
+        text = self._tracker.feed(token, self._decode(token))
+        self._is_within_character = was_reasoning and self._is_reasoning and not text
 
 
-def budget_for(tokenizer: Tokenizer, prompt: list[int], options: Options) -> ReasoningBudget | HarmonyBudget:
-    if tokenizer.is_harmony and not options.raw and options.reasoning_budget is not None:
-        return HarmonyBudget(tokenizer, options.reasoning_budget)
+def budget_for(tokenizer: Tokenizer, prompt: list[int], options: Options) -> ReasoningBudget | MessageBudget:
+    if tokenizer.message_format and not options.raw and options.reasoning_budget is not None:
+        return MessageBudget(tokenizer, tokenizer.message_format, options.reasoning_budget, bool(options.grammar))
     return ReasoningBudget(tokenizer, prompt, options)

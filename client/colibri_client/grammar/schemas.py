@@ -15,6 +15,7 @@ MAX_OPTIONAL_PROPERTIES = 2000  # of one object. A mask's time grows with their 
 
 # With free white space a model can pad for ever, and little would be forced.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_COMPACT = {"item_separator": ",", "key_separator": ":"}
 _LENIENT = {"lenient": True, "coerce_one_of": True}
 COMBINATORS = ("allOf", "anyOf", "oneOf")
 _DEFINITIONS = ("$defs", "definitions")
@@ -86,10 +87,11 @@ def _longest_chain(schema: Schema) -> int:
     return sum(depths.values())
 
 
-def json_value(schema: Schema, is_strict: bool = True) -> str:
+def json_value(schema: Schema, is_strict: bool = True, is_compact: bool = False) -> str:
     """A Lark expression, for a schema that is `enforceable`."""
     check_chain(_longest_chain(schema))
-    return f"%json {json.dumps(schema | {'x-guidance': _LAYOUT | ({} if is_strict else _LENIENT)})}"
+    options = _LAYOUT | (_COMPACT if is_compact else {}) | ({} if is_strict else _LENIENT)
+    return f"%json {json.dumps(schema | {'x-guidance': options})}"
 
 
 def _subschemas(root: Schema) -> Iterator[tuple[str, Schema]]:

@@ -5,16 +5,18 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from colibri_client.chat.harmony import HarmonyFormat
 from colibri_client.chat.messages import Tool, Toolset
-from colibri_client.chat.tokenizer import DSML
+from colibri_client.chat.tokenizer import DSML, Tokenizer
 from colibri_client.chat.tools.arguments import free_values_of, objects_of, properties_of
 from colibri_client.chat.tools.gemma import Gemma
 from colibri_client.chat.tools.glm import Glm
 from colibri_client.chat.tools.harmony import Harmony
-from colibri_client.chat.tools.invoke import Dsml, MiniMax
+from colibri_client.chat.tools.inkling import Inkling
+from colibri_client.chat.tools.invoke import Dsml, DsmlV4, MiniMax
 from colibri_client.chat.tools.json_calls import DeepSeek, Granite, Hermes, Kimi, Mistral, MistralArgs
 from colibri_client.chat.tools.qwen_coder import QwenCoder
-from colibri_client.chat.tools.syntax import ANY_TEXT, GAP, Rules, ToolSyntax
+from colibri_client.chat.tools.syntax import ANY_TEXT, GAP, MessageSyntax, Rules, ToolSyntax
 from colibri_client.grammar.json_types import Schema
 from colibri_client.grammar.lark import check_grammar
 from colibri_client.grammar.matcher import GrammarError
@@ -24,6 +26,7 @@ from colibrid.common.errors import ColibriError
 # By what a chat template spells. The first that is found counts.
 _SYNTAX_BY_MARKER: dict[str, type[ToolSyntax]] = {
     "<|channel|>commentary": Harmony,
+    Inkling.opening: Inkling,
     DSML: Dsml,
     "<arg_key>": Glm,
     "<function=": QwenCoder,
@@ -33,6 +36,8 @@ _SYNTAX_BY_MARKER: dict[str, type[ToolSyntax]] = {
 
 
 def find_syntax(template: str) -> type[ToolSyntax] | None:
+    if DSML in template and "tool_calls>" in template:  # templates put its tags together from parts
+        return DsmlV4
     return next((syntax for marker, syntax in _SYNTAX_BY_MARKER.items() if marker in template), None)
 
 
@@ -71,18 +76,23 @@ def _embedded(answer: str | None) -> str:
     return f"%lark {{\n{answer}\n}}" if answer else ANY_TEXT
 
 
-def harmony_answer(controls: Mapping[str, int], answer: str | None) -> str:
-    """The grammar for a turn in Harmony that calls nothing, from that for its final message."""
-    return f"start: {Harmony('', controls).turn_rule(None, _embedded(answer))}"
+def _turn(syntax: MessageSyntax, calls: str | None, answer: str | None, is_continued: bool) -> str:
+    return syntax.continued_rule(calls) if is_continued else syntax.turn_rule(calls, answer)
 
 
-def _grammar(syntax: ToolSyntax, toolset: Toolset, answer: str | None) -> str:
+def answer_in_messages(tokenizer: Tokenizer, answer: str) -> str:
+    """The grammar for a turn of messages that calls nothing, from that for its answer's text."""
+    syntax = Harmony if isinstance(tokenizer.message_format, HarmonyFormat) else Inkling
+    return f"start: {syntax('', tokenizer.control_tokens).turn_rule(None, _embedded(answer))}"
+
+
+def _grammar(syntax: ToolSyntax, toolset: Toolset, answer: str | None, is_continued: bool = False) -> str:
     rules = Rules()
     tools = [_enforceable(tool) for tool in toolset.tools if toolset.only in (None, tool.name)]
     call = rules.any_of([rules.add(syntax.call_rule(rules, tool)) for tool in tools])
     calls = rules.add(syntax.calls_rule(call, toolset.is_parallel))
-    if isinstance(syntax, Harmony):
-        starts = [syntax.turn_rule(call, None if toolset.choice == "required" else _embedded(answer))]
+    if isinstance(syntax, MessageSyntax):
+        starts = [_turn(syntax, calls, None if toolset.choice == "required" else _embedded(answer), is_continued)]
     elif toolset.choice == "required":
         starts = [f"{GAP} {calls}"]
     elif answer:
@@ -94,17 +104,17 @@ def _grammar(syntax: ToolSyntax, toolset: Toolset, answer: str | None) -> str:
     return "\n".join([f"start: {' | '.join(starts)}", *rules.lines])
 
 
-def grammar_for(syntax: ToolSyntax, toolset: Toolset, answer: str | None) -> str | None:
-    """`answer` is the grammar for an answer that calls nothing.
+def grammar_for(syntax: ToolSyntax, toolset: Toolset, answer: str | None, is_continued: bool = False) -> str | None:
+    """`answer` is the grammar for an answer that calls nothing. One that `is_continued` was begun by the prompt.
 
     A grammar fixes the order of the arguments, so a model that can be trusted to write a call gets none unasked.
     """
-    if toolset.choice == "none" and isinstance(syntax, Harmony):
-        return harmony_answer(syntax.tokens, answer)
+    if toolset.choice == "none" and isinstance(syntax, MessageSyntax):
+        return f"start: {_turn(syntax, None, _embedded(answer), is_continued)}"
     if toolset.choice == "none":
         return answer or f"start: {ANY_TEXT}"  # text holds no control token
     if toolset.choice == "required" or answer or any(tool.is_strict for tool in toolset.tools):
-        return _grammar(syntax, toolset, answer)
+        return _grammar(syntax, toolset, answer, is_continued)
     with suppress(GrammarError):  # nobody asked for these schemas to be enforced
         return check_grammar(_grammar(syntax, toolset, None)) if syntax.needs_grammar else None
     return None

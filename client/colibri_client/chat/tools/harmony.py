@@ -1,11 +1,11 @@
-"""gpt-oss's calls. Its reasoning and its answer are messages too, so a grammar here is for the whole turn."""
+"""gpt-oss's calls. Each is a message whose header names the tool, and whose text is the arguments."""
 
 import json
 
 from colibri_client.chat.harmony import CHANNEL, CONSTRAIN, END, MESSAGE, NEXT_MESSAGE, START
 from colibri_client.chat.messages import Tool
 from colibri_client.chat.tools.literals import first_literal
-from colibri_client.chat.tools.syntax import ANY_TEXT, ParsedCalls, Rules, Schemas, ToolSyntax, Turn, call_from
+from colibri_client.chat.tools.syntax import ANY_TEXT, MessageSyntax, ParsedCalls, Rules, Schemas, Turn, call_from
 from colibri_client.grammar.schemas import json_value
 
 
@@ -46,12 +46,11 @@ def _make_showable(schema: object) -> None:
         _make_showable(items)
 
 
-class Harmony(ToolSyntax):
+class Harmony(MessageSyntax):
     opening = CHANNEL
     inner = (START, CONSTRAIN, MESSAGE, END)
 
     def parse(self, text: str, schemas: Schemas, is_final: bool) -> ParsedCalls:
-        """`text` is the tool's name, and on the next line the message's text."""
         name, _, body = text.partition("\n")
         arguments, rest = first_literal(body.strip() or "{}")
         if rest.strip(" \r\n}"):
@@ -67,13 +66,16 @@ class Harmony(ToolSyntax):
         header = f"({recipient} {channel} | {channel} {recipient}) {self._rest_of_header()}"
         return f"{header} {json_value(tool.parameters, tool.is_strict)}"
 
-    def turn_rule(self, call: str | None, answer: str | None) -> str:
-        """Free reasoning, and then one of the two. A call may follow a few words for the user."""
+    def calls_rule(self, call: str, is_parallel: bool) -> str:
+        return call  # the token that ends it ends the turn
+
+    def turn_rule(self, calls: str | None, answer: str | None) -> str:
+        """A call may follow a few words for the user."""
 
         def message(channel: str) -> str:
             return f"({self.literal(CHANNEL + channel + MESSAGE)} {ANY_TEXT} {self.literal(NEXT_MESSAGE)})?"
 
-        endings = [f"{message('commentary')} {call}"] if call else []
+        endings = [f"{message('commentary')} {calls}"] if calls else []
         if answer:
             endings.append(f"{self.literal(CHANNEL + 'final')} {self._rest_of_header()} {answer}")
         return f"{message('analysis')} ({' | '.join(endings)})"

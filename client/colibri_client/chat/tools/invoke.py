@@ -1,5 +1,6 @@
 """Families that write a block of calls, each an `invoke` tag with a `parameter` tag for each argument."""
 
+import itertools
 import json
 import re
 from abc import abstractmethod
@@ -19,6 +20,7 @@ from colibri_client.chat.tools.syntax import (
     Rules,
     Schemas,
     ToolSyntax,
+    Turn,
     before_tags,
 )
 from colibri_client.grammar.json_types import Schema
@@ -132,3 +134,23 @@ class Dsml(_Invoke):
 
     def spelled_rules(self, rules: Rules, tools: list[Tool], call: str, is_parallel: bool) -> list[str]:
         return [f"{self._text_until_tag(rules, ANY_TEXT, self.opening)} {self._after_opening(call, is_parallel)}"]
+
+
+class DsmlV4(Dsml):
+    """DeepSeek V4 has another name for the block."""
+
+    opening, closing = f"<{DSML}tool_calls>", f"</{DSML}tool_calls>"
+
+    def adapt(self, turns: list[Turn], declarations: list[Turn]) -> list[Turn]:
+        """Its template shows no ids, so only their order tells which result answers which call."""
+        adapted: list[Turn] = []
+        places: dict[str, int] = {}
+        for is_assistant, group in itertools.groupby(turns, lambda turn: turn["role"] == "assistant"):
+            run = list(group)
+            if is_assistant:
+                calls = [call for turn in run for call in turn.get("tool_calls", [])]
+                places = {call["id"]: place for place, call in enumerate(calls)}
+            results = [turn for turn in run if turn["role"] == "tool"]
+            results.sort(key=lambda turn: places.get(turn.get("tool_call_id", ""), len(places)))
+            adapted += [results.pop(0) if turn["role"] == "tool" else turn for turn in run]
+        return adapted

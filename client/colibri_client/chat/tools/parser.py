@@ -83,7 +83,9 @@ class ToolCallParser:
         """For a format whose calls are messages of their own, so that none has to be looked for in text."""
         parsed = self._read(f"{name}\n{text}", is_final=True)
         self._has_called |= bool(parsed)
-        return parsed.calls if parsed else None
+        if not parsed:
+            return None
+        return parsed.calls if self._toolset.is_parallel else parsed.calls[:1]
 
     def preview(self) -> PartialCall | None:
         """The call that is being written, if it has got as far as a string."""

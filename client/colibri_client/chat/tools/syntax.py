@@ -186,3 +186,18 @@ class ToolSyntax(ABC):
     def adapt(self, turns: list[Turn], declarations: list[Turn]) -> list[Turn]:
         """Make up for what the family's template lacks or demands."""
         return turns
+
+
+class MessageSyntax(ToolSyntax):
+    """For a format whose reasoning, answer and calls are all messages, so that a grammar is for the whole turn.
+
+    `parse` is given the recipient in a call's header, and on the next line the message's text.
+    """
+
+    @abstractmethod
+    def turn_rule(self, calls: str | None, answer: str | None) -> str:
+        """Free reasoning, and then one of the two."""
+
+    def continued_rule(self, calls: str | None) -> str:
+        """For a turn that the prompt has begun, as far as some of its answer's text."""
+        return ANY_TEXT
