@@ -7,7 +7,15 @@ import msgspec
 from colibri_kernels.quant.encodings import ENCODINGS
 from colibrid.common.errors import ColibriError
 from colibrid.common.sizes import round_up
-from colibrid.convert.presets import FLOAT32, KEPT_AS, MTP_PRESET, Preset, dense_encoding, table_encoding
+from colibrid.convert.presets import (
+    FLOAT32,
+    KEPT_AS,
+    MTP_PRESET,
+    Preset,
+    dense_encoding,
+    expert_encoding,
+    table_encoding,
+)
 from colibrid.formats.converted import METADATA_KEY, Quantised, expert_tensor_name
 from colibrid.formats.families import FAMILIES
 from colibrid.formats.manifest import EXPERT_MATRICES, FLOATS, Expert, Manifest, Tensor
@@ -15,7 +23,7 @@ from colibrid.formats.packs import layer_file
 from colibrid.formats.safetensors import Entry, encode_header
 from colibrid.formats.scales import PACKED_INT4
 from colibrid.formats.tables import part_name
-from colibrid.ipc.protocol import GATE_UP, INT64, PAGE_BYTES, SCALE_SUFFIXES, matrix_names
+from colibrid.ipc.protocol import GATE_UP, INTEGERS, PAGE_BYTES, SCALE_SUFFIXES, matrix_names
 
 
 class PlannedTensor(NamedTuple):
@@ -82,7 +90,7 @@ def _shard(file: str, contents: list[PlannedTensor]) -> ShardPlan:
     start = 0
     for planned in contents:
         end = start + planned.nbytes + planned.padding
-        if planned.encoding in (FLOAT32, INT64):
+        if planned.encoding in (FLOAT32, *INTEGERS):
             entries[planned.name] = Entry(planned.encoding.upper(), planned.shape, (start, end))
         else:
             rows, columns = planned.shape
@@ -118,6 +126,7 @@ def _plan_tables(source: Manifest) -> list[ShardPlan]:
 def plan_shards(source: Manifest, preset: Preset) -> Shards:
     router_suffix = FAMILIES[source.family].router_suffix
     mtp_prefix = f"model.layers.{source.mtp_layer}."
+    has_4_bit_experts = any(x.encoding in KEPT_AS for expert in source.experts for x in expert.matrices.values())
 
     def plan_tensor(name: str, tensors: dict[str, Tensor], key: str, encoding: str) -> PlannedTensor:
         stored_as = tensors[key].encoding
@@ -131,8 +140,8 @@ def plan_shards(source: Manifest, preset: Preset) -> Shards:
         return PlannedTensor(name, tensors[key], scales, encoding)
 
     def plan_dense(name: str, tensor: Tensor) -> PlannedTensor:
-        if tensor.encoding == INT64:
-            return PlannedTensor(name, tensor, [], INT64, is_copied=True)
+        if tensor.encoding in INTEGERS:
+            return PlannedTensor(name, tensor, [], tensor.encoding, is_copied=True)
         chosen = MTP_PRESET if name.startswith(mtp_prefix) else preset
         encoding = dense_encoding(chosen, name, tensor.shape, router_suffix)
         if encoding in FLOATS and encoding != FLOAT32:  # 16 bits hold only the values that came in them
@@ -143,14 +152,14 @@ def plan_shards(source: Manifest, preset: Preset) -> Shards:
     def plan_expert(expert: Expert, matrix: str) -> PlannedTensor:
         place = (expert.layer, expert.index, matrix)
         stored_as = matrix_names(expert.matrices)[EXPERT_MATRICES.index(matrix)]
-        chosen = MTP_PRESET if expert.layer == source.mtp_layer else preset
-        encoding = chosen.of_experts(matrix, expert.matrices[stored_as])
+        is_mtp = expert.layer == source.mtp_layer
+        encoding = expert_encoding(preset, matrix, expert.matrices[stored_as], is_mtp, has_4_bit_experts)
         planned = plan_tensor(expert_tensor_name(*place), expert.matrices, stored_as, encoding)._replace(expert=place)
         return planned._replace(first_row=int(matrix == "up"), row_step=2) if stored_as == GATE_UP else planned
 
     dense = [plan_dense(name, tensor) for name, tensor in source.dense.items() if not name.endswith(SCALE_SUFFIXES)]
     # Tiles are whole cache lines, so with the floats last every tile stays aligned.
-    dense.sort(key=lambda planned: (planned.encoding in (FLOAT32, INT64), -len(planned.shape), planned.name))
+    dense.sort(key=lambda planned: (planned.encoding in (FLOAT32, *INTEGERS), -len(planned.shape), planned.name))
     layers: dict[int, list[PlannedTensor]] = {}
     for expert in source.experts:
         contents = [plan_expert(expert, matrix) for matrix in EXPERT_MATRICES]

@@ -25,13 +25,6 @@ class Preset(NamedTuple):
     summary: str
     dense_summary: str  # for a model with no experts
 
-    def of_experts(self, matrix: str, source: Tensor) -> str:
-        encoding = self.down if matrix == "down" else self.gate_and_up
-        if encoding != INT4 or source.encoding not in KEPT_AS:
-            return encoding
-        kept = KEPT_AS[source.encoding]
-        return INT4 if kept == NVFP4 and source.shape[1] % NVFP4_BLOCK else kept
-
 
 PRESETS = {
     "int3-experts": Preset(
@@ -70,8 +63,13 @@ _GATE_SUFFIXES = (
     "in_proj_ba.weight",
     "shared_expert_gate.weight",
     "inject_weight.weight",
+    "self_attn.b_proj.weight",
+    "sink_proj.weight",
+    "weight_proj.weight",
 )
 _ENCODER_SUFFIXES = ("_embeddings.weight", "pooler.dense.weight", "classifier.weight")  # likewise small
+# These choose the positions to attend to, or all else passes through them. They are small beside attention.
+_SENSITIVE_PARTS = (".indexer.", ".compressor.", "hyper_connection", ".controllers.", "self_attn.f_", "self_attn.g_")
 
 
 def default_quant(checkpoint: Manifest, documents: dict[str, str]) -> str:
@@ -92,17 +90,32 @@ def preset_named(quant: str) -> Preset:
     return _UNQUANTISED.get(quant) or PRESETS[quant]
 
 
+def _kept_as(source: Tensor) -> str | None:
+    kept = KEPT_AS.get(source.encoding)
+    return None if kept == NVFP4 and source.shape[1] % NVFP4_BLOCK else kept
+
+
+def expert_encoding(preset: Preset, matrix: str, source: Tensor, is_mtp: bool, has_4_bit_experts: bool) -> str:
+    """Makers who quantised their experts to 4 bits, and left some finer, found that those need it."""
+    if is_mtp:
+        return _kept_as(source) or INT8
+    if has_4_bit_experts and source.encoding not in KEPT_AS and preset.gate_and_up == INT4:
+        return INT8
+    encoding = preset.down if matrix == "down" else preset.gate_and_up
+    return (_kept_as(source) or INT4) if encoding == INT4 else encoding
+
+
 def dense_encoding(preset: Preset, name: str, shape: tuple[int, ...], router_suffix: str) -> str:
     """Norms, biases and routers stay exact: they are small, and a rounded router would choose other experts.
 
-    An indexer stays at int8, since it chooses the positions to attend to, and is small beside its attention. So do
-    the mixers of residual streams, through which all else passes.
+    So does a parameter that is no linear layer's weight, such as a table of positions.
     """
-    if len(shape) != 2 or name.endswith((router_suffix, "bias", *_GATE_SUFFIXES, *_ENCODER_SUFFIXES)):
+    is_linear = len(shape) == 2 and name.endswith(".weight")
+    if not is_linear or name.endswith((router_suffix, *_GATE_SUFFIXES, *_ENCODER_SUFFIXES)):
         return FLOAT32
     if preset.layers in FLOATS:
         return preset.layers
-    is_sensitive = name.endswith(_VOCABULARY_SUFFIXES) or ".indexer." in name or "hyper_connection" in name
+    is_sensitive = name.endswith(_VOCABULARY_SUFFIXES) or any(part in name for part in _SENSITIVE_PARTS)
     return INT8 if is_sensitive else preset.layers
 
 

@@ -29,7 +29,7 @@ from colibrid.formats.mtp import add_mtp, take_extra_layers
 from colibrid.formats.safetensors import Shard, read_shard
 from colibrid.formats.scales import pair_scales
 from colibrid.formats.tables import take_tables
-from colibrid.ipc.protocol import INT64, SCALE_SUFFIXES
+from colibrid.ipc.protocol import INTEGERS, SCALE_SUFFIXES
 
 SHARD_INDEX = "model.safetensors.index.json"
 _NUMBERED = re.compile(r"(.+)-(\d{1,5})-of-(\d{1,5})\.safetensors")
@@ -61,6 +61,8 @@ def shard_names(folder: Path) -> list[str]:
 
 
 def _our_name(name: str, family: Family, depth: int) -> str:
+    if family.rename:
+        name = family.rename(name)
     for alias, ours in family.aliases.items():
         name = name.replace(alias, ours)
     if family.may_embed and name.startswith(("embed_tokens.", "layers.", "norm.")):
@@ -97,7 +99,7 @@ def assemble(config: Config, shards: dict[str, Shard], folder: Path) -> Manifest
         colibri.pair_scales(tensors, shards, config, folder)
     pair_scales(tensors, folder)
     for name, tensor in tensors.items():
-        is_integer = tensor.encoding == INT64 and name.endswith(family.integer_tensors)
+        is_integer = tensor.encoding in INTEGERS and name.endswith(family.integer_tensors)
         if tensor.encoding not in ENCODINGS and not is_integer and not name.endswith(SCALE_SUFFIXES):
             raise ColibriError(
                 f"{name} in {folder / tensor.file} is {tensor.encoding.upper()}, with no scales that we know. Only "

@@ -10,7 +10,8 @@ def declared_context(config_json: str) -> int | None:
     """None if it declares no limit: only a client knows its family's default."""
     whole = parse_json(config_json, dict[str, Any], "config.json")
     nested = whole.get("text_config")
-    limit = (nested if isinstance(nested, dict) else whole).get("max_position_embeddings")
+    config = nested if isinstance(nested, dict) else whole
+    limit = config.get("max_position_embeddings") or config.get("model_max_length")  # the second is Inkling's
     return limit if isinstance(limit, int) and 0 < limit <= 1 << 31 else None
 
 

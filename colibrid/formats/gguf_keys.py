@@ -28,6 +28,11 @@ class Keys:
         except msgspec.ValidationError as error:
             raise ColibriError(f"{self.path}: {self._prefix}{key} can't be {value!r:.100}. {error}") from error
 
+    def get_each(self, key: str, kind: type[T]) -> list[T]:
+        """For a key that has a value for each layer, or else one for all."""
+        is_list = isinstance(self.raw(key), list)
+        return self.get(key, list[kind]) if is_list else [self.get(key, kind)]  # type: ignore[valid-type]
+
     def raw(self, key: str) -> object:
         """For a key that may have one of several types. None if it is absent."""
         return self._metadata.get(self._prefix + key)

@@ -133,7 +133,14 @@ class Manifest(Struct):
         return encoding
 
     def kv_token_bytes(self, is_quantised: bool | None = None, only_windowed: bool = False) -> int:
-        """The size of a token's KV state, before the client pads it. It follows from the projections' outputs."""
+        """The size of a token's KV state, before the client pads it."""
+        listed = self.state.layers[: -1 if self.mtp_layer is None else None]
+        values = sum(each.windowed + (0 if only_windowed else each.kept) for each in listed)
+        is_exact = self.quant in FLOATS if is_quantised is None else not is_quantised
+        return (values if listed else self._projected_values(only_windowed)) * (4 if is_exact else 2)
+
+    def _projected_values(self, only_windowed: bool) -> int:
+        """In most families, a token's KV state follows from the projections' outputs."""
         # `k_proj` counts twice, for keys and for values.
         cached = {"attn.k_proj.weight": 2, ".kv_a_proj_with_mqa.weight": 1, ".indexer.wk.weight": 1}
         cached |= {".indexer.k_layernorm.weight": 1}
@@ -145,8 +152,7 @@ class Manifest(Struct):
             for suffix, copies in cached.items():
                 if name.startswith(layers) and name.endswith(suffix) and tensor.shape:
                     values += copies * tensor.shape[0]
-        is_exact = self.quant in FLOATS if is_quantised is None else not is_quantised
-        return values * (4 if is_exact else 2)
+        return values
 
     def has_same_stamps(self) -> bool:
         return are_current(Path(self.folder), self.stamps)

@@ -36,6 +36,9 @@ def add_mtp(
     take: Callable[[dict[str, Tensor], ExpertLayout, int, Path], list[Expert]],
 ) -> None:
     """Add the MTP layer to a manifest. The model can run without it, so an incomplete one is only a warning."""
+    if f"model.layers.{layout.depth}.main_proj.weight" in tensors:
+        manifest.warnings.append("its drafter is DSpark, which is not supported, so it will draft by look-up only")
+        return
     try:
         experts = take(tensors, layout, layout.depth, Path(manifest.folder)) if layout.experts else []
     except MissingExpertError:

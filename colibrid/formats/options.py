@@ -62,7 +62,8 @@ class _Checker:
             given = config.get(key, {})
             if not isinstance(given, dict):
                 self._refuse(key, given)
-            for rope in given.values() if self._family.has_rope_by_layer_type else [given]:
+            by_kind = [given[kind] for kind in self._family.rope_kinds if kind in given]
+            for rope in given.values() if self._family.has_rope_by_layer_type else by_kind or [given]:
                 if not isinstance(rope, dict):
                     self._refuse(key, given)
                 self._check_one_rope(_without_nulls(rope), config)

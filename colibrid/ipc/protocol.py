@@ -20,7 +20,7 @@ from colibrid.common.errors import ColibriError
 from colibrid.common.model_defaults import ModelDefaults
 from colibrid.common.tasks import Task
 
-VERSION = 8
+VERSION = 9
 REQUESTS_SUFFIX = ".zmq"
 MAX_REQUEST_BYTES = 1 << 20
 MAX_TOKENS_PER_REPORT = 1 << 20
@@ -47,7 +47,7 @@ SCALES = ".scales"
 TENSOR_SCALE = ".tensor_scale"
 DENOMINATOR = ".tensor_scale_denominator"
 SCALE_SUFFIXES = (SCALES, TENSOR_SCALE, DENOMINATOR)
-INT64 = "i64"  # The encoding of a dense tensor that holds whole numbers, and no weights.
+INTEGERS = ("i32", "i64")  # The encodings of dense tensors that hold whole numbers, and no weights.
 
 ON_DISK, IN_RAM, PINNED, IN_VRAM = range(4)
 
@@ -269,8 +269,6 @@ class OpenKV(Message):
         edges = [*itertools.chain(*self.windows.ranges)]
         if any(edge % PAGE_BYTES or edge > self.block_bytes for edge in edges) or edges != sorted(set(edges)):
             raise ValueError("windows must be whole pages of a block, in order and apart")
-        if edges and self.state_bytes:
-            raise ValueError("a snapshot needs whole blocks, so a recurrent model can't have windows")
 
 
 class MatchKV(Message):

@@ -34,8 +34,8 @@ class Sequences:
         self._ram = ram
         self._clients: list[KVClient] = []
         self.slots = SlotAllocator(memory, ram)
-        self.snapshots = Snapshots(memory, disk, self.slots)
         self.windows = Windows(memory, disk, self.slots)
+        self.snapshots = Snapshots(memory, disk, self.slots, self.windows)
         disk.on_written = ram.fetcher.serve
 
     def join(self, uid: int, pid: int, is_owner: bool, identity: str, request: protocol.OpenKV) -> KVClient:

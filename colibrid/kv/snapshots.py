@@ -1,7 +1,8 @@
 """Recurrent state, which can't be cut at any token as blocks can. So a prefix is reused only where it has a snapshot.
 
 A snapshot is a leaf of the prefix tree, and is saved as a block is. It holds the recurrent state after some token, and
-a copy of the KV block that this token lies in. Sequences never share one: each restores a copy.
+a copy of the KV block that this token lies in. Sequences never share one: each restores a copy. In a model
+that has sliding windows too, it is of use only where the window before it is whole.
 """
 
 import asyncio
@@ -16,6 +17,7 @@ from colibrid.kv.clients import KVClient, Sequence
 from colibrid.kv.disk import KVDisk, warning_of
 from colibrid.kv.memory import KVMemory, KVSlot
 from colibrid.kv.slots import SlotAllocator
+from colibrid.kv.windows import Windows
 from colibrid.policy.prefixes import TOKEN_BYTES, KVBlock, snapshot_key
 from colibrid.policy.snapshots import note_use
 
@@ -35,11 +37,12 @@ def _require_own(sequence: Sequence, slots: list[int]) -> None:
 
 
 class Snapshots:
-    def __init__(self, memory: KVMemory, disk: KVDisk, slots: SlotAllocator) -> None:
+    def __init__(self, memory: KVMemory, disk: KVDisk, slots: SlotAllocator, windows: Windows) -> None:
         self._prefixes = memory.prefixes
         self._memory = memory
         self._disk = disk
         self._slots = slots
+        self._windows = windows
 
     async def allocate(self, client: KVClient, request: protocol.AllocateState) -> protocol.Slots:
         arena = _arena_of(client)
@@ -97,7 +100,10 @@ class Snapshots:
         position = kept_blocks = 0
         warning = None
         for snapshot in reversed(self._on_path(client, sequence, request.tokens)):
-            if snapshot not in self._prefixes:  # it was evicted while a later one was read
+            first = snapshot.snapshot_at // KV_BLOCK_TOKENS - client.arena.windows.blocks
+            lost, problem = await self._windows.make_whole(client, sequence, first, snapshot.number)
+            warning = problem or warning
+            if lost is not None or snapshot not in self._prefixes:  # or it was evicted during a read
                 continue
             problem = await self._copy(snapshot, KVSlot(arena, request.slot))
             if not problem:
@@ -106,8 +112,7 @@ class Snapshots:
             warning = warning_of([problem])
             self._disk.discard([snapshot])
             await asyncio.to_thread(arena.clear, request.slot)
-        while len(sequence.blocks) > kept_blocks:
-            self._memory.change_leases(sequence.blocks.pop(), -1)
+        self._windows.cut(sequence, kept_blocks)
         return protocol.Restored(position, warning)
 
     async def _copy(self, snapshot: KVBlock, target: KVSlot) -> str | None:

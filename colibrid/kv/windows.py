@@ -6,6 +6,7 @@ whole. A prefix can then be reused wherever the window before it is whole in mem
 
 import asyncio
 from functools import partial
+from typing import NamedTuple
 
 from colibrid.common.errors import ColibriError
 from colibrid.ipc import protocol
@@ -14,6 +15,11 @@ from colibrid.kv.disk import KVDisk, warning_of
 from colibrid.kv.memory import KVMemory
 from colibrid.kv.slots import SlotAllocator
 from colibrid.policy.prefixes import KVBlock
+
+
+class WindowResult(NamedTuple):
+    lost: int | None  # the number of the first block that can't be made whole
+    warning: str | None
 
 
 class Windows:
@@ -49,22 +55,33 @@ class Windows:
         count = len(sequence.blocks)
         warning = None
         while count:
-            window = sequence.blocks[max(0, count - client.arena.windows.blocks) : count]
-            for block in window:  # again, if a later window was tried first
-                self.lease(client, sequence, block)
-            trimmed = [block for block in window if self._memory.slots[block].is_trimmed]
-            if lost := [block for block in trimmed if not block.is_saved]:
-                count = lost[0].number
-            elif trimmed:
-                self.advance(client, sequence, window[0].number, range(0))  # which may make the room
-                warning = await self._read_windows(client, trimmed) or warning
-            else:
+            lost, problem = await self.make_whole(client, sequence, count - client.arena.windows.blocks, count)
+            warning = problem or warning
+            if lost is None:
                 break
+            count = lost
+        self.cut(sequence, count)
+        return protocol.Restored(count * protocol.KV_BLOCK_TOKENS, warning)
+
+    async def make_whole(self, client: KVClient, sequence: Sequence, first: int, stop: int) -> WindowResult:
+        """Read again the windows of those of the sequence's blocks, from `first` to `stop`, that were trimmed."""
+        window = sequence.blocks[max(0, first) : stop]
+        warning = None
+        for block in window:  # again, if a later window was tried first
+            self.lease(client, sequence, block)
+        while trimmed := [block for block in window if self._memory.slots[block].is_trimmed]:
+            if lost := [block for block in trimmed if not block.is_saved]:
+                return WindowResult(lost[0].number, warning)
+            self.advance(client, sequence, window[0].number, range(0))  # which may make the room
+            warning = await self._read_windows(client, trimmed) or warning
+        return WindowResult(None, warning)
+
+    def cut(self, sequence: Sequence, count: int) -> None:
+        """Leave the sequence only its first `count` blocks."""
         while len(sequence.blocks) > count:
             block = sequence.blocks.pop()
             self._memory.change_leases(block, -1)
             self.release(sequence, [block])
-        return protocol.Restored(count * protocol.KV_BLOCK_TOKENS, warning)
 
     async def _read_windows(self, client: KVClient, blocks: list[KVBlock]) -> str | None:
         """Make trimmed blocks whole from their files. Returns a warning if any is lost."""

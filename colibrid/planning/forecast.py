@@ -93,7 +93,13 @@ def _read_by_each_token(manifest: Manifest, dense_sizes: dict[str, int]) -> tupl
     if "lm_head.weight" in manifest.dense:
         unread += ("model.embed_tokens.",)
     dense_bytes = sum(nbytes for name, nbytes in dense_sizes.items() if not name.startswith(unread))
-    return dense_bytes, manifest.top_k * len(manifest.main_layers)
+    for layer, state in enumerate(manifest.state.layers):
+        if state.passes > 1:
+            layer_bytes = sum(
+                nbytes for name, nbytes in dense_sizes.items() if name.startswith(f"model.layers.{layer}.")
+            )
+            dense_bytes += (state.passes - 1) * layer_bytes
+    return dense_bytes, manifest.top_k * sum(map(manifest.state.passes_of, manifest.main_layers))
 
 
 def _windows_of(manifest: Manifest, is_quantised: bool | None = None) -> WindowShape:

@@ -90,7 +90,9 @@ def test_a_constructed_head_of_a_qwen(sandbox, tmp_path, family, quant):
     assert (report["token_ids"], report["accepted_tokens"], report["forwards"]) == (SCRIPT, 18, 7)
 
 
-@pytest.mark.parametrize("family", ["glm", "glm4", "glm4-lite", "deepseek-v32", "qwen35-dense"])
+@pytest.mark.parametrize(
+    "family", ["glm", "glm4", "glm4-lite", "deepseek-v32", "qwen35-dense", "deepseek-v4", "glm5-next"]
+)
 def test_a_random_head_changes_no_sampled_token(sandbox, tmp_path, family):
     folder = tiny.write_model(tmp_path / "m", **tiny.REFERENCES[family])
     with closing(Runner(folder, None, 100, None, None)) as runner:

@@ -48,7 +48,7 @@ def test_nvfp4_keeps_its_values_when_it_is_pulled(sandbox, tmp_path, flags):
     for matrix, values in zip(expert_of("pulled", 0).values(), (both[::2], both[1::2], down), strict=True):
         assert matrix.encoding == "gguf-nvfp4-scaled-v1"
         np.testing.assert_array_equal(matrix.to_float32(), values)
-    assert expert_of("pulled", 1)["up"].encoding == "int4-tile-v1"
+    assert expert_of("pulled", 1)["up"].encoding == "int8-tile-v1"
     sandbox.colibrid("verify", "pulled")
 
 

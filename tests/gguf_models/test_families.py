@@ -38,6 +38,9 @@ MODELS = {
     "qwen35-dense": tiny.QWEN35_DENSE | tiny.WITH_HEAD,
     "qwen3-next": tiny.QWEN3_NEXT | tiny.WITH_HEAD,
     "flash-next": tiny.FLASH_NEXT | tiny.WITH_HEAD,
+    "deepseek-v4": tiny.V4_RELEASED,
+    "glm5-next": tiny.GLM5_NEXT,
+    "inkling": tiny.INKLING,
 }
 
 
@@ -55,6 +58,13 @@ def test_it_matches_its_checkpoint_in_any_chunks(sandbox, tmp_path, name):
     np.testing.assert_allclose(found, logits(folder), atol=1e-4)
     assert found.tobytes() == logits(path, prefill_chunk=1, threads=1).tobytes()
     assert not sandbox.model_status("m")["warnings"]
+
+
+def test_glm_5_3_by_the_name_that_forks_gave_it(sandbox, tmp_path):
+    folder = tiny.write_model(tmp_path / "checkpoint", **MODELS["glm5-next"])
+    np.testing.assert_allclose(
+        logits(write_gguf(folder, tmp_path / "m.gguf", called="glm5next")), logits(folder), atol=1e-4
+    )
 
 
 def test_an_older_file_keeps_its_latent_matrix_whole(sandbox, tmp_path):

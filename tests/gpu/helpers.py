@@ -11,7 +11,10 @@ LIBRARIES = [
     "core",
     "recurrent",
     "sparse",
+    "compressed",
     "streams",
+    "block_residuals",
+    "clipping",
     *dict.fromkeys(encoding.kernels for encoding in ENCODINGS.values()),
 ]
 # Sixteen experts of 1.1 MB in int4: one to a slab.

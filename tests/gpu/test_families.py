@@ -97,7 +97,16 @@ def test_a_checkpoint(daemon, tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "quant"), [("f32", "int4-experts"), ("glm-odd", "int4"), ("gemma4", "int8"), ("flash-next", "int4")]
+    ("name", "quant"),
+    [
+        ("f32", "int4-experts"),
+        ("glm-odd", "int4"),
+        ("gemma4", "int8"),
+        ("flash-next", "int4"),
+        ("deepseek-v4", "int4"),
+        ("glm5-next", "int8"),
+        ("inkling-text", "int4"),
+    ],
 )
 def test_a_converted_model(daemon, tmp_path, name, quant):
     folder = tiny.write_model(tmp_path / name, **tiny.REFERENCES[name])
@@ -116,7 +125,7 @@ def test_a_container_whose_experts_are_not_all_encoded_alike(daemon, tmp_path):
     has_the_cpus_bits(daemon, tmp_path / "container")
 
 
-@pytest.mark.parametrize("family", ["glm", "glm4", "qwen35", "flash-next"])
+@pytest.mark.parametrize("family", ["glm", "glm4", "qwen35", "flash-next", "deepseek-v4", "glm5-next"])
 def test_an_mtp_head_drafts_the_same_tokens(daemon, tmp_path, family):
     def drafts(runner):
         forward = runner.engine.forward_mtp
@@ -135,7 +144,7 @@ def test_an_mtp_head_drafts_the_same_tokens(daemon, tmp_path, family):
     assert results == dict.fromkeys(results, results[None])
 
 
-@pytest.mark.parametrize("name", ["f32", "flash-next-text"])
+@pytest.mark.parametrize("name", ["f32", "flash-next-text", "deepseek-v4-rates", "inkling-text"])
 def test_several_requests_share_a_pass(daemon, tmp_path, name):
     def together(runner):
         engine = runner.engine

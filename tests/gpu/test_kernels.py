@@ -5,7 +5,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from colibri_client.gpu import checks
+from colibri_client.gpu import trial_models
 from colibri_client.layers.attention import Attention
 from colibri_client.layers.indexer import Indexer
 from colibri_client.layers.latent import LatentAttention
@@ -19,7 +19,17 @@ from colibri_kernels.common.layout import padded
 from colibri_kernels.cuda.launches import attention as attention_launches
 from colibri_kernels.cuda.library import load_library
 from colibri_kernels.cuda.lowering import LOWERINGS
-from colibri_kernels.ops import OpList, attention, dense, mixture, recurrent, sparse, streams
+from colibri_kernels.ops import (
+    OpList,
+    attention,
+    block_residuals,
+    compressed,
+    dense,
+    mixture,
+    recurrent,
+    sparse,
+    streams,
+)
 from colibri_kernels.ops.attention import Heads, LatentHeads
 from colibri_kernels.quant.encodings import ENCODINGS
 from tests.gpu.helpers import agree, random_weights
@@ -187,22 +197,24 @@ def test_a_router_that_is_given_nans_still_chooses_distinct_experts(card, pool):
     agree(card, pool, recorded, weights, [range(1)], {logits: np.nan})
 
 
-def test_every_op_has_a_lowering_but_the_table_of_sines():
-    modules = (dense, attention, sparse, recurrent, streams, mixture)
+def test_every_op_has_a_lowering_but_the_tables_of_positions():
+    modules = (dense, attention, sparse, compressed, recurrent, streams, block_residuals, mixture)
     classes = {each for module in modules for each in vars(module).values() if hasattr(each, "_fields")}
     defined = {each.__name__ for each in classes if each.__module__ in {module.__name__ for module in modules}}
     not_ops = {"Heads", "DeltaHeads", "LatentHeads", "KVRegion", "Selection", "Routing", "ExpertShape", "PrefetchHint"}
-    assert defined - not_ops - {each.__name__ for each in LOWERINGS} == {"FillRopeTable", "RunExperts"}
+    unlowered = defined - not_ops - {each.__name__ for each in LOWERINGS}
+    assert unlowered == {"FillRopeTable", "FillLogScales", "RunExperts"}
 
 
 def test_a_clients_checks_run_every_kernel(card, pool, emulator):
+    optional = (trial_models.hybrid_trials, trial_models.compressed_trials, trial_models.looped_trials)
+    libraries = ("core", "recurrent", "sparse", "compressed", "streams", "block_residuals", "clipping", "f32")
     for trials, kernels in (
-        ([*checks.core_trials("f16"), *checks.core_trials("f32")], load_library("core").keys() | load_library("f32")),
         (
-            [*checks.hybrid_trials("f16"), *checks.hybrid_trials("f32")],
-            {name for library in ("recurrent", "sparse", "streams") for name in load_library(library)},
+            [trial for of in (trial_models.core_trials, *optional) for kv in ("f16", "f32") for trial in of(kv)],
+            {name for library in libraries for name in load_library(library)},
         ),
-        (checks.encoding_trials("gguf-q4_k-v1"), load_library("q4_k").keys() - {"matrix_product"}),
+        (trial_models.encoding_trials("gguf-q4_k-v1"), load_library("q4_k").keys() - {"matrix_product"}),
     ):
         emulator.launched.clear()
         for trial in trials:
@@ -212,7 +224,7 @@ def test_a_clients_checks_run_every_kernel(card, pool, emulator):
 
 @pytest.mark.parametrize("encoding", {each.kernels: name for name, each in ENCODINGS.items()}.values())
 def test_a_clients_check_of_an_encoding_compares_real_numbers(card, pool, encoding):
-    for trial in checks.encoding_trials(encoding):
+    for trial in trial_models.encoding_trials(encoding):
         assert list(trial.differences(card, pool)) == []
         products = trial.expected.array(trial._operands()[-1])
         assert np.isfinite(products).all()

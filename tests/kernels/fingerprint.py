@@ -24,7 +24,7 @@ def add_models(sandbox, folder):
     sandbox.colibrid("add", tiny.write_model(folder / "odd", **tiny.REFERENCES["odd-f16"]))
     sandbox.colibrid("pull", tiny.write_model(folder / "quantised"))
     sandbox.colibrid("add", tiny.write_model(folder / "normed", **tiny.REFERENCES["olmoe"]))
-    families = ("glm-odd", "gemma4", "qwen35", "gpt-oss")
+    families = ("glm-odd", "gemma4", "qwen35", "gpt-oss", "deepseek-v4", "glm5-next", "inkling")
     for name in families:
         sandbox.colibrid("pull", tiny.write_model(folder / name, **tiny.REFERENCES[name]))
     return ["odd", "quantised", "normed", *families]

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from colibri_kernels.common.layout import KV_BLOCK, activation_width, kv_head_values, padded, zeros
-from colibri_kernels.cpu.steps import attention
+from colibri_kernels.cpu.steps import NO_ROWS, attention
 from tests.kernels.helpers import run, same_bits
 
 heads = st.builds(
@@ -45,7 +45,18 @@ def attend(pool, encoding, heads, tokens, window, splits=0, sinks=None):
     partials.fill(np.nan)
     run(pool, attention.fill_rope_table, positions, frequencies(heads.dim), 1.0, rope_table)
     run(pool, attention.append, qkv, rope_table, heads, location)
-    run(pool, attention.attend, qkv, heads, location, window, 0.4, partials, out, sinks)
+    run(
+        pool,
+        attention.attend,
+        qkv,
+        heads,
+        location,
+        window,
+        0.4,
+        partials,
+        out,
+        NO_ROWS if sinks is None else sinks[None],
+    )
     return out[:, : heads.queries * heads.dim]
 
 

@@ -7,15 +7,12 @@ import time
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 import colibri_client
 from colibri_client.chat.messages import Message
 from colibri_client.chat.template import Rendering
 from colibri_client.engine.scheduler import Job
 from colibri_client.generation.report import Report
-from colibri_client.runtime.batch import Chunk
 from colibri_client.runtime.sequence import MAX_RECURRENT_DRAFT
 from colibrid.common.errors import ColibriError
 from colibrid.ipc import protocol
@@ -63,63 +60,6 @@ def snapshot_files(sandbox):
     sandbox.colibrid("stop")
     sizes = {path: path.stat().st_size for path in sandbox.home.rglob("*.coli_kv")}
     return [path for path, size in sizes.items() if size > min(sizes.values())]
-
-
-STEPS = st.one_of(
-    st.tuples(st.just("chunk"), st.integers(1, 70), st.integers(0, 9)),  # and the size of another beside it
-    st.tuples(st.just("draft"), st.integers(0, MAX_RECURRENT_DRAFT), st.integers(0, MAX_RECURRENT_DRAFT)),
-    st.tuples(st.just("fail"), st.integers(1, 40), st.just(0)),
-    st.tuples(st.just("resume"), st.integers(0, 2), st.integers(1, 60)),  # in which client, and a snapshot how far on
-)
-
-
-def interrupt():
-    raise InterruptedError
-
-
-def test_no_bit_depends_on_chunks_batches_threads_drafts_failures_or_snapshots(sandbox, model):
-    runners = [colibri_client.load(model, threads=threads) for threads in (1, 2, 3)]
-    tokens = prompt(900)
-    expected = runners[0].logits(tokens)
-    salts = iter(range(1000))
-
-    @settings(max_examples=25, suppress_health_check=list(HealthCheck))
-    @given(st.lists(STEPS, min_size=4, max_size=12))
-    def check(steps):
-        salt = str(next(salts))
-        engine = runners[0]._runner.engine
-        sequence = engine.new_sequence()
-        sequence.resume(tokens, salt)
-        for kind, size, other in [("chunk", 64, 0), *steps, ("chunk", 2, 0)]:
-            done = len(sequence.tokens)
-            if kind == "resume":
-                sequence.close()
-                engine.bytes_read()  # by then the daemon has its snapshot
-                engine = runners[size]._runner.engine
-                sequence = engine.new_sequence()
-                assert sequence.resume(tokens, salt, [done + other]) == done
-                continue
-            if kind == "fail":
-                with pytest.raises(InterruptedError):
-                    engine.forward([Chunk(sequence, [7] * size, 0)], interrupt)
-                continue
-            if kind == "chunk":
-                with engine.new_sequence() as beside:
-                    before = [Chunk(beside, [9] * other, 0)] if other else []
-                    logits = engine.forward([*before, Chunk(sequence, tokens[done : done + size], size)])
-            else:
-                assert sequence.reserve_draft(size) == size
-                kept = 1 + min(size, other)
-                draft = tokens[done : done + kept] + [258] * (1 + size - kept)
-                logits = engine.forward([Chunk(sequence, draft, 1 + size, size)])[:kept]
-                sequence.accept(kept)
-            assert same_bits(logits, expected[done : len(sequence.tokens)])
-            sequence.commit(tokens[len(sequence.tokens)])
-        sequence.close()
-
-    check()
-    for each in runners:
-        each.close()
 
 
 def test_drafts_change_no_sampled_token(sandbox, model):

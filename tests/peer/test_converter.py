@@ -22,6 +22,7 @@ from tests.gguf_models.test_families import logits
 from tests.peer.test_llama_cpp import FAMILIES, TEXTS, TRUNCATED_YARN, peer
 from tests.support import tiny, turns
 from tests.support.api import tokenizer_with
+from tests.support.frontier_releases import RELEASES
 from tests.support.gpt_oss import write_mxfp4
 
 pytestmark = pytest.mark.timeout(1200)
@@ -30,6 +31,8 @@ _SIZES = tiny.WITH_HEAD | {"linear_key_head_dim": 37, "vocab_size": 260}
 _NGRAMS = {"hidden_size": 44, "ple_embed_dim": 44}  # llama.cpp has these of one size too
 # The converter has other defaults for these than transformers has. Every release states them.
 _SIGMOID = {"scoring_func": "sigmoid", "norm_topk_prob": True, "vocab_size": 260}
+_STREAMS = {"hc_mult": 4, "hc_sinkhorn_iters": 20, "hc_eps": 1e-6, "index_head_dim": 64}
+_GLM5 = {"mla_use_nope": True, "routed_scaling_factor": 2.5, "is_multimodal": True}
 MODELS = {
     "Qwen3_5MoeForConditionalGeneration": tiny.QWEN35 | _SIZES | {"is_multimodal": True},
     "Qwen3_5ForConditionalGeneration": tiny.QWEN35_DENSE | _SIZES | {"is_multimodal": True},
@@ -39,6 +42,8 @@ MODELS = {
     "Glm4MoeLiteForCausalLM": tiny.REFERENCES["glm4-lite"] | _SIGMOID | {"routed_scaling_factor": 1.8},
     "DeepseekV32ForCausalLM": FAMILIES["deepseek-v32"] | _SIGMOID | {"routed_scaling_factor": 2.5},
     "MiniMaxM2ForCausalLM": tiny.REFERENCES["minimax"] | {"scoring_func": "sigmoid", "vocab_size": 260},
+    "Glm5NextForConditionalGeneration": tiny.GLM5_NEXT | _SIGMOID | _STREAMS | _GLM5,
+    "Inkling2LoopForConditionalGeneration": tiny.INKLING | {"is_multimodal": True},
 }
 
 
@@ -105,6 +110,26 @@ def test_gpt_oss_as_it_is_released(sandbox, tmp_path, source):
         assert np.median(np.abs(ours - theirs.scores[: len(tiny.TOKENS)])) < 0.02
 
 
+def test_deepseek_v4_as_it_is_released(sandbox, tmp_path, source):
+    """The converter takes only MXFP4 experts. Both engines round those products' inputs, each in its own way."""
+    stated = {"scoring_func": "sqrtsoftplus", "n_shared_experts": 1, "routed_scaling_factor": 1.5}
+    config, encode = RELEASES["deepseek_v4"]
+
+    def quantise_experts(weights):
+        for name in [name for name in weights if ".experts." in name]:
+            weights.update(encode(name, weights.pop(name))[0])
+
+    folder = tiny.write_model(tmp_path / "checkpoint", edit=quantise_experts, **config | _SIGMOID | _STREAMS | stated)
+    path = convert(source, folder, "DeepseekV4ForCausalLM", tmp_path / "m.gguf")
+    convert(source, folder, "DeepseekV4ForCausalLM", tmp_path / "mtp-m.gguf", "--mtp")
+    ours = logits(path)
+    np.testing.assert_allclose(ours, logits(folder), atol=1e-4)
+    assert np.median(np.abs(head_logits(path) - head_logits(folder))) < 0.02  # one of its matrices becomes Q8_0
+    with peer(path) as theirs:
+        theirs.eval(tiny.TOKENS)
+        assert np.median(np.abs(ours - theirs.scores[: len(tiny.TOKENS)])) < 0.02
+
+
 @pytest.mark.parametrize(
     ("family", "file"),
     [
@@ -142,7 +167,9 @@ def test_our_template_for_deepseek_v32_writes_turns_as_llama_cpps_does(source, t
         return tokenizer.decode(tokens).replace("<\uff5cend\u2581of\u2581sentence\uff5c>", "<|end|>")
 
     # Without reasoning, the release's code writes only the closing marker.
-    assert rendered(deepseek_template.TEMPLATE) == rendered(theirs).replace("<think></think>", "</think>")
+    assert rendered(deepseek_template.TEMPLATES["deepseek_v32"]) == rendered(theirs).replace(
+        "<think></think>", "</think>"
+    )
 
 
 def test_gpt_osss_template(source):

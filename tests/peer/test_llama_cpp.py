@@ -39,13 +39,16 @@ def peer(path, context=512, **options):
 TRUNCATED_YARN = {"rope_scaling": tiny.GPT_OSS["rope_scaling"] | {"truncate": True}}
 # Those that llama.cpp can load. Its OLMoE has no grouped queries, and its indexer needs a power of two.
 # Flash-Next meets it in test_converter.py, since the tests' own file has the compress ratios of 0 that it misreads.
-FAMILIES = {name: MODELS[name] for name in MODELS if name not in ("glm-odd", "flash-next")} | {
+_ELSEWHERE = ("glm-odd", "flash-next")
+FAMILIES = {name: MODELS[name] for name in MODELS if name not in _ELSEWHERE} | {
     "olmoe": {"model_type": "olmoe", "num_key_value_heads": 4},
     "glm": tiny.GLM | {"index_head_dim": 64},
     # For this family llama.cpp takes mscale to be 1, as the release has it.
     "deepseek-v32": MODELS["deepseek-v32"]
     | {"index_head_dim": 64, "rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
     "gpt-oss": MODELS["gpt-oss"] | TRUNCATED_YARN,
+    "deepseek-v4": MODELS["deepseek-v4"] | {"index_head_dim": 64, "hc_mult": 4, "num_nextn_predict_layers": 0},
+    "glm5-next": MODELS["glm5-next"] | {"index_head_dim": 64},
     # Its DeltaNet's keys and values are of one size.
     **{name: MODELS[name] | {"linear_key_head_dim": 37} for name in ("qwen35", "qwen35-dense", "qwen3-next")},
 }

@@ -5,8 +5,14 @@ import torch
 import transformers
 
 
+def model_class(folder):
+    """These multimodal families have no class that loads only their text model."""
+    is_whole = transformers.AutoConfig.from_pretrained(folder).model_type in ("glm5_next", "inkling2_loop")
+    return transformers.AutoModelForImageTextToText if is_whole else transformers.AutoModelForCausalLM
+
+
 def reference_logits(folder, tokens):
-    model = transformers.AutoModelForCausalLM.from_pretrained(
+    model = model_class(folder).from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
     with torch.no_grad():

@@ -23,7 +23,7 @@ CHECKED = {"model_type", "quantization_config", "layer_types", "per_layer_config
 READ_BY_THE_DAEMON = {
     "qwen3_moe": {"decoder_sparse_step", "mlp_only_layers"},
     "qwen3_next": {"decoder_sparse_step", "mlp_only_layers"},
-    **{name: {"mlp_layer_types"} for name in ("deepseek_v32", "glm4_moe_lite", "glm_moe_dsa")},
+    **{name: {"mlp_layer_types"} for name in ("deepseek_v32", "glm4_moe_lite", "glm_moe_dsa", "glm5_next_text")},
     "gemma4_text": {"rope_theta"},
 }
 NO_EFFECT = {
@@ -59,22 +59,26 @@ NO_EFFECT_IN = {
         *("tie_word_embeddings", "output_cross_attentions"),  # for parts that we don't run
         *("head_dim", "partial_rotary_factor", "rope_parameters", "rope_scaling", "rope_theta"),  # only validated
     },
+    "deepseek_v4": {"expert_dtype"},  # each matrix is known by its own tensors
+    "inkling2_loop_text": {"mlp_layer_types", "rope_parameters", "rope_scaling", "rope_theta"},  # only validated
     "gpt_oss": {"mlp_layer_types"},  # only validated
     **{name: {"qk_head_dim"} for name in SIGMOID},  # the sum of two others
+    "glm5_next_text": {"qk_head_dim", "number_of_conv_states"},
     "gemma4_text": {"vocab_size_per_layer_input", "mlp_layer_types"},  # with no per-layer inputs; only validated
 }
 TINY = {
     config.get("model_type", "granitemoe"): config
     for config in reversed(tiny.REFERENCES.values())
     if "is_multimodal" not in config
-}
+} | {"glm5_next_text": tiny.GLM5_NEXT}
 DECODERS = sorted(name for name, family in FAMILIES.items() if not (family.is_multimodal or family.is_encoder))
 DECODERS.remove("kimi_k2")  # transformers knows it only as DeepSeek V3
 
 
 def accounted_for(name):
     family = FAMILIES[name]
-    read = inspect.getmodule(models.BUILDERS[name]).Config.__struct_fields__
+    module = inspect.getmodule(models.BUILDERS[name])
+    read = {*module.Config.__struct_fields__, *getattr(module, "Schedule", module.Config).__struct_fields__}
     tables = (family.defaults, family.supported, family.supported_outside_rope)
     harmless = " ".join(NO_EFFECT.values()).split()
     return set().union(read, *tables, CHECKED, READ_BY_THE_DAEMON.get(name, ()), harmless, NO_EFFECT_IN.get(name, ()))
@@ -112,7 +116,9 @@ def test_a_familys_keys(tmp_path, monkeypatch, name):
     config = json.loads((folder / "config.json").read_text())
     strays = tiny.CONFIG.keys() - declared_by(kind) - {"model_type"}
     (folder / "config.json").write_text(json.dumps({key: config[key] for key in config.keys() - strays}))
-    keys = {key for key in declared_by(kind) | asked_of(kind, folder, monkeypatch) if not key.startswith("_")}
+    model_kind = transformers.AutoModel if name == "glm5_next_text" else transformers.AutoModelForCausalLM
+    asked = asked_of(kind, folder, monkeypatch, model_kind)
+    keys = {key for key in declared_by(kind) | asked if not key.startswith("_")}
     assert {"is_causal", "hidden_size", "rope_scaling"} <= keys
     unknown = sorted(keys - accounted_for(name))
     assert not unknown, f"implement or refuse these, or list them as having no effect: {unknown}"
@@ -131,7 +137,7 @@ def test_berts_keys(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if family.is_multimodal])
 def test_the_keys_around_a_text_model(name):
     keys = declared_by(transformers.CONFIG_MAPPING[name]) - declared_by(transformers.CONFIG_MAPPING[f"{name}_text"])
-    for_other_inputs = re.compile(r"(vision|audio)_config|(image|video|audio|vision_\w+|[be]o[ia])_token_(id|index)")
+    for_other_inputs = re.compile(r"(vision|audio)_config|(image|video|audio|vision|[be]o[ia])\w*_token_(id|index)")
     assert {key for key in keys if not for_other_inputs.fullmatch(key)} == {"text_config"}
 
 

@@ -14,11 +14,11 @@ from colibri_client.chat import template
 from colibri_client.engine.runner import Runner
 from tests.client.test_mtp import head_logits
 from tests.real.measures import compare
-from tests.real.reference import reference_logits
+from tests.real.reference import model_class, reference_logits
 from tests.support import tiny
 
 pytestmark = pytest.mark.timeout(1200)
-HYBRIDS = ("qwen35", "qwen35-dense", "qwen3-next", "flash-next", "flash-next-text")
+HYBRIDS = ("qwen35", "qwen35-dense", "qwen3-next", "flash-next", "flash-next-text", "deepseek-v4", "glm5-next")
 
 
 class FixedClock(datetime):
@@ -51,10 +51,68 @@ def test_tiny_models_and_their_recording(sandbox, tmp_path, name):
 @pytest.mark.parametrize("as_published", [True, False], ids=["published names", "its own names"])
 def test_a_model_that_transformers_saved(sandbox, tmp_path, name, as_published):
     small = tiny.write_model(tmp_path / name, **tiny.REFERENCES[name])
-    model = transformers.AutoModelForCausalLM.from_pretrained(small)
+    model = model_class(small).from_pretrained(small)
     model.save_pretrained(tmp_path / "saved", max_shard_size="500KB", save_original_format=as_published)
     with colibri_client.load(tmp_path / "saved") as saved, colibri_client.load(small) as original:
         assert (saved.logits(tiny.TOKENS) == original.logits(tiny.TOKENS)).all()
+
+
+@pytest.mark.parametrize("name", ["inkling", "inkling-text"])
+def test_an_inkling_that_transformers_saved_with_its_published_names(sandbox, tmp_path, name):
+    test_a_model_that_transformers_saved(sandbox, tmp_path, name, as_published=True)
+
+
+def rms_normed(x, weight):
+    return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-5) * weight
+
+
+def test_deepseek_v4s_mtp_head_is_one_more_of_transformers_layers(sandbox, tmp_path):
+    """Its input is each of the model's last streams, joined with the next token."""
+    folder = tiny.write_model(tmp_path / "whole", **tiny.V4_RELEASED)
+    weights = tiny.tensors(tiny.CONFIG | tiny.V4_RELEASED)
+
+    def take_the_head(made):
+        for name in made:
+            made[name] = weights.get(f"mtp.0.{name.removeprefix('layers.0.')}", weights.get(name))
+
+    one_layer = tiny.DEEPSEEK_V4 | {"num_hidden_layers": 1, "compress_ratios": [0], "num_hash_layers": 0}
+    alone = tiny.write_model(tmp_path / "head", edit=take_the_head, **one_layer)
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    whole, alone = (load(each, experts_implementation="eager") for each in (folder, alone))
+    streams = []
+    whole.model.hc_head.register_forward_pre_hook(lambda _, inputs: streams.append(inputs[0][0].numpy()))
+    with torch.no_grad():
+        whole(torch.tensor([tiny.TOKENS[:40]]))
+        token = rms_normed(weights["embed.weight"][tiny.TOKENS[1:41]], weights["mtp.0.enorm.weight"])
+        joined = rms_normed(streams[0], weights["mtp.0.hnorm.weight"]) @ weights["mtp.0.h_proj.weight"].T
+        joined += (token @ weights["mtp.0.e_proj.weight"].T)[:, None]
+        alone.model.layers[0].register_forward_pre_hook(lambda *_: (torch.tensor(joined[None]),))
+        expected = alone(torch.tensor([tiny.TOKENS[:40]])).logits[0].numpy()
+    np.testing.assert_allclose(head_logits(folder), expected, atol=1e-4)
+
+
+def test_glm_5_3s_mtp_head_is_transformers_sublayers_over_a_plain_residual(sandbox, tmp_path):
+    config = tiny.GLM5_NEXT | {"index_topk": 12, "is_multimodal": True}
+    folder = tiny.write_model(tmp_path / "whole", **config)
+    weights = tiny.tensors(tiny.CONFIG | config)
+    head = {name.removeprefix("model.layers.4."): x for name, x in weights.items() if ".layers.4." in name}
+
+    def take_the_head(made):
+        made.update({name: head[x] for name in made if (x := name.removeprefix("model.layers.0.")) in head})
+
+    one_layer = {"num_hidden_layers": 1, "num_nextn_predict_layers": 0, "first_k_dense_replace": 0}
+    one_layer |= {"layer_types": ["full_attention"], "mlp_layer_types": ["sparse"]}
+    alone = tiny.write_model(tmp_path / "head", edit=take_the_head, **config | one_layer)
+    whole, alone = (model_class(each).from_pretrained(each).model.language_model for each in (folder, alone))
+    with torch.no_grad():
+        states = whole(torch.tensor([tiny.TOKENS[:40]])).last_hidden_state[0].numpy()
+        token = rms_normed(weights["model.embed_tokens.weight"][tiny.TOKENS[1:41]], head["enorm.weight"])
+        joined = np.hstack([token, rms_normed(states, head["hnorm.weight"])]) @ head["eh_proj.weight"].T
+        x, layer = torch.tensor(joined[None]), alone.layers[0]
+        x = x + layer.self_attn(layer.input_layernorm(x), attention_mask=torch.arange(41)[None])[0]
+        x = x + layer.mlp(layer.post_attention_layernorm(x))
+    expected = rms_normed(x[0].numpy(), head["shared_head.norm.weight"]) @ weights["lm_head.weight"].T
+    np.testing.assert_allclose(head_logits(folder), expected, atol=1e-4)
 
 
 def test_a_qwens_mtp_head_is_one_more_of_transformers_layers(sandbox, tmp_path):

@@ -9,6 +9,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from safetensors.numpy import load_file
 
+from tests.support import gguf_frontier
 from tests.support.gguf_hybrids import flash_next_metadata, hybrid_metadata, hybrid_tensors
 from tests.support.shapes import HYBRID
 
@@ -31,7 +32,9 @@ ARCHITECTURES = {
     "qwen3_5_text": "qwen35",
     "qwen3_5_moe_text": "qwen35moe",
     "qwen4_exp_text": "qwen35moe",  # The package has no table for it, and most of its names are these.
+    **dict.fromkeys(gguf_frontier.NAMES, "glm-dsa"),  # likewise for GLM-5.3, and the other two need none
 }
+OWN_NAMES = {"qwen4_exp_text": "qwen4exp", "deepseek_v32": "deepseek32"} | gguf_frontier.NAMES
 KEYS = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
@@ -96,6 +99,8 @@ def _particulars(config, family):
             yield "rope.scaling.yarn_truncate", True
         if "mscale_all_dim" in yarn:
             yield "rope.scaling.yarn_log_multiplier", yarn["mscale_all_dim"] / 10
+    if family in gguf_frontier.NAMES:
+        yield from gguf_frontier.metadata(config)
     if family == "gemma4_text":
         yield "attention.sliding_window_pattern", (slides := [x == "sliding_attention" for x in config["layer_types"]])
         counts = (config["num_global_key_value_heads"], config["num_key_value_heads"])
@@ -195,6 +200,36 @@ def _encoded(values, encoding):
     return gguf.quantize(np.ascontiguousarray(values, np.float32), encoding)
 
 
+def layout(config, weights, is_latent_split=True, called=None):
+    """The file's architecture, its metadata apart from the vocabulary, and its tensors."""
+    family = config["model_type"]
+    called = called or OWN_NAMES.get(family, ARCHITECTURES[family])
+    metadata = _metadata(config, called)
+    if family == "qwen4_exp_text":
+        metadata |= {f"{called}.{key}": x for key, x in flash_next_metadata(config, weights)}
+    if family in HYBRID:
+        weights = dict(hybrid_tensors(weights, config))
+    if family in gguf_frontier.NAMES:
+        weights = gguf_frontier.tensors(weights, config)
+    [kind] = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == ARCHITECTURES[family]]
+    names = gguf.get_tensor_name_map(kind, config["num_hidden_layers"] + 1)
+    tensors = {
+        names.get_name(name, (".weight", ".bias", ".scale")) or name: values
+        for name, values in _rearranged(weights, config, is_latent_split)
+    }
+    return called, metadata, tensors
+
+
+def add_metadata(writer, metadata):
+    for key, value in metadata.items():
+        if isinstance(value, np.ndarray):
+            writer.add_key_value(key, value.tolist(), gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
+        elif value is not None:
+            writer.add_key_value(
+                key, value, gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            )
+
+
 def write_gguf(
     folder, path, encoding=Type.F32, metadata=None, edit=None, tensors_per_file=0, is_latent_split=True, called=None
 ):
@@ -203,35 +238,14 @@ def write_gguf(
     `called` is another name for its architecture.
     """
     config = json.loads((folder / "config.json").read_text())
-    architecture = ARCHITECTURES[config["model_type"]]
     weights = {name: x for file in sorted(folder.glob("*.safetensors")) for name, x in load_file(file).items()}
-    if config["model_type"] == "qwen4_exp_text":
-        called = "qwen4exp"
-        metadata = {f"{called}.{key}": x for key, x in flash_next_metadata(config, weights)} | (metadata or {})
-    if config["model_type"] == "deepseek_v32":
-        called = "deepseek32"
-    if config["model_type"] in HYBRID:
-        weights = dict(hybrid_tensors(weights, config))
-    [kind] = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
-    names = gguf.get_tensor_name_map(kind, config["num_hidden_layers"] + 1)
-    tensors = {
-        names.get_name(name, (".weight", ".bias", ".scale")) or name: values
-        for name, values in _rearranged(weights, config, is_latent_split)
-    }
-    architecture = called or architecture
+    architecture, keys, tensors = layout(config, weights, is_latent_split, called)
     if edit:
         edit(tensors)
     path.parent.mkdir(parents=True, exist_ok=True)
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=tensors_per_file)
-    for key, value in (
-        _metadata(config, architecture) | _vocabulary(folder, config["vocab_size"]) | (metadata or {})
-    ).items():
-        if isinstance(value, np.ndarray):
-            writer.add_key_value(key, value.tolist(), gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
-        elif value is not None:
-            writer.add_key_value(
-                key, value, gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-            )
+    vocabulary = _vocabulary(folder, config.get("unpadded_vocab_size", config["vocab_size"]))
+    add_metadata(writer, keys | vocabulary | (metadata or {}))
     for name, values in tensors.items():
         if isinstance(values, tuple):  # `edit` has encoded it
             writer.add_tensor(name, values[0], raw_dtype=values[1])

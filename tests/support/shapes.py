@@ -3,9 +3,11 @@
 import itertools
 import math
 
+from tests.support import frontier_shapes
+
 DENSE = ("llama", "qwen2", "qwen3", "qwen3_5_text")
 HYBRID = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "qwen4_exp_text")
-SIGMOID = ("deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "kimi_k2")
+SIGMOID = ("deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm5_next_text", "glm_moe_dsa", "kimi_k2")
 
 
 def _weights(shapes):
@@ -98,7 +100,13 @@ def _latent_attention(config, layer):
         "indexer.k_norm": (index_dim,),
         "indexer.weights_proj": (index_heads, dim),
     }
-    return _weights(shapes) | {"indexer.k_norm.bias": (index_dim,)}
+    shapes = _weights(shapes) | {"indexer.k_norm.bias": (index_dim,)}
+    if pool := config.get("index_kpool"):
+        shapes |= {
+            "indexer.index_kpool_compress_ape": (pool, index_dim),
+            "indexer.index_kpool_compress_gate": (index_dim, dim),
+        }
+    return shapes
 
 
 def _attention(config, layer):
@@ -139,6 +147,8 @@ def _delta_net(config):
 
 def _mixer(config, layer):
     if config.get("layer_types", [])[layer : layer + 1] == ["linear_attention"]:
+        if "linear_attn_config" in config:
+            return frontier_shapes.kimi_delta_attention(config)
         return {f"linear_attn.{name}": shape for name, shape in _delta_net(config).items()}
     attention = (_latent_attention if "kv_lora_rank" in config else _attention)(config, layer)
     return {f"self_attn.{name}": shape for name, shape in attention.items()}
@@ -195,11 +205,17 @@ def _with_streams(named, config):
 
 
 def shapes(config):
+    if config["model_type"] == "deepseek_v4":
+        return frontier_shapes.deepseek_v4(config)
+    if config["model_type"] == "inkling2_loop_text":
+        return frontier_shapes.inkling(config)
     dim, depth = config["hidden_size"], config["num_hidden_layers"]
     named = _weights({"model.embed_tokens": (config["vocab_size"], dim), "model.norm": (dim,)})
     for layer in range(depth + config.get("num_nextn_predict_layers", 0) + config.get("mtp_num_hidden_layers", 0)):
         within = _weights({"input_layernorm": (dim,), "post_attention_layernorm": (dim,)})
         within |= _mixer(config, layer) | _feed_forward(config, layer)
+        if "hc_mult" in config and layer < depth:
+            within |= frontier_shapes.sinkhorn_mixers(config)
         prefix = f"model.layers.{layer}"
         if layer == depth and config["model_type"] in HYBRID:
             norms = dict.fromkeys(("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"), (dim,))

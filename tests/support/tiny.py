@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import ml_dtypes
@@ -80,6 +81,18 @@ GLM = {
     "index_topk": 40,
     "index_n_heads": 21,  # so many that no two scores are both exactly 0: transformers leaves ties to chance
     "index_head_dim": 20,
+}
+_GLM_ODD = {
+    **GLM,
+    "hidden_size": 42,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 3,
+    "moe_intermediate_size": 23,
+    "q_lora_rank": 19,
+    "kv_lora_rank": 37,
+    "qk_nope_head_dim": 11,
+    "qk_rope_head_dim": 6,
+    "v_head_dim": 13,
 }
 _YARN = {"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 128}
 GEMMA = {
@@ -171,6 +184,83 @@ GPT_OSS = {
     "rope_scaling": _YARN | {"truncate": False},
     "tie_word_embeddings": False,
 }
+# Its limit is so low that the clamp often acts, and its indexer has two panels of heads.
+DEEPSEEK_V4 = {
+    "model_type": "deepseek_v4",
+    "hidden_size": 42,
+    "intermediate_size": None,
+    "moe_intermediate_size": 23,
+    "num_local_experts": None,
+    "n_routed_experts": 7,
+    "num_experts_per_tok": 3,
+    "num_hidden_layers": 4,
+    "num_hash_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 1,
+    "head_dim": 22,
+    "qk_rope_head_dim": 6,
+    "q_lora_rank": 19,
+    "o_groups": 3,
+    "o_lora_rank": 13,
+    "sliding_window": 37,
+    "index_n_heads": 37,
+    "index_head_dim": 10,
+    "index_topk": 20,
+    "hc_mult": 3,
+    "swiglu_limit": 1.1,
+    "compress_rope_theta": 20000.0,
+    "rope_scaling": _YARN,
+}
+V4_RELEASED = DEEPSEEK_V4 | {"compress_ratios": [0, 4, 128, 4, 0], "num_nextn_predict_layers": 1}
+GLM5_NEXT = {
+    **_GLM_ODD,
+    "model_type": "glm5_next_text",
+    "layer_types": ["linear_attention", "full_attention", "linear_attention", "full_attention"],
+    "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"],
+    "indexer_types": None,
+    "linear_attn_config": {"num_heads": 3, "head_dim": 37, "short_conv_kernel_size": 4, "gate_lower_bound": -4.0},
+    "qk_rope_head_dim": 0,
+    "index_topk": 40,
+    "index_kpool": 4,
+    "hc_mult": 4,
+    "swiglu_limit": 1.1,
+    "rope_theta": None,
+    "pad_token_id": END,
+}
+# Its limits are so low that clips, caps and the scaling of far positions all act. Its loop is two blocks.
+INKLING = {
+    "model_type": "inkling2_loop_text",
+    "vocab_size": 264,
+    "unpadded_vocab_size": 259,
+    "hidden_size": 42,
+    "intermediate_size": 23,
+    "num_local_experts": None,
+    "n_routed_experts": 7,
+    "num_experts_per_tok": 3,
+    "route_scale": 0.7,
+    "num_hidden_layers": 7,
+    "layer_types": ["hybrid_sliding", "hybrid"] * 3 + ["hybrid_sliding"],
+    "n_layers_per_attn_res_block": 2,
+    "loop_config": {"core_start": 2, "core_end": 6, "num_passes": 3, "gate_rank": 9, "is_varloop": False},
+    "num_attention_heads": 3,
+    "num_key_value_heads": 3,
+    "head_dim": 11,
+    "swa_num_attention_heads": 4,
+    "swa_num_key_value_heads": 2,
+    "swa_head_dim": 18,
+    "sliding_window_size": 37,
+    "rel_extent": 70,
+    "d_rel": 5,
+    "sconv_kernel_size": 4,
+    "log_scaling_n_floor": 50,
+    "log_scaling_alpha": 0.3,
+    "qk_l2_clip_threshold": 1.8,
+    "rel_l2_clip_threshold": 2.0,
+    "mlp_gate_softcap": 1.5,
+    "mlp_up_softcap": 2.0,
+    "final_logit_softcapping": 3.0,
+    "rope_theta": None,
+}
 WITH_HEAD = {"mtp_num_hidden_layers": 1}
 # The models whose logits are recorded from transformers.
 REFERENCES = {
@@ -184,21 +274,7 @@ REFERENCES = {
     "qwen3-yarn": {**QWEN3, "mlp_only_layers": [0], "rope_scaling": _YARN},
     "mixtral-window": {"model_type": "mixtral", "sliding_window": 70},
     "glm": GLM,
-    "glm-odd": {
-        **GLM,
-        "hidden_size": 42,
-        "num_attention_heads": 3,
-        "num_key_value_heads": 3,
-        "moe_intermediate_size": 23,
-        "q_lora_rank": 19,
-        "kv_lora_rank": 37,
-        "qk_nope_head_dim": 11,
-        "qk_rope_head_dim": 6,
-        "v_head_dim": 13,
-        "index_topk": 270,
-        "dtype": ml_dtypes.bfloat16,
-        "shards": 2,
-    },
+    "glm-odd": _GLM_ODD | {"index_topk": 270, "dtype": ml_dtypes.bfloat16, "shards": 2},
     "deepseek": {
         **_LATENT,
         "model_type": "deepseek_v3",
@@ -258,6 +334,43 @@ REFERENCES = {
         "ngram_size": 4,
         "eos_token_id": [37, 72],  # Both are among the tokens, and the first ends an n-gram.
     },
+    "deepseek-v4": V4_RELEASED | {"shards": 2, "dtype": ml_dtypes.bfloat16},
+    # Its groups straddle blocks, and a token attends to more than a split.
+    "deepseek-v4-rates": {
+        **DEEPSEEK_V4,
+        "num_hidden_layers": 2,
+        "num_hash_layers": 0,
+        "layer_types": ["heavily_compressed_attention", "compressed_sparse_attention"],
+        "compress_rates": {"compressed_sparse_attention": 3, "heavily_compressed_attention": 5},
+        "sliding_window": 230,
+        "index_topk": 70,
+        "hc_mult": 4,
+        "rope_scaling": None,
+    },
+    "glm5-next": GLM5_NEXT | {"is_multimodal": True, "shards": 2, "dtype": ml_dtypes.bfloat16},
+    # Its pools straddle blocks, its selection is shared and ends past a split, and its decays have no bound.
+    "glm5-next-shared": {
+        **GLM5_NEXT,
+        "is_multimodal": True,
+        "num_nextn_predict_layers": 0,
+        "layer_types": ["linear_attention", "full_attention", "full_attention", "linear_attention"],
+        "indexer_types": ["full", "full", "shared", "full"],
+        "linear_attn_config": GLM5_NEXT["linear_attn_config"]
+        | {"head_dim": 32, "gate_lower_bound": None, "safe_gate": False},
+        "index_kpool": 5,
+        "index_topk": 255,
+    },
+    "inkling": INKLING | {"is_multimodal": True, "shards": 2, "dtype": ml_dtypes.bfloat16},
+    # Its first layer has no window, and its loop is one block at its end.
+    "inkling-text": {
+        **INKLING,
+        "num_hidden_layers": 2,
+        "layer_types": ["hybrid", "hybrid_sliding"],
+        "n_layers_per_attn_res_block": 1,
+        "loop_config": INKLING["loop_config"] | {"core_start": 1, "core_end": 2, "num_passes": 2},
+        "sliding_window_size": 270,
+        "sconv_kernel_size": 2,
+    },
 }
 # Past one span of the attention's softmax.
 TOKENS = np.random.RandomState(1).randint(0, 259, 300).tolist()
@@ -270,14 +383,25 @@ def tensors(config, seed=0, dtype=np.float32):
     made = {}
     for name, shape in shapes(config).items():
         values = random.standard_normal(shape)
-        values = 1 + values / 4 if len(shape) == 1 else values / shape[-1] ** 0.5
-        if name.endswith("A_log"):
+        if name.endswith("l2_clip.scale") or len(shape) == 1:
+            values = 1 + values / 4
+        elif name.endswith(("static_w", "logits_proj.proj")) or "queries" in name:
+            values = values / 3
+        elif name.endswith(("wq_du.weight", "experts.w2_weight")):
+            values = values / 16  # With more, Inkling's 15 layers in a row would magnify a rounding error past 1e-4.
+        elif not name.endswith(("_ape", ".ape")):
+            values = values / shape[-1] ** 0.5
+        if name.endswith("self_attn.dt_bias"):
+            values = 8 * values - 12  # so that some channels remember hundreds of tokens, and some only a few
+        elif name.endswith("linear_attn.A_log"):
             values = 6 * values - 9  # so that some heads remember hundreds of tokens, and some only a few
         elif config["model_type"] in HYBRID and "norm" in name and "linear_attn" not in name:
             values -= 1  # these are stored less 1
         made[name] = values.astype(np.float32).astype(dtype)
         if name.endswith("layer_multipliers"):  # too long for any float
             made[name] = random.randint(1 << 54, size=shape, dtype=np.int64) | 1
+        elif name.endswith("tid2eid"):
+            made[name] = random.rand(shape[0], config["n_routed_experts"]).argsort()[:, : shape[1]].copy()
         elif "ngram_heads" in name:
             made[name] = np.array(ngram_ranges(config, int(name.split(".")[2]))[name.endswith("sizes")], np.int64)
     return made
@@ -310,9 +434,12 @@ def _as_multimodal(folder, weights):
     """Nest the config and rename the weights as a release does, and add one tensor of a tower."""
     text = json.loads((folder / "config.json").read_text())
     tower = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 8}
+    if text["model_type"] == "inkling2_loop_text":
+        tower = {"num_hidden_layers": 1, "hidden_size": 16, "projection_hidden_dim": 8, "num_attention_heads": 1}
+        tower["text_hidden_size"] = text["hidden_size"]
     whole = {"model_type": text["model_type"].removesuffix("_text"), "text_config": text, "vision_config": tower}
     (folder / "config.json").write_text(json.dumps(whole | {"tie_word_embeddings": text["tie_word_embeddings"]}))
-    renamed = {name.replace("model.", "model.language_model."): values for name, values in weights.items()}
+    renamed = {re.sub(r"^model\.(?!llm\.)", "model.language_model.", name): values for name, values in weights.items()}
     return renamed | {"model.visual.merger.norm.bias": np.ones(8, np.float32)}
 
 

@@ -63,7 +63,7 @@ def _record(decoder: Decoder, shape: BatchShape) -> Recorded:
     ops = OpList(shape.tokens, shape.outputs)
     mtp = decoder.mtp if shape.is_mtp else None
     outputs = mtp.record(ops, decoder.embedding, decoder.head) if mtp and decoder.head else decoder.record(ops)
-    return Recorded(ops, *outputs, decoder.residual_width)
+    return Recorded(ops, *outputs, decoder.state_width)
 
 
 def _kv_splits(tokens: int, end: int) -> int:

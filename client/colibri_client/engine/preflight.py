@@ -16,7 +16,7 @@ from colibri_client.generation.options import model_defaults
 from colibri_client.layers.parts import KVLayout, Parts
 from colibri_client.models import build_decoder
 from colibri_client.runtime.weights import check_shape, find_matrix, missing
-from colibri_kernels.common.layout import Floats1D, Ints1D
+from colibri_kernels.common.layout import Floats1D
 from colibri_kernels.ops import Table, Weight
 from colibrid.common.errors import ColibriError
 from colibrid.formats.tasks import context_of, pipeline_of, task_of
@@ -50,9 +50,9 @@ class _NoWeights:
         self._check(name, *shape)
         return np.ones(shape, np.float32)
 
-    def integers(self, name: str, length: int) -> Ints1D:
-        self._check(name, length)
-        return np.ones(length, np.int64)
+    def integers(self, name: str, *shape: int) -> NDArray[np.int64]:
+        self._check(name, *shape)
+        return np.ones(shape, np.int64)
 
     def table(self, name: str, columns: int) -> Table:
         rows = self._shapes.get(name, (0,))[0]

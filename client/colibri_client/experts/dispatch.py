@@ -103,7 +103,7 @@ class Experts:
 
     def steps_of(self, number: int, mixture: Mixture, inputs: ExpertInputs, hint: LoweredHint | None) -> LayerSteps:
         layer = self._layers[number]
-        prediction = Prediction(hint.program, hint.predicted, self._layers[hint.layer].numbers) if hint else None
+        prediction = hint and Prediction(hint.program, hint.predicted, self.numbers_of(hint.layer), hint.is_exact)
         layer_pass = LayerPass(layer.numbers, self._versions(layer.numbers), mixture, Program(), Program(), prediction)
         mixture.claim(layer_pass.claim, layer_pass.versions)
         mixture.compute(layer_pass.compute, self.arena_address, layer.matrices, inputs)
@@ -117,10 +117,12 @@ class Experts:
 
     def add_sorting(self, program: Program, layer_pass: LayerPass, tokens: Ints1D | None = None) -> None:
         counted = self.misses.routing_counts
-        layer_pass.mixture.sort_by_expert(program, counted.counts[layer_pass.numbers], counted.unneeded, tokens)
+        layer_pass.mixture.sort_by_expert(program, counted.counts[layer_pass.numbers], counted.needed, tokens)
 
     def add_computing(self, program: Program, steps: LayerSteps) -> None:
-        program.pause_if(self.misses.is_predicting, partial(self.misses.on_routed, steps.layer_pass))
+        prediction = steps.layer_pass.prediction
+        flag = self.misses.is_streaming if prediction and prediction.is_exact else self.misses.is_predicting
+        program.pause_if(flag, partial(self.misses.on_routed, steps.layer_pass))
         program.extend(steps.on_cpu)
 
     def close(self) -> None:

@@ -34,6 +34,7 @@ class Prediction(NamedTuple):
     program: Program
     predicted: Ints2D  # each token's experts, written by the program
     numbers: slice  # that layer's experts' numbers in the whole model
+    is_exact: bool  # so it is always worth its time
 
 
 class LayerPass(NamedTuple):
@@ -72,6 +73,7 @@ class Misses:
         self.retries = 0  # experts that were overwritten while we computed them
         self.waited_seconds = 0.0  # for the daemon's reads, in all
         self.is_predicting = np.zeros(1, np.int64)  # an array, since compiled code reads it as a pause flag
+        self.is_streaming = np.zeros(1, np.int64)  # likewise: whether this pass or the last has had to read
         self._connection = connection
         self._signals = signals
         self._pool = pool
@@ -94,8 +96,11 @@ class Misses:
         """Called when `claim` finds that a pending expert is not in RAM."""
         missed = int(layer_pass.mixture.absent[0])
         self.is_predicting[0] = self._may_predict
+        self.is_streaming[0] = True
         self._costs.reads += missed
-        self._prefetch_and_fetch(layer_pass, missed, layer_pass.prediction if self.is_predicting[0] else None)
+        prediction = layer_pass.prediction
+        is_worthwhile = self.is_predicting[0] or (prediction and prediction.is_exact)
+        self._prefetch_and_fetch(layer_pass, missed, prediction if is_worthwhile else None)
 
     def on_overwrite(self, layer_pass: LayerPass) -> None:
         """Called when `verify` finds that an expert was overwritten while we computed it."""
@@ -107,7 +112,8 @@ class Misses:
         self._pool.run(prediction.program)
         is_in_ram, is_in_vram = self._residency(prediction.numbers)
         is_absent = ~(is_in_ram | is_in_vram)
-        likely = [each for each in self.predictor.choose(prediction.predicted, is_absent) if not is_in_vram[each]]
+        chosen = self.predictor.choose(prediction.predicted, is_absent, prediction.is_exact)
+        likely = [each for each in chosen if not is_in_vram[each]]
         return [prediction.numbers.start + each for each in likely], bool(is_absent[likely].any())
 
     def _prefetch_and_fetch(
@@ -189,7 +195,7 @@ class Misses:
             self.report()
         if not self._is_prompt:
             self._throttle.note(self._costs)
-        self.is_predicting[0] = self._costs.reads > 0
+        self.is_predicting[0] = self.is_streaming[0] = self._costs.reads > 0
 
     def end_draft(self) -> None:
         """Call this in place of `end_forward` after a pass of the MTP layer."""

@@ -32,7 +32,7 @@ class Predictor:
         self._unscored: list[tuple[int, int, bool]] = []  # (absent expert, rank, whether it was prefetched)
         self._was_absent: NDArray[np.bool_] | None = None
 
-    def choose(self, predicted: Ints2D, is_absent: NDArray[np.bool_]) -> list[int]:
+    def choose(self, predicted: Ints2D, is_absent: NDArray[np.bool_], is_exact: bool = False) -> list[int]:
         """From each token's predicted experts, return those worth keeping or fetching, the likeliest first."""
         if len(predicted) == 1:
             ranked = list(enumerate(predicted[0].tolist()))
@@ -42,6 +42,9 @@ class Predictor:
             order = np.lexsort((ranks, -votes))
             ranked = list(zip(ranks[order].tolist(), experts[order].tolist(), strict=True))
         self._was_absent = is_absent
+        if is_exact:  # It says nothing of how good the guesses are.
+            self.right += sum(int(is_absent[expert]) for _, expert in ranked)
+            return list(dict.fromkeys(expert for _, expert in ranked))
         self._unscored = [
             (expert, rank, self._precisions.get(rank, 1.0) >= MIN_PRECISION)
             for rank, expert in ranked

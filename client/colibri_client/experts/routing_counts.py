@@ -17,7 +17,8 @@ class RoutingCounts:
         self.hits = self.misses = 0
         self.counts = np.zeros(experts, np.int64)  # of the forward pass that is running. The kernels add to it
         self.missed = 0  # experts that missed in that pass
-        self.unneeded = np.zeros(1, np.int64)  # and those that were routed to, and whose outputs nobody would read
+        self.needed = np.zeros(1, np.int64)  # and those that it computed. A layer in a loop counts each time
+        self._reported = np.zeros(experts, np.int64)  # of those counts
         self.is_profiling = False  # if set, the daemon learns nothing from these counts
         self._reported_at = time.monotonic()
         self._tokens = self._reported_experts = 0
@@ -36,10 +37,11 @@ class RoutingCounts:
 
     def begin(self, tokens: int) -> None:
         self.counts.fill(0)
+        self._reported.fill(0)
         self._is_running = True
         self._tokens = tokens
         self._reported_experts = 0
-        self.missed = self.unneeded[0] = 0
+        self.missed = self.needed[0] = 0
 
     def end(self, is_draft: bool = False) -> protocol.RoutingReport | None:
         """Finish a pass. Return a report if one must be sent now; otherwise the counts wait for a later one.
@@ -48,8 +50,9 @@ class RoutingCounts:
         """
         self._is_running = False
         self.misses += self.missed
-        self.hits += int(np.count_nonzero(self.counts) - self.unneeded[0]) - self.missed
+        self.hits += int(self.needed[0]) - self.missed
         if self._reported_experts or is_draft:
+            self._reported_experts = 0  # A loop may have gone through reported layers again.
             return self.take_layers(len(self.counts))
         self._earlier += self.counts
         self._earlier_tokens += self._tokens
@@ -57,9 +60,11 @@ class RoutingCounts:
 
     def take_layers(self, stop: int) -> protocol.RoutingReport:
         """Report the running pass's counts, from where the last report ended up to expert `stop`."""
-        start = self._reported_experts
+        start = self._reported_experts if self._reported_experts <= stop else 0  # or else a loop has gone back
         self._reported_experts = stop
-        return self._report(self._tokens, self.counts[start:stop], start)
+        unreported = self.counts[start:stop] - self._reported[start:stop]
+        self._reported[start:stop] = self.counts[start:stop]
+        return self._report(self._tokens, unreported, start)
 
     def take_earlier(self) -> protocol.RoutingReport | None:
         """Report the finished passes that have not been reported yet, if there are any."""

@@ -37,7 +37,8 @@ class ResidentMixtures:
         self._experts = experts
         self._kinds = kinds
         counts = [tokens * op.routing.top_k for op in ops]
-        self._starts = dict(zip((op.layer for op in ops), np.cumsum([0, *counts]).tolist(), strict=False))
+        self._starts = iter(np.cumsum([0, *counts]).tolist())  # `add` is called for each op in turn
+        self._op_numbers = np.repeat(np.arange(len(ops)), counts)
         self._firsts = np.repeat([experts.numbers_of(op.layer).start for op in ops], counts).astype(np.int64)
         self._chosen = zeros(sum(counts), np.int64)  # the routing of all layers, which the cards write
 
@@ -45,7 +46,7 @@ class ResidentMixtures:
         launches = ExpertLaunches(segment.space, op)
         kinds = self._kinds(op.layer)
         slots = device.slot_table(self._experts.vram_versions().copy()) + 8 * self._experts.numbers_of(op.layer).start
-        reported = segment.mapped(self._chosen) + 8 * self._starts[op.layer]
+        reported = segment.mapped(self._chosen) + 8 * next(self._starts)
         segment.launches.append(launches.list_work(slots, segment.space.constant(kinds.of_experts), reported))
         segment.launches += [*launches.compute(kinds.kinds), launches.combine()]
 
@@ -54,7 +55,9 @@ class ResidentMixtures:
         used = self._firsts + self._chosen
         if (self._experts.vram_versions()[used] != versions[used]).any():
             return False
-        np.add.at(self._experts.misses.routing_counts.counts, used, 1)
+        counted = self._experts.misses.routing_counts
+        np.add.at(counted.counts, used, 1)
+        counted.needed += len(np.unique(self._op_numbers * self._experts.count + used))
         return True
 
 

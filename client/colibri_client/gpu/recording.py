@@ -25,9 +25,8 @@ from colibri_kernels.cuda.launches.kv import WrittenKV
 from colibri_kernels.cuda.lowering import PlacedOp, lower, partition
 from colibri_kernels.cuda.tuning import STREAM_MIN_TOKENS, VECTOR_MAX_TOKENS
 from colibri_kernels.cuda.workspace import Workspace
-from colibri_kernels.ops import OpList, Weight
+from colibri_kernels.ops import OpList, Weight, dataflow
 from colibri_kernels.ops.mixture import RunExperts
-from colibri_kernels.ops.recurrent import Convolve
 
 
 class Model(NamedTuple):
@@ -85,7 +84,7 @@ class GpuPass:
             segment.upload(self._host.inputs, space.inputs)
             segment.upload(self._block_tables[device], space.block_tables)
         segment = self._segments[device]
-        if device not in self._state_addresses and any(isinstance(each.op, Convolve) for each in placed):
+        if device not in self._state_addresses and any(dataflow.has_recurrent_state(each.op) for each in placed):
             self._state_addresses[device] = zeros((2, ops.tokens), np.int64)
             segment.upload(self._state_addresses[device], segment.space.state_addresses)
         for op, _, _, uploads, downloads in placed:

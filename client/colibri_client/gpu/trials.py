@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from colibri_client.gpu.card import ALIGNMENT, Array, Card, Resources
 from colibri_client.gpu.segments import Segment
-from colibri_kernels.common.layout import KV_BLOCK, PAGE_BYTES, Bytes1D, Floats1D, Floats2D, Ints1D, ceil_div, zeros
+from colibri_kernels.common.layout import KV_BLOCK, PAGE_BYTES, Bytes1D, Floats1D, Floats2D, ceil_div, zeros
 from colibri_kernels.cpu.lowering import LoweredHint, Lowering
 from colibri_kernels.cpu.pool import Pool
 from colibri_kernels.cpu.program import Program
@@ -69,8 +69,8 @@ class RandomWeights:
     def tensor(self, name: str, *shape: int) -> NDArray[np.float32]:
         return (1 + self.random.standard_normal(shape) / 4).astype(np.float32)
 
-    def integers(self, name: str, length: int) -> Ints1D:
-        return np.ones(length, np.int64)
+    def integers(self, name: str, *shape: int) -> NDArray[np.int64]:
+        return np.ones(shape, np.int64)
 
     def table(self, name: str, columns: int) -> Table:
         return Table(name, "f32", 2, columns)

@@ -27,8 +27,9 @@ class Decoder(NamedTuple):
     token_types: int = 1
 
     @property
-    def residual_width(self) -> int:
-        return self.streams * self.embedding.columns
+    def state_width(self) -> int:
+        """Of the hidden states that an MTP head takes."""
+        return (self.mtp.streams if self.mtp else 1) * self.embedding.columns
 
     @property
     def vocabulary(self) -> int:
@@ -36,10 +37,10 @@ class Decoder(NamedTuple):
 
     def record(self, ops: OpList) -> Outputs:
         """Record a forward pass. The caller divides the logits by `logit_divisor`."""
-        residual = ops.buffer("residual", padded(self.residual_width))
         dim = self.embedding.columns
+        residual = ops.buffer("residual", padded(self.streams * dim))
         ops.add(dense.Embed(self.embedding, self.embedding_scale, residual))
-        for first in range(dim, self.residual_width, dim):
+        for first in range(dim, self.streams * dim, dim):
             ops.add(dense.Copy(residual, dim, residual, first))
         for sublayer in self.sublayers:
             sublayer.record(ops, residual, self.residual_scale, residual)
@@ -52,4 +53,4 @@ class Decoder(NamedTuple):
                 ops.add(dense.SoftCap(logits, self.logit_cap))
         if not self.mtp:
             return Outputs(logits, None)
-        return Outputs(logits, self.norm.record(ops, residual) if self.streams == 1 else residual)
+        return Outputs(logits, self.norm.record(ops, residual) if self.mtp.streams == 1 else residual)

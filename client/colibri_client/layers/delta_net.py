@@ -73,11 +73,16 @@ def taps_by_vector(taps: Floats2D) -> Floats2D:
     return arranged
 
 
-def _decay_rates(layer: Layer, heads: int) -> Floats1D:
+def decay_rates(layer: Layer, module: str, heads: int) -> Floats1D:
     """A checkpoint stores the logarithm of each rate's negative, and a GGUF the rate."""
-    if layer.has_tensor("linear_attn.decay_rate"):
-        return layer.vector("linear_attn.decay_rate", heads)
-    return (-np.exp(layer.vector("linear_attn.A_log", heads).astype(np.float64))).astype(np.float32)
+    if layer.has_tensor(f"{module}.decay_rate"):
+        return layer.vector(f"{module}.decay_rate", heads)
+    return (-np.exp(layer.vector(f"{module}.A_log", heads).astype(np.float64))).astype(np.float32)
+
+
+def l2_norms(dim: int) -> list[RmsNorm]:
+    """Of a query and a key. An L2 norm is an RMS norm times 1 / sqrt(dim). Queries are scaled by that once more."""
+    return [RmsNorm(np.full(dim, dim**power, np.float32), _L2_EPS / dim) for power in (-1.0, -0.5)]
 
 
 class GatedDeltaNet:
@@ -99,18 +104,14 @@ class GatedDeltaNet:
         self._norm = layer.input_norm("input_layernorm")
         self._projection = _projection(layer, heads)
         self._taps = taps_by_vector(layer.tensor("linear_attn.conv1d.weight", channels, 1, taps).reshape(-1, taps))
-        self._rates = zero_padded(_decay_rates(layer, heads.values))
+        self._rates = zero_padded(decay_rates(layer, "linear_attn", heads.values))
         self._biases = zero_padded(layer.vector("linear_attn.dt_bias", heads.values))
         self._gate_columns = np.zeros(2 * len(self._rates), np.int64)
         self._gate_columns[: heads.values] = self._projection.beta
         self._gate_columns[len(self._rates) :][: heads.values] = self._projection.decay
         numbers = np.arange(heads.values)
         self._key_heads = numbers % heads.keys if has_tiled_heads else numbers // (heads.values // heads.keys)
-        # An L2 norm is an RMS norm times 1 / sqrt(dim). Queries are scaled by that once more.
-        self._query_norm, self._key_norm = (
-            RmsNorm(np.full(heads.key_dim, heads.key_dim**power, np.float32), _L2_EPS / heads.key_dim)
-            for power in (-1.0, -0.5)
-        )
+        self._query_norm, self._key_norm = l2_norms(heads.key_dim)
         self._output_norm = RmsNorm(layer.vector("linear_attn.norm.weight", heads.value_dim), layer.eps)
         self._output = layer.matrix("linear_attn.out_proj", layer.dim, heads.value_width)
         self._convolution_state = layer.parts.kv.reserve_recurrent((taps - 1) * padded(channels))

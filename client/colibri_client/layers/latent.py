@@ -15,7 +15,7 @@ class LatentAttention:
         layer: Layer,
         heads: LatentHeads,
         query_rank: int | None,
-        rope: Rope,
+        rope: Rope | None,
         *,
         is_interleaved: bool,
         gain: float,
@@ -55,7 +55,8 @@ class LatentAttention:
         x = self._norm.record(ops, residual)
         latents = ops.matmul("latents", [self._down], x)
         self._latent_norm.record_in_place(ops, latents)
-        ops.add(attention.Rotate(latents, self._heads.rank, 1, 0, self._rope.record(ops), self._is_interleaved))
+        if self._rope:
+            ops.add(attention.Rotate(latents, self._heads.rank, 1, 0, self._rope.record(ops), self._is_interleaved))
         ops.add(attention.AppendLatent(latents, self._heads, self._kv))
         if self._own_indexer:
             self._own_indexer.write_kv(ops, x)
@@ -67,7 +68,6 @@ class LatentAttention:
 
     def _attend(self, ops: OpList, residual: Buffer, scale: float, total: Buffer) -> None:
         heads = self._heads
-        rope_table = self._rope.record(ops)
         x = query_input = self.write_kv(ops, residual)
         if self._query_down:
             down, norm = self._query_down
@@ -79,8 +79,9 @@ class LatentAttention:
         absorbed = ops.buffer(f"absorbed {heads}", latent_values(heads.rank, heads.rotary), heads.queries)
         latents = ops.activations("attended latents", heads.rank, heads.queries)
         attended = ops.activations("attended", self._output.columns)
-        stride = heads.nope + heads.rotary
-        ops.add(attention.Rotate(queries, heads.nope, heads.queries, stride, rope_table, self._is_interleaved))
+        if self._rope:
+            layout = (heads.nope, heads.queries, heads.nope + heads.rotary)
+            ops.add(attention.Rotate(queries, *layout, self._rope.record(ops), self._is_interleaved))
         ops.add(attention.AbsorbKeys(self._keys or self._up, self._keys is not None, queries, heads, absorbed))
         ops.add(attention.AttendLatent(absorbed, heads, self._kv, selected, self._scale, latents))
         ops.add(attention.ExpandValues(self._up, latents, heads, attended))

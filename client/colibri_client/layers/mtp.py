@@ -5,10 +5,8 @@ At position t it takes the model's final hidden state there and the token at t +
 
 import numpy as np
 
-from colibri_client.layers.attention import Attention
-from colibri_client.layers.latent import LatentAttention
 from colibri_client.layers.norm import InputNorm
-from colibri_client.layers.parts import Layer, Outputs, Sublayer
+from colibri_client.layers.parts import Layer, Outputs, Sublayer, WritesKV
 from colibri_client.layers.streams import HyperConnection
 from colibri_kernels.common.layout import padded
 from colibri_kernels.ops import Buffer, OpList, Weight, dense
@@ -25,7 +23,7 @@ class Mtp:
         self, layer: Layer, sublayers: list[Sublayer], state_norm: InputNorm, norm: InputNorm, streams: int = 1
     ) -> None:
         attention = sublayers[0].sublayer if isinstance(sublayers[0], HyperConnection) else sublayers[0]
-        assert isinstance(attention, Attention | LatentAttention)
+        assert isinstance(attention, WritesKV)
         self._token_norm = layer.norm("enorm")
         self._state_norm = state_norm
         if layer.has("eh_proj"):
@@ -36,11 +34,11 @@ class Mtp:
         self._sublayers = sublayers
         self._norm = norm
         self._dim = layer.dim
-        self._streams = streams
+        self.streams = streams
 
     def input(self, tokens: int) -> Buffer:
         """The buffer where the caller puts the model's hidden states."""
-        return Buffer("given states", tokens, padded(self._streams * self._dim))
+        return Buffer("given states", tokens, padded(self.streams * self._dim))
 
     def _joined(self, ops: OpList, token: Buffer, state: Buffer) -> Buffer:
         """The projection of a normed embedding and one normed stream."""
@@ -59,11 +57,11 @@ class Mtp:
         """Record a pass. With no outputs it only fills its KV cache, which needs no expert."""
         dim = self._dim
         embedded = ops.buffer("embedded", padded(dim))
-        residual = ops.buffer("residual", padded(self._streams * dim))
+        residual = ops.buffer("residual", padded(self.streams * dim))
         ops.add(dense.Embed(embedding, 1.0, embedded))
         token = self._token_norm.record(ops, embedded, into="normed token")
         states = self._state_norm.record(ops, self.input(ops.tokens))
-        for first in range(0, self._streams * dim, dim):
+        for first in range(0, self.streams * dim, dim):
             stream = ops.gather("stream", states, first + np.arange(dim)) if first else states
             ops.add(dense.Copy(self._joined(ops, token, stream), dim, residual, first))
         logits = Buffer("logits", ops.outputs, padded(head.rows))
@@ -74,4 +72,4 @@ class Mtp:
             sublayer.record(ops, residual, 1.0, residual)
         normed = self._norm.record(ops, residual, only_outputs=True)
         ops.add(dense.Matmul([head], normed, logits))
-        return Outputs(logits, normed if self._streams == 1 else residual)
+        return Outputs(logits, normed if self.streams == 1 else residual)

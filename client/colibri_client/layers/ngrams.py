@@ -51,7 +51,7 @@ class NgramEmbedding:
         self._key = layer.matrix("ple.key_proj", sizes.width, len(ranges) * table.columns)
         self._value = layer.matrix("ple.value_proj", sizes.dim, self._key.columns)
         self._key_norm, self._query_norm, self._convolution_norm = (
-            StreamNorm(weights, f"model.layers.{layer.number}.ple.norm_{name}", sizes)
+            StreamNorm.of(weights, f"model.layers.{layer.number}.ple.norm_{name}", sizes)
             for name in ("key", "query", "conv")
         )
         # Its taps lie as far apart as the longest n-gram is long. Those between them are 0.

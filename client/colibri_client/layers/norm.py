@@ -31,3 +31,7 @@ class RmsNorm(NamedTuple):
 
     def record_in_place(self, ops: OpList, x: Buffer, first: int = 0, slices: int = 1) -> None:
         ops.add(dense.RmsNormInPlace(x, first, slices, self.weight, self.eps))
+
+
+def unweighted_norm(width: int, eps: float) -> RmsNorm:
+    return RmsNorm(np.ones(width, np.float32), eps)

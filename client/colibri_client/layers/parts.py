@@ -2,22 +2,30 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from colibri_client.layers.norm import InputNorm, RmsNorm
-from colibri_kernels.common.layout import Floats1D, Ints1D, Ints2D
+from colibri_kernels.common.layout import PAGE_BYTES, Floats1D, Ints2D
 from colibri_kernels.ops import Buffer, OpList, Table, Weight
 from colibri_kernels.ops.attention import KVRegion
 from colibri_kernels.ops.mixture import PrefetchHint
+from colibrid.common.sizes import round_up
 from colibrid.common.tasks import Task
 
 
 class Sublayer(Protocol):
     def record(self, ops: OpList, residual: Buffer, scale: float, total: Buffer) -> None:
         """Record `total += scale * sublayer(norm(residual))`. `total` and `residual` are usually one buffer."""
+
+
+@runtime_checkable
+class WritesKV(Protocol):
+    """A sublayer of attention that can store its KV state and do no more."""
+
+    def write_kv(self, ops: OpList, residual: Buffer) -> object: ...
 
 
 class Outputs(NamedTuple):
@@ -50,7 +58,7 @@ class DenseWeights(Protocol):
 
     def tensor(self, name: str, *shape: int) -> NDArray[np.float32]: ...
 
-    def integers(self, name: str, length: int) -> Ints1D: ...
+    def integers(self, name: str, *shape: int) -> NDArray[np.int64]: ...
 
     def table(self, name: str, columns: int) -> Table: ...
 
@@ -87,6 +95,10 @@ class KVLayout:
             self.longest_window = max(self.longest_window, window)
         return KVRegion(self.encoding, offset)
 
+    def start_page(self) -> None:
+        """Call this before a layer with a window. Only whole pages of one can be freed."""
+        self.block_bytes = round_up(self.block_bytes, PAGE_BYTES)
+
     def reserve_recurrent(self, values: int) -> int:
         """Return their offset. They are always float32, since their rounding errors add up from token to token."""
         offset = self.recurrent_bytes
@@ -117,24 +129,27 @@ class Layer:
     norm_offset: float = 0.0  # added to the weights of norms. Some families store them less 1
     replaced_norms: Mapping[str, InputNorm] = field(default_factory=dict)
 
+    def name_of(self, ending: str) -> str:
+        return f"model.layers.{self.number}.{ending}"
+
     def has(self, name: str) -> bool:
         return self.has_tensor(f"{name}.weight")
 
     def has_tensor(self, whole_name: str) -> bool:
-        return f"model.layers.{self.number}.{whole_name}" in self.parts.weights
+        return self.name_of(whole_name) in self.parts.weights
 
     @property
     def has_experts(self) -> bool:
         return self.number in self.parts.experts
 
     def matrix(self, name: str, rows: int, columns: int | None = None) -> Weight:
-        return self.parts.weights.matrix(f"model.layers.{self.number}.{name}.weight", rows, columns or self.dim)
+        return self.parts.weights.matrix(self.name_of(f"{name}.weight"), rows, columns or self.dim)
 
     def vector(self, whole_name: str, length: int) -> Floats1D:
-        return self.parts.weights.vector(f"model.layers.{self.number}.{whole_name}", length)
+        return self.parts.weights.vector(self.name_of(whole_name), length)
 
     def tensor(self, whole_name: str, *shape: int) -> NDArray[np.float32]:
-        return self.parts.weights.tensor(f"model.layers.{self.number}.{whole_name}", *shape)
+        return self.parts.weights.tensor(self.name_of(whole_name), *shape)
 
     def norm(self, name: str, width: int | None = None) -> RmsNorm:
         return RmsNorm(self.vector(f"{name}.weight", width or self.dim), self.eps).plus(self.norm_offset)

@@ -44,6 +44,11 @@ class Rope(NamedTuple):
     rotary_fraction: float = 1.0  # of the pairs. The rest, which have the lowest frequencies, are not rotated
     divisors: tuple[float, ...] = ()  # of each pair's frequency
     llama3: Llama3Scaling | None = None
+    is_reversed: bool = False
+
+    def reversed(self) -> "Rope":
+        """It turns the other way."""
+        return self._replace(is_reversed=not self.is_reversed)
 
     def with_stored_divisors(self, weights: DenseWeights) -> "Rope":
         """A GGUF states Llama 3's scaling, and Gemma's unrotated pairs, as a divisor for each frequency."""
@@ -65,7 +70,7 @@ class Rope(NamedTuple):
         if self.divisors:
             frequencies /= np.array(self.divisors, np.float32)
         frequencies[int(self.rotary_fraction * self.dim // 2) :] = 0
-        return frequencies.astype(np.float32).ravel()
+        return (-frequencies if self.is_reversed else frequencies).astype(np.float32).ravel()
 
     def _ramp(self, yarn: Yarn) -> Floats1D:
         low, high = (

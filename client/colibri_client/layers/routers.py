@@ -3,9 +3,11 @@
 from typing import NamedTuple
 
 from colibri_client.layers.norm import RmsNorm
-from colibri_kernels.common.layout import Floats1D, zero_padded
+from colibri_client.layers.parts import Layer
+from colibri_kernels.common.layout import Floats1D, Ints2D, zero_padded
 from colibri_kernels.ops import Buffer, OpList, Weight, dense
-from colibri_kernels.ops.mixture import RouteSigmoid, RouteSoftmax, Routing, ScaleRouting
+from colibri_kernels.ops.mixture import RouteSigmoid, RouteSoftmax, RouteSqrtSoftplus, Routing, ScaleRouting
+from colibrid.common.errors import ColibriError
 
 
 class SoftmaxRouter(NamedTuple):
@@ -39,4 +41,29 @@ class SigmoidRouter(NamedTuple):
         ops.add(ScaleRouting(routing, self.expert_scales))
 
 
-Router = SoftmaxRouter | SigmoidRouter
+class SqrtSoftplusRouter(NamedTuple):
+    matrix: Weight
+    top_k: int
+    bias: Floats1D
+    table: Ints2D | None  # for hash routing: the experts of each token id. The logits then only weigh them
+    expert_scales: Floats1D
+    norm: None = None
+
+    def choose(self, ops: OpList, logits: Buffer, routing: Routing) -> None:
+        ops.add(RouteSqrtSoftplus(logits, self.bias, self.table, routing))
+        ops.add(ScaleRouting(routing, self.expert_scales))
+
+
+Router = SoftmaxRouter | SigmoidRouter | SqrtSoftplusRouter
+
+
+def routing_table(layer: Layer, name: str, vocabulary: int, top_k: int, experts: int) -> Ints2D:
+    """Kernels trust its numbers, so they are checked here."""
+    table = layer.parts.weights.integers(layer.name_of(name), vocabulary, top_k)
+    if table.min() < 0 or table.max() >= experts:
+        raise ColibriError(f"{layer.name_of(name)} names an expert outside the layer's {experts}. Is its file damaged?")
+    return table
+
+
+def is_hashed(router: Router) -> bool:
+    return isinstance(router, SqrtSoftplusRouter) and router.table is not None

@@ -2,9 +2,9 @@
 
 from colibri_client.layers.decoder import Decoder
 from colibri_client.layers.parts import Parts
-from colibri_client.models.common.qwen_hybrid import hybrid_decoder, text_config_of
-from colibri_client.models.qwen3_5_text import Config
+from colibri_client.models import qwen3_5_text
+from colibri_client.models.common.config import text_config_of
 
 
 def build(config_json: str, parts: Parts) -> Decoder:
-    return hybrid_decoder(text_config_of(config_json, Config), parts)
+    return qwen3_5_text.build(text_config_of(config_json), parts)

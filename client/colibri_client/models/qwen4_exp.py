@@ -2,9 +2,9 @@
 
 from colibri_client.layers.decoder import Decoder
 from colibri_client.layers.parts import Parts
-from colibri_client.models.common.qwen_hybrid import text_config_of
-from colibri_client.models.qwen4_exp_text import Config, decoder_of
+from colibri_client.models import qwen4_exp_text
+from colibri_client.models.common.config import text_config_of
 
 
 def build(config_json: str, parts: Parts) -> Decoder:
-    return decoder_of(text_config_of(config_json, Config), parts)
+    return qwen4_exp_text.build(text_config_of(config_json), parts)

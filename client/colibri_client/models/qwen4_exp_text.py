@@ -74,7 +74,8 @@ def _attention(config: Config, layer: Layer) -> Sublayer:
     return SparseAttention(layer, config.heads(), config.rope(), indexer)
 
 
-def decoder_of(config: Config, parts: Parts) -> Decoder:
+def build(config_json: str, parts: Parts) -> Decoder:
+    config = parse_json(config_json, Config, "config.json")
     sizes = Streams(config.hc_count, config.hidden_size, config.hc_lowrank, config.rms_norm_eps, config.norm_offset)
 
     def sublayers_of(layer: Layer) -> list[Sublayer]:
@@ -94,12 +95,8 @@ def decoder_of(config: Config, parts: Parts) -> Decoder:
 
     def mtp_of(layer: Layer, sublayers: list[Sublayer]) -> Mtp:
         prefix = f"model.layers.{layer.number}"
-        state_norm = StreamNorm(parts.weights, f"{prefix}.hnorm", sizes)
+        state_norm = StreamNorm.of(parts.weights, f"{prefix}.hnorm", sizes)
         return Mtp(layer, sublayers, state_norm, final_mixer(prefix), sizes.number)
 
     decoder = causal_lm(config, parts, sublayers_of, config.norm_offset, final_mixer("model"), mtp_of)
     return decoder._replace(streams=sizes.number)
-
-
-def build(config_json: str, parts: Parts) -> Decoder:
-    return decoder_of(parse_json(config_json, Config, "config.json"), parts)

@@ -95,8 +95,7 @@ class KVSpace:
         self.connection = connection
         self.lock = lock
         self.lookahead = shape.lookahead
-        # A snapshot lies where the window before it may not be whole.
-        self.windows = protocol.Windows() if shape.recurrent_bytes else shape.windows
+        self.windows = shape.windows
         self._numbers = itertools.count()
         self._open: dict[int, weakref.ref[_HasBlocks]] = {}
         self.on_close: Callable[[int], None] = lambda _: None  # is given the number of each sequence that closes

@@ -45,6 +45,7 @@ class Sequence:
         self._snapshots_due: set[int] = set()  # positions
         self._latest_snapshot = 0
         self._kept_blocks = (0, 0)  # the window before the last place where a later prompt may branch off
+        self._trimmed_blocks = 0  # the first so many may have lost their windows
         self._salt = b""
 
     @property
@@ -65,14 +66,14 @@ class Sequence:
             if len(found) * KV_BLOCK == start:
                 part = prompt[start : start + _BLOCKS_PER_REQUEST * KV_BLOCK + 1]
                 found += self._space.ask_for_blocks(protocol.MatchKV(self.number, packed(part), self._salt))
+        last = max(0, max(branches, default=0)) // KV_BLOCK
+        self._kept_blocks = (max(0, last - self._space.windows.blocks), last)
         if self._recurrent:
             self._resume_at_snapshot(self._recurrent, prompt, found, set(branches))
         else:
             if self._space.windows.ranges:
                 restored = self._space.ask(protocol.RestoreWindow(self.number), protocol.Restored)
                 del found[restored.tokens // KV_BLOCK :]
-                last = max(0, max(branches, default=0)) // KV_BLOCK
-                self._kept_blocks = (max(0, last - self._space.windows.blocks), last)
             self._resume_after_blocks(prompt, found)
         return len(self.tokens)
 
@@ -133,7 +134,8 @@ class Sequence:
         missing = ceil_div(len(self.tokens) + tokens, KV_BLOCK) - len(self.table)
         if missing <= 0:
             return
-        request = protocol.GrowKV(self.number, missing, self.passed_blocks(len(self.tokens)), self._kept_blocks)
+        self._trimmed_blocks = self.passed_blocks(len(self.tokens))
+        request = protocol.GrowKV(self.number, missing, self._trimmed_blocks, self._kept_blocks)
         try:
             added = self._space.ask_for_blocks(request)
         except ColibriError:
@@ -202,7 +204,7 @@ class Sequence:
         blocks = (position - 1) // KV_BLOCK
         length = position - blocks * KV_BLOCK + self._space.lookahead
         tokens = [*self.tokens[blocks * KV_BLOCK : final], *self._following][:length]
-        if state and position in state and len(tokens) == length:
+        if state and position in state and len(tokens) == length and blocks >= self._trimmed_blocks:
             state.last_block(position)[:] = self._space.blocks.at(self.table[blocks])
             state.take_snapshot(position, blocks, tokens, is_needed_again)
             self._latest_snapshot = position

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_kernels.common.layout import MAX_PACKED_COLUMNS, Floats1D, Ints1D
+from colibri_kernels.common.layout import MAX_PACKED_COLUMNS, Floats1D
 from colibri_kernels.ops import Table, Weight
 from colibri_kernels.quant.encodings import encoding_named
 from colibrid.common.errors import ColibriError
@@ -82,13 +82,14 @@ class Weights:
         _check(name, placed, shape)
         return encoding_named(placed.encoding).decode(self.arena[placed.offset : placed.offset + placed.nbytes], shape)
 
-    def integers(self, name: str, length: int) -> Ints1D:
+    def integers(self, name: str, *shape: int) -> NDArray[np.int64]:
         self._require(name)
         placed = self._dense[name]
-        check_shape(name, placed.shape, (length,))
-        if placed.encoding != protocol.INT64:
-            raise ColibriError(f"{name} is {placed.encoding.upper()}, and it should be I64")
-        return self.arena[placed.offset : placed.offset + placed.nbytes].copy().view(np.int64).ravel()
+        check_shape(name, placed.shape, shape)
+        if placed.encoding not in protocol.INTEGERS:
+            raise ColibriError(f"{name} is {placed.encoding.upper()}, and it should be I64 or I32")
+        stored = self.arena[placed.offset : placed.offset + placed.nbytes]
+        return stored.view(np.int32 if placed.encoding == "i32" else np.int64).astype(np.int64).reshape(shape)
 
     def table(self, name: str, columns: int) -> Table:
         if name not in self._tables:

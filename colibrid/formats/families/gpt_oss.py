@@ -6,7 +6,7 @@ from colibrid.formats.config_values import Config
 from colibrid.formats.families.common.family import Architecture, Family
 from colibrid.formats.families.common.gguf_config import rope_of, softmax_config
 from colibrid.formats.families.common.gguf_names import ATTENTION, EXPERTS, QKV_BIASES, weights
-from colibrid.formats.families.common.options import WINDOWED_OPTIONS
+from colibrid.formats.families.common.options import WINDOWED_OPTIONS, without
 from colibrid.formats.gguf_keys import Keys
 
 _TENSORS = {
@@ -38,7 +38,7 @@ FAMILY = Family(
     defaults={"num_experts_per_tok": 4, "sliding_window": 128},
     experts_key="num_local_experts",
     supported={
-        **{key: values for key, values in WINDOWED_OPTIONS.items() if key != "swiglu_limit"},
+        **without(WINDOWED_OPTIONS, "swiglu_limit"),
         "attention_bias": (False, True),
     },
     layer_types=("sliding_attention", "full_attention"),

@@ -25,7 +25,7 @@ _RENAMED = {
 }
 # Keys that change the maths, each with the values that we implement.
 _SUPPORTED = {
-    **dict.fromkeys(("swiglu_clamp", "swiglu_clamp_exp", "swiglu_clamp_shexp", "attention.rope_pattern"), (0,)),
+    **dict.fromkeys(("swiglu_clamp", "attention.rope_pattern"), (0,)),
     **dict.fromkeys(("attn_logit_softcapping", "attention.clamp_kqv", "attention.temperature_scale"), (0,)),
     **dict.fromkeys(("attention.shared_kv_layers", "rope.scale_linear"), (0,)),
     **dict.fromkeys(("rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor"), (1,)),
@@ -37,14 +37,15 @@ def family_of(metadata: Metadata, path: Path) -> tuple[str, Architecture]:
     name = Keys(metadata, "general.", path).get("architecture", str)
     architectures = {model_type: family.gguf for model_type, family in FAMILIES.items() if family.gguf}
     supported = sorted({each.name for each in architectures.values()})
-    if name not in supported:
+    if not any(name in (each.name, *each.other_names) for each in architectures.values()):
         raise ColibriError(
             f"{path}: the architecture {name!r:.100} is not supported. Supported: {', '.join(supported)}"
         )
     has_experts = bool(Keys(metadata, f"{name}.", path).get("expert_count", int, 0))
     for model_type, architecture in architectures.items():
-        if architecture.name == name and has_experts == (FAMILIES[model_type].moe_layers is not None):
-            return model_type, architecture
+        is_named = name in (architecture.name, *architecture.other_names)
+        if is_named and has_experts == (FAMILIES[model_type].moe_layers is not None):
+            return model_type, architecture._replace(name=name)
     kind = "experts" if has_experts else "no experts"
     raise ColibriError(f"{path} is a {name} model with {kind}, which is not supported")
 
@@ -57,6 +58,8 @@ def config_of(metadata: Metadata, shapes: dict[str, tuple[int, ...]], path: Path
     keys.require("attention.causal", (not FAMILIES[model_type].is_encoder,))
     may_be_linear = "linear" in FAMILIES[model_type].supported.get("rope_type", ())
     keys.require("rope.scaling.type", ("none", "yarn", "linear") if may_be_linear else ("none", "yarn"))
+    for key in () if architecture.has_clamp else ("swiglu_clamp_exp", "swiglu_clamp_shexp"):
+        keys.require(key, (0,))
     if not architecture.has_sliding_window:
         keys.require("attention.sliding_window", (0,))
     if any(key.startswith("prism.hadamard.") for key in metadata):

@@ -1,5 +1,6 @@
 """The GGUF container. The `gguf` package takes seconds over a vocabulary, and can't read a header without its file."""
 
+import math
 import os
 import struct
 from collections.abc import Callable
@@ -27,7 +28,6 @@ _OTHER_TYPES = {
     15: "Q8_K",
     24: "I8",
     25: "I16",
-    26: "I32",
     27: "I64",
     28: "F64",
     34: "TQ1_0",
@@ -36,6 +36,7 @@ _OTHER_TYPES = {
     43: "F8_E4M3",
 }
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_I32 = 26
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 
@@ -55,6 +56,8 @@ class Header(NamedTuple):
 
     def tensor(self, name: str) -> Tensor:
         shape, number, offset = self.entries[name]
+        if number == _I32:  # a table for hash routing
+            return Tensor("i32", shape, self.path.name, offset, 4 * math.prod(shape))
         if number not in ENCODING_NAMES:
             supported = ", ".join(ENCODINGS[each].kernels.upper() for each in ENCODING_NAMES.values())
             raise ColibriError(

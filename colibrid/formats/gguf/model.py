@@ -22,7 +22,7 @@ from colibrid.formats.gguf_keys import Keys
 from colibrid.formats.manifest import EXPERT_MATRICES, Expert, Manifest, Tensor, lasting
 from colibrid.formats.mtp import add_mtp, take_extra_layers
 from colibrid.formats.tables import take_tables
-from colibrid.ipc.protocol import TENSOR_SCALE
+from colibrid.ipc.protocol import INTEGERS, TENSOR_SCALE
 
 # The mixtures that llama.cpp's quantiser names. Otherwise a model is known by its commonest encoding.
 _MIXTURES = {
@@ -75,11 +75,13 @@ def _with_all_axes(tensor: Tensor, name: str, architecture: Architecture) -> Ten
     for ending, (axis, count) in architecture.dropped_axes.items():
         if name.endswith(ending) and len(tensor.shape) == count - 1:
             return msgspec.structs.replace(tensor, shape=(*tensor.shape[:axis], 1, *tensor.shape[axis:]))
+        if name.endswith(ending) and tensor.shape[:-count] == (1,):
+            return msgspec.structs.replace(tensor, shape=tensor.shape[1:])
     return tensor
 
 
 def _our_tensors(headers: list[Header]) -> dict[str, Tensor]:
-    _, architecture = family_of(headers[0].metadata, headers[0].path)
+    family, architecture = family_of(headers[0].metadata, headers[0].path)
     path = headers[0].path
     stored = {name: tensor for header in headers for name, tensor in header.tensors().items()}
     tensors = take_tensor_scales(stored, architecture, path)
@@ -90,6 +92,8 @@ def _our_tensors(headers: list[Header]) -> dict[str, Tensor]:
                 f"{path.with_name(tensor.file)} has the tensor {theirs:.100}, which is not supported for "
                 f"{architecture.name}"
             )
+        if tensor.encoding in INTEGERS and not ours.endswith(FAMILIES[family].integer_tensors):
+            raise ColibriError(f"{theirs} in {path.with_name(tensor.file)} is encoded as I32, which is not supported")
         is_by_head = ours.endswith(("k_b_proj.weight", "v_b_proj.weight")) and len(tensor.shape) == 3
         tensors[ours] = split_stack(tensor, 1)[0] if is_by_head else _with_all_axes(tensor, theirs, architecture)
     return tensors
@@ -181,11 +185,21 @@ def assemble(headers: list[Header]) -> Manifest:
     return manifest
 
 
-def _require_like_last_layer(manifest: Manifest, mtp: dict[str, Tensor], experts: list[Expert], depth: int) -> None:
+def _shapes_of_likest_layer(manifest: Manifest, mtp: dict[str, Tensor], depth: int) -> dict[str, tuple[int, ...]]:
+    """Of the layer that has most tensors in common with the MTP layer, by the MTP layer's names."""
+    layers: dict[str, dict[str, tuple[int, ...]]] = {}
+    for name, tensor in manifest.dense.items():
+        if name.startswith("model.layers."):
+            *_, number, ending = name.split(".", 3)
+            layers.setdefault(number, {})[f"model.layers.{depth}.{ending}"] = tensor.shape
+    return max(reversed(layers.values()), key=lambda shapes: len(shapes.keys() & mtp.keys()), default={})
+
+
+def _require_like_a_layer(manifest: Manifest, mtp: dict[str, Tensor], experts: list[Expert], depth: int) -> None:
     """An MTP layer is one more of the model's layers, with a few tensors of its own."""
-    last, own = f"model.layers.{depth - 1}.", f"model.layers.{depth}."
+    own = f"model.layers.{depth}."
     dim = manifest.dense["model.embed_tokens.weight"].shape[-1]
-    shapes = {own + name.removeprefix(last): x.shape for name, x in manifest.dense.items() if name.startswith(last)}
+    shapes = _shapes_of_likest_layer(manifest, mtp, depth)
     # It also ends as the model does: with a norm, or with a mixer of residual streams.
     mixer = {name: x.shape for name, x in manifest.dense.items() if name.startswith("model.hyper_connection_mixer.")}
     ending = {name.removeprefix("model."): x for name, x in mixer.items()} or {"shared_head.norm.weight": (dim,)}
@@ -193,10 +207,11 @@ def _require_like_last_layer(manifest: Manifest, mtp: dict[str, Tensor], experts
     shapes[f"{own}enorm.weight"] = (dim,)
     shapes[f"{own}hnorm.weight"] = ending.get("hyper_connection_mixer.hc_norm.weight", (dim,))
     shapes[f"{own}eh_proj.weight"] = (dim, 2 * dim)
+    optional = (".indexer.", TENSOR_SCALE, *FAMILIES[manifest.family].not_in_mtp)
     for name, shape in shapes.items():
         if name in mtp and mtp[name].shape != shape:
             raise ColibriError(f"its {name} has the shape {mtp[name].shape}, and the model's has {shape}")
-        if name not in mtp and ".indexer." not in name and not name.endswith(TENSOR_SCALE):
+        if name not in mtp and not any(part in name for part in optional):
             raise ColibriError(f"it lacks {name}")
     for name in EXPERT_MATRICES if experts else ():
         theirs, ours = (each.matrices[name].shape for each in (experts[0], manifest.experts[-1]))
@@ -210,11 +225,15 @@ def with_head(manifest: Manifest, headers: list[Header], head: list[Header]) -> 
     head = _in_usual_form(head)
     config = _config(_in_usual_form(headers))
     layout = expert_layout_of(config, manifest.path)
-    mtp = take_extra_layers(_our_tensors(head), layout)
+    tensors = _our_tensors(head)
+    mtp = take_extra_layers(tensors, layout)
+    # DeepSeek V4's head has its own final mixer of streams, under the name that the model's has.
+    for name in [name for name in tensors if name.startswith("model.hc_head.")]:
+        mtp[name.replace("model.", f"model.layers.{layout.depth}.", 1)] = tensors[name]
     if f"model.layers.{layout.depth}.eh_proj.weight" not in mtp:
         raise ColibriError(f"it has no blk.{layout.depth}.nextn.eh_proj.weight, to follow the model's last layer")
     experts = _take_experts(mtp, layout, layout.depth, head[0].path) if layout.experts else []
-    _require_like_last_layer(manifest, mtp, experts, layout.depth)
+    _require_like_a_layer(manifest, mtp, experts, layout.depth)
     return msgspec.structs.replace(
         manifest,
         identity=_identity(config, [*headers, *head]),  # A head has KV state too, so the model's alone won't do.

@@ -9,3 +9,4 @@ EXP_CEILING = 88.0
 NO_SCORE = -3e38  # below any score of attention
 SMALLEST_AMAX = 1e-30
 SMALLEST_SCORE = 1e-6  # whose square root `GateByScore` takes
+CLIP_EPS = 1e-6  # added to the length that `ClipHeads` divides by

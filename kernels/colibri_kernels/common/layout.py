@@ -12,7 +12,9 @@ TOKEN_BLOCK = 64  # tokens that are multiplied by one panel while it stays in th
 KV_BLOCK = 32  # positions in a block of the KV cache
 KV_SPLIT = 256  # positions in one split of attention, as in flash decoding
 MAX_ITEM_HEADS = 16  # in one work item of attention over a cache of rows
-MAX_KEY_DIM = 256  # of a DeltaNet's head
+MAX_KEY_DIM = 256  # of a DeltaNet's head, and of an indexer's over compressed rows
+MAX_INDEX_VALUES = 1 << 15  # in all heads of such an indexer's query, with its heads padded
+MAX_STREAMS = LANES  # of the residual, where a matrix mixes them
 MAX_HEAD_DIM = 512  # also of a latent, and of its rotary part
 MAX_EXPERTS = 4096
 MAX_PACKED_COLUMNS = 1 << 15  # of a quantised matrix that is stored row by row
@@ -40,9 +42,10 @@ PENDING, ABSENT, READY, HIDDEN_ITEMS, OUTPUT_ITEMS = range(5)
 # encodings), and a range of its assignments.
 WORK_SLOT, WORK_KIND, WORK_FIRST, WORK_TOKENS, WORK_WORDS = range(5)
 
-# A run is part of one position's KV state: COUNT elements, STRIDE apart, from OFFSET in a block. Each position's lie
-# POSITION_STRIDE after the last one's. When a position's runs are packed, this one starts at TARGET. All are in bytes.
-RUN_OFFSET, RUN_COUNT, RUN_STRIDE, RUN_POSITION_STRIDE, RUN_TARGET, RUN_WORDS = range(6)
+# A run is part of one position's KV state: COUNT elements, STRIDE apart, from OFFSET in a block. GROUP positions share
+# one, and the next group's lies POSITION_STRIDE after it. When a position's runs are packed, this one starts at TARGET.
+# Offsets and strides are in bytes.
+RUN_OFFSET, RUN_COUNT, RUN_STRIDE, RUN_POSITION_STRIDE, RUN_GROUP, RUN_TARGET, RUN_WORDS = range(7)
 
 # A step of a program: a kernel, and the addresses of its arguments, its number of work items and its pause flag.
 # Its time is added to one of the pool's timers.
@@ -116,3 +119,13 @@ def partial_values(dim: int) -> int:
 def latent_values(rank: int, rotary: int) -> int:
     """The size of one position's entry under latent attention: the latent, then the rotary key that heads share."""
     return padded(rank) + padded(rotary)
+
+
+def compressed_values(dim: int, ratio: int) -> int:
+    """The size in a KV block of the rows of groups of `ratio` positions. A longer group leaves some blocks empty."""
+    return ceil_div(KV_BLOCK, ratio) * padded(dim)
+
+
+def compressor_values(dim: int, overlaps: bool) -> int:
+    """The size of a compressor's recurrent state. A column of a group has its highest gate, and two running sums."""
+    return 3 * (1 + overlaps) * padded(dim)

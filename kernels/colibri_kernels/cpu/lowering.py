@@ -10,12 +10,27 @@ from colibri_kernels.common.layout import ATTENTION, OTHER, Floats2D, Ints2D, ac
 from colibri_kernels.cpu import steps
 from colibri_kernels.cpu.program import Program
 from colibri_kernels.cpu.steps import attention as attention_steps
+from colibri_kernels.cpu.steps import block_residuals as block_steps
+from colibri_kernels.cpu.steps import compressed as compressed_steps
 from colibri_kernels.cpu.steps import encoder as encoder_steps
 from colibri_kernels.cpu.steps import recurrent as recurrent_steps
 from colibri_kernels.cpu.steps import streams as stream_steps
 from colibri_kernels.cpu.steps.attention import CachedRows, KVLocation, Selector
 from colibri_kernels.cpu.steps.mixture import ExpertInputs, Mixture, RoutingArrays
-from colibri_kernels.ops import Buffer, OpList, Weight, attention, dense, encoder, mixture, recurrent, sparse, streams
+from colibri_kernels.ops import (
+    Buffer,
+    OpList,
+    Weight,
+    attention,
+    block_residuals,
+    compressed,
+    dense,
+    encoder,
+    mixture,
+    recurrent,
+    sparse,
+    streams,
+)
 from colibri_kernels.ops.dataflow import Operand
 from colibri_kernels.ops.op_list import Op, Stage
 
@@ -28,6 +43,7 @@ class LoweredHint(NamedTuple):
     layer: int
     program: Program
     predicted: Ints2D  # each token's experts, which the program writes
+    is_exact: bool
 
 
 # Adds the steps that compute a layer's routed experts. Only the client knows where their weights are.
@@ -58,6 +74,9 @@ class Lowering:
     def array(self, buffer: Buffer) -> Floats2D:
         return self._shared(buffer, lambda: zeros((buffer.rows, buffer.width)))
 
+    def _optional(self, buffer: Buffer | None) -> Floats2D:
+        return steps.NO_ROWS if buffer is None else self.array(buffer)
+
     def arrays(self, operand: Operand) -> list[np.ndarray[Any, Any]]:
         """A routing has its experts, and then its weights."""
         if isinstance(operand, Buffer):
@@ -75,7 +94,8 @@ class Lowering:
     def hint_of(self, op: mixture.RunExperts) -> LoweredHint | None:
         if op.hint is None:
             return None
-        return LoweredHint(op.hint.layer, self.lower(op.hint.ops.ops), self._routing(op.hint.routing).experts)
+        predicted = self._routing(op.hint.routing).experts
+        return LoweredHint(op.hint.layer, self.lower(op.hint.ops.ops), predicted, op.hint.is_exact)
 
     @property
     def scratch_bytes(self) -> int:
@@ -119,8 +139,10 @@ class Lowering:
             self._dense,
             self._attention,
             self._sparse,
+            self._compressed,
             self._recurrent,
             self._streams,
+            self._block_residuals,
             self._mixture,
             self._encoder,
         )
@@ -149,6 +171,8 @@ class Lowering:
                 products = array(op.total._replace(name="projected"))
                 steps.linear(program, [self._matrix(op.weight)], array(op.x), products)
                 steps.add_scaled(program, products, op.scale, array(op.total))
+            case dense.GroupedMatmul():
+                steps.grouped_linear(program, self._matrix(op.weight), array(op.x), array(op.parts), array(op.out))
             case dense.Gate():
                 steps.gate(program, array(op.gate_and_up), op.columns, op.activation, array(op.out))
             case dense.ApplyGate():
@@ -181,25 +205,23 @@ class Lowering:
             case attention.Rotate():
                 table = array(op.table)
                 attention_steps.rotate(program, array(op.x), op.first, op.heads, op.stride, table, op.is_interleaved)
+            case attention.FillLogScales():
+                attention_steps.fill_log_scales(program, self.positions, op.floor, op.alpha, array(op.out))
+            case attention.ClipHeads():
+                attention_steps.clip_heads(program, array(op.x), op.gains, op.limit, self._optional(op.scales))
             case attention.AppendKV():
-                location = self._location(op.kv)
-                attention_steps.append(program, array(op.qkv), array(op.table), op.heads, location, op.is_interleaved)
+                table = array(op.table or Buffer("no RoPE", self._tokens, 0))
+                attention_steps.append(
+                    program, array(op.qkv), table, op.heads, self._location(op.kv), op.is_interleaved
+                )
             case attention.Attend():
-                location = self._location(op.kv)
-                partials = self._partials(op.heads.queries, op.heads.dim)
-                qkv, out = array(op.qkv), array(op.out)
-                attention_steps.attend(program, qkv, op.heads, location, op.window, op.scale, partials, out, op.sinks)
+                self._attend(program, op)
             case attention.AppendLatent():
                 attention_steps.append_latent(program, array(op.latents), op.heads, self._location(op.kv))
             case attention.AbsorbKeys():
                 self._absorb_keys(program, op)
             case attention.AttendLatent():
-                selected = self._selector(op.selection).positions if op.selection else None
-                partials = self._partials(op.heads.queries, op.heads.rank)
-                location = self._location(op.kv)
-                attention_steps.attend_latent(
-                    program, array(op.queries), op.heads, location, selected, op.scale, partials, array(op.out)
-                )
+                self._attend_latent(program, op)
             case attention.ExpandValues():
                 attention_steps.expand(program, self._matrix(op.weight), array(op.latents), op.heads, array(op.out))
             case attention.AppendIndexKeys():
@@ -210,6 +232,27 @@ class Lowering:
             case _:
                 return False
         return True
+
+    def _selected(self, selection: attention.Selection | None) -> Ints2D | None:
+        return self._selector(selection).positions if selection else None
+
+    def _attend(self, program: Program, op: attention.Attend) -> None:
+        sinks = op.sinks.reshape(1, -1) if isinstance(op.sinks, np.ndarray) else self._optional(op.sinks)
+        relative_table = steps.NO_ROWS if op.relative_table is None else op.relative_table
+        attention_steps.attend(
+            program,
+            *(self.array(op.qkv), op.heads, self._location(op.kv), op.window, op.scale),
+            *(self._partials(op.heads.queries, op.heads.dim), self.array(op.out)),
+            *(sinks, self._optional(op.relative_states), relative_table),
+        )
+
+    def _attend_latent(self, program: Program, op: attention.AttendLatent) -> None:
+        attention_steps.attend_latent(
+            program,
+            *(self.array(op.queries), op.heads, self._location(op.kv), self._selected(op.selection), op.scale),
+            *(self._partials(op.heads.queries, op.heads.rank), self.array(op.out)),
+            op.selection.group if op.selection else 1,
+        )
 
     def _absorb_keys(self, program: Program, op: attention.AbsorbKeys) -> None:
         matrix = self._matrix(op.weight)
@@ -240,6 +283,43 @@ class Lowering:
                 return False
         return True
 
+    def _compressed(self, program: Program, op: Op) -> bool:
+        array = self.array
+        match op:
+            case compressed.Compress():
+                inputs = (array(op.x), op.dim, op.biases, op.overlaps, self.positions)
+                compressed_steps.compress(program, *inputs, self._state(op.state_offset), array(op.out))
+            case compressed.PoolRows():
+                compressed_steps.pool_rows(
+                    program, op.biases, self._location(op.values), op.gates.offset, array(op.out)
+                )
+            case compressed.AppendCompressed():
+                compressed_steps.append(program, array(op.x), op.dim, op.ratio, self._location(op.kv))
+            case compressed.SelectCompressed():
+                scoring = (array(op.queries), array(op.head_weights), op.heads, self._location(op.kv))
+                self._selector(op.out).choose_compressed(program, *scoring)
+            case compressed.AttendCompressed():
+                compressed_steps.attend(
+                    program,
+                    *(array(op.queries), op.heads, self._location(op.recent), op.window),
+                    *(op.compressed.offset, op.ratio, self._selected(op.selection)),
+                    *(op.sinks, op.scale, array(op.out)),
+                )
+            case _:
+                return False
+        return True
+
+    def _block_residuals(self, program: Program, op: Op) -> bool:
+        array = self.array
+        match op:
+            case block_residuals.AttendToBlocks():
+                block_steps.attend(program, array(op.blocks), op.used, op.query, op.scale, array(op.out))
+            case block_residuals.GateMessage():
+                block_steps.gate_message(program, array(op.x), array(op.message), array(op.gates), array(op.out))
+            case _:
+                return False
+        return True
+
     def _streams(self, program: Program, op: Op) -> bool:
         array = self.array
         match op:
@@ -255,6 +335,12 @@ class Lowering:
             case streams.GateByScore():
                 inputs = (array(op.queries), array(op.keys), array(op.values))
                 stream_steps.gate_by_score(program, *inputs, op.streams, op.dim, array(op.out))
+            case streams.GateStreams():
+                stream_steps.gate(program, array(op.x), op.streams, op.scales, op.biases, op.iterations, op.eps)
+            case streams.SumStreams():
+                stream_steps.weighted_sum(program, array(op.x), array(op.gates), op.streams, op.dim, array(op.out))
+            case streams.RemixStreams():
+                stream_steps.remix(program, array(op.x), array(op.gates), op.streams, op.dim, array(op.total))
             case _:
                 return False
         return True
@@ -264,11 +350,19 @@ class Lowering:
         match op:
             case recurrent.Convolve():
                 recurrent_steps.convolve(program, array(op.x), op.taps, self._state(op.state_offset), array(op.out))
+            case recurrent.ShortConvolution():
+                taps = (op.taps, self._optional(op.token_taps))
+                recurrent_steps.short_convolution(
+                    program, array(op.x), *taps, self._state(op.state_offset), array(op.out)
+                )
+            case recurrent.ChannelDecays():
+                recurrent_steps.channel_decays(program, array(op.x), op.rates, op.biases, op.bound)
             case recurrent.DeltaGates():
                 recurrent_steps.delta_gates(program, array(op.x), op.rates, op.biases)
             case recurrent.DeltaRule():
                 inputs = (array(op.qkv), array(op.gates), op.heads, op.key_heads)
-                recurrent_steps.delta_rule(program, *inputs, self._state(op.state_offset), array(op.out))
+                state = self._state(op.state_offset)
+                recurrent_steps.delta_rule(program, *inputs, state, array(op.out), self._optional(op.decays))
             case _:
                 return False
         return True
@@ -300,6 +394,9 @@ class Lowering:
             case mixture.RouteSigmoid():
                 logits = self.array(op.logits)
                 self._routing(op.out).top_k_sigmoid(program, logits, op.bias, op.groups, op.kept_groups, op.renormalise)
+            case mixture.RouteSqrtSoftplus():
+                logits = self.array(op.logits)
+                self._routing(op.out).top_k_sqrt_softplus(program, logits, op.bias, op.table, self.token_ids)
             case mixture.ScaleRouting():
                 self._routing(op.routing).scale_weights(program, op.scales)
             case mixture.AddExpertBiases():

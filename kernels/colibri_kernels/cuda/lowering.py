@@ -5,6 +5,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from colibri_kernels.cuda.abi import Launch
 from colibri_kernels.cuda.launches import attention as attention_launches
+from colibri_kernels.cuda.launches import block_residuals as block_launches
+from colibri_kernels.cuda.launches import compressed as compressed_launches
 from colibri_kernels.cuda.launches import dense as dense_launches
 from colibri_kernels.cuda.launches import mixture as mixture_launches
 from colibri_kernels.cuda.launches import recurrent as recurrent_launches
@@ -12,13 +14,28 @@ from colibri_kernels.cuda.launches import sparse as sparse_launches
 from colibri_kernels.cuda.launches import streams as stream_launches
 from colibri_kernels.cuda.tuning import RECURRENT_MIN_TOKENS
 from colibri_kernels.cuda.workspace import Workspace
-from colibri_kernels.ops import OpList, Weight, attention, dataflow, dense, mixture, recurrent, sparse, streams
+from colibri_kernels.ops import (
+    OpList,
+    Weight,
+    attention,
+    block_residuals,
+    compressed,
+    dataflow,
+    dense,
+    mixture,
+    recurrent,
+    sparse,
+    streams,
+)
 from colibri_kernels.ops.dataflow import Operand
 from colibri_kernels.ops.op_list import Op, Stage
 
 Device = TypeVar("Device")
 
-# An op that has no row here runs on the CPU. `FillRopeTable` has none on purpose: its sines are the C library's.
+# These need only the positions. They stay on the CPU on purpose, since their sines and logarithms are the C library's.
+_TABLES = attention.FillRopeTable | attention.FillLogScales
+
+# An op that has no row here runs on the CPU.
 LOWERINGS: dict[type, Callable[[Workspace, Any], list[Launch]]] = {
     dense.Embed: dense_launches.embed,
     dense.RmsNorm: dense_launches.rms_norm,
@@ -26,6 +43,7 @@ LOWERINGS: dict[type, Callable[[Workspace, Any], list[Launch]]] = {
     dense.LayerNormInPlace: dense_launches.layer_norm,
     dense.Matmul: dense_launches.matmul,
     dense.MatmulAdd: dense_launches.matmul_add,
+    dense.GroupedMatmul: dense_launches.grouped_matmul,
     dense.Gate: dense_launches.gate,
     dense.ApplyGate: dense_launches.apply_gate,
     dense.Gather: dense_launches.gather,
@@ -35,6 +53,7 @@ LOWERINGS: dict[type, Callable[[Workspace, Any], list[Launch]]] = {
     dense.SoftCap: dense_launches.soft_cap,
     dense.AddBias: dense_launches.add_bias,
     dense.AddScaled: dense_launches.add_scaled,
+    attention.ClipHeads: attention_launches.clip_heads,
     attention.Rotate: attention_launches.rotate,
     attention.AppendKV: attention_launches.append,
     attention.Attend: attention_launches.attend,
@@ -48,7 +67,14 @@ LOWERINGS: dict[type, Callable[[Workspace, Any], list[Launch]]] = {
     sparse.AverageRows: sparse_launches.average_rows,
     sparse.SelectGroups: sparse_launches.select_groups,
     sparse.AttendRows: sparse_launches.attend_rows,
+    compressed.Compress: compressed_launches.compress,
+    compressed.PoolRows: compressed_launches.pool_rows,
+    compressed.AppendCompressed: compressed_launches.append,
+    compressed.SelectCompressed: compressed_launches.select,
+    compressed.AttendCompressed: compressed_launches.attend,
     recurrent.Convolve: recurrent_launches.convolve,
+    recurrent.ShortConvolution: recurrent_launches.convolve,
+    recurrent.ChannelDecays: recurrent_launches.channel_decays,
     recurrent.DeltaGates: recurrent_launches.delta_gates,
     recurrent.DeltaRule: recurrent_launches.delta_rule,
     streams.NormStreams: stream_launches.norm_streams,
@@ -56,8 +82,14 @@ LOWERINGS: dict[type, Callable[[Workspace, Any], list[Launch]]] = {
     streams.MixStreams: stream_launches.mix_streams,
     streams.AddToStreams: stream_launches.add_to_streams,
     streams.GateByScore: stream_launches.gate_by_score,
+    streams.GateStreams: stream_launches.gate_streams,
+    streams.SumStreams: stream_launches.sum_streams,
+    streams.RemixStreams: stream_launches.remix_streams,
+    block_residuals.AttendToBlocks: block_launches.attend,
+    block_residuals.GateMessage: block_launches.gate_message,
     mixture.RouteSoftmax: mixture_launches.route_softmax,
     mixture.RouteSigmoid: mixture_launches.route_sigmoid,
+    mixture.RouteSqrtSoftplus: mixture_launches.route_sqrt_softplus,
     mixture.ScaleRouting: mixture_launches.scale_routing,
     mixture.AddExpertBiases: mixture_launches.add_expert_biases,
 }
@@ -97,8 +129,8 @@ def partition(
     op_list: OpList, device_of: Callable[[Weight], Device | None], results: Sequence[Operand]
 ) -> list[PlacedOp[Device]]:
     """Spread a pass over devices. Operands go from one to another through RAM, where `results` end up too."""
-    # RoPE's tables need only the positions. Filled first, they cost no hand-off.
-    staged = sorted(op_list.ops, key=lambda each: not isinstance(each[0], attention.FillRopeTable))
+    # Filled first, the tables cost no hand-off.
+    staged = sorted(op_list.ops, key=lambda each: not isinstance(each[0], _TABLES))
     devices = _devices([op for op, _ in staged], op_list.tokens, device_of)
     placed = [PlacedOp(op, stage, device, [], []) for (op, stage), device in zip(staged, devices, strict=True)]
     last_users: dict[Operand, PlacedOp[Device]] = {}

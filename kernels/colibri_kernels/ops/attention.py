@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from colibri_kernels.common.layout import Floats1D
+from colibri_kernels.common.layout import Floats1D, Floats2D
 from colibri_kernels.ops.operands import Buffer, Weight
 
 NO_WINDOW = 1 << 40
@@ -49,6 +49,23 @@ class FillRopeTable(NamedTuple):
     shift: int = 0  # added to each position
 
 
+class FillLogScales(NamedTuple):
+    """The first column of each token's row gets 1 + alpha * log(max(1, (position + 1) / floor))."""
+
+    floor: int
+    alpha: float
+    out: Buffer
+
+
+class ClipHeads(NamedTuple):
+    """In place: multiply each head by its gains, shorten it to an L2 norm of `limit`, and then scale it."""
+
+    x: Buffer
+    gains: Floats2D  # a row for each head
+    limit: float
+    scales: Buffer | None  # from `FillLogScales`
+
+
 class Rotate(NamedTuple):
     """Apply RoPE in place to `heads` heads that lie `stride` columns apart, from column `first`."""
 
@@ -61,10 +78,10 @@ class Rotate(NamedTuple):
 
 
 class AppendKV(NamedTuple):
-    """Apply RoPE to the queries and keys, and store the keys and values in the cache."""
+    """Apply any RoPE to the queries and keys, and store the keys and values in the cache."""
 
     qkv: Buffer
-    table: Buffer
+    table: Buffer | None
     is_interleaved: bool
     heads: Heads
     kv: KVRegion
@@ -79,7 +96,11 @@ class Attend(NamedTuple):
     window: int
     scale: float
     out: Buffer
-    sinks: Floats1D | None = None  # for each head, one more score in the softmax, which has no value
+    # For each head, one more score in the softmax, which has no value. In a buffer, each token has its own.
+    sinks: Floats1D | Buffer | None = None
+    # A score may gain the product of its head's relative state with its distance's column of `relative_table`.
+    relative_states: Buffer | None = None
+    relative_table: Floats2D | None = None  # from the farthest distance to 0, with a vector of zeros on either side
 
 
 class AppendLatent(NamedTuple):

@@ -26,3 +26,7 @@ def weights(op: Op) -> list[Weight]:
     """Its dense weights."""
     fields = op.weights if isinstance(op, dense.Matmul) else op
     return [field for field in fields if isinstance(field, Weight)]
+
+
+def has_recurrent_state(op: Op) -> bool:
+    return hasattr(op, "state_offset")

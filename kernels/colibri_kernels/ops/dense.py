@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from colibri_kernels.common.layout import Floats1D, Ints1D
+from colibri_kernels.common.layout import Floats1D, Ints1D, activation_width
 from colibri_kernels.ops.operands import Activation, Buffer, Weight
 
 
@@ -57,6 +57,21 @@ class MatmulAdd(NamedTuple):
     x: Buffer
     scale: float
     total: Buffer
+
+
+class GroupedMatmul(NamedTuple):
+    """Cut the columns of `x`, and the rows of the weight, into as many groups. Each group is a product of its own."""
+
+    weight: Weight
+    x: Buffer  # only float32 values
+    groups: int
+    out: Buffer
+
+    @property
+    def parts(self) -> Buffer:
+        """Scratch: a row of activations for each group of each token."""
+        columns = self.weight.columns
+        return Buffer(f"groups of {columns}", self.x.rows * self.groups, activation_width(columns))
 
 
 class Gate(NamedTuple):

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from colibri_kernels.common.layout import Floats1D, Floats2D
+from colibri_kernels.common.layout import Floats1D, Floats2D, Ints2D
 from colibri_kernels.ops.op_list import OpList
 from colibri_kernels.ops.operands import Activation, Buffer
 
@@ -29,6 +29,15 @@ class RouteSigmoid(NamedTuple):
     groups: int
     kept_groups: int
     renormalise: bool
+    out: Routing
+
+
+class RouteSqrtSoftplus(NamedTuple):
+    """Score by sqrt(softplus(logit)). Choose by that plus bias, or look the token up. The weights add up to 1."""
+
+    logits: Buffer
+    bias: Floats1D
+    table: Ints2D | None  # for hash routing: the experts of each token id
     out: Routing
 
 
@@ -62,6 +71,7 @@ class PrefetchHint(NamedTuple):
     layer: int
     ops: OpList
     routing: Routing
+    is_exact: bool = False  # that layer's routing depends on the tokens alone
 
 
 class RunExperts(NamedTuple):
@@ -85,7 +95,7 @@ def skip_unread_experts(op_list: OpList) -> None:
     if not mixtures or op_list.outputs == op_list.tokens:
         return
     last, op = mixtures[-1]
-    if any(stage == "attention" for _, stage in ops[last:]):  # dense layers follow
+    if any(stage == "attention" for _, stage in ops[last:]):  # dense layers follow, or a convolution
         return
     ops[last] = (op._replace(only_outputs=True), ops[last][1])
     for index, before in mixtures[-2:-1]:  # Its hint would prefetch for all tokens.

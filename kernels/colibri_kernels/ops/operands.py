@@ -50,6 +50,9 @@ class Activation(NamedTuple):
     cubic: float
     limit: float = math.inf  # before that, the gate is clamped from above, and up from both sides
     up_offset: float = 0.0
+    # If these aren't 0, it is sigmoid(x) times x and up, each under its soft cap.
+    gate_cap: float = 0.0
+    up_cap: float = 0.0
 
 
 SILU = Activation(1.0, 0.0)

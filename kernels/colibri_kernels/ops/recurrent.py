@@ -1,4 +1,4 @@
-"""The ops of a gated DeltaNet, which keep a state of one size in place of keys and values.
+"""The ops of gated DeltaNets and short convolutions, which keep a state of one size in place of keys and values.
 
 Each token of a pass has the address of the state that it starts from, and of the state that it leaves. A layer's part
 lies `state_offset` bytes into both. A sequence's next token starts from the state that the last one left. Only the
@@ -44,12 +44,31 @@ class Convolve(NamedTuple):
     out: Buffer
 
 
+class ShortConvolution(NamedTuple):
+    """The same with no SiLU. Each token may add its own values to the taps."""
+
+    x: Buffer
+    taps: Floats2D
+    token_taps: Buffer | None  # a row of it is laid out as all of `taps` is
+    state_offset: int
+    out: Buffer
+
+
 class DeltaGates(NamedTuple):
     """In place: the first half of `x` becomes beta = sigmoid(x), and the second exp(rate * softplus(x + bias))."""
 
     x: Buffer
     rates: Floats1D  # padded like half a row, as the biases are
     biases: Floats1D
+
+
+class ChannelDecays(NamedTuple):
+    """In place: x becomes exp(bound * sigmoid(-rate * (x + bias))). With a bound of 0, it is as in `DeltaGates`."""
+
+    x: Buffer
+    rates: Floats1D  # padded like a row, as the biases are
+    biases: Floats1D
+    bound: float
 
 
 class DeltaRule(NamedTuple):
@@ -61,3 +80,4 @@ class DeltaRule(NamedTuple):
     key_heads: Ints1D  # the one that each value head uses
     state_offset: int
     out: Buffer
+    decays: Buffer | None = None  # one for each column of the keys, in place of each head's in `gates`

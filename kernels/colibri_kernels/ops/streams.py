@@ -56,3 +56,38 @@ class GateByScore(NamedTuple):
     streams: int
     dim: int
     out: Buffer
+
+
+class GateStreams(NamedTuple):
+    """In place, from logits to the gates of mHC. Each logit is first scaled, and gets its bias.
+
+    A row has a gate for each stream as an input. If there are more biases than that, it goes on with one for each
+    stream as an output, and a matrix that mixes them, which Sinkhorn's iterations make doubly stochastic.
+    """
+
+    x: Buffer
+    streams: int
+    scales: Floats1D
+    biases: Floats1D
+    iterations: int
+    eps: float
+
+
+class SumStreams(NamedTuple):
+    """`out` gets the sum over streams of gate * x. The gates are the first columns of `gates`."""
+
+    x: Buffer
+    gates: Buffer
+    streams: int
+    dim: int
+    out: Buffer
+
+
+class RemixStreams(NamedTuple):
+    """Each stream of `total` becomes its output gate times `x`, plus its column of the matrix times the streams."""
+
+    x: Buffer
+    gates: Buffer  # from `GateStreams`
+    streams: int
+    dim: int
+    total: Buffer

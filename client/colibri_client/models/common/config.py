@@ -1,19 +1,31 @@
 """The parts of config.json that families share, as older and current transformers write them."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Any
 
+import msgspec
 from msgspec import Meta, Struct
 
 from colibri_client.layers.rope import Llama3Scaling, Rope, Yarn
-from colibri_kernels.common.layout import MAX_HEAD_DIM
+from colibri_kernels.common.layout import MAX_HEAD_DIM, MAX_STREAMS
 from colibri_kernels.ops.attention import Heads
+from colibrid.common.documents import parse_json
 from colibrid.common.errors import ColibriError
 
 Positive = Annotated[int, Meta(gt=0, le=1 << 31)]
 Scale = Annotated[float, Meta(gt=0)]
 Strength = Annotated[float, Meta(ge=0)]
 Fraction = Annotated[float, Meta(gt=0, le=1)]
+StreamCount = Annotated[int, Meta(ge=2, le=MAX_STREAMS)]
+Iterations = Annotated[int, Meta(ge=1, le=1000)]
+
+
+def text_config_of(config_json: str) -> str:
+    """The text model's part of a multimodal model's config."""
+    whole = parse_json(config_json, dict[str, Any], "config.json")
+    nested = whole.get("text_config")
+    tied = {"tie_word_embeddings": True} if whole.get("tie_word_embeddings") else {}
+    return msgspec.json.encode(nested | tied if isinstance(nested, dict) else whole).decode()
 
 
 class RopeParameters(Struct):

@@ -12,6 +12,7 @@ from colibri_client.layers.moe import SparseMoe
 from colibri_client.layers.parts import Layer, Sublayer
 from colibri_client.layers.routers import SigmoidRouter
 from colibri_client.models.common.config import MixtureConfig, Positive, Scale
+from colibri_kernels.ops import SILU, Activation
 from colibri_kernels.ops.attention import Heads, LatentHeads
 from colibrid.common.errors import ColibriError
 
@@ -26,9 +27,9 @@ class SigmoidConfig(MixtureConfig, kw_only=True):
     norm_topk_prob: bool = True
     routed_scaling_factor: Scale = 2.5
 
-    def feed_forward(self, layer: Layer) -> Sublayer:
+    def feed_forward(self, layer: Layer, activation: Activation = SILU) -> Sublayer:
         if not layer.has_experts:
-            return Mlp(layer, self.intermediate_size)
+            return Mlp(layer, self.intermediate_size, activation=activation)
         experts = self.experts
         groups = (self.n_group, self.topk_group)
         width = self.moe_intermediate_size
@@ -39,8 +40,10 @@ class SigmoidConfig(MixtureConfig, kw_only=True):
         bias = layer.vector("mlp.gate.e_score_correction_bias", experts)
         scales = np.full(experts, self.routed_scaling_factor, np.float32)
         router = SigmoidRouter(matrix, self.num_experts_per_tok, bias, *groups, self.norm_topk_prob, scales)
-        shared = Mlp(layer, width * self.n_shared_experts, "mlp.shared_experts") if self.n_shared_experts else None
-        return SparseMoe(layer, router, width, shared=shared)
+        shared = None
+        if self.n_shared_experts:
+            shared = Mlp(layer, width * self.n_shared_experts, "mlp.shared_experts", activation=activation)
+        return SparseMoe(layer, router, width, shared=shared, activation=activation)
 
 
 class LatentConfig(SigmoidConfig, kw_only=True):
@@ -58,7 +61,7 @@ class LatentConfig(SigmoidConfig, kw_only=True):
             layer,
             LatentHeads(self.num_attention_heads, *sizes),
             self.q_lora_rank,
-            self.rope(self.qk_rope_head_dim),
+            self.rope(self.qk_rope_head_dim) if self.qk_rope_head_dim else None,
             is_interleaved=self.rope_interleave,
             gain=self.score_gain(),
             indexer=indexer,

@@ -1,8 +1,8 @@
 """What Qwen3-Next and its successors share: three DeltaNets to each gated attention, and a gated shared expert."""
 
-from typing import Annotated, Generic, TypeVar
+from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 
 from colibri_client.layers.attention import Attention, query_key_norms
 from colibri_client.layers.decoder import Decoder
@@ -14,7 +14,6 @@ from colibri_client.layers.routers import SoftmaxRouter
 from colibri_client.models.common.causal_lm import causal_lm
 from colibri_client.models.common.config import Fraction, MixtureConfig, Positive
 from colibri_kernels.ops.recurrent import DeltaHeads
-from colibrid.common.documents import parse_json
 from colibrid.common.errors import ColibriError
 
 
@@ -56,22 +55,6 @@ class HybridConfig(MixtureConfig, kw_only=True):
             self.linear_num_key_heads, self.linear_num_value_heads, self.linear_key_head_dim, self.linear_value_head_dim
         )
         return GatedDeltaNet(layer, heads, self.linear_conv_kernel_dim, self.has_tiled_value_heads, is_silu)
-
-
-Text = TypeVar("Text", bound=HybridConfig)
-
-
-class _Multimodal(Struct, Generic[Text]):
-    text_config: Text
-    tie_word_embeddings: bool = False
-
-
-def text_config_of(config_json: str, kind: type[Text]) -> Text:
-    """The text model's part of a multimodal model's config."""
-    whole = parse_json(config_json, _Multimodal[kind], "config.json")  # type: ignore[valid-type]
-    text: Text = whole.text_config
-    text.tie_word_embeddings |= whole.tie_word_embeddings
-    return text
 
 
 def _attention(config: HybridConfig, layer: Layer) -> Sublayer:

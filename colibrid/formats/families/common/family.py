@@ -7,6 +7,7 @@ from typing import NamedTuple
 from colibrid.formats.config_values import Config
 from colibrid.formats.families.common.gguf_names import OUTER
 from colibrid.formats.families.common.options import PLAIN_OPTIONS, Supported
+from colibrid.formats.families.common.state import LayerState
 from colibrid.formats.gguf_keys import Keys
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -21,10 +22,12 @@ class Architecture(NamedTuple):
     config: Callable[[Keys, Shapes], Config]  # the family's own part of config.json, from keys and tensors
     layer: Mapping[str, str]  # what follows a layer's number
     outer: Mapping[str, str] = OUTER
+    other_names: tuple[str, ...] = ()  # that forks gave it before llama.cpp had it
     may_split_experts: bool = False  # the first Mixtral files have a tensor for each matrix of each expert
     has_sliding_window: bool = False
+    has_clamp: bool = False  # of its SwiGLU, which its keys state
     has_gated_attention: bool = False  # so that there are twice as many rows of queries
-    # Tensors that have lost an axis of length 1: which one, and how many axes a checkpoint's have.
+    # Tensors that may have lost an axis of length 1, or gained a first: the lost one, and a checkpoint's count of axes.
     dropped_axes: Mapping[str, tuple[int, int]] = {}
     reordered_columns: tuple[str, ...] = ()  # the ends of our names for matrices whose columns are in another order
 
@@ -57,9 +60,12 @@ class Family(NamedTuple):
     full_attention_interval: int = 0  # without `layer_types`, all but every so many layers have that window
     per_layer_keys: tuple[str, ...] = ()  # what `per_layer_config` may override
     has_rope_by_layer_type: bool = False
+    rope_kinds: tuple[str, ...] = ()  # under which names transformers saves its several RoPEs, where a release has one
     more_rope_keys: tuple[str, ...] = ()  # that change nothing for text
     # The size of a sequence's recurrent state. Most families have none.
     recurrent_bytes: Callable[[Config, int, object], int] | None = None
+    # In place of that and of the keys of windows: each layer's state, and then that of an MTP layer.
+    layer_states: Callable[[Config, object], list[LayerState]] | None = None
     router_suffix: str = ".gate.weight"
     # Experts are stacked in two tensors for each layer, or else have one for each of gate, up and down.
     gate_up: str = "model.layers.{layer}.mlp.experts.gate_up_proj"  # [expert, gate's rows then up's, column]
@@ -69,6 +75,7 @@ class Family(NamedTuple):
     has_interleaved_experts: bool = False  # the rows of gate and up alternate
     has_transposed_experts: bool = False  # unquantised stacks are [expert, column, row]
     has_linear_up: bool = True  # no bias or clamp, so that a factor may be moved between up and down
+    rename: Callable[[str], str] | None = None  # a tensor, before `aliases` apply
     aliases: Mapping[str, str] = {}  # parts of names that other versions of transformers write, and what we call them
     ignored: tuple[str, ...] = ()  # the beginnings of names that are no part of the text model
     tables: tuple[str, ...] = ()  # the ends of the names of modules whose weights stay on disk
@@ -78,3 +85,4 @@ class Family(NamedTuple):
     has_mtp: bool = False  # whether a layer past the last may draft tokens
     # If the head's tensors aren't named as that layer's: how their names begin, and what follows the layer's number.
     mtp_names: Mapping[str, str] = {}
+    not_in_mtp: tuple[str, ...] = ()  # parts of the names of tensors that layers have, and the head has not

@@ -30,3 +30,8 @@ WINDOWED_OPTIONS: Supported = {
     "partial_rotary_factor": (1,),
 }
 PLAIN_OPTIONS: Supported = {**WINDOWED_OPTIONS, "sliding_window": ()}
+
+
+def without(supported: Supported, *keys: str) -> Supported:
+    """For a family that implements every value of these."""
+    return {key: values for key, values in supported.items() if key not in keys}

@@ -1,11 +1,11 @@
 """What Qwen3-Next and its successors share: gated DeltaNets among layers of attention, and an MTP head under `mtp.`."""
 
-from colibrid.common.errors import ColibriError
 from colibrid.formats.config_values import MAX_LAYERS, MAX_WIDTH, Config, count_in
 from colibrid.formats.families.common.family import Family
 from colibrid.formats.families.common.gguf_config import SOFTMAX_GATING, head_dim_of
 from colibrid.formats.families.common.gguf_names import ATTENTION, EXPERTS, MTP, QK_NORMS, mlp, weights
 from colibrid.formats.families.common.options import PLAIN_OPTIONS
+from colibrid.formats.families.common.state import recurrent_bytes_of
 from colibrid.formats.gguf_keys import Keys
 
 _LINEAR, _FULL = "linear_attention", "full_attention"
@@ -84,14 +84,10 @@ def recurrent_bytes(config: Config, depth: int, origin: object, other_values: in
         layers = kinds.count(_LINEAR)
     else:
         layers = depth - depth // count_in(config, "full_attention_interval", MAX_LAYERS, origin)
-    nbytes = 4 * layers * (heads.state_values + (taps - 1) * padded(2 * heads.key_width + heads.value_width))
-    nbytes += 4 * other_values
-    if nbytes > MAX_RECURRENT_BYTES:
-        raise ColibriError(f"{origin} calls for {nbytes} bytes of recurrent state; the limit is {MAX_RECURRENT_BYTES}")
-    return nbytes
+    in_layer = heads.state_values + (taps - 1) * padded(2 * heads.key_width + heads.value_width)
+    return recurrent_bytes_of(layers * in_layer + other_values, origin)
 
 
-MAX_RECURRENT_BYTES = 1 << 29  # Qwen3.5-397B has a third of this.
 HYBRID = Family(
     gguf=None,
     defaults={

@@ -24,6 +24,7 @@ from colibri_kernels.cpu.native.memory import (
     i32s_at,
     int_scratch,
     ints_at,
+    load,
     store,
 )
 from colibri_kernels.cpu.native.simd import (
@@ -70,6 +71,18 @@ def _deinterleave(head: int, dim: int) -> None:
         values[pair] = values[2 * pair]
     for pair in range(dim // 2):
         values[dim // 2 + pair] = seconds[pair]
+
+
+@helper
+def _add_relative_bias(scores: Floats1D, first: int, count: int, distance: int, state: int, table: Floats2D) -> None:
+    """To `count` scores of one query, from `first` on. The first one's key lies `distance` before the query."""
+    origin = table.shape[1] - LANES - 1 - distance
+    for index in range(max(0, -origin) // LANES * LANES, min(count, distance + 1), LANES):
+        if origin + index > 0:
+            bias = splat(0.0)
+            for row in range(len(table)):
+                bias = fma(repeat_f32(state + 4 * row), read_f32(address_of(table[row], origin + index), LANES), bias)
+            store(scores, first + index, load(scores, first + index) + bias)
 
 
 def _define(
@@ -149,6 +162,8 @@ def _define(
         lengths: Ints1D,
         outs: Ints1D,
         sinks: Floats1D,
+        relative_states: Ints1D,
+        relative_table: Floats2D,
         table: int,
         offset: int,
         dim: int,
@@ -186,6 +201,10 @@ def _define(
             for start in range(skipped, length, KV_BLOCK):
                 score(rows, queries, blocks[(split + start) // KV_BLOCK] + offset, dim, scale, scores, start)
             for row in range(rows):
+                if len(relative_table):
+                    distance = lengths[row] - 1 - split - skipped
+                    own = row * KV_SPLIT + skipped
+                    _add_relative_bias(scores, own, length - skipped, distance, relative_states[row], relative_table)
                 before_window = lengths[row] - window - split
                 for index in range(min(before_window, length)):
                     scores[row * KV_SPLIT + index] = NO_SCORE
@@ -221,11 +240,15 @@ def _define(
         layer_offset: int,
         window: int,
         scale: float,
-        head_sinks: Floats1D,
+        all_sinks: Floats2D,
+        relative_states: Floats2D,
+        relative_table: Floats2D,
         partials: Floats2D,
         out: Floats2D,
     ) -> None:
+        """`all_sinks` has no row, one for all tokens, or one for each."""
         queries = int_scratch(BLOCK_QUERIES)
+        states = int_scratch(BLOCK_QUERIES)
         lengths = int_scratch(BLOCK_QUERIES)
         outs = int_scratch(BLOCK_QUERIES)
         sinks = float_scratch(BLOCK_QUERIES)
@@ -247,10 +270,12 @@ def _define(
                 queries[rows] = address_of(qkv[token], number * dim)
                 lengths[rows] = positions[token] + 1
                 outs[rows] = token * heads + number if parts else address_of(out[token], number * dim)
-                sinks[rows] = head_sinks[number] if len(head_sinks) and not parts else np.float32(NO_SCORE)
+                has_sink = len(all_sinks) and not parts
+                sinks[rows] = all_sinks[token % len(all_sinks), number] if has_sink else np.float32(NO_SCORE)
+                states[rows] = address_of(relative_states, token) + 4 * number * len(relative_table)
                 rows += 1
             offset = layer_offset + head * head_bytes(dim)
-            shared = (table, offset, dim, window, scale, part, parts, partials)
+            shared = (states, relative_table, table, offset, dim, window, scale, part, parts, partials)
             if rows == BLOCK_QUERIES:
                 attend_rows(BLOCK_QUERIES, queries, lengths, outs, sinks, *shared)
             elif rows >= 2:

@@ -23,7 +23,7 @@ from colibri_kernels.common.layout import (
 )
 from colibri_kernels.cpu.native.language import Floats, helper, kernel
 from colibri_kernels.cpu.native.linear import multiply
-from colibri_kernels.cpu.native.maths import ceil_div, clamped_gated, quantize_group
+from colibri_kernels.cpu.native.maths import activated, ceil_div, quantize_group
 from colibri_kernels.cpu.native.memory import address_of, atomic_load, fence, float_scratch, int_scratch, load, store
 from colibri_kernels.cpu.native.simd import alternate_lanes, fma, splat
 
@@ -70,10 +70,7 @@ def experts_hidden(
     claims: Ints2D,
     expert_offsets: Ints1D,
     sorted_tokens: Ints1D,
-    linear: float,
-    cubic: float,
-    limit: float,
-    up_offset: float,
+    activation: Floats1D,
     is_interleaved: int,
     biases: Floats2D,
     activations: Floats2D,
@@ -111,7 +108,7 @@ def experts_hidden(
                     if len(biases):
                         gate = gate + load(biases[expert], column)
                         up = up + load(biases[expert], panels * PANEL + column)
-                    store(hidden[first + token], column, clamped_gated(gate, up, linear, cubic, limit, up_offset))
+                    store(hidden[first + token], column, activated(gate, up, activation))
             for token in range(tokens):
                 for step in range(run):
                     quantize_group(hidden[first + token], rows, panel + step)

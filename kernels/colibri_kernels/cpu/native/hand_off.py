@@ -10,6 +10,7 @@ from colibri_kernels.common.layout import (
     PAGE_MASK,
     PENDING,
     RUN_COUNT,
+    RUN_GROUP,
     RUN_OFFSET,
     RUN_POSITION_STRIDE,
     RUN_STRIDE,
@@ -125,7 +126,7 @@ def scatter_kv(
         for token in range(len(positions)):
             block = positions[token] // KV_BLOCK
             target = ints_at(tables[token], block + 1)[block] + run[RUN_OFFSET]
-            target += positions[token] % KV_BLOCK * run[RUN_POSITION_STRIDE]
+            target += positions[token] % KV_BLOCK // run[RUN_GROUP] * run[RUN_POSITION_STRIDE]
             source = packed + token * token_bytes + run[RUN_TARGET]
             for index in range(run[RUN_COUNT]):
                 if element_bytes == 2:

@@ -40,6 +40,14 @@ def row_at(table: int, position: int, offset: int, row_bytes: int) -> int:
 
 
 @helper
+def compressed_row_at(table: int, group: int, ratio: int, offset: int, row_bytes: int) -> int:
+    """The address of a group's row, which lies in the block of its last position."""
+    last = (group + 1) * ratio - 1
+    block = last // KV_BLOCK
+    return ints_at(table, block + 1)[block] + offset + last % KV_BLOCK // ratio * row_bytes
+
+
+@helper
 def exp(x: Floats) -> Floats:
     """Exactly 0 below the floor, which keeps slow subnormals out of the sums that follow."""
     clamped = where_less(x, splat(EXP_CEILING), maximum(x, splat(EXP_FLOOR)), splat(EXP_CEILING))
@@ -58,6 +66,23 @@ def sigmoid(x: Floats) -> Floats:
 
 
 @helper
+def softplus(x: Floats) -> Floats:
+    """max(x, 0) + log(1 + y), for y = exp(-|x|). That logarithm is 2 * atanh(y / (2 + y)), whose series is short."""
+    y = exp(splat(0.0) - absolute(x))
+    ratio = y / (splat(2.0) + y)
+    square = ratio * ratio
+    series = fma(fma(fma(splat(2 / 15), square, splat(2 / 13)), square, splat(2 / 11)), square, splat(2 / 9))
+    series = fma(fma(fma(series, square, splat(2 / 7)), square, splat(2 / 5)), square, splat(2 / 3))
+    return fma(fma(series, square, splat(2.0)), ratio, maximum(x, splat(0.0)))
+
+
+@helper
+def soft_capped(x: Floats, cap: float) -> Floats:
+    """cap * tanh(x / cap)"""
+    return (splat(1.0) - splat(2.0) / (exp(x * (splat(2.0) / splat(cap))) + splat(1.0))) * splat(cap)
+
+
+@helper
 def gated(gate: Floats, up: Floats, linear: float, cubic: float) -> Floats:
     """Both SiLU and GELU are the gate times a sigmoid of `linear * gate + cubic * gate ** 3`."""
     slope = fma(splat(cubic) * gate, gate, splat(linear))
@@ -65,7 +90,12 @@ def gated(gate: Floats, up: Floats, linear: float, cubic: float) -> Floats:
 
 
 @helper
-def clamped_gated(gate: Floats, up: Floats, linear: float, cubic: float, limit: float, up_offset: float) -> Floats:
+def activated(gate: Floats, up: Floats, activation: Floats1D) -> Floats:
+    """`activation` has the fields of an `Activation`."""
+    linear, cubic, limit, up_offset = activation[0], activation[1], activation[2], activation[3]
+    gate_cap, up_cap = activation[4], activation[5]
+    if gate_cap:
+        return soft_capped(gate, gate_cap) * sigmoid(gate) * soft_capped(up, up_cap)
     gate = where_less(splat(limit), gate, splat(limit), gate)
     up = where_less(splat(limit), up, splat(limit), where_less(up, splat(-limit), splat(-limit), up))
     return gated(gate, up + splat(up_offset), linear, cubic)

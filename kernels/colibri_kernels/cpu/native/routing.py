@@ -2,9 +2,9 @@
 
 from colibri_kernels.common.layout import LANES, MAX_EXPERTS, PENDING, Floats1D, Floats2D, Ints1D, Ints2D
 from colibri_kernels.cpu.native.language import helper, kernel
-from colibri_kernels.cpu.native.maths import exp, sigmoid
+from colibri_kernels.cpu.native.maths import exp, sigmoid, softplus
 from colibri_kernels.cpu.native.memory import address_of, float_scratch, floats_at, int_scratch, ints_at, load, store
-from colibri_kernels.cpu.native.simd import keep_first, lane, lane_sum, read_f32, splat
+from colibri_kernels.cpu.native.simd import keep_first, lane, lane_sum, read_f32, splat, square_root
 
 _MASKED = -3e38
 
@@ -38,6 +38,15 @@ def _mask_weak_groups(scores: Floats1D, experts: int, groups: int, kept: int) ->
             scores[order[rank] * size + member] = _MASKED
 
 
+@helper
+def _weigh(scores: Floats1D, chosen: Ints1D, renormalise: int, weights: Floats1D) -> None:
+    total = splat(1e-20)
+    for expert in chosen:
+        total = total + splat(scores[expert])
+    for rank, expert in enumerate(chosen):
+        weights[rank] = scores[expert] / lane(total, 0) if renormalise else scores[expert]
+
+
 @kernel
 def top_k_sigmoid(
     start: int,
@@ -61,11 +70,33 @@ def top_k_sigmoid(
         if kept_groups < groups:
             _mask_weak_groups(biased, experts, groups, kept_groups)
         _rank(biased, experts, chosen[token])
-        total = splat(1e-20)
-        for expert in chosen[token]:
-            total = total + splat(sigmoids[expert])
-        for rank, expert in enumerate(chosen[token]):
-            weights[token, rank] = sigmoids[expert] / lane(total, 0) if renormalise else sigmoids[expert]
+        _weigh(sigmoids, chosen[token], renormalise, weights[token])
+
+
+@kernel
+def top_k_sqrt_softplus(
+    start: int,
+    stop: int,
+    logits: Floats2D,
+    bias: Floats1D,
+    table: Ints2D,
+    token_ids: Ints1D,
+    chosen: Ints2D,
+    weights: Floats2D,
+) -> None:
+    scores = float_scratch(MAX_EXPERTS)
+    biased = float_scratch(MAX_EXPERTS)
+    experts = len(bias)
+    for token in range(start, stop):
+        for first in range(0, experts, LANES):
+            store(scores, first, square_root(softplus(load(logits[token], first))))
+            store(biased, first, load(scores, first) + read_f32(address_of(bias, first), experts - first))
+        if len(table):
+            for rank in range(chosen.shape[1]):
+                chosen[token, rank] = table[token_ids[token], rank]
+        else:
+            _rank(biased, experts, chosen[token])
+        _weigh(scores, chosen[token], 1, weights[token])
 
 
 @kernel
@@ -116,7 +147,7 @@ def sort_by_expert(
     assignments: Ints2D,
     is_pending: Ints1D,
     routing_counts: Ints1D,
-    unneeded: Ints1D,
+    needed: Ints1D,
     counts: Ints1D,
 ) -> None:
     """A counting sort by expert of the assignments of `tokens`. Those of any others are only counted."""
@@ -133,8 +164,8 @@ def sort_by_expert(
     counts[PENDING] = 0
     for expert in range(experts):
         is_pending[expert] = expert_offsets[expert] > 0
-        unneeded[0] += routing_counts[expert] > 0 and not is_pending[expert]
         counts[PENDING] += is_pending[expert]
+    needed[0] += counts[PENDING]
     for expert in range(experts):
         expert_offsets[expert + 1] += expert_offsets[expert]
     for index in range(len(tokens) - 1, -1, -1):

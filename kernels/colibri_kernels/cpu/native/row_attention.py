@@ -6,56 +6,17 @@ attention has rows of keys and rows of values.
 
 from collections.abc import Callable
 
-from colibri_kernels.common.layout import (
-    KV_BLOCK,
-    KV_SPLIT,
-    LANES,
-    MAX_HEAD_DIM,
-    MAX_ITEM_HEADS,
-    Floats1D,
-    Floats2D,
-    Ints1D,
-    Ints2D,
-)
-from colibri_kernels.cpu.native.language import BACKEND, Floats, helper, kernel
+from colibri_kernels.common.layout import KV_BLOCK, KV_SPLIT, MAX_ITEM_HEADS, Floats2D, Ints1D, Ints2D
+from colibri_kernels.cpu.native.language import Floats, kernel
 from colibri_kernels.cpu.native.maths import ceil_div, row_at
 from colibri_kernels.cpu.native.memory import address_of, float_scratch, int_scratch
-from colibri_kernels.cpu.native.simd import float_registers, fma, lane_sum, read_f16, read_f32, repeat_f32, splat
-from colibri_kernels.cpu.native.softmax import STATE, begin, finish, merge, save_partial, softmax_split
-
-BLOCK_HEADS = 2 * BACKEND.product_strips  # heads that are computed together, against as many positions or vectors
-_SUMS = BLOCK_HEADS * BLOCK_HEADS
-_SCORES = MAX_ITEM_HEADS * KV_SPLIT
-_RESULTS = MAX_ITEM_HEADS * MAX_HEAD_DIM
-_STATES = MAX_ITEM_HEADS * STATE
+from colibri_kernels.cpu.native.row_splits import BLOCK_HEADS, RESULTS, STATES, define_add_split
+from colibri_kernels.cpu.native.simd import read_f16, read_f32
+from colibri_kernels.cpu.native.softmax import begin, finish, save_partial
 
 
 def _define(prefix: str, element_bytes: int, read: Callable[[int, int], Floats]) -> None:
-    @helper
-    def score(queries: Ints1D, head: int, keys: Ints1D, slot: int, width: int, scale: float, scores: Floats1D) -> None:
-        """A block of heads against a block of positions. A key's padding is 0, so a query needs none."""
-        sums = float_registers()
-        for index in range(_SUMS):
-            sums[index] = splat(0.0)
-        for column in range(0, width, LANES):
-            for index in range(_SUMS):
-                key = read(keys[slot + index % BLOCK_HEADS] + column * element_bytes, LANES)
-                sums[index] = fma(read_f32(queries[head + index // BLOCK_HEADS] + 4 * column, LANES), key, sums[index])
-        for index in range(_SUMS):
-            scores[(head + index // BLOCK_HEADS) * KV_SPLIT + slot + index % BLOCK_HEADS] = (
-                lane_sum(sums[index]) * scale
-            )
-
-    @helper
-    def add_values(sums: list[Floats], weights: int, values: Ints1D, length: int, column: int, last: int) -> None:
-        for index in range(_SUMS):
-            sums[index] = splat(0.0)
-        for slot in range(length):
-            for index in range(_SUMS):
-                value = read(values[slot] + min(column + index % BLOCK_HEADS * LANES, last) * element_bytes, LANES)
-                sums[index] = fma(
-                    repeat_f32(weights + 4 * (index // BLOCK_HEADS * KV_SPLIT + slot)), value, sums[index]
-                )
+    add_split = define_add_split(element_bytes, read)
 
     def attend_rows(
         start: int,
@@ -83,13 +44,11 @@ def _define(prefix: str, element_bytes: int, read: Callable[[int, int], Floats])
         A row has `width` columns, and a value is its first `dim`. If `selected` has no columns, all positions so far
         are attended to.
         """
-        scores = float_scratch(_SCORES)
-        results = float_scratch(_RESULTS)
-        states = float_scratch(_STATES)
+        results = float_scratch(RESULTS)
+        states = float_scratch(STATES)
         queries = int_scratch(MAX_ITEM_HEADS)
         keys = int_scratch(KV_SPLIT)
         values = int_scratch(KV_SPLIT)
-        sums = float_registers()
         sharing = heads // kv_heads
         batches = ceil_div(sharing, item_heads)
         parts = max(1, len(partials) // (len(q) * heads))
@@ -117,18 +76,7 @@ def _define(prefix: str, element_bytes: int, read: Callable[[int, int], Floats])
                     position = selected[token, number] if is_sparse else number
                     row_address = row_at(tables[token], position, head_offset, width * element_bytes)
                     keys[slot], values[slot] = row_address + keys_offset, row_address + values_offset
-                # Heads are the inner loops, so that each row comes from memory once.
-                for slot in range(0, length, BLOCK_HEADS):
-                    for head in range(0, rows, BLOCK_HEADS):
-                        score(queries, head, keys, slot, width, scale, scores)
-                for row in range(ceil_div(rows, BLOCK_HEADS) * BLOCK_HEADS):
-                    softmax_split(scores, states, row, length, length)
-                for column in range(0, dim, BLOCK_HEADS * LANES):
-                    for head in range(0, rows, BLOCK_HEADS):
-                        add_values(sums, address_of(scores, head * KV_SPLIT), values, length, column, width - LANES)
-                        for index in range(_SUMS):
-                            target = column + index % BLOCK_HEADS * LANES
-                            merge(results, states, head + index // BLOCK_HEADS, target, sums[index])
+                add_split(queries, rows, keys, values, length, width, dim, scale, results, states)
             for row in range(rows):
                 if len(partials):
                     save_partial(results, states, row, dim, partials[(earliest * len(q) + token) * heads + first + row])

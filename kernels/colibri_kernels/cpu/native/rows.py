@@ -7,7 +7,7 @@ import numpy as np
 from colibri_kernels.common.layout import COLUMNS, GROUP, LANES, Floats1D, Floats2D, Ints1D
 from colibri_kernels.cpu.native.language import kernel
 from colibri_kernels.cpu.native.linear import read_row
-from colibri_kernels.cpu.native.maths import clamped_gated, exp, gated, quantize_group, quantize_row, sigmoid
+from colibri_kernels.cpu.native.maths import activated, gated, quantize_group, quantize_row, sigmoid, soft_capped
 from colibri_kernels.cpu.native.memory import address_of, float_scratch, load, store
 from colibri_kernels.cpu.native.simd import fma, keep_first, lane_sum, read_f32, splat, square_root, write_f32
 
@@ -85,23 +85,13 @@ def layer_norm(start: int, stop: int, x: Floats2D, weight: Floats1D, bias: Float
 
 
 @kernel
-def gate_rows(
-    start: int,
-    stop: int,
-    both: Floats2D,
-    columns: int,
-    linear: float,
-    cubic: float,
-    limit: float,
-    up_offset: float,
-    out: Floats2D,
-) -> None:
+def gate_rows(start: int, stop: int, both: Floats2D, columns: int, activation: Floats1D, out: Floats2D) -> None:
     """The gated activation (SwiGLU or GeGLU), from gate and up projections that lie side by side."""
     half = both.shape[1] // 2
     for token in range(start, stop):
         for column in range(0, half, LANES):
             gate, up = load(both[token], column), load(both[token], half + column)
-            store(out[token], column, clamped_gated(gate, up, linear, cubic, limit, up_offset))
+            store(out[token], column, activated(gate, up, activation))
         for group in range(half // GROUP):
             quantize_group(out[token], columns, group)
 
@@ -134,8 +124,7 @@ def gather_columns(start: int, stop: int, x: Floats2D, columns: Ints1D, out: Flo
 def soft_cap(start: int, stop: int, x: Floats2D, cap: float) -> None:
     for token in range(start, stop):
         for column in range(0, x.shape[1], LANES):
-            tanh = splat(1.0) - splat(2.0) / (exp(load(x[token], column) * (splat(2.0) / splat(cap))) + splat(1.0))
-            store(x[token], column, tanh * splat(cap))
+            store(x[token], column, soft_capped(load(x[token], column), cap))
 
 
 @kernel

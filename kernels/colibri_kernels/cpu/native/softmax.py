@@ -91,7 +91,7 @@ def merge_splits(
     positions: Ints1D,
     window: int,
     max_positions: int,
-    sinks: Floats1D,
+    sinks: Floats2D,
     stride: int,
     out: Floats2D,
 ) -> None:
@@ -103,7 +103,7 @@ def merge_splits(
         length = min(max_positions, positions[query // heads] + 1)
         begin(results, states, 0, dim)
         if len(sinks):
-            begin_at_sink(states, 0, sinks[query % heads])
+            begin_at_sink(states, 0, sinks[query // heads % len(sinks), query % heads])
         for split in range(max(0, length - window) // KV_SPLIT, (length - 1) // KV_SPLIT + 1):
             partial = partials[split * queries + query]
             _rescale(states, 0, splat(partial[padded(dim)]), splat(partial[padded(dim) + 1]))

@@ -4,6 +4,7 @@ These take arrays and addresses. `lowering.py` calls them for ops, and `pull` an
 """
 
 from colibri_kernels.cpu.steps.dense import (
+    NO_ROWS,
     Matrix,
     add_bias,
     add_scaled,
@@ -14,6 +15,7 @@ from colibri_kernels.cpu.steps.dense import (
     encode,
     gate,
     gather,
+    grouped_linear,
     layer_norm,
     linear,
     norm_slices,
@@ -23,6 +25,7 @@ from colibri_kernels.cpu.steps.dense import (
 )
 
 __all__ = [
+    "NO_ROWS",
     "Matrix",
     "add_bias",
     "add_scaled",
@@ -33,6 +36,7 @@ __all__ = [
     "encode",
     "gate",
     "gather",
+    "grouped_linear",
     "layer_norm",
     "linear",
     "norm_slices",

@@ -16,13 +16,12 @@ from colibri_kernels.common.layout import (
     zeros,
 )
 from colibri_kernels.cpu.program import Program
-from colibri_kernels.cpu.steps.dense import Matrix, quantize
+from colibri_kernels.cpu.steps.dense import NO_ROWS, Matrix, quantize
 from colibri_kernels.ops.attention import NO_WINDOW, Heads, LatentHeads
 
 # A batch of few tokens cuts each one's positions into parts, to make at least this many work items.
 _INDEX_ITEMS = 8
 _FEW_TOKENS, _FEW_HEADS = 16, 4  # and puts only so many heads in a work item of `attend_rows`
-_NO_SINKS = np.zeros(0, np.float32)
 
 
 class KVLocation(NamedTuple):
@@ -44,6 +43,14 @@ def fill_rope_table(
 ) -> None:
     """Write a row for each token: the cosines of its RoPE angles, then their sines."""
     program.add("fill_rope_table", len(positions), positions, shift, frequencies, gain, out)
+
+
+def fill_log_scales(program: Program, positions: Ints1D, floor: int, alpha: float, out: Floats2D) -> None:
+    program.add("fill_log_scales", len(positions), positions, floor, alpha, out, library="clipping")
+
+
+def clip_heads(program: Program, x: Floats2D, gains: Floats2D, limit: float, scales: Floats2D) -> None:
+    program.add("clip_heads", len(x), x, gains, limit, scales, library="clipping")
 
 
 def rotate(
@@ -87,14 +94,18 @@ def attend(
     scale: float,
     partials: Floats2D,
     out: Floats2D,
-    sinks: Floats1D | None = None,
+    sinks: Floats2D = NO_ROWS,
+    relative_states: Floats2D = NO_ROWS,
+    relative_table: Floats2D = NO_ROWS,
 ) -> None:
-    """Causal attention over the latest `window` positions. `out` gets rows of activations."""
+    """Causal attention over the latest `window` positions. `out` gets rows of activations.
+
+    Any `sinks` have a row for each token, or one for all.
+    """
     queries = len(qkv) * heads.queries
     splits = len(partials) // queries
     items = heads.kv * (splits or len(qkv))
-    sinks = _NO_SINKS if sinks is None else sinks
-    scoring = (window, scale, sinks)
+    scoring = (window, scale, sinks, relative_states, relative_table)
     program.add(f"{location.encoding}_attend", items, qkv, *heads, *location.arguments, *scoring, partials, out)
     if len(partials):
         visibility = (location.positions, window, NO_WINDOW, sinks)
@@ -134,6 +145,10 @@ class CachedRows(NamedTuple):
     dim: int
 
 
+def item_heads_for(tokens: int) -> int:
+    return _FEW_HEADS if tokens <= _FEW_TOKENS else MAX_ITEM_HEADS
+
+
 def attend_rows(
     program: Program,
     queries: Floats2D,
@@ -149,7 +164,7 @@ def attend_rows(
     tokens = len(cache.values.positions)
     is_by_head = len(queries) > tokens
     query_stride, out_stride = (queries.shape[1], out.shape[1]) if is_by_head else (cache.dim, cache.dim)
-    item_heads = _FEW_HEADS if tokens <= _FEW_TOKENS else MAX_ITEM_HEADS
+    item_heads = item_heads_for(tokens)
     parts = max(1, len(partials) // (tokens * heads))
     listed = np.zeros((0, 0), np.int64) if selected is None else selected
     results = out.reshape(tokens, -1)
@@ -161,7 +176,7 @@ def attend_rows(
         *(listed, group, scale, partials, results, out_stride),
     )
     if len(partials):
-        visibility = (cache.values.positions, NO_WINDOW, listed.shape[1] or NO_WINDOW, _NO_SINKS)
+        visibility = (cache.values.positions, NO_WINDOW, listed.shape[1] or NO_WINDOW, NO_ROWS)
         program.add("merge_splits", tokens * heads, partials, heads, cache.dim, *visibility, out_stride, results)
     quantize(program, out, cache.dim if is_by_head else heads * cache.dim)
 
@@ -175,10 +190,11 @@ def attend_latent(
     scale: float,
     partials: Floats2D,
     out: Floats2D,
+    group: int = 1,
 ) -> None:
-    """`out` has a row of activations for each row of `absorbed`."""
+    """`out` has a row of activations for each row of `absorbed`. Positions were selected in groups of `group`."""
     cache = CachedRows(location, location.layer_offset, 1, absorbed.shape[1], heads.rank)
-    attend_rows(program, absorbed, heads.queries, cache, selected, 1, scale, partials, out)
+    attend_rows(program, absorbed, heads.queries, cache, selected, group, scale, partials, out)
 
 
 def expand(program: Program, up: Matrix, latents: Floats2D, heads: LatentHeads, out: Floats2D) -> None:
@@ -223,6 +239,13 @@ class Selector:
     def choose_groups(self, program: Program, queries: Floats2D, heads: Heads, location: KVLocation) -> None:
         scoring = (queries, heads.queries, heads.dim, self._group, *location.arguments)
         program.add(f"{location.encoding}_score_groups", len(self._heaps), *scoring, self._heaps, library="sparse")
+        self._select(program, location)
+
+    def choose_compressed(
+        self, program: Program, queries: Floats2D, weights: Floats2D, heads: Heads, location: KVLocation
+    ) -> None:
+        scoring = (queries, weights, heads.queries, heads.dim, self._group, *location.arguments, self._heaps)
+        program.add(f"{location.encoding}_score_compressed", len(self._heaps), *scoring, library="compressed")
         self._select(program, location)
 
     def _select(self, program: Program, location: KVLocation) -> None:

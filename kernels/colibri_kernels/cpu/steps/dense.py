@@ -20,6 +20,8 @@ from colibri_kernels.cpu.program import Program
 from colibri_kernels.ops import Activation, Weight
 from colibri_kernels.quant.encodings import encoding_named
 
+NO_ROWS: Floats2D = np.zeros((0, 0), np.float32)  # what a kernel gets for an input that its op lacks
+
 
 class Matrix(NamedTuple):
     """A view of a weight matrix in memory. Whoever makes one keeps that memory mapped while programs use it."""
@@ -78,8 +80,15 @@ def linear(program: Program, matrices: Sequence[Matrix], activations: Floats2D, 
     program.add("linear", ceil_div(len(out), TOKEN_BLOCK) * width // PANEL, described, activations, out)
 
 
+def grouped_linear(program: Program, matrix: Matrix, x: Floats2D, parts: Floats2D, out: Floats2D) -> None:
+    """`parts` is scratch: a row of activations for each group of each token."""
+    items = ceil_div(len(out), TOKEN_BLOCK) * out.shape[1] // PANEL
+    program.add("split_rows", len(parts), x, matrix.columns, parts, library="compressed")
+    program.add("grouped_linear", items, np.array(matrix.describe()), parts, out, library="compressed")
+
+
 def gate(program: Program, gate_and_up: Floats2D, columns: int, activation: Activation, out: Floats2D) -> None:
-    program.add("gate_rows", len(out), gate_and_up, columns, *activation, out)
+    program.add("gate_rows", len(out), gate_and_up, columns, np.array(activation, np.float32), out)
 
 
 def apply_gate(program: Program, x: Floats2D, gates: Floats2D, columns: Ints1D, is_silu: bool) -> None:

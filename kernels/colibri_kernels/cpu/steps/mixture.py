@@ -28,6 +28,7 @@ from colibri_kernels.common.layout import (
     zeros,
 )
 from colibri_kernels.cpu.program import Program
+from colibri_kernels.cpu.steps.dense import NO_ROWS
 from colibri_kernels.ops.mixture import ExpertShape
 
 
@@ -60,6 +61,12 @@ class RoutingArrays:
         """Only experts of the strongest `kept_groups` may be chosen. A group needs at least two."""
         choosing = (bias, groups, kept_groups, int(renormalise))
         program.add("top_k_sigmoid", len(logits), logits, *choosing, self.experts, self.weights)
+
+    def top_k_sqrt_softplus(
+        self, program: Program, logits: Floats2D, bias: Floats1D, table: Ints2D | None, token_ids: Ints1D
+    ) -> None:
+        choosing = (bias, np.zeros((0, 0), np.int64) if table is None else table, token_ids)
+        program.add("top_k_sqrt_softplus", len(logits), logits, *choosing, self.experts, self.weights)
 
     def scale_weights(self, program: Program, scales: Floats1D) -> None:
         """Multiply each routing weight by its expert's factor."""
@@ -107,15 +114,15 @@ class Mixture:
         self.pending[0] = np.count_nonzero(self.is_pending)
 
     def sort_by_expert(
-        self, program: Program, routing_counts: Ints1D, unneeded: Ints1D, tokens: Ints1D | None = None
+        self, program: Program, routing_counts: Ints1D, needed: Ints1D, tokens: Ints1D | None = None
     ) -> None:
         """Sort the assignments, make each routed expert pending, and add its token count to `routing_counts`.
 
-        With `tokens`, only their outputs are computed. `unneeded[0]` counts the experts that only others chose.
+        With `tokens`, only their outputs are computed. `needed[0]` gains the number of experts that are pending.
         """
         tokens = np.arange(len(self.assignments)) if tokens is None else tokens
         sorting = (self.expert_offsets, self.sorted_tokens, self.assignments, self.is_pending)
-        program.add("sort_by_expert", 1, self.routing.experts, tokens, *sorting, routing_counts, unneeded, self.counts)
+        program.add("sort_by_expert", 1, self.routing.experts, tokens, *sorting, routing_counts, needed, self.counts)
 
     def claim(self, program: Program, versions: Ints1D) -> None:
         program.add("claim", 1, versions, self.is_pending, *self._panels, self._claims, self.counts)
@@ -131,9 +138,9 @@ class Mixture:
                 hidden_items,
                 *claimed,
                 self.sorted_tokens,
-                *self._shape.activation,
+                np.array(self._shape.activation, np.float32),
                 int(self._shape.is_interleaved),
-                np.zeros((0, 0), np.float32) if inputs.biases is None else inputs.biases,
+                NO_ROWS if inputs.biases is None else inputs.biases,
                 inputs.activations,
                 self._hidden,
             )

@@ -29,3 +29,17 @@ def gate_by_score(
     program: Program, queries: Floats2D, keys: Floats2D, values: Floats2D, streams: int, dim: int, out: Floats2D
 ) -> None:
     program.add("gate_by_score", len(out), queries, keys, values, streams, dim, out, library=_LIBRARY)
+
+
+def gate(
+    program: Program, x: Floats2D, streams: int, scales: Floats1D, biases: Floats1D, iterations: int, eps: float
+) -> None:
+    program.add("gate_streams", len(x), x, streams, scales, biases, iterations, eps, library=_LIBRARY)
+
+
+def weighted_sum(program: Program, x: Floats2D, gates: Floats2D, streams: int, dim: int, out: Floats2D) -> None:
+    program.add("sum_streams", len(x), x, gates, streams, dim, out, library=_LIBRARY)
+
+
+def remix(program: Program, x: Floats2D, gates: Floats2D, streams: int, dim: int, total: Floats2D) -> None:
+    program.add("remix_streams", len(x), x, gates, streams, dim, total, library=_LIBRARY)

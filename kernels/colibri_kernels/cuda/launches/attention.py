@@ -8,7 +8,7 @@ import numpy as np
 from colibri_kernels.common.layout import KV_SPLIT, activation_width, ceil_div, padded, partial_values
 from colibri_kernels.cuda.abi import ABSORB_TOKENS, ATTENTION_QUERIES, ATTENTION_THREADS, SELECT_THREADS, WARP, Launch
 from colibri_kernels.cuda.launches.dense import by_column, quantize
-from colibri_kernels.cuda.launches.products import Part, Rows, decode_rows, product, rows_of
+from colibri_kernels.cuda.launches.products import Part, Rows, decode_rows, optional_rows, product, rows_of
 from colibri_kernels.cuda.tuning import INDEX_SCORE_BYTES, ROW_THREADS, SPLIT_KV_BYTES, SPLIT_KV_MAX_TOKENS
 from colibri_kernels.cuda.workspace import Workspace
 from colibri_kernels.ops import Buffer, attention, dense
@@ -19,32 +19,44 @@ def location_of(space: Workspace, region: KVRegion) -> tuple[int, int, int]:
     return space.block_tables, space.positions, region.offset
 
 
-class _Splits(NamedTuple):
+class Splits(NamedTuple):
     """How many of attention's splits are computed in parallel, and where their partial results go."""
 
     blocks: int = 1
     partials: int = 0  # with none, a block of threads takes all splits in turn
 
 
-def _splits(space: Workspace, heads: int, dim: int, max_positions: int) -> _Splits:
-    count = ceil_div(min(space.context, max_positions), KV_SPLIT)
+class Visibility(NamedTuple):
+    """What `merge_splits` needs, to know which splits and sinks a query has."""
+
+    positions: int
+    window: int
+    max_positions: int
+    sinks: int = 0
+    sinks_width: int = 0  # 0 if all tokens share them
+
+
+def splits_for(space: Workspace, heads: int, dim: int, most_rows: int) -> Splits:
+    count = ceil_div(most_rows, KV_SPLIT)
     nbytes = 4 * count * space.tokens * heads * partial_values(dim)
     if space.tokens > SPLIT_KV_MAX_TOKENS or nbytes > SPLIT_KV_BYTES:
-        return _Splits()
-    return _Splits(count, space.scratch(("partials", nbytes), nbytes))
+        return Splits()
+    return Splits(count, space.scratch(("partials", nbytes), nbytes))
 
 
-def _finish(
-    space: Workspace, heads: int, dim: int, window: int, max_positions: int, out: Buffer, sinks: int = 0
-) -> list[Launch]:
+def finish(space: Workspace, splits: Splits, heads: int, dim: int, visibility: Visibility, out: Buffer) -> list[Launch]:
     """Make activations of attention's results."""
     row_heads = heads * space.tokens // out.rows
-    partials = _splits(space, heads, dim, max_positions).partials
-    if not partials:
+    if not splits.partials:
         return quantize(space, dense.Quantize(out, row_heads * dim))
-    visibility = (space.positions, window, max_positions, sinks)
-    arguments = (partials, space.tokens * heads, heads, dim, *visibility, *rows_of(space, out), row_heads)
+    arguments = (splits.partials, space.tokens * heads, heads, dim, *visibility, *rows_of(space, out), row_heads)
     return [Launch("merge_splits", (out.rows, ceil_div(row_heads * dim, WARP), 1), WARP, arguments)]
+
+
+def clip_heads(space: Workspace, op: attention.ClipHeads) -> list[Launch]:
+    heads, dim = op.gains.shape
+    arguments = (*rows_of(space, op.x), space.constant(op.gains), dim, op.limit, *optional_rows(space, op.scales))
+    return [Launch("clip_heads", (op.x.rows, heads, 1), WARP, arguments, "clipping")]
 
 
 def rotate(space: Workspace, op: attention.Rotate) -> list[Launch]:
@@ -55,24 +67,28 @@ def rotate(space: Workspace, op: attention.Rotate) -> list[Launch]:
 
 
 def append(space: Workspace, op: attention.AppendKV) -> list[Launch]:
-    pairs = op.table.width // 2
-    rope = (space.address(op.table), pairs, int(op.is_interleaved))
+    table = optional_rows(space, op.table)
+    pairs = table.width // 2
+    rope = (table.address, pairs, int(op.is_interleaved))
     arguments = (*rows_of(space, op.qkv), *rope, *op.heads, *location_of(space, op.kv))
     blocks = (space.tokens, op.heads.queries + op.heads.kv, 1)
-    return [Launch(f"{op.kv.encoding}_append", blocks, padded(pairs), arguments)]
+    return [Launch(f"{op.kv.encoding}_append", blocks, padded(pairs or op.heads.dim // 2 or 1), arguments)]
 
 
 def attend(space: Workspace, op: attention.Attend) -> list[Launch]:
     heads, kv_heads, dim = op.heads
     group = heads // kv_heads
     queries = (*rows_of(space, op.qkv), space.tokens, heads, group, dim)
-    splits = _splits(space, heads, dim, NO_WINDOW)
+    splits = splits_for(space, heads, dim, space.context)
     results = (splits.partials, *rows_of(space, op.out))
-    sinks = 0 if op.sinks is None else space.constant(op.sinks)
-    arguments = (*queries, *location_of(space, op.kv), op.window, op.scale, sinks, *results)
+    sinks = Rows(space.constant(op.sinks), 0) if isinstance(op.sinks, np.ndarray) else optional_rows(space, op.sinks)
+    table = (0, 0, 0) if op.relative_table is None else (space.constant(op.relative_table), *op.relative_table.shape)
+    scoring = (op.window, op.scale, *sinks, *optional_rows(space, op.relative_states), *table)
+    arguments = (*queries, *location_of(space, op.kv), *scoring, *results)
     blocks = (ceil_div(space.tokens * group, ATTENTION_QUERIES), kv_heads, splits.blocks)
     launch = Launch(f"{op.kv.encoding}_attend", blocks, ATTENTION_THREADS, arguments)
-    return [launch, *_finish(space, heads, dim, op.window, NO_WINDOW, op.out, sinks)]
+    visibility = Visibility(space.positions, op.window, NO_WINDOW, *sinks)
+    return [launch, *finish(space, splits, heads, dim, visibility, op.out)]
 
 
 def append_latent(space: Workspace, op: attention.AppendLatent) -> list[Launch]:
@@ -122,7 +138,7 @@ def attend_rows(
     query_stride, out_stride = (q.width, out.width) if by_token > 1 else (cache.dim, cache.dim)
     selected, limit, group = (space.addresses(selection)[0], *selection) if selection else (0, NO_WINDOW, 1)
     sharing = heads // cache.heads
-    splits = _splits(space, heads, cache.dim, limit)
+    splits = splits_for(space, heads, cache.dim, min(space.context, limit))
     arguments = (
         *(space.address(q), by_token * q.width, query_stride, space.tokens, heads, sharing),
         *(cache.width, cache.dim, *location_of(space, cache.values), cache.keys.offset),
@@ -131,7 +147,7 @@ def attend_rows(
     )
     blocks = (space.tokens, cache.heads * ceil_div(sharing, ATTENTION_QUERIES), splits.blocks)
     launch = Launch(f"{cache.values.encoding}_attend_rows", blocks, ATTENTION_THREADS, arguments)
-    return [launch, *_finish(space, heads, cache.dim, NO_WINDOW, limit, out)]
+    return [launch, *finish(space, splits, heads, cache.dim, Visibility(space.positions, NO_WINDOW, limit), out)]
 
 
 def attend_latent(space: Workspace, op: attention.AttendLatent) -> list[Launch]:

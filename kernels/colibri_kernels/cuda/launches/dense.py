@@ -1,11 +1,13 @@
 """The launches of the dense ops."""
 
+import numpy as np
+
 from colibri_kernels.common.layout import ceil_div, padded
 from colibri_kernels.cuda.abi import COPY_WORDS, WARP, Launch
-from colibri_kernels.cuda.launches.products import decode_rows, product, rows_of, side_by_side
+from colibri_kernels.cuda.launches.products import Part, Rows, decode_rows, product, rows_of, side_by_side
 from colibri_kernels.cuda.tuning import ROW_THREADS
 from colibri_kernels.cuda.workspace import Workspace
-from colibri_kernels.ops import dense
+from colibri_kernels.ops import Activation, dense
 
 
 def by_column(kernel: str, rows: int, columns: int, *arguments: int | float, library: str = "core") -> Launch:
@@ -17,6 +19,10 @@ def transfer(source: int, target: int, nbytes: int) -> Launch:
     """Copy whole 32-bit words, between the card and page-locked RAM."""
     words = nbytes // 4
     return Launch("copy_words", (ceil_div(words, COPY_WORDS * ROW_THREADS), 1, 1), ROW_THREADS, (source, target, words))
+
+
+def activation_of(space: Workspace, activation: Activation) -> int:
+    return space.constant(np.array(activation, np.float32))
 
 
 def embed(space: Workspace, op: dense.Embed) -> list[Launch]:
@@ -50,8 +56,24 @@ def matmul_add(space: Workspace, op: dense.MatmulAdd) -> list[Launch]:
     return product(space, parts, op.x.rows, rows_of(space, op.x), rows_of(space, op.total), op.scale)
 
 
+def grouped_matmul(space: Workspace, op: dense.GroupedMatmul) -> list[Launch]:
+    weight = space.on_card(op.weight)
+    x = rows_of(space, op.parts)
+    arguments = (*rows_of(space, op.x), op.groups, weight.columns, *x)
+    splitting = by_column("split_rows", op.parts.rows, padded(weight.columns), *arguments)
+    rows = weight.rows // op.groups
+    parts = [Part(weight, group * rows, rows, rows, group * x.width, group * rows) for group in range(op.groups)]
+    by_token = Rows(x.address, op.groups * x.width)
+    return [splitting, *product(space, parts, op.x.rows, by_token, rows_of(space, op.out))]
+
+
 def gate(space: Workspace, op: dense.Gate) -> list[Launch]:
-    arguments = (space.address(op.gate_and_up), op.columns, *op.activation, *rows_of(space, op.out))
+    arguments = (
+        space.address(op.gate_and_up),
+        op.columns,
+        activation_of(space, op.activation),
+        *rows_of(space, op.out),
+    )
     return [by_column("gate_rows", op.out.rows, padded(op.columns), *arguments)]
 
 

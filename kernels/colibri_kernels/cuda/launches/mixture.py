@@ -7,7 +7,7 @@ import numpy as np
 
 from colibri_kernels.common.layout import WORK_WORDS, activation_width, padded
 from colibri_kernels.cuda.abi import Launch
-from colibri_kernels.cuda.launches.dense import by_column
+from colibri_kernels.cuda.launches.dense import activation_of, by_column
 from colibri_kernels.cuda.launches.products import Rows, WorkList, product, rows_of, side_by_side, tile_tokens
 from colibri_kernels.cuda.tuning import ROW_THREADS
 from colibri_kernels.cuda.workspace import Workspace
@@ -39,6 +39,12 @@ def route_sigmoid(space: Workspace, op: mixture.RouteSigmoid) -> list[Launch]:
     groups = (op.groups, experts // op.groups, op.kept_groups)
     choosing = (space.constant(op.bias), experts, *groups, op.out.top_k, int(op.renormalise))
     return [_by_token("route_sigmoid", space, *rows_of(space, op.logits), *choosing, *space.addresses(op.out))]
+
+
+def route_sqrt_softplus(space: Workspace, op: mixture.RouteSqrtSoftplus) -> list[Launch]:
+    table = 0 if op.table is None else space.constant(op.table)
+    choosing = (space.constant(op.bias), len(op.bias), table, space.token_ids, op.out.top_k)
+    return [_by_token("route_sqrt_softplus", space, *rows_of(space, op.logits), *choosing, *space.addresses(op.out))]
 
 
 def scale_routing(space: Workspace, op: mixture.ScaleRouting) -> list[Launch]:
@@ -101,8 +107,16 @@ class ExpertLaunches:
             launches += multiply(number, weights, rows_of(space, self._op.x), self.x_rows, both)
         chosen, _ = space.addresses(self._op.routing)
         biases = 0 if self._op.biases is None else space.constant(self._op.biases)
-        gating = (both.address, hidden_dim, int(is_interleaved), self.rows, chosen, biases, *activation, *hidden)
-        launches.append(by_column("gate_experts", self._assignments, padded(hidden_dim), *gating))
+        gating = (
+            both.address,
+            hidden_dim,
+            int(is_interleaved),
+            self.rows,
+            chosen,
+            biases,
+            activation_of(space, activation),
+        )
+        launches.append(by_column("gate_experts", self._assignments, padded(hidden_dim), *gating, *hidden))
         for number, kind in enumerate(kinds):
             launches += multiply(number, [kind.down], hidden, 0, self.outputs)
         return launches

@@ -42,6 +42,11 @@ def rows_of(space: Workspace, buffer: Buffer) -> Rows:
     return Rows(space.address(buffer), buffer.width)
 
 
+def optional_rows(space: Workspace, buffer: Buffer | None) -> Rows:
+    """Kernels take an address of 0 for an input that their op lacks."""
+    return Rows(0, 0) if buffer is None else rows_of(space, buffer)
+
+
 def side_by_side(weights: Sequence[Weight]) -> list[Part]:
     """Whole matrices, whose results follow one another."""
     parts = []

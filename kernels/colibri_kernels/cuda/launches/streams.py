@@ -1,7 +1,7 @@
 """The launches of hyper-connections."""
 
 from colibri_kernels.common.layout import padded
-from colibri_kernels.cuda.abi import Launch
+from colibri_kernels.cuda.abi import WARP, Launch
 from colibri_kernels.cuda.launches.dense import by_column, quantize
 from colibri_kernels.cuda.launches.products import rows_of
 from colibri_kernels.cuda.tuning import ROW_THREADS
@@ -39,3 +39,19 @@ def gate_by_score(space: Workspace, op: streams.GateByScore) -> list[Launch]:
     inputs = (space.address(op.queries), *rows_of(space, op.keys), *rows_of(space, op.values))
     arguments = (*inputs, op.dim, *rows_of(space, op.out))
     return [Launch("gate_by_score", (op.out.rows, op.streams, 1), ROW_THREADS, arguments, _LIBRARY)]
+
+
+def gate_streams(space: Workspace, op: streams.GateStreams) -> list[Launch]:
+    logits = (space.constant(op.scales), space.constant(op.biases), len(op.biases))
+    arguments = (*rows_of(space, op.x), op.streams, *logits, op.iterations, op.eps)
+    return [Launch("gate_streams", (op.x.rows, 1, 1), WARP, arguments, _LIBRARY)]
+
+
+def sum_streams(space: Workspace, op: streams.SumStreams) -> list[Launch]:
+    arguments = (*rows_of(space, op.x), *rows_of(space, op.gates), op.streams, op.dim, *rows_of(space, op.out))
+    return [by_column("sum_streams", op.x.rows, op.dim, *arguments, library=_LIBRARY)]
+
+
+def remix_streams(space: Workspace, op: streams.RemixStreams) -> list[Launch]:
+    arguments = (*rows_of(space, op.x), *rows_of(space, op.gates), op.streams, op.dim, *rows_of(space, op.total))
+    return [by_column("remix_streams", op.x.rows, op.dim, *arguments, library=_LIBRARY)]

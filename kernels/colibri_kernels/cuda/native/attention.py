@@ -2,9 +2,9 @@
 
 from numba import cuda
 
-from colibri_kernels.common.layout import KV_BLOCK, KV_SPLIT, MAX_HEAD_DIM
+from colibri_kernels.common.layout import KV_BLOCK, KV_SPLIT, LANES, MAX_HEAD_DIM
 from colibri_kernels.cuda.abi import ATTENTION_QUERIES, ATTENTION_THREADS
-from colibri_kernels.cuda.native.instructions import ZERO, div_mod, multiply
+from colibri_kernels.cuda.native.instructions import ZERO, add, div_mod, fma, multiply
 from colibri_kernels.cuda.native.kv import KV_ENCODINGS, KVEncoding, locate
 from colibri_kernels.cuda.native.language import Floats, Longs, device, kernel
 from colibri_kernels.cuda.native.maths import padded, read_or_zero
@@ -16,6 +16,7 @@ from colibri_kernels.cuda.native.memory import (
     float_registers,
     floats_at,
     shared_floats,
+    shared_longs,
     thread,
 )
 from colibri_kernels.cuda.native.softmax import (
@@ -32,6 +33,20 @@ from colibri_kernels.cuda.tuning import LOADS_IN_FLIGHT
 
 _QUERY_VALUES = MAX_HEAD_DIM * ATTENTION_QUERIES
 _SUMS = 2 * ATTENTION_QUERIES
+
+
+@device
+def _add_relative_bias(rows: Rows, states: Longs, start: int, table: Floats, table_rows: int, table_width: int) -> None:
+    """A thread takes the two positions that it has scored. `states` has the address of each row's relative state."""
+    for each in range(_SUMS):
+        second, row = div_mod(each, ATTENTION_QUERIES)
+        index = 2 * thread() + second
+        column = table_width - LANES - rows.lengths[row] + start + index
+        if column >= LANES and start + index < rows.lengths[row]:
+            bias = ZERO
+            for number in range(table_rows):
+                bias = fma(floats_at(states[row])[number], table[number * table_width + column], bias)
+            rows.scores[index * ATTENTION_QUERIES + row] = add(rows.scores[index * ATTENTION_QUERIES + row], bias)
 
 
 def _define(encoding: KVEncoding) -> None:
@@ -73,12 +88,19 @@ def _define(encoding: KVEncoding) -> None:
         window: int,
         scale: float,
         sinks: int,
+        sinks_width: int,
+        relative_states: int,
+        states_width: int,
+        relative_table: Floats,
+        table_rows: int,
+        table_width: int,
         partials: int,
         out: int,
         out_width: int,
     ) -> None:
         """`group` query heads share a KV head. `out` gets only float32 values, and none if `partials` isn't 0."""
         queries = shared_floats(_QUERY_VALUES)
+        states = shared_longs(ATTENTION_QUERIES)
         rows = new_rows()
         offset = layer_offset + block_y() * (dim + padded(dim)) * KV_BLOCK * element_bytes
         first = block_x() * ATTENTION_QUERIES
@@ -105,11 +127,14 @@ def _define(encoding: KVEncoding) -> None:
                         target = partial_at(partials, block_z(), tokens * heads, token * heads + head, dim)
                     begin_row(rows, row, positions[token] + 1 if first + row < stop else 0, target)
                     if sinks and not partials:
-                        begin_at_sink(rows, row, floats_at(sinks)[head])
+                        begin_at_sink(rows, row, floats_at(sinks)[token * sinks_width + head])
+                    states[row] = relative_states + 4 * (token * states_width + head * table_rows)
                 cuda.syncthreads()
             for split in range(splits[0], splits[1]):
                 count = min(KV_SPLIT, longest - split * KV_SPLIT)
                 score(rows, queries, table, offset, split * KV_SPLIT, count, dim, scale)
+                if relative_states:
+                    _add_relative_bias(rows, states, split * KV_SPLIT, relative_table, table_rows, table_width)
                 add_split(rows, split, splits, count, window, dim, partials)
             first = stop
 

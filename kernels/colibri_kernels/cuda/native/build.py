@@ -12,7 +12,8 @@ from types import SimpleNamespace
 from colibri_kernels.common.code_cache import write_cached
 
 _CORE = ("rows", "routing", "kv", "attention", "latent", "row_attention", "indexer")
-MODULES = (*_CORE, "recurrent", "sparse", "streams", "encodings")
+_OPTIONAL = ("recurrent", "sparse", "compressing", "compressed_attention", "streams", "sinkhorn_streams")
+MODULES = (*_CORE, *_OPTIONAL, "block_residuals", "clipping", "encodings")
 MAX_PROCESSES = 8
 # The compiler claims its own version, which only new drivers accept. Nothing here is newer than this one.
 PTX_VERSION = "7.0"

@@ -8,6 +8,7 @@ from numba import cuda
 from colibri_kernels.common.layout import (
     KV_BLOCK,
     RUN_COUNT,
+    RUN_GROUP,
     RUN_OFFSET,
     RUN_POSITION_STRIDE,
     RUN_STRIDE,
@@ -90,6 +91,13 @@ def locate(table: int, position: int) -> IntPair:
     return longs_at(table)[block], slot
 
 
+@device
+def locate_group(table: int, group: int, ratio: int) -> IntPair:
+    """The same for the compressed row of a group of `ratio` positions."""
+    block, slot = locate(table, (group + 1) * ratio - 1)
+    return block, div_mod(slot, ratio)[0]
+
+
 def _define(encoding: KVEncoding) -> None:
     name, element_bytes, _, _, write = encoding
 
@@ -158,7 +166,7 @@ def gather_kv(runs: Longs, shorts: int, tables: Longs, positions: Longs, out: in
     """Pack each token's new KV state, for the CPU to write to RAM. An element is `shorts` 16-bit words."""
     run = at(runs, block_y() * RUN_WORDS)
     block, slot = locate(tables[block_x()], positions[block_x()])
-    source = block + run[RUN_OFFSET] + slot * run[RUN_POSITION_STRIDE]
+    source = block + run[RUN_OFFSET] + div_mod(slot, run[RUN_GROUP])[0] * run[RUN_POSITION_STRIDE]
     target = shorts_at(out + block_x() * token_bytes + run[RUN_TARGET])
     for index in range(thread(), run[RUN_COUNT] * shorts, WARP):
         element, part = div_mod(index, shorts)

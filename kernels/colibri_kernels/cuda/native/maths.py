@@ -91,13 +91,33 @@ def sigmoid(x: float) -> float:
 
 
 @device
+def softplus(x: float) -> float:
+    y = exp(subtract(0.0, maximum(x, subtract(0.0, x))))
+    ratio = divide(y, add(2.0, y))
+    square = multiply(ratio, ratio)
+    series = fma(fma(fma(2 / 15, square, 2 / 13), square, 2 / 11), square, 2 / 9)
+    series = fma(fma(fma(series, square, 2 / 7), square, 2 / 5), square, 2 / 3)
+    return fma(fma(series, square, 2.0), ratio, maximum(x, ZERO))
+
+
+@device
+def soft_capped(x: float, cap: float) -> float:
+    return multiply(subtract(1.0, divide(2.0, add(exp(multiply(x, divide(2.0, cap))), 1.0))), cap)
+
+
+@device
 def gated(gate: float, up: float, linear: float, cubic: float) -> float:
     slope = fma(multiply(cubic, gate), gate, linear)
     return multiply(divide(gate, add(1.0, exp(subtract(0.0, multiply(gate, slope))))), up)
 
 
 @device
-def clamped_gated(gate: float, up: float, linear: float, cubic: float, limit: float, up_offset: float) -> float:
+def activated(gate: float, up: float, activation: Floats) -> float:
+    """`activation` has the fields of an `Activation`."""
+    linear, cubic, limit, up_offset = activation[0], activation[1], activation[2], activation[3]
+    gate_cap, up_cap = activation[4], activation[5]
+    if bits_of(gate_cap):
+        return multiply(multiply(soft_capped(gate, gate_cap), sigmoid(gate)), soft_capped(up, up_cap))
     least = subtract(0.0, limit)
     up = where_less(limit, up, limit, where_less(up, least, least, up))
     return gated(where_less(limit, gate, limit, gate), add(up, up_offset), linear, cubic)

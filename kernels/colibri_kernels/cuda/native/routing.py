@@ -3,10 +3,19 @@
 from numba import cuda
 
 from colibri_kernels.common.layout import LANES, MAX_EXPERTS, WORK_FIRST, WORK_KIND, WORK_SLOT, WORK_TOKENS, WORK_WORDS
-from colibri_kernels.cuda.native.instructions import ZERO, add, divide, fma, multiply, subtract, where_less
+from colibri_kernels.cuda.native.instructions import ZERO, add, divide, fma, multiply, square_root, subtract, where_less
 from colibri_kernels.cuda.native.language import Floats, Longs, Words, device, kernel
-from colibri_kernels.cuda.native.maths import exp, lane, lane_sum, maximum, order_key, sigmoid
-from colibri_kernels.cuda.native.memory import at, block_x, block_y, floats_at, shared_floats, shared_words, thread
+from colibri_kernels.cuda.native.maths import exp, lane, lane_sum, maximum, order_key, sigmoid, softplus
+from colibri_kernels.cuda.native.memory import (
+    at,
+    block_x,
+    block_y,
+    floats_at,
+    longs_at,
+    shared_floats,
+    shared_words,
+    thread,
+)
 from colibri_kernels.cuda.tuning import ROW_THREADS
 
 _MASKED = -3e38
@@ -110,6 +119,38 @@ def route_sigmoid(
             total = add(total, sigmoid(scores[chosen[other]]))
         weight = sigmoid(scores[chosen[rank]])
         weights[block_x() * top_k + rank] = divide(weight, total) if renormalise else weight
+
+
+@kernel
+def route_sqrt_softplus(
+    logits: Floats,
+    width: int,
+    bias: Floats,
+    experts: int,
+    table: int,
+    token_ids: Longs,
+    top_k: int,
+    all_chosen: Longs,
+    weights: Floats,
+) -> None:
+    """`table` may be 0."""
+    scores = shared_floats(MAX_EXPERTS)
+    keys = shared_words(MAX_EXPERTS)
+    chosen = at(all_chosen, block_x() * top_k)
+    for expert in range(thread(), experts, ROW_THREADS):
+        scores[expert] = square_root(softplus(logits[block_x() * width + expert]))
+        keys[expert] = _key(add(scores[expert], bias[expert]))
+    if table:
+        for rank in range(thread(), top_k, ROW_THREADS):
+            chosen[rank] = longs_at(table)[token_ids[block_x()] * top_k + rank]
+        cuda.syncthreads()
+    else:
+        _choose(keys, experts, top_k, chosen)
+    for rank in range(thread(), top_k, ROW_THREADS):
+        total = add(1e-20, ZERO)
+        for other in range(top_k):
+            total = add(total, scores[chosen[other]])
+        weights[block_x() * top_k + rank] = divide(scores[chosen[rank]], total)
 
 
 @kernel

@@ -1,5 +1,7 @@
 """Attention over a cache that has a row for each position. The CPU's `row_attention.py` describes it."""
 
+from collections.abc import Callable
+
 from numba import cuda
 
 from colibri_kernels.common.layout import KV_BLOCK, KV_SPLIT, LANES, MAX_HEAD_DIM
@@ -25,9 +27,8 @@ _SUMS = _POSITIONS * ATTENTION_QUERIES
 _POSITIONS_AT_ONCE = _POSITIONS * ATTENTION_THREADS // LANES
 
 
-def _define(encoding: KVEncoding) -> None:
-    name, element_bytes, read, _, _ = encoding
-    add_split = define_add_split(encoding)
+def define_score(encoding: KVEncoding) -> Callable[[Rows, Floats, int, int, int, float], None]:
+    read = encoding.read
 
     @device
     def score(rows: Rows, queries: Floats, count: int, keys_offset: int, width: int, scale: float) -> None:
@@ -46,6 +47,14 @@ def _define(encoding: KVEncoding) -> None:
                 total = multiply(lane_sum(sums[index]), scale)
                 if lane() == 0:
                     rows.scores[first * ATTENTION_QUERIES + index] = total
+
+    return score
+
+
+def _define(encoding: KVEncoding) -> None:
+    name, element_bytes, _, _, _ = encoding
+    score = define_score(encoding)
+    add_split = define_add_split(encoding)
 
     def attend_rows(
         q: Floats,

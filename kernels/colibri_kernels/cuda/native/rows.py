@@ -17,14 +17,14 @@ from colibri_kernels.cuda.native.instructions import (
 )
 from colibri_kernels.cuda.native.language import Floats, Longs, Words, device, kernel
 from colibri_kernels.cuda.native.maths import (
-    clamped_gated,
-    exp,
+    activated,
     gated,
     lane,
     lane_sum,
     padded,
     read_or_zero,
     sigmoid,
+    soft_capped,
     write_activation,
 )
 from colibri_kernels.cuda.native.memory import at, block_x, block_y, floats_at, thread
@@ -84,13 +84,11 @@ def layer_norm(x: Floats, width: int, weight: Floats, bias: Floats, columns: int
 
 
 @kernel
-def gate_rows(
-    both: Floats, columns: int, linear: float, cubic: float, limit: float, up_offset: float, out: Floats, out_width: int
-) -> None:
+def gate_rows(both: Floats, columns: int, activation: Floats, out: Floats, out_width: int) -> None:
     gates = at(both, block_x() * 2 * padded(columns))
     column = own_column()
     if column < padded(columns):
-        value = clamped_gated(gates[column], gates[padded(columns) + column], linear, cubic, limit, up_offset)
+        value = activated(gates[column], gates[padded(columns) + column], activation)
         write_activation(at(out, block_x() * out_width), columns, column, value)
 
 
@@ -102,10 +100,7 @@ def gate_experts(
     rows: Longs,
     chosen: Longs,
     biases: int,
-    linear: float,
-    cubic: float,
-    limit: float,
-    up_offset: float,
+    activation: Floats,
     out: Floats,
     out_width: int,
 ) -> None:
@@ -119,7 +114,7 @@ def gate_experts(
         if biases:
             own = at(floats_at(biases), chosen[block_x()] * 2 * padded(columns))
             gate, up = add(gate, own[column]), add(up, own[padded(columns) + column])
-        value = clamped_gated(gate, up, linear, cubic, limit, up_offset)
+        value = activated(gate, up, activation)
         write_activation(at(out, row * out_width), columns, column, value)
 
 
@@ -149,6 +144,15 @@ def quantize_rows(x: Floats, width: int, columns: int) -> None:
 
 
 @kernel
+def split_rows(x: Floats, x_width: int, groups: int, columns: int, out: Floats, out_width: int) -> None:
+    """`block_x` is a row of `out`, which gets the activations of one run of a token's columns."""
+    token, group = div_mod(block_x(), groups)
+    if own_column() < padded(columns):
+        value = read_or_zero(at(x, token * x_width + group * columns), own_column(), columns)
+        write_activation(at(out, block_x() * out_width), columns, own_column(), value)
+
+
+@kernel
 def copy_columns(x: Floats, x_width: int, columns: int, scale: float, out: Floats, out_width: int) -> None:
     if own_column() < columns:
         out[block_x() * out_width + own_column()] = multiply(x[block_x() * x_width + own_column()], scale)
@@ -164,8 +168,7 @@ def clear(x: Floats, width: int) -> None:
 def soft_cap(x: Floats, width: int, cap: float) -> None:
     if own_column() < width:
         index = block_x() * width + own_column()
-        tanh = subtract(1.0, divide(2.0, add(exp(multiply(x[index], divide(2.0, cap))), 1.0)))
-        x[index] = multiply(tanh, cap)
+        x[index] = soft_capped(x[index], cap)
 
 
 @kernel

@@ -191,6 +191,7 @@ def merge_splits(
     window: int,
     max_positions: int,
     sinks: int,
+    sinks_width: int,
     out: Floats,
     out_width: int,
     row_heads: int,
@@ -201,11 +202,12 @@ def merge_splits(
     value = ZERO
     if head < row_heads:
         query = block_x() * row_heads + head
-        length = min(max_positions, positions[div_mod(query, heads)[0]] + 1)
+        token, own_head = div_mod(query, heads)
+        length = min(max_positions, positions[token] + 1)
         running_max = add(NO_SCORE, ZERO)
         exp_sum = ZERO
         if sinks:
-            running_max, exp_sum = floats_at(sinks)[div_mod(query, heads)[1]], ONE
+            running_max, exp_sum = floats_at(sinks)[token * sinks_width + own_head], ONE
         for split in range(div_mod(max(0, length - window), KV_SPLIT)[0], ceil_div(length, KV_SPLIT)):
             partial = floats_at(partial_at(partials, split, queries, query, dim))
             merged = _rescale(running_max, exp_sum, partial[padded(dim)], partial[padded(dim) + 1])
