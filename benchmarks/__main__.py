@@ -14,6 +14,7 @@ from benchmarks import (
     dashboard,
     drafts,
     drives,
+    frontier,
     glm_layers,
     hybrid,
     in_ram,
@@ -42,6 +43,7 @@ SUITES = {
     "low-bit": low_bit.run,
     "quality": quality.run,
     "hybrid": hybrid.run,
+    "frontier": frontier.run,
     "drafts": drafts.run,
     "kv": kv.run,
     "api": api.run,
@@ -55,6 +57,7 @@ SUITES = {
     "small-experts": streaming.run_small_experts,
     "skeleton": skeleton.run,
     "flash-next": skeleton.run_flash_next,
+    "releases": skeleton.run_releases,
     "glm-layers": glm_layers.run,
 }
 

@@ -1,14 +1,11 @@
 """Qwen3.8-Flash-Next's FP8 release at its full size, as sparse files. Its indexer's sizes are guesses."""
 
-import json
-import math
-import shutil
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks import sparse_files
 from benchmarks.glm import Stored, as_fp8
-from colibrid.formats.safetensors import ITEM_BYTES, Entry, encode_header
 from tests.support.shapes import ngram_ranges, shapes
 
 CONFIG = {
@@ -50,8 +47,6 @@ CONFIG = {
     "ngram_vocab_size_base": 20_000_000,
     "split_ngram_parts": 128,
 }
-_SHARD_BYTES = 1_400_000_000
-_ITEM_BYTES = ITEM_BYTES | {"I64": 8}
 _NGRAMS = "model.layers.1.ple.ple_embedding"
 
 
@@ -73,33 +68,13 @@ def _as_released() -> Stored:
 
 
 def _contents(name: str, shape: tuple[int, ...], random: np.random.Generator) -> bytes:
-    """Only what decides which experts and rows are read, and which tokens come out. The rest is a hole."""
+    """The hash decides which rows of the table are read."""
     if name.endswith("layer_multipliers"):
         return (random.integers(1 << 44, size=shape) | 1).tobytes()
     if "ngram_heads" in name:
         return np.array(ngram_ranges(CONFIG, 1)[name.endswith("sizes")]).tobytes()
-    if name.endswith(("mlp.gate.weight", "embed_tokens.weight", "lm_head.weight")):
-        return (random.integers(1 << 16, size=shape, dtype=np.uint16) & 0x807F | 0x3C80).tobytes()  # about 0.02
-    return b""
+    return sparse_files.contents(name, shape, random)
 
 
 def write(folder: Path, tokenizer: Path) -> None:
-    folder.mkdir(parents=True)
-    (folder / "config.json").write_text(json.dumps(CONFIG))
-    shutil.copy(tokenizer, folder / "tokenizer.json")
-    random = np.random.default_rng(0)
-    shards: list[dict[str, Entry]] = []
-    end = _SHARD_BYTES
-    for name, (dtype, shape) in _as_released().items():
-        if end >= _SHARD_BYTES:
-            shards.append({})
-            end = 0
-        shards[-1][name] = Entry(dtype, shape, (end, end + math.prod(shape) * _ITEM_BYTES[dtype]))
-        _, end = shards[-1][name].data_offsets
-    for number, entries in enumerate(shards, 1):
-        with (folder / f"model-{number:05}-of-{len(shards):05}.safetensors").open("wb") as file:
-            header_bytes = file.write(encode_header(entries, {}, 8))
-            file.truncate(header_bytes + max(entry.data_offsets[1] for entry in entries.values()))
-            for name, entry in entries.items():
-                file.seek(header_bytes + entry.data_offsets[0])
-                file.write(_contents(name, entry.shape, random))
+    sparse_files.write(folder, CONFIG, _as_released(), tokenizer, _contents)

@@ -13,11 +13,9 @@ import numpy as np
 
 from benchmarks import contenders, glm
 from benchmarks.latency import command
+from benchmarks.matches import bytes_per_token
 from benchmarks.setting import Setting, colibrid, own_process, spread, verdict
 from colibrid.common.terminal import say
-from colibrid.formats.blocks import Blocks
-from colibrid.formats.folders import read_manifest
-from colibrid.planning.forecast import shape_of_files
 
 ROUNDS, DECODE_TOKENS, PREFILL_TOKENS, DEEP_TOKENS, TARGET = 9, 64, 512, 2048, 0.7
 # A small vocabulary keeps the head at about its share of a real token.
@@ -28,8 +26,7 @@ CONFIG |= {"vocab_size": 4096, "index_topk": 4096}
 def _measure(setting: Setting, title: str, folder: Path) -> bool:
     colibrid("stop")
     colibrid("serve", "--detach", "--no-preload", "--ram=12G")
-    shape = shape_of_files(Blocks(read_manifest(folder)))
-    token_bytes = shape.dense_bytes_per_token + shape.experts_per_token * int(shape.cache.slot_bytes.mean())
+    token_bytes = bytes_per_token(folder)
     tokens = np.random.default_rng(0).integers(CONFIG["vocab_size"], size=DEEP_TOKENS).tolist()
     singly = [[token] for token in tokens[:DECODE_TOKENS]]
     chunks = [tokens[start : start + PREFILL_TOKENS] for start in range(0, DEEP_TOKENS, PREFILL_TOKENS)]

@@ -16,6 +16,7 @@ import numpy as np
 import tokenizers
 
 from benchmarks import llama_server, random_qwen
+from benchmarks.random_gguf import END_TOKEN
 from benchmarks.setting import colibrid, own_process, spread, verdict
 from colibrid.cache.vram_budget import HEADROOM_BYTES
 from colibrid.common.errors import GpuError
@@ -50,9 +51,7 @@ def _text_for(model: Path, is_random: bool) -> list[int]:
     """Real prose for a real model, so that its routing is real."""
     tokenizer = tokenizers.Tokenizer.from_str(documents_for(read_manifest(model))["tokenizer.json"])
     if is_random:
-        return (
-            np.random.default_rng(0).integers(random_qwen.END_TOKEN + 1, tokenizer.get_vocab_size(), 1 << 16).tolist()
-        )
+        return np.random.default_rng(0).integers(END_TOKEN + 1, tokenizer.get_vocab_size(), 1 << 16).tolist()
     return tokenizer.encode("\n".join(topics.values())).ids
 
 

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import closing
+from functools import partial
 from statistics import median
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from benchmarks import random_qwen
 from benchmarks.in_ram import on_one_file, random_file
 from benchmarks.matches import play
+from benchmarks.random_gguf import END_TOKEN
 from benchmarks.setting import Setting
 from colibri_client.engine.runner import Runner
 from colibri_client.generation.report import Report
@@ -21,7 +23,7 @@ TURNS, FIRST_TOKENS, TURN_TOKENS = 6, 2000, 64
 
 def _turns(setting: Setting) -> None:
     """Each prompt is the one before and some more. Beside its new tokens, it restores a snapshot and takes two."""
-    tokens = np.random.default_rng().integers(random_qwen.END_TOKEN + 1, SIZES.vocabulary, 4096).tolist()
+    tokens = np.random.default_rng().integers(END_TOKEN + 1, SIZES.vocabulary, 4096).tolist()
     figures: dict[str, list[float]] = {"cached": [], "alone": []}
     computed = {}
     options = {"max_tokens": 1, "temperature": 0}
@@ -40,7 +42,7 @@ def _turns(setting: Setting) -> None:
 
 
 def run(setting: Setting) -> bool:
-    with random_file(setting, FILE, SIZES):
+    with random_file(setting, FILE, partial(random_qwen.write, sizes=SIZES)):
         is_met = play(setting, on_one_file(FILE))
         _turns(setting)
     return is_met

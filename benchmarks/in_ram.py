@@ -1,7 +1,9 @@
 """With everything in memory: decode and prefill beside llama.cpp."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 
 from benchmarks import random_qwen
 from benchmarks.matches import DECODE, DEEP_DECODE, LONG_PREFILL, PREFILL, Match, play
@@ -17,8 +19,8 @@ def on_one_file(file: str) -> list[Match]:
 
 
 @contextmanager
-def random_file(setting: Setting, file: str, sizes: random_qwen.Sizes) -> Iterator[None]:
-    random_qwen.write(setting.home / file, sizes)
+def random_file(setting: Setting, file: str, write: Callable[[Path], None]) -> Iterator[None]:
+    write(setting.home / file)
     try:
         yield
     finally:
@@ -42,5 +44,5 @@ def run_gguf(setting: Setting) -> bool:
 
 def run_qwen3(setting: Setting) -> bool:
     """A quarter of Qwen3-30B-A3B's layers and of its vocabulary, so that both engines fit in memory."""
-    with random_file(setting, QWEN3, random_qwen.Sizes(layers=12, vocabulary=37984)):
+    with random_file(setting, QWEN3, partial(random_qwen.write, sizes=random_qwen.Sizes(layers=12, vocabulary=37984))):
         return play(setting, on_one_file(QWEN3))

@@ -17,7 +17,9 @@ from benchmarks.commands import Answer, Prompt
 from benchmarks.contenders import PeerSettings
 from benchmarks.setting import SETTLE_SECONDS, Setting, own_process, require_agreement, spread, verdict
 from colibrid.common.terminal import say
+from colibrid.formats.blocks import Blocks
 from colibrid.formats.folders import read_manifest
+from colibrid.planning.forecast import shape_of_files
 
 ROUNDS, CHUNK_TOKENS = 9, 512
 PEER_SETTINGS = [PeerSettings(*each) for each in itertools.product((False, True), (False, True), (256, 512))]
@@ -47,13 +49,9 @@ class Match(NamedTuple):
 
 
 def bytes_per_token(path: Path) -> int:
-    """The dense tensors, without embeddings that are not the head too, and the chosen share of the experts."""
-    manifest = read_manifest(path)
-    experts = sum(tensor.nbytes for expert in manifest.experts for tensor in expert.matrices.values())
-    dense = sum(tensor.nbytes for tensor in manifest.dense.values())
-    if "lm_head.weight" in manifest.dense:
-        dense -= manifest.dense["model.embed_tokens.weight"].nbytes
-    return dense + experts * manifest.top_k * len(manifest.layers) // len(manifest.experts)
+    """The weights that a token reads, as `plan` counts them: a layer that loops counts for each visit."""
+    shape = shape_of_files(Blocks(read_manifest(path)))
+    return shape.dense_bytes_per_token + shape.experts_per_token * int(shape.cache.slot_bytes.mean())
 
 
 @functools.cache

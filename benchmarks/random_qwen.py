@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import gguf
-import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-_NOISE_BYTES = 61 << 20  # tensors are cut from this much noise, repeated
-END_TOKEN = 129
+from benchmarks.random_gguf import Tensor, write_random
 
 
 class Sizes(NamedTuple):
@@ -32,98 +30,56 @@ QWEN35 = Sizes(40, heads=16, kv_heads=2, head_dim=256, experts=256, hidden_dim=5
 _KEY_HEADS, _VALUE_HEADS, _STATE_DIM, _TAPS = 16, 32, 128, 4
 
 
-class _Tensor(NamedTuple):
-    name: str
-    kind: Type
-    shape: tuple[int, ...]
-    deviation: float = 0  # of its values. With none, they are all `constant`
-    constant: float = 1
-    suffix: str = ".weight"
-
-
-def _attention(sizes: Sizes, finer: Type) -> Iterator[_Tensor]:
+def _attention(sizes: Sizes, finer: Type) -> Iterator[Tensor]:
     dim, queries, keys = sizes.dim, sizes.heads * sizes.head_dim, sizes.kv_heads * sizes.head_dim
-    yield _Tensor("attn_q_norm", Type.F32, (sizes.head_dim,))
-    yield _Tensor("attn_k_norm", Type.F32, (sizes.head_dim,))
-    yield _Tensor("attn_q", Type.Q4_K, (2 * queries if sizes.is_hybrid else queries, dim), dim**-0.5)
-    yield _Tensor("attn_k", Type.Q4_K, (keys, dim), dim**-0.5)
-    yield _Tensor("attn_v", finer, (keys, dim), dim**-0.5)
-    yield _Tensor("attn_output", Type.Q4_K, (dim, queries), 0.002)
+    yield Tensor("attn_q_norm", Type.F32, (sizes.head_dim,))
+    yield Tensor("attn_k_norm", Type.F32, (sizes.head_dim,))
+    yield Tensor("attn_q", Type.Q4_K, (2 * queries if sizes.is_hybrid else queries, dim), dim**-0.5)
+    yield Tensor("attn_k", Type.Q4_K, (keys, dim), dim**-0.5)
+    yield Tensor("attn_v", finer, (keys, dim), dim**-0.5)
+    yield Tensor("attn_output", Type.Q4_K, (dim, queries), 0.002)
 
 
-def _delta_net(dim: int, finer: Type) -> Iterator[_Tensor]:
+def _delta_net(dim: int, finer: Type) -> Iterator[Tensor]:
     values = _VALUE_HEADS * _STATE_DIM
     channels = 2 * _KEY_HEADS * _STATE_DIM + values
-    yield _Tensor("attn_qkv", finer, (channels, dim), dim**-0.5)
-    yield _Tensor("attn_gate", Type.Q4_K, (values, dim), dim**-0.5)
-    yield _Tensor("ssm_alpha", Type.Q4_K, (_VALUE_HEADS, dim), dim**-0.5)
-    yield _Tensor("ssm_beta", Type.Q4_K, (_VALUE_HEADS, dim), dim**-0.5)
-    yield _Tensor("ssm_conv1d", Type.F32, (channels, _TAPS), 0.5)
-    yield _Tensor("ssm_a", Type.F32, (_VALUE_HEADS,), constant=-0.05, suffix="")
-    yield _Tensor("ssm_dt", Type.F32, (_VALUE_HEADS,), suffix=".bias")
-    yield _Tensor("ssm_norm", Type.F32, (_STATE_DIM,))
-    yield _Tensor("ssm_out", Type.Q4_K, (dim, values), 0.002)
+    yield Tensor("attn_qkv", finer, (channels, dim), dim**-0.5)
+    yield Tensor("attn_gate", Type.Q4_K, (values, dim), dim**-0.5)
+    yield Tensor("ssm_alpha", Type.Q4_K, (_VALUE_HEADS, dim), dim**-0.5)
+    yield Tensor("ssm_beta", Type.Q4_K, (_VALUE_HEADS, dim), dim**-0.5)
+    yield Tensor("ssm_conv1d", Type.F32, (channels, _TAPS), 0.5)
+    yield Tensor("ssm_a", Type.F32, (_VALUE_HEADS,), constant=-0.05, suffix="")
+    yield Tensor("ssm_dt", Type.F32, (_VALUE_HEADS,), suffix=".bias")
+    yield Tensor("ssm_norm", Type.F32, (_STATE_DIM,))
+    yield Tensor("ssm_out", Type.Q4_K, (dim, values), 0.002)
 
 
-def _mixture(sizes: Sizes, finer: Type) -> Iterator[_Tensor]:
+def _mixture(sizes: Sizes, finer: Type) -> Iterator[Tensor]:
     dim, hidden_dim = sizes.dim, sizes.hidden_dim
     stacks: dict[str, tuple[int, ...]] = {"exps": (sizes.experts,)}
-    yield _Tensor("post_attention_norm" if sizes.is_hybrid else "ffn_norm", Type.F32, (dim,))
-    yield _Tensor("ffn_gate_inp", Type.F32, (sizes.experts, dim), dim**-0.5)
+    yield Tensor("post_attention_norm" if sizes.is_hybrid else "ffn_norm", Type.F32, (dim,))
+    yield Tensor("ffn_gate_inp", Type.F32, (sizes.experts, dim), dim**-0.5)
     if sizes.is_hybrid:
         stacks["shexp"] = ()
-        yield _Tensor("ffn_gate_inp_shexp", Type.F32, (dim,), dim**-0.5)
+        yield Tensor("ffn_gate_inp_shexp", Type.F32, (dim,), dim**-0.5)
     for name, count in stacks.items():
-        yield _Tensor(f"ffn_gate_{name}", Type.Q4_K, (*count, hidden_dim, dim), dim**-0.5)
-        yield _Tensor(f"ffn_up_{name}", Type.Q4_K, (*count, hidden_dim, dim), dim**-0.5)
-        yield _Tensor(f"ffn_down_{name}", finer, (*count, dim, hidden_dim), 0.02)
+        yield Tensor(f"ffn_gate_{name}", Type.Q4_K, (*count, hidden_dim, dim), dim**-0.5)
+        yield Tensor(f"ffn_up_{name}", Type.Q4_K, (*count, hidden_dim, dim), dim**-0.5)
+        yield Tensor(f"ffn_down_{name}", finer, (*count, dim, hidden_dim), 0.02)
 
 
-def _tensors(sizes: Sizes) -> Iterator[_Tensor]:
+def _tensors(sizes: Sizes) -> Iterator[Tensor]:
     layers, dim = sizes.layers, sizes.dim
-    yield _Tensor("token_embd", Type.Q4_K, (sizes.vocabulary, dim), 1.0)
-    yield _Tensor("output", Type.Q6_K, (sizes.vocabulary, dim), dim**-0.5)
-    yield _Tensor("output_norm", Type.F32, (dim,))
+    yield Tensor("token_embd", Type.Q4_K, (sizes.vocabulary, dim), 1.0)
+    yield Tensor("output", Type.Q6_K, (sizes.vocabulary, dim), dim**-0.5)
+    yield Tensor("output_norm", Type.F32, (dim,))
     for layer in range(layers):
         # Q4_K_M gives more bits to two matrices in the first and last eighth of the layers, and in every third between.
         has_more_bits = not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2
         finer = Type.Q6_K if has_more_bits else Type.Q4_K
         mixer = _delta_net(dim, finer) if sizes.is_hybrid and (layer + 1) % 4 else _attention(sizes, finer)
-        for tensor in (_Tensor("attn_norm", Type.F32, (dim,)), *mixer, *_mixture(sizes, finer)):
+        for tensor in (Tensor("attn_norm", Type.F32, (dim,)), *mixer, *_mixture(sizes, finer)):
             yield tensor._replace(name=f"blk.{layer}.{tensor.name}")
-
-
-def _nbytes(tensor: _Tensor) -> int:
-    columns, block_bytes = gguf.GGML_QUANT_SIZES[tensor.kind]
-    return int(np.prod(tensor.shape)) // columns * block_bytes
-
-
-def _data(tensor: _Tensor, noise: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    if tensor.kind == Type.F32:
-        mean = 0 if tensor.deviation else tensor.constant
-        return random.normal(mean, tensor.deviation, tensor.shape).astype(np.float32)
-    blocks = np.resize(noise[random.integers(len(noise) // 2) :][: _nbytes(tensor)], _nbytes(tensor))
-    blocks = blocks.reshape(-1, gguf.GGML_QUANT_SIZES[tensor.kind][1])
-    if tensor.kind == Type.Q4_K:  # every scale and minimum is 32, and uniform codes have a deviation of 4.6
-        blocks[:, :4] = (np.array([1, 7.5]) * tensor.deviation / (4.6 * 32)).astype(np.float16).view(np.uint8)
-        blocks[:, 4:16] = [0xA0] * 8 + [0] * 4
-    else:  # scales are 2 and -2 in turn, and the codes' deviation is 18.5
-        blocks[:, 192:208] = np.array([2, -2] * 8, np.int8).view(np.uint8)
-        blocks[:, 208:] = np.array([tensor.deviation / (18.5 * 2)], np.float16).view(np.uint8)
-    return blocks
-
-
-def _add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
-    """Every token is ASCII, since llama-server fails on an answer that isn't UTF-8."""
-    spare = iter(range(256, 512))  # byte-level BPE spells the bytes that don't print with these
-    texts = [chr(byte if 33 <= byte < 127 else next(spare)) for byte in range(128)] + ["ab", "<|im_end|>"]
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("qwen2")
-    writer.add_token_list(texts + [f"w{number}" for number in range(len(texts), size)])
-    writer.add_token_types([gguf.TokenType.CONTROL if n == END_TOKEN else gguf.TokenType.NORMAL for n in range(size)])
-    writer.add_token_merges(["a b"])
-    writer.add_eos_token_id(END_TOKEN)
-    writer.add_chat_template("{% for message in messages %}{{ message.content }}<|im_end|>{% endfor %}")
 
 
 def _add_hybrid_keys(writer: gguf.GGUFWriter, sizes: Sizes) -> None:
@@ -138,8 +94,7 @@ def _add_hybrid_keys(writer: gguf.GGUFWriter, sizes: Sizes) -> None:
 
 
 def write(path: Path, sizes: Sizes) -> None:
-    draft = path.with_suffix(".partial")
-    writer = gguf.GGUFWriter(draft, "qwen35moe" if sizes.is_hybrid else "qwen3moe")
+    writer = gguf.GGUFWriter(None, "qwen35moe" if sizes.is_hybrid else "qwen3moe")
     if sizes.is_hybrid:
         _add_hybrid_keys(writer, sizes)
     writer.add_block_count(sizes.layers)
@@ -155,17 +110,4 @@ def write(path: Path, sizes: Sizes) -> None:
     writer.add_value_length(sizes.head_dim)
     writer.add_rope_freq_base(1e6)
     writer.add_layer_norm_rms_eps(1e-6)
-    _add_vocabulary(writer, sizes.vocabulary)
-    for tensor in _tensors(sizes):
-        writer.add_tensor_info(
-            tensor.name + tensor.suffix, tensor.shape, np.dtype(np.float32), _nbytes(tensor), tensor.kind
-        )
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    random = np.random.default_rng(0)
-    noise = random.integers(256, size=_NOISE_BYTES, dtype=np.uint8)
-    for tensor in _tensors(sizes):
-        writer.write_tensor_data(_data(tensor, noise, random))
-    writer.close()
-    draft.replace(path)
+    write_random(writer, path, sizes.vocabulary, list(_tensors(sizes)))

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks import flash_next, glm
 from benchmarks.latency import command
+from benchmarks.releases import RELEASES
 from benchmarks.setting import Setting, colibrid, verdict
 from colibrid.common.terminal import say
 
@@ -31,7 +32,10 @@ def _timed(*arguments: object) -> float:
 
 
 def _ask(*arguments: str) -> dict:
-    return json.loads(subprocess.check_output(command("colibrid", *arguments, "--json")))
+    """`plan` also answers when it fails."""
+    return json.loads(
+        subprocess.run(command("colibrid", *arguments, "--json"), stdout=subprocess.PIPE, check=False).stdout
+    )
 
 
 def _memory(pid: int, *keys: str) -> int:
@@ -58,12 +62,20 @@ def _measure(setting: Setting, folder: Path, reopen_seconds: float) -> bool:
     colibrid("stop")
     reopening = _timed("serve", "--detach", "--no-preload", f"--ram={RAM}") + _timed("add", folder, "--name=skeleton")
     plan = _ask("plan", "skeleton")
+    print(
+        f"dense weights take {plan['dense_bytes'] / 2**30:.1f} GiB, and a token's KV state "
+        f"{plan['kv_bytes_per_token'] / 1024:.0f} KiB; the least budget is {plan['min_ram_bytes'] / 2**30:.1f} GiB"
+    )
+    if not plan["fits"]:
+        print(f"indexed in {indexing:.1f} s, and plan says that it doesn't fit --ram {RAM}")
+        return indexing <= INDEX_SECONDS
     report, client_bytes, _ = _generate(setting.threads, TOKENS)
     again, _, seconds = _generate(setting.threads, 1)
     status = _ask("status")
     daemon_bytes = _memory(status["pid"], "VmHWM", "VmPTE")
-    planned = plan["dense_bytes"] + plan["cache_bytes"]
     [model] = [each for each in status["models"] if each["name"] == "skeleton"]
+    filled = min(1, model["experts"]["ram"] / plan["experts"]["ram"])  # a few tokens don't fill a small model's cache
+    planned = plan["dense_bytes"] + filled * plan["cache_bytes"]
     error = abs(planned / daemon_bytes - 1)
     together = daemon_bytes + client_bytes
     results = [indexing <= INDEX_SECONDS, reopening <= reopen_seconds, error <= PLAN_ERROR, together <= MEMORY_BYTES]
@@ -71,7 +83,7 @@ def _measure(setting: Setting, folder: Path, reopen_seconds: float) -> bool:
         f"{model['size_bytes'] / 1e9:.1f} GB in {model['experts']['total']} experts, at --ram {RAM}\n"
         f"indexed in {indexing:.1f} s, target {INDEX_SECONDS} s {verdict(results[0])}\n"
         f"a new daemon starts and reopens it in {reopening:.1f} s, target {reopen_seconds} s {verdict(results[1])}\n"
-        f"plan says {planned / 1e9:.2f} GB and {plan['experts']['ram']} experts; the daemon peaks at "
+        f"plan says {planned / 1e9:.2f} GB with {filled:.0%} of {plan['experts']['ram']} experts; the daemon peaks at "
         f"{daemon_bytes / 1e9:.2f} GB and holds {model['experts']['ram']}: {error:.1%} off, "
         f"target {PLAN_ERROR:.0%} {verdict(results[2])}\n"
         f"{len(report['token_ids'])} tokens, {len(set(report['token_ids']))} of them different, with "
@@ -103,3 +115,12 @@ def run(setting: Setting) -> bool:
 
 def run_flash_next(setting: Setting) -> bool:
     return _run(setting, flash_next.write, INDEX_SECONDS)  # `add` reads the headers of its 150,000 tensors again
+
+
+def run_releases(setting: Setting) -> bool:
+    results = []
+    for name, release in RELEASES.items():
+        print(name, flush=True)
+        results.append(_run(setting, release.write, INDEX_SECONDS))
+        colibrid("stop")
+    return all(results)
