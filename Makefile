@@ -5,7 +5,7 @@ PYTHON ?= $(firstword $(foreach python,python3 python3.14 python3.13 python3.12 
 BIN := .venv/bin
 GRANITE := ibm-granite/granite-3.1-1b-a400m-instruct
 
-.PHONY: chat test test-all test-slow test-real test-peer test-assembly test-arm test-web test-cuda test-gpu lint bench bench-gpu reference
+.PHONY: chat test test-all test-slow test-real test-peer test-assembly test-arm test-web test-cluster test-cuda test-gpu lint bench bench-gpu reference
 
 chat: .venv/has-base
 	@$(BIN)/colibrid pull $(GRANITE) --name granite >/dev/null
@@ -14,7 +14,7 @@ chat: .venv/has-base
 test: .venv/has-dev
 	$(BIN)/pytest -m "not slow" --numprocesses logical --maxprocesses 8 --dist worksteal
 
-test-all: test test-slow test-real test-web test-cuda test-arm
+test-all: test test-slow test-real test-web test-cluster test-cuda test-arm
 
 # One at a time: several of these time a throttled drive.
 test-slow: .venv/has-dev
@@ -35,6 +35,9 @@ test-arm: .venv/has-dev
 test-web: .venv/has-dev .venv/has-browser
 	$(BIN)/pytest tests/web/test_*.py
 
+test-cluster: .venv/has-dev .venv/has-cluster
+	$(BIN)/pytest tests/cluster/test_*.py
+
 test-cuda: .venv/has-dev .venv/has-cuda
 	$(BIN)/pytest tests/gpu/test_*.py --numprocesses logical --maxprocesses 8 --dist worksteal
 
@@ -47,7 +50,7 @@ lint: .venv/has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: .venv/has-bench
+bench: .venv/has-bench .venv/has-cluster
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-gpu: .venv/has-dev .venv/has-cuda

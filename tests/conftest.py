@@ -10,7 +10,7 @@ from tests.support import forkserver, tiny
 from tests.support.hub import serve_hub
 from tests.support.sandbox import ROOT, Sandbox
 
-INSTALLED_SUITES = ("real", "peer", "web", "gpu")  # whose commands start as a user's do
+INSTALLED_SUITES = ("real", "peer", "web", "gpu", "cluster")  # whose commands start as a user's do
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

@@ -36,13 +36,15 @@ def load(
     threads: int | None = None,
     prefill_chunk: int | None = None,
     socket: str | os.PathLike[str] | None = None,
+    cluster: bool = False,
 ) -> "Model":
     """Attach to a model, by its registered name or its path. Starts a daemon if none is running.
 
     `context` is the most tokens that a conversation may have: by default, the model's own limit. `threads` and
-    `prefill_chunk`, the prompt tokens computed at a time, change speed and memory but never the result.
+    `prefill_chunk`, the prompt tokens computed at a time, change speed and memory but never the result. Nor does
+    `cluster`, which shares the layers among the machines of this one's cluster.
     """
-    from colibri_client.engine.runner import Runner
+    from colibri_client.distributed import runner_class
     from colibri_client.library.model import Model
 
-    return Model(Runner(model, _socket_path(socket), context, threads, prefill_chunk))
+    return Model(runner_class(cluster)(model, _socket_path(socket), context, threads, prefill_chunk))

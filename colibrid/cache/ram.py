@@ -18,6 +18,7 @@ from colibrid.common.sizes import format_flag, format_size
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.checksums import BlockChecksums
 from colibrid.formats.manifest import Manifest
+from colibrid.formats.stages import StageBlocks, stage_identity, whole_identity
 from colibrid.ipc import protocol
 from colibrid.policy.heat import History
 from colibrid.policy.placement import KVPool, Placement
@@ -38,6 +39,15 @@ class StoredModel(NamedTuple):
     mirrors: list[str]
     history: History | None = None
     checksums: BlockChecksums | None = None
+    layers: range | None = None  # of a pipeline stage
+
+    @property
+    def identity(self) -> str:
+        return stage_identity(self.manifest.identity, self.layers) if self.layers else self.manifest.identity
+
+    def blocks(self) -> Blocks:
+        whole = Blocks(self.manifest, self.checksums)
+        return StageBlocks(whole, self.layers) if self.layers else whole
 
 
 class RamTier:
@@ -56,13 +66,17 @@ class RamTier:
         self.vram = VramTier(vram, self._readers, self._rebalance)
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
+    def models_of(self, identity: str) -> list[ResidentModel]:
+        """The whole model and its stages, as far as they are in memory."""
+        return [model for key, model in self.models.items() if whole_identity(key) == identity]
+
     async def attach(self, stored: StoredModel) -> AttachedClient:
-        identity = stored.manifest.identity
+        identity = stored.identity
         async with self._locks[identity]:
             model = self.models.get(identity)
             was_loaded = model is not None
             if model is None:
-                blocks = await asyncio.to_thread(Blocks, stored.manifest)
+                blocks = await asyncio.to_thread(stored.blocks)
                 model = ResidentModel(blocks, self._readers, self.vram.vram_slab_bytes)
             self.models[identity] = model
             model.cache.users += 1
@@ -72,7 +86,7 @@ class RamTier:
                 await model.store.update(stored.manifest, stored.mirrors, stored.checksums)
                 if not was_loaded:
                     if stored.history:
-                        model.cache.heat.restore(stored.history)
+                        model.cache.heat.restore(stored.history._replace(rates=stored.history.rates[model.numbers]))
                     await self.fetcher.wait_for_room(lambda: self.placement.admit(model.cache))
                     await model.read_dense(handle)
                 await self.vram.add(model)
@@ -104,9 +118,13 @@ class RamTier:
 
     async def update(self, stored: StoredModel) -> None:
         """A model that is in memory starts using new mirrors at once."""
-        async with self._locks[stored.manifest.identity]:
-            if model := self.models.get(stored.manifest.identity):
-                await model.store.update(stored.manifest, stored.mirrors, stored.checksums)
+        for identity in self._identities_of(stored.manifest.identity):
+            async with self._locks[identity]:
+                if model := self.models.get(identity):
+                    await model.store.update(stored.manifest, stored.mirrors, stored.checksums)
+
+    def _identities_of(self, identity: str) -> set[str]:
+        return {identity, *(model.manifest.identity for model in self.models_of(identity))}
 
     def _wake(self, model: ResidentModel) -> None:
         model.used_at = time.monotonic()
@@ -169,7 +187,12 @@ class RamTier:
             )
 
     async def unload(self, identity: str) -> bool:
-        """False if a client is attached."""
+        """With its stages. False if a client is attached."""
+        for each in self._identities_of(identity):
+            await self._unload(each)
+        return not self.models_of(identity)
+
+    async def _unload(self, identity: str) -> None:
         async with self._locks[identity]:
             while (model := self.models.get(identity)) and not model.cache.users and model.reads:
                 model.to_warm.clear()
@@ -178,11 +201,10 @@ class RamTier:
                     raise ColibriError(f"reads from {model.manifest.folder} have not ended. Try again when they have")
             if model and not model.cache.users:
                 self._discard(model)
-            return identity not in self.models
 
     def drop_idle_except(self, identities: set[str]) -> None:
         for identity, model in list(self.models.items()):
-            if identity not in identities and not model.cache.users and not model.reads:
+            if whole_identity(identity) not in identities and not model.cache.users and not model.reads:
                 self._discard(model)
 
     def _discard(self, model: ResidentModel) -> None:

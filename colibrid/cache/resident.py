@@ -15,6 +15,7 @@ from colibrid.common.errors import ColibriError
 from colibrid.common.sizes import round_up
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.manifest import Manifest
+from colibrid.formats.stages import whole_of
 from colibrid.gpu.slots import slot_for
 from colibrid.ipc import protocol
 from colibrid.policy.slabs import ExpertCache
@@ -76,6 +77,17 @@ class ResidentModel:
     @property
     def manifest(self) -> Manifest:
         return self.store.blocks.manifest
+
+    @property
+    def whole(self) -> Manifest:
+        """The same as `manifest`, unless this is a pipeline stage."""
+        return whole_of(self.store.blocks).manifest
+
+    @property
+    def numbers(self) -> slice:
+        """Of its experts, in the whole model."""
+        first = self.store.blocks.first_expert
+        return slice(first, first + self.expert_count)
 
     @property
     def staging(self) -> NDArray[np.uint8]:

@@ -18,36 +18,19 @@ if TYPE_CHECKING:
     from colibrid.formats.blocks import Blocks
 
 SHOWN_FAULTS = 10
-_CHECKSUM_PART_BYTES = protocol.MAX_REQUEST_BYTES // 2
-
-
-def blocks_of(details: protocol.Details) -> "Blocks":
-    """The model's blocks, with the checksums that the daemon has so far."""
-    from colibrid.formats.blocks import Blocks
-    from colibrid.formats.checksums import BlockChecksums
-    from colibrid.formats.folders import read_manifest
-
-    manifest = read_manifest(Path(details.info.path), details.indexer)
-    if manifest.identity != details.identity:
-        raise ColibriError(f"the files in {manifest.folder} are changing. Try again")
-    return Blocks(manifest, BlockChecksums(details.checksums) if details.checksums else None)
 
 
 def open_model(connection: Connection, model: str) -> tuple[protocol.Details, "Blocks"]:
+    from colibrid.formats.registered import blocks_of
+
     details = connection.ask(protocol.Inspect(registered_name(connection, model)), protocol.Details)
     return details, blocks_of(details)
-
-
-def send_checksums(connection: Connection, name: str, blocks: "Blocks", accept: bool = False) -> None:
-    values = bytes(blocks.checksums)
-    for start in range(0, len(values), _CHECKSUM_PART_BYTES):
-        part = values[start : start + _CHECKSUM_PART_BYTES]
-        connection.ask(protocol.SetChecksums(name, blocks.manifest.identity, start, part, accept), protocol.Done)
 
 
 def require_checksums(connection: Connection, details: protocol.Details, blocks: "Blocks") -> None:
     from colibrid.convert.scanning import read_all
     from colibrid.formats.mirrors import own_contents
+    from colibrid.formats.registered import send_checksums
     from colibrid.storage.copies import Copy
 
     name = details.info.name
@@ -143,6 +126,7 @@ def _verify_own_files(
     connection: Connection, details: protocol.Details, blocks: "Blocks", accept: bool
 ) -> list[protocol.Fault]:
     from colibrid.convert.verifying import own_faults, read_anew
+    from colibrid.formats.registered import send_checksums
 
     changed = [fault.path for fault in details.faults]
     if accept and not blocks.manifest.checksums:

@@ -1,6 +1,6 @@
 import click
 
-from colibrid.cli import copies, daemon, defaults, doctor, inspection, kv, logs, models, planning, service
+from colibrid.cli import cluster, copies, daemon, defaults, doctor, inspection, kv, logs, models, planning, service
 from colibrid.common.terminal import Commands
 
 
@@ -23,6 +23,7 @@ from colibrid.common.terminal import Commands
         copies.mirror,
         kv.kv,
         planning.plan,
+        cluster.cluster,
         doctor.doctor,
     ],
 )

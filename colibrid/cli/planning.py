@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import click
 import msgspec
+from click.core import ParameterSource
 
 from colibrid.cli.machine import nearest_folder, ram_budget, vram_budget, vram_speed
 from colibrid.common.errors import ColibriError, NoDaemonError, UnknownModelError
 from colibrid.common.home import find_home
 from colibrid.common.hub_ids import hub_id, is_hub_id, names_gguf
 from colibrid.common.sizes import SizeOrAuto, format_flag, format_size, parse_size, parse_size_or_auto
-from colibrid.common.terminal import json_option, parsed_by, print_json, socket_option
+from colibrid.common.terminal import cluster_option, json_option, parsed_by, print_json, socket_option
 from colibrid.convert.presets import PRESETS, default_quant
 from colibrid.ipc import protocol
 from colibrid.ipc.completion import complete_model
@@ -189,6 +190,7 @@ def _lines(subject: _Subject, found: "Forecast", origin: str, memory_rate: float
 )
 @click.option("--quant", type=click.Choice(list(PRESETS)), help="Plan for a checkpoint as `pull` would convert it.")
 @click.option("--context", type=click.IntRange(1, 1 << 30), metavar="N", help="Count the state of so many tokens.")
+@cluster_option
 @json_option
 @socket_option
 def plan(
@@ -197,10 +199,21 @@ def plan(
     vram: SizeOrAuto | None,
     quant: str | None,
     context: int | None,
+    cluster: bool,
     as_json: bool,
     socket: Path | None,
 ) -> None:
     """Show how a model would share the budget, and estimate its speed. For a hub id, no weights are downloaded."""
+    if cluster:
+        from colibrid.cli.cluster_plan import plan_cluster
+
+        for flag in ("ram", "vram", "quant"):
+            if click.get_current_context().get_parameter_source(flag) == ParameterSource.COMMANDLINE:
+                raise click.UsageError(
+                    f"--cluster plans for the files and the daemons as they are, so leave out --{flag}"
+                )
+        plan_cluster(model, context, as_json, socket)
+        return
     from colibrid.planning.forecast import forecast
     from colibrid.planning.probes import cpu, memory_bytes_per_second
 

@@ -25,6 +25,10 @@ class ContextFullError(ColibriError):
     """A prompt has more tokens than the context holds."""
 
 
+class NodeLostError(Exception):
+    """A machine of the cluster has died or hangs. It is no `ColibriError`, since the work goes on without it."""
+
+
 class NameTakenError(ColibriError):
     def __init__(self, name: str, path: str) -> None:
         super().__init__(f"{name} already names {path}. Choose another with --name, or `colibrid rm {name}`")

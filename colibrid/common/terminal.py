@@ -21,6 +21,7 @@ T = TypeVar("T")
 socket_option = click.option(
     "--socket", type=click.Path(path_type=Path), envvar="COLIBRI_SOCKET", metavar="PATH", help="The daemon's socket."
 )
+cluster_option = click.option("--cluster", is_flag=True, help="Share the layers among the machines of the cluster.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 

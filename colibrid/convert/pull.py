@@ -21,6 +21,7 @@ from colibrid.formats.checkpoint import read_checkpoint
 from colibrid.formats.converted import METADATA_FILE, ConvertedMetadata, read_metadata
 from colibrid.formats.folders import read_documents
 from colibrid.formats.manifest import FLOATS, UNFINISHED_FOLDER, Manifest
+from colibrid.formats.partial_copies import require_layers
 from colibrid.hub.checkpoint import Repository
 
 # Sees the checkpoint's headers and documents before any weights are read, and may refuse.
@@ -90,6 +91,7 @@ def _convert(staging: StagingFolder, source: Path | str, recipe: Recipe, review:
     if earlier and (metadata := staging.finished_metadata()):
         return metadata
     if isinstance(source, Path):
+        require_layers(source)
         checkpoint = read_checkpoint(source)
     else:
         # A repository may get new commits during the days that a large download takes.

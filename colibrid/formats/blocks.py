@@ -54,6 +54,11 @@ class TableItems(NamedTuple):
     row_bytes: int
 
 
+class DenseLayout(NamedTuple):
+    memory: MemoryLayout
+    block_bytes: int
+
+
 class RowLocation(NamedTuple):
     item: int
     start: int  # in the item's memory
@@ -79,17 +84,25 @@ def _own_bytes(runs: list[Run]) -> int:
     return sum(round_up(run.nbytes, PAGE_BYTES) for run in runs if not is_added(run.file))
 
 
+def _dense_layout(manifest: Manifest) -> DenseLayout:
+    memory = lay_out(manifest.dense)
+    return DenseLayout(memory, block_bytes_for(_own_bytes(memory.runs)))
+
+
 class Blocks:
     """How one model's items are cut into blocks, and those blocks' checksums."""
 
-    def __init__(self, manifest: Manifest, checksums: BlockChecksums | None = None) -> None:
+    def __init__(
+        self, manifest: Manifest, checksums: BlockChecksums | None = None, dense_layout: DenseLayout | None = None
+    ) -> None:
         """Without `checksums`, it has a converted model's own, or else none yet."""
         self.manifest = manifest
         self.dense = len(manifest.experts)  # the item number of the dense weights
-        self.layouts = [*(lay_out(expert.matrices) for expert in manifest.experts), lay_out(manifest.dense)]
+        dense_memory, self.dense_block_bytes = dense_layout or _dense_layout(manifest)
+        self.layouts = [*(lay_out(expert.matrices) for expert in manifest.experts), dense_memory]
         self._block_bytes = [block_bytes_for(layout.end) for layout in self.expert_layouts]
         self.largest_expert_block_bytes = max(self._block_bytes, default=0)
-        self._block_bytes.append(block_bytes_for(_own_bytes(self.layouts[self.dense].runs)))
+        self._block_bytes.append(self.dense_block_bytes)
         self._expert_cuts: dict[int, tuple[slice, ...]] = {}
         self.tables: dict[str, TableItems] = {}
         for name, parts in manifest.tables.items():
@@ -111,6 +124,21 @@ class Blocks:
     @property
     def expert_layouts(self) -> list[MemoryLayout]:
         return self.layouts[: self.dense]
+
+    @property
+    def first_expert(self) -> int:
+        """Its number in the whole model."""
+        return 0
+
+    def use_checksums(self, checksums: BlockChecksums) -> None:
+        self.checksums = checksums
+
+    def at_new_files(self, manifest: Manifest) -> "Blocks":
+        """`manifest` is of the same weights, which have been moved or copied."""
+        return Blocks(manifest, self.checksums)
+
+    def dense_blocks(self) -> list[ChecksumBlock]:
+        return self.at(self.dense, ItemLocation(self.layouts[self.dense].runs))
 
     def _step(self, item: int, run: Run) -> int:
         return INDEXER_BLOCK_BYTES if is_added(run.file) else self._block_bytes[item]

@@ -15,6 +15,7 @@ from colibrid.formats.gguf.mtp_files import heads_beside
 from colibrid.formats.gguf.reading import read_gguf, read_gguf_documents
 from colibrid.formats.indexer import with_indexer
 from colibrid.formats.manifest import DOCUMENTS, UNFINISHED_FOLDER, HeaderChecksum, Manifest
+from colibrid.formats.partial_copies import require_layers
 
 # Raise this when the same files would give another manifest, so that registered models are indexed again.
 READER_VERSION = 3
@@ -62,9 +63,11 @@ def is_gone(path: Path) -> bool:
     return False
 
 
-def read_manifest(path: Path, indexer: str = "") -> Manifest:
+def read_manifest(path: Path, indexer: str = "", may_be_partial: bool = False) -> Manifest:
     if not path.exists():
         raise ColibriError(f"{path} is missing. Download or copy it again. If you moved it, `colibrid add` it there")
+    if not may_be_partial:  # Its holes would read as zeros.
+        require_layers(path.parent if path.is_file() else path)
     read: Callable[[Path], Manifest] = read_checkpoint
     if path.is_file():
         read = read_gguf

@@ -16,6 +16,7 @@ from colibrid.formats.folders import snapshot_of
 from colibrid.formats.manifest import FileStamp, require_own_files
 from colibrid.formats.packs import expert_name, read_frames
 from colibrid.formats.safetensors import read_shard
+from colibrid.formats.stages import StageBlocks
 
 METADATA_FILE = "colibrid-mirror.json"
 FORMAT_VERSION = 1
@@ -102,8 +103,16 @@ def is_mirror_of(metadata: MirrorMetadata, blocks: Blocks) -> bool:
     )
 
 
+def _of_stage(whole: FolderContents, blocks: StageBlocks) -> FolderContents:
+    """Without the dense weights, whose place is of no use to a stage that has only some of them."""
+    held = {item: whole.places.get(number) for item, number in enumerate(blocks.whole_items) if item != blocks.dense}
+    return whole._replace(places={item: place for item, place in held.items() if place})
+
+
 def mirror_contents(folder: Path, blocks: Blocks) -> FolderContents:
     """A mirror that is older than the model's MTP head still holds the other experts."""
+    if isinstance(blocks, StageBlocks):
+        return _of_stage(mirror_contents(folder, blocks.whole), blocks)
     try:
         return _contents(folder, blocks)
     except ColibriError:

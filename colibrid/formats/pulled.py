@@ -4,13 +4,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from colibrid.common.errors import ColibriError
-from colibrid.formats import converted, downloads
+from colibrid.formats import converted, downloads, partial_copies
 from colibrid.formats.gguf.files import SUFFIX
 from colibrid.formats.manifest import NESTED_DOCUMENTS, UNFINISHED_FOLDER
 
 
 def _files_from(folder: Path, source: str) -> list[str]:
     with suppress(ColibriError):  # with damaged metadata, nothing is known to be ours
+        if partial := partial_copies.read_metadata(folder):
+            return partial.all_files
         if (folder / converted.METADATA_FILE).exists() and (
             metadata := converted.read_metadata(folder)
         ).source == source:
@@ -22,10 +24,16 @@ def _files_from(folder: Path, source: str) -> list[str]:
 
 
 def delete_pulled(path: Path, source: str) -> None:
-    folder = path.parent if path.suffix.lower() == SUFFIX and not path.is_dir() else path
+    is_gguf = path.is_file() or (path.suffix.lower() == SUFFIX and not path.is_dir())
+    folder = path.parent if is_gguf else path
     if files := _files_from(folder, source):
         for name in files:
             (folder / name).unlink(missing_ok=True)
-        for each in (folder / UNFINISHED_FOLDER, *((folder / name).parent for name in NESTED_DOCUMENTS), folder):
+        nested = (
+            UNFINISHED_FOLDER,
+            partial_copies.INDEXER_FOLDER,
+            *(name.partition("/")[0] for name in NESTED_DOCUMENTS),
+        )
+        for each in (*(folder / name for name in nested), folder):
             with suppress(OSError):  # it holds other files, or is a mount point
                 each.rmdir()

@@ -20,7 +20,7 @@ from colibrid.common.errors import ColibriError
 from colibrid.common.model_defaults import ModelDefaults
 from colibrid.common.tasks import Task
 
-VERSION = 9
+VERSION = 10
 REQUESTS_SUFFIX = ".zmq"
 MAX_REQUEST_BYTES = 1 << 20
 MAX_TOKENS_PER_REPORT = 1 << 20
@@ -53,6 +53,7 @@ ON_DISK, IN_RAM, PINNED, IN_VRAM = range(4)
 
 Count = Annotated[int, Meta(ge=0, le=1 << 40)]
 Name = Annotated[str, Meta(max_length=4096)]
+FIRST_MLP = "model.layers.0.mlp.down_proj.weight"
 GATE_UP = "gate_up"  # An expert may have this one matrix, whose rows are its gate's and its up's in turn.
 
 
@@ -193,6 +194,7 @@ class Attach(Message):
     """
 
     model: Name
+    layers: tuple[Count, Count] | None = None  # For a pipeline stage: its first layer, and the one after its last.
 
 
 class GetUsage(Message):
@@ -712,6 +714,15 @@ class Card(Struct):
     dense: dict[str, int]  # the offset of each of this model's dense tensors that lies there
 
 
+class Stage(Struct):
+    """What a pipeline stage must know of the whole model."""
+
+    layers: tuple[int, int]
+    other_tensors: list[str]  # the dense ones that other stages have
+    first_down_encoding: str  # of the first expert, or of a dense model's first MLP
+    is_recurrent: bool
+
+
 class Attached(Message):
     """The arena starts with RAM's version table and then VRAM's: one 64-bit word for each expert in each."""
 
@@ -723,6 +734,7 @@ class Attached(Message):
     cards: list[Card] = []  # those with a part of this model, if this client may use them
     tables: dict[str, tuple[str, tuple[int, int]]] = {}  # each one's encoding and shape
     defaults: ModelDefaults = ModelDefaults()
+    stage: Stage | None = None
 
 
 class MatrixCopy(Struct):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from colibrid.common.errors import ColibriError
+from colibrid.formats.stages import whole_identity
 from colibrid.ipc import protocol
 from colibrid.ipc.protocol import KV_BLOCK_TOKENS
 from colibrid.kv.disk import KVDisk
@@ -56,7 +57,7 @@ class KVCatalogue:
         snapshots = on_the_way.plus(self._prefixes.snapshots(end.key))
         return protocol.Prefix(
             id=end.key.hex(),
-            model=names.get(end.identity),
+            model=names.get(whole_identity(end.identity)),
             tokens=(end.number + 1) * KV_BLOCK_TOKENS,
             blocks=end.number + 1,
             size_bytes=(end.number + 1) * end.nbytes + snapshots.nbytes,

@@ -17,10 +17,10 @@ from colibrid.common.machine import available_memory, default_threads, memory_no
 from colibrid.common.saved_settings import restore
 from colibrid.common.settings import choose_budget, read_settings
 from colibrid.common.sizes import GIB, SizeOrAuto, format_flag, format_size, parse_size, parse_size_or_auto
+from colibrid.formats import partial_copies
 from colibrid.formats.blocks import Blocks
-from colibrid.formats.checksums import BlockChecksums
-from colibrid.formats.folders import read_manifest
 from colibrid.formats.mirrors import FolderContents, mirror_contents, own_contents
+from colibrid.formats.registered import blocks_of
 from colibrid.gpu.driver import find_gpus
 from colibrid.ipc import protocol
 from colibrid.ipc.connection import connect
@@ -112,7 +112,10 @@ def _copy(check: str, model: str, contents: FolderContents, blocks: Blocks) -> F
 def _model(info: protocol.ModelInfo, details: protocol.Details, budget_bytes: int) -> Iterator[Finding]:
     if details.faults:
         raise ColibriError(f"{details.faults[0].detail}. `colibrid verify {info.name}` says more")
-    blocks = Blocks(read_manifest(Path(info.path), details.indexer), BlockChecksums(details.checksums))
+    blocks = blocks_of(details, may_be_partial=True)
+    if partial := partial_copies.read_metadata(Path(blocks.manifest.folder)):
+        yield Finding("model", "ok", f"a partial copy for a cluster, with {len(partial.layers)} layers", info.name)
+        return
     cache = expert_cache_for(blocks)
     yield _copy("model", info.name, own_contents(blocks), blocks)
     minimum = Placement.minimum_bytes([cache])

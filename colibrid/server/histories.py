@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from weakref import WeakKeyDictionary
 
 import lmdb
+import numpy as np
 
 from colibrid.cache.resident import ResidentModel
 from colibrid.common.errors import ColibriError
@@ -41,10 +42,16 @@ class Histories:
         heat = model.cache.heat
         if heat.updates != self._saved_updates.get(model, 0) or self._is_failing:
             self._saved_updates[model] = heat.updates
-            self.thread.submit(self._write, self._registry.names_of(model.manifest.identity), heat.history)
+            names = self._registry.names_of(model.whole.identity)
+            self.thread.submit(self._write, names, model.whole, model.numbers, heat.history)
 
-    def _write(self, names: list[str], history: History) -> None:
+    def _write(self, names: list[str], whole: Manifest, numbers: slice, history: History) -> None:
         try:
+            if len(history.rates) < len(whole.experts):  # A stage keeps what is known of the other layers.
+                known, _ = self.load(names, whole)
+                rates = known.rates.copy() if known else np.zeros(len(whole.experts))
+                rates[numbers] = history.rates
+                history = history._replace(rates=rates)
             self._index.put_history(names, history)
         except lmdb.Error as error:
             if not self._is_failing:

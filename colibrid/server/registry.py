@@ -109,7 +109,7 @@ class Registry:
         def read() -> Manifest:
             if known and indexer is None and is_current(known) and known.indexer == self.checksums.indexer_of(known):
                 return known
-            manifest = read_manifest(model_path(path))
+            manifest = read_manifest(model_path(path), may_be_partial=True)
             added = indexer or self.checksums.indexer_of(manifest) or (known.indexer if known else "")
             return with_indexer(manifest, Path(added)) if added else manifest
 

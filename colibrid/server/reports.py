@@ -2,7 +2,6 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,10 +15,30 @@ from colibrid.storage.checksum_store import CheckResult
 from colibrid.storage.index import Record
 
 
-def _experts_by_tier(model: ResidentModel) -> list[NDArray[np.intp]]:
+def _places(models: list[ResidentModel], experts: int) -> NDArray[np.uint8]:
+    """The fastest tier of each expert. `models` are a model and its stages."""
+    places = np.full(experts, protocol.ON_DISK, np.uint8)
+    for model in models:
+        is_in_ram = model.arena.ram.residency
+        tiers = [model.cache.is_in_vram, is_in_ram & model.cache.is_pinned, is_in_ram]
+        own = np.select(tiers, [protocol.IN_VRAM, protocol.PINNED, protocol.IN_RAM], protocol.ON_DISK)
+        places[model.numbers] = np.maximum(places[model.numbers], own)
+    return places
+
+
+def _experts_by_tier(places: NDArray[np.uint8]) -> list[NDArray[np.intp]]:
     """The experts in VRAM, those in RAM alone, and the pinned ones of those."""
-    is_in_ram = model.arena.ram.residency & ~model.cache.is_in_vram
-    return [np.flatnonzero(each) for each in (model.cache.is_in_vram, is_in_ram, is_in_ram & model.cache.is_pinned)]
+    is_pinned = places == protocol.PINNED
+    return [np.flatnonzero(x) for x in (places == protocol.IN_VRAM, is_pinned | (places == protocol.IN_RAM), is_pinned)]
+
+
+def _history(models: list[ResidentModel], experts: int, stored: History | None) -> History:
+    """What is in memory is newer than what is stored."""
+    rates, tokens = (stored.rates.copy(), stored.tokens) if stored else (np.zeros(experts), 0.0)
+    for model in sorted(models, key=lambda each: each.used_at):
+        if model.expert_count:
+            rates[model.numbers], tokens = model.cache.heat.history
+    return History(rates, tokens)
 
 
 class Reports:
@@ -30,10 +49,10 @@ class Reports:
         self._routing_counts: dict[str, NDArray[np.uint64]] = {}
 
     def count(self, model: ResidentModel, routed: protocol.RoutingReport) -> None:
-        identity = model.manifest.identity
+        identity = model.whole.identity
         self._hits[identity] += routed.hits
         self._misses[identity] += routed.misses
-        totals = self._routing_counts_of(model.manifest).data
+        totals = self._routing_counts_of(model.whole)[model.numbers].data
         for expert, count in zip(routed.experts, routed.counts, strict=True):
             totals[expert] = (totals[expert] + count) % 2**64
 
@@ -43,17 +62,11 @@ class Reports:
         return self._routing_counts[manifest.identity]
 
     def snapshot(self, manifest: Manifest, history: History | None, atlas_saved_at: float) -> protocol.Snapshot:
-        places = np.full(len(manifest.experts), protocol.ON_DISK, np.uint8)
-        if model := self._ram.models.get(manifest.identity):
-            history = model.cache.heat.history
-            in_vram, in_ram, pinned = _experts_by_tier(model)
-            places[in_vram] = protocol.IN_VRAM
-            places[in_ram] = protocol.IN_RAM
-            places[pinned] = protocol.PINNED
-        heat = np.ceil(history.rates.clip(0, 1) * 0xFFFF) if history else np.zeros(len(places))
+        models, count = self._ram.models_of(manifest.identity), len(manifest.experts)
+        heat = np.ceil(_history(models, count, history).rates.clip(0, 1) * 0xFFFF)
         return protocol.Snapshot(
             layers=manifest.layers,
-            places=places.tobytes(),
+            places=_places(models, count).tobytes(),
             heat=heat.astype("<u2").tobytes(),
             routing_counts=self._routing_counts_of(manifest).astype("<u4").tobytes(),
             atlas_saved_at=atlas_saved_at,
@@ -78,22 +91,21 @@ class Reports:
             task=record.task,
             context=record.context,
         )
-        if model := self._ram.models.get(record.identity):
-            info.ram_bytes = model.arena.used_bytes
-            info.gpu_layers, info.cpu_layers = self._ram.vram.layer_counts(model)
-            experts.vram, experts.ram, experts.pinned = map(len, _experts_by_tier(model))
+        models = self._ram.models_of(record.identity)
+        for model in models:
+            gpu_layers, cpu_layers = self._ram.vram.layer_counts(model)
+            info.ram_bytes += model.arena.used_bytes
+            info.gpu_layers += gpu_layers
+            info.cpu_layers += cpu_layers
+        experts.vram, experts.ram, experts.pinned = map(len, _experts_by_tier(_places(models, record.expert_count)))
         return info
 
     def details(
         self, record: Record, stored: StoredModel, checked: CheckResult, warning: str | None
     ) -> protocol.Details:
-        history = stored.history
-        numbers: Sequence[list[int]] = ([], [], [])
-        if model := self._ram.models.get(record.identity):
-            history = model.cache.heat.history
-            numbers = [each.tolist() for each in _experts_by_tier(model)]
-        rates, tokens = history or (np.zeros(record.expert_count), 0.0)
-        in_vram, in_ram, pinned = numbers
+        models, count = self._ram.models_of(record.identity), record.expert_count
+        rates, tokens = _history(models, count, stored.history)
+        in_vram, in_ram, pinned = (each.tolist() for each in _experts_by_tier(_places(models, count)))
         return protocol.Details(
             info=self.describe(record),
             identity=record.identity,

@@ -5,14 +5,18 @@ import logging
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
 from colibrid.cache.clients import AttachedClient
 from colibrid.cache.ram import RamTier, StoredModel
 from colibrid.common.errors import ColibriError, UnknownModelError
+from colibrid.common.tasks import require_task
+from colibrid.formats import partial_copies
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.manifest import TOOL_TEMPLATE, Manifest
+from colibrid.formats.stages import select
 from colibrid.formats.tables import shape_of
 from colibrid.ipc import protocol
 from colibrid.server.atlases import Atlases
@@ -107,7 +111,8 @@ class Service:
             case protocol.Find():
                 return self._reports.describe(self._registry.find(request.model))
             case protocol.Attach():
-                return await self._attach(peer, self._registry.find(request.model))
+                layers = range(*request.layers) if request.layers else None
+                return await self._attach(peer, self._registry.find(request.model), layers)
             case protocol.GetUsage():
                 client = _client_of(peer)
                 client.model.store.collect()
@@ -187,7 +192,7 @@ class Service:
             async with self._preloading:
                 record = self._registry.find(None)
                 stored, _ = await self._stored(record)
-                if stored.history:
+                if stored.history and not partial_copies.read_metadata(Path(stored.manifest.folder)):
                     stored, _ = await self._require_intact(record, stored)
                     self._ram.detach(await self._ram.attach(stored))
                     log.info("loading the hottest experts of %s", stored.manifest.folder)
@@ -250,15 +255,15 @@ class Service:
             self._accepting.discard(record.identity)
 
     async def _watch(self, peer: Peer, record: Record) -> protocol.Snapshot:
-        model = self._ram.models.get(record.identity)
-        stored = StoredModel(model.manifest, []) if model else (await self._stored(record))[0]
+        models = self._ram.models_of(record.identity)
+        stored = StoredModel(models[0].whole, []) if models else (await self._stored(record))[0]
         return self._reports.snapshot(stored.manifest, stored.history, self._atlases.read(peer, record).saved_at)
 
     def _drop_orphans(self) -> None:
         """Unload the models that no name refers to any more, because their files were replaced."""
         self._ram.drop_idle_except({record.identity for record in self._registry.records.values()})
 
-    async def _attach(self, peer: Peer, record: Record) -> protocol.Attached:
+    async def _attach(self, peer: Peer, record: Record, layers: range | None) -> protocol.Attached:
         if peer.client:
             raise ColibriError(f"this connection is already attached to {peer.model_name}")
         stored, warning = await self._stored(record)
@@ -266,11 +271,13 @@ class Service:
             log.warning("%s", warning)
         self._drop_orphans()
         stored, checked = await self._require_intact(record, stored)
+        partial_copies.require_layers(Path(stored.manifest.folder), layers)
+        stage = None if layers is None else _stage_of(record, stored, layers)
         documents = _documents(record, checked)
         defaults = self._defaults.read(record.name)
         self._registry.note_documents(record.name, documents)
         self._registry.note_use(record.name)
-        client = await self._join(stored)
+        client = await self._join(stored._replace(layers=layers))
         try:
             socket.send_fds(peer.control, [b"a"], [client.model.arena.read_only_descriptor])
         except OSError as error:
@@ -287,7 +294,7 @@ class Service:
         cards = self._ram.vram.cards_for(client.model) if self._may_use_vram(peer) else []
         self._ram.use_vram(client, bool(cards))
         tables = {name: (parts[0].encoding, shape_of(parts)) for name, parts in client.model.manifest.tables.items()}
-        return protocol.Attached(record.name, documents, dense, experts, warnings, cards, tables, defaults)
+        return protocol.Attached(record.name, documents, dense, experts, warnings, cards, tables, defaults, stage)
 
     def _may_use_vram(self, peer: Peer) -> bool:
         return peer.is_owner or self._shares_vram
@@ -306,7 +313,7 @@ class Service:
             str(peer.pid)
             for peer in self._attached
             if peer.model_name in self._registry.names_at(record.path)
-            or _client_of(peer).model.manifest.identity == record.identity
+            or _client_of(peer).model.whole.identity == record.identity
         ]
         if pids or not await self._ram.unload(record.identity):
             user = f"process {', '.join(pids)}" if pids else "a client that has just started"
@@ -317,6 +324,7 @@ class Service:
         record = self._registry.find(request.model)
         stored, _ = await self._require_intact(record, (await self._stored(record))[0])
         manifest = stored.manifest
+        partial_copies.require_layers(Path(manifest.folder))
         if not manifest.experts:
             raise ColibriError(f"{request.model} is a dense model: it has no experts")
         for number, expert in enumerate(manifest.experts):
@@ -336,6 +344,17 @@ def _check_numbers(experts: list[int], count: int, model: str) -> None:
     highest = max(experts, default=0)
     if highest >= count:
         raise ColibriError(f"there is no expert {highest}: {model} has {count}")
+
+
+def _stage_of(record: Record, stored: StoredModel, layers: range) -> protocol.Stage:
+    whole = stored.manifest
+    require_task(record.name, record.task, "generation")
+    if not (stored.checksums and stored.checksums.is_complete):
+        raise ColibriError(f"a stage needs all the checksums of {record.name}. Run `colibrid verify {record.name}`")
+    others = [*whole.dense.keys() - select(whole, layers).dense.keys()]
+    down = whole.experts[0].matrices["down"] if whole.experts else whole.dense.get(protocol.FIRST_MLP)
+    encoding = down.encoding if down else whole.main_encoding
+    return protocol.Stage((layers.start, layers.stop), others, encoding, whole.state.recurrent_bytes > 0)
 
 
 def _documents(record: Record, checked: CheckResult) -> dict[str, str]:

@@ -12,6 +12,7 @@ from typing import TypeVar
 from colibrid.cache.ram import RamTier
 from colibrid.common.errors import ColibriError
 from colibrid.common.sizes import format_size
+from colibrid.formats.stages import whole_identity
 from colibrid.ipc import protocol
 from colibrid.kv.catalogue import KVCatalogue
 from colibrid.kv.clients import KVClient
@@ -100,7 +101,9 @@ class StateService:
         if request.prefix is not None:
             return await self._catalogue.delete_prefix(uid, request.prefix)
         identity = None if request.model is None else self._registry.find(request.model).identity
-        return await self._catalogue.delete(lambda block: block.uid == uid and identity in (None, block.identity))
+        return await self._catalogue.delete(
+            lambda block: block.uid == uid and identity in (None, whole_identity(block.identity))
+        )
 
     async def _save(self, peer: Peer, request: protocol.SaveConversation) -> protocol.Response:
         upload = self._uploads.pop(peer, bytearray())
@@ -137,12 +140,12 @@ class StateService:
             task.add_done_callback(self._leaving.discard)
 
     async def unload(self, identity: str) -> None:
-        await self._catalogue.unload(lambda block: block.identity == identity)
+        await self._catalogue.unload(lambda block: whole_identity(block.identity) == identity)
 
     async def remove(self, identity: str) -> None:
         """Delete a model's KV state, and that of any replaced files, which could otherwise match again."""
         kept = {record.identity for record in self._registry.records.values()} - {identity}
-        await self._catalogue.delete(lambda block: block.identity not in kept)
+        await self._catalogue.delete(lambda block: whole_identity(block.identity) not in kept)
 
     async def unload_idle(self, idle_seconds: float) -> None:
         await self._catalogue.unload(lambda block: time.time() - block.used_at >= idle_seconds)

@@ -160,7 +160,8 @@ class Copy:
 
     def read_sample(self) -> None:
         """Read and check one block. That is enough to catch most copies of other weights."""
-        self.read_alone(self.blocks_of(min(self.contents.places))[0])
+        if self.contents.places:  # A mirror may hold nothing of a stage's layers.
+            self.read_alone(self.blocks_of(min(self.contents.places))[0])
 
     def _read(self, file: str, offset: int, nbytes: int, memory: memoryview) -> None:
         path = self.contents.folder / file

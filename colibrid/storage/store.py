@@ -61,9 +61,9 @@ class Store:
         """`manifest` is of the same weights, which may have been moved or copied."""
         known = self.blocks.manifest
         if checksums:
-            self.blocks.checksums = checksums
+            self.blocks.use_checksums(checksums)
         if manifest is not known and not known.has_same_stamps():
-            self.blocks = await asyncio.to_thread(Blocks, manifest, self.blocks.checksums)
+            self.blocks = await asyncio.to_thread(self.blocks.at_new_files, manifest)
             self.close()
             self.sources = [self._own_source()]
         old = {source.folder: source for source in self.sources[1:]}

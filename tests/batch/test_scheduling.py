@@ -101,8 +101,8 @@ def test_it_waits_for_memory_that_another_client_holds(sandbox, batch):
     sandbox.serve("6M")
     batch.write(many(4, length=100, max_tokens=100))
     with closing(Runner(batch.model, None, None, 1, None)) as runner, runner.engine.new_sequence() as sequence:
-        kv = sequence.space
-        sequence.reserve(32 * (kv.max_bytes // kv.blocks.slot_bytes - 5))  # leaves room for a prompt, and no answer
+        kv = sequence.space.room
+        sequence.reserve(32 * (kv.max_bytes // kv.block_bytes - 5))  # leaves room for a prompt, and no answer
         process = batch.start()
         wait_until(lambda: "Waiting for memory" in batch.log.read_text())
     assert process.wait() == 0

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from colibri_client.api.errors import ApiError, api_error_for, stopping
 from colibri_client.api.model_thread import ModelThread
+from colibri_client.distributed import runner_class
 from colibri_client.engine.runner import Runner
 from colibrid.common.errors import ColibriError, UnknownModelError
 from colibrid.common.machine import default_threads
@@ -30,6 +31,7 @@ class LoadOptions(NamedTuple):
     threads: int | None
     prefill_chunk: int | None
     parallel: int
+    cluster: bool = False
 
 
 class ModelPool:
@@ -137,7 +139,9 @@ class ModelPool:
         def load_after(unloaded: list[ModelThread]) -> Runner:
             for other in unloaded:  # their memory may be needed
                 other.join()
-            runner = Runner(name, options.socket, None, options.threads, options.prefill_chunk, may_add=False)
+            runner = runner_class(options.cluster)(
+                name, options.socket, None, options.threads, options.prefill_chunk, may_add=False
+            )
             runner.limit_context(options.context)
             return runner
 

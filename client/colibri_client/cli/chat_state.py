@@ -46,7 +46,7 @@ class Chat:
         except ColibriError as error:
             lacks_advice = isinstance(error, ContextFullError) and not self.runner.context.advice
             advice = f"{error}. {_WHEN_FULL}" if lacks_advice else str(error)
-            if not sys.stdin.isatty() or not self.runner.engine.is_attached:
+            if not sys.stdin.isatty() or self.runner.has_lost_daemon:
                 raise ColibriError(advice) from error
             say(f"{'Cut short' if report.token_ids else 'Not sent'}: {advice}. /retry sends the message again.")
             return

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from colibri_client.distributed import runner_class
 from colibri_client.engine.limits import MAX_THREADS
 from colibrid.common.errors import ColibriError, UnknownModelError
 from colibrid.common.hub_ids import hub_id, names_gguf
@@ -50,13 +51,13 @@ def open_model(
     context: int | None,
     threads: int | None,
     prefill_chunk: int | None,
+    cluster: bool = False,
 ) -> "Runner":
-    from colibri_client.engine.runner import Runner
-
+    runner = runner_class(cluster)
     try:
-        return Runner(model, socket, context, threads, prefill_chunk)
+        return runner(model, socket, context, threads, prefill_chunk)
     except UnknownModelError:
         if model is None or not (repository := hub_id(model)):
             raise
     _pull(repository, socket, yes)
-    return Runner(model, socket, context, threads, prefill_chunk)
+    return runner(model, socket, context, threads, prefill_chunk)

@@ -11,7 +11,7 @@ import click
 from colibri_client.cli.loading import threads_option, yes_option
 from colibri_client.engine.limits import MAX_PREFILL_CHUNK
 from colibrid.common.errors import ColibriError
-from colibrid.common.terminal import parsed_by, socket_option
+from colibrid.common.terminal import cluster_option, parsed_by, socket_option
 from colibrid.ipc.completion import complete_conversation
 from colibrid.ipc.protocol import check_conversation_name
 
@@ -68,6 +68,7 @@ shared_options = decorating(
         help="Prompt tokens computed at a time. [default: 512 to 4096]",
     ),
     click.option("--verbose", is_flag=True, help="Show timings."),
+    cluster_option,
     yes_option,
     socket_option,
 )
@@ -88,7 +89,7 @@ def take_loading_options(options: dict[str, Any]) -> dict[str, Any]:
     """Take out what `open_model` needs. What is left is about answers, and is checked now."""
     from colibri_client.generation.options import choose_options
 
-    loading = {key: options.pop(key) for key in ("socket", "yes", "context", "threads", "prefill_chunk")}
+    loading = {key: options.pop(key) for key in ("socket", "yes", "context", "threads", "prefill_chunk", "cluster")}
     options["grammar"] = _read_grammar(options["grammar"], options.pop("json_schema"))
     options["stop"] = options["stop"] or None  # so that the stored ones apply
     try:

@@ -46,6 +46,6 @@ def converse(chat: Chat, socket: Path | None) -> None:
                 raise
             say("")
         except ColibriError as error:
-            if not is_interactive or not chat.runner.engine.is_attached:
+            if not is_interactive or chat.runner.has_lost_daemon:
                 raise
             say(f"Error: {error}")

@@ -94,7 +94,7 @@ class Session:
         finally:
             pieces.close()
             # What the user has seen of it stays in the conversation, unless it ended with the daemon.
-            if report.finish_reason or (report.text and self.runner.engine.is_attached):
+            if report.finish_reason or (report.text and not self.runner.has_lost_daemon):
                 messages = [*history, Turn("user", line), Turn("assistant", report.text, report.reasoning)]
                 self._become(replace(self.conversation, messages=messages, token_ids=prompt + report.token_ids))
 

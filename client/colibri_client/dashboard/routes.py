@@ -15,6 +15,8 @@ from starlette.routing import Route
 from colibri_client.api.handler import ServerState
 from colibri_client.atlas.affinity import affinities
 from colibri_client.dashboard.last_minute import LastMinute, Sample
+from colibri_client.engine.node_views import add_snapshot, add_status
+from colibri_client.engine.runner import Runner
 from colibri_kernels.cpu.backends import choose_backend
 from colibrid.common.errors import ColibriError
 from colibrid.common.machine import cpu_name, total_memory
@@ -93,6 +95,11 @@ class Dashboard:
             found["model"] = next((name for name in (wanted, self._server.pool.default, *names) if name in names), None)
             if found["model"] and has_experts:
                 found["snapshot"] = self._ask(protocol.GetSnapshot(found["model"]), protocol.Snapshot)
+            runner = self._loaded(found["model"])
+            for view in runner.engine.look_at_others(has_experts) if runner else ():
+                add_status(status, found["model"], view)
+                if view.snapshot:
+                    add_snapshot(found["snapshot"], view.snapshot)
         except ColibriError as error:
             found["problem"] = str(error)
         return found
@@ -113,19 +120,19 @@ class Dashboard:
             self._last_minute.add(Sample(time.monotonic(), self._server.recent.tokens, bytes_read))
             await asyncio.sleep(SAMPLE_SECONDS)
 
-    def _context_tokens(self, model: str) -> int | None:
-        """Known only while this server has the model loaded."""
+    def _loaded(self, model: str) -> Runner | None:
         thread = self._server.pool.loaded.get(model)
         if not thread or not thread.loaded.done() or thread.loaded.exception():
             return None
-        return thread.loaded.result().context.tokens
+        return thread.loaded.result()
 
     async def _state(self, request: Request) -> Response:
         # Only from the first look on, so that a server whose page nobody opens leaves the daemon alone.
         self._sampling = self._sampling or asyncio.create_task(self._keep_sampling())
         query = request.query_params
         found = await self._look_in_time(query.get("model", ""), "experts" in query)
-        found["context_tokens"] = self._context_tokens(found["model"])
+        runner = self._loaded(found["model"])
+        found["context_tokens"] = runner.context.tokens if runner else None
         found["answers"] = self._server.recent.stats()
         found["last_minute"] = self._last_minute.rates()
         return _json(found | {"hardware": self._hardware})

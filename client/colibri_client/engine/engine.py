@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import operator
 import threading
 import time
 import weakref
@@ -12,22 +13,25 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from colibri_client.engine.capacity import Capacity
+from colibri_client.engine.node_views import NodeView
 from colibri_client.experts.dispatch import Experts
 from colibri_client.layers.decoder import Decoder
 from colibri_client.layers.parts import KVLayout, Lookup, Parts
 from colibri_client.models import build_decoder
-from colibri_client.runtime.batch import Batch, BatchShape, Chunk, Recorded, Span, Work
+from colibri_client.runtime.batch import Batch, BatchShape, Carried, Chunk, Recorded, Span, Work
 from colibri_client.runtime.kv import KVSpace, StateShape, windows_of
 from colibri_client.runtime.sequence import Sequence
 from colibri_client.runtime.tables import read_rows
 from colibri_client.runtime.weights import Weights
-from colibri_kernels.common.layout import ATTENTION, EXPERTS, KV_SPLIT, Floats2D, ceil_div
+from colibri_kernels.common.layout import ATTENTION, EXPERTS, KV_BLOCK, KV_SPLIT, Floats2D, ceil_div
 from colibri_kernels.cpu.lowering import Lowering
 from colibri_kernels.cpu.pool import Pool
 from colibri_kernels.cpu.program import Program
 from colibri_kernels.ops import OpList
 from colibri_kernels.ops.mixture import skip_unread_experts
 from colibrid.common.errors import ColibriError
+from colibrid.common.sizes import GIB
 from colibrid.common.tasks import require_task
 from colibrid.formats.tasks import task_of
 from colibrid.ipc import protocol
@@ -43,6 +47,11 @@ SMALL_BATCH_TOKENS = 16
 LARGEST_KEPT_TOKENS = 512
 KEPT_BATCHES = 24
 
+# A few hundred tokens use every expert, so each prefill chunk reads all those that are not in memory.
+# A model that streams from disk therefore gets long chunks, and so does a GPU.
+SHORT_CHUNK, LONG_CHUNK, LONG_CHUNK_SCRATCH_BYTES = 512, 4096, GIB
+NEARLY_ALL = 0.95  # of the experts
+
 SPLIT_KV_MAX_TOKENS = 4
 MAX_SPLITS = 512  # for all of a batch's tokens together, since each split takes scratch
 
@@ -57,13 +66,6 @@ def _is_kept(shape: BatchShape, latest: BatchShape) -> bool:
     if latest.tokens <= SMALL_BATCH_TOKENS:
         return shape.tokens <= LARGEST_KEPT_TOKENS
     return shape.is_mtp != latest.is_mtp
-
-
-def _record(decoder: Decoder, shape: BatchShape) -> Recorded:
-    ops = OpList(shape.tokens, shape.outputs)
-    mtp = decoder.mtp if shape.is_mtp else None
-    outputs = mtp.record(ops, decoder.embedding, decoder.head) if mtp and decoder.head else decoder.record(ops)
-    return Recorded(ops, *outputs, decoder.state_width)
 
 
 def _kv_splits(tokens: int, end: int) -> int:
@@ -90,15 +92,26 @@ def _spans_of(chunks: list[Chunk]) -> list[Span]:
 
 
 class Spent(NamedTuple):
-    """Seconds spent on each kind of work since the model was loaded."""
+    """Seconds spent on each kind of work since the model was loaded, and the experts that were needed for it."""
 
-    disk: float
-    experts: float
-    attention: float
+    disk: float = 0
+    experts: float = 0
+    attention: float = 0
+    hits: int = 0
+    misses: int = 0
+
+    def plus(self, more: "Spent") -> "Spent":
+        return Spent._make(map(operator.add, self, more))
+
+    def since(self, earlier: "Spent") -> "Spent":
+        return Spent._make(map(operator.sub, self, earlier))
 
 
 class Engine:
     """Runs forward passes of one model. Threads may share it: their passes take turns."""
+
+    stages = 1  # the machines that its layers run on
+    passes_in_flight = 1  # how many may have been sent, and not yet been finished with `forward`
 
     def __init__(self, connection: Connection, attached: protocol.Attached, threads: int) -> None:
         self.task = task_of(attached.documents)
@@ -118,7 +131,11 @@ class Engine:
             self.misses = self.experts.misses
             resources.callback(self.experts.close)
             config = attached.documents["config.json"]
-            self.decoder = build_decoder(config, Parts(weights, self.experts, layout, self.task))
+            stage = attached.stage
+            layers = range(*stage.layers) if stage else None
+            self.decoder = build_decoder(config, Parts(weights, self.experts, layout, self.task, layers))
+            if stage and stage.is_recurrent:  # Every stage takes snapshots, so that all can resume at the same token.
+                layout.reserve_recurrent(1)
             self._exact_tokens = self.decoder.exact_tokens  # until the user has been warned
             # An MTP head's state at a position depends on the token after it.
             lookahead = int(self.decoder.mtp is not None)
@@ -136,11 +153,18 @@ class Engine:
         from colibri_client.gpu.backend import Gpus  # only now, so that a client with no GPU starts sooner
         from colibri_client.gpu.watch import watching
 
-        gpus = Gpus(self._connection, self.experts, self._kv, self._pool, functools.partial(_record, self.decoder))
+        gpus = Gpus(self._connection, self.experts, self._kv, self._pool, functools.partial(self.record, self.decoder))
         resources.callback(gpus.close)
         gpus.open(attached, self.decoder.mtp is not None, kv_encoding)
         resources.enter_context(watching(gpus, self._connection, self._lock))
         return gpus
+
+    @staticmethod
+    def record(decoder: Decoder, shape: BatchShape) -> Recorded:
+        ops = OpList(shape.tokens, shape.outputs)
+        mtp = decoder.mtp if shape.is_mtp else None
+        outputs = mtp.record(ops, decoder.embedding, decoder.head) if mtp and decoder.head else decoder.record(ops)
+        return Recorded(ops, *outputs, decoder.state_width)
 
     def new_sequence(self) -> Sequence:
         return Sequence(self._kv)
@@ -156,7 +180,8 @@ class Engine:
     @property
     def spent(self) -> Spent:
         experts, attention = (int(self._pool.spent_ns[account]) / 1e9 for account in (EXPERTS, ATTENTION))
-        return Spent(self.misses.waited_seconds, experts, attention)
+        counts = self.misses.routing_counts
+        return Spent(self.misses.waited_seconds, experts, attention, counts.hits, counts.misses)
 
     def _require_open(self) -> None:
         if not self._finalizer.alive:
@@ -176,8 +201,8 @@ class Engine:
         return self._batches[shape]
 
     def _record_and_lower(self, shape: BatchShape) -> Batch:
-        recorded = _record(self.decoder, shape)
-        if not recorded.states:
+        recorded = self.record(self.decoder, shape)
+        if not recorded.states and not recorded.sent:
             skip_unread_experts(recorded.ops)
         lowering = Lowering(recorded.ops, self.experts.arena_address, shape.splits, self.experts.add_steps)
         return Batch.of(lowering, recorded)
@@ -198,6 +223,33 @@ class Engine:
             self._require_open()
             return self.experts.fraction_in_memory
 
+    @functools.cached_property
+    def _expert_bytes(self) -> int:
+        return sum(matrix.nbytes for expert in self.experts.placed for matrix in expert.matrices.values())
+
+    def capacities(self) -> list[Capacity]:
+        """One for each daemon that holds a part of its state."""
+        gpus = self.gpus
+        blocks, scratch_bytes = (gpus.max_kv_blocks, gpus.prefill_scratch_bytes) if gpus else (None, None)
+        return [Capacity(self._kv.room, self._expert_bytes, blocks, self.scratch_bytes_per_token, scratch_bytes)]
+
+    def shared_blocks(self) -> int:
+        return self._kv.shared_blocks()
+
+    @property
+    def prefers_long_chunks(self) -> bool:
+        return bool(self.gpus) or self.fraction_in_memory < NEARLY_ALL
+
+    @property
+    def longest_chunk(self) -> int:
+        """The most tokens of a prompt whose scratch fits."""
+        fitting = min(each.scratch_tokens(LONG_CHUNK_SCRATCH_BYTES) for each in self.capacities())
+        return max(SHORT_CHUNK, min(LONG_CHUNK, fitting - fitting % KV_BLOCK))
+
+    def look_at_others(self, with_experts: bool) -> list[NodeView]:
+        """At the other daemons that it uses."""
+        return []
+
     def forget_batches(self) -> None:
         """Free the recorded batches and their scratch, except those of a single token."""
         with self._lock:
@@ -212,6 +264,9 @@ class Engine:
         wrong = [token for token in tokens if not 0 <= token < vocabulary]
         if wrong:
             raise ColibriError(f"token id {wrong[0]} is outside the model's vocabulary of {vocabulary}")
+
+    def send(self, chunks: list[Chunk]) -> None:
+        """Start a pass on other machines, if there are any. `forward` finishes the passes, in the same order."""
 
     def forward(self, chunks: list[Chunk], check: Callable[[], None] | None = None) -> NDArray[np.float32]:
         """Return the chunks' output logits, in order. If this raises, as `check` may make it, no sequence changes."""
@@ -232,24 +287,30 @@ class Engine:
                 raise ColibriError(f"tokenizer.json gives more token types than the model's {decoder.token_types}")
         return self._forward(chunks, self.output_width, check)
 
-    def _forward(self, chunks: list[Chunk], width: int, check: Callable[[], None] | None) -> NDArray[np.float32]:
+    def _forward(
+        self, chunks: list[Chunk], width: int, check: Callable[[], None] | None, carried: Carried | None = None
+    ) -> NDArray[np.float32]:
+        with self._lock:
+            return self._run_pass(chunks, check, carried).logits[:, :width] / np.float32(self.decoder.logit_divisor)
+
+    def _run_pass(self, chunks: list[Chunk], check: Callable[[], None] | None, carried: Carried | None) -> Batch:
+        """Call it with the lock, and read the results before letting go."""
         for chunk in chunks:
             self.check_tokens(chunk.tokens)
         count = sum(len(x.tokens) for x in chunks)
         end = max(len(x.sequence.tokens) + len(x.tokens) for x in chunks)
         shape = BatchShape(count, sum(each.outputs for each in chunks), _kv_splits(count, end))
-        with self._lock:
-            self._require_open()
-            self._warn_if_inexact(end)
-            given = {lookup.input(count): self._look_up(lookup, chunks) for lookup in self.decoder.lookups}
-            batch = self._compute(Work(chunks, _spans_of(chunks), given), shape, self.misses.end_forward, check)
-            states = batch.states
-            for sequence, tokens, *_ in chunks:
-                sequence.extend(tokens)
-                if states is not None:
-                    sequence.states = states[: len(tokens)].copy()
-                    states = states[len(tokens) :]
-            return batch.logits[:, :width] / np.float32(self.decoder.logit_divisor)
+        self._require_open()
+        self._warn_if_inexact(end)
+        given = {lookup.input(count): self._look_up(lookup, chunks) for lookup in self.decoder.lookups}
+        batch = self._compute(Work(chunks, _spans_of(chunks), given, carried), shape, self.misses.end_forward, check)
+        states = batch.states
+        for sequence, tokens, *_ in chunks:
+            sequence.extend(tokens)
+            if states is not None:
+                sequence.states = states[: len(tokens)].copy()
+                states = states[len(tokens) :]
+        return batch
 
     def _look_up(self, lookup: Lookup, chunks: list[Chunk]) -> Floats2D:
         rows = np.concatenate([lookup.rows_for(chunk.sequence.tokens, chunk.tokens) for chunk in chunks])

@@ -73,6 +73,16 @@ class Generation:
         return max(0, len(self._history) - len(self._sequence.tokens))
 
     @property
+    def prompt_unsent(self) -> int:
+        """Of that, what is not on its way through a cluster's stages."""
+        return max(0, self.prompt_left - self._sequence.ahead)
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it has a next chunk. A prompt's chunks may follow one another, but a token waits for the last."""
+        return not self._sequence.ahead or self.prompt_unsent > 0
+
+    @property
     def has_grammar(self) -> bool:
         """If so, `process_logits` computes masks, which can be slow. It may run in any thread."""
         return bool(self._options.grammar)
@@ -90,10 +100,10 @@ class Generation:
         It drafts only when alone: a shared pass is full enough, and its time says nothing of a draft's cost.
         """
         sequence = self._sequence
-        done = len(self._sequence.tokens)
+        done = len(sequence.tokens) + sequence.ahead
         if self.prompt_left:
-            count = sequence.reserve_chunk(min(prompt_tokens, self.prompt_left))
-            return Chunk(sequence, self._history[done : done + count], int(count == self.prompt_left))
+            count = sequence.reserve_chunk(min(prompt_tokens, self.prompt_unsent))
+            return Chunk(sequence, self._history[done : done + count], int(count == self.prompt_unsent))
         assert self._token is not None
         self._started = time.perf_counter()
         room = min(self._last_position - done - 1, sequence.max_draft or MAX_DRAFT_TOKENS)
@@ -187,20 +197,17 @@ def forward(
             done += len(chunk.sequence.tokens)
             left += generation.prompt_left
     engine.note_prefill((done, done + left) if left else None)
-    routing_counts = engine.misses.routing_counts
-    hits = routing_counts.hits
-    misses = routing_counts.misses
     before = engine.spent
     logits = engine.forward(list(chunks.values()), check)
     parts = []
-    disk, experts, attention = (now - then for now, then in zip(engine.spent, before, strict=True))
+    disk, experts, attention, hits, misses = engine.spent.since(before)
     for generation, chunk in chunks.items():
         generation.report.disk_wait_seconds += disk
         generation.report.expert_seconds += experts
         generation.report.attention_seconds += attention
         generation.report.forwards += 1
-        generation.report.expert_hits += routing_counts.hits - hits
-        generation.report.expert_misses += routing_counts.misses - misses
+        generation.report.expert_hits += hits
+        generation.report.expert_misses += misses
         parts.append(logits[: chunk.outputs])
         logits = logits[chunk.outputs :]
     return parts

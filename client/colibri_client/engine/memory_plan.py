@@ -1,5 +1,6 @@
 """How many generations fit in memory at once: their KV state in the daemon, and a pass's scratch in this process."""
 
+from colibri_client.engine.capacity import Capacity
 from colibri_client.engine.engine import Engine
 from colibri_client.engine.scheduler import MAX_ACTIVE
 from colibri_kernels.common.layout import KV_BLOCK, ceil_div
@@ -12,31 +13,35 @@ KV_SHARE = 3 / 4
 LEAST_SPARE_SHARE = 1 / 16
 VRAM_SHARE = 1 / 2  # a card needs scratch too, and slots for the experts that are streamed to it
 MAX_DECODE_BYTES = GIB
+TYPICAL_TOKENS = 1024
+
+
+def _kv_bytes(capacity: Capacity) -> int:
+    """When experts are streamed, a byte saves more reads as KV state than as cache: a pass reads nearly all."""
+    room = capacity.kv.max_bytes
+    spare = room - capacity.expert_bytes
+    limit = int(KV_SHARE * room)
+    return min(limit, spare) if spare >= LEAST_SPARE_SHARE * room else limit
 
 
 class MemoryLimits:
+    """On a cluster, they are those of the daemon that has room for the fewest sequences."""
+
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        with engine.new_sequence() as sequence:
-            self.kv = sequence.space
-        self.max_outputs = self._max_outputs()
-        self.kv_bytes = self._kv_bytes()
-
-    def _max_outputs(self) -> int:
-        """How many tokens of one pass may have logits. Those are float32, and the engine returns a copy."""
-        engine = self.engine
-        token_bytes = engine.scratch_bytes_per_token + 2 * 4 * engine.decoder.vocabulary
+        capacities = engine.capacities()
+        tightest = min(capacities, key=lambda each: _kv_bytes(each) / each.kv.sequence_bytes(TYPICAL_TOKENS))
+        self.kv = tightest.kv
+        self.kv_bytes = _kv_bytes(tightest)
+        # How many tokens of one pass may have logits. Those are float32, and the engine returns a copy.
         room = min(MAX_DECODE_BYTES, available_memory()[0] // 2)
-        if engine.gpus:
-            room = min(room, engine.gpus.prefill_scratch_bytes)
-        return max(1, min(MAX_ACTIVE, room // token_bytes))
+        fitting = min(each.scratch_tokens(room, 2 * 4 * engine.decoder.vocabulary) for each in capacities)
+        self.max_outputs = max(1, min(MAX_ACTIVE, fitting))
 
-    def _kv_bytes(self) -> int:
-        """When experts are streamed, a byte saves more reads as KV state than as cache: a pass reads nearly all."""
-        room = self.kv.max_bytes
-        spare = room - sum(each.nbytes for expert in self.engine.experts.placed for each in expert.matrices.values())
-        limit = int(KV_SHARE * room)
-        return min(limit, spare) if spare >= LEAST_SPARE_SHARE * room else limit
+    @property
+    def vram_blocks(self) -> float:
+        on_cards = (each.vram_kv_blocks for each in self.engine.capacities() if each.vram_kv_blocks is not None)
+        return min(on_cards, default=float("inf"))
 
 
 class KVPlan:
@@ -45,9 +50,8 @@ class KVPlan:
     def __init__(self, limits: MemoryLimits, lengths: list[int]) -> None:
         """`lengths` has a number of tokens for each open sequence."""
         self._kv = kv = limits.kv
-        gpus = limits.engine.gpus
-        self._free_bytes = limits.kv_bytes + kv.shared_blocks() * kv.trimmed_block_bytes
-        self._free_vram_blocks = VRAM_SHARE * gpus.max_kv_blocks if gpus else float("inf")
+        self._free_bytes = limits.kv_bytes + limits.engine.shared_blocks() * kv.trimmed_block_bytes
+        self._free_vram_blocks = VRAM_SHARE * limits.vram_blocks
         for tokens in lengths:
             self.add(tokens, 0)
 

@@ -20,7 +20,7 @@ from colibri_client.chat.messages import Toolset
 from colibri_client.chat.template import ChatTemplate
 from colibri_client.chat.tokenizer import Tokenizer
 from colibri_client.chat.tools.parser import ToolCallParser
-from colibri_client.engine.engine import Engine
+from colibri_client.engine.engine import SHORT_CHUNK, Engine
 from colibri_client.engine.generation import Generation
 from colibri_client.engine.limits import MAX_PREFILL_CHUNK, MAX_THREADS
 from colibri_client.engine.scheduler import Scheduler
@@ -32,8 +32,8 @@ from colibri_kernels.common.layout import KV_BLOCK
 from colibrid.common.errors import ColibriError
 from colibrid.common.machine import default_threads
 from colibrid.common.model_defaults import ModelDefaults
-from colibrid.common.sizes import GIB
 from colibrid.common.tasks import Task, require_task
+from colibrid.formats.sentence_transformers import Pipeline
 from colibrid.formats.tasks import context_of, pipeline_of
 from colibrid.ipc import protocol
 from colibrid.ipc.connection import Connection
@@ -42,10 +42,6 @@ from colibrid.ipc.model_lookup import find_or_add
 
 log = logging.getLogger(__name__)
 
-# A few hundred tokens use every expert, so each prefill chunk reads all those that are not in memory.
-# A model that streams from disk therefore gets long chunks, and so does a GPU.
-SHORT_CHUNK, LONG_CHUNK, LONG_CHUNK_SCRATCH_BYTES = 512, 4096, GIB
-NEARLY_ALL = 0.95  # of the experts
 _WITHOUT_INDEXER = (
     "This model's files have no indexer, which it needs to attend past that. `colibrid add PATH --indexer SOURCE` "
     "takes it from the original repository or folder. Or give a larger --context, for answers that may differ"
@@ -78,6 +74,8 @@ class Runner:
         self._prefill_chunk = _within("prefill_chunk", prefill_chunk, 0, MAX_PREFILL_CHUNK)
         self._context = context
         self._documents = dict[str, str]()
+        self.pipeline: Pipeline | None = None  # of a model that embeds or reranks
+        self._trained_context: int | None = None
         self.defaults = ModelDefaults()  # what `colibrid set` had stored, as of the last `refresh_defaults`
         self._attaching = threading.Lock()
         self._is_closed = False
@@ -98,19 +96,22 @@ class Runner:
         with suppress(ColibriError), Connection(self.socket) as connection:
             connection.ask(protocol.Remove(self.name), protocol.Done)
 
+    def _open(self, connection: Connection) -> tuple[protocol.Attached, Engine]:
+        try:
+            attached = connection.ask(protocol.Attach(self.name), protocol.Attached)
+        except ColibriError as error:
+            raise ColibriError(f"can't load {self.name}: {error}") from error
+        try:
+            self.pipeline = pipeline_of(attached.documents)
+            self._trained_context = context_of(attached.documents) if self.pipeline else None
+            return attached, Engine(connection, attached, self._threads)
+        except (ColibriError, KernelError) as error:
+            raise _UnloadableError(f"can't load {self.name}: {error}") from error
+
     def _attach(self, connection: Connection) -> None:
         with ExitStack() as on_failure:
             on_failure.enter_context(connection)
-            try:
-                attached = connection.ask(protocol.Attach(self.name), protocol.Attached)
-            except ColibriError as error:
-                raise ColibriError(f"can't load {self.name}: {error}") from error
-            try:
-                self.pipeline = pipeline_of(attached.documents)  # of a model that embeds or reranks
-                self._trained_context = context_of(attached.documents) if self.pipeline else None
-                engine = Engine(connection, attached, self._threads)
-            except (ColibriError, KernelError) as error:
-                raise _UnloadableError(f"can't load {self.name}: {error}") from error
+            attached, engine = self._open(connection)
             on_failure.callback(engine.close)
             _within("context", self._context, 0, engine.decoder.context)
             on_failure.pop_all()
@@ -139,13 +140,7 @@ class Runner:
     @property
     def prefill_chunk(self) -> int:
         engine = self.engine
-        if self._prefill_chunk or (not engine.gpus and engine.fraction_in_memory >= NEARLY_ALL):
-            return self._prefill_chunk or SHORT_CHUNK
-        scratch_bytes = LONG_CHUNK_SCRATCH_BYTES
-        if engine.gpus:
-            scratch_bytes = min(scratch_bytes, engine.gpus.prefill_scratch_bytes)
-        fitting = scratch_bytes // engine.scratch_bytes_per_token
-        return max(SHORT_CHUNK, min(LONG_CHUNK, fitting - fitting % KV_BLOCK))
+        return self._prefill_chunk or (engine.longest_chunk if engine.prefers_long_chunks else SHORT_CHUNK)
 
     @property
     def logits_chunk(self) -> int:
@@ -170,6 +165,10 @@ class Runner:
             self._context = min(tokens, self.engine.decoder.context)
         elif tokens and tokens < self.context.tokens:  # a limit that was meant for chats must not lengthen inputs
             self._context = tokens
+
+    @property
+    def has_lost_daemon(self) -> bool:
+        return not self.engine.is_attached
 
     def stay_attached(self) -> None:
         with self._attaching:

@@ -2,6 +2,7 @@
 
 The arithmetic is the same for a token alone and in a batch, so batching changes only the speed of a generation.
 The scheduler has no thread of its own. The HTTP server calls `step` in a loop, and other callers use `stream`.
+On a cluster, the generations are divided among several passes, so that every stage has one to work on.
 """
 
 import functools
@@ -21,7 +22,7 @@ from colibri_client.engine.engine import Engine
 from colibri_client.engine.generation import Generation, forward
 from colibri_client.generation.report import FullPiece, Report
 from colibri_client.runtime.batch import Chunk
-from colibrid.common.errors import ColibriError
+from colibrid.common.errors import ColibriError, NodeLostError
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ SHARED_PREFILL_TOKENS = 128  # the most prompt tokens in a pass while other jobs
 DECODE_SHARE = 0.5  # after such a pass, decoding has the engine to itself for this share of the pass's time
 MASK_SECONDS = 0.01  # the next pass waits this long for a grammar's masks, and then goes on without that job
 MAX_OVERTAKEN_SECONDS = 60  # later jobs may overtake one that waits for memory, but only for so long
+MAX_LOSSES = 4  # of machines of a cluster, with no token in between
 
 Cause = Literal["request", "engine", "daemon"]
 
@@ -95,6 +97,8 @@ class Scheduler:
         self._step_lock = threading.RLock()
         self._is_stepping = False
         self._decode_until = 0.0
+        self._in_flight: deque[dict[Job, Chunk]] = deque()  # the passes that have been sent, the oldest first
+        self._losses = 0
         self._workers = ThreadPoolExecutor(MAX_ACTIVE, "colibri-grammar")
 
     def submit(self, job: Job) -> None:
@@ -138,21 +142,52 @@ class Scheduler:
         """Collect finished sampling, drop cancelled jobs, admit waiting ones, and run one forward pass."""
         try:
             self._is_stepping = True
-            self._collect()
-            self._admit()
-            chunks = self._choose_chunks()
-            if chunks:
-                self._compute(chunks)
-            else:
-                # Only briefly, since a new job may come meanwhile.
-                wait([job.sampling for job in self.active if job.sampling], MASK_SECONDS, FIRST_COMPLETED)
+            try:
+                self._step()
+            except NodeLostError as error:
+                self._recover(error)
         except Exception as error:  # whatever it is, the next job is served
-            self._fail(self._running(), error, "engine", is_shared=True)
+            self._fail(self._affected(), error, "engine", is_shared=True)
         except BaseException:  # Ctrl-C may have left any of them between a pass and its sampling
-            self._fail(self._running(), ColibriError("the forward pass was interrupted"), "engine", is_shared=True)
+            self._fail(self._affected(), ColibriError("the forward pass was interrupted"), "engine", is_shared=True)
             raise
         finally:
             self._is_stepping = False
+
+    def _step(self) -> None:
+        self._collect()
+        self._admit()
+        engine = self._model.engine
+        if chunks := self._choose_chunks():
+            self._in_flight.append(chunks)
+            engine.send(list(chunks.values()))
+        if self._in_flight and (not chunks or len(self._in_flight) >= engine.passes_in_flight):
+            self._compute(self._in_flight.popleft())
+        elif not chunks:
+            # Only briefly, since a new job may come meanwhile.
+            wait([job.sampling for job in self.active if job.sampling], MASK_SECONDS, FIRST_COMPLETED)
+
+    def _recover(self, loss: NodeLostError) -> None:
+        """The layers are placed anew. Each job then finds its state again or computes it, and has the same tokens."""
+        for job in self.active:
+            if job.sampling:
+                self._deliver(job, job.sampling.result)
+        for job in reversed(self.active):
+            self._requeue(job)
+        self._model.engine.close()
+        self._losses += 1
+        try:
+            if self._losses >= MAX_LOSSES:
+                raise ColibriError(f"that has happened {MAX_LOSSES} times in a row")
+            log.warning("Warning: %s. Placing its layers anew.", loss)
+            self._model.stay_attached()
+        except ColibriError as error:
+            self._losses = 0
+            self._fail(self.waiting, ColibriError(f"{loss}, and {error}"), "daemon")
+
+    def _affected(self) -> list[Job]:
+        """By a pass that fails. A job that is not wanted may still have been part of it."""
+        return [job for job in self.active if job.is_wanted or not job.generation.is_ready]
 
     def _running(self) -> list[Job]:
         return [job for job in self.active if job.is_wanted]
@@ -195,6 +230,9 @@ class Scheduler:
             return
         try:
             job.generation.begin(self._model.engine)
+        except NodeLostError:
+            job.generation.close()
+            raise
         except Exception as error:
             if others and isinstance(error, ColibriError):
                 job.generation.close()
@@ -209,7 +247,7 @@ class Scheduler:
     def _choose_chunks(self) -> dict[Job, Chunk]:
         """The tokens of the next pass: one or a draft for each decoding job, and then parts of prompts."""
         running = self._running()
-        ready = [job for job in running if not job.sampling]
+        ready = [job for job in running if not job.sampling and job.generation.is_ready]
         chunks: dict[Job, Chunk] = {}
         out_of_memory: dict[Job, ColibriError] = {}
 
@@ -220,11 +258,12 @@ class Scheduler:
                 out_of_memory[job] = error
 
         for job in ready:
-            if not job.generation.prompt_left:
+            if not job.generation.prompt_left and len(chunks) < self._share(len(running)):
                 add_chunk(job, 0)
         if not chunks or time.monotonic() >= self._decode_until:
             prefilling = [job for job in ready if job.generation.prompt_left]
-            for job, count in self._prefill_counts(prefilling, is_beside_decoding=bool(chunks)).items():
+            is_beside_decoding = bool(chunks) or not all(job.generation.is_ready for job in running)
+            for job, count in self._prefill_counts(prefilling, is_beside_decoding).items():
                 add_chunk(job, count)
         if out_of_memory and not chunks and len(ready) == len(running):
             # Nothing can go on. The latest job makes room for the others, or fails if it is the only one.
@@ -235,23 +274,36 @@ class Scheduler:
                 self._fail([latest], reason, "request")
         return chunks
 
+    def _share(self, jobs: int) -> int:
+        """How many of them may decode in one pass."""
+        return -(-jobs // self._model.engine.stages)
+
     def _prefill_counts(self, jobs: list[Job], is_beside_decoding: bool) -> dict[Job, int]:
         if not jobs:
             return {}
         budget = self._model.prefill_chunk
         if is_beside_decoding:
             budget = min(budget, SHARED_PREFILL_TOKENS)
-        counts = split_token_budget(budget, [job.generation.prompt_left for job in jobs])
+        counts = split_token_budget(budget, [job.generation.prompt_unsent for job in jobs])
         return {job: count for job, count in zip(jobs, counts, strict=True) if count}
 
     def _preempt(self, job: Job) -> None:
-        job.generation.preempt()
         log.info("%s: an answer is paused until there is memory for its KV state", self._model.name)
+        self._requeue(job)
+
+    def _requeue(self, job: Job) -> None:
+        self._withdraw(job)
+        job.generation.preempt()
         with self._queue_lock:
             job.is_blocked = True
             if not job.is_cancelled:
                 self.waiting = [job, *self.waiting]
             self.active = [each for each in self.active if each is not job]
+
+    def _withdraw(self, job: Job) -> None:
+        """From the passes in flight, whose results it will not take."""
+        others = ({each: chunk for each, chunk in chunks.items() if each is not job} for chunks in self._in_flight)
+        self._in_flight = deque(filter(None, others))
 
     def _compute(self, chunks: dict[Job, Chunk]) -> None:
         started = time.monotonic()
@@ -267,7 +319,7 @@ class Scheduler:
         except _AbandonedError:
             return
         for (job, chunk), logits in zip(chunks.items(), all_logits, strict=True):
-            if job.generation.has_grammar:
+            if job.generation.has_grammar and chunk.outputs:
                 job.sampling = self._workers.submit(self._sample_timed, job, chunk, logits)
             else:
                 self._deliver(job, functools.partial(job.generation.process_logits, chunk, logits))
@@ -293,11 +345,14 @@ class Scheduler:
         except Exception as error:
             self._fail([job], error, "engine")
             return
+        if pieces:
+            self._losses = 0
         for piece in pieces:
             job.deliver(piece)
 
     def _end(self, job: Job) -> None:
         self._dequeue(job)
+        self._withdraw(job)
         self.active = [each for each in self.active if each is not job]
         for waiting in self.waiting:
             waiting.is_blocked = False

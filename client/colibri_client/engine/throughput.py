@@ -89,11 +89,13 @@ class ThroughputScheduler(Scheduler):
 
     def _fill_pass(self) -> dict[Job, Chunk]:
         """Prompts are computed one after another, so that each starts to decode, and can be shared, sooner."""
-        chunks = {}
+        chunks: dict[Job, Chunk] = {}
         prompt_room = self._model.prefill_chunk
         draft_room = max(0, self.limits.max_outputs - len(self.active))
         for job in self.active:
             generation = job.generation
+            if not generation.is_ready or (not generation.prompt_left and len(chunks) >= self._share(len(self.active))):
+                continue
             if not generation.prompt_left:
                 chunks[job] = _with_shorter_draft(generation.next_chunk(0, is_alone=len(self.active) == 1), draft_room)
                 draft_room -= chunks[job].drafted

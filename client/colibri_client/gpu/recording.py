@@ -57,7 +57,7 @@ class GpuPass:
         self.batch = Batch.of(self._host, recorded)
         self.program = Program()
         self.finished_at = 0.0
-        placed = partition(ops, model.device_of, [each for each in (recorded.logits, recorded.states) if each])
+        placed = partition(ops, model.device_of, recorded.results)
         on_cards = [each.op for each in placed if each.device and isinstance(each.op, RunExperts)]
         self.mixtures: ResidentMixtures | HandOffMixtures
         if is_resident:

@@ -171,7 +171,7 @@ def _looped_model(parts: Parts, weights: RandomWeights) -> Decoder:
 
     blocks = Blocks("blocks", 3, _DIM - 1)
     norm = Layer(parts, 0, blocks.dim, 1e-6).norm("")
-    stack = LoopedStack(norm, [block_layer(0, 280), block_layer(1, None)], blocks, 1, range(1, 2), passes=2)
+    stack = LoopedStack(norm, {0: block_layer(0, 280), 1: block_layer(1, None)}, blocks, 1, range(1, 2), passes=2)
     table = weights.matrix("", _VOCABULARY, blocks.dim)
     return Decoder(table, [stack], NormOfBlocks(blocks, norm.weight, norm), table, 512)
 

@@ -1,5 +1,6 @@
 """The stack of sublayers that every family shares. An encoder is one that has no head, and is not causal."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from colibri_client.layers.mtp import Mtp
@@ -25,6 +26,8 @@ class Decoder(NamedTuple):
     lookups: tuple[Lookup, ...] = ()
     is_causal: bool = True  # or else a pass must hold whole sequences, and all their tokens are outputs
     token_types: int = 1
+    stage: range | None = None  # the layers that it has, if it is a pipeline stage
+    beside_residual: Callable[[OpList], Buffer] | None = None  # a buffer that also goes from layer to layer
 
     @property
     def state_width(self) -> int:
@@ -35,15 +38,29 @@ class Decoder(NamedTuple):
     def vocabulary(self) -> int:
         return self.embedding.rows
 
+    def residual(self, ops: OpList) -> Buffer:
+        return ops.buffer("residual", padded(self.streams * self.embedding.columns))
+
     def record(self, ops: OpList) -> Outputs:
         """Record a forward pass. The caller divides the logits by `logit_divisor`."""
+        self.record_embedding(ops)
+        self.record_layers(ops)
+        return self.record_head(ops)
+
+    def record_embedding(self, ops: OpList) -> None:
         dim = self.embedding.columns
-        residual = ops.buffer("residual", padded(self.streams * dim))
+        residual = self.residual(ops)
         ops.add(dense.Embed(self.embedding, self.embedding_scale, residual))
         for first in range(dim, self.streams * dim, dim):
             ops.add(dense.Copy(residual, dim, residual, first))
+
+    def record_layers(self, ops: OpList) -> None:
+        residual = self.residual(ops)
         for sublayer in self.sublayers:
             sublayer.record(ops, residual, self.residual_scale, residual)
+
+    def record_head(self, ops: OpList) -> Outputs:
+        residual = self.residual(ops)
         if self.head is None:
             return Outputs(self.norm.record(ops, residual, only_outputs=True), None)
         logits = Buffer("logits", ops.outputs, padded(self.vocabulary))

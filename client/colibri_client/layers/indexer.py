@@ -33,7 +33,6 @@ class Indexer:
     ) -> None:
         if rope and heads.dim < rope.dim:
             raise ColibriError("config.json has an index_head_dim below its qk_rope_head_dim")
-        self.layer = layer.number
         self._query = layer.matrix("self_attn.indexer.wq_b", heads.queries * heads.dim, query_rank)
         self._key = layer.matrix("self_attn.indexer.wk", heads.dim)
         self._weights = layer.matrix("self_attn.indexer.weights_proj", heads.queries)
@@ -68,6 +67,11 @@ class Indexer:
         ops.add(attention.SelectPositions(*scoring, self._heads, self._kv, self.selection))
 
 
+def pooled_selection(count: int, pool: int) -> Selection:
+    """Beside the chosen pools, a token attends to its own unfinished one."""
+    return Selection(count + pool - 1, pool)
+
+
 class PooledIndexer(Indexer):
     """GLM-5.3's. It chooses pools of neighbouring positions, by a weighted mean of their keys.
 
@@ -80,7 +84,7 @@ class PooledIndexer(Indexer):
             raise ColibriError(f"config.json has an index_topk of {count}, which is not whole pools of {pool}")
         super().__init__(layer, heads, query_rank, None, count, is_interleaved=False)
         name = "self_attn.indexer.index_kpool_compress"
-        self.selection = Selection(count + pool - 1, pool)
+        self.selection = pooled_selection(count, pool)
         self._gate = layer.parts.weights.matrix(layer.name_of(f"{name}_gate"), heads.dim, layer.dim)
         self._gate_biases = zero_padded(layer.tensor(f"{name}_ape", pool, heads.dim))
         self._gates = layer.parts.kv.reserve(KV_BLOCK * padded(heads.dim))

@@ -5,7 +5,7 @@ from colibri_client.layers.parts import Layer
 from colibri_client.layers.rope import Rope
 from colibri_kernels.common.layout import KV_BLOCK, MAX_HEAD_DIM, latent_values
 from colibri_kernels.ops import Buffer, OpList, Weight, attention, dense
-from colibri_kernels.ops.attention import LatentHeads
+from colibri_kernels.ops.attention import LatentHeads, Selection
 from colibrid.common.errors import ColibriError
 
 
@@ -19,7 +19,7 @@ class LatentAttention:
         *,
         is_interleaved: bool,
         gain: float,
-        indexer: Indexer | None = None,  # this layer's own, or that of one below whose selection it shares
+        indexer: Indexer | Selection | None = None,  # this layer's own, or the selection of one below
     ) -> None:
         if heads.rank > MAX_HEAD_DIM or heads.rotary % 2:
             raise ColibriError(
@@ -46,8 +46,8 @@ class LatentAttention:
         self._rope = rope
         self._is_interleaved = is_interleaved
         self._scale = gain * (heads.nope + heads.rotary) ** -0.5
-        self._indexer = indexer
-        self._own_indexer = indexer if indexer and indexer.layer == layer.number else None
+        self._own_indexer = indexer if isinstance(indexer, Indexer) else None
+        self._selection = indexer.selection if isinstance(indexer, Indexer) else indexer
         self._kv = layer.parts.kv.reserve(KV_BLOCK * latent_values(heads.rank, heads.rotary))
 
     def write_kv(self, ops: OpList, residual: Buffer) -> Buffer:
@@ -74,7 +74,6 @@ class LatentAttention:
             query_input = norm.record(ops, ops.matmul("query latents", [down], x), into="query latents")
         if self._own_indexer:
             self._own_indexer.choose(ops, x, query_input)
-        selected = self._indexer.selection if self._indexer else None
         queries = ops.matmul("queries", [self._query], query_input)
         absorbed = ops.buffer(f"absorbed {heads}", latent_values(heads.rank, heads.rotary), heads.queries)
         latents = ops.activations("attended latents", heads.rank, heads.queries)
@@ -83,6 +82,6 @@ class LatentAttention:
             layout = (heads.nope, heads.queries, heads.nope + heads.rotary)
             ops.add(attention.Rotate(queries, *layout, self._rope.record(ops), self._is_interleaved))
         ops.add(attention.AbsorbKeys(self._keys or self._up, self._keys is not None, queries, heads, absorbed))
-        ops.add(attention.AttendLatent(absorbed, heads, self._kv, selected, self._scale, latents))
+        ops.add(attention.AttendLatent(absorbed, heads, self._kv, self._selection, self._scale, latents))
         ops.add(attention.ExpandValues(self._up, latents, heads, attended))
         ops.add(dense.MatmulAdd(self._output, attended, scale, total))

@@ -67,7 +67,7 @@ class LoopedStack(NamedTuple):
     """It is a decoder's only sublayer, and leaves the last block's sum in the residual."""
 
     embedding_norm: RmsNorm
-    layers: list[BlockLayer]
+    layers: dict[int, BlockLayer]  # by number. A pipeline stage has all of the loop, or none of it
     blocks: Blocks
     block_size: int
     loop: range  # of layers, in whole blocks
@@ -77,10 +77,12 @@ class LoopedStack(NamedTuple):
         loop = self.loop
         order = [(layer, 0) for layer in range(loop.stop)]
         order += [(layer, number) for number in range(1, self.passes) for layer in loop]
-        order += [(layer, 0) for layer in range(loop.stop, len(self.layers))]
+        order += [(layer, 0) for layer in self.layers if layer >= loop.stop]
+        order = [(layer, number) for layer, number in order if layer in self.layers]
         before_loop = residual._replace(name="residual before the loop")
         last_pass = None
-        self.embedding_norm.record_in_place(ops, residual)
+        if 0 in self.layers:
+            self.embedding_norm.record_in_place(ops, residual)
         for (layer, number), following in itertools.zip_longest(order, (layer for layer, _ in order[1:])):
             if layer == loop.start and number == 0:
                 ops.add(dense.Copy(residual, residual.width, before_loop))

@@ -114,8 +114,12 @@ class Parts:
     experts: ExpertWeights
     kv: KVLayout
     task: Task = "generation"
+    stage: range | None = None  # A pipeline stage's layers. The one after the last is the embeddings and the head.
     moe_layers: dict[int, PredictsRouting] = field(default_factory=dict)  # each enters itself, by its number
     lookups: list[Lookup] = field(default_factory=list)  # likewise
+
+    def has_layer(self, number: int) -> bool:
+        return self.stage is None or number in self.stage
 
 
 @dataclass(frozen=True)

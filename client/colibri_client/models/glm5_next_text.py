@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from colibri_client.layers.decoder import Decoder
-from colibri_client.layers.indexer import PooledIndexer
+from colibri_client.layers.indexer import PooledIndexer, pooled_selection
 from colibri_client.layers.kimi_delta import KimiDeltaAttention
 from colibri_client.layers.norm import RmsNorm
 from colibri_client.layers.parts import Layer, Parts, Sublayer
@@ -36,18 +36,18 @@ def build(config_json: str, parts: Parts) -> Decoder:
     streams = SinkhornStreams(config.hc_mult, config.hidden_size, config.hc_sinkhorn_iters, config.hc_eps)
     activation = SILU._replace(limit=config.swiglu_limit)
     indexed = {*config.indexed_layers(), config.num_hidden_layers}
-    indexer: PooledIndexer | None = None
+    latent_layers = [number for number in range(config.num_hidden_layers) if not schedule.is_linear(number)]
+    if latent_layers and latent_layers[0] not in indexed:
+        raise ColibriError("config.json must give the first layer of latent attention a full indexer")
 
     def attention(layer: Layer) -> Sublayer:
-        nonlocal indexer
         if schedule.is_linear(layer.number):
             return KimiDeltaAttention(layer, *schedule.linear_attention())
-        if layer.number in indexed:
-            heads = Heads(config.index_n_heads, 1, config.index_head_dim)
-            indexer = PooledIndexer(layer, heads, config.q_lora_rank, config.index_topk, schedule.index_kpool)
-        if not indexer:
-            raise ColibriError("config.json must give the first layer of latent attention a full indexer")
-        return config.attention(layer, indexer)
+        sizes = (config.index_topk, schedule.index_kpool)
+        if layer.number not in indexed:
+            return config.attention(layer, pooled_selection(*sizes))
+        heads = Heads(config.index_n_heads, 1, config.index_head_dim)
+        return config.attention(layer, PooledIndexer(layer, heads, config.q_lora_rank, *sizes))
 
     def feed_forward(layer: Layer) -> Sublayer:
         return config.feed_forward(layer, activation)

@@ -10,6 +10,7 @@ from colibri_client.layers.parts import Layer, Parts, Sublayer
 from colibri_client.models.common.causal_lm import causal_lm
 from colibri_client.models.common.config import Positive, Scale
 from colibri_client.models.common.deepseek import IndexedConfig
+from colibri_kernels.ops.attention import Selection
 from colibrid.common.documents import parse_json
 from colibrid.common.errors import ColibriError
 
@@ -41,16 +42,15 @@ def build(config_json: str, parts: Parts) -> Decoder:
     indexed = config.indexed_layers()
     # Most containers have no indexer at all. One that has any must have them all.
     is_sparse = any(f"model.layers.{number}.self_attn.indexer.wk.weight" in parts.weights for number in indexed)
-    indexer: Indexer | None = None
+
+    def indexer(layer: Layer) -> Indexer | Selection | None:
+        if layer.number == config.num_hidden_layers:  # The MTP layer shares no selection.
+            return config.indexer(layer, is_interleaved=True) if layer.has("self_attn.indexer.wk") else None
+        if not is_sparse:
+            return None
+        return config.indexer(layer, is_interleaved=True) if layer.number in indexed else Selection(config.index_topk)
 
     def sublayers(layer: Layer) -> tuple[Sublayer, Sublayer]:
-        nonlocal indexer
-        is_mtp = layer.number == config.num_hidden_layers
-        has_indexer = layer.has("self_attn.indexer.wk") if is_mtp else (is_sparse and layer.number in indexed)
-        if has_indexer:
-            indexer = config.indexer(layer, is_interleaved=True)
-        elif is_mtp:
-            indexer = None
-        return config.attention(layer, indexer), config.feed_forward(layer)
+        return config.attention(layer, indexer(layer)), config.feed_forward(layer)
 
     return causal_lm(config, parts, sublayers)._replace(exact_tokens=None if is_sparse else config.index_topk)

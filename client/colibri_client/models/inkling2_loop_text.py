@@ -107,7 +107,8 @@ def build(config_json: str, parts: Parts) -> Decoder:
     loop = schedule.loop()
     block_size = schedule.n_layers_per_attn_res_block
     blocks = Blocks("blocks", -(-depth // block_size) + 1, dim)
-    layers = [_block_layer(config, schedule, Layer(parts, number, dim, eps)) for number in range(depth)]
+    numbers = filter(parts.has_layer, range(depth))
+    layers = {number: _block_layer(config, schedule, Layer(parts, number, dim, eps)) for number in numbers}
     first_norm, last_norm = (
         RmsNorm(parts.weights.vector(f"model.{x}.weight", dim), eps) for x in ("embed_norm", "norm")
     )
@@ -119,4 +120,5 @@ def build(config_json: str, parts: Parts) -> Decoder:
         head=decoder.head and decoder.head._replace(rows=config.unpadded_vocab_size),
         context=config.model_max_length or config.max_position_embeddings,
         logit_cap=config.final_logit_softcapping,
+        beside_residual=blocks.buffer,
     )

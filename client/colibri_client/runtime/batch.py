@@ -1,11 +1,19 @@
 """A forward pass of one size, lowered once and replayed with new tokens."""
 
-from typing import NamedTuple, Self
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+from numpy.typing import NDArray
 
 from colibri_client.runtime.sequence import Sequence
-from colibri_kernels.common.layout import Floats2D, Ints1D
+from colibri_kernels.common.layout import PANEL, Floats2D, Ints1D
 from colibri_kernels.cpu.lowering import Lowering
 from colibri_kernels.ops import Buffer, OpList
+from colibri_kernels.ops.dataflow import Operand
+
+# What goes from one pipeline stage to the next, by name, with a row for each token: the residual, and a little more.
+Carried = dict[str, NDArray[Any]]
+NO_LOGITS = Buffer("logits", 0, PANEL)
 
 
 class Chunk(NamedTuple):
@@ -33,6 +41,7 @@ class Work(NamedTuple):
     chunks: list[Chunk]
     spans: list[Span]  # one for each chunk
     given: dict[Buffer, Floats2D]  # rows of tables, or the model's hidden states for a pass of the MTP head
+    carried: Carried | None = None
 
 
 class BatchShape(NamedTuple):
@@ -46,9 +55,15 @@ class Recorded(NamedTuple):
     """The ops of a pass, and the buffers that its caller reads."""
 
     ops: OpList
-    logits: Buffer
-    states: Buffer | None
-    dim: int  # of a state
+    logits: Buffer = NO_LOGITS
+    states: Buffer | None = None
+    dim: int = 0  # of a state
+    received: Mapping[str, Operand] = {}  # from the pipeline stage before
+    sent: Mapping[str, Operand] = {}  # to the next
+
+    @property
+    def results(self) -> list[Operand]:
+        return [self.logits, *filter(None, [self.states]), *self.sent.values()]
 
 
 class Batch(NamedTuple):
@@ -57,11 +72,15 @@ class Batch(NamedTuple):
     lowering: Lowering
     logits: Floats2D  # padded
     states: Floats2D | None  # hidden states, for an MTP head
+    received: Carried
+    sent: Carried
 
     @classmethod
     def of(cls, lowering: Lowering, recorded: Recorded) -> Self:
         states = lowering.array(recorded.states)[:, : recorded.dim] if recorded.states else None
-        return cls(lowering, lowering.array(recorded.logits), states)
+        received = {name: lowering.arrays(operand)[0] for name, operand in recorded.received.items()}
+        sent = {name: lowering.arrays(operand)[0] for name, operand in recorded.sent.items()}
+        return cls(lowering, lowering.array(recorded.logits), states, received, sent)
 
     def fill(self, work: Work) -> None:
         inputs = self.lowering
@@ -81,6 +100,8 @@ class Batch(NamedTuple):
             output += outputs
         for buffer, values in work.given.items():
             inputs.array(buffer)[:, : values.shape[1]] = values
+        for name, array in self.received.items():
+            array[:] = (work.carried or {})[name]
 
     @property
     def scratch_bytes(self) -> int:

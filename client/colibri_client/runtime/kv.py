@@ -38,6 +38,45 @@ class StateShape(NamedTuple):
     lookahead: int  # how many tokens past its end a block depends on
 
 
+class KVRoom(NamedTuple):
+    """How much state a daemon has room for, and what a sequence takes of it."""
+
+    limit: protocol.KVLimit
+    block_bytes: int
+    state_bytes: int  # of a slot of recurrent state
+    windows: protocol.Windows
+
+    @property
+    def max_bytes(self) -> int:
+        """The most state that we could hold, with no other client and next to no cache of experts."""
+        return self.limit.max_bytes
+
+    @property
+    def trimmed_block_bytes(self) -> int:
+        """What a block takes once every sliding window has passed it."""
+        return self.block_bytes - self.windows.freed_bytes(self.block_bytes)
+
+    def sequence_bytes(self, tokens: int) -> int:
+        """What a sequence of this length needs, if it shares nothing."""
+        blocks = ceil_div(tokens, KV_BLOCK)
+        whole = min(blocks, self.windows.whole_blocks)
+        needed = whole * self.block_bytes + (blocks - whole) * self.trimmed_block_bytes
+        return needed + protocol.STATE_SLOTS * self.state_bytes
+
+    def refusal(self, tokens: int) -> str | None:
+        """Why a sequence of this length would not fit, if it wouldn't."""
+        most, budget, share = astuple(self.limit)
+        needed = self.sequence_bytes(tokens)
+        if needed <= most:
+            return None
+        enough = budget + int((needed - most) / share)
+        return (
+            f"the KV state of {round_up(tokens, KV_BLOCK)} tokens needs {format_size(needed)}, "
+            f"and the daemon's budget of {format_size(budget)} leaves {format_size(max(0, most))} for it. "
+            f"Shorten the conversation, or restart the daemon with --ram {format_flag(enough)} or more"
+        )
+
+
 class PartialBlock(NamedTuple):
     """The unfinished block that an answer ended in. The daemon shares only full blocks, so we keep this one."""
 
@@ -107,39 +146,15 @@ class KVSpace:
         # A snapshot ends with a copy of a block.
         state_bytes = round_up(shape.recurrent_bytes, mmap.PAGESIZE) + block_bytes if shape.recurrent_bytes else 0
         request = protocol.OpenKV(fingerprint, block_bytes, shape.lookahead, state_bytes, self.windows)
-        self._limit = connection.ask(request, protocol.KVLimit)
+        self.room = KVRoom(connection.ask(request, protocol.KVLimit), block_bytes, state_bytes, self.windows)
         self.blocks = SharedSlots(connection.receive_descriptor(), block_bytes)
         self.states = SharedSlots(connection.receive_descriptor(), state_bytes) if state_bytes else None
 
-    @property
-    def max_bytes(self) -> int:
-        """The most state that we could hold, with no other client and next to no cache of experts."""
-        return self._limit.max_bytes
-
-    @property
-    def trimmed_block_bytes(self) -> int:
-        """What a block takes once every sliding window has passed it."""
-        return self.blocks.slot_bytes - self.windows.freed_bytes(self.blocks.slot_bytes)
-
-    def sequence_bytes(self, tokens: int) -> int:
-        """What a sequence of this length needs, if it shares nothing."""
-        blocks = ceil_div(tokens, KV_BLOCK)
-        whole = min(blocks, self.windows.whole_blocks)
-        needed = whole * self.blocks.slot_bytes + (blocks - whole) * self.trimmed_block_bytes
-        return needed + (protocol.STATE_SLOTS * self.states.slot_bytes if self.states else 0)
-
     def require_room(self, tokens: int) -> None:
         """Refuse a sequence that would not fit even if it were the only one. This doesn't wait for the daemon."""
-        blocks = ceil_div(tokens, KV_BLOCK)
-        most, budget, share = astuple(self._limit)
-        needed = self.sequence_bytes(tokens)
-        if needed > most and not self._has_daemon_ended():  # the next daemon may have a larger budget
-            enough = budget + int((needed - most) / share)
-            raise ColibriError(
-                f"the KV state of {blocks * KV_BLOCK} tokens needs {format_size(needed)}, "
-                f"and the daemon's budget of {format_size(budget)} leaves {format_size(max(0, most))} for it. "
-                f"Shorten the conversation, or restart the daemon with --ram {format_flag(enough)} or more"
-            )
+        problem = self.room.refusal(tokens)
+        if problem and not self._has_daemon_ended():  # the next daemon may have a larger budget
+            raise ColibriError(problem)
 
     def _tables(self) -> list[Ints1D]:
         sequences = [owner() for owner in list(self._open.values())]

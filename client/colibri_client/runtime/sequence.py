@@ -32,17 +32,22 @@ class Sequence:
     """The tokens that have been computed, and their state. It keeps its memory until it is closed."""
 
     def __init__(self, space: KVSpace) -> None:
+        self._space = space
+        self._start()
+
+    def _start(self) -> None:
+        space = self._space
         self.tokens: list[int] = []
+        self.ahead = 0  # the tokens after those, which are on their way through a cluster's stages
         self.table: Ints1D = np.zeros(0, np.int64)  # the block table: each block's address
         self.states: Floats2D | None = None  # of the latest chunk's tokens, if the model has an MTP head
-        self._space = space
         self.number = space.open(self)
         self._recurrent = RecurrentState(space, space.states, self.number) if space.states else None
         self._committed_blocks = 0
         self._final_tokens = 0  # the length at the last `commit`
         self._following: list[int] = []  # the token after those, where their state depends on it
         self._pass_start = 0
-        self._snapshots_due: set[int] = set()  # positions
+        self.snapshots_due: set[int] = set()  # positions
         self._latest_snapshot = 0
         self._kept_blocks = (0, 0)  # the window before the last place where a later prompt may branch off
         self._trimmed_blocks = 0  # the first so many may have lost their windows
@@ -52,8 +57,8 @@ class Sequence:
     def space(self) -> KVSpace:
         return self._space
 
-    def resume(self, prompt: list[int], salt: str = "", branches: Collection[int] = ()) -> int:
-        """Reuse the longest cached prefix of the prompt, and return its length.
+    def resume(self, prompt: list[int], salt: str = "", branches: Collection[int] = (), most: int | None = None) -> int:
+        """Reuse the longest cached prefix of the prompt, of up to `most` tokens, and return its length.
 
         The last token is never reused, since its logits are wanted. Only blocks that were computed with the same salt
         are found, and the blocks that this sequence commits are found only with that salt. `branches` are positions
@@ -61,6 +66,8 @@ class Sequence:
         """
         self._salt = hashlib.sha256(salt.encode()).digest() if salt else b""
         self.reserve(0)  # recurrent state first, since matched blocks may take all the room that is left
+        length = len(prompt)
+        prompt = prompt if most is None else prompt[: most + 1]
         found: list[int] = []
         for start in range(0, len(prompt), _BLOCKS_PER_REQUEST * KV_BLOCK):
             if len(found) * KV_BLOCK == start:
@@ -69,7 +76,9 @@ class Sequence:
         last = max(0, max(branches, default=0)) // KV_BLOCK
         self._kept_blocks = (max(0, last - self._space.windows.blocks), last)
         if self._recurrent:
-            self._resume_at_snapshot(self._recurrent, prompt, found, set(branches))
+            self._resume_at_snapshot(
+                self._recurrent, prompt, found, {*branches, *range(SNAPSHOT_INTERVAL, length, SNAPSHOT_INTERVAL)}
+            )
         else:
             if self._space.windows.ranges:
                 restored = self._space.ask(protocol.RestoreWindow(self.number), protocol.Restored)
@@ -102,11 +111,10 @@ class Sequence:
             self.tokens = prompt[:position]
             self.reserve(0)
             self._space.blocks.at(self.table[-1])[:] = state.last_block(position)
-        due.update(range(SNAPSHOT_INTERVAL, len(prompt), SNAPSHOT_INTERVAL))
         # Two prompts have now parted here, so a third may well do the same.
         if all(abs(matched - other) >= MIN_SNAPSHOT_TOKENS for other in (position, *due)):
             due.add(matched)
-        self._snapshots_due = {each for each in due if each > position and each >= MIN_SNAPSHOT_TOKENS}
+        self.snapshots_due = {each for each in due if each > position and each >= MIN_SNAPSHOT_TOKENS}
 
     def passed_blocks(self, position: int) -> int:
         """The first blocks, which no sliding window reads from this position on. The daemon may free their pages."""
@@ -164,7 +172,7 @@ class Sequence:
             return None
         start = len(self.tokens)
         certain = start + tokens - drafted
-        due = sorted(position for position in self._snapshots_due if start < position < certain)
+        due = sorted(position for position in self.snapshots_due if start < position < certain)
         room = self._recurrent.reserve_spares(drafted + len(due)) - drafted
         return self._recurrent.plan(start, [*due[len(due) - room :], *range(certain, start + tokens + 1)])
 
@@ -193,8 +201,8 @@ class Sequence:
             self.table[first:last] = space.ask_for_blocks(protocol.CommitKV(self.number, packed(tokens)))
             self._committed_blocks = last
         self._following = [] if next_token is None else [next_token]
-        for position in sorted(each for each in self._snapshots_due if each <= len(self.tokens)):
-            self._snapshots_due.remove(position)
+        for position in sorted(each for each in self.snapshots_due if each <= len(self.tokens)):
+            self.snapshots_due.remove(position)
             self._take_snapshot(position, len(self.tokens), is_needed_again=position == len(self.tokens))
         self._final_tokens = len(self.tokens)
 

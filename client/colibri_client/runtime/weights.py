@@ -14,7 +14,6 @@ from colibrid.common.errors import ColibriError
 from colibrid.common.mapping import map_arena
 from colibrid.ipc import protocol
 
-_FIRST_MLP = "model.layers.0.mlp.down_proj.weight"
 _NOTHING_APART = (0,) * len(protocol.SCALE_SUFFIXES)
 
 
@@ -54,15 +53,19 @@ class Weights:
             os.close(descriptor)
         self._dense = attached.dense
         self._tables = attached.tables
-        if attached.experts:
-            down = attached.experts[0].matrices["down"]
+        self._elsewhere = set(attached.stage.other_tensors if attached.stage else ())
+        if attached.stage:
+            down_encoding = attached.stage.first_down_encoding
+        elif attached.experts:
+            down_encoding = attached.experts[0].matrices["down"].encoding
         else:
-            self._require(_FIRST_MLP)
-            down = self._dense[_FIRST_MLP]
-        self.is_quantised = encoding_named(down.encoding).quantised
+            self._require(protocol.FIRST_MLP)
+            down_encoding = self._dense[protocol.FIRST_MLP].encoding
+        self.is_quantised = encoding_named(down_encoding).quantised
 
     def __contains__(self, name: str) -> bool:
-        return name in self._dense
+        """Whether the model has it, in this pipeline stage or another."""
+        return name in self._dense or name in self._elsewhere
 
     def _require(self, name: str) -> None:
         if name not in self._dense:

@@ -110,6 +110,7 @@ FAMILY = qwen3_5_moe_text.FAMILY._replace(
     layer_types=(*HYBRID.layer_types, "indexed_attention", "qwen_sparse_attention"),
     recurrent_bytes=_recurrent_bytes,
     tables=(".ngram_embedding",),
+    table_reader=".ple.",
     integer_tensors=tuple(_HASH.values()),
     mtp_names={
         **HYBRID.mtp_names,

@@ -13,7 +13,7 @@ from colibri_client.layers.parts import Layer, Sublayer
 from colibri_client.layers.routers import SigmoidRouter
 from colibri_client.models.common.config import MixtureConfig, Positive, Scale
 from colibri_kernels.ops import SILU, Activation
-from colibri_kernels.ops.attention import Heads, LatentHeads
+from colibri_kernels.ops.attention import Heads, LatentHeads, Selection
 from colibrid.common.errors import ColibriError
 
 
@@ -54,7 +54,7 @@ class LatentConfig(SigmoidConfig, kw_only=True):
     v_head_dim: Positive
     rope_interleave: bool = True
 
-    def attention(self, layer: Layer, indexer: Indexer | None = None) -> LatentAttention:
+    def attention(self, layer: Layer, indexer: Indexer | Selection | None = None) -> LatentAttention:
         """`head_dim` plays no part: configs disagree on what it means."""
         sizes = (self.kv_lora_rank, self.qk_nope_head_dim, self.qk_rope_head_dim, self.v_head_dim)
         return LatentAttention(

@@ -79,7 +79,8 @@ class Family(NamedTuple):
     aliases: Mapping[str, str] = {}  # parts of names that other versions of transformers write, and what we call them
     ignored: tuple[str, ...] = ()  # the beginnings of names that are no part of the text model
     tables: tuple[str, ...] = ()  # the ends of the names of modules whose weights stay on disk
-    integer_tensors: tuple[str, ...] = ()  # likewise, of tensors that may hold whole numbers
+    table_reader: str = ""  # part of the names of the tensors of each layer that reads a table
+    integer_tensors: tuple[str, ...] = ()  # the ends of the names of tensors that may hold whole numbers
     is_encoder: bool = False  # its attention is bidirectional, so it embeds or reranks
     may_embed: bool = False  # whether a decoder may be released as an embedding model, with no head and no `model.`
     has_mtp: bool = False  # whether a layer past the last may draft tokens
