@@ -10,6 +10,7 @@ from benchmarks import (
     api,
     checksums,
     clients,
+    cluster,
     compression,
     dashboard,
     drafts,
@@ -59,6 +60,8 @@ SUITES = {
     "flash-next": skeleton.run_flash_next,
     "releases": skeleton.run_releases,
     "glm-layers": glm_layers.run,
+    "cluster": cluster.run,
+    "cluster-losses": cluster.run_losses,
 }
 
 

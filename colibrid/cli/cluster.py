@@ -9,9 +9,10 @@ import click
 from colibrid.common.errors import ColibriError
 from colibrid.common.sizes import format_size
 from colibrid.common.terminal import json_option, print_json, say
+from colibrid.ipc.protocol import ON_DISK
 
 if TYPE_CHECKING:
-    from colibrid.cluster.actors import Member
+    from colibrid.cluster.actors import Cluster, Member
     from colibrid.cluster.state import Split
 
 DEFAULT_PORT = 6390
@@ -114,14 +115,21 @@ def leave() -> None:
         say(f"Ended the cluster at {own.address}." if own.is_head else f"Left the cluster at {own.address}.")
 
 
-def _node_report(member: "Member", splits: list["Split"]) -> dict[str, Any]:
+def _experts_in_memory(running: "Cluster", member: "Member", model: str, layers: range) -> int:
+    if model not in {each.name for each in member.info.status.models}:
+        return 0
+    *_, snapshot = running.result(member.send_at_once("look", model, True))
+    per_layer = len(snapshot.places) // max(1, len(snapshot.layers))
+    return sum(place != ON_DISK for n, place in enumerate(snapshot.places) if snapshot.layers[n // per_layer] in layers)
+
+
+def _node_report(running: "Cluster", member: "Member", splits: list["Split"]) -> dict[str, Any]:
     status = member.info.status
-    models = {model.name: model for model in status.models}
     stages = [
         {
             "model": split.model,
             "layers": [stage.start, stage.stop],
-            "experts_in_memory": (info.experts.ram + info.experts.vram) if (info := models.get(split.model)) else 0,
+            "experts_in_memory": _experts_in_memory(running, member, split.model, stage.layers),
         }
         for split in splits
         for stage in split.stages
@@ -142,7 +150,7 @@ def status(as_json: bool) -> None:
         names = {model.name for member in running.members for model in member.info.status.models}
         by_name = {split.model: split for split in latest_splits(running.members).values() if split.model in names}
         members = sorted(running.members, key=lambda member: member.name)
-        nodes = [_node_report(member, [*by_name.values()]) for member in members]
+        nodes = [_node_report(running, member, [*by_name.values()]) for member in members]
     if as_json:
         print_json({"nodes": nodes, "silent": [member.address for member in running.silent]})
         return

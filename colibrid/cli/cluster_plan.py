@@ -7,7 +7,6 @@ from typing import Any
 from colibrid.cluster.actors import Cluster, Member
 from colibrid.cluster.placement import Placement, describe_layers
 from colibrid.cluster.split import HOP_SECONDS, Splitter
-from colibrid.common.errors import ColibriError, NodeLostError
 from colibrid.common.sizes import format_size
 from colibrid.common.tasks import require_task
 from colibrid.common.terminal import print_json
@@ -77,13 +76,10 @@ def plan_cluster(model: str, context: int | None, as_json: bool, socket: Path | 
     with connect_or_start(socket) as connection:
         info = connection.ask(protocol.Find(registered_name(connection, model)), protocol.ModelInfo)
     require_task(info.name, info.task, "generation")
-    try:
-        with (
-            closing(Cluster()) as cluster,
-            closing(Placement(cluster, connection.path, info.name, is_plan=True)) as placement,
-        ):
-            if context:
-                require_context(documents_for(placement.files.manifest)["config.json"], context, "this model")
-            _print_plan(placement, context, as_json)
-    except NodeLostError as error:
-        raise ColibriError(f"{error}. Try again") from error
+    with (
+        closing(Cluster()) as cluster,
+        closing(Placement(cluster, connection.path, info.name, is_plan=True)) as placement,
+    ):
+        if context:
+            require_context(documents_for(placement.files.manifest)["config.json"], context, "this model")
+        _print_plan(placement, context, as_json)

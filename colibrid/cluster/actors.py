@@ -30,7 +30,6 @@ MAX_TIMEOUT_SECONDS = 3600
 _CONTROL = "control"  # the actor's second thread
 _DRIVER_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_BACKEND_LOG_LEVEL": "fatal",
     "RAY_IGNORE_UNHANDLED_ERRORS": "1",  # as of a pass that was abandoned
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
     "RAY_gcs_rpc_server_reconnect_timeout_s": "2000000000",  # After it, Ray would end this process.
@@ -96,6 +95,8 @@ def connect_to_ray() -> ModuleType:
 
 
 def _initialise(ray: ModuleType, address: str, options: dict[str, str]) -> None:
+    # Ray has no switch for this. It would print its notices on stdout, in the middle of an answer.
+    ray._private.worker.print_to_stdstream = lambda notice, **_: log.debug("Ray: %s", notice["lines"])
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False, **options)

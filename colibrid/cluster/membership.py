@@ -23,7 +23,7 @@ from colibrid.common.sizes import MIB
 LOOPBACK = "127.0.0.1"  # With any other address, even one of loopback, Ray listens on every interface.
 TOKEN_VARIABLE = "COLIBRI_CLUSTER_TOKEN"
 START_SECONDS = 90
-STOP_SECONDS = 10
+STOP_SECONDS = 4
 CONNECT_SECONDS = 5
 OBJECT_STORE_BYTES = 768 * MIB  # for the residuals of a few long prefill chunks. Ray would take 30% of the memory
 

@@ -12,7 +12,7 @@ import click
 import msgspec
 
 from colibrid.common import interrupts
-from colibrid.common.errors import ColibriError
+from colibrid.common.errors import ColibriError, NodeLostError
 from colibrid.common.home import require_linux
 from colibrid.common.os_errors import describe
 
@@ -79,7 +79,7 @@ class Commands(click.Group):
             if sys.stdout is None:
                 raise ColibriError("standard output is closed. To discard it, use >/dev/null")
             return super().invoke(ctx)
-        except ColibriError as error:
+        except (ColibriError, NodeLostError) as error:
             raise click.ClickException(str(error)) from error
         except BrokenPipeError:
             raise  # click leaves quietly

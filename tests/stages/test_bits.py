@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
+from colibri_client.distributed.messages import Pass
 from colibri_client.distributed.stage import Stage
 from colibri_client.engine.scheduler import Job
 from colibri_client.engine.throughput import ThroughputScheduler
@@ -55,8 +56,8 @@ def test_only_the_residual_and_the_tables_go_to_a_stage(machines, small):
     first, second = machines(2)
     logits_of(small, cluster=True)
     for machine in (first, second):
-        _, chunks, _, before = next(call for call in machine.calls if call[0] == "forward")
-        carried = (before.value if machine is second else before).carried
+        message = next(call[1] for call in machine.calls if call[0] == "forward")
+        chunks, carried, *_ = Pass.decode(message.value if machine is second else message)
         assert sorted(values.shape for values in carried.values()) == [(130, 16), (130, 64)]
         assert len(chunks[0].tokens) == 130
 
@@ -124,7 +125,7 @@ def test_requests_and_chunks_are_in_flight_together(machines, tmp_path, is_batch
     with on_cluster(folder, chunk=40) as runner:
         scheduler = ThroughputScheduler(runner) if is_batch else runner.scheduler
         assert run_together(runner, scheduler, prompts) == (expected, 3)
-        passes = [call[1] for call in first.calls if call[0] == "forward"]
+        passes = [Pass.decode(call[1]).chunks for call in first.calls if call[0] == "forward"]
         assert max(sum(len(chunk.tokens) == 1 for chunk in chunks) for chunks in passes) == 2
         assert run_together(runner, scheduler, prompts[:1], prompt_cache=False) == (expected[:1], 3)
 

@@ -52,7 +52,9 @@ class RayNode(Elsewhere):
 
     def join(self, line, env=None, **options):
         variable, _, *arguments = line.split()
-        return self.colibrid(*arguments, f"--name={self.name}", env=dict([variable.split("=")]) | (env or {}), **options)
+        return self.colibrid(
+            *arguments, f"--name={self.name}", env=dict([variable.split("=")]) | (env or {}), **options
+        )
 
     @property
     def membership(self):

@@ -42,6 +42,7 @@ class ClusterEngine(Engine):
         self.forgets_positions |= any(facts.forgets_positions for facts in pipeline.facts)
         self._tables = [*{table.out.name: table for facts in pipeline.facts for table in facts.tables}.values()]
         self._results = [*by_name(between_layers(self.decoder, OpList(1, 0)))]
+        pipeline.route(self._results)
         self._embeddings: dict[int, Batch] = {}  # by the number of tokens
         self._remote_bytes_read = 0
 
@@ -93,7 +94,7 @@ class ClusterEngine(Engine):
         self._pool.run(batch.lowering.program)
         self._pool.rest()
         self._connection.check_alive()  # or the embeddings may have been freed
-        return batch.sent  # Ray copies them as they are sent.
+        return batch.sent
 
     def send(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:
@@ -101,7 +102,7 @@ class ClusterEngine(Engine):
         with self._lock:
             self._require_open()
             carried = self._embed(chunks)
-            sent = self._pipeline.send([_sequence_of(x).to_send(x) for x in chunks], carried, self._results)
+            sent = self._pipeline.send([_sequence_of(x).to_send(x) for x in chunks], carried)
             row = 0
             for place, chunk in enumerate(chunks):
                 _sequence_of(chunk).note_sent(sent, place, slice(row, row + len(chunk.tokens)))

@@ -5,7 +5,8 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from colibri_client.distributed.stage import Outcome, SentChunk, Stage, StageFacts
+from colibri_client.distributed.messages import Pass, SentChunk
+from colibri_client.distributed.stage import Stage, StageFacts
 from colibri_client.engine.capacity import Capacity
 from colibri_client.engine.engine import Spent
 from colibri_client.engine.node_views import NodeView
@@ -50,20 +51,20 @@ class Pipeline:
         for member, _ in self.stages:
             member.send_at_once("abandon", sequence)
 
-    def send(self, chunks: list[SentChunk], carried: Carried, results: list[str]) -> "SentPass":
-        """`results` names the values that the caller needs of the last stage."""
+    def route(self, results: list[str]) -> None:
+        """Call this before the first pass. `results` names the values that the caller needs of the last stage."""
+        for number, (member, _) in enumerate(self.stages, 1):
+            member.send("pass_on", {*results, *(name for facts in self.facts[number:] for name in facts.received)})
+
+    def send(self, chunks: list[SentChunk], carried: Carried) -> "SentPass":
         calls: list[Call] = []
-        outcome: object = Outcome(carried, Spent(), [sys.maxsize] * len(chunks))
-        available = [*carried]
-        for number, (member, _) in enumerate(self.stages):
-            available += self.facts[number].sent
-            later = {*results, *(name for facts in self.facts[number + 1 :] for name in facts.received)}
-            calls.append(member.send("forward", chunks, [*later.intersection(available)], outcome))
-            outcome = calls[-1].reference
+        message = Pass(chunks, carried, Spent(), [sys.maxsize] * len(chunks)).encode()
+        for member, _ in self.stages:
+            calls.append(member.send("forward", calls[-1].reference if calls else message))
         return SentPass(self, calls, len(chunks))
 
-    def receive(self, calls: list[Call]) -> Outcome:
-        outcome: Outcome = self._cluster.result(*calls)
+    def receive(self, calls: list[Call]) -> Pass:
+        outcome = Pass.decode(self._cluster.result(*calls))
         self.spent = self.spent.plus(outcome.spent)
         return outcome
 
@@ -82,9 +83,9 @@ class SentPass:
         self.is_shared = chunks > 1
         self._pipeline = pipeline
         self._calls = calls
-        self._outcome: Outcome | None = None
+        self._outcome: Pass | None = None
 
-    def outcome(self) -> Outcome:
+    def outcome(self) -> Pass:
         """It waits for the last stage."""
         self._outcome = self._outcome or self._pipeline.receive(self._calls)
         return self._outcome

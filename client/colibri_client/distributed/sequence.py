@@ -5,8 +5,9 @@ from collections import deque
 from collections.abc import Collection
 from typing import NamedTuple
 
+from colibri_client.distributed.messages import Position, SentChunk
 from colibri_client.distributed.pipeline import Pipeline, SentPass
-from colibri_client.distributed.stage import Position, Reservation, Reserved, SentChunk
+from colibri_client.distributed.stage import Reservation, Reserved
 from colibri_client.runtime.batch import Carried, Chunk
 from colibri_client.runtime.kv import KVSpace
 from colibri_client.runtime.sequence import Sequence

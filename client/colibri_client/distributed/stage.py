@@ -8,8 +8,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from colibri_client.distributed.carried import TableOp, record_layers, tables_of
+from colibri_client.distributed.messages import Pass, Position, SentChunk
 from colibri_client.engine.capacity import Capacity
-from colibri_client.engine.engine import Engine, Spent
+from colibri_client.engine.engine import Engine
 from colibri_client.layers.decoder import Decoder
 from colibri_client.runtime.batch import BatchShape, Carried, Chunk, Recorded
 from colibri_client.runtime.sequence import Sequence
@@ -23,38 +24,15 @@ from colibrid.ipc import protocol
 Reservation = Literal["prompt", "tokens", "draft"]
 
 
-class Position(NamedTuple):
-    """A sequence, and its length as the caller has it. If that is shorter, the rest was a wrong draft."""
-
-    sequence: int
-    tokens: int
-
-
-class SentChunk(NamedTuple):
-    position: Position
-    tokens: list[int]
-    drafted: int
-    frees_spares: bool
-
-
 class StageFacts(NamedTuple):
     tables: list[TableOp]
     received: list[str]  # the names of the values that it needs
-    sent: list[str]  # and of those that it gives
     forgets_positions: bool
 
 
 class Reserved(NamedTuple):
     draft: int  # the tokens of a draft that it has room for
     length: int  # that the sequence has blocks for
-
-
-class Outcome(NamedTuple):
-    """Of a pass, through the stages so far."""
-
-    carried: Carried
-    spent: Spent
-    lengths: list[int]  # that each chunk's sequence has blocks for, on all of them
 
 
 class _StageEngine(Engine):
@@ -83,6 +61,7 @@ class Stage(Node):
         self._cached: set[int] = set()  # those that use the prefix cache
         self._draft_starts: dict[int, int] = {}  # for those whose last pass may still be taken back
         self._abandoned: set[Sequence] = set()
+        self._wanted: set[str] = set()
 
     @property
     def engine(self) -> _StageEngine:
@@ -98,9 +77,12 @@ class Stage(Node):
         except KernelError as error:
             raise ColibriError(str(error)) from error
         self._engine = engine
-        recorded = record_layers(engine.decoder, BatchShape(1, 0, 0))
-        names = ([*recorded.received], [*recorded.sent])
-        return StageFacts(tables_of(engine.decoder), *names, engine.forgets_positions)
+        received = [*record_layers(engine.decoder, BatchShape(1, 0, 0)).received]
+        return StageFacts(tables_of(engine.decoder), received, engine.forgets_positions)
+
+    def pass_on(self, names: set[str]) -> None:
+        """Name the values that later stages need, or the caller."""
+        self._wanted = names
 
     def capacity(self) -> tuple[Capacity, bool]:
         """And whether it would rather have long prefill chunks."""
@@ -140,8 +122,9 @@ class Stage(Node):
             sequence.reserve(tokens)
         return Reserved(draft, len(sequence.table) * KV_BLOCK)
 
-    def forward(self, sent: list[SentChunk], wanted: list[str], before: Outcome) -> Outcome:
-        """`wanted` names the values that later stages need."""
+    def forward(self, message: bytes) -> bytes:
+        before = Pass.decode(message)
+        sent = before.chunks
         chunks = [Chunk(self._sequence(each.position), each.tokens, 0, each.drafted) for each in sent]
         spent = self.engine.spent
         for each, chunk in zip(sent, chunks, strict=True):
@@ -161,9 +144,8 @@ class Stage(Node):
                     chunk.sequence.reserve(1)
         carried = before.carried | computed
         lengths = [min(len(x.sequence.table) * KV_BLOCK, n) for x, n in zip(chunks, before.lengths, strict=True)]
-        return Outcome(
-            {name: carried[name] for name in wanted}, before.spent.plus(self.engine.spent.since(spent)), lengths
-        )
+        wanted = {name: carried[name] for name in self._wanted.intersection(carried)}
+        return Pass(sent, wanted, before.spent.plus(self.engine.spent.since(spent)), lengths).encode()
 
     def _compute(self, sent: list[SentChunk], carried: Carried) -> Carried:
         chunks = [Chunk(self._sequences[each.position.sequence], each.tokens, 0, each.drafted) for each in sent]
