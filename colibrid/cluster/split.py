@@ -20,6 +20,7 @@ TOLERATED_COST = 1.25
 DEFAULT_CONTEXT = 256  # tokens of state that a stage must have room for
 SPARE_BYTES = 4 * MIB  # A daemon also needs buffers, whole pages, and a slab of up to so many experts.
 SPARE_EXPERTS = 8
+SLAB_SHARE = 15 / 16  # of the room for experts, at least, is not lost at the ends of slabs
 VRAM_SHARE = 3 / 4  # The rest is for state and scratch.
 HOP_SECONDS = 0.002  # for Ray to take a token's residual to a stage
 
@@ -82,7 +83,7 @@ class Splitter:
         vram = VRAM_SHARE * machine.vram_bytes
         dense_in_vram = np.minimum(1, vram / np.maximum(1, load.dense))
         in_vram = np.clip((vram - load.dense) / np.maximum(1, load.experts), 0, 1)
-        cached = np.clip(in_vram + (machine.ram_bytes - min_ram) / np.maximum(1, load.experts), 0, 1)
+        cached = np.clip(in_vram + SLAB_SHARE * (machine.ram_bytes - min_ram) / np.maximum(1, load.experts), 0, 1)
         # The hottest experts are the ones that are kept, so a token needs far fewer than its share of the others.
         from_vram = dense_in_vram * load.read_dense + (1 - (1 - in_vram) ** 2) * load.read_experts
         from_ram = load.read_dense + load.read_experts - from_vram
