@@ -13,10 +13,11 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar, cast
 
+from colibri_kernels import KernelError
 from colibrid.cluster import membership, state
 from colibrid.cluster.node import Node, NodeInfo, versions
 from colibrid.common.durations import parse_duration
-from colibrid.common.errors import ColibriError, NodeLostError
+from colibrid.common.errors import ColibriError, NodeLostError, StageFullError
 from colibrid.common.os_errors import describe
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ _DRIVER_SETTINGS = {
     "RAY_gcs_rpc_server_reconnect_timeout_s": "2000000000",  # After it, Ray would end this process.
 }
 _connecting = threading.Lock()
+_joined: list[state.Membership] = []  # this machine's, as of when this process connected to Ray
 
 
 def timeout_seconds() -> float:
@@ -59,6 +61,11 @@ def _in_time(work: Callable[[], T], seconds: float) -> T:
     return future.result(seconds)
 
 
+def _has_joined_anew() -> bool:
+    """Ray would show the old token to the new cluster, and then end this process."""
+    return bool(_joined) and state.read_membership() not in (None, *_joined)
+
+
 def _choose_cluster() -> tuple[str, dict[str, str]]:
     """Its address, and Ray's options for finding this machine's node."""
     address = os.environ.get("RAY_ADDRESS")
@@ -79,6 +86,8 @@ def connect_to_ray() -> ModuleType:
     """Ray reads its settings as it is imported, and keeps them for the life of the process."""
     membership.require_ray()
     with _connecting:
+        if _has_joined_anew():
+            raise ColibriError("this machine has left its cluster since this program started. Start the program again")
         address, options = _choose_cluster()
         if address != "auto":
             host, port = membership.parse_address(address)
@@ -91,15 +100,19 @@ def connect_to_ray() -> ModuleType:
 
         if not ray.is_initialized():
             _initialise(ray, address, options)
+            _joined.extend(filter(None, [state.read_membership()] if options else []))
         return cast("ModuleType", ray)
 
 
 def _initialise(ray: ModuleType, address: str, options: dict[str, str]) -> None:
     # Ray has no switch for this. It would print its notices on stdout, in the middle of an answer.
-    ray._private.worker.print_to_stdstream = lambda notice, **_: log.debug("Ray: %s", notice["lines"])
+    ray._private.worker.listen_error_messages = lambda *_: None
+    # Nor for this. Every actor would import from this process's working folder, whatever lies there.
+    job = ray.job_config.JobConfig()
+    job._runtime_env_has_working_dir = lambda: True
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
-        ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False, **options)
+        ray.init(address, job_config=job, logging_level=logging.CRITICAL, log_to_driver=False, **options)
     except ray.exceptions.AuthenticationError as error:
         raise ColibriError(
             f"the cluster at {address} refuses this client: it has no token, or a wrong one. Join it with the line "
@@ -203,18 +216,21 @@ class Cluster:
             except self._ray.exceptions.RayError as error:
                 if "No module named 'colibri" in str(error):
                     raise ColibriError(f"{member.name} ({member.address}) lacks colibrid. Install it there") from error
-                reason = _reason(error) or "it does not answer"
+                is_silent = isinstance(error, self._ray.exceptions.GetTimeoutError)
+                reason = _reason(error) or ("it does not answer" if is_silent else _last_line(error))
                 log.warning("Warning: %s (%s) is left out: %s.", member.name, member.address, reason)
         return answers
 
-    def result(self, *chain: Call) -> Any:
-        """That of the last call, which may take the result of the one before it, and so on."""
+    def result(self, *chain: Call, check: Callable[[], None] | None = None) -> Any:
+        """That of the last call, which may take the result of the one before it. `check` may raise, to stop waiting."""
         while True:
             if self._loss:
                 raise self._loss
             try:
                 return self._ray.get(chain[-1].reference, timeout=PING_SECONDS)
             except self._ray.exceptions.GetTimeoutError:
+                if check:
+                    check()
                 self._require_all()
             except self._ray.exceptions.RayError as error:
                 self._require_all()  # A machine that is gone explains any other failure.
@@ -241,7 +257,8 @@ class Cluster:
                 self._ray.get(reference, timeout=self._timeout)
             except self._ray.exceptions.RayError as error:
                 if reason := _reason(error):
-                    return ColibriError(f"on {member.name}: {reason}")
+                    is_full = isinstance(error.cause, StageFullError)
+                    return (StageFullError if is_full else ColibriError)(f"on {member.name}: {reason}")
                 is_ours = isinstance(error, self._ray.exceptions.RayTaskError)
                 return error if is_ours else self._lose(member, "its answer was lost")
         return self._lose(chain[-1].member, "its answer was lost")
@@ -266,7 +283,7 @@ class Cluster:
 
     def close(self) -> None:
         members, self.members = self.members, []
-        if members and self._ray.is_initialized():
+        if members and self._ray.is_initialized() and not _has_joined_anew():
             if not self._loss:  # so that the daemons have heard all, and have let go, before the next client comes
                 closing = [member.send("close").reference for member in members]
                 self._ray.wait(closing, num_returns=len(closing), timeout=CLOSE_SECONDS)
@@ -279,4 +296,11 @@ def _reason(error: Exception) -> str:
     cause = getattr(error, "cause", None)
     if isinstance(cause, OSError):
         return describe(cause)
-    return str(cause) if isinstance(cause, ColibriError) else ""
+    if isinstance(cause, MemoryError):
+        return "it is out of memory"
+    return str(cause) if isinstance(cause, ColibriError | KernelError) else ""
+
+
+def _last_line(error: Exception) -> str:
+    """Ray's messages end with the actor's traceback, if there is one."""
+    return str(error).strip().rpartition("\n")[2].rstrip(".")

@@ -193,7 +193,7 @@ class ModelFiles:
         if not all(map(Extent.matches, extents, parts)):
             raise ColibriError(f"the bytes of {self.name} that came from {origin} fail their checksums")
         with _locked(self.folder):
-            lacking = set(self.lacking(extents))  # Another client may be done, and a write would disturb its reads.
+            lacking = set(self.lacking(extents))  # Another client may be done, and be reading them.
             for extent, data in zip(extents, parts, strict=True):
                 if extent in lacking:
                     with self._paths[extent.file].open("r+b") as file:

@@ -35,6 +35,14 @@ class Placement:
         """A plan compares no weights, for which a model may have to be read whole."""
         self._cluster = cluster
         self._own = Node(socket)
+        try:
+            self._choose(name, is_plan)
+        except BaseException:
+            self.close()
+            raise
+
+    def _choose(self, name: str, is_plan: bool) -> None:
+        cluster = self._cluster
         self._own_info = self._own.describe()
         self.content = content = self._own.identify(name, with_weights=not is_plan)
         assert self._own.files

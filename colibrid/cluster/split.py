@@ -22,6 +22,7 @@ SPARE_BYTES = 4 * MIB  # A daemon also needs buffers, whole pages, and a slab of
 SPARE_EXPERTS = 8
 SLAB_SHARE = 15 / 16  # of the room for experts, at least, is not lost at the ends of slabs
 VRAM_SHARE = 3 / 4  # The rest is for state and scratch.
+DISK_SHARE = 0.9  # of a drive's free space may take layers. KV files and the index need some too.
 HOP_SECONDS = 0.002  # for Ray to take a token's residual to a stage
 
 
@@ -102,7 +103,7 @@ class Splitter:
         each = Load(*self._loads.T)
         is_absent = [start not in machine.held for start in self.edges[:-1]]
         fits = estimate.min_ram_bytes <= machine.ram_bytes
-        fits &= between((each.dense + each.experts) * is_absent) <= machine.free_disk_bytes
+        fits &= between((each.dense + each.experts) * is_absent) <= DISK_SHARE * machine.free_disk_bytes
         costs = np.where(np.triu(fits), estimate.seconds**2, np.inf)
         np.fill_diagonal(costs, 0)
         return costs

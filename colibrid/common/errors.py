@@ -4,6 +4,10 @@
 class ColibriError(Exception):
     """Anything that colibrid refuses or fails to do."""
 
+    def __reduce__(self) -> tuple[type["ColibriError"], tuple[str]]:
+        """For the way from another machine. A subclass may not be made from a message alone."""
+        return ColibriError, (str(self),)
+
 
 class NoDaemonError(ColibriError):
     """No daemon is listening."""
@@ -23,6 +27,13 @@ class GpuError(ColibriError):
 
 class ContextFullError(ColibriError):
     """A prompt has more tokens than the context holds."""
+
+
+class StageFullError(ColibriError):
+    """A pipeline stage has had no room for the KV state of a pass. Fewer sequences at once may fit."""
+
+    def __reduce__(self) -> tuple[type[ColibriError], tuple[str]]:
+        return StageFullError, (str(self),)
 
 
 class NodeLostError(Exception):

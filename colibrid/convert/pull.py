@@ -170,6 +170,7 @@ def pull(
         raise ColibriError(f"{source} is a GGUF, which needs no conversion. `colibrid add` serves it as it is")
     if isinstance(source, Path) and (source / METADATA_FILE).exists():
         raise ColibriError(f"{source} is already converted. `colibrid add` serves it as it is")
+    require_layers(target)
     if (target / METADATA_FILE).exists():
         _check_same(read_metadata(target), source, recipe, target)
         if staging.folder.exists():

@@ -15,7 +15,7 @@ from colibrid.formats.gguf.mtp_files import heads_beside
 from colibrid.formats.gguf.reading import read_gguf, read_gguf_documents
 from colibrid.formats.indexer import with_indexer
 from colibrid.formats.manifest import DOCUMENTS, UNFINISHED_FOLDER, HeaderChecksum, Manifest
-from colibrid.formats.partial_copies import require_layers
+from colibrid.formats.partial_copies import as_it_grows, require_layers
 
 # Raise this when the same files would give another manifest, so that registered models are indexed again.
 READER_VERSION = 3
@@ -73,7 +73,7 @@ def read_manifest(path: Path, indexer: str = "", may_be_partial: bool = False) -
         read = read_gguf
     elif (path / METADATA_FILE).exists():
         read = read_converted
-    manifest = msgspec.structs.replace(read(path), reader_version=READER_VERSION)
+    manifest = msgspec.structs.replace(as_it_grows(read(path)), reader_version=READER_VERSION)
     for name in manifest.stamps.keys() - manifest.headers.keys():  # the small files, which are read whole
         manifest.headers[name] = HeaderChecksum.of(Path(manifest.folder, name).read_bytes())
     return with_indexer(manifest, Path(indexer)) if indexer else manifest

@@ -32,6 +32,7 @@ NESTED_DOCUMENTS = (TOOL_TEMPLATE, POOLING)
 UNFINISHED_FOLDER = ".colibrid-partial"  # where `pull` works
 EXPERT_MATRICES = ("gate", "up", "down")
 FLOATS = ("f32", "f16", "bf16")
+ANY_TIME = -1  # in the stamp of a file that we write to while it is in use
 
 
 class FileStamp(Struct, frozen=True, array_like=True):
@@ -45,6 +46,10 @@ class FileStamp(Struct, frozen=True, array_like=True):
     @classmethod
     def of(cls, stat: os.stat_result) -> Self:
         return cls(stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns)
+
+    def matches(self, stat: os.stat_result) -> bool:
+        is_same_file = (self.device, self.inode, self.size) == (stat.st_dev, stat.st_ino, stat.st_size)
+        return is_same_file and self.modified_ns in (stat.st_mtime_ns, ANY_TIME)
 
 
 def lasting(stamp: FileStamp, path: Path) -> FileStamp:
@@ -187,6 +192,6 @@ def require_own_files(names: list[str], origin: Path) -> None:
 
 def are_current(folder: Path, stamps: dict[str, FileStamp]) -> bool:
     try:
-        return all(FileStamp.of((folder / name).stat()) == stamp for name, stamp in stamps.items())
+        return all(stamp.matches((folder / name).stat()) for name, stamp in stamps.items())
     except OSError:
         return False

@@ -5,9 +5,12 @@ Its files have the names, sizes and headers of the original's, and holes where t
 
 from pathlib import Path
 
+import xxhash
+from msgspec.structs import replace
+
 from colibrid.common.documents import Versioned, read_versioned
 from colibrid.common.errors import ColibriError
-from colibrid.formats.manifest import require_own_files
+from colibrid.formats.manifest import ANY_TIME, Manifest, require_own_files
 
 METADATA_FILE = "colibrid-layers.json"
 INDEXER_FOLDER = "indexer"
@@ -35,6 +38,16 @@ def read_metadata(folder: Path) -> PartialMetadata | None:
     metadata = read_versioned(path, PartialMetadata, FORMAT_VERSION)
     require_own_files([*metadata.files, *filter(None, [metadata.indexer])], path)
     return metadata
+
+
+def as_it_grows(manifest: Manifest) -> Manifest:
+    """A partial copy gains layers while others are in use, and stays the same model. Checksums guard its bytes."""
+    metadata = read_metadata(Path(manifest.folder))
+    if not metadata:
+        return manifest
+    stamps = {name: replace(stamp, modified_ns=ANY_TIME) for name, stamp in manifest.stamps.items()}
+    lasting = xxhash.xxh3_128_hexdigest(f"{metadata.weights} {manifest.path}".encode())
+    return replace(manifest, stamps=stamps, identity=manifest.identity if manifest.checksums else lasting)
 
 
 def require_layers(folder: Path, layers: range | None = None) -> None:

@@ -16,7 +16,7 @@ from colibrid.common.tasks import require_task
 from colibrid.formats import partial_copies
 from colibrid.formats.blocks import Blocks
 from colibrid.formats.manifest import TOOL_TEMPLATE, Manifest
-from colibrid.formats.stages import select
+from colibrid.formats.stages import depth_of, select
 from colibrid.formats.tables import shape_of
 from colibrid.ipc import protocol
 from colibrid.server.atlases import Atlases
@@ -276,7 +276,8 @@ class Service:
         documents = _documents(record, checked)
         defaults = self._defaults.read(record.name)
         self._registry.note_documents(record.name, documents)
-        self._registry.note_use(record.name)
+        if layers is None or layers.start == depth_of(stored.manifest):  # Any other stage works for another machine.
+            self._registry.note_use(record.name)
         client = await self._join(stored._replace(layers=layers))
         try:
             socket.send_fds(peer.control, [b"a"], [client.model.arena.read_only_descriptor])

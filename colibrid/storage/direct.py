@@ -100,7 +100,7 @@ class DirectReader:
         stamp = contents.stamps[file]
         if stamp not in self._descriptors:
             descriptor = os.open(contents.folder / file, os.O_RDONLY | os.O_NONBLOCK | os.O_DIRECT)
-            if FileStamp.of(os.fstat(descriptor)) != stamp:  # so that another file's bytes never reach the target
+            if not stamp.matches(os.fstat(descriptor)):  # so that another file's bytes never reach the target
                 os.close(descriptor)
                 raise ColibriError(f"{file} has changed")
             self._descriptors[stamp] = descriptor
@@ -136,7 +136,7 @@ class DirectReader:
     def _require_unchanged(self, read: DirectRead) -> None:
         for file in {run.file for run in read.runs}:
             stamp = read.contents.stamps[file]
-            if FileStamp.of(os.fstat(self._descriptors[stamp])) != stamp:
+            if not stamp.matches(os.fstat(self._descriptors[stamp])):
                 raise ColibriError(f"{file} has changed")
 
     def close_files(self) -> None:

@@ -58,7 +58,7 @@ def reads_asynchronously(path: Path) -> bool:
 
 
 def _require_same(path: Path, stamp: FileStamp, descriptor: int) -> None:
-    now = FileStamp.of(os.fstat(descriptor))
-    if now != stamp:
-        require_size(path, stamp.size, now.size)
+    now = os.fstat(descriptor)
+    if not stamp.matches(now):
+        require_size(path, stamp.size, now.st_size)
         raise ColibriError(f"{path} has changed since the model was loaded. Load the model again")

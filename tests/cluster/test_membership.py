@@ -6,8 +6,10 @@ import signal
 import socket
 import stat
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
+from tests.support.api import Server
 from tests.support.ray_nodes import descendants, signal_all
 from tests.support.sandbox import command, is_running, wait_until
 
@@ -108,3 +110,22 @@ def test_a_ray_cluster_that_we_did_not_start_works_too(node, small):
             signal_all(pids, signal.SIGKILL)
             wait_until(lambda: not any(map(is_running, pids)))
     assert worker.model_status("small")["experts"]["ram"] > 0  # Its daemon has outlived the actor that started it.
+
+
+def test_actors_import_nothing_from_the_callers_folder(three, tmp_path):
+    (tmp_path / "zstandard.py").write_text("raise SystemExit\n")
+    assert len(json.loads(three[0].colibrid("cluster", "status", "--json", cwd=tmp_path).stdout)["nodes"]) == 3
+
+
+def test_a_server_outlives_its_cluster_and_says_what_to_do(node, small):
+    head = node("head")
+    head.start()
+    port = head.membership["address"].rpartition(":")[2]
+    request = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
+    with closing(Server(head, small, "--cluster")) as server:
+        assert server.http.post("/v1/chat/completions", json=request).status_code == 200
+        head.colibrid("cluster", "leave")
+        head.colibrid("cluster", "start", f"--port={port}")
+        for _ in range(2):
+            answer = server.http.post("/v1/chat/completions", json=request | {"stream": True})
+            assert "Start the program again" in answer.text

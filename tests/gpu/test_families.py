@@ -15,7 +15,8 @@ from tests.client.test_containers import g64
 from tests.client.test_drafts import answer
 from tests.gguf_models.test_families import MODELS
 from tests.kernels.helpers import same_bits
-from tests.support import tiny
+from tests.stages.helpers import on_cluster
+from tests.support import local_cluster, tiny
 from tests.support.containers import write_container
 from tests.support.gguf_files import write_gguf
 from tests.support.sandbox import Sandbox, wait_until
@@ -157,3 +158,17 @@ def test_several_requests_share_a_pass(daemon, tmp_path, name):
 
     results = everywhere(daemon, tiny.write_model(tmp_path / f"together-{name}", **tiny.REFERENCES[name]), together)
     assert results == dict.fromkeys(results, results[None])
+
+
+@pytest.mark.parametrize("name", ["glm", "flash-next"])
+def test_the_stages_of_a_cluster(daemon, tmp_path, monkeypatch, name):
+    folder = tiny.write_model(tmp_path / "m", **tiny.REFERENCES[name])
+    with closing(load(daemon, folder, None)) as runner:
+        expected = runner.logits(tiny.TOKENS)
+    daemon.unload(runner.name)
+    local_cluster.use(monkeypatch, [local_cluster.Machine(f"n{n}", daemon.home) for n in range(2)])
+    with on_cluster(folder, chunk=130) as runner:
+        assert same_bits(runner.logits(tiny.TOKENS), expected)
+        stages = [member.actor.engine for member, _ in runner.engine._pipeline.stages]
+        assert [bool(each.gpus) and not any(x.tokens > 1 for x in each._batches) for each in stages] == [True, True]
+    daemon.unload(runner.name)

@@ -142,3 +142,45 @@ def test_a_stage_that_is_short_of_room_computes_a_chunk_in_parts(others, tmp_pat
     with on_cluster(folder, chunk=12000) as runner:
         assert answer(runner, tokens).token_ids == expected
     assert parts
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_batch", [False, True])
+def test_prompts_that_do_not_fit_a_stage_together_take_turns(others, tmp_path, monkeypatch, is_batch):
+    folder = tiny.write_model(tmp_path / "m", **tiny.GEMMA | {"max_position_embeddings": 8192})
+    prompts = [prompt(3936, seed) for seed in range(3)]
+    options = {"max_tokens": 3, "prompt_cache": False}
+    expected = [answer_once(folder, tokens, **SAMPLED | options).token_ids for tokens in prompts]
+    others("6M")
+    with on_cluster(folder) as runner:
+        scheduler = ThroughputScheduler(runner) if is_batch else runner.scheduler
+        assert run_together(runner, scheduler, prompts, **options)[0] == expected
+
+
+def test_a_job_that_is_cancelled_in_flight_leaves_its_pass_to_the_others(machines, small, monkeypatch):
+    expected = answer_once(small, prompt(9), **SAMPLED).token_ids
+    machines(2)
+    with on_cluster(small) as runner:
+        kept, cancelled = (
+            Job(runner.new_generation(tokens, {"ignore_eos": True, **SAMPLED}, Report()), lambda piece: None)
+            for tokens in (prompt(9), prompt(200, seed=1))
+        )
+        scheduler = runner.scheduler
+        scheduler.submit(kept)
+        scheduler.submit(cancelled)
+        forward = runner.engine.forward
+        monkeypatch.setattr(runner.engine, "forward", lambda *given: scheduler.cancel(cancelled) or forward(*given))
+        while scheduler.waiting or scheduler.active:
+            scheduler.step()
+    assert (kept.generation.report.token_ids, cancelled.generation.report.forwards) == (expected, 0)
+
+
+def test_a_draft_that_the_caller_never_took_is_freed_on_the_stages(sandbox, machines, tmp_path):
+    folder = tiny.write_model(tmp_path / "m", **STATEFUL["recurrent"])
+    machines(2)
+    with on_cluster(folder) as runner:
+        with runner.engine.new_sequence() as sequence:
+            runner.engine.forward([Chunk(sequence, prompt(9), 1)])
+            runner.engine.send([Chunk(sequence, [1, 2, 3], 3, sequence.reserve_draft(2))])
+            sequence.receive(None)  # and then Ctrl-C
+        assert [member.actor._sequences for member, _ in runner.engine._pipeline.stages] == [{}, {}]

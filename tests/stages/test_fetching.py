@@ -13,6 +13,7 @@ from colibrid.common.errors import ColibriError
 from colibrid.formats.folders import read_manifest
 from colibrid.ipc import protocol
 from tests.kernels.helpers import same_bits
+from tests.kv.helpers import answer, prompt
 from tests.stages.helpers import logits_of, on_cluster
 from tests.support import local_cluster, tiny
 from tests.support.containers import write_container
@@ -153,15 +154,17 @@ def use_hub(patch):
 def test_layers_come_from_the_machine_that_has_them(sandbox, others, tmp_path):
     add_as(sandbox, tmp_path, "converted")
     expected = logits_of("m")
-    (first, _), machines = others("64M", "64M")
+    (first, _, third), machines = others("64M", "64M", "64M")
+    new = machines.pop()
     logits_of("m", cluster=True)
-    del machines[1]
+    source = machines.pop()
     with local_cluster.at_home(first.home):
         with pytest.raises(ColibriError, match="no machine of the cluster has layer 2 of m"):
             logits_of("m", cluster=True)
-        machines.append(local_cluster.Machine("n2", sandbox.home))
+        machines += [source, new]
         assert same_bits(logits_of("m", cluster=True), expected)
-    assert any(call[:2] == ("on_files", "read") for call in machines[1].calls)
+    assert 3 in held(third)
+    assert any(call[:2] == ("on_files", "read") for call in source.calls)
 
 
 @pytest.mark.slow
@@ -178,3 +181,32 @@ def test_a_stage_reads_from_the_mirrors_and_its_heat_is_the_models(sandbox, mach
     sandbox.unload("m")
     heat = sandbox.ask(protocol.Inspect("m")).heat
     assert [round(sum(heat[8 * layer :][:8]), 2) for layer in range(4)] == [2, 2, 2, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gguf", "checkpoint", "converted"])
+def test_a_partial_copy_may_grow_while_it_is_in_use(sandbox, others, tmp_path, kind):
+    add_as(sandbox, tmp_path, kind)
+    expected = logits_of("m")
+    (first, _), machines = others("64M", "64M")
+    with on_cluster("m") as runner:
+        answer(runner, prompt(40), max_tokens=1)
+    with on_cluster("m") as runner:
+        machines.append(local_cluster.Machine("n2", sandbox.home))
+        with local_cluster.at_home(first.home):
+            logits_of("m", cluster=True)
+        assert held(first) == [0, 1, 4]
+        assert same_bits(runner.logits(tiny.TOKENS), expected)
+        with on_cluster("m") as second:
+            assert answer(second, prompt(40)).cached_tokens == 32
+
+
+@pytest.mark.slow
+def test_a_stage_leaves_its_machines_own_default_model_and_pulls_alone(sandbox, others, tmp_path):
+    add_as(sandbox, tmp_path, "converted")
+    (box,), _ = others("64M")
+    box.client("run", tiny.write_model(tmp_path / "own"), "Hi", "--max-tokens=1")
+    logits_of("m", cluster=True)
+    assert "Chatting with own" in box.client("chat", stdin=b"/model\n").stderr
+    refusal = box.colibrid("pull", tmp_path / "source", "--name=m", "--quant=int8", f"--to={box.home}/models/m", code=1)
+    assert "has only the layers" in refusal.stderr

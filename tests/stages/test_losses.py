@@ -2,6 +2,9 @@
 
 import pytest
 
+from colibri_client.engine.scheduler import Job
+from colibri_client.engine.throughput import ThroughputScheduler
+from colibri_client.generation.report import Report
 from colibrid.common.errors import ColibriError
 from tests.kv.helpers import answer, answer_once, prompt
 from tests.stages.helpers import layers_of, on_cluster
@@ -37,3 +40,18 @@ def test_when_the_others_have_no_room_it_says_so_and_goes_on_once_they_have(othe
             answer(runner, prompt(9), max_tokens=9)
         second.calls_left = None
         assert answer(runner, prompt(9), max_tokens=9).token_ids == expected
+
+
+def test_after_a_loss_a_batch_goes_on_with_all_its_requests(machines, small):
+    _, victim = machines(2)
+    with on_cluster(small) as runner:
+        scheduler = ThroughputScheduler(runner)
+        for seed in range(4):
+            generation = runner.new_generation(prompt(9, seed), {"ignore_eos": True, **SAMPLED}, Report())
+            scheduler.submit(Job(generation, lambda piece: None))
+        scheduler.step()
+        victim.calls_left = 0
+        while len(layers_of(runner)) == 2:
+            scheduler.step()
+        scheduler.step()
+        assert len(scheduler.active) == 4

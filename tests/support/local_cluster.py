@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from colibrid.cluster import state
-from colibrid.common.errors import ColibriError, NodeLostError
+from colibrid.common.errors import ColibriError, NodeLostError, StageFullError
 
 RATES = state.Rates(10**10, 10**11, 10**9)
 
@@ -73,7 +73,10 @@ class Member:
             with at_home(machine.home):
                 return Call(self, Reference(getattr(self.actor, method)(*copied)))
         except ColibriError as error:
-            return Call(self, Reference(error=ColibriError(f"on {self.name}: {error}")))
+            kind = StageFullError if isinstance(error, StageFullError) else ColibriError
+            return Call(self, Reference(error=kind(f"on {self.name}: {error}")))
+        except AssertionError as error:  # as of a pass that follows a failed one
+            return Call(self, Reference(error=error))
 
     send_at_once = send
 
@@ -89,7 +92,9 @@ def use(monkeypatch, machines):
         def keep_only(self, members):
             self.members = members
 
-        def result(self, *chain):
+        def result(self, *chain, check=None):
+            if check:
+                check()
             value, error = chain[-1].reference
             if error:
                 raise error

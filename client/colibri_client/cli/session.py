@@ -1,6 +1,7 @@
 """A conversation's messages and token ids, and the model that it is with. One with a name is saved."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -89,7 +90,8 @@ class Session:
         try:
             show(pieces)
         except KeyboardInterrupt:
-            self.runner.count_bytes_read(report)
+            with suppress(ColibriError):  # a cluster's engine is closed while its layers are placed anew
+                self.runner.count_bytes_read(report)
             raise
         finally:
             pieces.close()

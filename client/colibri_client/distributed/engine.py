@@ -109,10 +109,10 @@ class ClusterEngine(Engine):
                 row += len(chunk.tokens)
 
     def forward(self, chunks: list[Chunk], check: Callable[[], None] | None = None) -> NDArray[np.float32]:
-        """`check` is not called: the stages can't take a pass back. They give it up if its sequences are closed."""
+        """If `check` raises, the pass stays on its way. The stages give it up once all its sequences are closed."""
         if not chunks[0].sequence.ahead:
             self.send(chunks)
-        parts = [_sequence_of(chunk).receive() for chunk in chunks]
+        parts = [_sequence_of(chunk).receive(check) for chunk in chunks]
         carried = {name: np.concatenate([part[name] for part in parts]) for name in self._results}
         return self._forward(chunks, self.decoder.vocabulary, None, carried)
 

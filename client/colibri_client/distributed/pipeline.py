@@ -1,6 +1,7 @@
 """The caller's end of the stages. A pass is handed to all of them at once, and Ray takes it from each to the next."""
 
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -63,8 +64,8 @@ class Pipeline:
             calls.append(member.send("forward", calls[-1].reference if calls else message))
         return SentPass(self, calls, len(chunks))
 
-    def receive(self, calls: list[Call]) -> Pass:
-        outcome = Pass.decode(self._cluster.result(*calls))
+    def receive(self, calls: list[Call], check: Callable[[], None] | None) -> Pass:
+        outcome = Pass.decode(self._cluster.result(*calls, check=check))
         self.spent = self.spent.plus(outcome.spent)
         return outcome
 
@@ -85,7 +86,7 @@ class SentPass:
         self._calls = calls
         self._outcome: Pass | None = None
 
-    def outcome(self) -> Pass:
+    def outcome(self, check: Callable[[], None] | None) -> Pass:
         """It waits for the last stage."""
-        self._outcome = self._outcome or self._pipeline.receive(self._calls)
+        self._outcome = self._outcome or self._pipeline.receive(self._calls, check)
         return self._outcome

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from colibri_client.distributed.messages import Position, SentChunk
@@ -83,10 +83,10 @@ class ClusterSequence(Sequence):
         self._in_flight.append(_InFlight(sent, place, rows))
         self.ahead += rows.stop - rows.start
 
-    def receive(self) -> Carried:
+    def receive(self, check: Callable[[], None] | None) -> Carried:
         """Wait for its oldest chunk that is on its way, and return that chunk's rows."""
         sent, place, rows = self._in_flight[0]
-        outcome = sent.outcome()
+        outcome = sent.outcome(check)
         self._in_flight.popleft()
         self.ahead -= rows.stop - rows.start
         self._reserved = outcome.lengths[place]

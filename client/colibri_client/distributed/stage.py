@@ -17,7 +17,7 @@ from colibri_client.runtime.sequence import Sequence
 from colibri_kernels import KernelError
 from colibri_kernels.common.layout import KV_BLOCK
 from colibrid.cluster.node import Node
-from colibrid.common.errors import ColibriError
+from colibrid.common.errors import ColibriError, StageFullError
 from colibrid.common.machine import default_threads
 from colibrid.ipc import protocol
 
@@ -93,7 +93,8 @@ class Stage(Node):
         if number not in self._sequences:
             self._sequences[number] = self.engine.new_sequence()
         sequence = self._sequences[number]
-        if (start := self._draft_starts.pop(number, None)) is not None:
+        # A caller that has not taken a draft's pass can only be closing the sequence.
+        if length > (start := self._draft_starts.pop(number, length)):
             sequence.accept(min(length, len(sequence.tokens)) - start)
             self._commit(number)
         return sequence
@@ -164,7 +165,10 @@ class Stage(Node):
         for chunk in sent:
             sequence, tokens = self._sequences[chunk.position.sequence], chunk.tokens
             while tokens:
-                count = sequence.reserve_chunk(len(tokens))  # A draft has its room already.
+                try:
+                    count = sequence.reserve_chunk(len(tokens))  # A draft has its room already.
+                except ColibriError as error:
+                    raise StageFullError(str(error)) from error
                 rows = {name: values[row : row + count] for name, values in carried.items()}
                 parts.append(self._compute([chunk._replace(tokens=tokens[:count])], rows))
                 row += count

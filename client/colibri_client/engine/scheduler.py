@@ -10,7 +10,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Collection, Generator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
@@ -22,7 +22,7 @@ from colibri_client.engine.engine import Engine
 from colibri_client.engine.generation import Generation, forward
 from colibri_client.generation.report import FullPiece, Report
 from colibri_client.runtime.batch import Chunk
-from colibrid.common.errors import ColibriError, NodeLostError
+from colibrid.common.errors import ColibriError, NodeLostError, StageFullError
 
 log = logging.getLogger(__name__)
 
@@ -98,6 +98,8 @@ class Scheduler:
         self._is_stepping = False
         self._decode_until = 0.0
         self._in_flight: deque[dict[Job, Chunk]] = deque()  # the passes that have been sent, the oldest first
+        self._computing: Collection[Job] = ()  # those whose pass has been taken from there, and has not ended
+        self._fitting_jobs = MAX_ACTIVE  # fewer after a stage was full, until a job ends
         self._losses = 0
         self._workers = ThreadPoolExecutor(MAX_ACTIVE, "colibri-grammar")
 
@@ -146,6 +148,8 @@ class Scheduler:
                 self._step()
             except NodeLostError as error:
                 self._recover(error)
+            except StageFullError as error:
+                self._make_room_on_stages(error)
         except Exception as error:  # whatever it is, the next job is served
             self._fail(self._affected(), error, "engine", is_shared=True)
         except BaseException:  # Ctrl-C may have left any of them between a pass and its sampling
@@ -153,6 +157,7 @@ class Scheduler:
             raise
         finally:
             self._is_stepping = False
+            self._computing = ()
 
     def _step(self) -> None:
         self._collect()
@@ -169,11 +174,7 @@ class Scheduler:
 
     def _recover(self, loss: NodeLostError) -> None:
         """The layers are placed anew. Each job then finds its state again or computes it, and has the same tokens."""
-        for job in self.active:
-            if job.sampling:
-                self._deliver(job, job.sampling.result)
-        for job in reversed(self.active):
-            self._requeue(job)
+        self._requeue_all()
         self._model.engine.close()
         self._losses += 1
         try:
@@ -185,9 +186,27 @@ class Scheduler:
             self._losses = 0
             self._fail(self.waiting, ColibriError(f"{loss}, and {error}"), "daemon")
 
+    def _make_room_on_stages(self, error: StageFullError) -> None:
+        """The stages are left at different tokens, so all jobs begin again, and one fewer than before."""
+        if len(self.active) == 1:
+            self._fail(self.active, error, "request")
+            return
+        fitting = len(self.active) - 1
+        self._requeue_all()
+        self._fitting_jobs = fitting
+
+    def _requeue_all(self) -> None:
+        for job in self.active:
+            if job.sampling:
+                self._deliver(job, job.sampling.result)
+        for job in reversed(self.active):
+            self._requeue(job)
+        for job in self.waiting:
+            job.is_blocked = False
+
     def _affected(self) -> list[Job]:
         """By a pass that fails. A job that is not wanted may still have been part of it."""
-        return [job for job in self.active if job.is_wanted or not job.generation.is_ready]
+        return [job for job in self.active if job.is_wanted or not job.generation.is_ready or job in self._computing]
 
     def _running(self) -> list[Job]:
         return [job for job in self.active if job.is_wanted]
@@ -219,6 +238,9 @@ class Scheduler:
     def _begin(self, job: Job) -> None:
         """Start a waiting job, unless it should wait for a shared prefix or for memory."""
         others = self._running()
+        if len(others) >= self._fitting_jobs:
+            job.is_blocked = True
+            return
         if any(job.generation.shares_pending_prefix(other.generation) for other in others):
             return
         try:
@@ -314,10 +336,14 @@ class Scheduler:
             if 2 * sum(len(chunk.tokens) for job, chunk in chunks.items() if job.is_cancelled) > tokens:
                 raise _AbandonedError
 
+        self._computing = chunks
         try:
             all_logits = forward(self._model.engine, {job.generation: chunk for job, chunk in chunks.items()}, check)
         except _AbandonedError:
+            if any(chunk.sequence.ahead for chunk in chunks.values()):  # A cluster's stages go on for the other jobs.
+                self._in_flight.appendleft(chunks)
             return
+        self._computing = ()
         for (job, chunk), logits in zip(chunks.items(), all_logits, strict=True):
             if job.generation.has_grammar and chunk.outputs:
                 job.sampling = self._workers.submit(self._sample_timed, job, chunk, logits)
@@ -354,6 +380,7 @@ class Scheduler:
         self._dequeue(job)
         self._withdraw(job)
         self.active = [each for each in self.active if each is not job]
+        self._fitting_jobs = MAX_ACTIVE
         for waiting in self.waiting:
             waiting.is_blocked = False
         if job.sampling:  # its state is in use until then
