@@ -59,6 +59,7 @@ class RamTier:
         vram: VramBudget = NO_VRAM,
     ) -> None:
         self.models: dict[str, ResidentModel] = {}  # by identity
+        self.tower_owners: dict[str, str] = {}  # the identity of each vision tower's model, by its own
         self.placement = Placement(budget_bytes, self, kv)
         self._readers = Readers()
         self._before_unload = before_unload
@@ -69,6 +70,9 @@ class RamTier:
     def models_of(self, identity: str) -> list[ResidentModel]:
         """The whole model and its stages, as far as they are in memory."""
         return [model for key, model in self.models.items() if whole_identity(key) == identity]
+
+    def towers_of(self, identity: str) -> list[ResidentModel]:
+        return [model for key, model in self.models.items() if self.tower_owners.get(key) == identity]
 
     async def attach(self, stored: StoredModel) -> AttachedClient:
         identity = stored.identity
@@ -187,10 +191,10 @@ class RamTier:
             )
 
     async def unload(self, identity: str) -> bool:
-        """With its stages. False if a client is attached."""
-        for each in self._identities_of(identity):
+        """With its stages and its tower. False if a client is attached."""
+        for each in [*self._identities_of(identity), *(x.manifest.identity for x in self.towers_of(identity))]:
             await self._unload(each)
-        return not self.models_of(identity)
+        return not self.models_of(identity) and not self.towers_of(identity)
 
     async def _unload(self, identity: str) -> None:
         async with self._locks[identity]:
@@ -204,7 +208,8 @@ class RamTier:
 
     def drop_idle_except(self, identities: set[str]) -> None:
         for identity, model in list(self.models.items()):
-            if whole_identity(identity) not in identities and not model.cache.users and not model.reads:
+            owner = self.tower_owners.get(identity) or whole_identity(identity)
+            if owner not in identities and not model.cache.users and not model.reads:
                 self._discard(model)
 
     def _discard(self, model: ResidentModel) -> None:

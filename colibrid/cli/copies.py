@@ -142,6 +142,16 @@ def _verify_own_files(
     return []
 
 
+def verify_tower(connection: Connection, name: str, accept: bool = False) -> list[protocol.Fault]:
+    """The faults of the model's vision tower, if it has one."""
+    from colibrid.formats.registered import blocks_of
+
+    if not connection.ask(protocol.FindTower(name), protocol.FoundTower).config:
+        return []
+    details = connection.ask(protocol.Inspect(name, tower=True), protocol.Details)
+    return _verify_own_files(connection, details, blocks_of(details, tower=True), accept)
+
+
 def _print_faults(model: str, faults: dict[str, list[protocol.Fault]], is_recorded: bool, as_json: bool) -> None:
     """`faults` has a list for each copy's path, starting with the model's own."""
     if as_json:
@@ -184,7 +194,7 @@ def verify(model: str, accept: bool, as_json: bool, socket: Path | None) -> None
             _print_faults(info.name, {info.path: [protocol.Fault(info.path, str(error))]}, False, as_json)
             raise
         had_all = blocks.checksums.is_complete
-        own = _verify_own_files(connection, details, blocks, accept)
+        own = _verify_own_files(connection, details, blocks, accept) or verify_tower(connection, info.name, accept)
     of_mirrors = {folder: mirror_faults(Path(folder), blocks) for folder in info.mirrors}
     _print_faults(info.name, {info.path: own} | of_mirrors, not own and (accept or not had_all), as_json)
     if own:

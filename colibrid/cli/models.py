@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from colibrid.cli.copies import add_mirrors, require_other_folders
+from colibrid.cli.copies import add_mirrors, require_other_folders, verify_tower
 from colibrid.cli.lookup import find_registered
 from colibrid.common.documents import read_text
 from colibrid.common.errors import ColibriError, NameTakenError, UnknownModelError
@@ -263,7 +263,26 @@ def _pull(
         is_new = pull(origin, quant, target, compress, review, imatrix)
     with connect_or_start(socket) as connection:
         request = protocol.Add(str(target), name, pulled_from=str(origin), must_be_intact=True)
-        return connection.ask(request, protocol.ModelInfo), is_new
+        info = connection.ask(request, protocol.ModelInfo)
+        return info, _pull_tower(connection, info) or is_new
+
+
+def _pull_tower(connection: Connection, info: protocol.ModelInfo) -> bool:
+    """Returns whether one was fetched. The model answers text without it, so a failure is only a warning."""
+    from colibrid.convert.towers import pull_tower
+    from colibrid.formats.families import FAMILIES
+    from colibrid.formats.folders import read_manifest
+    from colibrid.formats.towers.manifest import NoTowerError
+
+    try:
+        is_new = bool(FAMILIES[info.family].tower) and pull_tower(read_manifest(Path(info.path)))
+    except ColibriError as error:
+        advice = "" if isinstance(error, NoTowerError) else ". The same command tries again"
+        say(f"Warning: {info.name} takes no images: {error}{advice}.")
+        return False
+    if is_new:
+        verify_tower(connection, info.name)  # for its checksums, while its bytes are fresh
+    return is_new
 
 
 @click.command(short_help="Serve a model's files where they lie.")

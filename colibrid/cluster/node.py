@@ -15,7 +15,7 @@ from colibrid.ipc import protocol
 from colibrid.ipc.connection import Connection, connect
 from colibrid.ipc.launch import ON_DEMAND, own_command
 
-CLUSTER_VERSION = 1  # Raise it when a call between machines changes.
+CLUSTER_VERSION = 2  # Raise it when a call between machines changes.
 
 
 def versions() -> dict[str, int]:

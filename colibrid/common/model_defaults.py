@@ -10,6 +10,7 @@ from msgspec import Meta
 from colibrid.common.errors import ColibriError
 
 MAX_STOPS = 64
+MAX_IMAGE_TOKENS = 16384
 MAX_SYSTEM_CHARACTERS = 1 << 17
 
 Count = Annotated[int, Meta(ge=0, le=1 << 40)]
@@ -40,6 +41,7 @@ class ModelDefaults(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unkn
     presence_penalty: Penalty | None = None
     seed: Annotated[int, Meta(ge=-1, le=(1 << 63) - 1)] | None = None
     stop: Stops | None = None
+    image_tokens: Annotated[int, Meta(ge=1, le=MAX_IMAGE_TOKENS)] | None = None
 
     def values(self) -> dict[str, Any]:
         return {key: value for key, value in msgspec.structs.asdict(self).items() if value is not None}
@@ -58,7 +60,7 @@ class ModelDefaults(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unkn
 
 
 KEYS = ModelDefaults.__struct_fields__
-OPTION_KEYS = tuple(key for key in KEYS if key not in ("system", "think", "context"))
+OPTION_KEYS = tuple(key for key in KEYS if key not in ("system", "think", "context", "image_tokens"))
 
 
 def parse_key(text: str) -> str:

@@ -6,7 +6,6 @@ They are a tiny part of it, spread over many shards, so only their own bytes are
 import fnmatch
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Protocol
 
 import msgspec
 import numpy as np
@@ -20,14 +19,15 @@ from colibrid.common.hashing import checksum
 from colibrid.common.home import make_private
 from colibrid.common.hub_ids import hub_id
 from colibrid.common.terminal import progress_bar
+from colibrid.convert.checkpoint_files import Files, Folder, read_document, read_header, read_tensor
 from colibrid.convert.storage import require_space
 from colibrid.formats import colibri, indexer
 from colibrid.formats.blocks import INDEXER_BLOCK_BYTES
 from colibrid.formats.checkpoint import SHARD_INDEX, ShardIndex
 from colibrid.formats.config_values import Config
 from colibrid.formats.folders import snapshot_of
-from colibrid.formats.manifest import FLOATS, FileStamp, HeaderChecksum, Manifest, Tensor, require_plain_names
-from colibrid.formats.safetensors import Entry, Shard, encode_header, header_length, parse_header
+from colibrid.formats.manifest import FLOATS, HeaderChecksum, Manifest, Tensor, require_plain_names
+from colibrid.formats.safetensors import Entry, encode_header
 from colibrid.formats.scales import pair_scales
 from colibrid.hub.files import PARALLEL_REQUESTS, HubFiles
 from colibrid.ipc.protocol import PAGE_BYTES, SCALE_SUFFIXES, SCALES, TENSOR_SCALE
@@ -37,50 +37,19 @@ _ROUTER = ".mlp.gate.weight"
 _BF16_ERROR = 2**-7  # one of the two models may keep its routers in 16 bits
 
 
-class _Files(Protocol):
-    name: str
-    names: list[str]
-
-    def size_of(self, file: str) -> int: ...
-
-    def read_range(self, file: str, offset: int, count: int) -> bytes: ...
-
-
-class _Folder:
-    """A local folder, with the interface of a repository on the hub."""
-
-    def __init__(self, folder: Path) -> None:
-        self.name = str(folder)
-        self.names = [path.name for path in folder.iterdir() if path.is_file()]
-
-    def size_of(self, file: str) -> int:
-        return Path(self.name, file).stat().st_size
-
-    def read_range(self, file: str, offset: int, count: int) -> bytes:
-        with Path(self.name, file).open("rb") as opened:
-            opened.seek(offset)
-            return opened.read(count)
-
-
-def _open(source: str) -> _Files:
+def _open(source: str) -> Files:
     if repository := hub_id(source):
         return HubFiles(repository)
     if not Path(source).is_dir():
         raise ColibriError(f"--indexer takes the original model's folder or hub repository, and {source} is neither")
-    return _Folder(snapshot_of(Path(source).resolve()))
+    return Folder(snapshot_of(Path(source).resolve()))
 
 
-def _read_document(files: _Files, name: str) -> bytes:
-    if name not in files.names:
-        raise ColibriError(f"{files.name} has no {name}. --indexer takes the original safetensors checkpoint")
-    return files.read_range(name, 0, files.size_of(name)).removeprefix(b"\xef\xbb\xbf")
-
-
-def _shards_to_search(files: _Files) -> list[str]:
+def _shards_to_search(files: Files) -> list[str]:
     if SHARD_INDEX not in files.names or colibri.FIRST_SHARD in files.names:
         return sorted(name for name in fnmatch.filter(files.names, "[!.]*.safetensors") if "/" not in name)
     origin = Path(files.name, SHARD_INDEX)
-    weight_map = parse_json(_read_document(files, SHARD_INDEX), ShardIndex, origin).weight_map
+    weight_map = parse_json(read_document(files, SHARD_INDEX), ShardIndex, origin).weight_map
     needed = require_plain_names(sorted({file for name, file in weight_map.items() if _INDEXER in name}), origin)
     absent = [file for file in needed if file not in files.names]
     if absent:
@@ -90,44 +59,30 @@ def _shards_to_search(files: _Files) -> list[str]:
     return list(dict.fromkeys(needed + with_router[:1]))
 
 
-def _read_header(files: _Files, file: str) -> Shard:
-    size = files.size_of(file)
-    shown = Path(files.name, file)
-    length = header_length(files.read_range(file, 0, 64), size, shown)
-    return parse_header(files.read_range(file, 8, length), FileStamp(0, 0, size, 0), shown)
-
-
-def _read_tensor(files: _Files, tensor: Tensor) -> bytes:
-    data = files.read_range(tensor.file, tensor.offset, tensor.nbytes)
-    if len(data) != tensor.nbytes:
-        raise ColibriError(f"{Path(files.name, tensor.file)} is cut short. Download or copy it again")
-    return data
-
-
 def _floats(tensor: Tensor, data: bytes) -> NDArray[np.float32]:
     return ENCODINGS[tensor.encoding].decode(np.frombuffer(data, np.uint8), tensor.shape).astype("<f4")
 
 
-def _require_same_model(manifest: Manifest, files: _Files, tensors: dict[str, Tensor]) -> None:
+def _require_same_model(manifest: Manifest, files: Files, tensors: dict[str, Tensor]) -> None:
     """A fine-tune's indexer has the same shapes. Routers are never quantised, so they tell the two apart."""
     for name, theirs in tensors.items():
         ours = manifest.dense.get(name)
         if name.endswith(_ROUTER) and ours and ours.encoding in FLOATS and theirs.encoding in FLOATS:
-            own = _floats(ours, _read_tensor(_Folder(Path(manifest.folder)), ours))
-            other = _floats(theirs, _read_tensor(files, theirs))
+            own = _floats(ours, read_tensor(Folder(Path(manifest.folder)), ours))
+            other = _floats(theirs, read_tensor(files, theirs))
             if own.shape != other.shape or not np.allclose(own, other, rtol=_BF16_ERROR, atol=1e-6):
                 raise ColibriError(f"{manifest.path} was not made from {files.name}: their {name} differ")
             return
 
 
-def _find_tensors(manifest: Manifest, files: _Files) -> dict[str, Tensor]:
+def _find_tensors(manifest: Manifest, files: Files) -> dict[str, Tensor]:
     folder = Path(files.name)
-    config = parse_json(_read_document(files, "config.json"), Config, folder / "config.json")
+    config = parse_json(read_document(files, "config.json"), Config, folder / "config.json")
     if config.get("model_type") != colibri.FAMILY:
         raise ColibriError(f"{files.name} is not a GLM-5 model: its model_type is not {colibri.FAMILY}")
     names = _shards_to_search(files)
     with ThreadPoolExecutor(PARALLEL_REQUESTS) as threads:
-        shards = dict(zip(names, threads.map(lambda file: _read_header(files, file), names), strict=True))
+        shards = dict(zip(names, threads.map(lambda file: read_header(files, file), names), strict=True))
     tensors = {name: tensor for shard in shards.values() for name, tensor in shard.tensors.items()}
     if not any(_INDEXER in name for name in tensors):
         raise ColibriError(f"{files.name} has no indexer either. Name the checkpoint that the model's makers published")
@@ -181,7 +136,7 @@ def take_indexer(manifest: Manifest, source: str, folder: Path) -> tuple[Path, b
     require_space(make_private(folder), nbytes, "the indexer", "set COLIBRI_HOME to another drive")
     with progress_bar("Copying the indexer", nbytes) as advance:
         for name, tensor in tensors.items():
-            contents[name] = _read_tensor(files, tensor)
+            contents[name] = read_tensor(files, tensor)
             advance(tensor.nbytes)
     header, data = _encode(files.name, tensors, contents)
     path = folder / indexer.file_name(HeaderChecksum.of(header))

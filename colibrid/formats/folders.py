@@ -16,6 +16,7 @@ from colibrid.formats.gguf.reading import read_gguf, read_gguf_documents
 from colibrid.formats.indexer import with_indexer
 from colibrid.formats.manifest import DOCUMENTS, UNFINISHED_FOLDER, HeaderChecksum, Manifest
 from colibrid.formats.partial_copies import as_it_grows, require_layers
+from colibrid.formats.towers.manifest import TowerManifest
 
 # Raise this when the same files would give another manifest, so that registered models are indexed again.
 READER_VERSION = 3
@@ -105,4 +106,6 @@ def documents_at(path: Path) -> dict[str, str]:
 
 
 def documents_for(manifest: Manifest) -> dict[str, str]:
+    if isinstance(manifest, TowerManifest):
+        return {}
     return read_gguf_documents(manifest) if manifest.first_file else read_documents(manifest.path)

@@ -7,6 +7,9 @@ from colibrid.common.errors import ColibriError
 from colibrid.formats import converted, downloads, partial_copies
 from colibrid.formats.gguf.files import SUFFIX
 from colibrid.formats.manifest import NESTED_DOCUMENTS, UNFINISHED_FOLDER
+from colibrid.formats.towers.manifest import PULLED_MMPROJ, PULLED_TOWER, UNFINISHED
+
+_TOWERS = [name + ending for name in (PULLED_TOWER, PULLED_MMPROJ) for ending in ("", UNFINISHED)]
 
 
 def _files_from(folder: Path, source: str) -> list[str]:
@@ -27,7 +30,7 @@ def delete_pulled(path: Path, source: str) -> None:
     is_gguf = path.is_file() or (path.suffix.lower() == SUFFIX and not path.is_dir())
     folder = path.parent if is_gguf else path
     if files := _files_from(folder, source):
-        for name in files:
+        for name in (*_TOWERS, *files):
             (folder / name).unlink(missing_ok=True)
         nested = (
             UNFINISHED_FOLDER,

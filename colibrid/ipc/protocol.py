@@ -12,7 +12,7 @@ import itertools
 import re
 from collections.abc import Container
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -20,7 +20,7 @@ from colibrid.common.errors import ColibriError
 from colibrid.common.model_defaults import ModelDefaults
 from colibrid.common.tasks import Task
 
-VERSION = 10
+VERSION = 11
 REQUESTS_SUFFIX = ".zmq"
 MAX_REQUEST_BYTES = 1 << 20
 MAX_TOKENS_PER_REPORT = 1 << 20
@@ -33,7 +33,7 @@ SHORT_ID_DIGITS = 12  # A cached prompt's id may be shortened to this many digit
 MAX_TOPICS = 48
 MAX_TOPIC_NAME = 60
 MAX_TOPIC_TOKENS = 16384
-MAX_CONVERSATION_BYTES = 64 << 20
+MAX_CONVERSATION_BYTES = 256 << 20
 MAX_CONVERSATION_NAME = 60
 
 # The version table, in shared memory, has a 64-bit word for each expert. It is 0 while the expert is not cached.
@@ -53,6 +53,9 @@ ON_DISK, IN_RAM, PINNED, IN_VRAM = range(4)
 
 Count = Annotated[int, Meta(ge=0, le=1 << 40)]
 Name = Annotated[str, Meta(max_length=4096)]
+Dimension = Annotated[int, Meta(ge=1, le=1 << 16)]
+AboveZero = Annotated[float, Meta(gt=0)]
+TowerKind = Literal["qwen3_5", "gemma4"]
 FIRST_MLP = "model.layers.0.mlp.down_proj.weight"
 GATE_UP = "gate_up"  # An expert may have this one matrix, whose rows are its gate's and its up's in turn.
 
@@ -112,6 +115,7 @@ class SetChecksums(Message):
     start: Count
     data: bytes
     accept: bool = False  # the files have been changed on purpose, so these replace the recorded ones
+    tower: bool = False  # as for `Attach`
 
 
 class SetDefaults(Message):
@@ -136,6 +140,13 @@ class ReadDocuments(Message):
 
 class Inspect(Message):
     """-> Details"""
+
+    model: Name
+    tower: bool = False  # as for `Attach`
+
+
+class FindTower(Message):
+    """-> FoundTower. It loads no weights."""
 
     model: Name
 
@@ -195,6 +206,7 @@ class Attach(Message):
 
     model: Name
     layers: tuple[Count, Count] | None = None  # For a pipeline stage: its first layer, and the one after its last.
+    tower: bool = False  # The model's vision tower, in place of the model.
 
 
 class GetUsage(Message):
@@ -375,6 +387,7 @@ class Turn(Struct, omit_defaults=True):
     role: str
     content: str
     reasoning: str = ""  # Some templates put it into later prompts.
+    images: list[bytes] = []  # whole files, which come before the text
 
 
 class Conversation(Struct):
@@ -544,6 +557,36 @@ class Details(Message):
     warning: str | None
     faults: list[Fault]  # of its documents, its headers, and the record of their checksums
     indexer: str
+
+
+class TowerConfig(Struct, frozen=True, forbid_unknown_fields=True):
+    """The same for a checkpoint and for a GGUF. `pull` stores it as it is, so its fields are part of a format."""
+
+    kind: TowerKind
+    layers: Dimension
+    dim: Dimension
+    hidden_dim: Dimension
+    heads: Dimension
+    output_dim: Dimension  # the text model's width
+    rope_theta: Annotated[float, Meta(gt=1)]
+    patch: Annotated[int, Meta(ge=1, le=64)]  # pixels along a side
+    merge: Annotated[int, Meta(ge=1, le=8)]  # patches along a token's side
+    kv_heads: Dimension | None = None  # By default these two follow from `heads`.
+    head_dim: Dimension | None = None
+    eps: AboveZero = 1e-6
+    mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    deviation: tuple[AboveZero, AboveZero, AboveZero] = (0.5, 0.5, 0.5)
+    min_pixels: Annotated[int, Meta(ge=1, le=1 << 40)] = 1 << 16  # Qwen keeps an image's size, between these.
+    max_pixels: Annotated[int, Meta(ge=1, le=1 << 40)] = 1 << 24
+    tokens: Dimension = 280  # Gemma scales every image to nearly so many.
+    is_bidirectional: bool = False  # whether an image's tokens see each other, in the text model's sliding windows
+    has_channels_first: bool = True  # in the columns of the patches' matrix
+
+
+class FoundTower(Message):
+    config: TowerConfig | None
+    identity: str = ""
+    absence: str = ""  # why there is none, and how to get it
 
 
 class Snapshot(Message):
@@ -735,6 +778,7 @@ class Attached(Message):
     tables: dict[str, tuple[str, tuple[int, int]]] = {}  # each one's encoding and shape
     defaults: ModelDefaults = ModelDefaults()
     stage: Stage | None = None
+    tower: FoundTower | None = None  # if that was asked for
 
 
 class MatrixCopy(Struct):
@@ -777,6 +821,7 @@ Request = (
     | ReadDefaults
     | ReadDocuments
     | Inspect
+    | FindTower
     | GetSnapshot
     | SaveTopic
     | ReadAtlas
@@ -793,7 +838,7 @@ Request = (
 Notification = Fetch | Release | RoutingReport | Prefilling | UseVram
 StateResponse = KVLimit | Slots | Restored | KVListing | KVCopy | Deleted | Found | Saved | Names
 ModelResponse = ModelInfo | Details | Snapshot | Atlas | Attached | ExpertCopy | Rows | StoredDefaults | Documents
-Response = StateResponse | ModelResponse | Done | LeaseExpired | Failure | Usage | Status | VramLease
+Response = StateResponse | ModelResponse | FoundTower | Done | LeaseExpired | Failure | Usage | Status | VramLease
 
 
 class RequestEnvelope(Struct, array_like=True):

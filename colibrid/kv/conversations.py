@@ -16,7 +16,8 @@ from colibrid.ipc import protocol
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2  # It added reasoning, which a reader of format 1 would drop at its next save.
+# 2 added reasoning and 3 images, which an older reader would drop at its next save. Only one with images needs 3.
+FORMAT_VERSION = 3
 MAX_CONVERSATIONS = 10_000
 MAX_USER_BYTES = GIB
 
@@ -83,7 +84,8 @@ class Conversations:
             )
         is_first = not path.parent.exists()
         make_private(path.parent)
-        write_durably(path, [msgspec.json.encode(_Stored(FORMAT_VERSION, given))])
+        version = FORMAT_VERSION if any(turn.images for turn in given.messages) else 2
+        write_durably(path, [msgspec.json.encode(_Stored(version, given))])
         for folder in path.parents[: 3 if is_first else 1]:
             sync_folder(folder)
         return given.name

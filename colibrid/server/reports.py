@@ -97,6 +97,7 @@ class Reports:
             info.ram_bytes += model.arena.used_bytes
             info.gpu_layers += gpu_layers
             info.cpu_layers += cpu_layers
+        info.ram_bytes += sum(tower.arena.used_bytes for tower in self._ram.towers_of(record.identity))
         experts.vram, experts.ram, experts.pinned = map(len, _experts_by_tier(_places(models, record.expert_count)))
         return info
 
@@ -108,7 +109,7 @@ class Reports:
         in_vram, in_ram, pinned = (each.tolist() for each in _experts_by_tier(_places(models, count)))
         return protocol.Details(
             info=self.describe(record),
-            identity=record.identity,
+            identity=stored.manifest.identity,
             heat=rates.tolist(),
             heat_tokens=tokens,
             in_vram=in_vram,

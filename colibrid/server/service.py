@@ -18,6 +18,7 @@ from colibrid.formats.blocks import Blocks
 from colibrid.formats.manifest import TOOL_TEMPLATE, Manifest
 from colibrid.formats.stages import depth_of, select
 from colibrid.formats.tables import shape_of
+from colibrid.formats.towers.manifest import NoTowerError, TowerManifest
 from colibrid.ipc import protocol
 from colibrid.server.atlases import Atlases
 from colibrid.server.defaults import Defaults
@@ -26,6 +27,7 @@ from colibrid.server.peers import Peer
 from colibrid.server.registry import Registry
 from colibrid.server.reports import Reports
 from colibrid.server.state_service import StateService
+from colibrid.server.towers import Towers
 from colibrid.storage.checksum_store import CheckResult, damage_error
 from colibrid.storage.index import Record
 
@@ -62,6 +64,7 @@ class Service:
         self._atlases = atlases
         self._defaults = defaults
         self._reports = Reports(ram)
+        self._towers = Towers()
         self._attached: list[Peer] = []
         # Clients that are still building their model. Its files' checksums are recorded once one succeeds.
         self._loading: dict[Peer, tuple[Manifest, CheckResult]] = {}
@@ -98,10 +101,12 @@ class Service:
                 _, checked = await self._require_intact(record, (await self._stored(record))[0])
                 return protocol.Documents(_documents(record, checked))
             case protocol.Inspect():
-                stored, warning = await self._stored(self._registry.find(request.model))
+                stored, warning = await self._stored(self._registry.find(request.model), request.tower)
                 checked = await self._check(stored)
                 record = self._registry.find(request.model)  # it has been indexed again, if its files had changed
                 return self._reports.details(record, stored, checked, warning)
+            case protocol.FindTower():
+                return await self._find_tower(self._registry.find(request.model))
             case protocol.GetSnapshot():
                 return await self._watch(peer, self._registry.find(request.model))
             case protocol.ReadAtlas():
@@ -111,8 +116,7 @@ class Service:
             case protocol.Find():
                 return self._reports.describe(self._registry.find(request.model))
             case protocol.Attach():
-                layers = range(*request.layers) if request.layers else None
-                return await self._attach(peer, self._registry.find(request.model), layers)
+                return await self._attach(peer, self._registry.find(request.model), request)
             case protocol.GetUsage():
                 client = _client_of(peer)
                 client.model.store.collect()
@@ -135,6 +139,7 @@ class Service:
             case protocol.Remove():
                 record = self._registry.find(request.model)
                 await self._unload(record)
+                await self._forget_tower(record)
                 await self._registry.remove(record)
                 if not self._registry.names_of(record.identity):
                     await self._state.remove(record.identity)
@@ -201,9 +206,26 @@ class Service:
         except Exception as error:  # whatever it is, the daemon must start
             log.warning("the model that was last used is not preloaded: %s", error)
 
-    async def _stored(self, record: Record) -> tuple[StoredModel, str | None]:
+    async def _find_tower(self, record: Record) -> protocol.FoundTower:
+        try:
+            return _described(await self._towers.find(await self._registry.manifest(record)))
+        except NoTowerError as error:
+            return protocol.FoundTower(None, absence=str(error))
+
+    async def _forget_tower(self, record: Record) -> None:
+        """Its checksums, which another model that shares the file then records anew."""
+        if self._registry.names_at(record.path) == [record.name]:
+            with suppress(ColibriError, OSError):
+                tower = await self._towers.find(await self._registry.manifest(record))
+                await asyncio.to_thread(self._registry.checksums.forget, tower.path)
+
+    async def _stored(self, record: Record, tower: bool = False) -> tuple[StoredModel, str | None]:
         """Also returns a warning, if a history in the model's folder had to be ignored."""
         manifest = await self._registry.manifest(record)
+        if tower:
+            found = await self._towers.find(manifest)
+            self._ram.tower_owners[found.identity] = manifest.identity
+            return StoredModel(found, []), None
         names = self._registry.names_of(manifest.identity)
         loading = self._histories.thread.submit(self._histories.load, names, manifest)
         history, warning = await asyncio.wrap_future(loading)
@@ -222,7 +244,7 @@ class Service:
         return stored._replace(checksums=checked.checksums), checked
 
     async def _take_checksums(self, record: Record, request: protocol.SetChecksums) -> None:
-        stored, _ = await self._stored(record)
+        stored, _ = await self._stored(record, request.tower)
         if stored.manifest.identity != request.identity:
             raise ColibriError(f"the files in {record.path} changed while they were read. Try again")
         needed = (await asyncio.to_thread(Blocks, stored.manifest)).checksum_bytes
@@ -246,13 +268,13 @@ class Service:
 
     async def _accept(self, record: Record, stored: StoredModel, values: bytes) -> None:
         """Replace the checksums. State from the old weights is deleted first, so a crash can't leave it in use."""
-        self._accepting.add(record.identity)
+        self._accepting.add(stored.manifest.identity)
         try:
             await self._unload(record)
             await self._state.remove(record.identity)
             await asyncio.to_thread(self._registry.checksums.accept, stored.manifest, values)
         finally:
-            self._accepting.discard(record.identity)
+            self._accepting.discard(stored.manifest.identity)
 
     async def _watch(self, peer: Peer, record: Record) -> protocol.Snapshot:
         models = self._ram.models_of(record.identity)
@@ -263,10 +285,11 @@ class Service:
         """Unload the models that no name refers to any more, because their files were replaced."""
         self._ram.drop_idle_except({record.identity for record in self._registry.records.values()})
 
-    async def _attach(self, peer: Peer, record: Record, layers: range | None) -> protocol.Attached:
+    async def _attach(self, peer: Peer, record: Record, request: protocol.Attach) -> protocol.Attached:
         if peer.client:
             raise ColibriError(f"this connection is already attached to {peer.model_name}")
-        stored, warning = await self._stored(record)
+        layers = range(*request.layers) if request.layers and not request.tower else None
+        stored, warning = await self._stored(record, request.tower)
         if warning:
             log.warning("%s", warning)
         self._drop_orphans()
@@ -295,7 +318,10 @@ class Service:
         cards = self._ram.vram.cards_for(client.model) if self._may_use_vram(peer) else []
         self._ram.use_vram(client, bool(cards))
         tables = {name: (parts[0].encoding, shape_of(parts)) for name, parts in client.model.manifest.tables.items()}
-        return protocol.Attached(record.name, documents, dense, experts, warnings, cards, tables, defaults, stage)
+        tower = _described(stored.manifest) if isinstance(stored.manifest, TowerManifest) else None
+        return protocol.Attached(
+            record.name, documents, dense, experts, warnings, cards, tables, defaults, stage, tower
+        )
 
     def _may_use_vram(self, peer: Peer) -> bool:
         return peer.is_owner or self._shares_vram
@@ -356,6 +382,10 @@ def _stage_of(record: Record, stored: StoredModel, layers: range) -> protocol.St
     down = whole.experts[0].matrices["down"] if whole.experts else whole.dense.get(protocol.FIRST_MLP)
     encoding = down.encoding if down else whole.main_encoding
     return protocol.Stage((layers.start, layers.stop), others, encoding, whole.state.recurrent_bytes > 0)
+
+
+def _described(tower: TowerManifest) -> protocol.FoundTower:
+    return protocol.FoundTower(tower.config, tower.identity)
 
 
 def _documents(record: Record, checked: CheckResult) -> dict[str, str]:

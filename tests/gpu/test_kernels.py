@@ -197,13 +197,13 @@ def test_a_router_that_is_given_nans_still_chooses_distinct_experts(card, pool):
     agree(card, pool, recorded, weights, [range(1)], {logits: np.nan})
 
 
-def test_every_op_has_a_lowering_but_the_tables_of_positions():
+def test_every_op_has_a_lowering_but_the_tables_of_positions_and_the_rows_of_images():
     modules = (dense, attention, sparse, compressed, recurrent, streams, block_residuals, mixture)
     classes = {each for module in modules for each in vars(module).values() if hasattr(each, "_fields")}
     defined = {each.__name__ for each in classes if each.__module__ in {module.__name__ for module in modules}}
     not_ops = {"Heads", "DeltaHeads", "LatentHeads", "KVRegion", "Selection", "Routing", "ExpertShape", "PrefetchHint"}
     unlowered = defined - not_ops - {each.__name__ for each in LOWERINGS}
-    assert unlowered == {"FillRopeTable", "FillLogScales", "RunExperts"}
+    assert unlowered == {"FillRopeTable", "FillLogScales", "PlaceImages", "RunExperts"}
 
 
 def test_a_clients_checks_run_every_kernel(card, pool, emulator):

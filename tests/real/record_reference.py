@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.real.reference import reference_embeddings, reference_logits, reference_scores
-from tests.support import encoders, tiny
+from tests.real.reference import reference_embeddings, reference_image_logits, reference_logits, reference_scores
+from tests.support import encoders, tiny, towers
 
 with tempfile.TemporaryDirectory() as scratch:
     folders = {name: tiny.write_model(Path(scratch, name), **options) for name, options in tiny.REFERENCES.items()}
@@ -17,5 +17,9 @@ with tempfile.TemporaryDirectory() as scratch:
     }
     for name, write in encoders.RERANKERS.items():
         pooled[name] = reference_scores(write(Path(scratch, "rerankers", name)), encoders.QUERY, encoders.TEXTS)
+    seen = {
+        name: reference_image_logits(towers.write_model(Path(scratch, "towers", name), name)) for name in towers.MODELS
+    }
+np.savez(towers.RECORDED, **{name: logits[towers.RECORDED_POSITIONS] for name, logits in seen.items()})
 np.savez(tiny.RECORDED_LOGITS, **logits)
 np.savez(encoders.RECORDED, **pooled)

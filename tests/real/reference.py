@@ -4,6 +4,8 @@ import sentence_transformers
 import torch
 import transformers
 
+from tests.support import towers
+
 
 def model_class(folder):
     """These multimodal families have no class that loads only their text model."""
@@ -17,6 +19,24 @@ def reference_logits(folder, tokens):
     )
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].numpy()
+
+
+def image_processor(folder):
+    name = "Gemma4ImageProcessorPil" if "gemma" in (folder / "config.json").read_text() else "Qwen2VLImageProcessorPil"
+    return getattr(transformers, name).from_pretrained(folder)
+
+
+def reference_image_logits(folder):
+    """After each token of `towers.MESSAGES`, whose prompt is put together here from the processor's own counts."""
+    model = transformers.AutoModelForImageTextToText.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
+    inputs = dict(image_processor(folder)([towers.picture(*size) for size in towers.SIZES], return_tensors="pt"))
+    counts = inputs.pop("num_soft_tokens_per_image", None)
+    counts = inputs["image_grid_thw"].prod(1) // 4 if counts is None else counts
+    tokens = torch.tensor([towers.expected_prompt(map(int, counts))])
+    with torch.no_grad():
+        return model(tokens, mm_token_type_ids=(tokens == towers.PLACEHOLDER).int(), **inputs).logits[0].numpy()
 
 
 def reference_embeddings(folder, texts):

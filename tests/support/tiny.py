@@ -407,7 +407,7 @@ def tensors(config, seed=0, dtype=np.float32):
     return made
 
 
-def tokenizer_json():
+def tokenizer_json(more_controls=()):
     """Byte b is token b. The alphabet is the byte-level one: printable bytes stand for themselves."""
     printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
     spare = iter(range(256, 512))
@@ -415,7 +415,7 @@ def tokenizer_json():
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.add_special_tokens(CONTROLS)
+    tokenizer.add_special_tokens([*CONTROLS, *more_controls])
     return tokenizer.to_str()
 
 

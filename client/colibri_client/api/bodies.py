@@ -14,7 +14,7 @@ from colibrid.common.sizes import MIB, format_size
 
 T = TypeVar("T")
 
-MAX_BODY_BYTES = 16 * MIB
+MAX_BODY_BYTES = 64 * MIB  # An agent sends all its screenshots with every turn.
 MAX_BODY_SECONDS = 60
 MAX_SILENT_SECONDS = 10
 MAX_BRACKETS = 1_000_000  # decoding makes an object for each, and holds the GIL meanwhile

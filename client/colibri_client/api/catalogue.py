@@ -1,11 +1,13 @@
 """What the server tells of the registered models. None of it loads one: clients ask about all of them at once."""
 
 import asyncio
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import NamedTuple
 
 from colibri_client.api.model_pool import ModelPool
 from colibri_client.chat.capabilities import Capabilities, capabilities_of
+from colibrid.common.errors import ColibriError
 from colibrid.ipc import protocol
 
 
@@ -32,6 +34,11 @@ class Catalogue:
     async def capabilities(self, name: str) -> Capabilities:
         found = await self._pool.ask(protocol.ReadDocuments(name), protocol.Documents)
         return await asyncio.to_thread(capabilities_of, found.documents)
+
+    async def sees_images(self, name: str) -> bool:
+        with suppress(ColibriError):  # A damaged tower is reported to whoever sends an image.
+            return bool((await self._pool.ask(protocol.FindTower(name), protocol.FoundTower)).config)
+        return False
 
     async def _listed(self, info: protocol.ModelInfo) -> ListedModel:
         stored = await self._pool.ask(protocol.ReadDefaults(info.name), protocol.StoredDefaults)

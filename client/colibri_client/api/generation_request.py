@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 from colibri_client.api.errors import ApiError
 from colibri_client.chat.context import Context
 from colibri_client.chat.infill import Infill
-from colibri_client.chat.messages import Message, Toolset
+from colibri_client.chat.messages import Message, Part, Toolset
 from colibri_client.chat.template import Rendering
 from colibri_client.chat.tools.choice import declared_tools
 from colibri_client.engine.generation import Generation
 from colibri_client.engine.runner import Runner
 from colibri_client.generation.options import RANDOM_SEED
 from colibri_client.generation.report import FullPiece, Report
+from colibri_client.images.files import Image
 from colibrid.common.errors import ColibriError
 
 Json = dict[str, Any]
@@ -122,18 +123,28 @@ def checked_toolset(toolset: Toolset) -> Toolset | None:
     return toolset if names else None
 
 
-def text_only(kind: str) -> ColibriError:
-    return ColibriError(f"content of type {kind!r:.100} can't be used: the model is text-only")
+def unsupported_content(kind: str) -> ColibriError:
+    return ColibriError(f"content of type {kind!r:.100} can't be used: only text and images are supported")
+
+
+def image_part(data: object, is_result: bool) -> Part:
+    """From base64 or a data URL. In a tool's result, one that can't be used becomes a note, as `left_out` explains."""
+    try:
+        if not isinstance(data, str):
+            raise ColibriError("an image must be sent as base64 data. No URL is fetched, and no file's id looked up")
+        return Image.from_base64(data)
+    except ColibriError as error:
+        if not is_result:
+            raise
+        return f"[An image was left out: {error}.]"
 
 
 def left_out(block: Json) -> str:
-    """For what isn't text in a tool's result. An agent sends it with every turn, so an error would end its run."""
+    """For other content of a tool's result. An agent sends it with every turn, so an error would end its run."""
     kind = str(block.get("type"))[:40]
     if kind == "tool_reference":
         return f"[The tool {block.get('tool_name')!s:.200} is available.]"
-    if "image" in kind:
-        return "[An image was left out: this model reads only text.]"
-    return f"[Content of type {kind} was left out: this model reads only text.]"
+    return f"[Content of type {kind} was left out: this model can't read it.]"
 
 
 class ResponseWriter(ABC):

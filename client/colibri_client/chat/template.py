@@ -15,14 +15,17 @@ from colibri_client.chat import deepseek_template, glm_template
 from colibri_client.chat.branches import TurnMarks
 from colibri_client.chat.context import Context
 from colibri_client.chat.efforts import NEAREST_EFFORTS, efforts_of
-from colibri_client.chat.messages import Message, Tool
+from colibri_client.chat.images import FindPreprocessor, place_images, text_only
+from colibri_client.chat.messages import Message, Tool, message_of
 from colibri_client.chat.reasoning import REASONING_MARKERS
 from colibri_client.chat.tokenizer import Tokenizer
 from colibri_client.chat.tools.syntax import ToolSyntax, Turn
 from colibri_client.chat.turns import alternating, as_declaration, as_turns, fold_system_messages
+from colibri_client.images.families import FORMATS
+from colibri_client.images.files import Image
+from colibri_client.images.prompts import Prompt
 from colibrid.common.chat_templates import environment
 from colibrid.common.errors import ColibriError
-from colibrid.ipc import protocol
 
 # Families differ in what their templates call it.
 THINKING_SWITCHES = ("enable_thinking", "thinking")
@@ -47,8 +50,16 @@ class Rendering:
     ending: Literal["new turn", "continued", "closed"] = "new turn"
 
 
-class _GivenTurn(protocol.Turn, forbid_unknown_fields=True):
+class _GivenTurn(msgspec.Struct, forbid_unknown_fields=True):
     """A key that was passed over could not be given a meaning later."""
+
+    role: str
+    content: str
+    reasoning: str = ""
+    images: list[Any] = []
+
+    def message(self) -> Message:
+        return message_of(self.role, [*map(Image.of, self.images), self.content], reasoning=self.reasoning)
 
 
 def now() -> datetime:
@@ -85,8 +96,11 @@ def check_templates(documents: Mapping[str, str], tokenizer: Tokenizer) -> None:
 
 
 class ChatTemplate:
-    def __init__(self, documents: Mapping[str, str], tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, documents: Mapping[str, str], tokenizer: Tokenizer, find_preprocessor: FindPreprocessor = text_only
+    ) -> None:
         self._tokenizer = tokenizer
+        self._find_preprocessor = find_preprocessor
         sources = find_sources(documents, tokenizer)
         if "default" not in sources:
             if tokenizer.family != glm_template.FAMILY:
@@ -136,13 +150,13 @@ class ChatTemplate:
 
     def encode(
         self,
-        messages: Sequence[Mapping[str, str]],
+        messages: Sequence[Mapping[str, object]],
         think: bool | None = None,
         time: datetime | None = None,
         context: Context | None = None,
         system: str | None = None,
-    ) -> list[int]:
-        """The prompt for the assistant's next turn, from messages that have only a role, a content and reasoning.
+    ) -> Prompt:
+        """The prompt for the assistant's next turn, from messages with only a role, a content, reasoning and images.
 
         `system` is for messages that don't begin with a system message.
         """
@@ -152,14 +166,12 @@ class ChatTemplate:
             turns = msgspec.convert(messages, list[_GivenTurn])
         except msgspec.ValidationError as error:
             raise ColibriError(f"bad messages: {error}") from error
-        plain = [Message(turn.role, turn.content, turn.reasoning) for turn in turns]
+        plain = [turn.message() for turn in turns]
         if system is not None and plain and plain[0].role != "system":
             plain.insert(0, Message("system", system))
         return self.encode_messages(plain, Rendering(think=think, time=time), context)
 
-    def encode_messages(
-        self, messages: list[Message], rendering: Rendering, context: Context | None = None
-    ) -> list[int]:
+    def encode_messages(self, messages: list[Message], rendering: Rendering, context: Context | None = None) -> Prompt:
         if not messages:
             raise ColibriError("there are no messages to answer")
         if ours := sorted(rendering.variables.keys() & {*_OUR_VARIABLES, *self._tokenizer.named_tokens}):
@@ -170,17 +182,21 @@ class ChatTemplate:
             text = self._render_accepted(messages, rendering)
         if rendering.ending == "new turn":
             text += self._missing_opening(text, rendering) + self._empty_reasoning(rendering)
-        return self._tokenizer.with_start(self._tokenizer.encode_rendered(text, context))
+        text, images = place_images(text, messages, self._find_preprocessor, self._tokenizer, context)
+        return Prompt(self._tokenizer.with_start(self._tokenizer.encode_rendered(text, context)), images)
 
     def encode_after_answer(
         self, earlier: list[int], messages: list[Message], rendering: Rendering, context: Context
-    ) -> list[int]:
+    ) -> Prompt:
         """A prompt whose `earlier` tokens are known, as far as the model wrote an answer."""
+        if any(self._tokenizer.control_tokens.get(each.placeholder, -1) in earlier for each in FORMATS.values()):
+            raise ColibriError("the earlier turns had an image, which token ids don't hold. Send them as messages")
         text = self._render_after_answer(messages, rendering) + self._empty_reasoning(rendering)
         message_format = self._tokenizer.message_format
         if message_format and earlier[-1] == self._tokenizer.control_tokens[message_format.end]:
             text = text.removeprefix(message_format.end)  # the model has closed its last message itself
-        return earlier + self._tokenizer.encode_rendered(text, context)
+        text, images = place_images(text, messages, self._find_preprocessor, self._tokenizer, context)
+        return Prompt(earlier + self._tokenizer.encode_rendered(text, context), images)
 
     def _render_after_answer(self, messages: list[Message], rendering: Rendering) -> str:
         """What follows an answer's text."""

@@ -24,8 +24,10 @@ class Chat:
         self.session = session
         self.options = options
         self.context: int | None = loading["context"]
+        self.image_tokens: int | None = None
+        self.images: list[bytes] = []  # for the next message
         self.last_report: Report | None = None
-        self.unanswered: str | None = None  # the latest message, if it never entered the conversation
+        self.unanswered: Turn | None = None  # the latest message, if it never entered the conversation
         self._loading: dict[str, Any] = loading | {"context": None}
         self._verbose = verbose
 
@@ -33,16 +35,23 @@ class Chat:
     def runner(self) -> Runner:
         return self.session.runner
 
-    def send(self, line: str) -> None:
-        self.unanswered = line
-        self.answer(line)
+    def attach(self, images: list[bytes]) -> None:
+        """A model that can't see them says so now, before the user has written about them."""
+        if images:
+            self.runner.template.encode([{"role": "user", "content": "", "images": images}])
+            self.images += images
 
-    def answer(self, line: str, history: list[Turn] | None = None) -> None:
+    def send(self, line: str) -> None:
+        self.unanswered = Turn("user", line, images=self.images)
+        self.images = []
+        self.answer(self.unanswered)
+
+    def answer(self, question: Turn, history: list[Turn] | None = None) -> None:
         report = Report()
         before = self.session.conversation
         self.runner.stay_attached()
         try:
-            self.session.answer(line, self.options, report, print_answer, history)
+            self.session.answer(question, self.options, report, print_answer, history)
         except ColibriError as error:
             lacks_advice = isinstance(error, ContextFullError) and not self.runner.context.advice
             advice = f"{error}. {_WHEN_FULL}" if lacks_advice else str(error)
@@ -64,6 +73,7 @@ class Chat:
     def _open(self, model: str) -> None:
         self.session.runner = open_model(model, **self._loading)
         self.runner.limit_context(self.context)
+        self.runner.vision.max_tokens = self.image_tokens
 
     def load(self, model: str) -> None:
         """The old model is closed first, since the budget may hold only one. It comes back if the new one fails."""

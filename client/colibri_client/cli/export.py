@@ -10,6 +10,12 @@ from colibrid.ipc.launch import connect_or_start
 from colibrid.ipc.protocol import Conversation, check_conversation_name
 
 
+def _image_link(data: bytes) -> str:
+    from colibri_client.images.files import Image
+
+    return f"![An image]({Image(data).data_url()})"
+
+
 def as_markdown(conversation: Conversation) -> str:
     """The messages are left as they are, since most are Markdown already. Reasoning is quoted before its answer."""
     blocks = [f"# {conversation.name}", f"With {conversation.model}, begun {conversation.started_at:%F %H:%M}."]
@@ -17,6 +23,7 @@ def as_markdown(conversation: Conversation) -> str:
         blocks.append(f"## {turn.role.capitalize()}")
         if turn.reasoning:
             blocks.append("\n".join(f"> {line}".rstrip() for line in turn.reasoning.strip().splitlines()))
+        blocks += map(_image_link, turn.images)
         blocks.append(turn.content.strip("\n"))
     return "\n\n".join(filter(None, blocks)) + "\n"
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from prompt_toolkit import PromptSession
-from prompt_toolkit.completion import CompleteEvent, Completer, Completion
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition
 from prompt_toolkit.history import FileHistory
@@ -22,9 +22,11 @@ class CommandCompleter(Completer):
     def __init__(self, socket: Path | None) -> None:
         self._socket = socket
 
-    def get_completions(self, document: Document, _: CompleteEvent) -> Iterator[Completion]:
+    def get_completions(self, document: Document, event: CompleteEvent) -> Iterator[Completion]:
         command, has_space, word = document.text_before_cursor.partition(" ")
-        if has_space:
+        if has_space and command == "/image":
+            yield from PathCompleter(expanduser=True).get_completions(Document(word), event)
+        elif has_space:
             yield from (Completion(each, -len(word)) for each in self._arguments(command) if each.startswith(word))
         elif command.startswith("/"):
             for name, each in COMMANDS.items():

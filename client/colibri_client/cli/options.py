@@ -32,6 +32,14 @@ session_option = click.option(
     shell_complete=complete_conversation,
     help="Save the conversation under this name, or resume it.",
 )
+image_option = click.option(
+    "--image",
+    "images",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    multiple=True,
+    help="Show the model this image, with the first message. May be repeated.",
+)
 shared_options = decorating(
     click.option("--system", help="The system message."),
     click.option("--think/--no-think", default=None, help="Reason before answering. [default: the model's]"),

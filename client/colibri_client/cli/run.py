@@ -4,16 +4,18 @@ import io
 import select
 import sys
 from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any
 
 import click
 
 from colibri_client.cli.loading import open_model
-from colibri_client.cli.options import session_option, shared_options, take_loading_options
+from colibri_client.cli.options import image_option, session_option, shared_options, take_loading_options
 from colibrid.common.documents import require_no_nuls
 from colibrid.common.errors import ColibriError
 from colibrid.common.terminal import json_option, print_json, say
 from colibrid.ipc.completion import complete_model
+from colibrid.ipc.protocol import Turn
 
 PATIENCE_SECONDS = 2
 
@@ -37,6 +39,7 @@ def _piped_input() -> str:
 @click.command()
 @click.argument("model", shell_complete=complete_model)
 @click.argument("prompt", required=False)
+@image_option
 @session_option
 @shared_options
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, without the chat template.")
@@ -46,6 +49,7 @@ def _piped_input() -> str:
 def run(
     model: str,
     prompt: str | None,
+    images: tuple[Path, ...],
     session: str | None,
     system: str | None,
     think: bool | None,
@@ -56,18 +60,20 @@ def run(
 ) -> None:
     """Print one answer. Piped input goes before PROMPT."""
     raw = options["raw"]
-    for flag, value in {"--system": system, "--think" if think else "--no-think": think, "--session": session}.items():
+    flags = {"--system": system, "--think" if think else "--no-think": think, "--session": session}
+    for flag, value in (flags | {"--image": images or None}).items():
         if raw and value is not None:
             raise click.UsageError(f"{flag} needs the chat template, which --raw skips")
     piped = _piped_input()
     text = piped + (prompt or "") if raw else "\n\n".join(filter(None, [piped.rstrip("\n"), prompt]))
-    if not text:
+    if not text and not images:
         raise click.UsageError("give a PROMPT, or pipe one in")
     from colibri_client.chat.context import CountingLimit
     from colibri_client.cli.output import ending_notice, print_answer, print_prompt
-    from colibri_client.cli.session import Session, find_saved
+    from colibri_client.cli.session import Session, find_saved, read_image
     from colibri_client.generation.report import Report, timings
 
+    question = Turn("user", text, images=[read_image(path) for path in images])
     report = Report()
     show = list if as_json else print_answer
     loading = take_loading_options(options)
@@ -83,10 +89,10 @@ def run(
             name = None if show_prompt else session
             begun = Session.resume(runner, saved, think) if saved else Session.begin(runner, name, system, think)
             if show_prompt:
-                tokens = begun.prompt_for(text, context=context)
+                tokens = begun.prompt_for(question, context=context)
                 return print_prompt(runner.tokenizer.decode(tokens), tokens, as_json)
             on_leaving.callback(begun.save)  # after Ctrl-C too, and a failure to save must not cost the answer
-            begun.answer(text, options, report, show)
+            begun.answer(question, options, report, show)
         if as_json:
             print_json(report)
     if notice := ending_notice(report, runner.context):

@@ -9,9 +9,11 @@ from msgspec.structs import asdict, replace
 
 from colibri_client.chat import template
 from colibri_client.chat.context import Context
-from colibri_client.chat.messages import Message
+from colibri_client.chat.messages import Message, message_of
 from colibri_client.engine.runner import Runner
 from colibri_client.generation.report import Piece, Report
+from colibri_client.images.files import Image
+from colibri_client.images.prompts import Prompt
 from colibri_client.library import conversations
 from colibrid.common.errors import ColibriError
 from colibrid.common.terminal import say
@@ -27,6 +29,13 @@ def find_saved(socket: Path | None, name: str, system: str | None) -> Conversati
             f"the conversation {name} began with another system message. Leave out --system, or use a new name"
         )
     return saved
+
+
+def read_image(path: Path) -> bytes:
+    """One that can't be used is refused now, by its name."""
+    image = Image.read(path)
+    image.decode()
+    return image.data
 
 
 class Session:
@@ -68,16 +77,16 @@ class Session:
         start = max((index for index, turn in enumerate(messages) if turn.role == "user"), default=len(messages))
         return messages[:start], messages[start:]
 
-    def prompt_for(self, line: str, history: list[Turn] | None = None, context: Context | None = None) -> list[int]:
+    def prompt_for(self, question: Turn, history: list[Turn] | None = None, context: Context | None = None) -> Prompt:
         so_far = self.conversation
-        turns = [*(so_far.messages if history is None else history), Turn("user", line)]
+        turns = [*(so_far.messages if history is None else history), question]
         self.runner.refresh_defaults()
         tokens = self.runner.encode_chat([asdict(turn) for turn in turns], so_far.think, so_far.started_at, context)
-        return self.runner.tokenizer.reuse_token_ids(tokens, so_far.token_ids)
+        return Prompt(self.runner.tokenizer.reuse_token_ids(tokens, so_far.token_ids), tokens.images)
 
     def answer(
         self,
-        line: str,
+        question: Turn,
         options: Mapping[str, object],
         report: Report,
         show: Callable[[Iterator[Piece]], object],
@@ -85,7 +94,7 @@ class Session:
     ) -> None:
         """`history` takes the place of the messages so far, but only once there is an answer."""
         history = self.conversation.messages if history is None else history
-        prompt = self.prompt_for(line, history)
+        prompt = self.prompt_for(question, history)
         pieces = self.runner.generate(prompt, options, report)
         try:
             show(pieces)
@@ -97,7 +106,7 @@ class Session:
             pieces.close()
             # What the user has seen of it stays in the conversation, unless it ended with the daemon.
             if report.finish_reason or (report.text and not self.runner.has_lost_daemon):
-                messages = [*history, Turn("user", line), Turn("assistant", report.text, report.reasoning)]
+                messages = [*history, question, Turn("assistant", report.text, report.reasoning)]
                 self._become(replace(self.conversation, messages=messages, token_ids=prompt + report.token_ids))
 
     def edit(self, **changes: Any) -> None:
@@ -109,7 +118,10 @@ class Session:
         self._become(replace(edited, token_ids=tokens))
 
     def _tokens_of(self, conversation: Conversation) -> list[int]:
-        messages = [Message(turn.role, turn.content, turn.reasoning) for turn in conversation.messages]
+        messages = [
+            message_of(turn.role, [*map(Image, turn.images), turn.content], reasoning=turn.reasoning)
+            for turn in conversation.messages
+        ]
         if all(message.role == "system" for message in messages):
             return []
         defaults = self.runner.defaults
@@ -117,7 +129,7 @@ class Session:
             messages.insert(0, Message("system", defaults.system))
         think = defaults.think if conversation.think is None else conversation.think
         rendering = template.Rendering(think=think, time=conversation.started_at, ending="closed")
-        return self.runner.template.encode_messages(messages, rendering)
+        return [*self.runner.template.encode_messages(messages, rendering)]
 
     def set_system(self, text: str | None) -> None:
         rest = self.conversation.messages[self.system is not None :]

@@ -2,10 +2,14 @@
 
 import os
 import re
+import shlex
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from colibri_client.cli.chat_state import Chat
+from colibri_client.cli.session import read_image
 from colibri_client.generation.report import timings
 from colibrid.common.errors import ColibriError
 from colibrid.common.model_defaults import KEYS, OPTION_KEYS, ModelDefaults, parse_key, parse_value
@@ -31,14 +35,18 @@ def _retry(chat: Chat, _: str) -> None:
     if not last:
         raise ColibriError("there is no message to answer again")
     before = chat.session.conversation
-    chat.answer(last[0].content, history)
+    chat.answer(last[0], history)
     if chat.session.conversation is not before and chat.session.conversation.messages == before.messages:
         say("That is the same answer. To vary it, /set temperature higher, or /set seed -1.")
 
 
 def _undo(chat: Chat, _: str) -> None:
+    if chat.images:
+        say("Took back the images for the next message.")
+        chat.images = []
+        return
     if chat.unanswered is not None:
-        say(f"Took back {chat.unanswered[:60]!r}, which had no answer.")
+        say(f"Took back {chat.unanswered.content[:60]!r}, which had no answer.")
         chat.unanswered = None
         return
     history, last = chat.session.last_exchange()
@@ -52,6 +60,7 @@ def _clear(chat: Chat, _: str) -> None:
     name = chat.session.name
     chat.session.clear()
     chat.unanswered = None
+    chat.images = []
     kept = f", which is not saved. {name} stays as it was" if name else ""
     say(f"Started a new conversation{kept}.")
 
@@ -60,6 +69,7 @@ def _show_settings(chat: Chat, keys: tuple[str, ...]) -> None:
     chat.runner.refresh_defaults()
     own = {key: chat.options.get(key) for key in OPTION_KEYS}
     own |= {"system": chat.session.system, "think": chat.session.conversation.think, "context": chat.context}
+    own["image_tokens"] = chat.image_tokens
     for key in keys:
         if pairs := ModelDefaults(**{key: own[key]}).pairs():
             say(" ".join(pairs))
@@ -85,6 +95,8 @@ def _set(chat: Chat, argument: str) -> None:
             chat.session.edit(think=value)
         elif key == "context":
             chat.set_context(value)
+        elif key == "image_tokens":
+            chat.image_tokens = chat.runner.vision.max_tokens = value
         else:
             chat.options[key] = value
     _show_settings(chat, (key,))
@@ -98,6 +110,15 @@ def _model(chat: Chat, model: str) -> None:
     if model:
         chat.load(os.path.expanduser(model))  # noqa: PTH111  (it may be a name or a hub id)
     say(f"Chatting with {chat.runner.name}.")
+
+
+def _image(chat: Chat, name: str) -> None:
+    if not name:
+        raise ColibriError("name the image's file: /image FILE")
+    with suppress(ValueError):  # A terminal quotes or escapes the name of a file that is dropped on it.
+        [name] = [name] if os.path.lexists(name) else shlex.split(name)
+    chat.attach([read_image(Path(os.path.expanduser(name)))])  # noqa: PTH111  (it raises for an unknown user)
+    say(f"{name} goes with your next message.")
 
 
 def _save(chat: Chat, name: str) -> None:
@@ -135,6 +156,7 @@ COMMANDS = {
     "/system": SlashCommand(_setter("system"), "Show or change the system message", "[TEXT]"),
     "/think": SlashCommand(_setter("think"), "Show or change whether the model reasons", "[on|off]"),
     "/model": SlashCommand(_model, "Show the model, or go on with another", "[MODEL]"),
+    "/image": SlashCommand(_image, "Show the model an image, with the next message", "FILE"),
     "/save": SlashCommand(_save, "Save the conversation under a new name, and go on there", "NAME"),
     "/stats": SlashCommand(_stats, "Show the last answer's timings"),
     "/help": SlashCommand(_help, "List the commands"),

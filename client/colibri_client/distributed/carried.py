@@ -27,17 +27,17 @@ def tables_of(decoder: Decoder) -> list[TableOp]:
     return [op for op, _ in ops.ops if isinstance(op, TableOp)]
 
 
-def record_embedding(decoder: Decoder, tables: list[TableOp], tokens: int) -> Recorded:
-    ops = OpList(tokens, 0)
+def record_embedding(decoder: Decoder, tables: list[TableOp], shape: BatchShape) -> Recorded:
+    ops = OpList(shape.tokens, 0, shape.has_images)
     decoder.record_embedding(ops)
-    filled = [table._replace(out=table.out._replace(rows=tokens)) for table in tables]
+    filled = [table._replace(out=table.out._replace(rows=shape.tokens)) for table in tables]
     for table in filled:
         ops.add(table)
     return Recorded(ops, sent=by_name([decoder.residual(ops), *(table.out for table in filled)]))
 
 
 def record_layers(decoder: Decoder, shape: BatchShape) -> Recorded:
-    ops = OpList(shape.tokens, 0)
+    ops = OpList(shape.tokens, 0, shape.has_images)
     decoder.record_layers(ops)
     tables = [op.out for op, _ in ops.ops if isinstance(op, TableOp)]
     ops.ops = [(op, stage) for op, stage in ops.ops if not isinstance(op, TableOp)]

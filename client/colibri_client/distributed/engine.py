@@ -14,7 +14,7 @@ from colibri_client.engine.capacity import Capacity
 from colibri_client.engine.engine import SHORT_CHUNK, Engine, Spent
 from colibri_client.engine.node_views import NodeView
 from colibri_client.layers.decoder import Decoder
-from colibri_client.runtime.batch import Batch, BatchShape, Carried, Chunk, Recorded, Span, Work
+from colibri_client.runtime.batch import Batch, BatchShape, Carried, Chunk, Recorded, Span, Work, has_images
 from colibri_kernels.common.layout import KV_BLOCK
 from colibri_kernels.cpu.lowering import Lowering
 from colibri_kernels.ops import OpList
@@ -43,7 +43,7 @@ class ClusterEngine(Engine):
         self._tables = [*{table.out.name: table for facts in pipeline.facts for table in facts.tables}.values()]
         self._results = [*by_name(between_layers(self.decoder, OpList(1, 0)))]
         pipeline.route(self._results)
-        self._embeddings: dict[int, Batch] = {}  # by the number of tokens
+        self._embeddings: dict[BatchShape, Batch] = {}
         self._remote_bytes_read = 0
 
     @staticmethod
@@ -81,15 +81,15 @@ class ClusterEngine(Engine):
         return super().spent.plus(self._pipeline.spent)
 
     def _embed(self, chunks: list[Chunk]) -> Carried:
-        count = sum(len(chunk.tokens) for chunk in chunks)
-        batch = self._embeddings.get(count)
-        if batch is None:
-            recorded = record_embedding(self.decoder, self._tables, count)
-            batch = Batch.of(Lowering(recorded.ops, self.experts.arena_address, 0, self.experts.add_steps), recorded)
-            if count <= KEPT_EMBEDDING_TOKENS:
-                self._embeddings[count] = batch
         starts = [len(chunk.sequence.tokens) + chunk.sequence.ahead for chunk in chunks]
         spans = [Span(x.sequence, start, start + len(x.tokens)) for x, start in zip(chunks, starts, strict=True)]
+        shape = BatchShape(sum(len(chunk.tokens) for chunk in chunks), 0, 0, has_images=has_images(spans))
+        batch = self._embeddings.get(shape)
+        if batch is None:
+            recorded = record_embedding(self.decoder, self._tables, shape)
+            batch = Batch.of(Lowering(recorded.ops, self.experts.arena_address, 0, self.experts.add_steps), recorded)
+            if shape.tokens <= KEPT_EMBEDDING_TOKENS:
+                self._embeddings[shape] = batch
         batch.fill(Work([chunk._replace(outputs=0) for chunk in chunks], spans, {}))
         self._pool.run(batch.lowering.program)
         self._pool.rest()

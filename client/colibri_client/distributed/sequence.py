@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from colibri_client.distributed.messages import Position, SentChunk
 from colibri_client.distributed.pipeline import Pipeline, SentPass
-from colibri_client.distributed.stage import Reservation, Reserved
+from colibri_client.distributed.stage import Lookup, Reservation, Reserved
 from colibri_client.runtime.batch import Carried, Chunk
 from colibri_client.runtime.kv import KVSpace
 from colibri_client.runtime.sequence import Sequence
@@ -41,7 +41,8 @@ class ClusterSequence(Sequence):
         """Each daemon has a prefix cache of its own, so all go back to the longest prefix that all of them have."""
         while True:
             known = super().resume(prompt, salt, branches, most)
-            most = min(self._pipeline.ask("resume", self._key, prompt, salt, [*branches], known, self.snapshots_due))
+            lookup = Lookup(prompt, self.images.spans, salt, [*branches], known, self.snapshots_due)
+            most = min(self._pipeline.ask("resume", self._key, lookup))
             if most == known:
                 return known
             super().close()
@@ -57,11 +58,13 @@ class ClusterSequence(Sequence):
 
     def reserve_prompt(self, tokens: int) -> None:
         super().reserve_prompt(tokens)
+        if self.images.spans:
+            self._pipeline.tell("place_images", self._position, self.images.spans)
         self._reserve_on_stages("prompt", tokens)
 
     def reserve_chunk(self, tokens: int) -> int:
         """To ask the stages would empty the pipeline. They have reserved the prompt, or else free its windows."""
-        return tokens if self.ahead else super().reserve_chunk(tokens)
+        return self.images.chunk_size(self._position.tokens, tokens) if self.ahead else super().reserve_chunk(tokens)
 
     def reserve_draft(self, tokens: int) -> int:
         tokens = super().reserve_draft(tokens)

@@ -13,6 +13,7 @@ from colibri_client.engine.capacity import Capacity
 from colibri_client.engine.engine import Engine
 from colibri_client.layers.decoder import Decoder
 from colibri_client.runtime.batch import BatchShape, Carried, Chunk, Recorded
+from colibri_client.runtime.images import Images, ImageSpan
 from colibri_client.runtime.sequence import Sequence
 from colibri_kernels import KernelError
 from colibri_kernels.common.layout import KV_BLOCK
@@ -28,6 +29,17 @@ class StageFacts(NamedTuple):
     tables: list[TableOp]
     received: list[str]  # the names of the values that it needs
     forgets_positions: bool
+
+
+class Lookup(NamedTuple):
+    """A prompt to find in the prefix cache."""
+
+    prompt: list[int]
+    images: list[ImageSpan]
+    salt: str
+    branches: list[int]
+    most: int
+    snapshots_due: set[int]
 
 
 class Reserved(NamedTuple):
@@ -103,14 +115,19 @@ class Stage(Node):
         if number in self._cached:
             self._sequences[number].commit()
 
-    def resume(self, number: int, prompt: list[int], salt: str, branches: list[int], most: int, due: set[int]) -> int:
+    def resume(self, number: int, lookup: Lookup) -> int:
         """As a sequence's own. It may be called again with a lower `most`, until all stages agree."""
         self.close_sequence(Position(number, 0))
         sequence = self._sequence(Position(number, 0))
         self._cached.add(number)
-        known = sequence.resume(prompt, salt, branches, most)
-        sequence.snapshots_due = due  # A snapshot is of use only if every stage has it.
+        sequence.images = Images(lookup.images)
+        known = sequence.resume(lookup.prompt, lookup.salt, lookup.branches, lookup.most)
+        sequence.snapshots_due = lookup.snapshots_due  # A snapshot is of use only if every stage has it.
         return known
+
+    def place_images(self, position: Position, spans: list[ImageSpan]) -> None:
+        """Their embeddings come in the residual."""
+        self._sequence(position).images = Images(spans)
 
     def reserve(self, position: Position, kind: Reservation, tokens: int) -> Reserved:
         sequence = self._sequence(position)

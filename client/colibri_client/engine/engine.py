@@ -19,7 +19,7 @@ from colibri_client.experts.dispatch import Experts
 from colibri_client.layers.decoder import Decoder
 from colibri_client.layers.parts import KVLayout, Lookup, Parts
 from colibri_client.models import build_decoder
-from colibri_client.runtime.batch import Batch, BatchShape, Carried, Chunk, Recorded, Span, Work
+from colibri_client.runtime.batch import Batch, BatchShape, Carried, Chunk, Recorded, Span, Work, has_images
 from colibri_client.runtime.kv import KVSpace, StateShape, windows_of
 from colibri_client.runtime.sequence import Sequence
 from colibri_client.runtime.tables import read_rows
@@ -161,7 +161,7 @@ class Engine:
 
     @staticmethod
     def record(decoder: Decoder, shape: BatchShape) -> Recorded:
-        ops = OpList(shape.tokens, shape.outputs)
+        ops = OpList(shape.tokens, shape.outputs, shape.has_images)
         mtp = decoder.mtp if shape.is_mtp else None
         outputs = mtp.record(ops, decoder.embedding, decoder.head) if mtp and decoder.head else decoder.record(ops)
         return Recorded(ops, *outputs, decoder.state_width)
@@ -299,11 +299,13 @@ class Engine:
             self.check_tokens(chunk.tokens)
         count = sum(len(x.tokens) for x in chunks)
         end = max(len(x.sequence.tokens) + len(x.tokens) for x in chunks)
-        shape = BatchShape(count, sum(each.outputs for each in chunks), _kv_splits(count, end))
         self._require_open()
         self._warn_if_inexact(end)
         given = {lookup.input(count): self._look_up(lookup, chunks) for lookup in self.decoder.lookups}
-        batch = self._compute(Work(chunks, _spans_of(chunks), given, carried), shape, self.misses.end_forward, check)
+        spans = _spans_of(chunks)
+        outputs = sum(each.outputs for each in chunks)
+        shape = BatchShape(count, outputs, _kv_splits(count, end), has_images=has_images(spans))
+        batch = self._compute(Work(chunks, spans, given, carried), shape, self.misses.end_forward, check)
         states = batch.states
         for sequence, tokens, *_ in chunks:
             sequence.extend(tokens)

@@ -11,6 +11,7 @@ from colibri_client.chat.tokenizer import Tokenizer
 from colibri_client.chat.tools.parser import ToolCallParser
 from colibri_client.engine.engine import Engine
 from colibri_client.engine.mtp import HeadDrafts
+from colibri_client.engine.vision import Vision, spans_in
 from colibri_client.generation.drafts import MAX_DRAFT_TOKENS, Drafter
 from colibri_client.generation.options import Options
 from colibri_client.generation.output import OutputProcessor
@@ -18,6 +19,7 @@ from colibri_client.generation.reasoning_budget import budget_for
 from colibri_client.generation.report import FinishReason, FullPiece, Report
 from colibri_client.generation.sampling import Sampler, logprobs_of
 from colibri_client.runtime.batch import Chunk
+from colibri_client.runtime.images import Images
 from colibri_kernels.common.layout import KV_BLOCK
 
 _MIN_SHARED_TOKENS = 2 * KV_BLOCK  # a shorter shared prefix is not worth waiting for
@@ -37,12 +39,18 @@ class Generation:
         context: int,
         report: Report,
         calls: ToolCallParser | None,
+        vision: Vision,
         branches: Collection[int] = (),
     ) -> None:
         self.prompt = prompt
+        self._vision = vision
+        self._prepared = spans_in(prompt, tokenizer.control_tokens)
+        self._images = Images([*self._prepared])
+        self.keys = self._images.keys(prompt)  # by which the prefix cache knows it
         self.report = report
         self._options = options
-        self._branches = branches
+        # Another question may well be asked about the same image.
+        self._branches = [*branches, *(span.stop for span in self._images.spans[-1:] if branches)]
         self._vocabulary = tokenizer.size
         self._sampler = Sampler(tokenizer, prompt, options, calls.markers if calls else ())
         self._output = OutputProcessor(tokenizer, prompt, options, report, calls, self._sampler.constraint)
@@ -55,18 +63,29 @@ class Generation:
         self.prompt_done = 0  # tokens, for other threads to read
         report.prompt_tokens = len(prompt)
 
-    def begin(self, engine: Engine) -> None:
+    def begin(self, engine: Engine, check: Callable[[], None] | None = None) -> None:
+        """This runs the vision tower, if need be. `check` may raise, to give that up."""
         self._started = time.perf_counter()
         self.engine = engine
         self._sequence = sequence = self._resources.enter_context(engine.new_sequence())
+        sequence.images = self._images
         self._mtp = HeadDrafts(engine, sequence, self._options, self._vocabulary) if engine.decoder.mtp else None
         cached = 0
         if self._options.prompt_cache:
             cached = sequence.resume(self._history, self._options.cache_salt, self._branches)
         if not self.report.forwards:  # or it was preempted, and has found its own tokens
             self.report.cached_tokens = self.prompt_done = cached
+        self._embed_images(check)
         sequence.reserve_prompt(self.prompt_left)
         self._resources.callback(engine.note_prefill, None)
+
+    def _embed_images(self, check: Callable[[], None] | None) -> None:
+        if spans := [span for span in self._prepared if span.stop > len(self._sequence.tokens)]:
+            salt = self._options.cache_salt if self._options.prompt_cache else None
+            images = [self._prepared[span] for span in spans]
+            embeddings = self._vision.embed(images, self.engine.decoder.embedding.columns, salt, check)
+            self._images.embeddings.update(zip(spans, embeddings, strict=True))
+            self._resources.callback(self._images.embeddings.clear)
 
     @property
     def prompt_left(self) -> int:
@@ -92,7 +111,7 @@ class Generation:
         end = len(other._sequence.tokens) + _MIN_SHARED_TOKENS
         is_shared = self._options.prompt_cache and other._options.prompt_cache
         is_shared = is_shared and self._options.cache_salt == other._options.cache_salt
-        return is_shared and end <= len(other.prompt) and self.prompt[:end] == other.prompt[:end]
+        return is_shared and end <= len(other.prompt) and self.keys[:end] == other.keys[:end]
 
     def next_chunk(self, prompt_tokens: int, is_alone: bool = True) -> Chunk:
         """Up to `prompt_tokens` of the prompt, or else the last sampled token and a draft.
@@ -136,6 +155,7 @@ class Generation:
         self.report.prefill_seconds += now - self._started
         self._started = now
         if not self.prompt_left:
+            self._images.embeddings.clear()
             self._token, self._drafter = token, Drafter([*self._history, token], self._options.draft, self._mtp)
         return [piece] if piece else []
 

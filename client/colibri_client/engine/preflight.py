@@ -38,6 +38,9 @@ class _NoWeights:
             raise missing(name)
         check_shape(name, self._shapes[name], shape)
 
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return self._shapes[name]
+
     def matrix(self, name: str, rows: int, columns: int) -> Weight:
         self._check(name, rows, columns)
         return Weight("f32", 0, rows, columns)

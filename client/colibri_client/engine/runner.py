@@ -24,8 +24,10 @@ from colibri_client.engine.engine import SHORT_CHUNK, Engine
 from colibri_client.engine.generation import Generation
 from colibri_client.engine.limits import MAX_PREFILL_CHUNK, MAX_THREADS
 from colibri_client.engine.scheduler import Scheduler
+from colibri_client.engine.vision import Vision
 from colibri_client.generation.options import choose_options, model_defaults
 from colibri_client.generation.report import Piece, Report
+from colibri_client.images.prompts import Prompt
 from colibri_client.runtime.batch import Chunk
 from colibri_kernels import KernelError
 from colibri_kernels.common.layout import KV_BLOCK
@@ -84,6 +86,7 @@ class Runner:
             connection = on_failure.enter_context(connect_or_start(socket))
             self.socket = connection.path
             self.name, is_new = find_or_add(connection, model, may_add)
+            self.vision = Vision(self.socket, self.name, self._threads)
             try:
                 self._attach(connection)
             except _UnloadableError:
@@ -185,15 +188,15 @@ class Runner:
     @functools.cached_property
     def template(self) -> ChatTemplate:
         self.require_task("generation")
-        return ChatTemplate(self._documents, self.tokenizer)
+        return ChatTemplate(self._documents, self.tokenizer, self.vision.preprocessor)
 
     def encode_chat(
         self,
-        messages: Sequence[Mapping[str, str]],
+        messages: Sequence[Mapping[str, object]],
         think: bool | None = None,
         time: datetime | None = None,
         context: Context | None = None,
-    ) -> list[int]:
+    ) -> Prompt:
         """As the template's `encode`, with the stored `system` and `think` where the caller gives none."""
         think = self.defaults.think if think is None else think
         return self.template.encode(messages, think, time, context or self.context, self.defaults.system)
@@ -234,7 +237,7 @@ class Runner:
 
             options = replace(options, grammar=answer_in_messages(self.tokenizer, options.grammar))
         branches = self._likely_branches(prompt) if self.engine.forgets_positions else []
-        return Generation(self.tokenizer, prompt, options, self.context.tokens, report, calls, branches)
+        return Generation(self.tokenizer, prompt, options, self.context.tokens, report, calls, self.vision, branches)
 
     def _likely_branches(self, prompt: list[int]) -> list[int]:
         try:

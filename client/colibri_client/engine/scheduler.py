@@ -250,8 +250,16 @@ class Scheduler:
         except Exception as error:
             self._fail([job], error, "request")
             return
+
+        def check() -> None:
+            if job.is_cancelled:
+                raise _AbandonedError
+
         try:
-            job.generation.begin(self._model.engine)
+            job.generation.begin(self._model.engine, check)
+        except _AbandonedError:
+            self._end(job)
+            return
         except NodeLostError:
             job.generation.close()
             raise

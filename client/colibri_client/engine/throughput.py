@@ -63,7 +63,7 @@ class ThroughputScheduler(Scheduler):
             if prompt_room <= 0 or len(self.active) >= self.max_active or job.is_blocked:
                 break
             length = self._expected_length(job)
-            shared = common_length(job.generation.prompt, self.active[-1].generation.prompt)
+            shared = common_length(job.generation.keys, self.active[-1].generation.keys)
             if not plan.has_room(length, shared):
                 break
             self._begin(job)
@@ -99,7 +99,7 @@ class ThroughputScheduler(Scheduler):
             if not generation.prompt_left:
                 chunks[job] = _with_shorter_draft(generation.next_chunk(0, is_alone=len(self.active) == 1), draft_room)
                 draft_room -= chunks[job].drafted
-            elif prompt_room:
+            elif prompt_room > 0:
                 chunks[job] = generation.next_chunk(prompt_room)
                 prompt_room -= len(chunks[job].tokens)
         return chunks

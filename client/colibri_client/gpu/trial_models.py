@@ -29,6 +29,7 @@ from colibri_client.layers.short_convolution import ShortConvolution
 from colibri_client.layers.sinkhorn_streams import SinkhornMixer, SinkhornStreams, hyper_connected
 from colibri_client.layers.sparse_attention import GroupIndexer, SparseAttention
 from colibri_client.layers.streams import HyperConnection, StreamMixer, Streams
+from colibri_client.layers.vision import PlainMlp
 from colibri_kernels.common.layout import padded
 from colibri_kernels.cuda.tuning import VECTOR_MAX_TOKENS
 from colibri_kernels.ops import GELU_TANH, SILU, Activation, OpList, dense
@@ -77,6 +78,21 @@ def core_trials(kv_encoding: str) -> Iterator[Trial]:
         ops = OpList(tokens, 2)
         Decoder(table, sublayers, Layer(parts, 0, _DIM, 1e-6).norm(""), table, 512, logit_cap=3.0).record(ops)
         yield Trial(ops, weights, spans, _VOCABULARY)
+    yield _image_trial(kv_encoding)
+
+
+def _image_trial(kv_encoding: str) -> Trial:
+    """Attention whose tokens see each other, in a window, and a vision tower's MLP."""
+    spans = [range(250, 260), range(3)]
+    weights = RandomWeights("f32")
+    layer = Layer(Parts(weights, weights, KVLayout(is_quantised=kv_encoding == "f16")), 0, _DIM, 1e-6)
+    attention = Attention(layer, Heads(2, 1, 12), Rope(8, 1e4), window=7, sees_images_whole=True)
+    ops = OpList(sum(map(len, spans)), 0, has_images=True)
+    residual = ops.buffer("residual", padded(_DIM))
+    ops.add(dense.Embed(weights.matrix("", _VOCABULARY, _DIM), 1.0, residual))
+    for sublayer in (attention, PlainMlp(layer, 40)):
+        sublayer.record(ops, residual, 1.0, residual)
+    return Trial(ops, weights, spans, _VOCABULARY)
 
 
 def hybrid_trials(kv_encoding: str) -> Iterator[Trial]:

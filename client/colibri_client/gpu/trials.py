@@ -56,6 +56,9 @@ class RandomWeights:
         self.data += bytes(offset - len(self.data)) + part.tobytes()
         return offset
 
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        raise KeyError(name)  # It has a tensor of any shape.
+
     def matrix(self, name: str, rows: int, columns: int) -> Weight:
         values = self.random.standard_normal((rows, columns), np.float32) / np.float32(math.sqrt(columns))
         stored = self._encode(self._encoding, values)
@@ -139,6 +142,7 @@ class Trial:
         host = Lowering(ops, self._arena.ctypes.data, 0, self._add_expert_steps)
         host.token_ids[:] = self._token_ids
         host.positions[:] = np.concatenate([np.array(span) for span in self._spans])
+        host.last_positions[:] = np.repeat([span.stop - 1 for span in self._spans], [len(x) for x in self._spans])
         host.output_rows[:] = host.rows[ops.tokens - ops.outputs :]
         host.block_tables[:] = np.repeat([table.ctypes.data for table in tables], [len(span) for span in self._spans])
         for operand, values in self.given.items():

@@ -47,6 +47,7 @@ class Attention:
         values_from: str = "v",
         is_interleaved: bool = False,  # RoPE pairs neighbours
         is_gated: bool = False,  # each head's query is followed by the gates of its output
+        sees_images_whole: bool = False,  # an image's token sees the later ones too, if its tower says so
     ) -> None:
         if heads.queries % heads.kv or rope.dim % 2 or not 0 < rope.dim <= heads.dim <= MAX_HEAD_DIM:
             raise ColibriError(
@@ -72,6 +73,7 @@ class Attention:
         self._output_bias = zero_padded(layer.vector("self_attn.o_proj.bias", layer.dim)) if has_output_bias else None
         self._sinks = sinks
         self._is_interleaved = is_interleaved
+        self._sees_images_whole = sees_images_whole
         self._reserve_kv(layer.parts.kv, window)
 
     def _reserve_kv(self, layout: KVLayout, window: int | None) -> None:
@@ -82,7 +84,8 @@ class Attention:
         ops.add(attention.AppendKV(qkv, self._rope.record(ops), self._is_interleaved, self._heads, self._kv))
 
     def _attend(self, ops: OpList, qkv: Buffer, out: Buffer) -> None:
-        ops.add(attention.Attend(qkv, self._heads, self._kv, self._window, self._scale, out, self._sinks))
+        op = attention.Attend(qkv, self._heads, self._kv, self._window, self._scale, out, self._sinks)
+        ops.add(op._replace(sees_ahead=self._sees_images_whole and ops.has_images))
 
     def write_kv(self, ops: OpList, residual: Buffer) -> tuple[Buffer, Buffer]:
         """Store keys and values in the cache. Return the projection's output, and the queries, keys and values."""

@@ -51,6 +51,8 @@ class Decoder(NamedTuple):
         dim = self.embedding.columns
         residual = self.residual(ops)
         ops.add(dense.Embed(self.embedding, self.embedding_scale, residual))
+        if ops.has_images:
+            ops.add(dense.PlaceImages(residual, dim))
         for first in range(dim, self.streams * dim, dim):
             ops.add(dense.Copy(residual, dim, residual, first))
 

@@ -45,6 +45,7 @@ class Rope(NamedTuple):
     divisors: tuple[float, ...] = ()  # of each pair's frequency
     llama3: Llama3Scaling | None = None
     is_reversed: bool = False
+    axes: tuple[int, ...] = ()  # in a model that sees images, which of a token's positions each pair takes
 
     def reversed(self) -> "Rope":
         """It turns the other way."""
@@ -57,7 +58,7 @@ class Rope(NamedTuple):
         stored = weights.vector(_STORED_DIVISORS, self.dim // 2)
         return self._replace(divisors=tuple((stored * np.array(self.divisors or 1.0)).tolist()))
 
-    def _frequencies(self) -> Floats1D:
+    def frequencies(self) -> Floats1D:
         # Rounded to float32 at the same places as in transformers: far positions magnify the last bit.
         exponents = np.arange(0, self.dim, 2, dtype=np.float32) / np.float32(self.dim)
         periods = (self.theta ** exponents.astype(np.float64)).astype(np.float32)
@@ -88,5 +89,6 @@ class Rope(NamedTuple):
         """Record the pass's RoPE table, once for all layers that have these parameters. `shift` moves the positions."""
         table = ops.buffer(f"table of {self}, shifted by {shift}", self.dim)
         if ops.is_first_use(table):
-            ops.add(attention.FillRopeTable(self._frequencies(), self.gain, table, shift))
+            axes = np.array(self.axes) if self.axes else None
+            ops.add(attention.FillRopeTable(self.frequencies(), self.gain, table, shift, axes))
         return table

@@ -18,7 +18,7 @@ class Model:
 
     def chat(
         self,
-        messages: Sequence[Mapping[str, str]],
+        messages: Sequence[Mapping[str, object]],
         *,
         max_tokens: int | None = None,
         temperature: float | None = None,
@@ -32,6 +32,8 @@ class Model:
         prompt_cache: bool = True,
     ) -> Iterator[Piece]:
         """Stream the answer to `messages`, each with a "role" and a "content". Stop iterating to cancel it.
+
+        A user's message may also have "images": paths, files' bytes or PIL images, which come before its text.
 
         What is left out comes from `colibrid set`, or the model's generation_config.json, or else is our default.
         `think` turns reasoning on or off, where the model's chat template has a switch. Without `prompt_cache`, no

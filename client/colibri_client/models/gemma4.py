@@ -1,4 +1,4 @@
-"""Google's multimodal Gemma 4 MoE, of which we run the text model."""
+"""Google's multimodal Gemma 4 MoE. Its vision tower is in `towers`."""
 
 from msgspec import Struct
 

@@ -92,6 +92,7 @@ def _attention(config: Config, layer: Layer) -> Sublayer:
         norms=query_key_norms(layer, heads.dim, heads.dim) | {"v": RmsNorm(np.ones(heads.dim, np.float32), layer.eps)},
         window=None if is_full else config.sliding_window,
         values_from="k" if is_full and config.attention_k_eq_v else "v",
+        sees_images_whole=not is_full,
     )
     return Sandwich([attention], layer.norm("post_attention_layernorm"))
 

@@ -1,4 +1,4 @@
-"""Alibaba's multimodal dense Qwen3.5 and 3.6, of which we run the text model."""
+"""Alibaba's multimodal dense Qwen3.5 and 3.6. Its vision tower is in `towers`."""
 
 from colibri_client.layers.decoder import Decoder
 from colibri_client.layers.parts import Parts

@@ -1,4 +1,4 @@
-"""The text model of Alibaba's Qwen3.5 and 3.6 MoE. With no image, the three positions of its RoPE are all the same."""
+"""The text model of Alibaba's Qwen3.5 and 3.6 MoE."""
 
 from colibri_client.layers.decoder import Decoder
 from colibri_client.layers.parts import Parts

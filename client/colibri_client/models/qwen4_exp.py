@@ -1,4 +1,4 @@
-"""Alibaba's multimodal Qwen3.8-Flash-Next, of which we run the text model."""
+"""Alibaba's multimodal Qwen3.8-Flash-Next. Its vision tower is in `towers`."""
 
 from colibri_client.layers.decoder import Decoder
 from colibri_client.layers.parts import Parts

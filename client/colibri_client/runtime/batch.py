@@ -35,6 +35,10 @@ class Span(NamedTuple):
     state_slots: Ints1D | None = None  # addresses of recurrent state: before the first token, and after each
 
 
+def has_images(spans: list[Span]) -> bool:
+    return any(span.sequence.images.any_within(span.start, span.stop) for span in spans)
+
+
 class Work(NamedTuple):
     """The inputs of one pass."""
 
@@ -49,6 +53,7 @@ class BatchShape(NamedTuple):
     outputs: int
     splits: int  # that the CPU's attention computes in parallel
     is_mtp: bool = False
+    has_images: bool = False
 
 
 class Recorded(NamedTuple):
@@ -74,13 +79,14 @@ class Batch(NamedTuple):
     states: Floats2D | None  # hidden states, for an MTP head
     received: Carried
     sent: Carried
+    has_images: bool
 
     @classmethod
     def of(cls, lowering: Lowering, recorded: Recorded) -> Self:
         states = lowering.array(recorded.states)[:, : recorded.dim] if recorded.states else None
         received = {name: lowering.arrays(operand)[0] for name, operand in recorded.received.items()}
         sent = {name: lowering.arrays(operand)[0] for name, operand in recorded.sent.items()}
-        return cls(lowering, lowering.array(recorded.logits), states, received, sent)
+        return cls(lowering, lowering.array(recorded.logits), states, received, sent, recorded.ops.has_images)
 
     def fill(self, work: Work) -> None:
         inputs = self.lowering
@@ -91,7 +97,7 @@ class Batch(NamedTuple):
             inputs.positions[row:end] = inputs.rows[: len(tokens)] + span.start
             inputs.block_tables[row:end] = sequence.table.ctypes.data
             inputs.token_types[row:end] = token_types or 0
-            inputs.last_positions[row:end] = span.stop - 1
+            self._fill_positions(span, slice(row, end))
             inputs.output_rows[output : output + outputs] = inputs.rows[end - outputs : end]
             if span.state_slots is not None:
                 inputs.state_sources[row:end] = span.state_slots[:-1]
@@ -102,6 +108,14 @@ class Batch(NamedTuple):
             inputs.array(buffer)[:, : values.shape[1]] = values
         for name, array in self.received.items():
             array[:] = (work.carried or {})[name]
+
+    def _fill_positions(self, span: Span, rows: slice) -> None:
+        inputs, images = self.lowering, span.sequence.images
+        inputs.last_positions[rows] = images.last_positions(span.start, span.stop) if self.has_images else span.stop - 1
+        for shift, positions in inputs.positions_by_axis.items():
+            positions[rows] = images.positions_by_axis(span.start + shift, span.stop + shift)
+        if inputs.image_rows is not None:
+            inputs.image_rows[rows] = images.addresses(span.start, span.stop)
 
     @property
     def scratch_bytes(self) -> int:

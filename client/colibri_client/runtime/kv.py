@@ -80,7 +80,7 @@ class KVRoom(NamedTuple):
 class PartialBlock(NamedTuple):
     """The unfinished block that an answer ended in. The daemon shares only full blocks, so we keep this one."""
 
-    tokens: list[int]  # from the first of the sequence
+    keys: list[int]  # of the tokens from the first of the sequence
     number: int
     state: Bytes1D
     salt: bytes

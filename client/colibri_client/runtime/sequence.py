@@ -6,11 +6,11 @@ each one that fills: from then on that block is read-only, and any of this user'
 
 import hashlib
 from collections.abc import Collection
-from contextlib import suppress
 from typing import Self
 
 import numpy as np
 
+from colibri_client.runtime.images import Images
 from colibri_client.runtime.kv import KVSpace, PartialBlock, packed
 from colibri_client.runtime.recurrent import RecurrentState
 from colibri_kernels.common.layout import KV_BLOCK, Floats2D, Ints1D, ceil_div
@@ -33,6 +33,7 @@ class Sequence:
 
     def __init__(self, space: KVSpace) -> None:
         self._space = space
+        self.images = Images()  # Give it any before its first token.
         self._start()
 
     def _start(self) -> None:
@@ -68,10 +69,11 @@ class Sequence:
         self.reserve(0)  # recurrent state first, since matched blocks may take all the room that is left
         length = len(prompt)
         prompt = prompt if most is None else prompt[: most + 1]
+        keys = self.images.keys(prompt)
         found: list[int] = []
         for start in range(0, len(prompt), _BLOCKS_PER_REQUEST * KV_BLOCK):
             if len(found) * KV_BLOCK == start:
-                part = prompt[start : start + _BLOCKS_PER_REQUEST * KV_BLOCK + 1]
+                part = keys[start : start + _BLOCKS_PER_REQUEST * KV_BLOCK + 1]
                 found += self._space.ask_for_blocks(protocol.MatchKV(self.number, packed(part), self._salt))
         last = max(0, max(branches, default=0)) // KV_BLOCK
         self._kept_blocks = (max(0, last - self._space.windows.blocks), last)
@@ -96,7 +98,7 @@ class Sequence:
         self.tokens = prompt[: len(found) * KV_BLOCK]
         tail = space.tail
         if tail and tail.number == len(found) and tail.salt == self._salt:
-            kept = min(common_length(tail.tokens, prompt) - space.lookahead, len(prompt) - 1)
+            kept = min(common_length(tail.keys, self.images.keys(prompt)) - space.lookahead, len(prompt) - 1)
             if kept > len(self.tokens):
                 self.reserve(1)
                 space.blocks.at(self.table[-1])[:] = tail.state
@@ -105,7 +107,7 @@ class Sequence:
     def _resume_at_snapshot(self, state: RecurrentState, prompt: list[int], found: list[int], due: set[int]) -> None:
         matched = len(found) * KV_BLOCK
         end = min(matched + KV_BLOCK, len(prompt) - 1) + self._space.lookahead
-        position = self._latest_snapshot = state.restore(prompt[matched:end])
+        position = self._latest_snapshot = state.restore(self.images.keys(prompt[matched:end], matched))
         if position:
             self._adopt(found[: (position - 1) // KV_BLOCK])
             self.tokens = prompt[:position]
@@ -126,14 +128,20 @@ class Sequence:
         self.reserve(min(1, tokens) if self._space.windows.ranges else tokens)
 
     def reserve_chunk(self, tokens: int) -> int:
-        """Make room for as many of these as fit, and return their number. It raises if none does."""
-        while tokens > 1:
-            with suppress(ColibriError):
-                self.reserve(tokens)
-                return tokens
-            tokens //= 2
-        self.reserve(tokens)
-        return tokens
+        """Make room for as many of these as fit, and return their number. It raises if none does.
+
+        The number is larger if the chunk would otherwise be a part of an image that can't be split.
+        """
+        while True:
+            count = self.images.chunk_size(len(self.tokens), tokens)
+            try:
+                self.reserve(count)
+            except ColibriError:
+                if tokens <= 1:
+                    raise
+                tokens //= 2
+            else:
+                return count
 
     def reserve(self, tokens: int) -> None:
         """Make room for this many more tokens."""
@@ -198,7 +206,8 @@ class Sequence:
             last = min(full_blocks, first + _BLOCKS_PER_REQUEST)
             space.blocks.set_writable(self.table[first:last].tolist(), False)
             tokens = self.tokens[first * KV_BLOCK : last * KV_BLOCK + space.lookahead]
-            self.table[first:last] = space.ask_for_blocks(protocol.CommitKV(self.number, packed(tokens)))
+            keys = self.images.keys(tokens, first * KV_BLOCK)
+            self.table[first:last] = space.ask_for_blocks(protocol.CommitKV(self.number, packed(keys)))
             self._committed_blocks = last
         self._following = [] if next_token is None else [next_token]
         for position in sorted(each for each in self.snapshots_due if each <= len(self.tokens)):
@@ -214,7 +223,7 @@ class Sequence:
         tokens = [*self.tokens[blocks * KV_BLOCK : final], *self._following][:length]
         if state and position in state and len(tokens) == length and blocks >= self._trimmed_blocks:
             state.last_block(position)[:] = self._space.blocks.at(self.table[blocks])
-            state.take_snapshot(position, blocks, tokens, is_needed_again)
+            state.take_snapshot(position, blocks, self.images.keys(tokens, blocks * KV_BLOCK), is_needed_again)
             self._latest_snapshot = position
 
     def close(self) -> None:
@@ -229,7 +238,7 @@ class Sequence:
             len(self.tokens)
         ):
             state = space.blocks.at(self.table[self._committed_blocks]).copy()
-            space.tail = PartialBlock(self.tokens[:final], self._committed_blocks, state, self._salt)
+            space.tail = PartialBlock(self.images.keys(self.tokens[:final]), self._committed_blocks, state, self._salt)
         space.blocks.set_writable(self.table[self._committed_blocks :].tolist(), False)
         self.table = self.table[:0]
         space.close(self.number)

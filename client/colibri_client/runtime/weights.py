@@ -71,6 +71,10 @@ class Weights:
         if name not in self._dense:
             raise missing(name)
 
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        self._require(name)
+        return self._dense[name].shape
+
     def matrix(self, name: str, rows: int, columns: int) -> Weight:
         self._require(name)
         return find_matrix(self._dense, name, rows, columns)

@@ -1,4 +1,4 @@
-"""Google's multimodal Gemma 4 MoE, of which we run the text model. Its GGUFs hold only that."""
+"""Google's multimodal Gemma 4 MoE. Its GGUFs hold only the text model."""
 
 from colibrid.formats.families import gemma4_text
 

@@ -57,6 +57,7 @@ FAMILY = Family(
     Architecture("gemma4", _gguf_config, _TENSORS, OUTER | ROPE_DIVISORS, has_sliding_window=True),
     defaults={"enable_moe_block": False, "hidden_size_per_layer_input": 256, "sliding_window": 512},
     top_k_key="top_k_experts",
+    tower="gemma4",
     supported={
         **COMMON_OPTIONS,
         "enable_moe_block": (True,),

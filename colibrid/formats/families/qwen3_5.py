@@ -1,4 +1,4 @@
-"""Alibaba's multimodal dense Qwen3.5 and 3.6, of which we run the text model. Its GGUFs hold only that."""
+"""Alibaba's multimodal dense Qwen3.5 and 3.6. Its GGUFs hold only the text model."""
 
 from colibrid.formats.families import qwen3_5_text
 

@@ -1,4 +1,4 @@
-"""Alibaba's multimodal Qwen3.5 and 3.6 MoE, of which we run the text model. Its GGUFs hold only that."""
+"""Alibaba's multimodal Qwen3.5 and 3.6 MoE. Its GGUFs hold only the text model."""
 
 from colibrid.formats.families import qwen3_5_moe_text
 

@@ -22,6 +22,7 @@ ARCHITECTURE = Architecture(
 )
 FAMILY = HYBRID._replace(
     gguf=ARCHITECTURE,
+    tower="qwen3_5",
     more_rope_keys=("mrope_section", "mrope_interleaved"),  # they say which position each pair takes in an image
     aliases={"model.language_model.": "model.", "model.mtp.": "mtp."},
     ignored=(*HYBRID.ignored, "model.visual."),

@@ -1,4 +1,4 @@
-"""Alibaba's multimodal Qwen3.8-Flash-Next, of which we run the text model. Its GGUFs hold only that."""
+"""Alibaba's multimodal Qwen3.8-Flash-Next. Its GGUFs hold only the text model."""
 
 from colibrid.formats.families import qwen4_exp_text
 

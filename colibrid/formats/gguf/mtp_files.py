@@ -46,13 +46,13 @@ def heads_beside(path: Path) -> dict[str, FileStamp]:
     return stamps
 
 
-def _letters(name: object) -> str:
+def letters_of(name: object) -> str:
     return re.sub(r"[\W_]", "", name.casefold()) if isinstance(name, str) else ""
 
 
 def _is_named_after(head: str, model: str) -> bool:
     names = (quant_name_of(head).model[len(PREFIX) :], quant_name_of(model).model)
-    return len({_letters(_SIZE_LABEL.sub("", each)) for each in names}) == 1
+    return len({letters_of(_SIZE_LABEL.sub("", each)) for each in names}) == 1
 
 
 def _in_order_of_trial(names: Iterable[str], model: str) -> list[str]:
@@ -89,12 +89,12 @@ def pair(headers: list[Header], names: Iterable[str], read: Callable[[str], Head
     if manifest.mtp_layer is not None or not FAMILIES[manifest.family].has_mtp:
         return Pairing(manifest, [])
     model = headers[0]
-    title = _letters(model.metadata.get("general.name"))
+    title = letters_of(model.metadata.get("general.name"))
     for name in _in_order_of_trial(names, model.path.name):
         belongs = _is_named_after(name, model.path.name)
         try:
             head = [read(each) for each in split_names(name)]
-            belongs = belongs or (bool(title) and title == _letters(head[0].metadata.get("general.name")))
+            belongs = belongs or (bool(title) and title == letters_of(head[0].metadata.get("general.name")))
             if belongs:
                 _require_same_model(model, head[0])
                 return Pairing(with_head(manifest, headers, head), split_names(name))

@@ -32,6 +32,7 @@ LIBRARIES = {
     "block_residuals": ("block_residuals",),
     "clipping": ("clipping",),
     "gelu": ("gelu",),
+    "images": ("images",),
     "transposed": ("transposed",),
     "int3": ("int3",),
     "containers": ("row_encodings",),

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from colibri_kernels import KernelError
-from colibri_kernels.common.layout import ATTENTION, OTHER, Floats2D, Ints2D, activation_width, padded, zeros
+from colibri_kernels.common.layout import ATTENTION, OTHER, Floats2D, Ints1D, Ints2D, activation_width, padded, zeros
 from colibri_kernels.cpu import steps
 from colibri_kernels.cpu.program import Program
 from colibri_kernels.cpu.steps import attention as attention_steps
@@ -61,14 +61,18 @@ class Lowering:
         self._add_expert_steps = add_expert_steps
         self._scratch: dict[Hashable, Any] = {}
         self.rows = np.arange(op_list.tokens)
-        self.inputs = zeros(2 * op_list.tokens + op_list.outputs, np.int64)  # in one piece, for a GPU to copy
-        self.token_ids, self.positions, self.output_rows = np.split(self.inputs, [op_list.tokens, 2 * op_list.tokens])
+        self.inputs = zeros(3 * op_list.tokens + op_list.outputs, np.int64)  # in one piece, for a GPU to copy
+        # A token's last position is the farthest that it sees, in attention that isn't causal.
+        self.token_ids, self.positions, self.last_positions = self.inputs[: 3 * op_list.tokens].reshape(3, -1)
+        self.output_rows = self.inputs[3 * op_list.tokens :]
         self.block_tables = np.zeros(op_list.tokens, np.int64)  # for each token, the address of its sequence's
         # For each token, the addresses of its sequence's recurrent state before it, and after it.
         self.state_addresses = np.zeros((2, op_list.tokens), np.int64)
         self.state_sources, self.state_targets = self.state_addresses
-        # For an encoder: each token's type, and the last position of its sequence.
-        self.token_types, self.last_positions = np.zeros((2, op_list.tokens), np.int64)
+        self.token_types = np.zeros(op_list.tokens, np.int64)  # for an encoder
+        # These two are there only if an op reads them.
+        self.image_rows: Ints1D | None = None  # the address of each token's embedding, or 0 if it is text
+        self.positions_by_axis: dict[int, Ints2D] = {}  # for each shift, those of the token that lies so far ahead
         self.program = self.lower(op_list.ops)
 
     def array(self, buffer: Buffer) -> Floats2D:
@@ -158,6 +162,9 @@ class Lowering:
         match op:
             case dense.Embed():
                 steps.embed(program, self._matrix(op.table), self.token_ids, op.scale, array(op.out))
+            case dense.PlaceImages():
+                self.image_rows = np.zeros(self._tokens, np.int64)
+                steps.replace_rows(program, self.image_rows, op.columns, array(op.x))
             case dense.RmsNorm():
                 rows = self.output_rows if op.only_outputs else self.rows
                 steps.rms_norm(program, array(op.x), rows, op.weight, op.eps, array(op.out))
@@ -175,6 +182,8 @@ class Lowering:
                 steps.grouped_linear(program, self._matrix(op.weight), array(op.x), array(op.parts), array(op.out))
             case dense.Gate():
                 steps.gate(program, array(op.gate_and_up), op.columns, op.activation, array(op.out))
+            case dense.Activate():
+                steps.activate(program, array(op.x), op.columns, op.activation, array(op.out))
             case dense.ApplyGate():
                 steps.apply_gate(program, array(op.x), array(op.gates), op.columns, op.is_silu)
             case dense.Gather():
@@ -199,9 +208,7 @@ class Lowering:
         array = self.array
         match op:
             case attention.FillRopeTable():
-                attention_steps.fill_rope_table(
-                    program, self.positions, op.frequencies, op.gain, array(op.out), op.shift
-                )
+                self._fill_rope_table(program, op)
             case attention.Rotate():
                 table = array(op.table)
                 attention_steps.rotate(program, array(op.x), op.first, op.heads, op.stride, table, op.is_interleaved)
@@ -233,6 +240,14 @@ class Lowering:
                 return False
         return True
 
+    def _fill_rope_table(self, program: Program, op: attention.FillRopeTable) -> None:
+        table = (op.frequencies, op.gain, self.array(op.out))
+        if op.axes is None:
+            attention_steps.fill_rope_table(program, self.positions, *table, op.shift)
+        else:
+            positions = self.positions_by_axis.setdefault(op.shift, np.zeros((self._tokens, attention.AXES), np.int64))
+            attention_steps.fill_rope_table_by_axis(program, positions, op.axes, *table)
+
     def _selected(self, selection: attention.Selection | None) -> Ints2D | None:
         return self._selector(selection).positions if selection else None
 
@@ -242,8 +257,9 @@ class Lowering:
         attention_steps.attend(
             program,
             *(self.array(op.qkv), op.heads, self._location(op.kv), op.window, op.scale),
-            *(self._partials(op.heads.queries, op.heads.dim), self.array(op.out)),
+            *(steps.NO_ROWS if op.sees_ahead else self._partials(op.heads.queries, op.heads.dim), self.array(op.out)),
             *(sinks, self._optional(op.relative_states), relative_table),
+            self.last_positions if op.sees_ahead else None,
         )
 
     def _attend_latent(self, program: Program, op: attention.AttendLatent) -> None:

@@ -35,7 +35,7 @@ Device = TypeVar("Device")
 # These need only the positions. They stay on the CPU on purpose, since their sines and logarithms are the C library's.
 _TABLES = attention.FillRopeTable | attention.FillLogScales
 
-# An op that has no row here runs on the CPU.
+# An op that has no row here runs on the CPU. So does `PlaceImages`, whose rows lie in RAM.
 LOWERINGS: dict[type, Callable[[Workspace, Any], list[Launch]]] = {
     dense.Embed: dense_launches.embed,
     dense.RmsNorm: dense_launches.rms_norm,
@@ -45,6 +45,7 @@ LOWERINGS: dict[type, Callable[[Workspace, Any], list[Launch]]] = {
     dense.MatmulAdd: dense_launches.matmul_add,
     dense.GroupedMatmul: dense_launches.grouped_matmul,
     dense.Gate: dense_launches.gate,
+    dense.Activate: dense_launches.activate,
     dense.ApplyGate: dense_launches.apply_gate,
     dense.Gather: dense_launches.gather,
     dense.Quantize: dense_launches.quantize,

@@ -34,9 +34,10 @@ class Workspace:
         self.has_tensor_cores = has_tensor_cores
         self._memory = memory
         self._addresses: dict[Hashable, int] = {}
-        self.inputs = self.token_ids = memory.allocate(8 * (2 * tokens + outputs))
+        self.inputs = self.token_ids = memory.allocate(8 * (3 * tokens + outputs))
         self.positions = self.inputs + 8 * tokens
-        self.output_rows = self.inputs + 16 * tokens
+        self.last_positions = self.inputs + 16 * tokens
+        self.output_rows = self.inputs + 24 * tokens
         self.block_tables = memory.allocate(8 * tokens)
         self.state_addresses = memory.allocate(16 * tokens)  # every token's source, and then every token's target
         self.rows = memory.constant(np.arange(1 << tokens.bit_length()))  # so that many batches share one

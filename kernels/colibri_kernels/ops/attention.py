@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
-from colibri_kernels.common.layout import Floats1D, Floats2D
+from colibri_kernels.common.layout import Floats1D, Floats2D, Ints1D
 from colibri_kernels.ops.operands import Buffer, Weight
 
 NO_WINDOW = 1 << 40
+TIME, ROW, COLUMN, AXES = range(4)
 
 
 class Heads(NamedTuple):
@@ -47,6 +48,8 @@ class FillRopeTable(NamedTuple):
     gain: float
     out: Buffer
     shift: int = 0  # added to each position
+    # In a model that sees images, a token has a time, a row and a column. This says which of them each pair takes.
+    axes: Ints1D | None = None
 
 
 class FillLogScales(NamedTuple):
@@ -101,6 +104,7 @@ class Attend(NamedTuple):
     # A score may gain the product of its head's relative state with its distance's column of `relative_table`.
     relative_states: Buffer | None = None
     relative_table: Floats2D | None = None  # from the farthest distance to 0, with a vector of zeros on either side
+    sees_ahead: bool = False  # up to each token's last position, such as its image's end. The window starts as before
 
 
 class AppendLatent(NamedTuple):

@@ -15,6 +15,13 @@ class Embed(NamedTuple):
     out: Buffer
 
 
+class PlaceImages(NamedTuple):
+    """The first `columns` of each image token's row become its embedding. Other rows stay."""
+
+    x: Buffer
+    columns: int
+
+
 class RmsNorm(NamedTuple):
     """`out` gets activations: of every token, or only of those that want logits."""
 
@@ -78,6 +85,15 @@ class Gate(NamedTuple):
     """`out` gets activations: activation(gate) * up, where each of the two has `columns` columns."""
 
     gate_and_up: Buffer
+    columns: int
+    activation: Activation
+    out: Buffer
+
+
+class Activate(NamedTuple):
+    """As `Gate`, where up is 1."""
+
+    x: Buffer
     columns: int
     activation: Activation
     out: Buffer

@@ -18,9 +18,10 @@ class OpList:
     Ops name no token id, position, KV block or state. Those are the pass's inputs, and change each time that it runs.
     """
 
-    def __init__(self, tokens: int, outputs: int) -> None:
+    def __init__(self, tokens: int, outputs: int, has_images: bool = False) -> None:
         self.tokens = tokens
         self.outputs = outputs
+        self.has_images = has_images
         self.ops: list[tuple[Op, Stage]] = []
         self._stage: Stage = "other"
         self._written: set[Buffer] = set()

@@ -16,18 +16,19 @@ from colibri_client.api.generation_request import (
     Json,
     ResponseWriter,
     checked_toolset,
+    image_part,
     left_out,
-    text_only,
+    unsupported_content,
 )
 from colibri_client.api.shared_fields import ConversationBody
-from colibri_client.chat.messages import MAX_MESSAGES, MAX_TOOLS, Call, Message, Tool, Toolset
+from colibri_client.chat.messages import MAX_MESSAGES, MAX_TOOLS, Call, Message, Part, Tool, Toolset, message_of
 from colibri_client.engine.runner import Runner
 from colibri_client.grammar.json_types import Schema
 from colibrid.common.errors import ColibriError
 
 # Claude Code starts its system prompt with this line. It differs between requests, and would spoil every prefix.
 _ATTRIBUTION = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)
-_NOT_TEXT = ("thinking", "redacted_thinking", "tool_use", "tool_result")
+_NOT_CONTENT = ("thinking", "redacted_thinking", "tool_use", "tool_result")
 
 
 class _Block(Struct):
@@ -40,25 +41,33 @@ class _Block(Struct):
     tool_use_id: str = ""
     is_error: bool | None = None
     content: Any = None  # its shape depends on the type
+    source: Any = None  # likewise
 
 
 def _blocks(content: str | list[_Block]) -> list[_Block]:
     return [_Block("text", content)] if isinstance(content, str) else content
 
 
-def _text(blocks: list[_Block]) -> str:
-    if others := [block.type for block in blocks if block.type != "text"]:
-        raise text_only(others[0])
-    return "\n".join(block.text for block in blocks if block.text)  # a stream may have had empty ones
+def _parts(blocks: list[_Block], is_result: bool = False) -> Iterator[Part]:
+    for block in blocks:
+        if block.type == "image":
+            yield image_part(block.source.get("data") if isinstance(block.source, dict) else None, is_result)
+        elif block.type != "text":
+            raise unsupported_content(block.type)
+        elif block.text:  # a stream may have had empty ones
+            yield block.text
 
 
-def _result_text(result: _Block) -> str:
+def _result_message(result: _Block) -> Message:
     content = result.content or ""
     if not isinstance(content, str):
         given = convert(content, list[Json], "a tool_result")
-        as_text = [each if each.get("type") == "text" else {"type": "text", "text": left_out(each)} for each in given]
-        content = _text(convert(as_text, list[_Block], "a tool_result"))
-    return f"Error: {content}" if result.is_error else content
+        usable = [x if x.get("type") in ("text", "image") else {"type": "text", "text": left_out(x)} for x in given]
+        content = convert(usable, list[_Block], "a tool_result")
+    message = message_of("tool", _parts(_blocks(content), is_result=True), call_id=result.tool_use_id)
+    if result.is_error:
+        message.content = f"Error: {message.content}"
+    return message
 
 
 class _Message(Struct):
@@ -69,14 +78,13 @@ class _Message(Struct):
         """Each tool's result is a message of its own."""
         blocks = _blocks(self.content)
         results = [block for block in blocks if block.type == "tool_result"]
-        for result in results:
-            yield Message("tool", _result_text(result), call_id=result.tool_use_id)
+        yield from map(_result_message, results)
         if len(results) < len(blocks) or not results:
-            yield Message(
+            yield message_of(
                 self.role,
-                _text([block for block in blocks if block.type not in _NOT_TEXT]),
-                "".join(block.thinking for block in blocks),
-                [Call(block.name, block.input, block.id) for block in blocks if block.type == "tool_use"],
+                _parts([block for block in blocks if block.type not in _NOT_CONTENT]),
+                reasoning="".join(block.thinking for block in blocks),
+                calls=[Call(block.name, block.input, block.id) for block in blocks if block.type == "tool_use"],
             )
 
 
@@ -168,7 +176,7 @@ class MessageBody(ConversationBody, kw_only=True):
                 rendering = replace(rendering, think=False, ending="continued")
             else:
                 messages.pop()
-        if messages and (text := _ATTRIBUTION.sub("", _text(_blocks(self.system)))):
+        if messages and (text := _ATTRIBUTION.sub("", message_of("system", _parts(_blocks(self.system))).content)):
             messages.insert(0, Message("system", text))
         return [GenerationRequest(self.options(), messages, checked_toolset(self._toolset()), rendering)]
 

@@ -90,13 +90,14 @@ class _Pages:
         with self._state.queue_slot():
             info, context = await self._catalogue.find(request.query_params.get("model", ""))
             can = await self._catalogue.capabilities(info.name)
+            sees_images = await self._catalogue.sees_images(info.name)
         return JSONResponse(
             {
                 "default_generation_settings": {"n_ctx": context},
                 "total_slots": self._state.pool.options.parallel,
                 "model_alias": info.name,
                 "model_path": info.name,  # where it lies is no business of a caller's
-                "modalities": {"vision": False, "audio": False},
+                "modalities": {"vision": sees_images, "audio": False},
                 "chat_template": can.template,
                 "bos_token": can.named_tokens.get("bos_token", ""),
                 "eos_token": can.named_tokens.get("eos_token", ""),

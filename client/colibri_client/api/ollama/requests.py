@@ -5,14 +5,14 @@ from typing import ClassVar
 from msgspec import field
 
 from colibri_client.api.bodies import convert
-from colibri_client.api.generation_request import Choice, GenerationRequest, Json, ResponseWriter
+from colibri_client.api.generation_request import Choice, GenerationRequest, Json, ResponseWriter, image_part
 from colibri_client.api.ollama.keep_alive import keep_alive_seconds
 from colibri_client.api.ollama.writers import ChatWriter, GenerateWriter
 from colibri_client.api.openai.requests import ChatBody
 from colibri_client.api.shared_fields import ConversationBody
 from colibri_client.api.unsupported_fields import IdleValues
 from colibri_client.chat.infill import Infill
-from colibri_client.chat.messages import Message
+from colibri_client.chat.messages import Message, message_of
 from colibri_client.engine.runner import Runner
 from colibrid.common.errors import ColibriError
 
@@ -86,24 +86,26 @@ class GenerateBody(ConversationBody, kw_only=True):
     suffix: str = ""
     system: str = ""
     raw: bool = False
+    images: list[str] = field(default_factory=list)
     context: list[int] = field(default_factory=list)  # from an earlier answer
 
     @classmethod
     def normalised(cls, fields: Json) -> Json:
-        return _flattened(fields, has_prompt=bool(fields.get("prompt") or fields.get("suffix")))
+        return _flattened(fields, has_prompt=bool(fields.get("prompt") or fields.get("suffix") or fields.get("images")))
 
     def idle_seconds(self) -> float | None:
         return keep_alive_seconds(self.keep_alive)
 
     def to_requests(self) -> list[GenerationRequest]:
-        if not self.prompt and not self.suffix:
+        if not (self.prompt or self.suffix or self.images):
             return []
         if not self.raw and not self.suffix:
             opening = [Message("system", self.system)] if self.system else []
-            messages = [*opening, Message("user", self.prompt)]
+            images = [image_part(each, is_result=False) for each in self.images]
+            messages = [*opening, message_of("user", [*images, self.prompt])]
             return [GenerationRequest(self.options(), messages, None, self.rendering(), earlier_tokens=self.context)]
-        if self.system or self.context:
-            raise ColibriError("system and context need the chat template, which raw and suffix skip")
+        if self.system or self.context or self.images:
+            raise ColibriError("system, context and images need the chat template, which raw and suffix skip")
         prompt = Infill(self.prompt, self.suffix) if self.suffix else self.prompt
         return [GenerationRequest(self.options() | {"raw": True}, raw_prompt=prompt)]
 

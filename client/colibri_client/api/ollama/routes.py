@@ -86,6 +86,7 @@ class _Pages:
             "tools": info.task == "generation" and can.calls_tools,
             "thinking": info.task == "generation" and can.reasons,
             "insert": info.task == "generation" and can.fills_middle,
+            "vision": await self._catalogue.sees_images(info.name),
         }
         facts: Json = {"general.architecture": info.family, "general.basename": info.name}
         if model.context:

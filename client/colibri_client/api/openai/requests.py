@@ -12,13 +12,14 @@ from colibri_client.api.generation_request import (
     Json,
     ResponseWriter,
     checked_toolset,
+    image_part,
     left_out,
-    text_only,
+    unsupported_content,
 )
 from colibri_client.api.openai.writers import ChatWriter, CompletionWriter
 from colibri_client.api.shared_fields import Body, ConversationBody
 from colibri_client.chat.infill import Infill
-from colibri_client.chat.messages import MAX_MESSAGES, MAX_TOOLS, Call, Message, Tool, Toolset
+from colibri_client.chat.messages import MAX_MESSAGES, MAX_TOOLS, Call, Message, Part, Tool, Toolset, message_of
 from colibri_client.chat.template import Rendering
 from colibri_client.engine.runner import Runner
 from colibri_client.generation.options import MAX_LOGPROBS
@@ -71,32 +72,34 @@ class _Message(Struct):
     prefix: bool | None = None  # Mistral's and DeepSeek's way to have a last message continued
     partial: bool | None = None  # Moonshot's
     function_call: Any = None
-    images: Any = None
+    images: list[Any] | None = None  # ollama's, which come before the text
     audio: Any = None
 
-    def _text_of(self, given: Json) -> str:
+    def _part_of(self, given: Json) -> Part:
+        if given.get("type") == "image_url":
+            image = given.get("image_url")
+            return image_part(image.get("url") if isinstance(image, dict) else image, self.role == "tool")
         if self.role == "tool" and given.get("type") != "text":
             return left_out(given)
         part = convert(given, _Part, "a message's content")
         if part.type not in ("text", "refusal"):
-            raise text_only(part.type)
+            raise unsupported_content(part.type)
         return part.text or part.refusal or ""
 
     def message(self) -> Message:
         if self.function_call:
             raise ColibriError("a message's function_call is not supported. Use tool_calls")
-        if self.audio or (self.images and self.role != "tool"):
-            raise text_only("image" if self.images else "audio")
-        texts = [self.content] if isinstance(self.content, str) else list(map(self._text_of, self.content or []))
-        if self.images:
-            texts.append(left_out({"type": "image"}))
-        return Message(
+        if self.audio:
+            raise unsupported_content("audio")
+        parts = [image_part(each, self.role == "tool") for each in self.images or []]
+        parts += [self.content] if isinstance(self.content, str) else map(self._part_of, self.content or [])
+        return message_of(
             "system" if self.role == "developer" else self.role,
-            "\n".join(texts) or self.refusal or "",
-            self.reasoning_content or self.reasoning or self.thinking or "",
-            [each.call() for each in self.tool_calls or []],
-            self.tool_call_id or "",
-            self.name or self.tool_name or "",
+            parts if any(parts) else [self.refusal or ""],
+            reasoning=self.reasoning_content or self.reasoning or self.thinking or "",
+            calls=[each.call() for each in self.tool_calls or []],
+            call_id=self.tool_call_id or "",
+            name=self.name or self.tool_name or "",
         )
 
 

@@ -1,15 +1,16 @@
 """From a request's items to messages. The reasoning, text and calls of one turn are items in a row."""
 
 import base64
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Literal
 
 from msgspec import Struct
 
 from colibri_client.api.bodies import convert, parse_arguments
-from colibri_client.api.generation_request import Json, left_out, text_only
+from colibri_client.api.generation_request import Json, image_part, left_out, unsupported_content
 from colibri_client.api.responses.tools import CUSTOM_ARGUMENT, function_name
-from colibri_client.chat.messages import Call, Message
+from colibri_client.chat.messages import Call, Message, Part, message_of
 from colibri_client.chat.turns import merged
 from colibrid.common.errors import ColibriError
 
@@ -28,19 +29,24 @@ class _Part(Struct):
     refusal: str = ""
 
 
-def _text(content: str | list[Json] | None, is_result: bool = False) -> str:
+def _parts(content: str | list[Json] | None, is_result: bool = False) -> Iterator[Part]:
     if not isinstance(content, list):
-        return content or ""
-    texts = []
+        yield content or ""
+        return
     for given in content:
         if given.get("type") in _TEXT_PARTS:
             part = convert(given, _Part, "an item's content")
-            texts.append(part.text or part.refusal)
+            yield part.text or part.refusal
+        elif given.get("type") == "input_image":
+            yield image_part(given.get("image_url"), is_result)
         elif is_result:
-            texts.append(left_out(given))
+            yield left_out(given)
         else:
-            raise text_only(str(given.get("type")))
-    return "\n".join(texts)
+            raise unsupported_content(str(given.get("type")))
+
+
+def _text(content: list[Json] | None) -> str:
+    return message_of("assistant", _parts(content)).content
 
 
 class _MessageItem(Struct):
@@ -48,7 +54,7 @@ class _MessageItem(Struct):
     content: str | list[Json] | None = None
 
     def message(self) -> Message:
-        return Message("system" if self.role == "developer" else self.role, _text(self.content))
+        return message_of("system" if self.role == "developer" else self.role, _parts(self.content))
 
 
 class _ReasoningItem(Struct):
@@ -83,7 +89,7 @@ class _ResultItem(Struct):
     output: str | list[Json] | None = None
 
     def message(self) -> Message:
-        return Message("tool", _text(self.output, is_result=True), call_id=self.call_id)
+        return message_of("tool", _parts(self.output, is_result=True), call_id=self.call_id)
 
 
 _ITEMS: dict[str, type[_MessageItem | _ReasoningItem | _CallItem | _ResultItem]] = {
@@ -101,11 +107,13 @@ def type_of(item: Json) -> str:
     return str(item.get("type") or ("item_reference" if item.keys() == {"id"} else "message"))
 
 
-def without_media(item: Json) -> Json:
-    """With a note in place of each image or file in a tool's result, as the model would see it."""
+def without_files(item: Json) -> Json:
+    """With a note in place of each file in a tool's result, as the model would see it."""
     if not isinstance(item.get("output"), list):
         return item
-    return item | {"output": _text(convert(item["output"], list[Json], "a tool's output"), is_result=True)}
+    given = convert(item["output"], list[Json], "a tool's output")
+    usable = (*_TEXT_PARTS, "input_image")
+    return item | {"output": [x if x.get("type") in usable else {"type": "text", "text": left_out(x)} for x in given]}
 
 
 def messages_of(items: list[Json]) -> list[Message]:

@@ -9,7 +9,7 @@ import msgspec
 from colibri_client.api.bodies import MAX_BODY_BYTES
 from colibri_client.api.errors import ApiError
 from colibri_client.api.generation_request import Json
-from colibri_client.api.responses.input_items import type_of, without_media
+from colibri_client.api.responses.input_items import type_of, without_files
 from colibrid.common.sizes import MIB, format_size
 
 MAX_STORED_BYTES = 256 * MIB
@@ -76,7 +76,7 @@ class ResponseStore:
             if type_of(item) == "item_reference":
                 later.append(self._item(caller, str(item.get("id"))))
             else:
-                later.append(msgspec.json.encode(without_media(item)))
+                later.append(msgspec.json.encode(without_files(item)))
             free_bytes -= len(later[-1])
             if free_bytes < 0:
                 raise ApiError(413, f"the whole conversation is over the limit of {format_size(MAX_BODY_BYTES)}")

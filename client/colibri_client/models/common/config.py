@@ -43,6 +43,7 @@ class RopeParameters(Struct):
     truncate: bool = True
     low_freq_factor: Scale | None = None
     high_freq_factor: Scale | None = None
+    mrope_section: Annotated[list[int], Meta(min_length=3)] | None = None
 
     @property
     def kind(self) -> str:

@@ -10,9 +10,12 @@ from colibri_client.layers.delta_net import GatedDeltaNet
 from colibri_client.layers.mlp import Mlp
 from colibri_client.layers.moe import SparseMoe
 from colibri_client.layers.parts import Layer, Parts, Sublayer
+from colibri_client.layers.rope import Rope
 from colibri_client.layers.routers import SoftmaxRouter
 from colibri_client.models.common.causal_lm import causal_lm
 from colibri_client.models.common.config import Fraction, MixtureConfig, Positive
+from colibri_kernels.common.layout import MAX_HEAD_DIM
+from colibri_kernels.ops.attention import AXES, TIME
 from colibri_kernels.ops.recurrent import DeltaHeads
 from colibrid.common.errors import ColibriError
 
@@ -49,6 +52,14 @@ class HybridConfig(MixtureConfig, kw_only=True):
     @property
     def norm_offset(self) -> float:
         return 0.0 if self.norms_include_one else 1.0
+
+    def rope(self, dim: int | None = None) -> Rope:
+        """Its pairs take a token's time, row and column in turn, until a section is used up. In text they are equal."""
+        rope = super().rope(dim)
+        sections = self._rope.mrope_section or (self.rope_parameters and self.rope_parameters.mrope_section)
+        sections = sections or [11, 11, 10]
+        pairs = range(min(rope.dim, MAX_HEAD_DIM) // 2)  # Attention refuses a larger head.
+        return rope._replace(axes=tuple(x % AXES if x // AXES < sections[x % AXES] else TIME for x in pairs))
 
     def delta_net(self, layer: Layer, is_silu: bool = True) -> GatedDeltaNet:
         heads = DeltaHeads(

@@ -9,6 +9,7 @@ from colibrid.formats.families.common.gguf_names import OUTER
 from colibrid.formats.families.common.options import PLAIN_OPTIONS, Supported
 from colibrid.formats.families.common.state import LayerState
 from colibrid.formats.gguf_keys import Keys
+from colibrid.ipc.protocol import TowerKind
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -55,6 +56,7 @@ class Family(NamedTuple):
     supported: Supported = PLAIN_OPTIONS  # among the text model's options, and among RoPE's
     supported_outside_rope: Mapping[str, tuple[object, ...]] = {}
     is_multimodal: bool = False  # whether the text model's options lie in `text_config`
+    tower: TowerKind | None = None  # the vision tower that it may have
     layer_types: tuple[str, ...] = ("full_attention", "attention")  # the second is an older name
     windows_every_layer: bool = False  # whether a `sliding_window` applies to all layers
     full_attention_interval: int = 0  # without `layer_types`, all but every so many layers have that window

@@ -159,6 +159,7 @@ def _define(
     def attend_rows(
         rows: int,
         queries: Ints1D,
+        window_starts: Ints1D,
         lengths: Ints1D,
         outs: Ints1D,
         sinks: Floats1D,
@@ -167,7 +168,6 @@ def _define(
         table: int,
         offset: int,
         dim: int,
-        window: int,
         scale: float,
         part: int,
         parts: int,
@@ -185,7 +185,7 @@ def _define(
         longest = lengths[rows - 1]
         stride = padded(dim) * element_bytes
         blocks = ints_at(table, ceil_div(longest, KV_BLOCK))
-        earliest = max(0, lengths[0] - window)
+        earliest = max(0, window_starts[0])
         for row in range(rows):
             begin(results, states, row, dim)
             if sinks[row] != np.float32(NO_SCORE):
@@ -205,7 +205,7 @@ def _define(
                     distance = lengths[row] - 1 - split - skipped
                     own = row * KV_SPLIT + skipped
                     _add_relative_bias(scores, own, length - skipped, distance, relative_states[row], relative_table)
-                before_window = lengths[row] - window - split
+                before_window = window_starts[row] - split
                 for index in range(min(before_window, length)):
                     scores[row * KV_SPLIT + index] = NO_SCORE
                 softmax_split(scores, states, row, lengths[row] - split if before_window < length else 0, length)
@@ -238,6 +238,7 @@ def _define(
         tables: Ints1D,
         positions: Ints1D,
         layer_offset: int,
+        last_positions: Ints1D,
         window: int,
         scale: float,
         all_sinks: Floats2D,
@@ -249,6 +250,7 @@ def _define(
         """`all_sinks` has no row, one for all tokens, or one for each."""
         queries = int_scratch(BLOCK_QUERIES)
         states = int_scratch(BLOCK_QUERIES)
+        window_starts = int_scratch(BLOCK_QUERIES)
         lengths = int_scratch(BLOCK_QUERIES)
         outs = int_scratch(BLOCK_QUERIES)
         sinks = float_scratch(BLOCK_QUERIES)
@@ -268,21 +270,22 @@ def _define(
                 if tables[token] != table:
                     break
                 queries[rows] = address_of(qkv[token], number * dim)
-                lengths[rows] = positions[token] + 1
+                window_starts[rows] = positions[token] + 1 - window
+                lengths[rows] = last_positions[token] + 1
                 outs[rows] = token * heads + number if parts else address_of(out[token], number * dim)
                 has_sink = len(all_sinks) and not parts
                 sinks[rows] = all_sinks[token % len(all_sinks), number] if has_sink else np.float32(NO_SCORE)
                 states[rows] = address_of(relative_states, token) + 4 * number * len(relative_table)
                 rows += 1
             offset = layer_offset + head * head_bytes(dim)
-            shared = (states, relative_table, table, offset, dim, window, scale, part, parts, partials)
+            shared = (sinks, states, relative_table, table, offset, dim, scale, part, parts, partials)
             if rows == BLOCK_QUERIES:
-                attend_rows(BLOCK_QUERIES, queries, lengths, outs, sinks, *shared)
+                attend_rows(BLOCK_QUERIES, queries, window_starts, lengths, outs, *shared)
             elif rows >= 2:
                 rows = 2
-                attend_rows(2, queries, lengths, outs, sinks, *shared)
+                attend_rows(2, queries, window_starts, lengths, outs, *shared)
             else:
-                attend_rows(1, queries, lengths, outs, sinks, *shared)
+                attend_rows(1, queries, window_starts, lengths, outs, *shared)
             first += rows
 
     kernel(append, prefix)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from colibri_kernels.common.layout import COLUMNS, GROUP, LANES, Floats1D, Floats2D, Ints1D
+from colibri_kernels.common.layout import COLUMNS, GROUP, LANES, Floats1D, Floats2D, Ints1D, Ints2D
 from colibri_kernels.cpu.native.language import kernel
 from colibri_kernels.cpu.native.linear import read_row
 from colibri_kernels.cpu.native.maths import activated, gated, quantize_group, quantize_row, sigmoid, soft_capped
@@ -164,13 +164,20 @@ def add_scaled(start: int, stop: int, x: Floats2D, scale: float, total: Floats2D
 
 @kernel
 def fill_rope_table(
-    start: int, stop: int, positions: Ints1D, shift: int, frequencies: Floats1D, gain: float, out: Floats2D
+    start: int,
+    stop: int,
+    positions: Ints2D,
+    axes: Ints1D,
+    shift: int,
+    frequencies: Floats1D,
+    gain: float,
+    out: Floats2D,
 ) -> None:
     pairs = len(frequencies)
     for token in range(start, stop):
         for pair in range(pairs):
             # The angle is rounded to float32, as it was when the models were trained.
-            angle = np.float64(np.float32(positions[token] + shift) * frequencies[pair])
+            angle = np.float64(np.float32(positions[token, np.uint64(axes[pair])] + shift) * frequencies[pair])
             cos, sin = np.float32(math.cos(angle)), np.float32(math.sin(angle))
             out[token, pair], out[token, pairs + pair] = cos * gain, sin * gain
 

@@ -6,6 +6,7 @@ These take arrays and addresses. `lowering.py` calls them for ops, and `pull` an
 from colibri_kernels.cpu.steps.dense import (
     NO_ROWS,
     Matrix,
+    activate,
     add_bias,
     add_scaled,
     apply_gate,
@@ -20,6 +21,7 @@ from colibri_kernels.cpu.steps.dense import (
     linear,
     norm_slices,
     quantize,
+    replace_rows,
     rms_norm,
     soft_cap,
 )
@@ -27,6 +29,7 @@ from colibri_kernels.cpu.steps.dense import (
 __all__ = [
     "NO_ROWS",
     "Matrix",
+    "activate",
     "add_bias",
     "add_scaled",
     "apply_gate",
@@ -41,6 +44,7 @@ __all__ = [
     "linear",
     "norm_slices",
     "quantize",
+    "replace_rows",
     "rms_norm",
     "soft_cap",
 ]

@@ -42,7 +42,15 @@ def fill_rope_table(
     program: Program, positions: Ints1D, frequencies: Floats1D, gain: float, out: Floats2D, shift: int = 0
 ) -> None:
     """Write a row for each token: the cosines of its RoPE angles, then their sines."""
-    program.add("fill_rope_table", len(positions), positions, shift, frequencies, gain, out)
+    axes = np.zeros(len(frequencies), np.int64)
+    program.add("fill_rope_table", len(out), positions.reshape(-1, 1), axes, shift, frequencies, gain, out)
+
+
+def fill_rope_table_by_axis(
+    program: Program, positions: Ints2D, axes: Ints1D, frequencies: Floats1D, gain: float, out: Floats2D
+) -> None:
+    """The same, where a token has several positions. `axes` says which one each pair takes."""
+    program.add("fill_rope_table", len(out), positions, axes, 0, frequencies, gain, out)
 
 
 def fill_log_scales(program: Program, positions: Ints1D, floor: int, alpha: float, out: Floats2D) -> None:
@@ -97,15 +105,18 @@ def attend(
     sinks: Floats2D = NO_ROWS,
     relative_states: Floats2D = NO_ROWS,
     relative_table: Floats2D = NO_ROWS,
+    last_positions: Ints1D | None = None,
 ) -> None:
     """Causal attention over the latest `window` positions. `out` gets rows of activations.
 
-    Any `sinks` have a row for each token, or one for all.
+    Any `sinks` have a row for each token, or one for all. With `last_positions`, and no `partials`, a token also sees
+    the later ones up to its own entry there.
     """
     queries = len(qkv) * heads.queries
     splits = len(partials) // queries
     items = heads.kv * (splits or len(qkv))
-    scoring = (window, scale, sinks, relative_states, relative_table)
+    last_positions = location.positions if last_positions is None else last_positions
+    scoring = (last_positions, window, scale, sinks, relative_states, relative_table)
     program.add(f"{location.encoding}_attend", items, qkv, *heads, *location.arguments, *scoring, partials, out)
     if len(partials):
         visibility = (location.positions, window, NO_WINDOW, sinks)

@@ -91,6 +91,14 @@ def gate(program: Program, gate_and_up: Floats2D, columns: int, activation: Acti
     program.add("gate_rows", len(out), gate_and_up, columns, np.array(activation, np.float32), out)
 
 
+def activate(program: Program, x: Floats2D, columns: int, activation: Activation, out: Floats2D) -> None:
+    program.add("activate_rows", len(out), x, columns, np.array(activation, np.float32), out, library="images")
+
+
+def replace_rows(program: Program, sources: Ints1D, columns: int, x: Floats2D) -> None:
+    program.add("replace_rows", len(x), sources, columns, x, library="images")
+
+
 def apply_gate(program: Program, x: Floats2D, gates: Floats2D, columns: Ints1D, is_silu: bool) -> None:
     program.add("apply_gate", len(x), x, gates, columns, int(is_silu))
 

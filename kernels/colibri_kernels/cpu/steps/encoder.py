@@ -15,11 +15,10 @@ def attend_bidirectional(
     scale: float,
     out: Floats2D,
 ) -> None:
-    """Causal attention, in which every query stands at the last position of its sequence."""
     no_rope = zeros((len(qkv), 0))
     append(program, qkv, no_rope, heads, location)
-    at_the_end = location._replace(positions=last_positions)
-    attend(program, qkv, heads, at_the_end, NO_WINDOW, scale, partials_for(0, 0, heads.dim), out)
+    no_partials = partials_for(0, 0, heads.dim)
+    attend(program, qkv, heads, location, NO_WINDOW, scale, no_partials, out, last_positions=last_positions)
 
 
 def gelu(program: Program, x: Floats2D, columns: int, out: Floats2D) -> None:

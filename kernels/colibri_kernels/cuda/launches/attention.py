@@ -79,11 +79,12 @@ def attend(space: Workspace, op: attention.Attend) -> list[Launch]:
     heads, kv_heads, dim = op.heads
     group = heads // kv_heads
     queries = (*rows_of(space, op.qkv), space.tokens, heads, group, dim)
-    splits = splits_for(space, heads, dim, space.context)
+    splits = Splits() if op.sees_ahead else splits_for(space, heads, dim, space.context)
     results = (splits.partials, *rows_of(space, op.out))
     sinks = Rows(space.constant(op.sinks), 0) if isinstance(op.sinks, np.ndarray) else optional_rows(space, op.sinks)
     table = (0, 0, 0) if op.relative_table is None else (space.constant(op.relative_table), *op.relative_table.shape)
-    scoring = (op.window, op.scale, *sinks, *optional_rows(space, op.relative_states), *table)
+    last_positions = space.last_positions if op.sees_ahead else space.positions
+    scoring = (last_positions, op.window, op.scale, *sinks, *optional_rows(space, op.relative_states), *table)
     arguments = (*queries, *location_of(space, op.kv), *scoring, *results)
     blocks = (ceil_div(space.tokens * group, ATTENTION_QUERIES), kv_heads, splits.blocks)
     launch = Launch(f"{op.kv.encoding}_attend", blocks, ATTENTION_THREADS, arguments)

@@ -77,6 +77,11 @@ def gate(space: Workspace, op: dense.Gate) -> list[Launch]:
     return [by_column("gate_rows", op.out.rows, padded(op.columns), *arguments)]
 
 
+def activate(space: Workspace, op: dense.Activate) -> list[Launch]:
+    arguments = (*rows_of(space, op.x), op.columns, activation_of(space, op.activation), *rows_of(space, op.out))
+    return [by_column("activate_rows", op.out.rows, padded(op.columns), *arguments)]
+
+
 def apply_gate(space: Workspace, op: dense.ApplyGate) -> list[Launch]:
     gates = (*rows_of(space, op.gates), space.constant(op.columns), len(op.columns), int(op.is_silu))
     return [by_column("apply_gate", op.x.rows, padded(len(op.columns)), *rows_of(space, op.x), *gates)]

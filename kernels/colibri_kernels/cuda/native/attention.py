@@ -85,6 +85,7 @@ def _define(encoding: KVEncoding) -> None:
         tables: Longs,
         positions: Longs,
         layer_offset: int,
+        last_positions: Longs,
         window: int,
         scale: float,
         sinks: int,
@@ -112,7 +113,7 @@ def _define(encoding: KVEncoding) -> None:
             stop = first + 1
             while stop < end and tables[div_mod(stop, group)[0]] == table:
                 stop += 1
-            longest = positions[div_mod(stop - 1, group)[0]] + 1
+            longest = last_positions[div_mod(stop - 1, group)[0]] + 1
             splits = splits_of_block(max(0, positions[first_token] + 1 - window), longest, partials)
             if splits[0] < splits[1]:
                 column, row = div_mod(thread(), ATTENTION_QUERIES)
@@ -125,7 +126,8 @@ def _define(encoding: KVEncoding) -> None:
                     target = out + 4 * (token * out_width + head * dim)
                     if partials:
                         target = partial_at(partials, block_z(), tokens * heads, token * heads + head, dim)
-                    begin_row(rows, row, positions[token] + 1 if first + row < stop else 0, target)
+                    begin_row(rows, row, last_positions[token] + 1 if first + row < stop else 0, target)
+                    rows.window_starts[row] = positions[token] + 1 - window
                     if sinks and not partials:
                         begin_at_sink(rows, row, floats_at(sinks)[token * sinks_width + head])
                     states[row] = relative_states + 4 * (token * states_width + head * table_rows)
@@ -135,7 +137,7 @@ def _define(encoding: KVEncoding) -> None:
                 score(rows, queries, table, offset, split * KV_SPLIT, count, dim, scale)
                 if relative_states:
                     _add_relative_bias(rows, states, split * KV_SPLIT, relative_table, table_rows, table_width)
-                add_split(rows, split, splits, count, window, dim, partials)
+                add_split(rows, split, splits, count, dim, partials)
             first = stop
 
     kernel(attend, f"{name}_attend")

@@ -84,7 +84,7 @@ def _define(encoding: KVEncoding) -> None:
                 rows.values[index] = block + offset + slot * padded(dim) * element_bytes
             cuda.syncthreads()
             score(rows, queries, count, 0, padded(dim), scale)
-            add_split(rows, split, splits, count, length, dim, partials)
+            add_split(rows, split, splits, count, dim, partials)
 
     kernel(attend_compressed, f"{encoding.name}_attend_compressed", "compressed")
 

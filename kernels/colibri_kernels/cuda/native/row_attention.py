@@ -109,7 +109,7 @@ def _define(encoding: KVEncoding) -> None:
                 rows.values[index] = block + values_offset + (kv_head * KV_BLOCK + slot) * width * element_bytes
             cuda.syncthreads()
             score(rows, queries, count, keys_offset - values_offset, width, scale)
-            add_split(rows, split, splits, count, length, dim, partials)
+            add_split(rows, split, splits, count, dim, partials)
 
     kernel(attend_rows, f"{name}_attend_rows")
 

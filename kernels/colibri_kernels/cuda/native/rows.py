@@ -5,6 +5,7 @@ from numba import cuda
 from colibri_kernels.common.layout import LANES
 from colibri_kernels.cuda.abi import COPY_WORDS, WARP
 from colibri_kernels.cuda.native.instructions import (
+    ONE,
     ZERO,
     add,
     div_mod,
@@ -89,6 +90,14 @@ def gate_rows(both: Floats, columns: int, activation: Floats, out: Floats, out_w
     column = own_column()
     if column < padded(columns):
         value = activated(gates[column], gates[padded(columns) + column], activation)
+        write_activation(at(out, block_x() * out_width), columns, column, value)
+
+
+@kernel
+def activate_rows(x: Floats, x_width: int, columns: int, activation: Floats, out: Floats, out_width: int) -> None:
+    column = own_column()
+    if column < padded(columns):
+        value = activated(x[block_x() * x_width + column], ONE, activation)
         write_activation(at(out, block_x() * out_width), columns, column, value)
 
 

@@ -47,6 +47,7 @@ _STATES = _STATE * ATTENTION_QUERIES
 class Rows(NamedTuple):
     """A block's shared memory."""
 
+    window_starts: Longs  # the first position that each row sees. It may be negative
     lengths: Longs  # how many positions each row has, or 0 if it is unused
     targets: Longs  # the address of each row's result
     scores: Floats  # [position in the split, row]
@@ -56,13 +57,15 @@ class Rows(NamedTuple):
 
 @device
 def new_rows() -> Rows:
+    starts = shared_longs(ATTENTION_QUERIES)
     lengths = shared_longs(ATTENTION_QUERIES)
     targets = shared_longs(ATTENTION_QUERIES)
-    return Rows(lengths, targets, shared_floats(_SCORES), shared_longs(KV_SPLIT), shared_floats(_STATES))
+    return Rows(starts, lengths, targets, shared_floats(_SCORES), shared_longs(KV_SPLIT), shared_floats(_STATES))
 
 
 @device
 def begin_row(rows: Rows, row: int, length: int, target: int) -> None:
+    rows.window_starts[row] = 0
     rows.lengths[row] = length
     rows.targets[row] = target
     rows.states[row * _STATE + _MAX] = NO_SCORE
@@ -101,11 +104,11 @@ def _rescale(old_max: float, old_sum: float, split_max: float, split_sum: float)
 
 
 @device
-def _softmax(rows: Rows, start: int, window: int) -> None:
+def _softmax(rows: Rows, start: int) -> None:
     """Turn scores into weights. A half warp takes each row."""
     row = div_mod(thread(), LANES)[0]
     end = min(KV_SPLIT, rows.lengths[row] - start)
-    begin = rows.lengths[row] - start - window
+    begin = rows.window_starts[row] - start
     split_max = add(NO_SCORE, ZERO)
     for index in range(lane(), end, LANES):
         if index >= begin:
@@ -134,14 +137,14 @@ def _merge(rows: Rows, row: int, column: int, dim: int, total: float, is_first: 
         result[column] = divide(merged, state[_EXP_SUM]) if is_final else merged
 
 
-def define_add_split(encoding: KVEncoding) -> Callable[[Rows, int, IntPair, int, int, int, int], None]:
+def define_add_split(encoding: KVEncoding) -> Callable[[Rows, int, IntPair, int, int, int], None]:
     read_pair = encoding.read_pair
 
     @device
-    def add_split(rows: Rows, split: int, splits: IntPair, count: int, window: int, dim: int, partials: int) -> None:
+    def add_split(rows: Rows, split: int, splits: IntPair, count: int, dim: int, partials: int) -> None:
         """Finish a split of `count` positions, whose scores and values the threads have just written."""
         cuda.syncthreads()
-        _softmax(rows, split * KV_SPLIT, window)
+        _softmax(rows, split * KV_SPLIT)
         cuda.syncthreads()
         is_first = split == splits[0]
         is_final = split == splits[1] - 1 and not partials
