@@ -50,7 +50,7 @@ lint: .venv/has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: .venv/has-bench .venv/has-cluster
+bench: .venv/has-bench .venv/has-cluster .venv/has-reference
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-gpu: .venv/has-dev .venv/has-cuda

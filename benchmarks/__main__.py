@@ -27,6 +27,7 @@ from benchmarks import (
     scaling,
     skeleton,
     streaming,
+    vision,
 )
 from benchmarks.setting import Setting, colibrid
 from colibri_kernels.cpu.backends import choose_backend
@@ -45,6 +46,7 @@ SUITES = {
     "quality": quality.run,
     "hybrid": hybrid.run,
     "frontier": frontier.run,
+    "vision": vision.run,
     "drafts": drafts.run,
     "kv": kv.run,
     "api": api.run,

@@ -90,7 +90,7 @@ def quiet_llama() -> ModuleType:
 
 
 @functools.cache
-def _peer_model(path: Path, repack: bool) -> Any:
+def peer_model(path: Path, repack: bool) -> Any:
     llama = quiet_llama()
     parameters = llama.llama_model_default_params()
     parameters.use_extra_bufts = repack

@@ -88,7 +88,7 @@ def test_it_shares_prompts_with_the_other_protocol(server):
 
 def test_errors_have_its_shape(server):
     assert [model.id for model in server.anthropic.models.list()] == ["agent", "small"]
-    image = {"type": "image", "source": {}}
+    image = {"type": "image", "source": {"type": "base64", "data": "AAAA"}}
     for changes, kind, cause in (
         ({"messages": user([image])}, "invalid_request_error", "text-only"),
         ({"messages": user("x" * 3000)}, "invalid_request_error", "prompt is too long: .*3018.*2048"),

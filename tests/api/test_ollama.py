@@ -113,7 +113,7 @@ def test_models_are_listed_and_described(server, client):
         ({"options": {"temperature": -1}}, 400, "temperature"),
         ({"context": [9999]}, 400, "9999"),
         ({"template": "{{ .Prompt }}"}, 400, "template"),
-        ({"images": [b"AAAA"]}, 400, "images"),
+        ({"images": [b"AAAA"]}, 400, "text-only"),
         ({"raw": True, "system": "Be brief"}, 400, "system"),
         ({"suffix": "x"}, 400, "no tokens for filling in the middle"),
     ],

@@ -224,7 +224,7 @@ def test_formats_and_grammars_hold_the_answer(server):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ({"messages": user([{"type": "image_url", "image_url": {"url": "x"}}])}, "text-only"),
+        ({"messages": user([{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}])}, "text-only"),
         ({"messages": []}, "no messages"),
         ({"messages": [{"role": "root", "content": ""}]}, "messages[0].role"),
         ({"messages": [{"role": "assistant", "tool_calls": TOOLS[1:] * 1025}]}, "length <= 1024"),

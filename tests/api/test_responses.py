@@ -180,11 +180,11 @@ def test_a_key_has_responses_of_its_own(serve, agent):
             attempt()
 
 
-def test_a_stored_conversation_keeps_no_images_and_has_a_limit():
+def test_a_stored_conversation_keeps_no_files_and_has_a_limit():
     store = ResponseStore()
-    result = {"type": "function_call_output", "call_id": "1", "output": [{"type": "input_image", "image_url": "x"}]}
+    result = {"type": "function_call_output", "call_id": "1", "output": [{"type": "input_file", "file_data": "x"}]}
     [kept] = store.conversation("", None, [result])
-    assert kept["output"].startswith("[An image was left out")
+    assert kept["output"][0]["text"].startswith("[Content of type input_file was left out")
     store.add("", [], {"id": "a", "output": [{"id": "item", "text": "x" * (6 << 20)}]})
     assert len(store.conversation("", "a", [{"id": "item"}])) == 2
     with pytest.raises(ApiError, match="over the limit of 16"):
@@ -204,7 +204,7 @@ def test_a_full_store_drops_what_was_used_longest_ago():
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ({"input": user([{"type": "input_image", "image_url": "x"}])}, "text-only"),
+        ({"input": user([{"type": "input_image", "image_url": "AAAA"}])}, "text-only"),
         ({"input": []}, "no messages"),
         ({"input": [{"type": "computer_call"}]}, "input[0]: an item of type 'computer_call'"),
         ({"input": [{"type": "function_call", "name": "a"}]}, "call_id"),

@@ -9,14 +9,16 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from colibri_client.engine.runner import Runner
+from colibri_client.engine.tower import TowerEngine
 from colibri_client.runtime.batch import Chunk
 from colibrid.ipc import protocol
 from tests.client.test_containers import g64
 from tests.client.test_drafts import answer
 from tests.gguf_models.test_families import MODELS
+from tests.images.helpers import prompt_logits
 from tests.kernels.helpers import same_bits
 from tests.stages.helpers import on_cluster
-from tests.support import local_cluster, tiny
+from tests.support import local_cluster, tiny, towers
 from tests.support.containers import write_container
 from tests.support.gguf_files import write_gguf
 from tests.support.sandbox import Sandbox, wait_until
@@ -172,3 +174,26 @@ def test_the_stages_of_a_cluster(daemon, tmp_path, monkeypatch, name):
         stages = [member.actor.engine for member, _ in runner.engine._pipeline.stages]
         assert [bool(each.gpus) and not any(x.tokens > 1 for x in each._batches) for each in stages] == [True, True]
     daemon.unload(runner.name)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma4"])
+def test_images(daemon, tmp_path, monkeypatch, name):
+    folder = towers.write_model(tmp_path / "m", name)
+    embed = TowerEngine.embed
+    used_gpus = []
+
+    def logits(runner):
+        def embed_as_the_model_runs(tower, *arguments):
+            if not runner.engine.gpus:
+                tower.gpus.close()
+            embeddings = embed(tower, *arguments)
+            used_gpus.append(bool(tower.gpus) and tower._experts.uses_vram)
+            return embeddings
+
+        monkeypatch.setattr(TowerEngine, "embed", embed_as_the_model_runs)
+        runner.vision.max_tokens = 45
+        return prompt_logits(runner, towers.messages(), [130, 3, 20])
+
+    expected, *others = everywhere(daemon, folder, logits).values()
+    assert [same_bits(each, expected) for each in others] == [True] * 3
+    assert used_gpus == [False] * 3 + [True] * 9

@@ -197,15 +197,13 @@ def _as_in_mmproj(tensors, patch):
         elif name.endswith("input_proj.weight"):
             yield "v.patch_embd.weight", values.reshape(-1, patch, patch, 3).transpose(0, 3, 1, 2)
         else:
-            name = name.replace("model.visual.", "visual.").replace(
-                "model.vision_tower.encoder.", "vision_model.model."
-            )
-            name = name.replace(".linear.", ".").replace("_table", "_table.weight")
-            yield names.get_name(name, (".weight", ".bias")), values
+            known = name.replace("model.visual.", "visual.").replace(".linear.", ".").replace("_table", "_table.weight")
+            known = known.replace("model.vision_tower.encoder.", "vision_model.model.")
+            yield names.get_name(known, (".weight", ".bias")), values
 
 
 def write_mmproj(path, name="qwen3.5", seed=0, encoding=Type.F32, metadata=None, tower_sizes=None, width=None):
-    """The tower that `write_model` gives the same model. Matrices whose rows aren't whole blocks stay in float32."""
+    """The tower that `write_model` gives the same model. Matrices whose rows aren't whole blocks get float16."""
     width = width or (tiny.CONFIG | MODELS[name])["hidden_size"]
     tower, (_, processor), shapes = _tower_of(name, width, tower_sizes or {})
     keys = {
@@ -227,7 +225,8 @@ def write_mmproj(path, name="qwen3.5", seed=0, encoding=Type.F32, metadata=None,
     add_metadata(writer, kind | {f"clip.vision.{key}": value for key, value in keys.items()} | (metadata or {}))
     for theirs, values in _as_in_mmproj(tower_tensors(shapes, seed), tower["patch_size"]):
         is_matrix = values.ndim == 2 and "position" not in theirs
-        chosen = encoding if is_matrix and not values.shape[1] % gguf.GGML_QUANT_SIZES[encoding][0] else Type.F32
+        is_whole = not values.shape[-1] % gguf.GGML_QUANT_SIZES[encoding][0]
+        chosen = (encoding if is_whole else Type.F16) if is_matrix else Type.F32
         writer.add_tensor(theirs, gguf.quantize(np.ascontiguousarray(values), chosen), raw_dtype=chosen)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -236,5 +235,6 @@ def write_mmproj(path, name="qwen3.5", seed=0, encoding=Type.F32, metadata=None,
     return path
 
 
-def write_text_gguf(path, name="qwen3.5", **options):
-    return write_gguf(write_text_model(path.parents[1] / f"text of {path.stem}", name), path, **options)
+def write_text_gguf(path, name="qwen3.5", changes=None, **options):
+    folder = write_text_model(path.parents[1] / f"text of {path.stem}", name, **changes or {})
+    return write_gguf(folder, path, **options)

@@ -89,6 +89,8 @@ def assemble(
     folder: Path,
     files: Mapping[str, tuple[FileStamp, HeaderChecksum]],
 ) -> TowerManifest:
+    if f"model.layers.{config.layers}.input_layernorm.weight" in tensors:
+        raise NoTowerError(f"the vision tower in {folder} has more than the {config.layers} layers that it declares")
     stamps = {name: stamp for name, (stamp, _) in files.items()}
     described = (config, [lasting(stamp, folder / name) for name, stamp in stamps.items()])
     return TowerManifest(

@@ -18,9 +18,14 @@ export function stop({ id }) {
   return underWay.get(id)?.ended;
 }
 
+function contentOf({ content, images = [] }) {
+  if (!images.length) return content;
+  return [...images.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text: content }];
+}
+
 function requestFor(conversation, question) {
   const earlier = exchangesIn(pathTo(conversation, question.id)).flat();
-  return [...earlier, question].map(({ role, content, reasoning }) => ({ role, content, ...(reasoning && { reasoning_content: reasoning }) }));
+  return [...earlier, question].map((message) => ({ role: message.role, content: contentOf(message), reasoning_content: message.reasoning || undefined }));
 }
 
 /** Fills the answer in, and returns the fields that say how it ended. */

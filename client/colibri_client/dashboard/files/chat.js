@@ -1,6 +1,7 @@
 // The chat: which conversation is shown, and what its controls do.
 
 import { answerTo, answerUnderWay, stop } from "./answering.js";
+import { hasAttachments, takeAttachments } from "./attachments.js";
 import { copy, download } from "./clipboard.js";
 import { addMessage, asMarkdown, continuationOf, newConversation, pathTo, rename, shownMessages, titleOf, versionsOf } from "./conversation.js";
 import { byId, fill } from "./dom.js";
@@ -82,11 +83,11 @@ function answer(question) {
   page.onSend();
 }
 
-const maySend = (text) => Boolean(text.trim()) && !answerUnderWay(current);
+const maySend = (text, hasImages) => (hasImages || Boolean(text.trim())) && !answerUnderWay(current);
 
-function send(parent, text) {
-  if (!maySend(text)) return false;
-  answer(addMessage(current, parent, { role: "user", content: text }));
+function send(parent, text, images = []) {
+  if (!maySend(text, images.length > 0)) return false;
+  answer(addMessage(current, parent, { role: "user", content: text, images }));
   return true;
 }
 
@@ -103,7 +104,7 @@ function goOn(message) {
   const [question, next] = [pathTo(current, message.parent).at(-1), continuationOf(current)];
   if (next.messages.length) save(next);
   open(next);
-  if (!message.content) send(next.leaf, question.content);
+  if (!message.content) send(next.leaf, question.content, question.images);
 }
 
 const ACTIONS = {
@@ -114,7 +115,7 @@ const ACTIONS = {
     showMessages();
   },
   retry: ({ message }) => answer(pathTo(current, message.parent).at(-1)),
-  edit: ({ message, view }) => view.edit(message.content, (text) => send(message.parent, text)),
+  edit: ({ message, view }) => view.edit(message.content, (text) => send(message.parent, text, message.images)),
   previous: ({ message }) => showVersion(message, -1, "previous"),
   next: ({ message }) => showVersion(message, 1, "next"),
   "go-on": ({ message }) => goOn(message),
@@ -126,9 +127,9 @@ byId("transcript").onclick = ({ target }) => {
 byId("composer").onsubmit = (event) => {
   event.preventDefault();
   const text = prompt.value;
-  if (!maySend(text)) return;
+  if (!maySend(text, hasAttachments())) return;
   setDraft("");
-  send(shownMessages(current).at(-1)?.id ?? null, text);
+  send(shownMessages(current).at(-1)?.id ?? null, text, takeAttachments());
 };
 chat.onkeydown = (event) => {
   const isEnter = event.key === "Enter" && !event.shiftKey && !event.isComposing;

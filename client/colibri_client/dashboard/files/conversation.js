@@ -51,7 +51,8 @@ export function merge(conversation, stored) {
 }
 
 export function titleOf({ name, messages }) {
-  const opening = messages.find(({ parent }) => !parent)?.content.trim().slice(0, 4 * TITLE_LETTERS).replace(/\s+/g, " ") ?? "";
+  const first = messages.find(({ parent }) => !parent);
+  const opening = first ? first.content.trim().slice(0, 4 * TITLE_LETTERS).replace(/\s+/g, " ") || "An image" : "";
   const letters = [...opening];
   return name || (letters.length > TITLE_LETTERS ? `${letters.slice(0, TITLE_LETTERS - 1).join("")}…` : opening);
 }
@@ -73,9 +74,10 @@ export function continuationOf(conversation) {
 }
 
 export function asMarkdown(conversation) {
-  const section = ({ role, model, content, reasoning }) => {
+  const section = ({ role, model, content, reasoning, images = [] }) => {
     const quoted = reasoning ? `${reasoning.trim().replace(/^/gm, "> ")}\n\n` : "";
-    return `## ${role === "user" ? "You" : model}\n\n${quoted}${content}\n`;
+    const shown = images.map((url) => `![An image](${url})\n\n`).join("");
+    return `## ${role === "user" ? "You" : model}\n\n${quoted}${shown}${content}\n`;
   };
   return [`# ${titleOf(conversation)}\n`, ...shownMessages(conversation).map(section)].join("\n");
 }

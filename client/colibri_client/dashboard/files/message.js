@@ -1,5 +1,6 @@
 // One message on the page. Its buttons only name an action, which the chat carries out.
 
+import { thumbnail } from "./attachments.js";
 import { el, fill, meter } from "./dom.js";
 import { markdown } from "./markdown.js";
 
@@ -22,12 +23,14 @@ function versionButtons({ version, versions, isLocked }) {
 }
 
 export class Question {
+  #images = el("div", { className: "images" });
   #text = el("div", { className: "text", dir: "auto" });
   #actions = el("div", { className: "actions" });
   #editor;
-  node = el("article", { className: "message user", ariaLabel: "You" }, this.#text, this.#actions);
+  node = el("article", { className: "message user", ariaLabel: "You" }, this.#images, this.#text, this.#actions);
 
   show(message, place) {
+    fill(this.#images, message.images?.map(thumbnail));
     fill(this.#text, message.content);
     this.node.classList.toggle("unanswered", place.isUnanswered);
     fill(this.#actions, button("copy", "Copy"), button("edit", "Edit", { disabled: place.isLocked }), versionButtons(place));
