@@ -104,7 +104,7 @@ def _peer_context(path: Path, threads: int, settings: PeerSettings, context: int
     parameters.n_ctx, parameters.n_batch, parameters.n_ubatch = context, 512, settings.micro_batch
     parameters.n_threads = parameters.n_threads_batch = threads
     parameters.flash_attn_type = int(settings.flash_attention)
-    return llama.llama_init_from_model(_peer_model(path, settings.repack), parameters)
+    return llama.llama_init_from_model(peer_model(path, settings.repack), parameters)
 
 
 def _cleared_context(path: Path, threads: int, settings: PeerSettings, tokens: int) -> Any:
@@ -130,7 +130,7 @@ def time_peer(path: Path, threads: int, settings: PeerSettings, batches: list[li
         _decode(context, tokens)
     llama.llama_synchronize(context)
     rate = sum(map(len, batches)) / (time.perf_counter() - started)
-    vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(_peer_model(path, settings.repack)))
+    vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(peer_model(path, settings.repack)))
     return Timing(rate, np.ctypeslib.as_array(llama.llama_get_logits_ith(context, -1), (vocabulary,)).copy())
 
 
