@@ -21,7 +21,7 @@ from colibrid.policy.heat import History
 from colibrid.policy.prefixes import KVBlock
 
 FORMAT_VERSION = 1
-DEFAULTS_FORMAT_VERSION = 1
+DEFAULTS_FORMAT_VERSION = 2  # It added image_tokens.
 # Address space, not disk. Resizing later would invalidate open transactions.
 _MAP_BYTES = 1 << 34
 

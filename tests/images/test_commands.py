@@ -1,6 +1,5 @@
 """Images in `run`, `chat`, `batch` and the library."""
 
-import base64
 import json
 
 import pytest
@@ -48,7 +47,7 @@ def test_a_named_conversation_keeps_its_images(sandbox, seeing, photos):
     sandbox.colibrid("stop")
     report = sandbox.answer(seeing, "Why?", "--session=kept", *FLAGS)
     assert report["cached_tokens"] > before["token_ids"].index(towers.CLOSING)
-    assert [base64.b64decode(each) for turn in before["messages"] for each in turn.get("images", [])] == [data]
+    assert [each for turn in before["messages"] for each in turn.get("images", [])] == [towers.data_url(data)]
     assert f"]({towers.data_url(data)})" in sandbox.client("export", "kept").stdout
     [stored] = sandbox.home.glob("state/conversations/*/kept.json")
     assert json.loads(stored.read_text())["format"] == 3

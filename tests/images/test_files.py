@@ -61,7 +61,7 @@ def test_what_is_transparent_is_white_whatever_colour_hides_there():
 def test_a_program_may_give_a_path_bytes_or_pillows_image(tmp_path):
     path = tmp_path / "a pictüre.png"
     path.write_bytes(png())
-    for each in (path, str(path), png(), picture(101, 67), PIL.Image.open(io.BytesIO(png()))):
+    for each in (path, str(path), png(), data_url(png()), picture(101, 67), PIL.Image.open(io.BytesIO(png()))):
         assert np.array_equal(Image.of(each).decode(), picture(101, 67))
     with pytest.raises(ColibriError, match="an image is a path"):
         Image.of(7)

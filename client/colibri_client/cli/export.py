@@ -40,6 +40,6 @@ def export(name: str, as_json: bool, socket: Path | None) -> None:
     with connect_or_start(socket) as connection:
         conversation = conversations.require(connection, name)
     if as_json:
-        print_json(conversation.messages)
+        print_json(conversations.plain_messages(conversation))
     else:
         print_text(as_markdown(conversation))

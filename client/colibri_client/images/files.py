@@ -58,15 +58,17 @@ class Image:
 
     @classmethod
     def of(cls, given: object) -> Self:
-        """From what a program on this machine gives: a path, a file's bytes, or one of Pillow's images."""
+        """From what a program on this machine gives: a path, a file's bytes, a data URL or one of Pillow's images."""
         import PIL.Image
 
         if isinstance(given, bytes):
             return cls(given)
+        if isinstance(given, str) and given.startswith("data:"):
+            return cls.from_base64(given)
         if isinstance(given, str | os.PathLike):
             return cls.read(given)
         if not isinstance(given, PIL.Image.Image):
-            raise ColibriError(f"an image is a path, a file's bytes or a PIL image, and not {given!r:.100}")
+            raise ColibriError(f"an image is a path, a file's bytes, a data URL or a PIL image, and not {given!r:.100}")
         file = io.BytesIO()
         _as_shown(given).save(file, "PNG")
         return cls(file.getvalue())

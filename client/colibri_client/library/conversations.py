@@ -2,6 +2,7 @@
 
 import time
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -21,6 +22,17 @@ def require(connection: Connection, name: str) -> protocol.Conversation:
     if conversation := read(connection, name):
         return conversation
     raise ColibriError(f"no conversation is named {name!r}. `colibrid kv list` shows yours")
+
+
+def plain_messages(conversation: protocol.Conversation) -> list[dict[str, Any]]:
+    """As `Model.chat` takes them, with each image as a data URL."""
+    from colibri_client.images.files import Image
+
+    return [
+        msgspec.to_builtins(turn)
+        | ({"images": [Image(data).data_url() for data in turn.images]} if turn.images else {})
+        for turn in conversation.messages
+    ]
 
 
 def _send(connection: Connection, data: bytes, replaces: float) -> str:

@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-import msgspec
-
 from colibrid.common.errors import ColibriError
 from colibrid.ipc import protocol
 from colibrid.ipc.connection import connect
@@ -92,7 +90,8 @@ class Daemon:
         found = self._ask(protocol.ReadConversation(name), protocol.Found).conversation
         if not found:
             raise ColibriError(f"no conversation is named {name!r}")
-        return {key: msgspec.to_builtins(getattr(found, key)) for key in ("name", "model", "messages", "token_ids")}
+        messages = conversations.plain_messages(found)
+        return {"name": found.name, "model": found.model, "messages": messages, "token_ids": found.token_ids}
 
     def delete_conversation(self, name: str) -> None:
         self._ask(protocol.DeleteConversation(name), protocol.Done)

@@ -33,7 +33,7 @@ class Model:
     ) -> Iterator[Piece]:
         """Stream the answer to `messages`, each with a "role" and a "content". Stop iterating to cancel it.
 
-        A user's message may also have "images": paths, files' bytes or PIL images, which come before its text.
+        A user's message may also have "images": paths, files' bytes, data URLs or PIL images. They precede its text.
 
         What is left out comes from `colibrid set`, or the model's generation_config.json, or else is our default.
         `think` turns reasoning on or off, where the model's chat template has a switch. Without `prompt_cache`, no
