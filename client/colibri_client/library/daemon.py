@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from colibri_client.library import conversations
 from colibrid.common.errors import ColibriError
 from colibrid.ipc import protocol
 from colibrid.ipc.connection import connect
