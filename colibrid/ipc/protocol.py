@@ -33,7 +33,7 @@ SHORT_ID_DIGITS = 12  # A cached prompt's id may be shortened to this many digit
 MAX_TOPICS = 48
 MAX_TOPIC_NAME = 60
 MAX_TOPIC_TOKENS = 16384
-MAX_CONVERSATION_BYTES = 256 << 20
+MAX_CONVERSATION_BYTES = 120 << 20  # so that its file is within the limit for any document
 MAX_CONVERSATION_NAME = 60
 
 # The version table, in shared memory, has a 64-bit word for each expert. It is 0 while the expert is not cached.

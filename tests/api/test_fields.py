@@ -120,7 +120,7 @@ def test_what_is_not_text_in_a_tools_result_becomes_a_note(server):
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
     parts = [{"type": "text", "text": "Seen"}, image, {"type": "tool_reference", "tool_name": "now"}]
     rendered = server.prompt(messages=[*user(), {"role": "tool", "content": parts}])
-    assert "Seen\n[An image was left out: this model reads only text.]\n[The tool now is" in rendered["prompt"]
+    assert "Seen[An image was left out: this model reads only text.][The tool now is" in rendered["prompt"]
     messages = [*user(), {"role": "assistant", "content": []}, *user([{"type": "tool_result", "content": parts}])]
     counted = server.anthropic.messages.count_tokens(model="agent", messages=messages).input_tokens
     assert counted == len(rendered["token_ids"]) + len("assistant") + 3

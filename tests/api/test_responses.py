@@ -185,9 +185,9 @@ def test_a_stored_conversation_keeps_no_files_and_has_a_limit():
     result = {"type": "function_call_output", "call_id": "1", "output": [{"type": "input_file", "file_data": "x"}]}
     [kept] = store.conversation("", None, [result])
     assert kept["output"][0]["text"].startswith("[Content of type input_file was left out")
-    store.add("", [], {"id": "a", "output": [{"id": "item", "text": "x" * (6 << 20)}]})
+    store.add("", [], {"id": "a", "output": [{"id": "item", "text": "x" * (24 << 20)}]})
     assert len(store.conversation("", "a", [{"id": "item"}])) == 2
-    with pytest.raises(ApiError, match="over the limit of 16"):
+    with pytest.raises(ApiError, match="over the limit of 64"):
         store.conversation("", "a", [{"id": "item"}] * 2)
 
 

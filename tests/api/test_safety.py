@@ -54,8 +54,8 @@ def test_it_listens_only_where_it_should(sandbox):
         (b'{"messages": "\xff"}', 400, "UTF-8"),
         (b'{"a": ' + b"[" * 64 + b"]" * 64 + b"}", 400, "nested more than 64"),
         (b'{"a": ' + b"[" * 100_000, 400, "nested too deeply"),
-        (b" " * (17 << 20), 413, "16.0 MiB"),
-        ([b" " * (1 << 20)] * 17, 413, "16.0 MiB"),
+        (b" " * (65 << 20), 413, "64.0 MiB"),
+        ([b" " * (1 << 20)] * 65, 413, "64.0 MiB"),
     ],
     ids=range(7),
 )

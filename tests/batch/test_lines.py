@@ -72,7 +72,7 @@ def test_a_bad_line_fails_alone_with_its_number(sandbox, batch):
         (request("grammar", grammar="root ::= ("), "grammar", "grammar"),
         (request("model", model="other:latest"), "model", "this batch runs small"),
         (b'{"custom_id":"deep","url":"/v1/completions","body":' + b"[" * 10**5, None, "nested"),
-        (b" " * MAX_LINE_BYTES + b"{}", None, "limit of 16"),
+        (b" " * MAX_LINE_BYTES + b"{}", None, "limit of 64"),
     ]
     batch.write([request("first"), b"", *(line for line, *_ in bad), request("last", model="gpt-4o")])
     said = batch.run().stderr

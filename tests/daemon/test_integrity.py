@@ -194,7 +194,7 @@ def test_a_damaged_model_never_replaces_its_good_mirror(sandbox, tmp_path, flags
 
 def test_checksums_too_many_for_one_request_arrive_in_parts(sandbox, monkeypatch, wide):
     sandbox.serve()
-    monkeypatch.setattr(copies, "_CHECKSUM_PART_BYTES", 24)
+    monkeypatch.setattr("colibrid.formats.registered._CHECKSUM_PART_BYTES", 24)
     with Connection(sandbox.socket) as connection:
         copies.require_checksums(connection, *copies.open_model(connection, str(wide)))
     assert sandbox.colibrid("verify", wide).stdout == f"{wide}: ok\n"

@@ -89,11 +89,11 @@ def test_two_chats_under_one_name_lose_nothing_and_size_is_limited(sandbox):
         start.messages = [protocol.Turn("user", text)]
         assert conversations.save(sandbox.socket, start).name == name
         assert conversation(name)["messages"] == [{"role": "user", "content": text}]
-    start.messages = [protocol.Turn("user", "x" * (65 << 20))]
-    with pytest.raises(ColibriError, match=r"may take 64\.0 MiB"):
+    start.messages = [protocol.Turn("user", "x" * (121 << 20))]
+    with pytest.raises(ColibriError, match=r"may take 120\.0 MiB"):
         conversations.save(sandbox.socket, start)
     with Connection(sandbox.socket) as other:
-        for offset in range(0, 62 << 20, 1 << 19):
+        for offset in range(0, 118 << 20, 1 << 19):
             other.ask(protocol.SaveConversation(offset, bytes(1 << 19), False), protocol.Done)
         start.messages = [protocol.Turn("user", "x" * 3_000_000)]
         with pytest.raises(ColibriError, match="your other chats"):

@@ -187,7 +187,7 @@ def test_spare_slots_make_way_for_blocks(sandbox, large):
     with opened(large) as runner, runner.engine.new_sequence() as sequence:
         space = runner.engine._kv
         assert sequence.reserve_draft(3) == 3
-        blocks = (space._limit.max_bytes - 2 * space.states.slot_bytes) // space.blocks.slot_bytes
+        blocks = (space.room.max_bytes - 2 * space.states.slot_bytes) // space.blocks.slot_bytes
         sequence.reserve(32 * blocks)
         assert sequence.reserve_draft(3) == 0
 

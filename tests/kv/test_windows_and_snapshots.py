@@ -35,7 +35,7 @@ def test_a_long_sequence_takes_what_plan_says(sandbox, tmp_path, config):
         sequence.commit()
         space = sequence.space.room
         assert space.sequence_bytes(2048) == pytest.approx(plan["context_bytes"], rel=0.03)
-        assert 0 <= space.states.slot_bytes - space.block_bytes - plan["recurrent_bytes"] < 4096
+        assert 0 <= space.state_bytes - space.block_bytes - plan["recurrent_bytes"] < 4096
         # The last chunk is whole too, until the sequence grows again.
         chunk_bytes = 8 * (space.block_bytes - space.trimmed_block_bytes)
         wait_until(lambda: listing()["usage"]["ram_bytes"] <= space.sequence_bytes(2048) + chunk_bytes)

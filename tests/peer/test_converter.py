@@ -19,8 +19,10 @@ from colibrid.formats.gguf.vocabulary import vocabulary_documents
 from tests.api.test_harmony import TAGS as HARMONY_TAGS
 from tests.client.test_mtp import head_logits
 from tests.gguf_models.test_families import logits
+from tests.images.helpers import prompt_logits
+from tests.kv.helpers import opened
 from tests.peer.test_llama_cpp import FAMILIES, TEXTS, TRUNCATED_YARN, peer
-from tests.support import tiny, turns
+from tests.support import tiny, towers, turns
 from tests.support.api import tokenizer_with
 from tests.support.frontier_releases import RELEASES
 from tests.support.gpt_oss import write_mxfp4
@@ -90,6 +92,22 @@ def test_a_converted_checkpoint_gives_the_checkpoints_logits_and_llama_cpps(sand
     with peer(path, type_k=llama_cpp.GGML_TYPE_F32, type_v=llama_cpp.GGML_TYPE_F32) as theirs:
         theirs.eval(tiny.TOKENS)
         np.testing.assert_allclose(ours, theirs.scores[: len(tiny.TOKENS)], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name"),
+    [("Qwen3_5MoeForConditionalGeneration", "qwen3.5"), ("Gemma4ForConditionalGeneration", "gemma4")],
+)
+def test_a_converted_tower_sees_as_the_checkpoints_does(sandbox, tmp_path, source, architecture, name):
+    folder = towers.write_model(tmp_path / "checkpoint", name, tower_sizes={"patch_size": 4})
+    path = towers.write_text_gguf(tmp_path / "g/m.gguf", name)
+    convert(source, folder, architecture, path.with_name("mmproj-m.gguf"), "--mmproj")
+    found = []
+    for model in (path, folder):
+        with opened(model) as runner:
+            runner.vision.max_tokens = 70
+            found.append(prompt_logits(runner, towers.messages()))
+    np.testing.assert_allclose(*found, atol=1e-4)
 
 
 @pytest.mark.parametrize("architecture", list(MODELS)[:3])

@@ -153,8 +153,9 @@ def _tower_of(name, width, sizes):
     """Its part of config.json, its processor's file, and its tensors' shapes."""
     if "gemma" in name:
         tower = _GEMMA_TOWER | sizes
-        processor = {"image_processor": {"patch_size": tower["patch_size"], "max_soft_tokens": 280 if sizes else 70}}
-        return tower, ("processor_config.json", processor), gemma_shapes(tower, width)
+        processor = {"patch_size": tower["patch_size"], "max_soft_tokens": 280 if sizes else 70}
+        processor |= {"image_mean": [0.0] * 3, "image_std": [1.0] * 3}
+        return tower, ("processor_config.json", {"image_processor": processor}), gemma_shapes(tower, width)
     tower = _QWEN_TOWER | {"out_hidden_size": width} | sizes
     size = (
         {"shortest_edge": 1 << 16, "longest_edge": 1 << 24} if sizes else {"shortest_edge": 999, "longest_edge": 9999}

@@ -18,7 +18,8 @@ class Backend(NamedTuple):
     # Blocking, chosen to fill the registers. It never changes the order of a sum.
     product_strips: int  # vectors of 16 rows that a product computes at once
     product_tokens: int  # tokens that it computes at once
-    attention_rows: int  # queries that attention computes at once
+    attention_rows: int  # queries that attention computes at once, with two vectors each
+    attention_queries: int  # Grouped-query attention takes so many, if need be with one vector each.
 
     @property
     def has_byte_permutes(self) -> bool:
@@ -39,13 +40,13 @@ _VNNI = _V4 | {"avx512_vnni"}
 BACKENDS = {
     backend.name: backend
     for backend in (
-        Backend("avx512-vbmi", "x86_64", "x86-64-v4", "+avx512vnni,+avx512vbmi", _VNNI | {"avx512vbmi"}, 2, 4, 8),
-        Backend("avx512-vnni", "x86_64", "x86-64-v4", "+avx512vnni", _VNNI, 2, 4, 8),
-        Backend("avx-vnni", "x86_64", "x86-64-v3", "+avxvnni", _V3 | {"avx_vnni"}, 1, 4, 2),
-        Backend("avx2", "x86_64", "x86-64-v3", "", _V3, 1, 4, 2),
-        Backend("arm-i8mm", "aarch64", "generic", "+neon,+dotprod,+i8mm", frozenset({"asimddp", "i8mm"}), 1, 4, 2),
-        Backend("arm-dotprod", "aarch64", "generic", "+neon,+dotprod", frozenset({"asimddp"}), 1, 4, 2),
-        Backend("portable", platform.machine(), "", "", frozenset(), 1, 2, 2),
+        Backend("avx512-vbmi", "x86_64", "x86-64-v4", "+avx512vnni,+avx512vbmi", _VNNI | {"avx512vbmi"}, 2, 4, 8, 8),
+        Backend("avx512-vnni", "x86_64", "x86-64-v4", "+avx512vnni", _VNNI, 2, 4, 8, 8),
+        Backend("avx-vnni", "x86_64", "x86-64-v3", "+avxvnni", _V3 | {"avx_vnni"}, 1, 4, 2, 6),
+        Backend("avx2", "x86_64", "x86-64-v3", "", _V3, 1, 4, 2, 6),
+        Backend("arm-i8mm", "aarch64", "generic", "+neon,+dotprod,+i8mm", frozenset({"asimddp", "i8mm"}), 1, 4, 2, 6),
+        Backend("arm-dotprod", "aarch64", "generic", "+neon,+dotprod", frozenset({"asimddp"}), 1, 4, 2, 6),
+        Backend("portable", platform.machine(), "", "", frozenset(), 1, 2, 2, 2),
     )
 }
 

@@ -79,6 +79,8 @@ class _Message(Struct):
         if given.get("type") == "image_url":
             image = given.get("image_url")
             return image_part(image.get("url") if isinstance(image, dict) else image, self.role == "tool")
+        if given.get("type") == "image" and isinstance(source := given.get("source"), dict):  # Anthropic's shape
+            return image_part(source.get("data"), self.role == "tool")
         if self.role == "tool" and given.get("type") != "text":
             return left_out(given)
         part = convert(given, _Part, "a message's content")

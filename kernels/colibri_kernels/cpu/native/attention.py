@@ -40,7 +40,8 @@ from colibri_kernels.cpu.native.simd import (
 )
 from colibri_kernels.cpu.native.softmax import STATE, begin, begin_at_sink, finish, merge, save_partial, softmax_split
 
-BLOCK_QUERIES = BACKEND.attention_rows  # queries that share each read of the cache
+BLOCK_QUERIES = BACKEND.attention_queries  # that share each read of the cache
+_WIDE_ROWS = BACKEND.attention_rows  # More than these have registers for only one vector each.
 _SCORES = BLOCK_QUERIES * KV_SPLIT
 _RESULTS = BLOCK_QUERIES * MAX_HEAD_DIM
 _STATES = BLOCK_QUERIES * STATE
@@ -83,6 +84,12 @@ def _add_relative_bias(scores: Floats1D, first: int, count: int, distance: int, 
             for row in range(len(table)):
                 bias = fma(repeat_f32(state + 4 * row), read_f32(address_of(table[row], origin + index), LANES), bias)
             store(scores, first + index, load(scores, first + index) + bias)
+
+
+@helper
+def _vectors_for(rows: int) -> int:
+    """How many vectors of scores, or of a result, each of so many queries sums at once."""
+    return 2 if rows <= _WIDE_ROWS else 1
 
 
 def _define(
@@ -133,27 +140,31 @@ def _define(
     @helper
     def score(rows: int, queries: Ints1D, keys: int, dim: int, scale: float, scores: Floats1D, start: int) -> None:
         sums = float_registers()
+        vectors = _vectors_for(rows)
         values_offset = dim * KV_BLOCK * element_bytes
-        for index in range(2 * rows):
-            sums[index] = splat(0.0)
-        for column in range(dim):
-            line = keys + column * KV_BLOCK * element_bytes
-            prefetch(line + values_offset)
-            for index in range(2 * rows):
-                key = read(line + index % 2 * vector_bytes, LANES)
-                sums[index] = fma(repeat_f32(queries[index // 2] + 4 * column), key, sums[index])
-        for index in range(2 * rows):
-            store(scores, index // 2 * KV_SPLIT + start + index % 2 * LANES, sums[index] * splat(scale))
+        for first in range(0, KV_BLOCK, vectors * LANES):
+            for index in range(vectors * rows):
+                sums[index] = splat(0.0)
+            for column in range(dim):
+                line = keys + (column * KV_BLOCK + first) * element_bytes
+                prefetch(line + values_offset)
+                for index in range(vectors * rows):
+                    key = read(line + index % vectors * vector_bytes, LANES)
+                    sums[index] = fma(repeat_f32(queries[index // vectors] + 4 * column), key, sums[index])
+            for index in range(vectors * rows):
+                place = index // vectors * KV_SPLIT + start + first + index % vectors * LANES
+                store(scores, place, sums[index] * splat(scale))
 
     @helper
     def add_values(
         sums: list[Floats], rows: int, weights: int, count: int, values: int, stride: int, ahead: int
     ) -> None:
+        vectors = _vectors_for(rows)
         for slot in range(count):
             prefetch(ahead + slot * stride)
-            for index in range(2 * rows):
-                value = read(values + slot * stride + index % 2 * vector_bytes, LANES)
-                sums[index] = fma(repeat_f32(weights + 4 * (index // 2 * KV_SPLIT + slot)), value, sums[index])
+            for index in range(vectors * rows):
+                value = read(values + slot * stride + index % vectors * vector_bytes, LANES)
+                sums[index] = fma(repeat_f32(weights + 4 * (index // vectors * KV_SPLIT + slot)), value, sums[index])
 
     @helper
     def attend_rows(
@@ -182,6 +193,7 @@ def _define(
         results = float_scratch(_RESULTS)
         states = float_scratch(_STATES)
         sums = float_registers()
+        vectors = _vectors_for(rows)
         longest = lengths[rows - 1]
         stride = padded(dim) * element_bytes
         blocks = ints_at(table, ceil_div(longest, KV_BLOCK))
@@ -209,8 +221,8 @@ def _define(
                 for index in range(min(before_window, length)):
                     scores[row * KV_SPLIT + index] = NO_SCORE
                 softmax_split(scores, states, row, lengths[row] - split if before_window < length else 0, length)
-            for column in range(0, padded(dim), 2 * LANES):
-                for index in range(2 * rows):
+            for column in range(0, dim, vectors * LANES):
+                for index in range(vectors * rows):
                     sums[index] = splat(0.0)
                 for start in range(skipped, length, KV_BLOCK):
                     block = (split + start) // KV_BLOCK
@@ -220,8 +232,8 @@ def _define(
                     add_values(
                         sums, rows, address_of(scores, start), min(KV_BLOCK, length - start), values, stride, next_keys
                     )
-                for index in range(2 * rows):
-                    merge(results, states, index // 2, column + index % 2 * LANES, sums[index])
+                for index in range(vectors * rows):
+                    merge(results, states, index // vectors, column + index % vectors * LANES, sums[index])
         for row in range(rows):
             if not parts:
                 finish(results, states, row, dim, outs[row])
