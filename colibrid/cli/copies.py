@@ -8,6 +8,7 @@ import click
 from colibrid.common.errors import ColibriError
 from colibrid.common.sizes import format_size, parse_size
 from colibrid.common.terminal import json_option, parsed_by, print_json, say, socket_option
+from colibrid.formats.towers.manifest import PULLED_MMPROJ, PULLED_TOWER
 from colibrid.ipc import protocol
 from colibrid.ipc.completion import complete_model
 from colibrid.ipc.connection import Connection
@@ -168,6 +169,8 @@ def _print_faults(model: str, faults: dict[str, list[protocol.Fault]], is_record
 def _damage_error(details: protocol.Details, faults: list[protocol.Fault], is_converted: bool) -> ColibriError:
     name = details.info.name
     files = ", ".join(sorted({fault.path for fault in faults})[:SHOWN_FAULTS])
+    if all(Path(fault.path).name in (PULLED_TOWER, PULLED_MMPROJ) for fault in faults):
+        return ColibriError(f"{name} is damaged in {files}. Delete that file: the same `colibrid pull` then fetches it")
     other_way = f"`colibrid rm {name}` and pull it again" if is_converted else "delete and download them"
     if not is_converted or faults == details.faults:
         other_way += f". If they were changed on purpose, run `colibrid verify {name} --accept`"

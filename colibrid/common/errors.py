@@ -29,6 +29,10 @@ class ContextFullError(ColibriError):
     """A prompt has more tokens than the context holds."""
 
 
+class TowerError(ColibriError):
+    """A model's vision tower can't be loaded or run."""
+
+
 class StageFullError(ColibriError):
     """A pipeline stage has had no room for the KV state of a pass. Fewer sequences at once may fit."""
 

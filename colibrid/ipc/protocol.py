@@ -30,6 +30,8 @@ KV_BLOCK_TOKENS = 32
 STATE_SLOTS = 2  # The least that a recurrent sequence needs: a pass reads its state from one, and writes to another.
 KV_ENCODING = "kv-v1"  # Names a KV block's layout. A new layout needs a new name, or old blocks would be misread.
 SHORT_ID_DIGITS = 12  # A cached prompt's id may be shortened to this many digits.
+# Qwen allows four times as many. But a tower's time grows with their square, and this is 2,048 pixels a side.
+DEFAULT_MAX_IMAGE_TOKENS = 4096
 MAX_TOPICS = 48
 MAX_TOPIC_NAME = 60
 MAX_TOPIC_TOKENS = 16384
@@ -586,7 +588,7 @@ class TowerConfig(Struct, frozen=True, forbid_unknown_fields=True):
 class FoundTower(Message):
     config: TowerConfig | None
     identity: str = ""
-    absence: str = ""  # why there is none, and how to get it
+    absence: str = ""  # why there is none that can be used, and what would help
 
 
 class Snapshot(Message):

@@ -27,7 +27,7 @@ from colibrid.server.peers import Peer
 from colibrid.server.registry import Registry
 from colibrid.server.reports import Reports
 from colibrid.server.state_service import StateService
-from colibrid.server.towers import Towers
+from colibrid.server.towers import Towers, shortfall_of
 from colibrid.storage.checksum_store import CheckResult, damage_error
 from colibrid.storage.index import Record
 
@@ -208,9 +208,12 @@ class Service:
 
     async def _find_tower(self, record: Record) -> protocol.FoundTower:
         try:
-            return _described(await self._towers.find(await self._registry.manifest(record)))
+            tower = await self._towers.find(await self._registry.manifest(record))
         except NoTowerError as error:
             return protocol.FoundTower(None, absence=str(error))
+        caches = [model.cache for model in self._ram.models_of(record.identity) if model.cache.users]
+        shortfall = await asyncio.to_thread(shortfall_of, tower, caches, self._ram.placement.budget_bytes)
+        return protocol.FoundTower(tower.config, tower.identity, shortfall)
 
     async def _forget_tower(self, record: Record) -> None:
         """Its checksums, which another model that shares the file then records anew."""
@@ -318,7 +321,8 @@ class Service:
         cards = self._ram.vram.cards_for(client.model) if self._may_use_vram(peer) else []
         self._ram.use_vram(client, bool(cards))
         tables = {name: (parts[0].encoding, shape_of(parts)) for name, parts in client.model.manifest.tables.items()}
-        tower = _described(stored.manifest) if isinstance(stored.manifest, TowerManifest) else None
+        manifest = stored.manifest
+        tower = protocol.FoundTower(manifest.config, manifest.identity) if isinstance(manifest, TowerManifest) else None
         return protocol.Attached(
             record.name, documents, dense, experts, warnings, cards, tables, defaults, stage, tower
         )
@@ -382,10 +386,6 @@ def _stage_of(record: Record, stored: StoredModel, layers: range) -> protocol.St
     down = whole.experts[0].matrices["down"] if whole.experts else whole.dense.get(protocol.FIRST_MLP)
     encoding = down.encoding if down else whole.main_encoding
     return protocol.Stage((layers.start, layers.stop), others, encoding, whole.state.recurrent_bytes > 0)
-
-
-def _described(tower: TowerManifest) -> protocol.FoundTower:
-    return protocol.FoundTower(tower.config, tower.identity)
 
 
 def _documents(record: Record, checked: CheckResult) -> dict[str, str]:

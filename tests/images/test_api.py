@@ -10,6 +10,7 @@ import openai
 import pytest
 
 from colibri_client.chat.images import MAX_IMAGES
+from tests.images.test_files import claiming
 from tests.support import tiny, towers
 from tests.support.api import Server, user, write_agent
 from tests.support.sandbox import Sandbox
@@ -113,6 +114,7 @@ def test_text_stays_text_and_limits_hold(server):
     image = showing(URL)[0]["content"][0]
     for messages, cause in (
         (user([image] * (MAX_IMAGES + 1)), f"the limit is {MAX_IMAGES}"),
+        (user(showing(towers.data_url(claiming(8192, 8192)))[0]["content"] * 17), "pixels in all; the limit"),
         (user([image] * 100), "the context holds 4096"),
         ([{"role": "system", "content": [image]}, *user()], "only a user's message"),
         (showing(towers.data_url(PNG[:-200])), "an image is damaged"),

@@ -69,6 +69,14 @@ def test_mistakes_are_named_before_anything_is_computed(sandbox, seeing, small, 
 
 
 @pytest.mark.slow
+def test_an_image_that_could_not_be_saved_is_refused_before_its_answer(sandbox, seeing, photos):
+    photos[0].write_bytes(towers.png() + bytes(27 << 20))
+    said = chat(sandbox, [f"/image {photos[0]}", "Hi"] * 3, seeing, "--session=full", code=1).stderr
+    assert "may have 80.0 MiB of images" in said
+    assert len(conversation("full")["messages"]) == 4
+
+
+@pytest.mark.slow
 def test_image_tokens_limits_an_images_size(sandbox, seeing, photos):
     def tokens():
         shown = sandbox.answer(seeing, "--image", photos[0], "--show-prompt")

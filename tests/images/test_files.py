@@ -6,6 +6,8 @@ import zlib
 
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
+import PIL.PngImagePlugin
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -48,6 +50,24 @@ def test_it_is_turned_as_its_exif_says(kind):
     assert np.abs(found - QUARTERS)[16::32, 24::48].max() <= 2
 
 
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_is_as_pillow_has_it(orientation):
+    exif = PIL.Image.Exif()
+    exif[ORIENTATION] = orientation
+    data = encoded(picture(9, 14), exif=exif)
+    assert np.array_equal(shown(data), PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(data))))
+
+
+def test_sloppy_metadata_does_no_harm():
+    resolution_as_text = struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IHHHII", 8, 2, ORIENTATION, 3, 1, 6) + resolution_as_text + bytes(4)
+    assert shown(encoded(picture(9, 14), "JPEG", exif=exif)).shape == (9, 14, 3)
+    long_text = PIL.PngImagePlugin.PngInfo()
+    long_text.add_text("Comment", "x" * (3 << 20), zip=True)
+    for options in ({"exif": b"junk, and more of it"}, {"pnginfo": long_text}):
+        assert np.array_equal(shown(encoded(picture(9, 14), **options)), picture(9, 14))
+
+
 def test_what_is_transparent_is_white_whatever_colour_hides_there():
     clear, half, solid = (0, 0, 0, 0), (0, 0, 0, 128), (9, 8, 7, 255)
     image = PIL.Image.fromarray(np.array([[clear, half, solid]], np.uint8))
@@ -56,6 +76,8 @@ def test_what_is_transparent_is_white_whatever_colour_hides_there():
     assert shown(encoded(image.convert("LA")))[0, :, 0].tolist() == [255, 127, 8]
     indexed = PIL.Image.fromarray(np.array([[0, 1]], np.uint8)).convert("P")
     assert shown(encoded(indexed, transparency=0))[0, :, 0].tolist() == [255, 1]
+    deep = PIL.Image.fromarray(np.array([[0, 257]], np.uint16))
+    assert shown(encoded(deep, transparency=0))[0, :, 0].tolist() == [255, 1]
 
 
 def test_a_program_may_give_a_path_bytes_or_pillows_image(tmp_path):

@@ -1,6 +1,7 @@
 """Where a tower comes from, what it costs, and how it is guarded."""
 
 import json
+import re
 import shutil
 
 import ml_dtypes
@@ -8,13 +9,19 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
+from colibri_client.chat.messages import message_of
+from colibri_client.chat.template import Rendering
+from colibri_client.images.files import Image
 from colibrid.common.errors import ColibriError
+from colibrid.formats.folders import read_manifest
 from colibrid.formats.safetensors import read_shard
-from colibrid.formats.towers.manifest import PULLED_MMPROJ, PULLED_TOWER
+from colibrid.formats.towers.finding import find_tower
+from colibrid.formats.towers.manifest import PULLED_MMPROJ, PULLED_TOWER, NoTowerError
 from tests.images.helpers import asking, prompt_logits
 from tests.kernels.helpers import same_bits
 from tests.kv.helpers import answer, opened
 from tests.support import tiny, towers
+from tests.support.api import user
 
 
 @pytest.fixture
@@ -82,6 +89,34 @@ def test_an_mmproj_is_used_only_if_it_is_surely_the_models(sandbox, tmp_path):
         assert runner.encode_chat(asking(towers.png())).images
 
 
+def test_an_mmproj_in_the_folder_above_counts_only_in_a_repositorys_layout(tmp_path):
+    path = towers.write_text_gguf(tmp_path / "models/gguf/Ours-Q8_0.gguf")
+    tower = towers.write_mmproj(tmp_path / "models/mmproj-F16.gguf")
+    with pytest.raises(NoTowerError, match="Put the model's mmproj"):
+        find_tower(read_manifest(path))
+    path = path.parent.rename(tmp_path / "models/Q8_0") / path.name
+    assert find_tower(read_manifest(path)).path == tower
+    (tmp_path / "models/F16").mkdir()
+    shutil.copy(path, tmp_path / "models/F16/Theirs-F16.gguf")
+    with pytest.raises(NoTowerError, match="may be another model's"):
+        find_tower(read_manifest(path))
+
+
+@pytest.mark.slow
+def test_a_budget_that_is_too_small_for_it_names_one_that_is_enough(sandbox, tmp_path):
+    sizes = {"hidden_size": 384, "intermediate_size": 4096, "num_heads": 4, "patch_size": 16}
+    folder = towers.write_model(tmp_path / "m", tower_sizes=sizes)
+    (tmp_path / "a.png").write_bytes(towers.png(1024, 1024))
+    sandbox.serve("24M")
+    enough = re.search(r"--ram (\w+)", look(sandbox, folder, tmp_path / "a.png", code=1).stderr)[1]
+    with opened(folder) as runner:
+        result = message_of("tool", [Image(towers.png())])
+        assert "was left out" in runner.tokenizer.decode(runner.template.encode_messages([result], Rendering()))
+    sandbox.colibrid("stop")
+    sandbox.serve(enough)
+    look(sandbox, folder, tmp_path / "a.png")
+
+
 def test_it_takes_memory_from_the_first_image_until_the_model_is_unloaded(sandbox, seeing):
     with opened(seeing) as runner:
         answer(runner, runner.encode_chat(asking()))
@@ -123,6 +158,8 @@ def test_pull_fetches_the_best_mmproj_of_a_gguf_repository(sandbox, hub, tmp_pat
     sandbox.colibrid("pull", "acme/M-GGUF:Q8_0", "--name=m")
     assert (sandbox.home / "models/m" / PULLED_MMPROJ).read_bytes() == best.read_bytes()
     look(sandbox, "m", photo)
+    (sandbox.home / "models/m" / PULLED_MMPROJ).write_bytes(best.read_bytes()[:-999])
+    assert "is cut short" in sandbox.colibrid("verify", "m", code=1).stderr
     sandbox.colibrid("rm", "m")
     assert not list((sandbox.home / "models").iterdir())
 
@@ -139,7 +176,13 @@ def test_damage_to_it_is_found_and_a_change_on_purpose_gives_new_state(sandbox, 
         tiny.flip_byte(path, next(x for x in read_shard(path).tensors.values() if x.shape == (49, 60)).offset + 1)
         refusal = sandbox.client("run", model, *flags, "--no-prompt-cache", code=1).stderr
         assert "can't use the vision tower" in refusal
-        assert path.name in sandbox.colibrid("verify", model, code=1).stdout
+        verified = sandbox.colibrid("verify", model, code=1)
+        assert path.name in verified.stdout
+    assert "Delete that file" in verified.stderr
+    content = [{"type": "image_url", "image_url": {"url": towers.data_url(towers.png(seed=1))}}]
+    line = {"custom_id": "a", "url": "/v1/chat/completions", "body": {"messages": user(content)}, "method": "POST"}
+    (tmp_path / "in.jsonl").write_text(json.dumps(line))
+    assert "can't use the vision tower" in sandbox.client("batch", "pulled", tmp_path / "in.jsonl", code=1).stdout
     sandbox.colibrid("verify", "m", "--accept")
     assert sandbox.answer("m", *flags)["cached_tokens"] == 0
 

@@ -37,7 +37,7 @@ class Catalogue:
 
     async def sees_images(self, name: str) -> bool:
         with suppress(ColibriError):  # A damaged tower is reported to whoever sends an image.
-            return bool((await self._pool.ask(protocol.FindTower(name), protocol.FoundTower)).config)
+            return not (await self._pool.ask(protocol.FindTower(name), protocol.FoundTower)).absence
         return False
 
     async def _listed(self, info: protocol.ModelInfo) -> ListedModel:

@@ -11,12 +11,20 @@ from colibri_client.batch.tasks import Task
 from colibri_client.engine.runner import Runner
 from colibri_client.engine.scheduler import Failure, Job
 from colibri_client.engine.throughput import ThroughputScheduler
+from colibri_client.images.prompts import Prompt
 from colibri_kernels.common.layout import KV_BLOCK
-from colibrid.common.errors import ColibriError
+from colibrid.common.errors import ColibriError, TowerError
 
 # Enough waiting jobs to fill a pass with the shortest prompts. Each holds its tokens, and perhaps a grammar.
 MAX_WAITING_JOBS = 256
 MAX_WAITING_TOKENS = 1 << 20
+IMAGE_BYTES_PER_TOKEN = 256  # A job holds its images' files too, and these count as tokens.
+
+
+def _held_tokens(job: Job) -> int:
+    prompt = job.generation.prompt
+    image_bytes = sum(len(each.image.data) for each in prompt.images) if isinstance(prompt, Prompt) else 0
+    return len(prompt) + image_bytes // IMAGE_BYTES_PER_TOKEN
 
 
 class Generating(Answering[Task]):
@@ -58,13 +66,13 @@ class Generating(Answering[Task]):
             self._pause(setbacks[0].error, is_for_memory=setbacks[0].cause == "request")
 
     def _submit(self) -> None:
-        tokens = sum(len(job.generation.prompt) for job in self._scheduler.waiting)
+        tokens = sum(map(_held_tokens, self._scheduler.waiting))
         while self.queue and len(self._scheduler.waiting) < MAX_WAITING_JOBS and tokens < MAX_WAITING_TOKENS:
             if task := self.prepare(self.queue.popleft()):
                 self._tasks.append(task)
                 for job in task.jobs:
                     self._scheduler.submit(job)
-                    tokens += len(job.generation.prompt)
+                    tokens += _held_tokens(job)
 
     def _settle(self, task: Task) -> Failure | None:
         """Record a task's result. Or put its line at the end of the queue, and return the reason."""
@@ -91,6 +99,8 @@ class Generating(Answering[Task]):
     def _is_temporary(self, task: Task, failure: Failure) -> bool:
         if failure.cause != "request":
             return failure.cause == "daemon" or failure.is_shared
+        if isinstance(failure.error, TowerError):
+            return False
         # It found no room for its state. If there would be room with no other client, it has only to wait.
         reports = [job.generation.report for job in task.jobs]
         tokens = max(report.prompt_tokens + report.sampled_tokens for report in reports) + KV_BLOCK

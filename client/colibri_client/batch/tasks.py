@@ -60,7 +60,7 @@ class Task:
     @property
     def prefix_key(self) -> bytes:
         """A short hash of each KV block of its prompt. Sorted by this, prompts that share blocks lie together."""
-        prompt = self.jobs[0].generation.prompt
+        prompt = self.jobs[0].generation.keys
         blocks = (prompt[end - KV_BLOCK : end] for end in range(KV_BLOCK, len(prompt) + 1, KV_BLOCK))
         return b"".join(map(xxhash.xxh32_digest, [self._salt.encode(), *map(packed, blocks)]))
 

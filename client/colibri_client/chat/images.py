@@ -14,7 +14,8 @@ from colibri_client.images.files import Image
 from colibri_client.images.prompts import PreparedImage, Preprocessor
 from colibrid.common.errors import ColibriError
 
-MAX_IMAGES = 512  # in one prompt
+# In one prompt. All are decoded, to be hashed, and a small file may have very many pixels.
+MAX_IMAGES, MAX_PROMPT_PIXELS = 512, 1 << 30
 
 FindPreprocessor = Callable[[], Preprocessor]  # It raises if the model has no vision tower.
 
@@ -31,6 +32,13 @@ def _checked(find: FindPreprocessor, tokenizer: Tokenizer) -> Preprocessor | Col
     if absent := [name for name in preprocessor.format[1:] if name not in tokenizer.control_tokens]:
         return ColibriError(f"the model's tokenizer has no {absent[0]}")
     return preprocessor
+
+
+def _require_within_limits(images: list[Image]) -> None:
+    if len(images) > MAX_IMAGES:
+        raise ColibriError(f"the prompt has {len(images)} images; the limit is {MAX_IMAGES}")
+    if (pixels := sum(image.pixel_count for image in images)) > MAX_PROMPT_PIXELS:
+        raise ColibriError(f"the prompt's images have {pixels:,} pixels in all; the limit is {MAX_PROMPT_PIXELS:,}")
 
 
 def _prepare(
@@ -57,13 +65,13 @@ def place_images(
     if not by_marker:
         return text, []
     preprocessor = _checked(find, tokenizer)
+    if isinstance(preprocessor, Preprocessor):
+        _require_within_limits([image for image, _ in by_marker.values()])
     images: list[PreparedImage] = []
 
     def replace(match: re.Match[str]) -> str:
         if match[0] not in by_marker:
             return match[0]
-        if len(by_marker) > MAX_IMAGES and isinstance(preprocessor, Preprocessor):
-            raise ColibriError(f"the prompt has {len(by_marker)} images; the limit is {MAX_IMAGES}")
         image, role = by_marker[match[0]]
         prepared = _prepare(image, preprocessor, tokenizer, is_result=role == "tool")
         if isinstance(prepared, str):

@@ -16,9 +16,12 @@ from colibri_client.images.files import Image
 from colibri_client.images.prompts import Prompt
 from colibri_client.library import conversations
 from colibrid.common.errors import ColibriError
+from colibrid.common.sizes import format_size
 from colibrid.common.terminal import say
 from colibrid.ipc.launch import connect_or_start, reconnect
-from colibrid.ipc.protocol import Conversation, Turn
+from colibrid.ipc.protocol import MAX_CONVERSATION_BYTES, Conversation, Turn
+
+MAX_SAVED_IMAGE_BYTES = MAX_CONVERSATION_BYTES * 2 // 3  # In base64, they leave a ninth for the text.
 
 
 def find_saved(socket: Path | None, name: str, system: str | None) -> Conversation | None:
@@ -36,6 +39,13 @@ def read_image(path: Path) -> bytes:
     image = Image.read(path)
     image.decode()
     return image.data
+
+
+def _require_room_to_save(turns: list[Turn]) -> None:
+    """Before there is an answer that could not be saved."""
+    if sum(len(image) for turn in turns for image in turn.images) > MAX_SAVED_IMAGE_BYTES:
+        limit = format_size(MAX_SAVED_IMAGE_BYTES)
+        raise ColibriError(f"a named conversation may have {limit} of images. Send smaller files, or begin another")
 
 
 class Session:
@@ -94,6 +104,8 @@ class Session:
     ) -> None:
         """`history` takes the place of the messages so far, but only once there is an answer."""
         history = self.conversation.messages if history is None else history
+        if self.name and question.images:
+            _require_room_to_save([*history, question])
         prompt = self.prompt_for(question, history)
         pieces = self.runner.generate(prompt, options, report)
         try:

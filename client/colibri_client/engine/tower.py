@@ -77,7 +77,11 @@ class TowerEngine:
         shape = BatchShape(image.stop, 0, 0, has_images=True)
         with Sequence(self._kv) as sequence:
             sequence.images = Images([image])
-            sequence.reserve(image.stop)
+            try:
+                sequence.reserve(image.stop)
+            except ColibriError as error:
+                advice = "Give it more --ram, or set a lower image_tokens"
+                raise ColibriError(f"the daemon has no room for the state of {image.stop} patches. {advice}") from error
             given = self._tower.inputs(OpList(image.stop, 0), pixels)
             work = Work([Chunk(sequence, [0] * image.stop, 0)], [Span(sequence, 0, image.stop)], given)
             batch = self.gpus.run(work, shape, run) if self.gpus else None

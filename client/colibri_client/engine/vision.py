@@ -9,7 +9,7 @@ from colibri_client.images.prompts import PreparedImage, Preprocessor, Prompt
 from colibri_client.runtime.images import ImageSpan
 from colibri_kernels import KernelError
 from colibri_kernels.common.layout import Floats2D
-from colibrid.common.errors import ColibriError
+from colibrid.common.errors import ColibriError, TowerError
 from colibrid.common.sizes import MIB
 from colibrid.ipc import protocol
 from colibrid.ipc.launch import reconnect
@@ -46,7 +46,7 @@ class Vision:
         with reconnect(self._socket) as connection:
             found = connection.ask(protocol.FindTower(self._name), protocol.FoundTower)
             stored = connection.ask(protocol.ReadDefaults(self._name), protocol.StoredDefaults).defaults
-        if found.config is None:
+        if found.config is None or found.absence:
             raise ColibriError(found.absence)
         return Preprocessor(found.config, found.identity, self.max_tokens or stored.image_tokens)
 
@@ -74,7 +74,7 @@ class Vision:
                             raise ColibriError(f"it is for a model of width {image.preprocessor.config.output_dim}")
                         known = tower.embed(image.pixels(), check)
                     except (ColibriError, KernelError) as error:
-                        raise ColibriError(f"can't use the vision tower of {self._name}: {error}") from error
+                        raise TowerError(f"can't use the vision tower of {self._name}: {error}") from error
                 found[image.digest] = known
                 if salt is not None:
                     self._remember((salt, image.digest), known)

@@ -4,10 +4,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from colibrid.ipc.protocol import TowerConfig, TowerKind
+from colibrid.ipc.protocol import DEFAULT_MAX_IMAGE_TOKENS, TowerConfig, TowerKind
 
-# Qwen allows four times as many. But a tower's time grows with their square, and this is 2,048 pixels a side.
-DEFAULT_MAX_TOKENS = 4096
 _GEMMA_MAX_TOKENS = 1120  # the most that it was trained on
 
 Grid = tuple[int, int]  # of tokens: rows, and columns
@@ -16,7 +14,7 @@ Grid = tuple[int, int]  # of tokens: rows, and columns
 def _qwen_grid(config: TowerConfig, height: int, width: int, max_tokens: int | None) -> Grid:
     """As near to its own size as the limits allow."""
     side = config.patch * config.merge
-    most = min(config.max_pixels, (max_tokens or DEFAULT_MAX_TOKENS) * side**2)
+    most = min(config.max_pixels, (max_tokens or DEFAULT_MAX_IMAGE_TOKENS) * side**2)
     least = min(config.min_pixels, most)
     rows, columns = round(height / side), round(width / side)
     if rows * columns * side**2 < least:

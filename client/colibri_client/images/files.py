@@ -2,9 +2,11 @@
 
 import base64
 import io
+import math
 import os
 import secrets
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -20,17 +22,41 @@ if TYPE_CHECKING:
 MAX_IMAGE_BYTES = 32 * MIB
 MAX_PIXELS = 8192 * 8192
 MAX_ASPECT_RATIO = 200
+_MAX_METADATA_BYTES = 16 * MIB  # Editors write more into a PNG than the 1 MiB that Pillow allows.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # Of Pillow's others, some run programs.
+
+
+def _upright(image: "PIL.Image.Image") -> "PIL.Image.Image":
+    """Pillow's own `exif_transpose` also writes the EXIF anew, which fails on many cameras' odd tags."""
+    from PIL.ExifTags import Base
+    from PIL.Image import Transpose
+
+    turns = {
+        2: Transpose.FLIP_LEFT_RIGHT,
+        3: Transpose.ROTATE_180,
+        4: Transpose.FLIP_TOP_BOTTOM,
+        5: Transpose.TRANSPOSE,
+        6: Transpose.ROTATE_270,
+        7: Transpose.TRANSVERSE,
+        8: Transpose.ROTATE_90,
+    }
+    image.load()
+    try:
+        turn = turns.get(image.getexif().get(Base.Orientation, 1))
+    except Exception:  # A viewer shows an image whose EXIF is junk.
+        turn = None
+    return image if turn is None else image.transpose(turn)
 
 
 def _as_shown(image: "PIL.Image.Image") -> "PIL.Image.Image":
     """Upright, in RGB, and on white where it is transparent. Of an animation, the first frame."""
     import PIL.Image
-    import PIL.ImageOps
 
-    image = PIL.ImageOps.exif_transpose(image)
+    image = _upright(image)
     if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip and not scale
-        image = PIL.Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        values = np.asarray(image)
+        values = np.where(values == image.info.get("transparency", -1), 255, values >> 8)
+        image = PIL.Image.fromarray(values.astype(np.uint8))
     if image.has_transparency_data:
         image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
@@ -86,13 +112,24 @@ class Image:
                 f"an image must be sent as base64 data, and {text!r:.60} is not. No URL is fetched, and no path opened"
             ) from None
 
+    @property
+    def pixel_count(self) -> int:
+        """From its header alone. It is 0 for a file that won't be decoded."""
+        with suppress(Exception):
+            return math.prod(self._open().size)
+        return 0
+
     def data_url(self) -> str:
         return f"data:{self._open().get_format_mimetype()};base64,{base64.b64encode(self.data).decode()}"
 
     def _open(self) -> "PIL.ImageFile.ImageFile":
         """This reads only its header."""
         import PIL.Image
+        import PIL.PngImagePlugin
 
+        PIL.PngImagePlugin.MAX_TEXT_CHUNK = _MAX_METADATA_BYTES
+        # Pillow's warnings are about sizes that we refuse, and about metadata that it then ignores.
+        warnings.filterwarnings("ignore", module=r"PIL\.")
         too_large = ColibriError(f"{self.origin} is over the limit of {MAX_PIXELS:,} pixels")
         try:
             opened = PIL.Image.open(io.BytesIO(self.data), formats=_FORMATS)
@@ -107,8 +144,6 @@ class Image:
         return opened
 
     def decode(self) -> "PIL.Image.Image":
-        # Pillow's warnings are about sizes that we refuse, and about metadata that it then ignores.
-        warnings.filterwarnings("ignore", module=r"PIL\.")
         try:
             return _as_shown(self._open())
         except ColibriError:

@@ -10,6 +10,7 @@ from colibrid.formats.checkpoint import SHARD_INDEX, ShardIndex
 from colibrid.formats.config_values import Config
 from colibrid.formats.families import FAMILIES
 from colibrid.formats.gguf.header import read_header
+from colibrid.formats.gguf.quant_names import quant_name_of
 from colibrid.formats.manifest import FileStamp, HeaderChecksum, Manifest
 from colibrid.formats.safetensors import read_shard
 from colibrid.formats.towers import checkpoints, mmproj
@@ -63,19 +64,21 @@ def _of_checkpoint(model: Manifest, kind: TowerKind) -> TowerManifest:
     return assemble(model, config, tensors, folder, files)
 
 
-def _names_in(folder: Path) -> list[str]:
+def _names_in(folder: Path, pattern: str = "*") -> list[str]:
     with suppress(OSError):  # a folder may let us read a file, and not list it
-        return [path.name for path in folder.iterdir() if path.name.isprintable()]
+        return [name for path in folder.glob(pattern) if (name := str(path.relative_to(folder))).isprintable()]
     return []
 
 
 def _of_gguf(model: Manifest, kind: TowerKind) -> TowerManifest:
     folder = Path(model.folder)
-    # A repository keeps a split model in a subfolder that is named after its quantisation.
-    if not mmproj.in_order_of_trial(_names_in(folder)) and folder.name.lower() in model.first_file.lower():
-        folder = folder.parent
     neighbours = _names_in(folder)
     candidates = mmproj.in_order_of_trial(neighbours)
+    # A repository keeps a split model in a subfolder that is named after its quantisation.
+    if not candidates and folder.name.upper() == quant_name_of(model.first_file).quant:
+        folder = folder.parent
+        candidates = mmproj.in_order_of_trial(_names_in(folder))
+        neighbours = _names_in(folder) + _names_in(folder, "*/*")
     if not candidates and Path(model.folder, downloads.METADATA_FILE).exists():
         raise _pulled_without(downloads.read_metadata(Path(model.folder)).source)
     if not candidates:
@@ -86,12 +89,12 @@ def _of_gguf(model: Manifest, kind: TowerKind) -> TowerManifest:
         try:
             header = read_header(folder / name)
             config, tensors = mmproj.tower_in(kind, header, own)
-            if mmproj.belongs(header, own, neighbours):
-                return assemble(model, config, tensors, folder, {name: (header.stamp, header.checksum)})
-            problems.append(f"{folder / name} may be another model's. If it is not, give the two a folder of their own")
+            if not mmproj.belongs(header, own, neighbours):
+                raise NoTowerError(f"{header.path} may be another model's. If not, give the two a folder of their own")
+            return assemble(model, config, tensors, folder, {name: (header.stamp, header.checksum)})
         except ColibriError as error:
-            problems.append(str(error))
-    raise NoTowerError(problems[0])
+            problems.append(error)
+    raise problems[0]
 
 
 def find_tower(model: Manifest) -> TowerManifest:
