@@ -63,6 +63,7 @@ class Router:
         try:
             self._socket.bind(f"ipc://{address}")
         except zmq.ZMQError as error:
+            self._context.destroy(linger=0)  # Left to the garbage collector, it may wait for its socket for ever.
             raise ColibriError(f"can't make a socket: {error.strerror}. Choose another place with --socket") from error
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
