@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from colibrid.cache.ram import RamTier, StoredModel
 from colibrid.cache.resident import ResidentModel
 from colibrid.formats.manifest import Manifest
+from colibrid.formats.towers.manifest import TowerManifest
 from colibrid.ipc import protocol
 from colibrid.policy.heat import History
 from colibrid.storage.checksum_store import CheckResult
@@ -39,6 +40,14 @@ def _history(models: list[ResidentModel], experts: int, stored: History | None) 
         if model.expert_count:
             rates[model.numbers], tokens = model.cache.heat.history
     return History(rates, tokens)
+
+
+def _drives_of(model: ResidentModel) -> list[protocol.Drive]:
+    """A tower goes by its file, since it shares its model's folder."""
+    drives = [source.status() for source in model.store.sources]
+    if isinstance(model.manifest, TowerManifest):
+        drives[0].path = str(model.manifest.path)
+    return drives
 
 
 class Reports:
@@ -139,7 +148,7 @@ class Reports:
             ram=protocol.Tier(self._ram.placement.budget_bytes, used_bytes),
             vram=self._ram.vram.status(),
             models=infos,
-            drives=[source.status() for model in models for source in model.store.sources],
+            drives=[drive for model in models for drive in _drives_of(model)],
             clients=clients,
             kv=kv,
         )

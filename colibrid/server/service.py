@@ -18,7 +18,7 @@ from colibrid.formats.blocks import Blocks
 from colibrid.formats.manifest import TOOL_TEMPLATE, Manifest
 from colibrid.formats.stages import depth_of, select
 from colibrid.formats.tables import shape_of
-from colibrid.formats.towers.manifest import NoTowerError, TowerManifest
+from colibrid.formats.towers.manifest import TowerManifest
 from colibrid.ipc import protocol
 from colibrid.server.atlases import Atlases
 from colibrid.server.defaults import Defaults
@@ -27,7 +27,7 @@ from colibrid.server.peers import Peer
 from colibrid.server.registry import Registry
 from colibrid.server.reports import Reports
 from colibrid.server.state_service import StateService
-from colibrid.server.towers import Towers, shortfall_of
+from colibrid.server.towers import Towers
 from colibrid.storage.checksum_store import CheckResult, damage_error
 from colibrid.storage.index import Record
 
@@ -64,7 +64,7 @@ class Service:
         self._atlases = atlases
         self._defaults = defaults
         self._reports = Reports(ram)
-        self._towers = Towers()
+        self._towers = Towers(registry, ram)
         self._attached: list[Peer] = []
         # Clients that are still building their model. Its files' checksums are recorded once one succeeds.
         self._loading: dict[Peer, tuple[Manifest, CheckResult]] = {}
@@ -106,7 +106,7 @@ class Service:
                 record = self._registry.find(request.model)  # it has been indexed again, if its files had changed
                 return self._reports.details(record, stored, checked, warning)
             case protocol.FindTower():
-                return await self._find_tower(self._registry.find(request.model))
+                return await self._towers.describe(self._registry.find(request.model))
             case protocol.GetSnapshot():
                 return await self._watch(peer, self._registry.find(request.model))
             case protocol.ReadAtlas():
@@ -139,7 +139,7 @@ class Service:
             case protocol.Remove():
                 record = self._registry.find(request.model)
                 await self._unload(record)
-                await self._forget_tower(record)
+                await self._towers.forget(record)
                 await self._registry.remove(record)
                 if not self._registry.names_of(record.identity):
                     await self._state.remove(record.identity)
@@ -206,29 +206,11 @@ class Service:
         except Exception as error:  # whatever it is, the daemon must start
             log.warning("the model that was last used is not preloaded: %s", error)
 
-    async def _find_tower(self, record: Record) -> protocol.FoundTower:
-        try:
-            tower = await self._towers.find(await self._registry.manifest(record))
-        except NoTowerError as error:
-            return protocol.FoundTower(None, absence=str(error))
-        caches = [model.cache for model in self._ram.models_of(record.identity) if model.cache.users]
-        shortfall = await asyncio.to_thread(shortfall_of, tower, caches, self._ram.placement.budget_bytes)
-        return protocol.FoundTower(tower.config, tower.identity, shortfall)
-
-    async def _forget_tower(self, record: Record) -> None:
-        """Its checksums, which another model that shares the file then records anew."""
-        if self._registry.names_at(record.path) == [record.name]:
-            with suppress(ColibriError, OSError):
-                tower = await self._towers.find(await self._registry.manifest(record))
-                await asyncio.to_thread(self._registry.checksums.forget, tower.path)
-
     async def _stored(self, record: Record, tower: bool = False) -> tuple[StoredModel, str | None]:
         """Also returns a warning, if a history in the model's folder had to be ignored."""
-        manifest = await self._registry.manifest(record)
         if tower:
-            found = await self._towers.find(manifest)
-            self._ram.tower_owners[found.identity] = manifest.identity
-            return StoredModel(found, []), None
+            return StoredModel(await self._towers.find(record), []), None
+        manifest = await self._registry.manifest(record)
         names = self._registry.names_of(manifest.identity)
         loading = self._histories.thread.submit(self._histories.load, names, manifest)
         history, warning = await asyncio.wrap_future(loading)

@@ -123,7 +123,7 @@ def test_it_takes_memory_from_the_first_image_until_the_model_is_unloaded(sandbo
         prompt = runner.encode_chat(asking(towers.png()))
         assert len(sandbox.status()["drives"]) == 1
         answer(runner, prompt)
-        assert len(sandbox.status()["drives"]) == 2
+        assert sandbox.status()["drives"][1]["path"] == str(seeing / "model-00002-of-00002.safetensors")
     sandbox.unload("seeing")
     assert (sandbox.status()["drives"], sandbox.model_status("seeing")["ram_bytes"]) == ([], 0)
 
