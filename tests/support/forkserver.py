@@ -28,21 +28,23 @@ ENTRY_POINTS = {
 }
 # The modules that start our own commands.
 CALLERS = ("colibrid.ipc.launch", "colibrid.ipc.preflight")
+# The hub's library reads its variables when it is imported, and Ray is optional.
+NOT_PRELOADED = ("huggingface_hub", "ray")
 
 address = None  # of the fork server, while one runs
 
 
 def _preload():
-    """Everything but the hub's library, which reads its variables when it is imported."""
-    sys.modules["huggingface_hub"] = None
+    sys.modules.update(dict.fromkeys(NOT_PRELOADED))  # importing one of them now fails
     for package in map(importlib.import_module, ("colibrid", "colibri_client")):
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}.", onerror=lambda _: None):
             try:
                 importlib.import_module(module.name)
             except ModuleNotFoundError as error:
-                if not error.name.startswith("huggingface_hub"):
+                if not error.name.startswith(NOT_PRELOADED):
                     raise
-    del sys.modules["huggingface_hub"]
+    for name in NOT_PRELOADED:
+        del sys.modules[name]
     gc.freeze()
 
 
