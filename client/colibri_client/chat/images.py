@@ -29,7 +29,7 @@ def _checked(find: FindPreprocessor, tokenizer: Tokenizer) -> Preprocessor | Col
         preprocessor = find()
     except ColibriError as error:
         return error
-    if absent := [name for name in preprocessor.format[1:] if name not in tokenizer.control_tokens]:
+    if absent := [name for name in preprocessor.format.controls if name not in tokenizer.control_tokens]:
         return ColibriError(f"the model's tokenizer has no {absent[0]}")
     return preprocessor
 
@@ -57,28 +57,43 @@ def _prepare(
         return tokenizer.escape_controls(f"[An image was left out: {error}.]")
 
 
+def _moved_after(result_end: str, markers: set[str], text: str) -> str:
+    """Each of these markers goes after the next `result_end`, if there is one."""
+    *results, rest = text.split(result_end)
+    pieces = []
+    for result in results:
+        inside = [marker for marker in re.findall(Image.MARKER, result) if marker in markers]
+        pieces += [_filled_in(result, dict.fromkeys(inside, "")), result_end, *inside]
+    return "".join([*pieces, rest])
+
+
+def _filled_in(text: str, by_marker: dict[str, str]) -> str:
+    return re.sub(Image.MARKER, lambda match: by_marker.get(match[0], match[0]), text)
+
+
 def place_images(
     text: str, messages: list[Message], find: FindPreprocessor, tokenizer: Tokenizer, context: Context | None
 ) -> tuple[str, list[PreparedImage]]:
     """The text with control tokens for each marker, and the images that those stand for."""
-    by_marker = {image.marker: (image, message.role) for message in messages for image in message.images}
-    if not by_marker:
+    given = {image.marker: image for message in messages for image in message.images}
+    if not given:
         return text, []
+    of_results = {image.marker for message in messages if message.role == "tool" for image in message.images}
     preprocessor = _checked(find, tokenizer)
     if isinstance(preprocessor, Preprocessor):
-        _require_within_limits([image for image, _ in by_marker.values()])
+        _require_within_limits([*given.values()])
     images: list[PreparedImage] = []
-
-    def replace(match: re.Match[str]) -> str:
-        if match[0] not in by_marker:
-            return match[0]
-        image, role = by_marker[match[0]]
-        prepared = _prepare(image, preprocessor, tokenizer, is_result=role == "tool")
+    texts = {}
+    for marker in [marker for marker in re.findall(Image.MARKER, text) if marker in given]:
+        prepared = _prepare(given[marker], preprocessor, tokenizer, is_result=marker in of_results)
         if isinstance(prepared, str):
-            return prepared
+            texts[marker] = prepared
+            continue
+        texts[marker] = prepared.text
         images.append(prepared)
         if context:  # before any more are decoded
             context.require_fit(sum(each.tokens for each in images), is_exact=False)
-        return prepared.text
-
-    return re.sub(Image.MARKER, replace, text), images
+    if images and (result_end := images[0].preprocessor.format.result_end):
+        seen = {each.image.marker for each in images}  # A note stays in its result.
+        text = _moved_after(result_end, of_results & seen, text)
+    return _filled_in(text, texts), images

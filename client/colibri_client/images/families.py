@@ -43,9 +43,14 @@ class ImageFormat(NamedTuple):
     opening: str
     placeholder: str  # one for each of its embeddings
     closing: str
+    result_end: str | None = None  # A tool's images go after this, and not where they stood in its result.
+
+    @property
+    def controls(self) -> tuple[str, str, str]:
+        return self.opening, self.placeholder, self.closing
 
 
 FORMATS: dict[TowerKind, ImageFormat] = {
     "qwen3_5": ImageFormat(_qwen_grid, "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"),
-    "gemma4": ImageFormat(_gemma_grid, "<|image>", "<|image|>", "<image|>"),
+    "gemma4": ImageFormat(_gemma_grid, "<|image>", "<|image|>", "<image|>", "<tool_response|>"),
 }

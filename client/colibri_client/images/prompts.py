@@ -56,7 +56,7 @@ class PreparedImage(NamedTuple):
     @property
     def text(self) -> str:
         """Its part of a rendered prompt."""
-        _, opening, placeholder, closing = self.preprocessor.format
+        opening, placeholder, closing = self.preprocessor.format.controls
         return opening + placeholder * self.tokens + closing
 
     def pixels(self) -> Pixels:
