@@ -17,7 +17,7 @@ from tests.kv import helpers
 # The interpreter's own files may be closed to that user, so everything is loaded first.
 for package in (colibri_client, colibrid):
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-        if not module.name.endswith("__main__"):
+        if not module.name.endswith(("__main__", ".ray_node")):  # Ray is optional.
             importlib.import_module(module.name)
 for name in ("pwd", "encodings.utf_8_sig", "numpy.random", "numpy.ma"):
     importlib.import_module(name)
