@@ -69,7 +69,7 @@ def test_answers_that_outgrow_the_plan_are_paused_and_leave_room_for_others(sand
         held = []
         while scheduler.waiting or scheduler.active:
             scheduler.step()
-            held.append(kv.reserved_blocks() * kv.blocks.slot_bytes)
+            held.append(runner.engine._kv.reserved_blocks() * kv.block_bytes)
         assert scheduler.most_at_once * kv.sequence_bytes(600) > memory_plan.KV_SHARE * kv.max_bytes >= max(held)
         for seed, job in enumerate(jobs):
             alone = Report()

@@ -116,9 +116,8 @@ def test_an_expert_overwritten_during_a_pause_is_computed_again(sandbox, tmp_pat
         victim = runner.engine
 
         def pause():
-            [mixture] = [
-                each for each in victim._batches[1, 1, 0, False].lowering._scratch.values() if hasattr(each, "ready")
-            ]
+            scratch = victim._batches[victim._latest_shape].lowering._scratch
+            [mixture] = [each for each in scratch.values() if hasattr(each, "ready")]
             if mixture.ready[0] and not pauses:
                 pauses.append(step)
                 time.sleep(0 if is_resident else FIRST_LEASE_SECONDS * 1.5)  # a miss is leased, until that expires

@@ -15,6 +15,7 @@ from colibri_client.generation.report import Report
 from colibri_client.library import conversations
 from colibrid.common.errors import ColibriError
 from colibrid.ipc.connection import Connection
+from colibrid.ipc.protocol import Turn
 from tests.kernels.helpers import same_bits
 from tests.kv.helpers import FILE_BYTES, last_logits, listing, opened, saved_files
 
@@ -53,8 +54,8 @@ class Loop:
             if saved and len(saved.messages) >= 2 * TURNS_IN_A_CONVERSATION:
                 self.name, saved = next(self.names), None
             session = Session.resume(runner, saved, None) if saved else Session.begin(runner, self.name, None, None)
-            line = f"{next(self.lines)} is a number, and this is a line about it"
-            session.answer(line, {"temperature": 0, "max_tokens": 4, "ignore_eos": True}, Report(), list)
+            turn = Turn("user", f"{next(self.lines)} is a number, and this is a line about it")
+            session.answer(turn, {"temperature": 0, "max_tokens": 4, "ignore_eos": True}, Report(), list)
             session.save()
             saved = session.conversation
             self.finished[self.name] = saved.messages
