@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from datetime import datetime
+from functools import partial
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -62,8 +63,8 @@ def test_an_inkling_that_transformers_saved_with_its_published_names(sandbox, tm
     test_a_model_that_transformers_saved(sandbox, tmp_path, name, as_published=True)
 
 
-def rms_normed(x, weight):
-    return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-5) * weight
+def rms_normed(x, weight, eps=tiny.CONFIG["rms_norm_eps"]):
+    return x / np.sqrt((x**2).mean(-1, keepdims=True) + eps) * weight
 
 
 def test_deepseek_v4s_mtp_head_is_one_more_of_transformers_layers(sandbox, tmp_path):
@@ -103,15 +104,19 @@ def test_glm_5_3s_mtp_head_is_transformers_sublayers_over_a_plain_residual(sandb
     one_layer = {"num_hidden_layers": 1, "num_nextn_predict_layers": 0, "first_k_dense_replace": 0}
     one_layer |= {"layer_types": ["full_attention"], "mlp_layer_types": ["sparse"]}
     alone = tiny.write_model(tmp_path / "head", edit=take_the_head, **config | one_layer)
-    whole, alone = (model_class(each).from_pretrained(each).model.language_model for each in (folder, alone))
+    whole, alone = (
+        model_class(each).from_pretrained(each, experts_implementation="eager").model.language_model
+        for each in (folder, alone)
+    )
+    normed = partial(rms_normed, eps=config["rms_norm_eps"])
     with torch.no_grad():
         states = whole(torch.tensor([tiny.TOKENS[:40]])).last_hidden_state[0].numpy()
-        token = rms_normed(weights["model.embed_tokens.weight"][tiny.TOKENS[1:41]], head["enorm.weight"])
-        joined = np.hstack([token, rms_normed(states, head["hnorm.weight"])]) @ head["eh_proj.weight"].T
+        token = normed(weights["model.embed_tokens.weight"][tiny.TOKENS[1:41]], head["enorm.weight"])
+        joined = np.hstack([token, normed(states, head["hnorm.weight"])]) @ head["eh_proj.weight"].T
         x, layer = torch.tensor(joined[None]), alone.layers[0]
         x = x + layer.self_attn(layer.input_layernorm(x), attention_mask=torch.arange(41)[None])[0]
         x = x + layer.mlp(layer.post_attention_layernorm(x))
-    expected = rms_normed(x[0].numpy(), head["shared_head.norm.weight"]) @ weights["lm_head.weight"].T
+    expected = normed(x[0].numpy(), head["shared_head.norm.weight"]) @ weights["lm_head.weight"].T
     np.testing.assert_allclose(head_logits(folder), expected, atol=1e-4)
 
 
