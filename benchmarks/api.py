@@ -121,7 +121,7 @@ def _quarter_cached(setting: Setting) -> bool:
     colibrid("serve", "--detach", f"--ram={sum(x.nbytes for x in manifest.dense.values()) + experts // 4 + state}")
     with serving(setting) as server:
         apart, together, savings = zip(*_apart_and_together(server, setting.rounds or 3, TOKENS // 2), strict=True)
-        counts = _status()["models"][0]["experts"]
+        [counts] = [model["experts"] for model in _status()["models"] if model["name"] == "granite"]
     print(
         f"with {counts['ram'] / counts['total']:.0%} of the experts cached: {median(apart):.1f} and "
         f"{median(together):.1f} tokens/s, and {spread(savings)} times fewer bytes read, "

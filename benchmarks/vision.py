@@ -175,7 +175,9 @@ def run(setting: Setting) -> bool:
     results = []
     for name in TOWERS:
         folder = setting.home / f"{name} tower"
-        results.append(_compare(setting, name, write_files(folder, name)))
-        colibrid("stop")
+        files = write_files(folder, name)
+        results.append(_compare(setting, name, files))
+        for path in files.values():
+            colibrid("rm", path)
         shutil.rmtree(folder)
     return all(results)
