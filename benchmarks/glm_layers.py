@@ -18,14 +18,15 @@ from benchmarks.setting import Setting, colibrid, own_process, spread, verdict
 from colibrid.common.terminal import say
 
 ROUNDS, DECODE_TOKENS, PREFILL_TOKENS, DEEP_TOKENS, TARGET = 9, 64, 512, 2048, 0.7
+RAM = "12G"
 # A small vocabulary keeps the head at about its share of a real token.
 CONFIG = glm.CONFIG | {"num_hidden_layers": 2, "num_nextn_predict_layers": 0, "first_k_dense_replace": 0}
 CONFIG |= {"vocab_size": 4096, "index_topk": 4096}
 
 
-def _measure(setting: Setting, title: str, folder: Path) -> bool:
+def measure(setting: Setting, title: str, folder: Path) -> bool:
     colibrid("stop")
-    colibrid("serve", "--detach", "--no-preload", "--ram=12G")
+    colibrid("serve", "--detach", "--no-preload", f"--ram={RAM}")
     token_bytes = bytes_per_token(folder)
     tokens = np.random.default_rng(0).integers(CONFIG["vocab_size"], size=DEEP_TOKENS).tolist()
     singly = [[token] for token in tokens[:DECODE_TOKENS]]
@@ -37,12 +38,15 @@ def _measure(setting: Setting, title: str, folder: Path) -> bool:
             ours(contenders.time_ours, "layers", setting.threads, *arguments)
         deep = ours(contenders.time_ours, "layers", setting.threads, singly, chunks)
         prefill = ours(contenders.time_ours, "layers", setting.threads, chunks[:1])
+        read_before = ours(contenders.bytes_read, "layers", setting.threads)
         for _ in range(setting.rounds or ROUNDS):
             figures["memory"].append(memory(contenders.memory_bytes_per_second, setting.threads))
             timing = ours(contenders.time_ours, "layers", setting.threads, singly)
             figures["streamed"].append(timing.tokens_per_second * token_bytes)
-            if timing.bytes_read or not np.isfinite(timing.last_logits).all():
-                raise click.ClickException("the layers were not all in memory, or computed no numbers")
+            if not np.isfinite(timing.last_logits).all():
+                raise click.ClickException("the layers computed no numbers")
+        if ours(contenders.bytes_read, "layers", setting.threads) > read_before:
+            raise click.ClickException("the layers were not all in memory")
     shares = np.divide(figures["streamed"], figures["memory"])
     print(
         f"{title}: {token_bytes / 1e6:.0f} MB a token at {median(figures['streamed']) / 1e9:.1f} GB/s, of "
@@ -67,7 +71,7 @@ def run(setting: Setting) -> bool:
         say("Writing the layers as a container")
         glm.write(folder, CONFIG, glm.as_container, tokenizer)
         colibrid("add", folder, "--name=layers")
-        is_met = _measure(setting, "colibri's g64", folder)
+        is_met = measure(setting, "colibri's g64", folder)
         clear()
         say("Writing the layers in FP8, and converting them")
         glm.write(folder, CONFIG, glm.as_fp8, tokenizer)
@@ -76,6 +80,6 @@ def run(setting: Setting) -> bool:
         colibrid("pull", folder, "--name=layers", "--quant=int4")
         print(f"pull converts FP8 at {source_bytes / (time.perf_counter() - started) / 1e6:.0f} MB/s")
         shutil.rmtree(folder)
-        return _measure(setting, "our int4", setting.home / "models/layers") and is_met
+        return measure(setting, "our int4", setting.home / "models/layers") and is_met
     finally:
         clear()

@@ -6,9 +6,10 @@ from click.testing import CliRunner
 from gguf import GGMLQuantizationType as Type
 
 import colibri_client
-from benchmarks import commands, widening
+from benchmarks import commands, glm_layers, widening
 from benchmarks.__main__ import SUITES, main
 from benchmarks.matches import bytes_per_token
+from benchmarks.setting import Setting, colibrid
 from tests.support import tiny
 from tests.support.gguf_files import write_gguf
 from tests.support.sandbox import ROOT
@@ -34,3 +35,13 @@ def test_a_timed_answer_comes_from_the_command_and_decodes_what_was_asked(sandbo
     assert 30 < len(prompt.tokens) <= 40
     answer = commands.answer(str(small), 1, prompt, decoded_tokens=5, seed=0)
     assert len(prompt.tokens) / answer.prefill_rate + 5 / answer.decode_rate == pytest.approx(answer.seconds)
+
+
+@pytest.mark.slow
+def test_the_layers_suite_measures_a_model_that_is_all_in_memory(sandbox, small, monkeypatch, capsys):
+    monkeypatch.setitem(glm_layers.CONFIG, "vocab_size", 259)
+    monkeypatch.setattr(glm_layers, "DEEP_TOKENS", glm_layers.PREFILL_TOKENS)
+    monkeypatch.setattr(glm_layers, "RAM", "64M")
+    colibrid("add", small, "--name=layers")
+    glm_layers.measure(Setting(small, sandbox.home, threads=1, rounds=1), "tiny", small)
+    assert f"tiny: {bytes_per_token(small) / 1e6:.0f} MB a token at" in capsys.readouterr().out
