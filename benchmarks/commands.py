@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import click
 
+import colibri_client
 from benchmarks.latency import command
 
 SAMPLING = {"temperature": 0.7, "top_k": 40, "top_p": 0.95}  # our defaults. The peer gets the same
@@ -54,6 +55,12 @@ def answer(model: str, threads: int, prompt: Prompt, decoded_tokens: int, seed: 
         bytes_read=report["bytes_read"],
         seconds=report["prefill_seconds"] + report["decode_seconds"],
     )
+
+
+def daemon_bytes_read() -> int:
+    """From all drives. A client's own count leaves out the hot experts that the daemon loads unasked."""
+    with colibri_client.connect() as daemon:
+        return int(sum(drive["bytes_read"] for drive in daemon.status()["drives"]))
 
 
 def daemon_user_seconds() -> float:

@@ -85,14 +85,15 @@ def _drop_pages(path: Path) -> None:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _our_turn(setting: Setting, file: str, budget: int, requests: list[Request]) -> tuple[Answer, float]:
+def our_turn(setting: Setting, file: str, budget: int, requests: list[Request]) -> tuple[Answer, float]:
     """The last answer, and the daemon's CPU time during it. A turn starts cold, and gives all its memory back."""
     with ExitStack() as resources:
         colibrid("serve", "--detach", "--no-preload", f"--ram={budget}")
         resources.callback(colibrid, "stop")
         for request in requests:
-            before = commands.daemon_user_seconds()
+            before, read_before = commands.daemon_user_seconds(), commands.daemon_bytes_read()
             answer = commands.answer(Path(file).stem, setting.threads, *request)
+            answer = answer._replace(bytes_read=commands.daemon_bytes_read() - read_before)
         return answer, commands.daemon_user_seconds() - before
 
 
@@ -123,7 +124,7 @@ def _contest(setting: Setting, file: str, budget: int, lengths: list[tuple[int, 
             for who in ("ours", "peer")[:: -1 if round_ % 2 else 1]:
                 _drop_pages(setting.path(file))
                 if who == "ours":
-                    figures[who].append(_our_turn(setting, file, budget, requests))
+                    figures[who].append(our_turn(setting, file, budget, requests))
                 else:
                     figures[who].append(_peers_turn(setting, file, requests))
     ours, daemon_seconds = map(list, zip(*figures["ours"], strict=True))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-import colibri_client
+from benchmarks.commands import daemon_bytes_read
 from benchmarks.setting import Setting
 from colibri_client.engine.runner import Runner
 from colibri_client.runtime.batch import Chunk
@@ -39,11 +39,6 @@ def _daemon(rules: Path) -> Iterator[None]:
             daemon.terminate()
 
 
-def _bytes_read() -> int:
-    with colibri_client.connect() as daemon:
-        return int(sum(drive["bytes_read"] for drive in daemon.status()["drives"]))
-
-
 def decode(setting: Setting, model: str, rules: Rules, from_halfway: Rules | None = None) -> Decoded:
     path = setting.home / "rules.json"
     write_rules(path, rules)
@@ -52,10 +47,10 @@ def decode(setting: Setting, model: str, rules: Rules, from_halfway: Rules | Non
         logits = []
         for position, token in enumerate(setting.prose()[: 1 + TOKENS]):
             if position == 1:
-                read = _bytes_read()
+                read = daemon_bytes_read()
                 started = time.perf_counter()
             if from_halfway and position == TOKENS // 2:
                 write_rules(path, rules | from_halfway)
             logits.append(runner.engine.forward([Chunk(sequence, [token], 1)]))
         seconds = time.perf_counter() - started
-        return Decoded(TOKENS / seconds, (_bytes_read() - read) / seconds, np.vstack(logits).tobytes())
+        return Decoded(TOKENS / seconds, (daemon_bytes_read() - read) / seconds, np.vstack(logits).tobytes())

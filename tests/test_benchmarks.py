@@ -6,7 +6,7 @@ from click.testing import CliRunner
 from gguf import GGMLQuantizationType as Type
 
 import colibri_client
-from benchmarks import commands, glm_layers, widening
+from benchmarks import commands, glm_layers, streaming, widening
 from benchmarks.__main__ import SUITES, main
 from benchmarks.matches import bytes_per_token
 from benchmarks.setting import Setting, colibrid
@@ -35,6 +35,14 @@ def test_a_timed_answer_comes_from_the_command_and_decodes_what_was_asked(sandbo
     assert 30 < len(prompt.tokens) <= 40
     answer = commands.answer(str(small), 1, prompt, decoded_tokens=5, seed=0)
     assert len(prompt.tokens) / answer.prefill_rate + 5 / answer.decode_rate == pytest.approx(answer.seconds)
+
+
+def test_a_cold_turn_counts_what_the_daemon_reads(sandbox, small):
+    colibrid("add", small, "--name=small")
+    prompt = commands.prompt_of("small", "All work and no play. " * 50, 40)
+    colibrid("stop")
+    answer, _ = streaming.our_turn(Setting(small, sandbox.home, threads=1, rounds=1), "small", 2**26, [(prompt, 0, 0)])
+    assert answer.bytes_read >= bytes_per_token(small)
 
 
 @pytest.mark.slow
