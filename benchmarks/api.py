@@ -18,6 +18,7 @@ from statistics import median
 import click
 
 import colibri_client
+from benchmarks.commands import daemon_bytes_read
 from benchmarks.latency import command
 from benchmarks.setting import Setting, colibrid, spread, verdict
 from colibri_client.api.model_thread import IDLE_TRIM_SECONDS
@@ -78,11 +79,11 @@ def _apart_and_together(server: Server, rounds: int, tokens: int) -> Iterator[tu
     for round_ in range(-1, rounds):
         seconds, read = {}, {}
         for at_once in (1, len(PROMPTS))[:: -1 if round_ % 2 else 1]:
-            before, started = _status()["drives"][0]["bytes_read"], time.perf_counter()
+            before, started = daemon_bytes_read(), time.perf_counter()
             with ThreadPoolExecutor(at_once) as threads:
                 answers.add(tuple(threads.map(lambda prompt: server.answer(prompt, tokens), PROMPTS)))
             seconds[at_once > 1] = time.perf_counter() - started
-            read[at_once > 1] = _status()["drives"][0]["bytes_read"] - before
+            read[at_once > 1] = daemon_bytes_read() - before
         if len(answers) > 1:
             raise click.ClickException("batching changed an answer")
         if round_ >= 0:

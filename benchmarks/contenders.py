@@ -50,11 +50,6 @@ def time_ours(model: str, threads: int, batches: list[list[int]], warm_up: Seque
         return Timing(sum(map(len, batches)) / (time.perf_counter() - started), logits[0])
 
 
-def bytes_read(model: str, threads: int) -> int:
-    """What the daemon has read from disk for this process, so far."""
-    return _our_runner(model, threads).engine.bytes_read()
-
-
 def wait_until_loaded(model: str, threads: int) -> None:
     """Once a model that fits has been used, the daemon reads the rest of it in the background."""
     time_ours(model, threads, [[1]])

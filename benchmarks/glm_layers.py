@@ -12,6 +12,7 @@ import click
 import numpy as np
 
 from benchmarks import contenders, glm
+from benchmarks.commands import daemon_bytes_read
 from benchmarks.latency import command
 from benchmarks.matches import bytes_per_token
 from benchmarks.setting import Setting, colibrid, own_process, spread, verdict
@@ -38,14 +39,14 @@ def measure(setting: Setting, title: str, folder: Path) -> bool:
             ours(contenders.time_ours, "layers", setting.threads, *arguments)
         deep = ours(contenders.time_ours, "layers", setting.threads, singly, chunks)
         prefill = ours(contenders.time_ours, "layers", setting.threads, chunks[:1])
-        read_before = ours(contenders.bytes_read, "layers", setting.threads)
+        read_before = daemon_bytes_read()
         for _ in range(setting.rounds or ROUNDS):
             figures["memory"].append(memory(contenders.memory_bytes_per_second, setting.threads))
             timing = ours(contenders.time_ours, "layers", setting.threads, singly)
             figures["streamed"].append(timing.tokens_per_second * token_bytes)
             if not np.isfinite(timing.last_logits).all():
                 raise click.ClickException("the layers computed no numbers")
-        if ours(contenders.bytes_read, "layers", setting.threads) > read_before:
+        if daemon_bytes_read() > read_before:
             raise click.ClickException("the layers were not all in memory")
     shares = np.divide(figures["streamed"], figures["memory"])
     print(

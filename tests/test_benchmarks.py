@@ -37,7 +37,9 @@ def test_a_timed_answer_comes_from_the_command_and_decodes_what_was_asked(sandbo
     assert len(prompt.tokens) / answer.prefill_rate + 5 / answer.decode_rate == pytest.approx(answer.seconds)
 
 
-def test_a_cold_turn_counts_what_the_daemon_reads(sandbox, small):
+def test_a_cold_turn_counts_what_the_daemon_reads(sandbox, small, monkeypatch):
+    real_answer = commands.answer  # A client counts nothing that the daemon has loaded unasked, which may be all.
+    monkeypatch.setattr(commands, "answer", lambda *arguments: real_answer(*arguments)._replace(bytes_read=0))
     colibrid("add", small, "--name=small")
     prompt = commands.prompt_of("small", "All work and no play. " * 50, 40)
     colibrid("stop")
