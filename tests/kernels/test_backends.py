@@ -29,6 +29,14 @@ def test_a_back_end_emits_its_own_dot_product_and_no_other(listings, backend, fu
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("backend", [name for name in BACKENDS if name.startswith("avx")])
+@pytest.mark.parametrize("function", ["f32_attend", "f32_product", "rms_norm"])
+def test_vectors_of_floats_are_not_loaded_lane_by_lane(listings, backend, function):
+    assert "vinsertps" not in body_of(listings[backend], function)
+
+
+@pytest.mark.slow
 @pytest.mark.timeout(1800)  # it may have to compile every library
 def test_back_ends_agree_bit_for_bit(sandbox, tmp_path):
     models = fingerprint.add_models(sandbox, tmp_path)

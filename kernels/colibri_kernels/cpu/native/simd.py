@@ -13,7 +13,6 @@ from numba.extending import overload
 
 from colibri_kernels.common.layout import LANES
 from colibri_kernels.cpu.native.language import (
-    BACKEND,
     F32,
     I8,
     I16,
@@ -50,34 +49,17 @@ def repeated(builder: Builder, scalar: Any) -> Any:
     return builder.shuffle_vector(builder.insert_element(empty, scalar, I32(0)), empty, Ints.llvm(None))
 
 
-def _first_lanes(builder: Builder, count: int) -> Any:
+def first_lanes(builder: Builder, count: int) -> Any:
     return builder.icmp_signed("<", Ints.llvm(list(range(LANES))), repeated(builder, builder.trunc(count, I32)))
 
 
 def _read(builder: Builder, address: int, count: int, vector: ir.VectorType) -> Any:
-    name = f"llvm.masked.load.v{LANES}{vector.element.intrinsic_name}.p0"
-    operands = (pointer(builder, address, I8), I32(1), _first_lanes(builder, count), vector(None))
-    if "avx2" in BACKEND.cpu_flags:
-        return call(builder, name, vector, *operands)
-    # Other CPUs have no masked load. LLVM would load lane by lane, even where it knows that all are wanted.
-    result = cgutils.alloca_once(builder, vector)
-    with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, masked):
-        with whole:
-            builder.store(builder.load(pointer(builder, address, vector), align=1), result)
-        with masked:
-            builder.store(call(builder, name, vector, *operands), result)
-    return builder.load(result)
+    return call(builder, f"simd.read_{vector.element.intrinsic_name}", vector, pointer(builder, address, vector), count)
 
 
 def _write(builder: Builder, address: int, count: int, value: Any) -> None:
-    name = f"llvm.masked.store.v{LANES}{value.type.element.intrinsic_name}.p0"
-    # A masked store is many times slower than a plain one on AMD's AVX2, and a row needs at most one.
-    with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, masked):
-        with whole:
-            builder.store(value, pointer(builder, address, value.type), align=1)
-        with masked:
-            mask = _first_lanes(builder, count)
-            call(builder, name, ir.VoidType(), value, pointer(builder, address, I8), I32(1), mask)
+    name = f"simd.write_{value.type.element.intrinsic_name}"
+    call(builder, name, ir.VoidType(), pointer(builder, address, value.type), count, value)
 
 
 def _fold(builder: Builder, x: Any, combine: Callable[[Any, Any], Any]) -> Any:
@@ -293,7 +275,7 @@ def where_less(builder: Builder, a: Floats, b: Floats, then: Floats, otherwise: 
 
 @primitive
 def keep_first(builder: Builder, x: Floats, count: int, filler: Floats) -> Floats:
-    return builder.select(_first_lanes(builder, count), x, filler)
+    return builder.select(first_lanes(builder, count), x, filler)
 
 
 @primitive

@@ -7,8 +7,8 @@ from llvmlite import ir
 
 from colibri_kernels.common.layout import LANES
 from colibri_kernels.cpu.backends import Backend
-from colibri_kernels.cpu.native.language import I8, I16, I32, Bytes, Floats, Ints
-from colibri_kernels.cpu.native.simd import HALVES, Builder, call, pick_lanes
+from colibri_kernels.cpu.native.language import I8, I16, I32, I64, Bytes, Floats, Ints
+from colibri_kernels.cpu.native.simd import HALVES, Builder, call, first_lanes, pick_lanes
 
 Rules = dict[str, Callable[..., Any]]
 
@@ -17,8 +17,12 @@ _BYTES = Bytes.llvm
 _FLOATS = Floats.llvm
 _SHORTS = ir.VectorType(I16, 2 * LANES)
 _F16 = ir.VectorType(ir.HalfType(), LANES)
+_IN_MEMORY = {"f32": _FLOATS, "i16": HALVES, "i8": ir.VectorType(I8, LANES)}
 
 SIGNATURES = {
+    # Of only the first so many lanes. Numba must not see masked loads: it would make each a load for every lane.
+    **{f"read_{name}": ir.FunctionType(x, [x.as_pointer(), I64]) for name, x in _IN_MEMORY.items()},
+    **{f"write_{name}": ir.FunctionType(ir.VoidType(), [x.as_pointer(), I64, x]) for name, x in _IN_MEMORY.items()},
     "unsigned_begin": ir.FunctionType(_INTS, [_INTS]),
     "unsigned_add": ir.FunctionType(_INTS, [_INTS, _BYTES, _BYTES]),
     "unsigned_end": ir.FunctionType(_INTS, [_INTS, _INTS]),
@@ -54,6 +58,24 @@ def _by_register(builder: Builder, instruction: str, registers: int, result: ir.
         slices = [pick_lanes(builder, x, x, range(index * width, (index + 1) * width)) for x, width in widths]
         parts.append(call(builder, instruction, ir.VectorType(result.element, result.count // registers), *slices))
     return _joined(builder, parts)
+
+
+def _read(builder: Builder, address: Any, count: Any) -> Any:
+    """A masked load is slower than a plain one on most CPUs, and a row needs at most one."""
+    vector = address.type.pointee
+    with builder.if_then(builder.icmp_signed(">=", count, I64(LANES)), likely=True):
+        builder.ret(builder.load(address, align=1))
+    name = f"llvm.masked.load.v{LANES}{vector.element.intrinsic_name}.p0"
+    return call(builder, name, vector, address, I32(1), first_lanes(builder, count), vector(None))
+
+
+def _write(builder: Builder, address: Any, count: Any, value: Any) -> None:
+    """A masked store is many times slower than a plain one on AMD's AVX2."""
+    with builder.if_then(builder.icmp_signed(">=", count, I64(LANES)), likely=True):
+        builder.store(value, address, align=1)
+        builder.ret_void()
+    name = f"llvm.masked.store.v{LANES}{value.type.element.intrinsic_name}.p0"
+    call(builder, name, ir.VoidType(), value, address, I32(1), first_lanes(builder, count))
 
 
 def _portable_dot(builder: Builder, sums: Any, weights: Any, activations: Any) -> Any:
@@ -115,6 +137,8 @@ def _portable_to_halves(builder: Builder, x: Any) -> Any:
 
 
 _PORTABLE: Rules = {
+    **{f"read_{name}": _read for name in _IN_MEMORY},
+    **{f"write_{name}": _write for name in _IN_MEMORY},
     "unsigned_begin": lambda builder, offset: offset,
     "unsigned_add": _portable_dot,
     "unsigned_end": lambda builder, sums, offset: sums,
