@@ -56,11 +56,13 @@ def _generate(threads: int, tokens: int) -> tuple[dict, int, float]:
         return json.load(client.stdout), peak, time.perf_counter() - started
 
 
-def _measure(setting: Setting, folder: Path, reopen_seconds: float) -> bool:
+def _measure(setting: Setting, folder: Path) -> bool:
     colibrid("serve", "--detach", "--no-preload", f"--ram={RAM}")
     indexing = _timed("add", folder, "--name=skeleton")
     colibrid("stop")
-    reopening = _timed("serve", "--detach", "--no-preload", f"--ram={RAM}") + _timed("add", folder, "--name=skeleton")
+    # `inspect` opens it from the index, as a client does. `add` reads every header again, to check that it will load.
+    reopening = _timed("serve", "--detach", "--no-preload", f"--ram={RAM}") + _timed("inspect", "skeleton")
+    adding_again = _timed("add", folder, "--name=skeleton")
     plan = _ask("plan", "skeleton")
     print(
         f"dense weights take {plan['dense_bytes'] / 2**30:.1f} GiB, and a token's KV state "
@@ -78,11 +80,11 @@ def _measure(setting: Setting, folder: Path, reopen_seconds: float) -> bool:
     planned = plan["dense_bytes"] + filled * plan["cache_bytes"]
     error = abs(planned / daemon_bytes - 1)
     together = daemon_bytes + client_bytes
-    results = [indexing <= INDEX_SECONDS, reopening <= reopen_seconds, error <= PLAN_ERROR, together <= MEMORY_BYTES]
+    results = [indexing <= INDEX_SECONDS, reopening <= REOPEN_SECONDS, error <= PLAN_ERROR, together <= MEMORY_BYTES]
     print(
         f"{model['size_bytes'] / 1e9:.1f} GB in {model['experts']['total']} experts, at --ram {RAM}\n"
-        f"indexed in {indexing:.1f} s, target {INDEX_SECONDS} s {verdict(results[0])}\n"
-        f"a new daemon starts and reopens it in {reopening:.1f} s, target {reopen_seconds} s {verdict(results[1])}\n"
+        f"indexed in {indexing:.1f} s, target {INDEX_SECONDS} s {verdict(results[0])}; again {adding_again:.1f} s\n"
+        f"a new daemon starts and reopens it in {reopening:.1f} s, target {REOPEN_SECONDS} s {verdict(results[1])}\n"
         f"plan says {planned / 1e9:.2f} GB with {filled:.0%} of {plan['experts']['ram']} experts; the daemon peaks at "
         f"{daemon_bytes / 1e9:.2f} GB and holds {model['experts']['ram']}: {error:.1%} off, "
         f"target {PLAN_ERROR:.0%} {verdict(results[2])}\n"
@@ -94,12 +96,12 @@ def _measure(setting: Setting, folder: Path, reopen_seconds: float) -> bool:
     return all(results) and len(report["token_ids"]) == TOKENS
 
 
-def _run(setting: Setting, write: Callable[[Path, Path], None], reopen_seconds: float) -> bool:
+def _run(setting: Setting, write: Callable[[Path, Path], None]) -> bool:
     say("Writing the skeleton")
     folder = setting.home / "skeleton"
     try:
         write(folder, setting.checkpoint / "tokenizer.json")
-        return _measure(setting, folder, reopen_seconds)
+        return _measure(setting, folder)
     finally:
         subprocess.run(command("colibrid", "rm", "skeleton"), capture_output=True, check=False)
         shutil.rmtree(folder, ignore_errors=True)
@@ -107,20 +109,18 @@ def _run(setting: Setting, write: Callable[[Path, Path], None], reopen_seconds: 
 
 def run(setting: Setting) -> bool:
     return _run(
-        setting,
-        lambda folder, tokenizer: glm.write(folder, glm.CONFIG, glm.as_container, tokenizer, _is_filled),
-        REOPEN_SECONDS,
+        setting, lambda folder, tokenizer: glm.write(folder, glm.CONFIG, glm.as_container, tokenizer, _is_filled)
     )
 
 
 def run_flash_next(setting: Setting) -> bool:
-    return _run(setting, flash_next.write, INDEX_SECONDS)  # `add` reads the headers of its 150,000 tensors again
+    return _run(setting, flash_next.write)
 
 
 def run_releases(setting: Setting) -> bool:
     results = []
     for name, release in RELEASES.items():
         print(name, flush=True)
-        results.append(_run(setting, release.write, INDEX_SECONDS))
+        results.append(_run(setting, release.write))
         colibrid("stop")
     return all(results)
