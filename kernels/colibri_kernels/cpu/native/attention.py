@@ -10,8 +10,6 @@ whichever other queries are computed beside it.
 
 from collections.abc import Callable
 
-import numpy as np
-
 from colibri_kernels.common.constants import NO_SCORE
 from colibri_kernels.common.layout import KV_BLOCK, KV_SPLIT, LANES, MAX_HEAD_DIM, Floats1D, Floats2D, Ints1D
 from colibri_kernels.cpu.native.language import BACKEND, Floats, helper, kernel
@@ -42,9 +40,11 @@ from colibri_kernels.cpu.native.softmax import STATE, begin, begin_at_sink, fini
 
 BLOCK_QUERIES = BACKEND.attention_queries  # that share each read of the cache
 _WIDE_ROWS = BACKEND.attention_rows  # More than these have registers for only one vector each.
+# A long sequence's keys and values don't fit in L2. So many queries finish one split before any starts the next.
+_TILE_QUERIES = 48
 _SCORES = BLOCK_QUERIES * KV_SPLIT
-_RESULTS = BLOCK_QUERIES * MAX_HEAD_DIM
-_STATES = BLOCK_QUERIES * STATE
+_RESULTS = _TILE_QUERIES * MAX_HEAD_DIM
+_STATES = _TILE_QUERIES * STATE
 
 
 @helper
@@ -90,6 +90,16 @@ def _add_relative_bias(scores: Floats1D, first: int, count: int, distance: int, 
 def _vectors_for(rows: int) -> int:
     """How many vectors of scores, or of a result, each of so many queries sums at once."""
     return 2 if rows <= _WIDE_ROWS else 1
+
+
+@helper
+def _splits_between(window_start: int, length: int, part: int, parts: int) -> tuple[int, int]:
+    """The range of splits that hold these positions, or with `parts`, one part of that range."""
+    first = max(0, window_start) // KV_SPLIT
+    splits = ceil_div(length, KV_SPLIT) - first
+    if parts:
+        return first + part * splits // parts, first + (part + 1) * splits // parts
+    return first, first + splits
 
 
 def _define(
@@ -167,78 +177,60 @@ def _define(
                 sums[index] = fma(repeat_f32(weights + 4 * (index // vectors * KV_SPLIT + slot)), value, sums[index])
 
     @helper
-    def attend_rows(
+    def attend_split(
         rows: int,
+        first: int,
         queries: Ints1D,
         window_starts: Ints1D,
         lengths: Ints1D,
-        outs: Ints1D,
-        sinks: Floats1D,
         relative_states: Ints1D,
         relative_table: Floats2D,
+        results: Floats1D,
+        states: Floats1D,
         table: int,
         offset: int,
         dim: int,
         scale: float,
-        part: int,
-        parts: int,
-        partials: Floats2D,
+        split: int,
     ) -> None:
-        """Attend for `rows` queries that read the same KV head of the same sequence.
-
-        If `parts` is 0, `outs` lists the addresses of their results. Otherwise only split `part` is computed, into
-        `partials`, and `outs` lists the queries' numbers. A query with no sink has `NO_SCORE` for one.
-        """
+        """Merge the split that starts at position `split` into the results of `rows` queries, from query `first` on."""
+        queries, relative_states = queries[first:], relative_states[first:]
+        window_starts, lengths = window_starts[first:], lengths[first:]
+        results, states = results[first * MAX_HEAD_DIM :], states[first * STATE :]
+        earliest, longest = max(0, window_starts[0]), lengths[rows - 1]
+        if split >= longest or split + KV_SPLIT <= earliest:
+            return
         scores = float_scratch(_SCORES)
-        results = float_scratch(_RESULTS)
-        states = float_scratch(_STATES)
         sums = float_registers()
         vectors = _vectors_for(rows)
-        longest = lengths[rows - 1]
         stride = padded(dim) * element_bytes
         blocks = ints_at(table, ceil_div(longest, KV_BLOCK))
-        earliest = max(0, window_starts[0])
+        skipped = max(0, earliest - earliest % KV_BLOCK - split)
+        length = min(KV_SPLIT, longest - split)
+        for start in range(skipped, length, KV_BLOCK):
+            score(rows, queries, blocks[(split + start) // KV_BLOCK] + offset, dim, scale, scores, start)
         for row in range(rows):
-            begin(results, states, row, dim)
-            if sinks[row] != np.float32(NO_SCORE):
-                begin_at_sink(states, row, sinks[row])
-        first = earliest // KV_SPLIT
-        splits = ceil_div(longest, KV_SPLIT) - earliest // KV_SPLIT
-        if parts:
-            first = first + part * splits // parts
-            splits = (part + 1) * splits // parts - part * splits // parts
-        for split in range(first * KV_SPLIT, (first + splits) * KV_SPLIT, KV_SPLIT):
-            skipped = max(0, earliest - earliest % KV_BLOCK - split)
-            length = min(KV_SPLIT, longest - split)
+            if len(relative_table):
+                distance = lengths[row] - 1 - split - skipped
+                own = row * KV_SPLIT + skipped
+                _add_relative_bias(scores, own, length - skipped, distance, relative_states[row], relative_table)
+            before_window = window_starts[row] - split
+            for index in range(min(before_window, length)):
+                scores[row * KV_SPLIT + index] = NO_SCORE
+            softmax_split(scores, states, row, lengths[row] - split if before_window < length else 0, length)
+        for column in range(0, dim, vectors * LANES):
+            for index in range(vectors * rows):
+                sums[index] = splat(0.0)
             for start in range(skipped, length, KV_BLOCK):
-                score(rows, queries, blocks[(split + start) // KV_BLOCK] + offset, dim, scale, scores, start)
-            for row in range(rows):
-                if len(relative_table):
-                    distance = lengths[row] - 1 - split - skipped
-                    own = row * KV_SPLIT + skipped
-                    _add_relative_bias(scores, own, length - skipped, distance, relative_states[row], relative_table)
-                before_window = window_starts[row] - split
-                for index in range(min(before_window, length)):
-                    scores[row * KV_SPLIT + index] = NO_SCORE
-                softmax_split(scores, states, row, lengths[row] - split if before_window < length else 0, length)
-            for column in range(0, dim, vectors * LANES):
-                for index in range(vectors * rows):
-                    sums[index] = splat(0.0)
-                for start in range(skipped, length, KV_BLOCK):
-                    block = (split + start) // KV_BLOCK
-                    within = offset + column * element_bytes
-                    values = blocks[block] + within + dim * KV_BLOCK * element_bytes
-                    next_keys = blocks[min(block + KV_SPLIT // KV_BLOCK, len(blocks) - 1)] + within
-                    add_values(
-                        sums, rows, address_of(scores, start), min(KV_BLOCK, length - start), values, stride, next_keys
-                    )
-                for index in range(vectors * rows):
-                    merge(results, states, index // vectors, column + index % vectors * LANES, sums[index])
-        for row in range(rows):
-            if not parts:
-                finish(results, states, row, dim, outs[row])
-            elif splits:
-                save_partial(results, states, row, dim, partials[first * (len(partials) // parts) + outs[row]])
+                block = (split + start) // KV_BLOCK
+                within = offset + column * element_bytes
+                values = blocks[block] + within + dim * KV_BLOCK * element_bytes
+                next_keys = blocks[min(block + KV_SPLIT // KV_BLOCK, len(blocks) - 1)] + within
+                add_values(
+                    sums, rows, address_of(scores, start), min(KV_BLOCK, length - start), values, stride, next_keys
+                )
+            for index in range(vectors * rows):
+                merge(results, states, index // vectors, column + index % vectors * LANES, sums[index])
 
     def attend(
         start: int,
@@ -260,12 +252,12 @@ def _define(
         out: Floats2D,
     ) -> None:
         """`all_sinks` has no row, one for all tokens, or one for each."""
-        queries = int_scratch(BLOCK_QUERIES)
-        states = int_scratch(BLOCK_QUERIES)
-        window_starts = int_scratch(BLOCK_QUERIES)
-        lengths = int_scratch(BLOCK_QUERIES)
-        outs = int_scratch(BLOCK_QUERIES)
-        sinks = float_scratch(BLOCK_QUERIES)
+        queries = int_scratch(_TILE_QUERIES)
+        own_relative_states = int_scratch(_TILE_QUERIES)
+        window_starts = int_scratch(_TILE_QUERIES)
+        lengths = int_scratch(_TILE_QUERIES)
+        results = float_scratch(_RESULTS)
+        states = float_scratch(_STATES)
         group = heads // kv_heads
         tokens = len(qkv)
         parts = len(partials) // (tokens * heads)
@@ -277,27 +269,38 @@ def _define(
             table = tables[first // group % tokens]
             rows = 0
             head, part = unit // max(1, parts), unit % max(1, parts)
-            for query in range(first, min(first + BLOCK_QUERIES, stop * size, (unit + 1) * tokens * group)):
+            for query in range(first, min(first + _TILE_QUERIES, stop * size, (unit + 1) * tokens * group)):
                 token, number = query // group % tokens, head * group + query % group
                 if tables[token] != table:
                     break
                 queries[rows] = address_of(qkv[token], number * dim)
                 window_starts[rows] = positions[token] + 1 - window
                 lengths[rows] = last_positions[token] + 1
-                outs[rows] = token * heads + number if parts else address_of(out[token], number * dim)
-                has_sink = len(all_sinks) and not parts
-                sinks[rows] = all_sinks[token % len(all_sinks), number] if has_sink else np.float32(NO_SCORE)
-                states[rows] = address_of(relative_states, token) + 4 * number * len(relative_table)
+                own_relative_states[rows] = address_of(relative_states, token) + 4 * number * len(relative_table)
+                begin(results, states, rows, dim)
+                if len(all_sinks) and not parts:  # otherwise `merge_splits` adds it
+                    begin_at_sink(states, rows, all_sinks[token % len(all_sinks), number])
                 rows += 1
-            offset = layer_offset + head * head_bytes(dim)
-            shared = (sinks, states, relative_table, table, offset, dim, scale, part, parts, partials)
-            if rows == BLOCK_QUERIES:
-                attend_rows(BLOCK_QUERIES, queries, window_starts, lengths, outs, *shared)
-            elif rows >= 2:
-                rows = 2
-                attend_rows(2, queries, window_starts, lengths, outs, *shared)
-            else:
-                attend_rows(1, queries, window_starts, lengths, outs, *shared)
+
+            tile = (queries, window_starts, lengths, own_relative_states, relative_table, results, states)
+            cache = (table, layer_offset + head * head_bytes(dim), dim, scale)
+            first_split, stop_split = _splits_between(window_starts[0], lengths[rows - 1], part, parts)
+            for split in range(first_split * KV_SPLIT, stop_split * KV_SPLIT, KV_SPLIT):
+                shared = (*tile, *cache, split)
+                in_blocks = rows - rows % BLOCK_QUERIES
+                for row in range(0, in_blocks, BLOCK_QUERIES):
+                    attend_split(BLOCK_QUERIES, row, *shared)
+                for row in range(in_blocks, rows - 1, 2):
+                    attend_split(2, row, *shared)
+                if rows % 2:
+                    attend_split(1, rows - 1, *shared)
+
+            for row in range(rows):
+                token, number = (first + row) // group % tokens, head * group + (first + row) % group
+                if not parts:
+                    finish(results, states, row, dim, address_of(out[token], number * dim))
+                elif first_split < stop_split:
+                    save_partial(results, states, row, dim, partials[(first_split * tokens + token) * heads + number])
             first += rows
 
     kernel(append, prefix)
