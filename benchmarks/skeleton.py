@@ -12,6 +12,8 @@ from benchmarks.latency import command
 from benchmarks.releases import RELEASES
 from benchmarks.setting import Setting, colibrid, verdict
 from colibrid.common.terminal import say
+from colibrid.ipc import protocol
+from colibrid.ipc.connection import connect
 
 RAM = "17G"
 TOKENS = 8
@@ -28,6 +30,14 @@ def _is_filled(name: str) -> bool:
 def _timed(*arguments: object) -> float:
     started = time.perf_counter()
     colibrid(*arguments)
+    return time.perf_counter() - started
+
+
+def _time_opening(name: str) -> float:
+    """The daemon opens the model from its index, as it does for a first client, but loads no weights."""
+    started = time.perf_counter()
+    with connect() as connection:
+        connection.ask(protocol.Inspect(name), protocol.Details)
     return time.perf_counter() - started
 
 
@@ -60,9 +70,8 @@ def _measure(setting: Setting, folder: Path) -> bool:
     colibrid("serve", "--detach", "--no-preload", f"--ram={RAM}")
     indexing = _timed("add", folder, "--name=skeleton")
     colibrid("stop")
-    # `inspect` opens it from the index, as a client does. `add` reads every header again, to check that it will load.
-    reopening = _timed("serve", "--detach", "--no-preload", f"--ram={RAM}") + _timed("inspect", "skeleton")
-    adding_again = _timed("add", folder, "--name=skeleton")
+    reopening = _timed("serve", "--detach", "--no-preload", f"--ram={RAM}") + _time_opening("skeleton")
+    adding_again = _timed("add", folder, "--name=skeleton")  # It reads every header, to check that the model will load.
     plan = _ask("plan", "skeleton")
     print(
         f"dense weights take {plan['dense_bytes'] / 2**30:.1f} GiB, and a token's KV state "
