@@ -55,7 +55,7 @@ def read_cached(path: Path) -> tuple[Signatures, bytes] | None:
 
 
 def _compile(path: Path, title: str, builder: list[str]) -> tuple[Signatures, bytes]:
-    print(f"Compiling the {title}. This happens once, and takes up to half a minute.", file=sys.stderr, flush=True)
+    print(f"Compiling the {title}. This happens once, and takes up to a minute.", file=sys.stderr, flush=True)
     command = [sys.executable, "-P", "-m", *builder, str(path)]
     result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
     compiled = read_cached(path)
