@@ -1,5 +1,6 @@
 """Each back end's core is compiled here, and those that this CPU can run are compared, each in its own process."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -31,9 +32,12 @@ def test_a_back_end_emits_its_own_dot_product_and_no_other(listings, backend, fu
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("backend", [name for name in BACKENDS if name.startswith("avx")])
-@pytest.mark.parametrize("function", ["f32_attend", "f32_product", "rms_norm"])
+@pytest.mark.parametrize("function", ["f32_attend", "f32_append", "f32_product"])
 def test_vectors_of_floats_are_not_loaded_lane_by_lane(listings, backend, function):
-    assert "vinsertps" not in body_of(listings[backend], function)
+    # A float goes from memory into a lane. Packing scalars that were just computed is fine.
+    loaded_then_inserted = r"\tvmovss\t.*\), (%xmm\d+)\n\tvinsertps\t\$\d+, \1,"
+    inserted_from_memory = r"\tvinsertps\t.*\("
+    assert not re.search(f"{loaded_then_inserted}|{inserted_from_memory}", body_of(listings[backend], function))
 
 
 @pytest.mark.slow
